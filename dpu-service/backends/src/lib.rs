@@ -1,0 +1,1 @@
+//! RAM, file and block device back ends.

@@ -1,0 +1,1 @@
+//! The block device interface and its buffers.

@@ -1,0 +1,1 @@
+//! Encrypted volumes over any block device.

@@ -1,0 +1,1 @@
+//! The TOML document that configures a service.

@@ -1,0 +1,1 @@
+//! The NVMe over Fabrics target and initiator.

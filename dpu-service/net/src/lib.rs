@@ -1,0 +1,1 @@
+//! Stream sockets for reactors, behind an interface that a simulator can drive.

@@ -1,0 +1,1 @@
+//! Tenant limits on IOPS and bandwidth.

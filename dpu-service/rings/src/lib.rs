@@ -1,0 +1,1 @@
+//! The front end for queues that kernels fill.

@@ -1,0 +1,1 @@
+//! The Forebay service and its control plane.

@@ -1,0 +1,1 @@
+//! Tenants and their volumes, as front ends see them.

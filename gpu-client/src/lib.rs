@@ -1,0 +1,1 @@
+//! Attachments, buffers and kernels for applications.

@@ -1,0 +1,1 @@
+//! Attaches to a service and maps its rings; takes no part in I/O.

@@ -1,0 +1,1 @@
+//! The device header, the built-in kernels and their CPU build.

@@ -1,0 +1,1 @@
+//! The gRPC contract, package forebay.v1.

@@ -1,0 +1,1 @@
+//! The layout of the rings that kernels share with the service.

@@ -1,0 +1,1 @@
+//! Seeded stand-ins for the disk, the network and the link.
