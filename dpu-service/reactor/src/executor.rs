@@ -1,0 +1,129 @@
+//! A reactor's tasks and the queue of those that are ready. Runs on the reactor's thread, except for
+//! the wakers.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Wake, Waker};
+
+use crate::Op;
+use crate::handle::Inbox;
+
+thread_local! {
+    /// The executor whose turn is running on this thread.
+    static CURRENT: Cell<*const Executor> = const { Cell::new(std::ptr::null()) };
+}
+
+/// Belongs to a slot for good. A waker that outlives its task wakes the slot's next task, harmlessly.
+struct SlotWaker {
+    index: u32,
+    queued: AtomicBool,
+    inbox: Arc<Inbox>,
+}
+
+impl Wake for SlotWaker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        // Pairs with the swap in `Executor::poll`: the poll that follows sees what the waker wrote.
+        if self.queued.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        // SAFETY: `Executor::enter` sets the pointer only while it borrows the executor.
+        match unsafe { CURRENT.get().as_ref() } {
+            Some(executor) if Arc::ptr_eq(&executor.inbox, &self.inbox) => executor.schedule(self.index),
+            _ => self.inbox.wake_task(self.index),
+        }
+    }
+}
+
+struct Task {
+    future: Option<Op<'static, ()>>,
+    state: Arc<SlotWaker>,
+    waker: Waker,
+}
+
+pub(crate) struct Executor {
+    inbox: Arc<Inbox>,
+    /// A slot is `None` while its task is being polled.
+    slots: RefCell<Vec<Option<Task>>>,
+    vacant: RefCell<Vec<u32>>,
+    ready: RefCell<VecDeque<u32>>,
+}
+
+impl Executor {
+    pub fn new(inbox: Arc<Inbox>) -> Self {
+        Self { inbox, slots: RefCell::default(), vacant: RefCell::default(), ready: RefCell::default() }
+    }
+
+    /// Runs `body` with wakes of this executor's tasks going straight to its ready queue.
+    pub fn enter<T>(&self, body: impl FnOnce() -> T) -> T {
+        struct Restore(*const Executor);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let _restore = Restore(CURRENT.replace(self));
+        body()
+    }
+
+    pub fn spawn(&self, future: Op<'static, ()>) {
+        let mut slots = self.slots.borrow_mut();
+        let index = self.vacant.borrow_mut().pop().unwrap_or_else(|| {
+            let index = slots.len() as u32;
+            let state = Arc::new(SlotWaker { index, queued: false.into(), inbox: self.inbox.clone() });
+            slots.push(Some(Task { future: None, waker: state.clone().into(), state }));
+            index
+        });
+        let task = slots[index as usize].as_mut().expect("a vacant slot is not being polled");
+        task.future = Some(future);
+        // Relaxed: at worst a stale waker queues the task a second time.
+        task.state.queued.store(true, Ordering::Relaxed);
+        self.schedule(index);
+    }
+
+    pub fn schedule(&self, index: u32) {
+        self.ready.borrow_mut().push_back(index);
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.ready.borrow().is_empty()
+    }
+
+    /// Polls the tasks that are ready now, but not those that they wake. Says whether there were any.
+    pub fn run_ready(&self) -> bool {
+        let count = self.ready.borrow().len();
+        for _ in 0..count {
+            let Some(index) = self.ready.borrow_mut().pop_front() else { break };
+            self.poll(index);
+        }
+        count > 0
+    }
+
+    fn poll(&self, index: u32) {
+        let Some(mut task) = self.slots.borrow_mut()[index as usize].take() else { return };
+        task.state.queued.swap(false, Ordering::AcqRel);
+        if let Some(future) = &mut task.future
+            && std::pin::Pin::new(future).poll(&mut Context::from_waker(&task.waker)).is_ready()
+        {
+            task.future = None;
+            self.vacant.borrow_mut().push(index);
+        }
+        self.slots.borrow_mut()[index as usize] = Some(task);
+    }
+
+    /// Drops every task where it stands, and any that their destructors spawn.
+    pub fn drop_tasks(&self) {
+        loop {
+            let futures: Vec<_> =
+                self.slots.borrow_mut().iter_mut().flatten().filter_map(|task| task.future.take()).collect();
+            if futures.is_empty() {
+                return;
+            }
+        }
+    }
+}

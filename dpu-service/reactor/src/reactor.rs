@@ -1,0 +1,174 @@
+//! One reactor: its turn, and what its tasks may ask of it.
+
+use std::any::Any;
+use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::AsFd;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use crate::executor::Executor;
+use crate::handle::Message;
+use crate::readiness::Sources;
+use crate::timer::Timers;
+use crate::{Clock, Handle, Instant, Op, Sleep, TimedOut};
+
+struct Inner {
+    index: usize,
+    peers: Arc<[Handle]>,
+    clock: Arc<dyn Clock>,
+    executor: Executor,
+    timers: RefCell<Timers>,
+    sources: Sources,
+    /// Tasks that watch memory for work, since what they wait for cannot wake them.
+    polling: RefCell<Vec<Waker>>,
+    locals: RefCell<BTreeMap<u64, Rc<dyn Any>>>,
+}
+
+/// A single-threaded executor. Clones are cheap and refer to the same reactor.
+#[derive(Clone)]
+pub struct Reactor(Rc<Inner>);
+
+impl Reactor {
+    pub(crate) fn new(index: usize, peers: Arc<[Handle]>, clock: Arc<dyn Clock>) -> io::Result<Self> {
+        Ok(Self(Rc::new(Inner {
+            index,
+            executor: Executor::new(peers[index].inbox.clone()),
+            peers,
+            clock,
+            timers: RefCell::default(),
+            sources: Sources::new()?,
+            polling: RefCell::default(),
+            locals: RefCell::default(),
+        })))
+    }
+
+    /// This reactor's place in [`Self::peers`].
+    pub fn index(&self) -> usize {
+        self.0.index
+    }
+
+    pub fn handle(&self) -> &Handle {
+        &self.0.peers[self.0.index]
+    }
+
+    /// All reactors of this service, this one included.
+    pub fn peers(&self) -> &Arc<[Handle]> {
+        &self.0.peers
+    }
+
+    pub fn now(&self) -> Instant {
+        self.0.clock.now()
+    }
+
+    /// Starts a task. Once the reactor has run as many at a time before, this allocates nothing.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.0.executor.spawn(Op::new(task));
+    }
+
+    pub fn sleep(&self, span: Duration) -> Sleep {
+        self.sleep_until(self.now() + span)
+    }
+
+    pub fn sleep_until(&self, deadline: Instant) -> Sleep {
+        Sleep::new(self.clone(), deadline)
+    }
+
+    /// Runs `future`, and drops it if it has not finished after `span`.
+    pub async fn timeout<F: Future>(&self, span: Duration, future: F) -> Result<F::Output, TimedOut> {
+        let mut future = pin!(future);
+        let mut sleep = self.sleep(span);
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Ok(output)),
+            Poll::Pending => Pin::new(&mut sleep).poll(cx).map(|()| Err(TimedOut)),
+        })
+        .await
+    }
+
+    /// Lets every other ready task run first. The reactor stays busy.
+    pub async fn yield_now(&self) {
+        suspend_once(Waker::wake_by_ref).await;
+    }
+
+    /// Resumes at the next turn without counting as work: when nothing else happens, the reactor backs
+    /// off to its idle poll interval.
+    pub async fn next_poll(&self) {
+        suspend_once(|waker| self.0.polling.borrow_mut().push(waker.clone())).await;
+    }
+
+    /// Runs everything that is due once, and says whether any of it was work.
+    pub(crate) fn turn(&self) -> bool {
+        let Inner { executor, sources, polling, .. } = &*self.0;
+        executor.enter(|| {
+            let mut worked = false;
+            self.handle().inbox.drain(|message| {
+                worked = true;
+                match message {
+                    Message::Wake(task) => executor.schedule(task),
+                    Message::Run(job) => job(self),
+                }
+            });
+            sources.dispatch();
+            if self.next_deadline().is_some() {
+                self.timers().fire(self.now());
+            }
+            worked |= executor.has_ready();
+            polling.borrow_mut().drain(..).for_each(Waker::wake);
+            executor.run_ready();
+            worked || executor.has_ready()
+        })
+    }
+
+    /// When an idle reactor must next take a turn.
+    pub(crate) fn wake_time(&self, idle_poll: Duration) -> Option<Instant> {
+        let poll = (!self.0.polling.borrow().is_empty()).then(|| self.now() + idle_poll);
+        [poll, self.next_deadline()].into_iter().flatten().min()
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.timers().next_deadline().filter(|deadline| *deadline != Instant::NEVER)
+    }
+
+    /// Blocks the thread until there may be work, or for `timeout`.
+    pub(crate) fn park(&self, timeout: Option<Duration>) {
+        let inbox = &self.handle().inbox;
+        inbox.sleep_if_empty(|| self.0.sources.sleep(inbox.bell.as_fd(), timeout));
+    }
+
+    /// Drops all tasks and local values, which is what frees the reactor: they hold clones of it.
+    pub(crate) fn tear_down(&self) {
+        self.handle().inbox.stop();
+        self.0.executor.drop_tasks();
+        drop(self.0.locals.take());
+        self.0.executor.drop_tasks();
+    }
+
+    pub(crate) fn timers(&self) -> RefMut<'_, Timers> {
+        self.0.timers.borrow_mut()
+    }
+
+    pub(crate) fn sources(&self) -> &Sources {
+        &self.0.sources
+    }
+
+    pub(crate) fn locals(&self) -> RefMut<'_, BTreeMap<u64, Rc<dyn Any>>> {
+        self.0.locals.borrow_mut()
+    }
+}
+
+async fn suspend_once(arrange_wake: impl FnOnce(&Waker)) {
+    let mut arrange_wake = Some(arrange_wake);
+    poll_fn(|cx| match arrange_wake.take() {
+        Some(arrange) => {
+            arrange(cx.waker());
+            Poll::Pending
+        }
+        None => Poll::Ready(()),
+    })
+    .await;
+}

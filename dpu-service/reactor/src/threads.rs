@@ -1,0 +1,112 @@
+//! Reactors on pinned threads and the real clock.
+
+use std::io;
+use std::num::NonZeroU64;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::{Clock, Handle, Reactor};
+
+/// How long a reactor keeps turning after its last work. Waking from sleep costs about as much.
+const SPIN: Duration = Duration::from_micros(60);
+
+/// The cores that this thread may run on.
+pub fn allowed_cores() -> io::Result<Vec<usize>> {
+    let set = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|core| set.is_set(*core)).collect())
+}
+
+/// Confines the calling thread, and those it starts later, to `cores`.
+pub fn pin_to(cores: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cores.iter().filter(|core| **core < CpuSet::MAX_CPU).for_each(|core| set.set(*core));
+    sched_setaffinity(None, &set)
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot run on cores {cores:?}: {error}")))
+}
+
+/// Running reactors. Dropping this stops them, and drops their tasks where they stand.
+pub struct Threads {
+    handles: Arc<[Handle]>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Threads {
+    /// Starts a reactor on each of `cores`. An idle one with rings to watch looks at them every
+    /// `idle_poll`; zero spins.
+    pub fn start(cores: &[usize], idle_poll: Duration) -> io::Result<Self> {
+        let clock: Arc<dyn Clock> = Arc::new(std::time::Instant::now());
+        let mut this = Self { handles: Handle::group(cores.len())?, threads: Vec::new() };
+        for (index, &core) in cores.iter().enumerate() {
+            let (peers, clock) = (this.handles.clone(), clock.clone());
+            let (report, started) = mpsc::channel();
+            let body = move || match pin_to(&[core]).and_then(|()| Reactor::new(index, peers, clock)) {
+                Ok(reactor) => {
+                    let _ = report.send(Ok(()));
+                    run(&reactor, idle_poll);
+                }
+                Err(error) => drop(report.send(Err(error))),
+            };
+            this.threads.push(std::thread::Builder::new().name(format!("reactor-{core}")).spawn(body)?);
+            started.recv().map_err(io::Error::other)??;
+        }
+        Ok(this)
+    }
+
+    pub fn handles(&self) -> &Arc<[Handle]> {
+        &self.handles
+    }
+
+    /// Runs a task on the first reactor and blocks the calling thread, which is no reactor, for it.
+    pub fn block_on<F>(&self, start: impl FnOnce(Reactor) -> F + Send + 'static) -> F::Output
+    where
+        F: Future<Output: Send> + 'static,
+    {
+        let (reply, result) = mpsc::channel();
+        self.handles[0].send(move |reactor| {
+            let future = start(reactor.clone());
+            reactor.spawn(async move { drop(reply.send(future.await)) });
+        });
+        result.recv().expect("the reactor panicked")
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.handles.iter().for_each(|handle| handle.inbox.stop());
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(reactor: &Reactor, idle_poll: Duration) {
+    /// Also on a panic, so that those who wait for this reactor hear of it.
+    struct TearDown<'a>(&'a Reactor);
+    impl Drop for TearDown<'_> {
+        fn drop(&mut self) {
+            self.0.tear_down();
+        }
+    }
+    let _tear_down = TearDown(reactor);
+    // The default slack of 50 µs would show in every throttled command's latency.
+    let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
+    let mut idle_since = None;
+    let mut idle_turns = 0u32;
+    while !reactor.handle().inbox.is_stopped() {
+        if reactor.turn() {
+            (idle_since, idle_turns) = (None, 0);
+            continue;
+        }
+        let now = reactor.now();
+        idle_turns = idle_turns.wrapping_add(1);
+        if now - *idle_since.get_or_insert(now) >= SPIN {
+            reactor.park(reactor.wake_time(idle_poll).map(|at| at - reactor.now()));
+        } else if idle_turns.is_multiple_of(8) {
+            // The peer that we wait for may need this very core.
+            std::thread::yield_now();
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Monotonic time that a simulator can supply.
+
+use std::ops::{Add, Sub};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+/// A point on a [`Clock`], in nanoseconds since it started. Arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Instant(u64);
+
+impl Instant {
+    pub const ZERO: Self = Self(0);
+    pub const NEVER: Self = Self(u64::MAX);
+
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
+    pub const fn as_nanos(self) -> u64 {
+        self.0
+    }
+}
+
+impl Add<Duration> for Instant {
+    type Output = Self;
+
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    }
+}
+
+impl Sub for Instant {
+    type Output = Duration;
+
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// The source of time for all reactors of one service.
+pub trait Clock: Send + Sync {
+    fn now(&self) -> Instant;
+}
+
+impl Clock for std::time::Instant {
+    fn now(&self) -> Instant {
+        Instant::ZERO + self.elapsed()
+    }
+}
+
+/// Lets a log line that a peer can trigger through at most once a second.
+#[derive(Debug, Default)]
+pub struct RateLimit {
+    next: AtomicU64,
+}
+
+impl RateLimit {
+    pub fn allows(&self, now: Instant) -> bool {
+        let next = (now + Duration::from_secs(1)).0;
+        // Relaxed: the word guards nothing else.
+        self.next
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |at| (at <= now.0).then_some(next))
+            .is_ok()
+    }
+}
