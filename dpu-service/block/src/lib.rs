@@ -1,1 +1,16 @@
 //! The block device interface and its buffers.
+//!
+//! Back ends implement [`Device`]; ciphers and fault injection wrap one and are one.
+
+mod buffer;
+mod device;
+mod error;
+mod pool;
+
+pub use buffer::{IoBuf, Mapped};
+pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Report};
+pub use error::IoError;
+
+/// The most that one read or write of a [`Channel`] may cover: a front end's largest command, plus the
+/// blocks that its unaligned ends touch. A device that takes less splits the call itself.
+pub const MAX_IO_BYTES: usize = (1 << 20) + 4096;

@@ -1,0 +1,105 @@
+//! The interface of a block device.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use forebay_reactor::{Op, Reactor};
+
+use crate::{IoBuf, IoError, Mapped};
+
+pub type IoOp<'a> = Op<'a, Result<(), IoError>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// A multiple of `block_size`.
+    pub size_bytes: u64,
+    /// 512 or 4096.
+    pub block_size: u32,
+    pub read_only: bool,
+    /// Whether blocks read as zeros after [`Channel::discard`].
+    pub discard_zeroes: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Health {
+    #[default]
+    Healthy,
+    /// I/O works, but something needs an operator's attention.
+    Degraded(String),
+    /// I/O fails.
+    Failed(String),
+}
+
+/// One route to a remote namespace.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PathReport {
+    pub address: String,
+    pub state: String,
+    /// Recent errors and changes of state, oldest first.
+    pub events: Vec<String>,
+}
+
+/// What `forebay status` shows of a device. A wrapper adds to the report of what it wraps.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// How I/O is done, such as "io_uring, O_DIRECT", with the reason for any fall-back.
+    pub engine: String,
+    pub health: Health,
+    pub paths: Vec<PathReport>,
+    pub counters: Vec<(&'static str, u64)>,
+}
+
+/// The part of a device that all reactors share.
+pub trait Device: Send + Sync {
+    fn geometry(&self) -> Geometry;
+
+    /// A way for `reactor` to do I/O. Callers keep it, so it may be costly to make.
+    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel>;
+
+    fn report(&self) -> Report;
+
+    /// Rises whenever writes that completed but were not flushed may have been lost: a connection
+    /// broke, or a flush failed. It rises before any operation that started after the loss completes.
+    fn loss_count(&self) -> u64 {
+        0
+    }
+
+    /// Makes everything durable and lets go of locks, connections and tasks. The caller has no I/O in
+    /// flight and starts none later. A device that is dropped without this has crashed.
+    fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static>;
+}
+
+/// One reactor's access to a device.
+///
+/// The caller guarantees that offsets and lengths are non-zero multiples of the block size (offsets may
+/// be zero), lie within the device and, for reads and writes, span at most [`crate::MAX_IO_BYTES`]. It
+/// may have any number of operations in flight, and they take effect in any order.
+///
+/// A buffer is lent: a device that hands it to the kernel or to another task moves it out with
+/// `mem::take` and puts it back before it completes. So dropping an operation early is memory-safe; it
+/// leaves the buffer empty, and does not stop a write.
+pub trait Channel {
+    /// Fills `buf`. If [`IoBuf::is_shared`], a tenant can see and change it at any time: put only final
+    /// bytes there, rely on nothing read back, and expect any alignment.
+    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a>;
+
+    /// Stores `buf`, which is never shared and is left unchanged. With `fua` it is durable at completion.
+    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a>;
+
+    /// Makes durable all that completed before the call, on every channel of the device.
+    fn flush(&self) -> IoOp<'_>;
+
+    /// Makes the range read as zeros. With `deallocate` it may also give the space back.
+    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_>;
+
+    /// Gives the space back if it can; see [`Geometry::discard_zeroes`].
+    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_>;
+
+    /// The range's bytes in place, where the device is memory. This saves a cipher a copy.
+    fn mapped(&self, _offset: u64, _len_bytes: usize) -> Option<Mapped<'_>> {
+        None
+    }
+
+    /// A hint that a read at `offset` follows shortly: start loading what it needs into the CPU's cache.
+    fn prefetch(&self, _offset: u64) {}
+}
