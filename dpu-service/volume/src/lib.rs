@@ -1,1 +1,21 @@
 //! Tenants and their volumes, as front ends see them.
+//!
+//! The control plane owns [`Tenant`]s and [`Volume`]s, which all threads share. A front end asks a
+//! tenant for its [`TenantIo`] on the current reactor, finds a [`Namespace`] there, and gets a [`Grant`]
+//! for each transfer. This crate checks ranges and rights, applies the quota, counts, and is the one
+//! place where device errors become NVMe statuses.
+
+mod namespace;
+mod range_lock;
+mod stats;
+mod tenant;
+mod volume;
+
+pub use forebay_qos::Direction;
+pub use namespace::{Grant, Namespace};
+pub use stats::Stats;
+pub use tenant::{Export, Tenant, TenantIo};
+pub use volume::Volume;
+
+/// The most that one read or write command may move.
+pub const MAX_TRANSFER_BYTES: usize = 1 << 20;

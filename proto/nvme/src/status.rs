@@ -1,0 +1,79 @@
+//! Command statuses: NVMe Base 2.0, "Status Field Definition".
+
+use core::fmt;
+
+/// The 15-bit status field, without the phase tag: code in bits 0-7, type in 8-10, Do Not Retry in 14.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Status(pub u16);
+
+const DO_NOT_RETRY: u16 = 1 << 14;
+
+macro_rules! statuses {
+    ($($name:ident = $value:literal, $text:literal;)*) => {
+        impl Status {
+            $(pub const $name: Self = Self($value);)*
+
+            fn text(self) -> Option<&'static str> {
+                match self.kind().0 {
+                    $($value => Some($text),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+statuses! {
+    SUCCESS = 0x000, "success";
+    INVALID_OPCODE = 0x001, "invalid opcode";
+    INVALID_FIELD = 0x002, "invalid field in command";
+    DATA_TRANSFER_ERROR = 0x004, "data transfer error";
+    INTERNAL_ERROR = 0x006, "internal error";
+    INVALID_NAMESPACE = 0x00b, "invalid namespace";
+    DATA_SGL_LENGTH_INVALID = 0x00f, "data length invalid";
+    SGL_OFFSET_INVALID = 0x016, "data pointer invalid";
+    NAMESPACE_WRITE_PROTECTED = 0x020, "namespace is write protected";
+    LBA_OUT_OF_RANGE = 0x080, "block address out of range";
+    CAPACITY_EXCEEDED = 0x081, "capacity exceeded";
+    NAMESPACE_NOT_READY = 0x082, "namespace not ready";
+    RESERVATION_CONFLICT = 0x083, "reservation conflict";
+    WRITE_FAULT = 0x280, "write fault";
+    UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
+    INTERNAL_PATH_ERROR = 0x300, "internal path error";
+    HOST_PATH_ERROR = 0x370, "host pathing error";
+    ABORTED_BY_HOST = 0x371, "command aborted by host";
+}
+
+impl Status {
+    /// The type and code alone, for comparing with the constants.
+    pub const fn kind(self) -> Self {
+        Self(self.0 & 0x7ff)
+    }
+
+    pub const fn is_success(self) -> bool {
+        self.kind().0 == 0
+    }
+
+    #[must_use]
+    pub const fn do_not_retry(self) -> Self {
+        Self(self.0 | DO_NOT_RETRY)
+    }
+
+    pub const fn is_retryable(self) -> bool {
+        self.0 & DO_NOT_RETRY == 0
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (NVMe status {:#x})", self.text().unwrap_or("error"), self.0)
+    }
+}
+
+impl fmt::Debug for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl core::error::Error for Status {}
