@@ -1,1 +1,48 @@
-//! The TOML document that configures a service.
+//! The TOML document that configures a service: its model, reader, rules and export. No I/O.
+//!
+//! [`parse`] gives a [`Document`] whose paths are absolute and whose rules hold. Its `Display` is the
+//! export, which parses back to an equal document from any folder. Whoever finds a fault later, such as
+//! a wrong key, names the field in a [`Fault`] and has [`Lines`] find its line.
+
+mod address;
+mod changes;
+mod error;
+mod export;
+mod model;
+mod read;
+mod rules;
+mod table;
+mod text;
+pub mod units;
+
+use std::path::Path;
+
+pub use address::{Backend, Endpoint, RemotePath, Secret, check_nqn};
+pub use changes::{Action, Change};
+pub use error::{Error, Fault, Lines};
+pub use model::{Cipher, Document, Fabric, Host, Limit, Tenant, Volume};
+
+pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
+pub const MAX_LISTENERS: usize = 64;
+pub const MAX_TENANTS: usize = 4096;
+pub const MAX_VOLUMES: usize = 4096;
+/// For each of `hosts`, `uids` and `readers`.
+pub const MAX_LIST_LEN: usize = 1024;
+pub const MAX_PATHS: usize = 16;
+pub const MAX_NSID: u32 = 4096;
+pub const MAX_NAME_BYTES: usize = 64;
+pub const MAX_STRING_BYTES: usize = 4096;
+/// For each of a volume's `size` and `offset`.
+pub const MAX_VOLUME_BYTES: u64 = 1 << 60;
+
+/// Reads a document as it was saved. Relative paths in it start at `folder`, which is absolute.
+pub fn parse(bytes: &[u8], folder: &Path) -> Result<(Document, Lines), Error> {
+    let text = text::decode(bytes)?;
+    let tree = text::parse_toml(&text)?;
+    let lines = Lines::index(&text, &tree);
+    let document = read::document(&tree, folder).and_then(|document| document.check().map(|()| document));
+    match document {
+        Ok(document) => Ok((document, lines)),
+        Err(fault) => Err(lines.locate(fault)),
+    }
+}

@@ -1,0 +1,215 @@
+//! The strings that point outside the document: listeners, back ends, secrets and NQNs.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
+
+const TCP: &str = "nvme+tcp://";
+/// The IANA port of NVMe over Fabrics.
+const DEFAULT_PORT: u16 = 4420;
+const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
+
+pub(crate) const UNSUPPORTED: &str = "not supported by this version";
+
+/// A host and port on NVMe/TCP.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Endpoint {
+    /// A name in lower case, or an IP address without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub(crate) fn parse_listener(text: &str) -> Result<Self, String> {
+        let authority = after_transport(text)?.ok_or("a listener looks like nvme+tcp://HOST:PORT")?;
+        Self::parse(authority.trim_end_matches('/'))
+    }
+
+    fn parse(authority: &str) -> Result<Self, String> {
+        let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
+            Some((host, port)) => (host, port.parse().ok()),
+            None => (authority, Some(DEFAULT_PORT)),
+        };
+        let is_name = (1..=253).contains(&host.len())
+            && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        let host = match bracketed.map(str::parse::<Ipv6Addr>) {
+            Some(Ok(address)) => address.to_string(),
+            None if is_name => host.to_ascii_lowercase(),
+            _ => return Err(format!("{host:?} is not a host name, an IPv4 address or an [IPv6] address")),
+        };
+        Ok(Self { host, port: port.ok_or("the port must be a number from 0 to 65535")? })
+    }
+
+    /// `HOST:PORT`, with brackets around an IPv6 address.
+    pub fn authority(&self) -> String {
+        let Self { host, port } = self;
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{TCP}{}", self.authority())
+    }
+}
+
+/// One route to a remote namespace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RemotePath {
+    pub endpoint: Endpoint,
+    pub nqn: String,
+    pub nsid: u32,
+}
+
+impl RemotePath {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        const FORM: &str = "a path looks like nvme+tcp://HOST:PORT/NQN/NSID";
+        let (authority, rest) = after_transport(text)?.and_then(|rest| rest.split_once('/')).ok_or(FORM)?;
+        let (nqn, nsid) = rest.trim_end_matches('/').rsplit_once('/').ok_or(FORM)?;
+        let endpoint = Endpoint::parse(authority)?;
+        if endpoint.port == 0 {
+            return Err("a target's port cannot be 0".into());
+        }
+        check_nqn(nqn)?;
+        let nsid = nsid.parse().ok().filter(|nsid| (1..u32::MAX).contains(nsid));
+        Ok(Self {
+            endpoint,
+            nqn: nqn.into(),
+            nsid: nsid.ok_or(format!("{FORM}, with an NSID of 1 or more"))?,
+        })
+    }
+}
+
+impl fmt::Display for RemotePath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.endpoint, self.nqn, self.nsid)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Ram,
+    /// A file or a block device, by its absolute path.
+    File(PathBuf),
+    /// One or more paths to one namespace.
+    Remote(Vec<RemotePath>),
+}
+
+impl Backend {
+    pub(crate) fn parse(text: &str, folder: &Path) -> Result<Self, String> {
+        if after_scheme(text, "ram:") == Some("") {
+            Ok(Self::Ram)
+        } else if let Some(path) = after_scheme(text, "file:") {
+            resolve(path, folder).map(Self::File)
+        } else if after_scheme(text, "spdk:").is_some() {
+            Err(format!("spdk: is {UNSUPPORTED}"))
+        } else if after_transport(text)?.is_some() {
+            RemotePath::parse(text).map(|path| Self::Remote(vec![path]))
+        } else {
+            Err(format!("{text:?} is not a back end; write ram:, file:PATH or {TCP}HOST:PORT/NQN/NSID"))
+        }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ram => f.write_str("ram:"),
+            Self::File(path) => write!(f, "file:{}", path.display()),
+            Self::Remote(paths) => {
+                f.write_str(&paths.iter().map(RemotePath::to_string).collect::<Vec<_>>().join(", "))
+            }
+        }
+    }
+}
+
+/// Where a secret is to be had. A document never holds one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Secret {
+    File(PathBuf),
+    /// A program and its arguments, to be run in `folder` without a shell.
+    Exec {
+        words: Vec<String>,
+        folder: PathBuf,
+    },
+}
+
+impl Secret {
+    /// The error never repeats `text`, which may be the secret itself.
+    pub(crate) fn parse(text: &str, folder: &Path, exec_dir: &Path) -> Result<Self, String> {
+        if let Some(path) = after_scheme(text, "file:") {
+            return resolve(path, folder).map(Self::File);
+        }
+        let command = after_scheme(text, "exec:")
+            .ok_or("must be a reference, file:PATH or exec:COMMAND, and never the secret itself")?;
+        let words = shlex::split(command).ok_or("the command has an unclosed quote")?;
+        if words.first().is_none_or(String::is_empty) {
+            return Err("exec: needs a command".into());
+        }
+        if words.iter().any(|word| ["|", "||", "&&", ";", "<", ">"].contains(&word.as_str())) {
+            return Err("no shell runs the command; for pipes, write exec:sh -c '...'".into());
+        }
+        Ok(Self::Exec { words, folder: exec_dir.into() })
+    }
+}
+
+impl fmt::Display for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => write!(f, "file:{}", path.display()),
+            Self::Exec { words, .. } => {
+                let command = shlex::Quoter::new().allow_nul(true).join(words.iter().map(String::as_str));
+                write!(f, "exec:{}", command.map_err(|_| fmt::Error)?)
+            }
+        }
+    }
+}
+
+/// Checks the form of NVMe Base 2.0, "NVMe Qualified Names", for a host or an I/O subsystem.
+pub fn check_nqn(nqn: &str) -> Result<(), String> {
+    let dated = match nqn.strip_prefix("nqn.").map(str::as_bytes) {
+        Some([a, b, c, d, b'-', e, f, b'.', _, ..]) => [a, b, c, d, e, f].into_iter().all(u8::is_ascii_digit),
+        _ => false,
+    };
+    if nqn.len() > 223 {
+        Err("an NQN is at most 223 bytes long".into())
+    } else if !dated || nqn.contains(|c: char| c.is_whitespace() || c.is_control()) {
+        Err(format!("{nqn:?} is not an NQN, which looks like nqn.2020-01.com.example:name"))
+    } else if nqn == DISCOVERY_NQN {
+        Err("this NQN is reserved for discovery".into())
+    } else {
+        Ok(())
+    }
+}
+
+/// Makes a path absolute. `..` stays, because only the file system knows where it leads.
+pub(crate) fn resolve(path: &str, folder: &Path) -> Result<PathBuf, String> {
+    if path.is_empty() {
+        return Err("the path is missing".into());
+    }
+    if path.starts_with("~/") {
+        return Err("~ is not expanded; write the whole path".into());
+    }
+    let whole: PathBuf = folder.join(path).components().collect();
+    // The export must be readable again, so the folder is held to the rules for values.
+    match whole.to_str() {
+        Some(text) if text.len() > crate::MAX_STRING_BYTES - "file:".len() => {
+            Err("the path is too long".into())
+        }
+        Some(text) if crate::table::is_plain(text) && text.trim_end() == text => Ok(whole),
+        _ => Err(format!("{whole:?} must be UTF-8, without control characters or a space at its end")),
+    }
+}
+
+fn after_scheme<'a>(text: &'a str, scheme: &str) -> Option<&'a str> {
+    let (head, rest) = text.split_at_checked(scheme.len())?;
+    head.eq_ignore_ascii_case(scheme).then_some(rest.trim_start())
+}
+
+fn after_transport(text: &str) -> Result<Option<&str>, String> {
+    match after_scheme(text, "nvme+rdma:") {
+        Some(_) => Err(format!("nvme+rdma is {UNSUPPORTED}")),
+        None => Ok(after_scheme(text, TCP)),
+    }
+}

@@ -1,0 +1,134 @@
+//! From the model to text. Each struct is taken apart whole, so that a new field cannot be forgotten.
+
+use std::fmt::{self, Display};
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use crate::error::child;
+use crate::units::{format_duration, format_size};
+use crate::{Backend, Document, Fabric, Host, Limit, Secret, Tenant, Volume};
+
+/// Each field's name and its value in TOML, or `None` where it has its default.
+pub(crate) type Fields = Vec<(&'static str, Option<String>)>;
+
+impl Display for Document {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { listeners, tenants, volumes } = self;
+        writeln!(f, "listeners = {}", list(listeners.iter().map(quoted)).as_deref().unwrap_or("[]"))?;
+        if let Some(folder) = volumes.values().find_map(exec_dir) {
+            writeln!(f, "exec_dir = {folder}")?;
+        }
+        let tenants = tenants.iter().map(|(name, it)| (child("tenants", name), tenant_fields(name, it)));
+        let volumes = volumes.iter().map(|(name, it)| (child("volumes", name), volume_fields(it)));
+        for (path, fields) in tenants.chain(volumes) {
+            writeln!(f, "\n[{path}]")?;
+            assignments(fields).try_for_each(|line| writeln!(f, "{line}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// Where the volume's key command runs, in TOML. All commands of one document share the folder.
+pub(crate) fn exec_dir(volume: &Volume) -> Option<String> {
+    match volume.cipher.key()? {
+        Secret::Exec { folder, .. } => Some(quoted(folder.display())),
+        Secret::File(_) => None,
+    }
+}
+
+pub(crate) fn tenant_fields(name: &str, tenant: &Tenant) -> Fields {
+    let Tenant { nqn, hosts, uids, limit, burst } = tenant;
+    vec![
+        ("nqn", (*nqn != Tenant::default_nqn(name)).then(|| quoted(nqn))),
+        ("hosts", list(hosts.iter().map(|Host { nqn }| quoted(nqn)))),
+        ("uids", list(uids.iter().map(u32::to_string))),
+        ("limit", inline(limit_fields(limit))),
+        ("burst", (*burst != Tenant::DEFAULT_BURST).then(|| time(*burst))),
+    ]
+}
+
+fn limit_fields(limit: &Limit) -> Fields {
+    let Limit { iops, read_iops, write_iops, bandwidth, read_bandwidth, write_bandwidth, metadata_ops } =
+        *limit;
+    let ops = |rate: NonZeroU64| rate.to_string();
+    let bytes = |rate: NonZeroU64| quoted(format!("{}/s", format_size(rate.get())));
+    vec![
+        ("iops", iops.map(ops)),
+        ("read_iops", read_iops.map(ops)),
+        ("write_iops", write_iops.map(ops)),
+        ("bandwidth", bandwidth.map(bytes)),
+        ("read_bandwidth", read_bandwidth.map(bytes)),
+        ("write_bandwidth", write_bandwidth.map(bytes)),
+        ("metadata_ops", metadata_ops.map(ops)),
+    ]
+}
+
+pub(crate) fn volume_fields(volume: &Volume) -> Fields {
+    let Volume {
+        tenant,
+        readers,
+        nsid,
+        uuid,
+        backend,
+        offset_bytes,
+        size_bytes,
+        cipher,
+        read_only,
+        scratch,
+        fabric,
+    } = volume;
+    let backend = match backend {
+        Backend::Remote(paths) if paths.len() > 1 => list(paths.iter().map(quoted)),
+        _ => Some(quoted(backend)),
+    };
+    vec![
+        ("tenant", Some(quoted(tenant))),
+        ("readers", list(readers.iter().map(quoted))),
+        ("nsid", nsid.map(|nsid| nsid.to_string())),
+        ("uuid", uuid.map(quoted)),
+        ("backend", backend),
+        ("offset", (*offset_bytes > 0).then(|| quoted(format_size(*offset_bytes)))),
+        ("size", size_bytes.map(|size| quoted(format_size(size)))),
+        ("cipher", Some(quoted(cipher))),
+        ("key", cipher.key().map(quoted)),
+        ("read_only", read_only.then(|| "true".into())),
+        ("scratch", scratch.then(|| "true".into())),
+        ("fabric", inline(fabric_fields(fabric))),
+    ]
+}
+
+fn fabric_fields(fabric: &Fabric) -> Fields {
+    let Fabric { keep_alive, io_timeout, reconnect_delay, fast_io_fail, header_digest, data_digest } = fabric;
+    vec![
+        ("keep_alive", keep_alive.map(time)),
+        ("io_timeout", io_timeout.map(time)),
+        ("reconnect_delay", reconnect_delay.map(time)),
+        ("fast_io_fail", fast_io_fail.map(time)),
+        ("header_digest", header_digest.map(|on| on.to_string())),
+        ("data_digest", data_digest.map(|on| on.to_string())),
+    ]
+}
+
+fn quoted(text: impl Display) -> String {
+    toml::Value::String(text.to_string()).to_string()
+}
+
+fn time(time: Duration) -> String {
+    quoted(format_duration(time))
+}
+
+fn assignments(fields: Fields) -> impl Iterator<Item = String> {
+    fields.into_iter().filter_map(|(name, value)| Some(format!("{name} = {}", value?)))
+}
+
+fn joined(items: impl Iterator<Item = String>) -> Option<String> {
+    Some(items.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+}
+
+fn list(items: impl Iterator<Item = String>) -> Option<String> {
+    joined(items).map(|items| format!("[{items}]"))
+}
+
+fn inline(fields: Fields) -> Option<String> {
+    joined(assignments(fields)).map(|fields| format!("{{ {fields} }}"))
+}

@@ -1,0 +1,116 @@
+//! What a document says.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use crate::{Backend, Endpoint, Secret};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Document {
+    pub listeners: Vec<Endpoint>,
+    pub tenants: BTreeMap<String, Tenant>,
+    pub volumes: BTreeMap<String, Volume>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tenant {
+    /// Of its subsystem.
+    pub nqn: String,
+    pub hosts: Vec<Host>,
+    /// Who may attach locally, besides the service's own user.
+    pub uids: Vec<u32>,
+    pub limit: Limit,
+    /// How much unused quota may be saved up.
+    pub burst: Duration,
+}
+
+impl Tenant {
+    pub(crate) const DEFAULT_BURST: Duration = Duration::from_millis(100);
+
+    pub(crate) fn default_nqn(name: &str) -> String {
+        format!("nqn.2026-12.io.forebay:{name}")
+    }
+}
+
+/// A host that may connect over NVMe-oF.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Host {
+    pub nqn: String,
+}
+
+/// Operations or bytes a second; `None` is unlimited.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limit {
+    pub iops: Option<NonZeroU64>,
+    pub read_iops: Option<NonZeroU64>,
+    pub write_iops: Option<NonZeroU64>,
+    pub bandwidth: Option<NonZeroU64>,
+    pub read_bandwidth: Option<NonZeroU64>,
+    pub write_bandwidth: Option<NonZeroU64>,
+    pub metadata_ops: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Volume {
+    pub tenant: String,
+    /// Other tenants that may read it, under the same NSID.
+    pub readers: Vec<String>,
+    pub nsid: Option<u32>,
+    pub uuid: Option<Uuid>,
+    pub backend: Backend,
+    /// Where the volume starts on its back end.
+    pub offset_bytes: u64,
+    /// What tenants see; a cipher's metadata comes on top. `None` takes the rest of the back end.
+    pub size_bytes: Option<u64>,
+    pub cipher: Cipher,
+    pub read_only: bool,
+    /// Whether benchmarks may overwrite it.
+    pub scratch: bool,
+    pub fabric: Fabric,
+}
+
+impl Volume {
+    /// The owner, then the readers.
+    pub fn tenants(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.tenant).chain(&self.readers)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cipher {
+    None,
+    Gcm { key: Secret },
+}
+
+impl Cipher {
+    pub fn key(&self) -> Option<&Secret> {
+        match self {
+            Self::None => None,
+            Self::Gcm { key } => Some(key),
+        }
+    }
+}
+
+impl fmt::Display for Cipher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::None => "none",
+            Self::Gcm { .. } => "aes-256-gcm",
+        })
+    }
+}
+
+/// How the initiator reaches a remote back end. `None` leaves the initiator's default.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fabric {
+    pub keep_alive: Option<Duration>,
+    pub io_timeout: Option<Duration>,
+    pub reconnect_delay: Option<Duration>,
+    pub fast_io_fail: Option<Duration>,
+    pub header_digest: Option<bool>,
+    pub data_digest: Option<bool>,
+}

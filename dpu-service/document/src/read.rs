@@ -1,0 +1,222 @@
+//! From a TOML tree to the model: each field's name, type and range.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::time::Duration;
+
+use toml::de::DeTable;
+use uuid::Uuid;
+
+use crate::address::{UNSUPPORTED, resolve};
+use crate::table::{Fields, Table, Value};
+use crate::units::{format_duration, format_size, parse_bandwidth, parse_count, parse_duration, parse_size};
+use crate::*;
+
+const DOCUMENT: Fields =
+    Fields { known: &["listeners", "exec_dir", "tenants", "volumes"], unsupported: &["access", "pools"] };
+const TENANT: Fields = Fields {
+    known: &["nqn", "hosts", "uids", "limit", "burst"],
+    unsupported: &["clients", "require", "class", "weight", "reserve"],
+};
+const HOST: Fields = Fields { known: &["nqn"], unsupported: &["tls_key", "dhchap_key", "dhchap_ctrl_key"] };
+const LIMIT: Fields = Fields {
+    known: &[
+        "iops",
+        "read_iops",
+        "write_iops",
+        "bandwidth",
+        "read_bandwidth",
+        "write_bandwidth",
+        "metadata_ops",
+    ],
+    unsupported: &[],
+};
+const VOLUME: Fields = Fields {
+    known: &[
+        "tenant",
+        "readers",
+        "nsid",
+        "uuid",
+        "backend",
+        "offset",
+        "size",
+        "cipher",
+        "key",
+        "read_only",
+        "scratch",
+        "fabric",
+    ],
+    unsupported: &["pool", "sector_size"],
+};
+const FABRIC: Fields = Fields {
+    known: &["keep_alive", "io_timeout", "reconnect_delay", "fast_io_fail", "header_digest", "data_digest"],
+    unsupported: &["controller_loss", "tos", "host_iface", "tls_key", "dhchap_key", "dhchap_ctrl_key"],
+};
+
+const OPS: RangeInclusive<u64> = 1..=1_000_000_000;
+/// The floor is one block a second. It also catches a `200` that was meant as megabytes.
+const BANDWIDTH: RangeInclusive<u64> = 4096..=10_000_000_000_000;
+const BURST: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
+const TIME_OUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(3600);
+
+pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault> {
+    let table = Table::new("", tree, &DOCUMENT)?;
+    let exec_dir = table.optional("exec_dir", |value| value.parse(|path| resolve(path, folder)))?;
+    let exec_dir = exec_dir.as_deref().unwrap_or(folder);
+    let listener = |value: &Value| value.parse(Endpoint::parse_listener);
+    Ok(Document {
+        listeners: table.or_default("listeners", |value| value.list(MAX_LISTENERS, listener))?,
+        tenants: table.or_default("tenants", |value| named(value, MAX_TENANTS, tenant))?,
+        volumes: table.or_default("volumes", |value| {
+            named(value, MAX_VOLUMES, |_, value| volume(value, folder, exec_dir))
+        })?,
+    })
+}
+
+fn named<T>(
+    value: &Value,
+    max_count: usize,
+    read: impl Fn(&str, &Value) -> Result<T, Fault>,
+) -> Result<BTreeMap<String, T>, Fault> {
+    let entries = value.entries()?;
+    if let Some((_, extra)) = entries.get(max_count) {
+        return Err(extra.fault(format!("is one more than the limit of {max_count}")));
+    }
+    let read = |(name, value): &(&str, Value)| {
+        let valid = name.len() <= MAX_NAME_BYTES
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if !valid {
+            return Err(value.fault(format!(
+                "a name is up to {MAX_NAME_BYTES} ASCII letters, digits, `-`, `_` and `.`, \
+                 and starts with a letter or digit"
+            )));
+        }
+        Ok((name.to_string(), read(name, value)?))
+    };
+    entries.iter().map(read).collect()
+}
+
+fn tenant(name: &str, value: &Value) -> Result<Tenant, Fault> {
+    let table = value.table(&TENANT)?;
+    let burst = table.optional("burst", |value| value.quantity(parse_duration, BURST, format_duration))?;
+    Ok(Tenant {
+        nqn: table.optional("nqn", nqn)?.unwrap_or_else(|| Tenant::default_nqn(name)),
+        hosts: table.or_default("hosts", |value| value.list(MAX_LIST_LEN, host))?,
+        uids: table
+            .or_default("uids", |value| value.list(MAX_LIST_LEN, |uid| uid.integer(0..=u32::MAX - 1)))?,
+        limit: table.or_default("limit", limit)?,
+        burst: burst.unwrap_or(Tenant::DEFAULT_BURST),
+    })
+}
+
+fn nqn(value: &Value) -> Result<String, Fault> {
+    value.parse(|text| check_nqn(text).map(|()| text.into()))
+}
+
+fn host(value: &Value) -> Result<Host, Fault> {
+    let nqn = match value.is_table() {
+        true => nqn(value.table(&HOST)?.required("nqn", "a Linux host has its own in /etc/nvme/hostnqn")?)?,
+        false => nqn(value)?,
+    };
+    Ok(Host { nqn })
+}
+
+fn limit(value: &Value) -> Result<Limit, Fault> {
+    let table = value.table(&LIMIT)?;
+    let ops = |field| {
+        table.or_default(field, |value| {
+            value.quantity(parse_count, OPS, |ops| ops.to_string()).map(NonZeroU64::new)
+        })
+    };
+    let bytes = |field| {
+        let show = |bytes| format!("{}/s", format_size(bytes));
+        table.or_default(field, |value| value.quantity(parse_bandwidth, BANDWIDTH, show).map(NonZeroU64::new))
+    };
+    Ok(Limit {
+        iops: ops("iops")?,
+        read_iops: ops("read_iops")?,
+        write_iops: ops("write_iops")?,
+        bandwidth: bytes("bandwidth")?,
+        read_bandwidth: bytes("read_bandwidth")?,
+        write_bandwidth: bytes("write_bandwidth")?,
+        metadata_ops: ops("metadata_ops")?,
+    })
+}
+
+fn volume(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Volume, Fault> {
+    let table = value.table(&VOLUME)?;
+    let name = |value: &Value| value.string().map(String::from);
+    let bytes =
+        |least| move |value: &Value| value.quantity(parse_size, least..=MAX_VOLUME_BYTES, format_size);
+    Ok(Volume {
+        tenant: name(table.required("tenant", "name the tenant that owns the volume")?)?,
+        readers: table.or_default("readers", |value| value.list(MAX_LIST_LEN, name))?,
+        nsid: table.optional("nsid", |value| value.integer(1..=MAX_NSID))?,
+        uuid: table.optional("uuid", uuid)?,
+        backend: backend(
+            table.required("backend", "say where the data is kept, as in \"file:data.img\"")?,
+            folder,
+        )?,
+        offset_bytes: table.or_default("offset", bytes(0))?,
+        size_bytes: table.optional("size", bytes(4096))?,
+        cipher: cipher(&table, folder, exec_dir)?,
+        read_only: table.or_default("read_only", Value::boolean)?,
+        scratch: table.or_default("scratch", Value::boolean)?,
+        fabric: table.or_default("fabric", fabric)?,
+    })
+}
+
+fn uuid(value: &Value) -> Result<Uuid, Fault> {
+    value.parse(|text| match Uuid::try_parse(text) {
+        Ok(uuid) if !uuid.is_nil() => Ok(uuid),
+        _ => Err("must be a UUID other than zero, such as `uuidgen` prints"),
+    })
+}
+
+fn backend(value: &Value, folder: &Path) -> Result<Backend, Fault> {
+    if !value.is_list() {
+        return value.parse(|text| Backend::parse(text, folder));
+    }
+    let paths = value.list(MAX_PATHS, |path| path.parse(RemotePath::parse))?;
+    if paths.is_empty() {
+        return Err(value.fault("needs at least one path"));
+    }
+    Ok(Backend::Remote(paths))
+}
+
+fn cipher(volume: &Table, folder: &Path, exec_dir: &Path) -> Result<Cipher, Fault> {
+    let encrypted = volume.optional("cipher", |value| {
+        value.parse(|text| match text.to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
+            "aes256gcm" => Ok(true),
+            "none" => Ok(false),
+            "aes256xts" => Err(format!("aes-256-xts is {UNSUPPORTED}")),
+            _ => Err("must be \"aes-256-gcm\" or \"none\"".into()),
+        })
+    })?;
+    if encrypted == Some(false) {
+        return match volume.get("key") {
+            Some(key) => Err(key.fault("would not be used with `cipher = \"none\"`; remove one of the two")),
+            None => Ok(Cipher::None),
+        };
+    }
+    let remedy = "make one with `forebay key new`, or write `cipher = \"none\"` to store plaintext";
+    let key = volume.required("key", remedy)?.parse(|text| Secret::parse(text, folder, exec_dir))?;
+    Ok(Cipher::Gcm { key })
+}
+
+fn fabric(value: &Value) -> Result<Fabric, Fault> {
+    let table = value.table(&FABRIC)?;
+    let time =
+        |field| table.optional(field, |value| value.quantity(parse_duration, TIME_OUT, format_duration));
+    Ok(Fabric {
+        keep_alive: time("keep_alive")?,
+        io_timeout: time("io_timeout")?,
+        reconnect_delay: time("reconnect_delay")?,
+        fast_io_fail: time("fast_io_fail")?,
+        header_digest: table.optional("header_digest", Value::boolean)?,
+        data_digest: table.optional("data_digest", Value::boolean)?,
+    })
+}
