@@ -1,0 +1,179 @@
+//! The system calls on an open file. Those that block run on the pool's threads, or at set-up.
+
+use std::fs;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use forebay_block::IoBuf;
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_getfl, fcntl_setfl};
+use rustix::io::Errno;
+
+/// `_IO(0x12, 119)` in `linux/fs.h`.
+const BLKDISCARD: libc::Ioctl = 0x1277;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
+
+/// One attempt to move the part of a buffer from `skip` on, to or from `offset` in the file.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    pub direction: Direction,
+    pub offset: u64,
+    pub skip: usize,
+}
+
+pub(super) struct Descriptor {
+    pub file: fs::File,
+    pub is_block_device: bool,
+    no_direct: OnceLock<String>,
+    sync_turn: Mutex<()>,
+    syncs_started: AtomicU64,
+    syncs_done: AtomicU64,
+    sync_failure: OnceLock<Errno>,
+}
+
+impl Descriptor {
+    pub fn new(file: fs::File, is_block_device: bool) -> Self {
+        Self {
+            file,
+            is_block_device,
+            no_direct: OnceLock::new(),
+            sync_turn: Mutex::new(()),
+            syncs_started: 0.into(),
+            syncs_done: 0.into(),
+            sync_failure: OnceLock::new(),
+        }
+    }
+
+    pub fn len(&self) -> io::Result<u64> {
+        (&self.file).seek(SeekFrom::End(0))
+    }
+
+    pub fn use_direct(&self) -> io::Result<()> {
+        Ok(fcntl_setfl(&self.file, fcntl_getfl(&self.file)? | OFlags::DIRECT)?)
+    }
+
+    pub fn use_page_cache(&self, why: String) {
+        // Clearing the flag cannot be refused.
+        let _ = fcntl_getfl(&self.file).and_then(|flags| fcntl_setfl(&self.file, flags - OFlags::DIRECT));
+        let _ = self.no_direct.set(why);
+    }
+
+    /// Why I/O goes through the page cache, if it does.
+    pub fn no_direct(&self) -> Option<&str> {
+        self.no_direct.get().map(String::as_str)
+    }
+
+    /// Locks the open file description, not the process: closing another descriptor of the same file
+    /// leaves it in place, and it outlasts a dead service until its last write has landed.
+    pub fn set_lock(&self, kind: libc::c_int) -> io::Result<()> {
+        // SAFETY: all zeros are a valid `flock`, which covers the whole file.
+        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+        lock.l_type = kind as libc::c_short;
+        // SAFETY: the call only reads `lock`.
+        match unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_OFD_SETLK, &lock) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    pub fn unlock(&self) {
+        // If this fails, closing the descriptor releases the lock.
+        let _ = self.set_lock(libc::F_UNLCK);
+    }
+
+    pub fn transfer(
+        &self,
+        Transfer { direction, offset, skip }: Transfer,
+        buf: &mut IoBuf,
+    ) -> io::Result<usize> {
+        match direction {
+            Direction::Read => self.file.read_at(&mut buf[skip..], offset),
+            Direction::Write => self.file.write_at(&buf[skip..], offset),
+        }
+    }
+
+    /// Linux reports a failed write-back to one sync only, and drops the pages. So syncs take turns,
+    /// and the first failure stands for good.
+    pub fn sync(&self) -> io::Result<()> {
+        let _turn = self.sync_turn.lock();
+        if let Some(cause) = self.sync_failure() {
+            return Err(cause.into());
+        }
+        // SeqCst here and in `sync_ticket`: a write that completed before a ticket was drawn precedes
+        // every sync with a higher number.
+        let number = self.syncs_started.fetch_add(1, Ordering::SeqCst) + 1;
+        rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file))
+            .map_err(|cause| *self.sync_failure.get_or_init(|| cause))?;
+        self.syncs_done.store(number, Ordering::SeqCst);
+        Ok(())
+    }
+
+    pub fn sync_ticket(&self) -> u64 {
+        self.syncs_started.load(Ordering::SeqCst)
+    }
+
+    /// Whether a sync that started after `ticket` was drawn has succeeded.
+    pub fn synced_since(&self, ticket: u64) -> bool {
+        self.syncs_done.load(Ordering::SeqCst) > ticket
+    }
+
+    pub fn sync_failure(&self) -> Option<Errno> {
+        self.sync_failure.get().copied()
+    }
+
+    /// Fails as `Unsupported` where the zeros have to be written out.
+    pub fn zero(&self, offset: u64, len_bytes: u64, deallocate: bool) -> io::Result<()> {
+        let (punch, zero) = (FallocateFlags::PUNCH_HOLE, FallocateFlags::ZERO_RANGE);
+        for mode in if deallocate { [punch, zero] } else { [zero, punch] } {
+            let call = || fallocate(&self.file, mode | FallocateFlags::KEEP_SIZE, offset, len_bytes);
+            match rustix::io::retry_on_intr(call) {
+                Err(Errno::OPNOTSUPP | Errno::NOSYS) => {}
+                result => return Ok(result?),
+            }
+        }
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Discards part of a block device, if it can do that.
+    pub fn discard(&self, offset: u64, len_bytes: u64) -> io::Result<()> {
+        // SAFETY: the request reads two `u64`s.
+        if unsafe { libc::ioctl(self.file.as_raw_fd(), BLKDISCARD, &[offset, len_bytes]) } == 0 {
+            return Ok(());
+        }
+        match io::Error::last_os_error() {
+            // Busy: another writer has claimed the device.
+            error if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EBUSY)) => Ok(()),
+            error => Err(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::{AsFd, OwnedFd};
+
+    use super::*;
+
+    #[test]
+    fn a_failed_sync_is_never_followed_by_a_successful_one() {
+        // A pipe cannot be synced. Then a sound file takes its place under the same descriptor.
+        let (pipe, _writer) = io::pipe().unwrap();
+        let descriptor = Descriptor::new(OwnedFd::from(pipe).into(), false);
+        let ticket = descriptor.sync_ticket();
+        assert!(descriptor.sync().is_err());
+        let sound = tempfile::tempfile().unwrap();
+        // SAFETY: both descriptors are ours and stay open.
+        assert!(unsafe { libc::dup2(sound.as_fd().as_raw_fd(), descriptor.file.as_raw_fd()) } >= 0);
+        assert!(descriptor.file.sync_data().is_ok());
+        assert!(descriptor.sync().is_err());
+        assert!(!descriptor.synced_since(ticket));
+    }
+}

@@ -1,0 +1,173 @@
+//! A regular file or a block device. This is the part that all reactors share.
+
+mod channel;
+mod descriptor;
+mod open;
+mod pool;
+mod uring;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
+use forebay_reactor::{Op, Reactor};
+use parking_lot::Mutex;
+
+use self::descriptor::Descriptor;
+use self::pool::Pool;
+use crate::{BackendError, check_size};
+
+/// After this many failures in a row the back end reports that it has failed.
+const FAILURES_TOLERATED: u32 = 3;
+
+/// Who else may write to the file. Readers are never kept out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Access {
+    ReadOnly,
+    /// No other service may write, and a block device may not be mounted.
+    #[default]
+    SoleWriter,
+    /// Other services may write if they ask for this too: for two paths to one headerless volume.
+    SharedWriter,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FileOptions {
+    pub access: Access,
+    /// The size to create the file with, sparse, if it does not exist and is opened for writing.
+    pub create_bytes: Option<u64>,
+    /// Goes through the page cache even where O_DIRECT works.
+    pub page_cache: bool,
+    /// Uses the thread pool even where io_uring works.
+    pub thread_pool: bool,
+}
+
+pub struct File {
+    path: PathBuf,
+    descriptor: Arc<Descriptor>,
+    pool: Pool,
+    block_size: u32,
+    read_only: bool,
+    created: bool,
+    /// A file's length need not be whole blocks. The rest of its last block reads as zeros.
+    len_bytes: AtomicU64,
+    /// Why the thread pool does the reads and writes, if it does.
+    no_uring: OnceLock<String>,
+    /// Lets one flush at a time into the pool, where the others would only hold threads.
+    flush_turn: tokio::sync::Mutex<()>,
+    errors: AtomicU64,
+    errors_in_a_row: AtomicU32,
+    last_error: Mutex<Option<IoError>>,
+    retries: AtomicU64,
+}
+
+impl File {
+    /// Opens, locks and probes the file. This blocks, for up to a second if the lock is taken: call it
+    /// off the reactors.
+    pub fn open(path: &Path, options: &FileOptions) -> Result<Arc<Self>, BackendError> {
+        open::open(path, options).map(Arc::new)
+    }
+
+    /// Whether [`Self::open`] created the file, so that it is known to hold nothing.
+    pub fn created(&self) -> bool {
+        self.created
+    }
+
+    /// Makes a regular file at least this large, or takes note that a block device has grown to it.
+    /// It is safe under I/O, and blocks.
+    pub fn grow(&self, size_bytes: u64) -> Result<(), BackendError> {
+        check_size(size_bytes, self.block_size)?;
+        let failed = |cause| BackendError::Os { action: "grow", path: self.path.clone(), cause };
+        let mut len = self.descriptor.len().map_err(failed)?;
+        if len < size_bytes {
+            if self.read_only || self.descriptor.is_block_device {
+                return Err(BackendError::BeyondEnd { end: size_bytes.into(), size_bytes: len });
+            }
+            self.descriptor.file.set_len(size_bytes).and_then(|()| self.descriptor.sync()).map_err(failed)?;
+            len = size_bytes;
+        }
+        // Relaxed, as are the counters: they guard no memory.
+        self.len_bytes.fetch_max(len, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Keeps track of the back end's health.
+    fn note(&self, result: Result<(), IoError>) -> Result<(), IoError> {
+        match result {
+            Ok(()) if self.errors_in_a_row.load(Ordering::Relaxed) == 0 => {}
+            Ok(()) => self.errors_in_a_row.store(0, Ordering::Relaxed),
+            Err(error) => {
+                *self.last_error.lock() = Some(error);
+                self.errors.fetch_add(1, Ordering::Relaxed);
+                self.errors_in_a_row.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        result
+    }
+
+    fn health(&self) -> Health {
+        let path = &self.path;
+        if let Some(cause) = self.descriptor.sync_failure() {
+            return Health::Failed(format!(
+                "a sync of {path:?} failed ({cause}), so unflushed writes may be lost and every flush \
+                 fails; mend the disk and restart the service"
+            ));
+        }
+        match (*self.last_error.lock(), self.errors_in_a_row.load(Ordering::Relaxed)) {
+            (None, _) | (_, 0) => Health::Healthy,
+            (Some(IoError::NoSpace), _) => Health::Degraded(format!("there is no space left for {path:?}")),
+            (Some(error), ..FAILURES_TOLERATED) => {
+                Health::Degraded(format!("I/O to {path:?} failed: {error}"))
+            }
+            (Some(error), count) => {
+                Health::Failed(format!("the last {count} I/Os to {path:?} failed: {error}"))
+            }
+        }
+    }
+}
+
+impl Device for File {
+    fn geometry(&self) -> Geometry {
+        Geometry {
+            size_bytes: self.len_bytes.load(Ordering::Relaxed).next_multiple_of(self.block_size.into()),
+            block_size: self.block_size,
+            read_only: self.read_only,
+            discard_zeroes: !self.descriptor.is_block_device,
+        }
+    }
+
+    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
+        Rc::new(channel::FileChannel::new(self, reactor))
+    }
+
+    fn report(&self) -> Report {
+        let engine = self.no_uring.get().map_or("io_uring".into(), |why| format!("thread pool ({why})"));
+        let cache =
+            self.descriptor.no_direct().map_or("O_DIRECT".into(), |why| format!("page cache ({why})"));
+        Report {
+            engine: format!("{engine}, {cache}"),
+            health: self.health(),
+            paths: Vec::new(),
+            counters: vec![
+                ("backend_errors", self.errors.load(Ordering::Relaxed)),
+                ("backend_retries", self.retries.load(Ordering::Relaxed)),
+            ],
+        }
+    }
+
+    fn loss_count(&self) -> u64 {
+        self.descriptor.sync_failure().is_some().into()
+    }
+
+    fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
+        let channel = self.clone().channel(reactor);
+        Op::new(async move {
+            let flushed = channel.flush().await;
+            self.descriptor.unlock();
+            flushed
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Opening a file: creation, the writer's lock, and the trials that choose an engine. It all blocks.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use forebay_block::IoBuf;
+
+use super::descriptor::Descriptor;
+use super::{Access, File, FileOptions, uring};
+use crate::{BLOCK_BYTES, BackendError, check_size};
+
+/// A killed service keeps its lock until the kernel has finished its writes, so a restart waits a little.
+const LOCK_ATTEMPTS: u32 = 50;
+const LOCK_PAUSE: Duration = Duration::from_millis(20);
+
+fn failed<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> BackendError {
+    move |cause| BackendError::Os { action, path: path.into(), cause: cause.into() }
+}
+
+pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendError> {
+    let read_only = options.access == Access::ReadOnly;
+    let (descriptor, created) = match (fs::metadata(path), options.create_bytes) {
+        (Ok(found), _) if found.is_file() || found.file_type().is_block_device() => {
+            (open_existing(path, !found.is_file(), options.access)?, false)
+        }
+        (Ok(_), _) => return Err(BackendError::NotStorage(path.into())),
+        (Err(error), _) if error.kind() != ErrorKind::NotFound => return Err(failed("open", path)(error)),
+        // A missing device node must not turn into a file in /dev, which is memory.
+        (Err(_), Some(size_bytes)) if !read_only && !names_a_device(path) => {
+            (create(path, size_bytes, options.access)?, true)
+        }
+        (Err(error), Some(_)) if !read_only => return Err(failed("open", path)(error)),
+        (Err(_), _) => return Err(BackendError::Missing(path.into())),
+    };
+    let len_bytes = descriptor.len().map_err(failed("find the size of", path))?;
+    if len_bytes == 0 {
+        return Err(BackendError::Empty(path.into()));
+    }
+    let block_size = match descriptor.is_block_device {
+        true => {
+            rustix::fs::ioctl_blksszget(&descriptor.file).map_err(failed("find the block size of", path))?
+        }
+        false => BLOCK_BYTES,
+    };
+    if !matches!(block_size, 512 | 4096) {
+        return Err(BackendError::BadBlockSize { path: path.into(), block_size });
+    }
+
+    if options.page_cache {
+        descriptor.use_page_cache("as configured".into());
+    } else if let Err(error) = try_direct(&descriptor, block_size, options.access) {
+        descriptor.use_page_cache(format!("O_DIRECT failed a trial: {error}"));
+    }
+    let no_uring = OnceLock::new();
+    if options.thread_pool {
+        no_uring.get_or_init(|| "as configured".into());
+    } else if let Err(error) = uring::trial(&descriptor, block_size) {
+        no_uring.get_or_init(|| format!("io_uring failed a trial: {error}"));
+    }
+    Ok(File {
+        path: path.into(),
+        descriptor: Arc::new(descriptor),
+        pool: Default::default(),
+        block_size,
+        read_only,
+        created,
+        len_bytes: len_bytes.into(),
+        no_uring,
+        flush_turn: Default::default(),
+        errors: 0.into(),
+        errors_in_a_row: 0.into(),
+        last_error: None.into(),
+        retries: 0.into(),
+    })
+}
+
+fn names_a_device(path: &Path) -> bool {
+    path.starts_with("/dev") && !path.starts_with("/dev/shm")
+}
+
+fn open_existing(path: &Path, is_block_device: bool, access: Access) -> Result<Descriptor, BackendError> {
+    // On a block device, O_EXCL is refused while it is mounted or claimed.
+    let claim = if is_block_device && access == Access::SoleWriter { libc::O_EXCL } else { 0 };
+    for _ in 0..LOCK_ATTEMPTS {
+        let opened =
+            OpenOptions::new().read(true).write(access != Access::ReadOnly).custom_flags(claim).open(path);
+        match opened.and_then(|file| lock(Descriptor::new(file, is_block_device), access)) {
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy) => {
+                std::thread::sleep(LOCK_PAUSE);
+            }
+            result => return result.map_err(failed("open", path)),
+        }
+    }
+    Err(BackendError::Locked(path.into()))
+}
+
+fn lock(descriptor: Descriptor, access: Access) -> io::Result<Descriptor> {
+    match access {
+        Access::ReadOnly => {}
+        Access::SoleWriter => descriptor.set_lock(libc::F_WRLCK)?,
+        Access::SharedWriter => descriptor.set_lock(libc::F_RDLCK)?,
+    }
+    Ok(descriptor)
+}
+
+fn create(path: &Path, size_bytes: u64, access: Access) -> Result<Descriptor, BackendError> {
+    check_size(size_bytes, BLOCK_BYTES)?;
+    let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path);
+    let file = file.map_err(failed("create", path))?;
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let finish = || {
+        let descriptor = lock(Descriptor::new(file, false), access)?;
+        descriptor.file.set_len(size_bytes)?;
+        descriptor.file.sync_all()?;
+        fs::File::open(folder)?.sync_all()?;
+        io::Result::Ok(descriptor)
+    };
+    finish().map_err(failed("create", path)).inspect_err(|_| drop(fs::remove_file(path)))
+}
+
+/// Some file systems accept the flag and then refuse the I/O, or only the writes.
+fn try_direct(descriptor: &Descriptor, block_size: u32, access: Access) -> io::Result<()> {
+    descriptor.use_direct()?;
+    let mut block = IoBuf::new(block_size as usize);
+    let whole = descriptor.file.read_at(&mut block, 0)? == block.len();
+    // Writing the block back is harmless only if nobody can have changed it since. Our lock does not
+    // reach other machines that share a block device.
+    if whole && access == Access::SoleWriter && !descriptor.is_block_device {
+        match descriptor.file.write_all_at(&block, 0) {
+            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
+            result => result?,
+        }
+    }
+    Ok(())
+}

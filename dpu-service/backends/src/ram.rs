@@ -1,0 +1,188 @@
+//! A back end in the service's own memory. Every operation runs at once, on the caller's reactor.
+//!
+//! Reactors may touch the same bytes at the same time, as commands may on a disk, so the memory is only
+//! ever reached through raw pointers.
+
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Mapped, Report, prefetch_line};
+use forebay_reactor::{Op, Reactor};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+
+use crate::{BLOCK_BYTES, BackendError, check_size};
+
+/// The mapping starts and ends on this boundary, which suits huge pages and every base page size.
+const HUGE_PAGE: usize = 2 << 20;
+/// Address space is set aside for this many times the first size, since growing must not move a byte.
+const GROWTH: u64 = 64;
+/// How much of a block a hint loads. The CPU's own prefetcher follows on from there.
+const PREFETCH_BYTES: usize = 1024;
+
+/// Reads as zeros at first, and takes memory only as it is written.
+pub struct Ram {
+    mapping: NonNull<u8>,
+    mapping_len: usize,
+    start: NonNull<u8>,
+    size_bytes: AtomicU64,
+    limit_bytes: u64,
+    engine: &'static str,
+}
+
+// SAFETY: the mapping belongs to no thread, and no reference into it is ever made.
+unsafe impl Send for Ram {}
+// SAFETY: as above.
+unsafe impl Sync for Ram {}
+
+impl Ram {
+    pub fn new(size_bytes: u64) -> Result<Arc<Self>, BackendError> {
+        check_size(size_bytes, BLOCK_BYTES)?;
+        let memory = memory_limit();
+        if size_bytes > memory {
+            return Err(BackendError::TooMuchRam { size_bytes, limit_bytes: memory });
+        }
+        let limit_bytes = size_bytes.saturating_mul(GROWTH).min(memory);
+        let usable = (limit_bytes as usize).next_multiple_of(HUGE_PAGE);
+        let mapping_len = usable + HUGE_PAGE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks an unused address.
+        let mapping = unsafe { mm::mmap_anonymous(ptr::null_mut(), mapping_len, ProtFlags::empty(), flags) }
+            .map_err(|cause| BackendError::Map { size_bytes, cause: cause.into() })?;
+        let mapping = NonNull::new(mapping.cast::<u8>()).expect("mmap does not return null");
+        // SAFETY: the mapping has a huge page to spare.
+        let start = unsafe { mapping.add(mapping.align_offset(HUGE_PAGE)) };
+        // SAFETY: the advice covers only our mapping, and changes no byte.
+        let huge = unsafe {
+            let _ = mm::madvise(mapping.as_ptr().cast(), mapping_len, Advice::LinuxDontDump);
+            mm::madvise(start.as_ptr().cast(), usable, Advice::LinuxHugepage).is_ok()
+        };
+        let engine = match huge && !huge_pages_are_off() {
+            true => "RAM, transparent huge pages",
+            false => "RAM, small pages (transparent huge pages are off)",
+        };
+        let ram = Self { mapping, mapping_len, start, size_bytes: 0.into(), limit_bytes, engine };
+        ram.grow(size_bytes)?;
+        Ok(Arc::new(ram))
+    }
+
+    /// Makes it at least this large, which is safe under I/O. The limit is 64 times its first size.
+    pub fn grow(&self, size_bytes: u64) -> Result<(), BackendError> {
+        check_size(size_bytes, BLOCK_BYTES)?;
+        if size_bytes > self.limit_bytes {
+            return Err(BackendError::CannotGrow { size_bytes, limit_bytes: self.limit_bytes });
+        }
+        let unit = if size_bytes < HUGE_PAGE as u64 { rustix::param::page_size() } else { HUGE_PAGE };
+        let len = (size_bytes as usize).next_multiple_of(unit);
+        // SAFETY: the range lies within our mapping, and only gains rights.
+        unsafe { mm::mprotect(self.start.as_ptr().cast(), len, MprotectFlags::READ | MprotectFlags::WRITE) }
+            .map_err(|cause| BackendError::Map { size_bytes, cause: cause.into() })?;
+        // Pairs with the load in `size`.
+        self.size_bytes.fetch_max(size_bytes, Ordering::Release);
+        Ok(())
+    }
+
+    fn size(&self) -> u64 {
+        self.size_bytes.load(Ordering::Acquire)
+    }
+
+    fn at(&self, offset: u64, len_bytes: usize) -> NonNull<u8> {
+        assert!(offset.saturating_add(len_bytes as u64) <= self.size(), "I/O beyond the back end's end");
+        // SAFETY: the offset lies within the mapping.
+        unsafe { self.start.add(offset as usize) }
+    }
+
+    /// Gives whole pages back to the kernel, which supplies zeros for them, and clears the rest.
+    fn clear(&self, offset: u64, len: usize) {
+        let start = self.at(offset, len).as_ptr();
+        let page = rustix::param::page_size();
+        let head = start.align_offset(page).min(len);
+        let pages = (len - head) / page * page;
+        // SAFETY: `at` checked the range, and these are parts of it.
+        unsafe {
+            let freed =
+                pages > 0 && mm::madvise(start.add(head).cast(), pages, Advice::LinuxDontNeed).is_ok();
+            let done = if freed { head + pages } else { head };
+            start.write_bytes(0, head);
+            start.add(done).write_bytes(0, len - done);
+        }
+    }
+}
+
+/// The machine's memory, or the container's if that is less.
+fn memory_limit() -> u64 {
+    let system = rustix::system::sysinfo();
+    let machine = system.totalram.saturating_mul(system.mem_unit.into());
+    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
+    container.and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX).min(machine)
+}
+
+fn huge_pages_are_off() -> bool {
+    std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
+        .is_ok_and(|modes| modes.contains("[never]"))
+}
+
+impl Drop for Ram {
+    fn drop(&mut self) {
+        // SAFETY: channels keep us alive, so nothing refers to the mapping any more.
+        let _ = unsafe { mm::munmap(self.mapping.as_ptr().cast(), self.mapping_len) };
+    }
+}
+
+impl Device for Ram {
+    fn geometry(&self) -> Geometry {
+        Geometry { size_bytes: self.size(), block_size: BLOCK_BYTES, read_only: false, discard_zeroes: true }
+    }
+
+    fn channel(self: Arc<Self>, _: &Reactor) -> Rc<dyn Channel> {
+        Rc::new(RamChannel(self))
+    }
+
+    fn report(&self) -> Report {
+        Report { engine: self.engine.into(), ..Report::default() }
+    }
+
+    fn close(self: Arc<Self>, _: &Reactor) -> IoOp<'static> {
+        Op::ready(Ok(()))
+    }
+}
+
+struct RamChannel(Arc<Ram>);
+
+impl Channel for RamChannel {
+    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        // SAFETY: `at` checked the range, and no buffer lies within the mapping.
+        unsafe { self.0.at(offset, buf.len()).as_ptr().copy_to_nonoverlapping(buf.as_mut_ptr(), buf.len()) };
+        Op::ready(Ok(()))
+    }
+
+    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, _fua: bool) -> IoOp<'a> {
+        // SAFETY: as in `read`.
+        unsafe { self.0.at(offset, buf.len()).as_ptr().copy_from_nonoverlapping(buf.as_ptr(), buf.len()) };
+        Op::ready(Ok(()))
+    }
+
+    fn flush(&self) -> IoOp<'_> {
+        Op::ready(Ok(()))
+    }
+
+    fn write_zeroes(&self, offset: u64, len_bytes: u64, _deallocate: bool) -> IoOp<'_> {
+        self.discard(offset, len_bytes)
+    }
+
+    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
+        self.0.clear(offset, len_bytes as usize);
+        Op::ready(Ok(()))
+    }
+
+    fn mapped(&self, offset: u64, len_bytes: usize) -> Option<Mapped<'_>> {
+        // SAFETY: `at` checked the range, and the channel keeps the mapping alive.
+        Some(unsafe { Mapped::new(self.0.at(offset, len_bytes), len_bytes) })
+    }
+
+    fn prefetch(&self, offset: u64) {
+        let block = self.0.start.as_ptr().wrapping_add(offset as usize);
+        (0..PREFETCH_BYTES).step_by(64).for_each(|at| prefetch_line(block.wrapping_add(at)));
+    }
+}

@@ -1,0 +1,180 @@
+//! Every local back end and engine, on real files and a real reactor.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice};
+use forebay_block::{Device, Health, IoBuf, IoError};
+use forebay_reactor::{Reactor, Threads, allowed_cores};
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+
+const SIZE: u64 = 8 << 20;
+
+fn run<F: Future<Output: Send> + 'static>(task: impl FnOnce(Reactor) -> F + Send + 'static) -> F::Output {
+    Threads::start(&allowed_cores().unwrap()[..1], Duration::from_micros(200)).unwrap().block_on(task)
+}
+
+fn skipped(why: &str) {
+    let _ = writeln!(std::io::stderr(), "skipped: {why}");
+}
+
+fn open(path: &Path, access: Access) -> Result<Arc<File>, BackendError> {
+    File::open(path, &FileOptions { access, create_bytes: Some(SIZE), ..FileOptions::default() })
+}
+
+fn pattern(block: u64) -> Vec<u8> {
+    (0..4096).map(|at| (at as u64 * 7 + block * 13 + block / 256) as u8).collect()
+}
+
+/// Writes 2,000 blocks at once, which is more than any engine's depth, and reads them in several ways.
+fn exercise(device: Arc<dyn Device>) {
+    run(|reactor| async move {
+        let channel = &device.clone().channel(&reactor);
+        let write =
+            async |block| channel.write(block * 4096, &mut IoBuf::copy_of(&pattern(block)), block == 7).await;
+        assert!(join_all((0..2000).map(write)).await.iter().all(Result::is_ok));
+        channel.flush().await.unwrap();
+        let _abandoned = channel.read(0, &mut IoBuf::new(1 << 20)).now_or_never();
+
+        channel.write_zeroes(4096, 4096, false).await.unwrap();
+        channel.write_zeroes(3 * 4096, 40 * 4096, true).await.unwrap();
+        channel.discard(255 * 4096, 4096).await.unwrap();
+        let mut unaligned = IoBuf::new(256 * 4096 + 3);
+        unaligned.split_to(3);
+        channel.read(0, &mut unaligned).await.unwrap();
+        let known = if device.geometry().discard_zeroes { 256 } else { 255 };
+        for (block, bytes) in (0..known).zip(unaligned.chunks(4096)) {
+            let zeroed = matches!(block, 1 | 3..43 | 255);
+            assert_eq!(bytes, if zeroed { vec![0; 4096] } else { pattern(block) }, "block {block}");
+        }
+        channel.write(1 << 20, &mut unaligned, false).await.unwrap();
+        let mut copy = IoBuf::new(1 << 20);
+        channel.read(1 << 20, &mut copy).await.unwrap();
+        assert!(*copy == *unaligned);
+        assert_eq!(device.report().health, Health::Healthy);
+        device.close(&reactor).await.unwrap();
+    });
+}
+
+#[test]
+fn ram_stores_blocks() {
+    exercise(Ram::new(SIZE).unwrap());
+}
+
+#[test]
+fn files_store_blocks_on_every_engine() {
+    for (thread_pool, page_cache) in [(false, false), (false, true), (true, false), (true, true)] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        let options = FileOptions { create_bytes: Some(SIZE), thread_pool, page_cache, ..Default::default() };
+        let file = File::open(&path, &options).unwrap();
+        let engine = file.report().engine;
+        if engine.contains("failed a trial") {
+            skipped(&format!("an engine is not available: {engine}"));
+        }
+        assert_eq!(engine.contains("thread pool (as configured)"), thread_pool);
+        assert_eq!(engine.contains("page cache (as configured)"), page_cache);
+        exercise(file);
+        assert_eq!(std::fs::read(&path).unwrap()[1999 * 4096..][..4096], pattern(1999));
+    }
+}
+
+#[test]
+fn block_devices_store_blocks() {
+    struct Loop(String);
+    impl Drop for Loop {
+        fn drop(&mut self) {
+            let _ = Command::new("losetup").args(["--detach", &self.0]).status();
+        }
+    }
+    for block_size in [512, 4096] {
+        let image = tempfile::NamedTempFile::new().unwrap();
+        image.as_file().set_len(SIZE).unwrap();
+        let mut losetup = Command::new("losetup");
+        losetup.args(["--find", "--show", "--sector-size", &block_size.to_string()]).arg(image.path());
+        let Some(output) = losetup.output().ok().filter(|output| output.status.success()) else {
+            return skipped("block devices: losetup cannot make a loop device here");
+        };
+        let device = Loop(String::from_utf8(output.stdout).unwrap().trim().into());
+        let file = open(device.0.as_ref(), Access::SoleWriter).unwrap();
+        assert_eq!((file.geometry().block_size, file.geometry().size_bytes), (block_size, SIZE));
+        assert!(matches!(file.grow(2 * SIZE), Err(BackendError::BeyondEnd { .. })));
+        exercise(file);
+    }
+}
+
+#[test]
+fn a_slice_stays_within_its_bounds() {
+    let ram = Ram::new(3 * SIZE).unwrap();
+    exercise(Slice::new(ram.clone(), SIZE, Some(SIZE)).unwrap());
+    assert_eq!(Slice::new(ram.clone(), SIZE, None).unwrap().geometry().size_bytes, 2 * SIZE);
+    for (offset, size) in [(1, None), (0, Some(0)), (3 * SIZE, None), (4096, Some(u64::MAX - 4095))] {
+        assert!(Slice::new(ram.clone(), offset, size).is_err());
+    }
+    run(|reactor| async move {
+        let mut buf = IoBuf::new(8192);
+        ram.channel(&reactor).read(SIZE - 4096, &mut buf).await.unwrap();
+        assert_eq!(*buf, [vec![0; 4096], pattern(0)].concat());
+    });
+}
+
+#[test]
+fn sizes_that_cannot_work_are_refused() {
+    assert!(matches!(Ram::new(0), Err(BackendError::BadSize { .. })));
+    assert!(matches!(Ram::new(4097), Err(BackendError::BadSize { .. })));
+    assert!(matches!(Ram::new(1 << 60), Err(BackendError::TooMuchRam { .. })));
+    assert!(matches!(Ram::new(4096).unwrap().grow(SIZE), Err(BackendError::CannotGrow { .. })));
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("disk");
+    assert!(File::open(&path, &FileOptions { create_bytes: Some(1 << 63), ..Default::default() }).is_err());
+    assert!(matches!(open(&path, Access::ReadOnly), Err(BackendError::Missing(_))));
+    assert!(matches!(open(folder.path(), Access::ReadOnly), Err(BackendError::NotStorage(_))));
+}
+
+#[test]
+fn ram_and_files_grow() {
+    let folder = tempfile::tempdir().unwrap();
+    let (ram, file) =
+        (Ram::new(SIZE).unwrap(), open(&folder.path().join("disk"), Access::SoleWriter).unwrap());
+    ram.grow(2 * SIZE).and(file.grow(2 * SIZE)).and(file.grow(SIZE)).unwrap();
+    exercise(Slice::new(ram, SIZE, Some(SIZE)).unwrap());
+    exercise(Slice::new(file, SIZE, Some(SIZE)).unwrap());
+}
+
+#[test]
+fn a_second_writer_is_refused_until_the_first_closes() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("disk");
+    let first = open(&path, Access::SoleWriter).unwrap();
+    assert!(first.created());
+    assert!(matches!(open(&path, Access::SharedWriter), Err(BackendError::Locked(_))));
+    assert!(!open(&path, Access::ReadOnly).unwrap().created());
+    let closing = first.clone();
+    run(|reactor| closing.close(&reactor)).unwrap();
+    let _both = [(); 2].map(|()| open(&path, Access::SharedWriter).unwrap());
+    assert!(matches!(open(&path, Access::SoleWriter), Err(BackendError::Locked(_))));
+}
+
+#[test]
+fn a_ragged_file_is_unchanged_and_padded_but_a_truncated_one_fails() {
+    let image = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&image, [9; 5000]).unwrap();
+    drop(open(image.path(), Access::SoleWriter).unwrap());
+    assert_eq!(std::fs::read(&image).unwrap(), [9; 5000]);
+    let file = open(image.path(), Access::ReadOnly).unwrap();
+    run(|reactor| async move {
+        let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::copy_of(&[1; 8192]));
+        channel.read(0, &mut buf).await.unwrap();
+        assert_eq!(*buf, [&[9; 5000][..], &[0; 3192]].concat());
+        assert_eq!(channel.write(0, &mut buf, false).await, Err(IoError::ReadOnly));
+        image.as_file().set_len(4096).unwrap();
+        for _ in 0..3 {
+            assert!(channel.read(0, &mut buf).await.is_err());
+        }
+        assert!(matches!(file.report().health, Health::Failed(_)));
+    });
+}
