@@ -1,0 +1,178 @@
+//! The key that an operator supplies for a volume, and its file.
+
+use std::fmt;
+use std::fs::{self, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::{constant_time, hmac};
+use zeroize::Zeroizing;
+
+const KEY_BYTES: usize = 64;
+
+/// No message quotes any of the key.
+#[derive(Debug, thiserror::Error)]
+pub enum KeyError {
+    #[error("the key has {0} hex digits, not 128; make one with `forebay key new`")]
+    WrongDigits(usize),
+    #[error(
+        "the key has {0} bytes, and is neither 128 hex digits nor 64 raw bytes; make one with `forebay key new`"
+    )]
+    Malformed(usize),
+    #[error(
+        "the key is longer than {} bytes; it must be 128 hex digits or 64 raw bytes",
+        Key::MAX_ENCODED_BYTES
+    )]
+    TooLong,
+    #[error("the key is UTF-16 text; save it as UTF-8")]
+    Utf16,
+    #[error("cannot read the key file {path:?}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{0:?} exists already; a key file is never overwritten")]
+    Exists(PathBuf),
+    #[error("cannot write the key file {path:?}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+}
+
+/// 64 secret bytes. They stay at one address, and are zeroed when dropped.
+pub struct Key(Box<Zeroizing<[u8; KEY_BYTES]>>);
+
+impl Key {
+    /// The most that [`Self::parse`] takes, and so the most that is worth reading from a key's source.
+    pub const MAX_ENCODED_BYTES: usize = 1024;
+
+    fn blank() -> Self {
+        Self(Box::new(Zeroizing::new([0; KEY_BYTES])))
+    }
+
+    pub fn generate() -> Self {
+        let mut key = Self::blank();
+        aws_lc_rs::rand::fill(&mut key.0[..]).expect("the system has a random number generator");
+        key
+    }
+
+    /// Takes 128 hex digits, with any white space and a byte order mark, or 64 raw bytes, with or
+    /// without a line ending.
+    pub fn parse(encoded: &[u8]) -> Result<Self, KeyError> {
+        if encoded.len() > Self::MAX_ENCODED_BYTES {
+            return Err(KeyError::TooLong);
+        }
+        let mut key = Self::blank();
+        let text = encoded.strip_prefix(b"\xef\xbb\xbf").unwrap_or(encoded);
+        let digits = || text.iter().filter(|byte| !byte.is_ascii_whitespace());
+        // This comes first, or the 64 digits of a key half as long would pass for raw bytes.
+        if digits().all(u8::is_ascii_hexdigit) {
+            if digits().count() != 2 * KEY_BYTES {
+                return Err(KeyError::WrongDigits(digits().count()));
+            }
+            for (at, digit) in digits().enumerate() {
+                key.0[at / 2] = key.0[at / 2] << 4 | ((digit & 0xf) + 9 * (digit >> 6));
+            }
+            return Ok(key);
+        }
+        match encoded.split_at_checked(KEY_BYTES) {
+            Some((raw, b"" | b"\n" | b"\r\n")) => key.0.copy_from_slice(raw),
+            _ if matches!(encoded, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) => return Err(KeyError::Utf16),
+            _ => return Err(KeyError::Malformed(encoded.len())),
+        }
+        Ok(key)
+    }
+
+    pub fn read_file(path: &Path) -> Result<Self, KeyError> {
+        // Room for all of it, so that no reallocation leaves a copy behind.
+        let mut encoded = Zeroizing::new(Vec::with_capacity(2 * Self::MAX_ENCODED_BYTES));
+        fs::File::open(path)
+            .and_then(|file| file.take(Self::MAX_ENCODED_BYTES as u64 + 1).read_to_end(&mut encoded))
+            .map_err(|cause| KeyError::Read { path: path.into(), cause })?;
+        Self::parse(&encoded)
+    }
+
+    /// Writes the key in hex to a file that does not exist yet, with mode 0600, and makes it durable.
+    pub fn write_new_file(&self, path: &Path) -> Result<(), KeyError> {
+        let failed = |cause: io::Error| match cause.kind() {
+            io::ErrorKind::AlreadyExists => KeyError::Exists(path.into()),
+            _ => KeyError::Write { path: path.into(), cause },
+        };
+        let mut line = Zeroizing::new([b'\n'; 2 * KEY_BYTES + 1]);
+        hex::encode_to_slice(self.bytes(), &mut line[..2 * KEY_BYTES]).expect("two digits a byte");
+        let mut file =
+            OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map_err(failed)?;
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        file.write_all(&line[..])
+            .and_then(|()| file.sync_all())
+            .and_then(|()| fs::File::open(folder)?.sync_all())
+            .inspect_err(|_| drop(fs::remove_file(path)))
+            .map_err(failed)
+    }
+
+    /// 32 hex digits that tell keys apart and reveal nothing of them.
+    pub fn fingerprint(&self) -> String {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.bytes());
+        hex::encode(&hmac::sign(&key, b"forebay key fingerprint").as_ref()[..16])
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8; KEY_BYTES] {
+        &self.0
+    }
+}
+
+impl Clone for Key {
+    fn clone(&self) -> Self {
+        let mut key = Self::blank();
+        key.0.copy_from_slice(self.bytes());
+        key
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        constant_time::verify_slices_are_equal(self.bytes(), other.bytes()).is_ok()
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn every_encoding_gives_the_same_key() {
+        let raw: [u8; 64] = std::array::from_fn(|at| (at * 37 + 10) as u8);
+        let digits = hex::encode(raw);
+        let wrapped = format!("{}\n{}\n", &digits[..60], &digits[60..]);
+        let texts = [format!("\u{feff}{digits}\r\n"), digits.to_uppercase(), wrapped].map(String::into_bytes);
+        for encoded in texts.into_iter().chain([raw.to_vec(), [&raw[..], b"\r\n"].concat()]) {
+            assert_eq!(Key::parse(&encoded).unwrap().bytes(), &raw);
+        }
+    }
+
+    #[test]
+    fn a_bad_key_is_refused_without_being_quoted() {
+        let refusal = |encoded: &[u8]| Key::parse(encoded).unwrap_err().to_string();
+        assert!(refusal(b"").contains("0 hex digits"));
+        assert!(refusal("ab".repeat(32).as_bytes()).contains("64 hex digits"));
+        assert!(refusal(b"\xff\xfea\0b\0").contains("UTF-16"));
+        assert!(refusal(&[b'a'; 2000]).contains("longer than 1024"));
+        assert!(!refusal(b"hunter2").contains("hunter2"));
+        assert_eq!(format!("{:?}", Key::generate()), "Key(..)");
+    }
+
+    #[test]
+    fn a_key_file_is_private_and_never_overwritten() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, key) = (folder.path().join("key"), Key::generate());
+        key.write_new_file(&path).unwrap();
+        assert!(matches!(Key::generate().write_new_file(&path), Err(KeyError::Exists(_))));
+        assert_eq!(Key::read_file(&path).unwrap(), key);
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_ne!(key.fingerprint(), Key::generate().fingerprint());
+    }
+}
