@@ -197,7 +197,7 @@ mod tests {
             let calls = Cell::new(0);
             let grudging = async |transfer: Transfer, buf: &mut IoBuf| {
                 calls.set(calls.get() + 1);
-                if calls.get() % 3 != 0 {
+                if !calls.get().is_multiple_of(3) {
                     return Err([ErrorKind::WouldBlock, ErrorKind::Interrupted][calls.get() % 2].into());
                 }
                 let mut head = buf.split_to((transfer.skip + 37 * calls.get()).min(buf.len()));
