@@ -1,1 +1,28 @@
 //! The device header, the built-in kernels and their CPU build.
+
+pub mod load;
+pub mod state;
+
+use std::ffi::c_void;
+
+/// The files that a kernel may include, by name.
+pub const HEADERS: [(&str, &str); 2] = [
+    ("forebay.cuh", include_str!("../include/forebay.cuh")),
+    ("forebay_cpu.h", include_str!("../include/forebay_cpu.h")),
+];
+
+/// The source of the built-in kernels, for NVRTC.
+pub const BUILTIN_SOURCE: &str = concat!(include_str!("../builtin/transfer.cu"), include_str!("../builtin/load.cu"));
+
+/// What `FOREBAY_CPU_ENTRY` defines: runs a grid to its end, given a pointer to each argument. It returns
+/// false if it could not start the threads.
+pub type CpuEntry = unsafe extern "C" fn(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+
+unsafe extern "C" {
+    fn forebay_launch_forebay_transfer(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_load(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+}
+
+/// The built-in kernels by name, with their CPU build.
+pub const BUILTIN: [(&str, CpuEntry); 2] =
+    [("forebay_transfer", forebay_launch_forebay_transfer), ("forebay_load", forebay_launch_forebay_load)];

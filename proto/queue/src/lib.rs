@@ -1,1 +1,21 @@
-//! The layout of the rings that kernels share with the service.
+//! The layout of the rings that kernels share with the service. `docs/rings.md` gives the protocol, and
+//! `forebay.cuh` holds the other copy of these definitions.
+
+#![no_std]
+
+mod command;
+mod layout;
+
+pub use command::{Command, DataPointer, Request, Transfer};
+pub use layout::{Layout, ShapeError};
+
+/// The version of everything in this crate. Both sides agree on it when a client attaches.
+pub const VERSION: u32 = 1;
+
+/// The one region of a staged attachment: its staging memory.
+pub const STAGING_REGION: u32 = 0;
+
+/// The word that completes the command in a slot: 48 bits of its sequence number, then its status.
+pub const fn completion(sequence: u64, status: forebay_nvme::Status) -> u64 {
+    sequence << 16 | status.0 as u64
+}

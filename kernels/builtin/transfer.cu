@@ -1,0 +1,22 @@
+// The kernels behind the host library's read, write, flush and trim.
+#include "forebay.cuh"
+
+// Does one operation on a range, in chunks that end on multiples of `chunk` and spread over all blocks
+// first. Leaves the first failure in `result`.
+extern "C" __global__ void forebay_transfer(forebay::Client* client, forebay::u32 opcode, forebay::u32 nsid,
+                                            forebay::u64 offset, forebay::u8* buffer, forebay::u64 len,
+                                            forebay::u64 chunk, forebay::Status* result) {
+  using forebay::u64;
+  u64 end = offset + len, threads = u64(gridDim.x) * blockDim.x, mine = u64(threadIdx.x) * gridDim.x + blockIdx.x;
+  forebay::Status status = opcode == forebay::FLUSH ? forebay::flush(client, nsid) : forebay::OK;
+  for (u64 round = offset / chunk * chunk; round < end && status == forebay::OK; round += threads * chunk) {
+    u64 from = round + mine * chunk, to = from + chunk;
+    from = from < offset ? offset : from < end ? from : end;
+    to = to < end ? to : end;
+    // Lanes past the end call too, with nothing to move, and so help the others copy.
+    status = opcode == forebay::TRIM
+                 ? forebay::trim(client, nsid, from, to - from)
+                 : forebay::detail::call(client, opcode, nsid, from, buffer + (from - offset), to - from, 0);
+  }
+  if (status != forebay::OK) atomicCAS(result, forebay::OK, status);
+}

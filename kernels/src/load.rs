@@ -1,0 +1,45 @@
+//! The arguments and results of the kernel in `builtin/load.cu`.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Values of [`Plan::action`].
+pub const CHECK: u32 = 0;
+pub const RECORD: u32 = 1;
+pub const WRITE: u32 = 2;
+
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Plan {
+    pub first_unit: u64,
+    pub units: u64,
+    pub unit_bytes: u64,
+    pub duration_ns: u64,
+    pub seed: u64,
+    pub nsid: u32,
+    pub action: u32,
+}
+
+#[derive(Clone, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Tally {
+    pub operations: u64,
+    pub mismatches: u64,
+    pub failure: u32,
+    reserved: u32,
+    latencies: [u64; 512],
+}
+
+const _: () = assert!(size_of::<Plan>() == 48 && size_of::<Tally>() == 4120);
+
+impl Tally {
+    /// The latency in nanoseconds that `fraction` of the operations stayed within, to about 6 %.
+    pub fn latency_ns(&self, fraction: f64) -> f64 {
+        let wanted = (self.operations as f64 * fraction).max(1.0);
+        let mut seen = 0;
+        let bucket = self.latencies.iter().position(|count| {
+            seen += count;
+            seen as f64 >= wanted
+        });
+        bucket.map_or(0.0, |bucket| 2f64.powi(bucket as i32 / 8) * (8.5 + (bucket % 8) as f64) / 8.0)
+    }
+}
