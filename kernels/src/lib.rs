@@ -12,7 +12,8 @@ pub const HEADERS: [(&str, &str); 2] = [
 ];
 
 /// The source of the built-in kernels, for NVRTC.
-pub const BUILTIN_SOURCE: &str = concat!(include_str!("../builtin/transfer.cu"), include_str!("../builtin/load.cu"));
+pub const BUILTIN_SOURCE: &str =
+    concat!(include_str!("../builtin/transfer.cu"), include_str!("../builtin/load.cu"));
 
 /// What `FOREBAY_CPU_ENTRY` defines: runs a grid to its end, given a pointer to each argument. It returns
 /// false if it could not start the threads.

@@ -51,7 +51,13 @@ pub fn len_bytes(layout: Layout) -> usize {
 }
 
 /// Sets up the state at `address` for the rings at `rings`. Without `staging`, the path is direct.
-pub fn initialize(address: u64, layout: Layout, rings: u64, staging: Option<u64>, deadline: Duration) -> Patch {
+pub fn initialize(
+    address: u64,
+    layout: Layout,
+    rings: u64,
+    staging: Option<u64>,
+    deadline: Duration,
+) -> Patch {
     let head = Head {
         version: forebay_queue::VERSION,
         queue_count: layout.queues(),

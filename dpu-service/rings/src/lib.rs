@@ -1,1 +1,15 @@
 //! The front end for queues that kernels fill.
+//!
+//! An [`Attachment`] is one client's queues, spread over the reactors. It reaches the client's memory
+//! only through a [`Link`], and trusts nothing that it finds there.
+
+mod attachment;
+mod command;
+mod completions;
+mod link;
+mod queues;
+mod shared_memory;
+
+pub use attachment::{Attachment, End, Traffic};
+pub use link::{Link, LinkDown, LinkOp, Place};
+pub use shared_memory::SharedMemory;

@@ -12,7 +12,7 @@ mod tenant;
 mod volume;
 
 pub use forebay_qos::Direction;
-pub use namespace::{Grant, Namespace};
+pub use namespace::{Grant, MetadataGrant, Namespace};
 pub use stats::Stats;
 pub use tenant::{Export, Tenant, TenantIo};
 pub use volume::Volume;

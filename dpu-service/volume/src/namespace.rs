@@ -86,47 +86,22 @@ impl Namespace {
         Ok(Grant { namespace: self, direction, blocks, bytes: skip..skip + len_bytes, _memory: memory })
     }
 
+    /// Waits for the tenant's quota of commands that move no data.
+    pub async fn admit_metadata(&self) -> MetadataGrant<'_> {
+        self.pass_gate(Cost::Metadata).await;
+        MetadataGrant { namespace: self }
+    }
+
     pub async fn flush(&self) -> Result<(), Status> {
-        self.pass_gate(Cost::Metadata).await;
-        let result = if self.geometry().read_only { Ok(()) } else { self.enter()?.channel.flush().await };
-        self.account(result, Status::WRITE_FAULT, |shard| shard.metadata_ops.add(1))
+        self.admit_metadata().await.flush().await
     }
 
-    /// Zeroes whole blocks.
     pub async fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> Result<(), Status> {
-        let clear =
-            async |channel: &dyn Channel, offset, len| channel.write_zeroes(offset, len, deallocate).await;
-        self.clear(&[(offset, len_bytes)], clear).await
+        self.admit_metadata().await.write_zeroes(offset, len_bytes, deallocate, false).await
     }
 
-    /// Deallocates runs of whole blocks, each an offset and a length. All are checked before any goes.
     pub async fn discard(&self, ranges: &[(u64, u64)]) -> Result<(), Status> {
-        self.clear(ranges, async |channel: &dyn Channel, offset, len| channel.discard(offset, len).await)
-            .await
-    }
-
-    async fn clear(
-        &self,
-        ranges: &[(u64, u64)],
-        clear: impl AsyncFn(&dyn Channel, u64, u64) -> Result<(), IoError>,
-    ) -> Result<(), Status> {
-        self.check_writable()?;
-        for &(offset, len_bytes) in ranges {
-            if self.blocks_around(offset, len_bytes)? != (offset..offset + len_bytes) {
-                return Err(Status::INVALID_FIELD.do_not_retry());
-            }
-        }
-        self.pass_gate(Cost::Metadata).await;
-        let entered = self.enter()?;
-        let mut result = Ok(());
-        for &(offset, len_bytes) in ranges.iter().filter(|range| range.1 > 0) {
-            let body = async || clear(&*entered.channel, offset, len_bytes).await;
-            result = self.export.volume.writes.with(offset..offset + len_bytes, false, body).await;
-            if result.is_err() {
-                break;
-            }
-        }
-        self.account(result, Status::WRITE_FAULT, |shard| shard.metadata_ops.add(1))
+        self.admit_metadata().await.discard(ranges).await
     }
 
     fn check_writable(&self) -> Result<(), Status> {
@@ -255,5 +230,67 @@ impl Grant<'_> {
         }
         whole[self.bytes.clone()].copy_from_slice(bytes);
         channel.write(self.blocks.start, &mut whole, fua).await
+    }
+}
+
+/// Leave to run one command that moves no data.
+pub struct MetadataGrant<'a> {
+    namespace: &'a Namespace,
+}
+
+impl MetadataGrant<'_> {
+    pub async fn flush(self) -> Result<(), Status> {
+        let read_only = self.namespace.geometry().read_only;
+        let result = if read_only { Ok(()) } else { self.namespace.enter()?.channel.flush().await };
+        self.account(result)
+    }
+
+    /// Zeroes whole blocks.
+    pub async fn write_zeroes(
+        self,
+        offset: u64,
+        len_bytes: u64,
+        deallocate: bool,
+        fua: bool,
+    ) -> Result<(), Status> {
+        let clear = async |channel: &dyn Channel, offset, len_bytes| {
+            channel.write_zeroes(offset, len_bytes, deallocate).await?;
+            if fua { channel.flush().await } else { Ok(()) }
+        };
+        self.clear(&[(offset, len_bytes)], clear).await
+    }
+
+    /// Deallocates runs of whole blocks, each an offset and a length. All are checked before any goes.
+    pub async fn discard(self, ranges: &[(u64, u64)]) -> Result<(), Status> {
+        self.clear(ranges, async |channel: &dyn Channel, offset, len| channel.discard(offset, len).await)
+            .await
+    }
+
+    async fn clear(
+        self,
+        ranges: &[(u64, u64)],
+        clear: impl AsyncFn(&dyn Channel, u64, u64) -> Result<(), IoError>,
+    ) -> Result<(), Status> {
+        let namespace = self.namespace;
+        namespace.check_writable()?;
+        for &(offset, len_bytes) in ranges {
+            if namespace.blocks_around(offset, len_bytes)? != (offset..offset + len_bytes) {
+                return Err(Status::INVALID_FIELD.do_not_retry());
+            }
+        }
+        let entered = namespace.enter()?;
+        let mut result = Ok(());
+        for &(offset, len_bytes) in ranges.iter().filter(|range| range.1 > 0) {
+            let body = async || clear(&*entered.channel, offset, len_bytes).await;
+            result = namespace.export.volume.writes.with(offset..offset + len_bytes, false, body).await;
+            if result.is_err() {
+                break;
+            }
+        }
+        self.account(result)
+    }
+
+    fn account(&self, result: Result<(), IoError>) -> Result<(), Status> {
+        self.namespace.account(result, Status::WRITE_FAULT, |shard| shard.metadata_ops.add(1))
     }
 }

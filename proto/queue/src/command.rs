@@ -72,7 +72,8 @@ pub struct Transfer {
 impl Transfer {
     /// How many bytes to skip and how many to move. They must reach into the first and the last block.
     pub fn bytes(&self, block_size: u32) -> Result<(u32, u32), Status> {
-        let (skip, len, block_size) = (u64::from(self.byte_skip), u64::from(self.byte_len), u64::from(block_size));
+        let (skip, len, block_size) =
+            (u64::from(self.byte_skip), u64::from(self.byte_len), u64::from(block_size));
         match (skip, len) {
             (0, 0) => Ok((0, self.blocks * block_size as u32)),
             (_, 1..) if skip < block_size && (skip + len).div_ceil(block_size) == self.blocks.into() => {
@@ -126,7 +127,11 @@ impl Command {
     }
 
     pub fn trim(nsid: u32, lba: u64, blocks: u32) -> Self {
-        let range = Self { range_blocks: blocks.into(), data_offset: lba.into(), ..Self::new(DATASET_MANAGEMENT, nsid) };
+        let range = Self {
+            range_blocks: blocks.into(),
+            data_offset: lba.into(),
+            ..Self::new(DATASET_MANAGEMENT, nsid)
+        };
         Self { lba: DEALLOCATE_ONE_RANGE.into(), ..range }
     }
 
@@ -147,7 +152,8 @@ impl Command {
         let fua = self.control.get() & FORCE_UNIT_ACCESS != 0;
         let deallocate = self.control.get() & DEALLOCATE != 0;
         let data = DataPointer { region: self.region.get(), offset: self.data_offset.get() };
-        let transfer = Transfer { lba, blocks, data, byte_skip: self.byte_skip.get(), byte_len: self.byte_len.get() };
+        let transfer =
+            Transfer { lba, blocks, data, byte_skip: self.byte_skip.get(), byte_len: self.byte_len.get() };
         // Fused commands and protection information would change what the command means.
         if self.flags & 0b11 != 0 || self.control.get() & 0x3c00 != 0 {
             return Err(Status::INVALID_FIELD.do_not_retry());
@@ -181,10 +187,11 @@ mod tests {
 
     #[test]
     fn a_byte_window_must_match_its_blocks() {
-        let bytes = |blocks, skip, len| match Command::read(1, 0, blocks, DATA).only_bytes(skip, len).request() {
-            Ok(Request::Read(transfer)) => transfer.bytes(4096).ok(),
-            other => panic!("{other:?}"),
-        };
+        let bytes =
+            |blocks, skip, len| match Command::read(1, 0, blocks, DATA).only_bytes(skip, len).request() {
+                Ok(Request::Read(transfer)) => transfer.bytes(4096).ok(),
+                other => panic!("{other:?}"),
+            };
         assert_eq!(bytes(65536, 0, 0), Some((0, 1 << 28)));
         assert_eq!(bytes(1, 4095, 1), Some((4095, 1)));
         assert_eq!(bytes(2, 4095, 2), Some((4095, 2)));

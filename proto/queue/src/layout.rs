@@ -50,8 +50,13 @@ impl Layout {
     pub const POISON: u64 = LINE;
 
     pub fn new(queues: u32, depth: u32) -> Result<Self, ShapeError> {
-        let fits = (1..=Self::MAX_QUEUES).contains(&queues) && depth.is_power_of_two() && depth <= Self::MAX_DEPTH;
-        if fits && queues * depth <= Self::MAX_SLOTS { Ok(Self { queues, depth }) } else { Err(ShapeError { queues, depth }) }
+        let fits =
+            (1..=Self::MAX_QUEUES).contains(&queues) && depth.is_power_of_two() && depth <= Self::MAX_DEPTH;
+        if fits && queues * depth <= Self::MAX_SLOTS {
+            Ok(Self { queues, depth })
+        } else {
+            Err(ShapeError { queues, depth })
+        }
     }
 
     pub fn queues(self) -> u32 {
@@ -109,14 +114,22 @@ mod tests {
     #[test]
     fn version_1_keeps_its_offsets() {
         let layout = Layout::new(3, 4).unwrap();
-        let offsets = [layout.doorbell(2), layout.progress(2), layout.completion(2, 3), layout.entry(2, 7), layout.held(2, 3)];
+        let offsets = [
+            layout.doorbell(2),
+            layout.progress(2),
+            layout.completion(2, 3),
+            layout.entry(2, 7),
+            layout.held(2, 3),
+        ];
         assert_eq!(offsets, [136, 320, 600, 1472, 2240]);
         assert_eq!((layout.ring_bytes(), layout.staging_bytes()), (65536, 65536));
     }
 
     #[test]
     fn shapes_past_the_limits_are_refused() {
-        for (queues, depth) in [(0, 4), (1, 0), (1, 3), (1025, 1), (1, 2048), (128, 1024), (u32::MAX, 1 << 31)] {
+        for (queues, depth) in
+            [(0, 4), (1, 0), (1, 3), (1025, 1), (1, 2048), (128, 1024), (u32::MAX, 1 << 31)]
+        {
             assert!(Layout::new(queues, depth).is_err(), "{queues} x {depth}");
         }
         assert!(Layout::new(64, 1024).is_ok());

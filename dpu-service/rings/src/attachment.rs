@@ -1,0 +1,121 @@
+//! One client's queues as a whole: their placement, their counters and their end. Any thread may use it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use forebay_queue::Layout;
+use forebay_reactor::{Handle, Reactor};
+use forebay_volume::Tenant;
+use tokio::sync::watch;
+
+use crate::Link;
+use crate::queues::Queues;
+
+/// Why an attachment ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum End {
+    #[error("it was detached")]
+    Detached,
+    #[error("the client's memory can no longer be reached")]
+    LinkDown,
+    #[error("queue {queue} is mangled: {fault}")]
+    Mangled { queue: u32, fault: &'static str },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Commands that have completed, with any status.
+    pub commands: u64,
+    pub payload_bytes: u64,
+}
+
+/// One reactor's share of [`Traffic`]. Only that reactor writes it.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Counters {
+    commands: AtomicU64,
+    payload_bytes: AtomicU64,
+}
+
+impl Counters {
+    pub fn count(&self, payload_bytes: u64) {
+        self.commands.store(self.commands.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        self.payload_bytes
+            .store(self.payload_bytes.load(Ordering::Relaxed) + payload_bytes, Ordering::Relaxed);
+    }
+}
+
+/// The first reason to end stands. Each reactor holds a receiver until its last command has finished.
+#[derive(Clone)]
+pub(crate) struct Ending(watch::Sender<Option<End>>);
+
+impl Ending {
+    pub fn end(&self, reason: End) {
+        self.0.send_if_modified(|end| end.is_none() && end.replace(reason).is_none());
+    }
+}
+
+/// Dropping an attachment detaches it.
+pub struct Attachment {
+    ending: Ending,
+    counters: Vec<Arc<Counters>>,
+}
+
+impl Attachment {
+    /// Starts serving zeroed rings. `link` is called on each reactor that gets some of the queues.
+    pub fn start(
+        reactors: &[Handle],
+        tenant: &Arc<Tenant>,
+        layout: Layout,
+        link: impl Fn(&Reactor) -> Rc<dyn Link> + Send + Sync + 'static,
+    ) -> Self {
+        /// Keeps small attachments from all landing on the first reactor.
+        static NEXT_REACTOR: AtomicUsize = AtomicUsize::new(0);
+        let shares = layout.queues().min(reactors.len() as u32);
+        let first = if shares as usize == reactors.len() {
+            0
+        } else {
+            NEXT_REACTOR.fetch_add(shares as usize, Ordering::Relaxed)
+        };
+        let (ending, link) = (Ending(watch::Sender::new(None)), Arc::new(link));
+        let start = |share: u32| {
+            // Neighbours, so that one read fetches all of a reactor's doorbells.
+            let ids = share * layout.queues() / shares..(share + 1) * layout.queues() / shares;
+            let counters = Arc::new(Counters::default());
+            let (tenant, link, ending, ours) =
+                (tenant.clone(), link.clone(), ending.clone(), counters.clone());
+            let ended = ending.0.subscribe();
+            reactors[(first + share as usize) % reactors.len()].send(move |reactor| {
+                Queues::start(reactor, tenant.io(reactor), link(reactor), layout, ids, ours, ending, ended);
+            });
+            counters
+        };
+        let counters = (0..shares).map(start).collect();
+        Self { ending, counters }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let sum = |counter: fn(&Counters) -> &AtomicU64| {
+            self.counters.iter().map(|c| counter(c).load(Ordering::Relaxed)).sum()
+        };
+        Traffic { commands: sum(|c| &c.commands), payload_bytes: sum(|c| &c.payload_bytes) }
+    }
+
+    /// Sets the client's abort flag and takes no more commands. Those that a device has still finish.
+    pub fn detach(&self) {
+        self.ending.end(End::Detached);
+    }
+
+    /// Waits until the attachment has ended and none of its commands is left in the service.
+    pub async fn drained(&self) -> End {
+        self.ending.0.closed().await;
+        self.ending.0.borrow().unwrap_or(End::Detached)
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        self.detach();
+    }
+}

@@ -1,0 +1,107 @@
+//! Runs one command from a ring. Each is a task on its queue's reactor.
+
+use std::rc::Rc;
+
+use forebay_block::IoBuf;
+use forebay_nvme::Status;
+use forebay_queue::{Command, DataPointer, Request, Transfer};
+use forebay_reactor::Op;
+use forebay_volume::{Direction, Grant, Namespace};
+
+use crate::completions::{self, Completion};
+use crate::queues::Queues;
+use crate::{LinkDown, Place};
+
+const ABORTED: Status = Status::ABORTED_BY_HOST.do_not_retry();
+
+/// What a command that succeeded has moved.
+#[derive(Default)]
+struct Moved {
+    bytes: usize,
+    /// Where a read's payload went.
+    delivered: Option<DataPointer>,
+}
+
+pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) {
+    let checked =
+        command.request().and_then(|request| Ok((request, queues.tenant.namespace(command.nsid.get())?)));
+    if let Ok((Request::Read(transfer), namespace)) = &checked {
+        // The whole batch is fetched before any of it runs, which gives memory the time to answer.
+        namespace.prefetch(transfer.lba.saturating_mul(namespace.geometry().block_size.into()));
+    }
+    let (ours, slot, sequence) = (queues.clone(), command.slot.get(), command.sequence.get());
+    queues.reactor.spawn(async move {
+        let result = match &checked {
+            Ok((Request::Read(transfer), namespace)) => read(&ours, namespace, transfer).await,
+            // Out of line, which keeps the task of a read small.
+            Ok((request, namespace)) => Op::new(modify(&ours, namespace, request)).await,
+            Err(status) => Err(*status),
+        };
+        let status = result.as_ref().err().copied().unwrap_or(Status::SUCCESS);
+        let Moved { bytes, delivered } = result.unwrap_or_default();
+        ours.counters.count(bytes as u64);
+        completions::complete(&ours, Completion { queue, slot, sequence, status }, delivered);
+    });
+}
+
+/// Checks a read or write, and waits for its turn. Gives its length too.
+async fn admit<'a>(
+    queues: &Queues,
+    namespace: &'a Namespace,
+    direction: Direction,
+    transfer: &Transfer,
+) -> Result<(Grant<'a>, usize), Status> {
+    let (skip, len_bytes) = transfer.bytes(namespace.geometry().block_size)?;
+    let (offset, _) = namespace.locate(transfer.lba, transfer.blocks.into())?;
+    let len_bytes = len_bytes as usize;
+    if !queues.link.contains(transfer.data, len_bytes) {
+        return Err(Status::SGL_OFFSET_INVALID.do_not_retry());
+    }
+    let grant = queues.unless_ended(namespace.admit(direction, offset + u64::from(skip), len_bytes)).await;
+    Ok((grant.ok_or(ABORTED)??, len_bytes))
+}
+
+async fn read(queues: &Queues, namespace: &Namespace, transfer: &Transfer) -> Result<Moved, Status> {
+    let (grant, bytes) = admit(queues, namespace, Direction::Read, transfer).await?;
+    let mut buf = queues.link.window(transfer.data, bytes).unwrap_or_else(|| IoBuf::new(bytes));
+    let in_place = buf.is_shared();
+    grant.read(&mut buf).await?;
+    if !in_place {
+        queues.link.write(transfer.data, &mut buf).await.map_err(|down| lose_link(queues, down))?;
+    }
+    Ok(Moved { bytes, delivered: Some(transfer.data) })
+}
+
+async fn modify(queues: &Queues, namespace: &Namespace, request: &Request) -> Result<Moved, Status> {
+    let admit_metadata = async || queues.unless_ended(namespace.admit_metadata()).await.ok_or(ABORTED);
+    match *request {
+        Request::Read(_) => unreachable!("reads do not modify"),
+        Request::Write { ref transfer, fua } => {
+            let (grant, bytes) = admit(queues, namespace, Direction::Write, transfer).await?;
+            // A private copy: the client may change its buffer, and a cipher must see one version.
+            let mut buf = IoBuf::new(bytes);
+            queues
+                .link
+                .read(Place::Data(transfer.data), &mut buf)
+                .await
+                .map_err(|down| lose_link(queues, down))?;
+            grant.write(&mut buf, fua).await?;
+            return Ok(Moved { bytes, delivered: None });
+        }
+        Request::Flush => admit_metadata().await?.flush().await?,
+        Request::WriteZeroes { lba, blocks, deallocate, fua } => {
+            let (offset, len_bytes) = namespace.locate(lba, blocks.into())?;
+            admit_metadata().await?.write_zeroes(offset, len_bytes, deallocate, fua).await?;
+        }
+        Request::Trim { lba, blocks } => {
+            let range = namespace.locate(lba, blocks.into())?;
+            admit_metadata().await?.discard(&[range]).await?;
+        }
+    }
+    Ok(Moved::default())
+}
+
+fn lose_link(queues: &Queues, down: LinkDown) -> Status {
+    queues.end(down.into());
+    Status::DATA_TRANSFER_ERROR
+}
