@@ -1,1 +1,3 @@
 //! Seeded stand-ins for the disk, the network and the link.
+
+pub mod disk;
