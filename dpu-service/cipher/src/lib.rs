@@ -1,5 +1,13 @@
-//! Encrypted volumes over any block device.
+//! Encrypted volumes over any block device. `docs/encryption.md` has the threat model and the formats.
 
+mod aws_lc;
+mod error;
+mod gcm;
+mod join;
 mod key;
+mod xts;
 
+pub use error::CipherError;
+pub use gcm::{Contents, Gcm, GcmInfo, GcmOptions, Role, Scrubbed};
 pub use key::{Key, KeyError};
+pub use xts::Xts;

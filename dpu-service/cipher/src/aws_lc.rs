@@ -1,0 +1,237 @@
+//! The primitives of AWS-LC, behind safe types that wipe their keys.
+//!
+//! `aws-lc-rs` has no XTS, allocates for each GCM key, and cannot take input that may be changing.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ptr::{self, NonNull};
+
+use aws_lc_sys as sys;
+use forebay_block::Mapped;
+use zeroize::Zeroizing;
+
+pub(crate) type Secret = Zeroizing<[u8; 32]>;
+
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random number generator");
+    bytes
+}
+
+pub(crate) fn hmac_sha256(key: &[u8], message: &[u8]) -> Secret {
+    let mut mac = Secret::default();
+    // SAFETY: each pointer comes with its length, and `mac` has room for a SHA-256 digest.
+    let done = unsafe {
+        let (digest, out) = (sys::EVP_sha256(), mac.as_mut_ptr());
+        sys::HMAC(digest, key.as_ptr().cast(), key.len(), message.as_ptr(), message.len(), out, &mut 0)
+    };
+    assert!(!done.is_null(), "HMAC takes any input");
+    mac
+}
+
+pub(crate) fn equal(a: &[u8], b: &[u8]) -> bool {
+    aws_lc_rs::constant_time::verify_slices_are_equal(a, b).is_ok()
+}
+
+/// Bytes to decrypt, which may be a device's own and change meanwhile.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a>(*const [u8], PhantomData<&'a [u8]>);
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self(bytes, PhantomData)
+    }
+}
+
+impl<'a> From<Mapped<'a>> for Source<'a> {
+    fn from(mapped: Mapped<'a>) -> Self {
+        Self(mapped.as_ptr(), PhantomData)
+    }
+}
+
+impl Source<'_> {
+    pub fn part(self, at: usize, len: usize) -> Self {
+        assert!(at + len <= self.0.len());
+        Self(ptr::slice_from_raw_parts(self.0.cast::<u8>().wrapping_add(at), len), PhantomData)
+    }
+
+    /// Looks no further than the first word that is not zero.
+    pub fn is_zero(self) -> bool {
+        // SAFETY: the words lie within the range, which is readable for the lifetime.
+        (0..self.0.len() / 8).all(|word| unsafe { self.0.cast::<u64>().add(word).read_unaligned() } == 0)
+    }
+
+    fn start(self, len: usize) -> *const u8 {
+        assert_eq!(self.0.len(), len);
+        self.0.cast()
+    }
+}
+
+/// The AES-256 block function.
+pub(crate) struct Aes(Box<sys::AES_KEY>);
+
+impl Aes {
+    pub fn new(key: &[u8; 32]) -> Self {
+        aws_lc_rs::init();
+        let mut schedule = Box::<sys::AES_KEY>::new_zeroed();
+        // SAFETY: the key has 256 bits, and the call fills in the schedule.
+        unsafe {
+            assert_eq!(sys::AES_set_encrypt_key(key.as_ptr(), 256, schedule.as_mut_ptr()), 0);
+            Self(schedule.assume_init())
+        }
+    }
+
+    pub fn encrypt(&self, block: [u8; 16]) -> [u8; 16] {
+        let mut out = [0; 16];
+        // SAFETY: both buffers hold one block.
+        unsafe { sys::AES_encrypt(block.as_ptr(), out.as_mut_ptr(), &*self.0) };
+        out
+    }
+}
+
+impl Drop for Aes {
+    fn drop(&mut self) {
+        // SAFETY: the schedule is plain integers.
+        unsafe { zeroize::zeroize_flat_type(&mut *self.0) };
+    }
+}
+
+/// AES-256-GCM under one key.
+pub(crate) struct GcmKey(Box<MaybeUninit<sys::EVP_AEAD_CTX>>);
+
+impl GcmKey {
+    pub fn new(key: &[u8; 32]) -> Self {
+        let mut this = Self(Box::new_zeroed());
+        this.replace(key);
+        this
+    }
+
+    /// Changes the key without allocating.
+    pub fn replace(&mut self, key: &[u8; 32]) {
+        // SAFETY: the context is zeroed or initialised, and clean-up takes both.
+        let done = unsafe {
+            sys::EVP_AEAD_CTX_cleanup(self.0.as_mut_ptr());
+            let aead = sys::EVP_aead_aes_256_gcm();
+            sys::EVP_AEAD_CTX_init(self.0.as_mut_ptr(), aead, key.as_ptr(), key.len(), 16, ptr::null_mut())
+        };
+        assert_eq!(done, 1, "GCM takes any 256-bit key");
+    }
+
+    pub fn seal(&self, nonce: &[u8; 12], aad: &[u8], plain: &[u8], out: &mut [u8]) -> [u8; 16] {
+        assert_eq!(plain.len(), out.len());
+        let mut tag = [0; 16];
+        // SAFETY: each pointer comes with its length, and `out` is as long as the input.
+        let done = unsafe {
+            sys::EVP_AEAD_CTX_seal_scatter(
+                self.0.as_ptr(),
+                out.as_mut_ptr(),
+                tag.as_mut_ptr(),
+                &mut 0,
+                tag.len(),
+                nonce.as_ptr(),
+                nonce.len(),
+                plain.as_ptr(),
+                plain.len(),
+                ptr::null(),
+                0,
+                aad.as_ptr(),
+                aad.len(),
+            )
+        };
+        assert_eq!(done, 1, "GCM seals any block");
+        tag
+    }
+
+    /// Says whether the tag verifies. If not, `out` is left zeroed.
+    #[must_use]
+    pub fn open(
+        &self,
+        nonce: &[u8; 12],
+        aad: &[u8],
+        sealed: Source<'_>,
+        tag: &[u8; 16],
+        out: &mut [u8],
+    ) -> bool {
+        // SAFETY: each pointer comes with its length, and `start` checks that of the input.
+        let verified = unsafe {
+            sys::EVP_AEAD_CTX_open_gather(
+                self.0.as_ptr(),
+                out.as_mut_ptr(),
+                nonce.as_ptr(),
+                nonce.len(),
+                sealed.start(out.len()),
+                out.len(),
+                tag.as_ptr(),
+                tag.len(),
+                aad.as_ptr(),
+                aad.len(),
+            ) == 1
+        };
+        if !verified {
+            out.fill(0);
+            clear_errors();
+        }
+        verified
+    }
+}
+
+impl Drop for GcmKey {
+    fn drop(&mut self) {
+        // SAFETY: the context is initialised, and is not used after this.
+        unsafe {
+            sys::EVP_AEAD_CTX_cleanup(self.0.as_mut_ptr());
+            zeroize::zeroize_flat_type(&mut *self.0);
+        }
+    }
+}
+
+/// The thread's error queue is shared with any other user of the library, which would misread ours.
+fn clear_errors() {
+    // SAFETY: the call has no preconditions.
+    unsafe { sys::ERR_clear_error() };
+}
+
+/// AES-256-XTS under one key, in one direction.
+pub(crate) struct XtsKey(NonNull<sys::EVP_CIPHER_CTX>);
+
+impl XtsKey {
+    /// The key's halves must differ.
+    pub fn new(key: &[u8; 64], encrypt: bool) -> Self {
+        aws_lc_rs::init();
+        // SAFETY: the context is new, and the key has the cipher's length.
+        unsafe {
+            let this = Self(NonNull::new(sys::EVP_CIPHER_CTX_new()).expect("memory for a cipher"));
+            let (context, xts) = (this.0.as_ptr(), sys::EVP_aes_256_xts());
+            let done = sys::EVP_CipherInit_ex(
+                context,
+                xts,
+                ptr::null_mut(),
+                key.as_ptr(),
+                ptr::null(),
+                encrypt.into(),
+            );
+            assert_eq!(done, 1, "XTS takes any key with different halves");
+            this
+        }
+    }
+
+    /// Encrypts or decrypts one sector, whose number is the tweak.
+    pub fn apply(&mut self, sector: u64, input: Source<'_>, out: &mut [u8]) {
+        let (context, tweak) = (self.0.as_ptr(), u128::from(sector).to_le_bytes());
+        let len = out.len() as i32;
+        // SAFETY: the tweak has 16 bytes, and input and output have `len` each.
+        let done = unsafe {
+            sys::EVP_CipherInit_ex(context, ptr::null(), ptr::null_mut(), ptr::null(), tweak.as_ptr(), -1)
+                == 1
+                && sys::EVP_CipherUpdate(context, out.as_mut_ptr(), &mut 0, input.start(out.len()), len) == 1
+        };
+        assert!(done, "XTS takes any sector");
+    }
+}
+
+impl Drop for XtsKey {
+    fn drop(&mut self) {
+        // SAFETY: we own the context. Freeing it wipes it.
+        unsafe { sys::EVP_CIPHER_CTX_free(self.0.as_ptr()) };
+    }
+}

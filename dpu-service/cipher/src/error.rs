@@ -1,0 +1,52 @@
+//! Why a volume cannot be formatted, opened or changed. The caller adds the volume's name.
+
+use forebay_block::IoError;
+
+use crate::{Gcm, GcmOptions};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CipherError {
+    #[error("the back end has no GCM header; `forebay format` writes one")]
+    NotFormatted,
+    #[error("the volume has been erased; `forebay format` makes a new one in its place")]
+    Erased,
+    #[error("both copies of the GCM header are damaged; restore the back end's first 2 MiB from a backup")]
+    DamagedHeader,
+    #[error("the volume has format version {0}, which this release of Forebay cannot read")]
+    UnknownVersion(u32),
+    #[error("the key is wrong: it does not open this volume")]
+    WrongKey,
+    #[error(
+        "the volume is held for writing by {0:?}; open it read-only or, if that service is gone for good, \
+         run `forebay takeover`"
+    )]
+    HeldBy(String),
+    #[error("a writer's name must have 1 to {} bytes", GcmOptions::MAX_WRITER_BYTES)]
+    BadWriterName,
+    #[error("a size of {0} bytes is not a multiple of 4 KiB from 4 KiB to {max} TiB", max = Gcm::MAX_BYTES >> 40)]
+    BadSize(u64),
+    #[error("the back end has {available} bytes, but the volume needs {needed} with its header and tags")]
+    TooSmall { needed: u64, available: u64 },
+    #[error("the volume has {actual} bytes and cannot shrink to {wanted}")]
+    Shrink { actual: u64, wanted: u64 },
+    #[error("the volume has {actual} bytes, and only its writer can grow it to {wanted}")]
+    CannotGrow { actual: u64, wanted: u64 },
+    #[error("a metadata cache of {0} bytes is not between 4 KiB and 64 GiB")]
+    BadCacheSize(u64),
+    #[error("cannot map {0} bytes for the metadata cache")]
+    NoMemory(u64),
+    #[error("the volume or its back end is read-only")]
+    ReadOnly,
+    #[error("a sector size of {0} bytes is neither 512 nor 4096")]
+    BadSectorSize(u32),
+    #[error("the two halves of the key are equal, which XTS forbids; make one with `forebay key new`")]
+    WeakKey,
+    #[error("I/O to the back end failed: {0}")]
+    Io(IoError),
+}
+
+impl From<IoError> for CipherError {
+    fn from(error: IoError) -> Self {
+        Self::Io(error)
+    }
+}

@@ -1,0 +1,132 @@
+//! Reads. They try the cached slots first and take no lock. Only a read that owns its blocks, and so
+//! cannot be racing a write, may report that a tag is bad.
+
+use std::rc::Rc;
+
+use forebay_block::{IoBuf, IoError};
+use forebay_reactor::Op;
+
+use super::lane::{Lane, MAX_RUNS};
+use super::layout::{BLOCK, BLOCK_BYTES, Run, data_offset, place_of};
+use super::seal::Slot;
+use super::table::Claim;
+use crate::aws_lc::Source;
+use crate::join;
+
+/// The bytes of the `index`th block of a run, if the run was read.
+pub fn stored_block(stored: &Option<IoBuf>, index: usize) -> Option<Source<'_>> {
+    stored.as_ref().map(|stored| stored[index * BLOCK_BYTES..][..BLOCK_BYTES].into())
+}
+
+impl Lane {
+    /// Decrypts straight from the back end's memory, and says whether that worked for every block.
+    pub fn read_in_place(&self, offset: u64, buf: &mut [u8]) -> bool {
+        let mut sealer = self.sealer.borrow_mut();
+        let mut open = |block, out: &mut [u8]| {
+            let Some(seen) = self.volume.cache.get(block) else { return false };
+            let stored = self.disk.mapped(data_offset(block), BLOCK_BYTES).map(Source::from);
+            // The tag alone is no proof here: the bytes may change between being hashed and decrypted.
+            let sound = sealer.open(block, &seen.slot, stored, out) && seen.still_holds();
+            if !sound {
+                out.fill(0);
+            }
+            sound
+        };
+        self.volume.running().is_ok()
+            && buf.chunks_exact_mut(BLOCK_BYTES).zip(offset / BLOCK..).all(|(out, block)| open(block, out))
+    }
+
+    pub async fn read(self: &Rc<Self>, offset: u64, buf: &mut [u8]) -> Result<(), IoError> {
+        self.volume.running()?;
+        let runs = Run::over(offset, buf).map(|(run, out)| Op::new(self.read_run(run, out)));
+        join::all::<MAX_RUNS>(runs).await.inspect_err(|_| buf.fill(0))
+    }
+
+    async fn read_run(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<(), IoError> {
+        if self.read_cached(run, out).await? {
+            return Ok(());
+        }
+        let damaged = Op::new(self.verify(run, out)).await?;
+        if damaged == 0 { Ok(()) } else { Err(IoError::Corrupt) }
+    }
+
+    async fn read_cached(&self, run: Run, out: &mut [u8]) -> Result<bool, IoError> {
+        let cache = &self.volume.cache;
+        let any_data = |any, block| cache.get(block).map(|seen| any || !seen.slot.has_no_data());
+        let Some(any_data) = run.blocks().try_fold(false, any_data) else { return Ok(false) };
+        let stored = self.fetch(run, any_data).await?;
+        let mut sealer = self.sealer.borrow_mut();
+        Ok(run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate().all(|(index, (block, out))| {
+            cache
+                .get(block)
+                .is_some_and(|seen| sealer.open(block, &seen.slot, stored_block(&stored, index), out))
+        }))
+    }
+
+    /// Reads the run's stored bytes into private memory, if they are `needed`.
+    pub async fn fetch(&self, run: Run, needed: bool) -> Result<Option<IoBuf>, IoError> {
+        if !needed {
+            return Ok(None);
+        }
+        let mut stored = IoBuf::new(run.len_bytes());
+        self.disk.read(run.offset(), &mut stored).await?;
+        Ok(Some(stored))
+    }
+
+    /// Reads without the cache, and returns a mask of the page's blocks that are damaged.
+    pub async fn verify(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+        let damaged = match self.volume.read_only {
+            true => self.follow(run, out).await?,
+            false => self.verify_as_writer(run, out).await?,
+        };
+        self.volume.note_damage(run, damaged, self.reactor.now());
+        Ok(damaged)
+    }
+
+    async fn verify_as_writer(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+        if !self.volume.regions.is_ready(run.region()) {
+            out.fill(0);
+            return Ok(0);
+        }
+        self.confirm_tenure().await?;
+        let claim = Claim::take(&self.volume, run.page(), run.mask()).await;
+        claim.load(&*self.disk).await?;
+        let (durable_at, in_doubt) = claim.with(|page| (page.durable_at(run), page.in_doubt(run)));
+        if in_doubt {
+            self.arm_cleaner();
+        }
+        let was_durable = self.volume.barrier.durable() >= durable_at;
+        let damaged = self.open_claimed(&claim, run, out).await?;
+        if damaged == 0 || was_durable {
+            return Ok(damaged);
+        }
+        // The back end may have lost a write, which the flush replays.
+        self.make_durable(durable_at).await?;
+        self.open_claimed(&claim, run, out).await
+    }
+
+    /// Decrypts blocks that the caller owns, learning the winners of any that are in doubt. Returns a
+    /// mask of the damaged ones.
+    pub async fn open_claimed(&self, claim: &Claim<'_>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+        // From before the read: data that became durable later might have been lost in between.
+        let durable = self.volume.barrier.durable();
+        let has_data = |slots: [Slot; 2]| !slots.iter().all(Slot::has_no_data);
+        let any_data = claim.with(|page| run.places().any(|place| has_data(page.candidates(place))));
+        let stored = self.fetch(run, any_data).await?;
+        let (mut damaged, mut second_won) = (0, 0);
+        for (index, (block, out)) in run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate() {
+            let place = place_of(block);
+            let slots = claim.with(|page| page.candidates(place));
+            match self.sealer.borrow_mut().open_either(block, &slots, stored_block(&stored, index), out) {
+                Some(side) => second_won |= side << place,
+                None => damaged |= 1 << place,
+            }
+        }
+        claim.change(|page| {
+            for place in run.places().filter(|place| damaged >> place & 1 == 0) {
+                page.resolve(place, second_won >> place & 1, durable);
+            }
+        });
+        Ok(damaged)
+    }
+}

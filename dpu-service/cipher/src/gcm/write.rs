@@ -1,0 +1,117 @@
+//! Writes and trims, on the reactor that submitted them. Two orders keep every block readable across
+//! a power cut: a new slot is durable before its data is issued, and a slot is reused only once the
+//! other's data is durable.
+
+use std::rc::Rc;
+
+use forebay_block::{IoBuf, IoError};
+use forebay_reactor::Op;
+
+use super::barrier::{DataWrite, Payload};
+use super::lane::{Lane, MAX_RUNS};
+use super::layout::{BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, blocks_of};
+use super::seal::Slot;
+use super::table::Claim;
+use crate::join;
+
+/// How many pages one trim works on at a time.
+const TRIM_DEPTH: usize = 16;
+
+impl Lane {
+    pub async fn write(self: &Rc<Self>, offset: u64, mut plain: &[u8], fua: bool) -> Result<(), IoError> {
+        let runs = Run::split(blocks_of(offset, plain.len() as u64)).map(|run| {
+            let plain = plain.split_off(..run.len_bytes()).expect("the runs cover the buffer");
+            let (mut stored, mut slots) = (IoBuf::new(run.len_bytes()), [Slot::NONE; PAGE_BLOCKS]);
+            let blocks = plain.chunks_exact(BLOCK_BYTES).zip(stored.chunks_exact_mut(BLOCK_BYTES));
+            for ((block, slot), (plain, out)) in run.blocks().zip(&mut slots).zip(blocks) {
+                *slot = self.sealer.borrow_mut().seal(block, plain, out);
+            }
+            self.unstoppable(async move |lane| lane.write_run(run, &slots, stored, fua).await)
+        });
+        join::all::<MAX_RUNS>(runs).await
+    }
+
+    async fn write_run(
+        self: &Rc<Self>,
+        run: Run,
+        slots: &[Slot],
+        stored: IoBuf,
+        fua: bool,
+    ) -> Result<(), IoError> {
+        let (volume, disk) = (&*self.volume, &*self.disk);
+        self.admit_change().await?;
+        if !volume.regions.is_ready(run.region()) {
+            Op::new(volume.regions.set_up(disk, run.region())).await?;
+        }
+        let claim = self.claim_durable(run).await?;
+        if claim.with(|page| page.in_doubt(run)) {
+            match Op::new(self.open_claimed(&claim, run, &mut IoBuf::new(run.len_bytes()))).await {
+                // One unreadable block hides which slots the others need, so it can only be replaced alone.
+                Err(IoError::Corrupt) if run.count == 1 => {}
+                result => drop(result?),
+            }
+        }
+        claim.change(|page| {
+            page.settle(volume.barrier.durable());
+            page.stage(run, slots);
+        });
+        // After a failure the blocks stay in doubt, which is always safe.
+        claim.store(disk).await?;
+
+        let fua = fua || self.in_memory;
+        self.issue(&claim, run, Payload::Data(stored), fua).await?;
+        if fua {
+            let holds_up = claim.with(|page| {
+                page.settle(volume.barrier.durable());
+                page.holds_up_flush()
+            });
+            if holds_up || self.in_memory {
+                claim.store(disk).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn trim(self: &Rc<Self>, offset: u64, len_bytes: u64, deallocate: bool) -> Result<(), IoError> {
+        self.volume.running()?;
+        let blocks = blocks_of(offset, len_bytes);
+        let runs = (blocks.start / REGION_BLOCKS..blocks.end.div_ceil(REGION_BLOCKS))
+            .filter(|region| self.volume.regions.is_ready(*region))
+            .map(|region| region * REGION_BLOCKS)
+            .flat_map(|start| Run::split(start.max(blocks.start)..(start + REGION_BLOCKS).min(blocks.end)))
+            .map(|run| self.unstoppable(async move |lane| lane.trim_run(run, deallocate).await));
+        join::all::<TRIM_DEPTH>(runs).await
+    }
+
+    async fn trim_run(self: &Rc<Self>, run: Run, deallocate: bool) -> Result<(), IoError> {
+        self.admit_change().await?;
+        let claim = self.claim_durable(run).await?;
+        claim.change(|page| page.mark(run, |block| self.volume.keys.marker(block)));
+        claim.store(&*self.disk).await?;
+        // Zeroed, not just discarded: a read-only service's cached slots must stop verifying.
+        self.issue(&claim, run, Payload::Zeroes { deallocate }, false).await
+    }
+
+    /// Takes the blocks, once no earlier write to them can be lost or replayed any more.
+    async fn claim_durable(self: &Rc<Self>, run: Run) -> Result<Claim<'_>, IoError> {
+        let claim = Claim::take(&self.volume, run.page(), run.mask()).await;
+        claim.load(&*self.disk).await?;
+        self.make_durable(claim.with(|page| page.durable_at(run))).await?;
+        Ok(claim)
+    }
+
+    /// Writes the data of blocks whose slots are durable.
+    async fn issue(&self, claim: &Claim<'_>, run: Run, payload: Payload, fua: bool) -> Result<(), IoError> {
+        self.volume.running()?;
+        let barrier = &self.volume.barrier;
+        let mut write = DataWrite { run, payload, losses: Some(self.volume.device.loss_count()) };
+        let result = write.issue(&*self.disk, fua).await;
+        let durable_at = match result {
+            Ok(()) if fua => 0,
+            Ok(()) => barrier.keep(write),
+            Err(_) => barrier.next(),
+        };
+        claim.change(|page| page.data_issued(run, result.is_ok(), durable_at));
+        result.inspect(|()| self.volume.note_damage(run, 0, self.reactor.now()))
+    }
+}
