@@ -127,8 +127,12 @@ impl Namespace {
         }
     }
 
-    fn enter(&self) -> Result<Entered<'_>, Status> {
-        self.port.enter().ok_or(Status::NAMESPACE_NOT_READY)
+    async fn enter(&self) -> Result<Entered, Status> {
+        if let Some(entered) = self.port.enter() {
+            return Ok(entered);
+        }
+        let reentering = self.export.volume.reenter(&self.admission.reactor, &self.port);
+        Box::pin(reentering).await.ok_or(Status::NAMESPACE_NOT_READY)
     }
 
     fn count(&self, count: impl Fn(&Shard)) {
@@ -186,7 +190,7 @@ impl Grant<'_> {
     /// Fills `buf`, which is as long as the admitted read. After an error it holds nothing of use.
     pub async fn read(&self, buf: &mut IoBuf) -> Result<(), Status> {
         assert!(self.direction == Direction::Read && buf.len() == self.bytes.len());
-        let entered = self.namespace.enter()?;
+        let entered = self.namespace.enter().await?;
         let result = if buf.len() == self.blocks_len() {
             entered.channel.read(self.blocks.start, buf).await
         } else {
@@ -203,7 +207,7 @@ impl Grant<'_> {
     /// Stores `buf`, which is private to the service and as long as the admitted write.
     pub async fn write(&self, buf: &mut IoBuf, fua: bool) -> Result<(), Status> {
         assert!(self.direction == Direction::Write && buf.len() == self.bytes.len() && !buf.is_shared());
-        let entered = self.namespace.enter()?;
+        let entered = self.namespace.enter().await?;
         let partial = buf.len() != self.blocks_len();
         let body = async || match partial {
             true => Op::new(self.patch(&*entered.channel, buf, fua)).await,
@@ -241,7 +245,7 @@ pub struct MetadataGrant<'a> {
 impl MetadataGrant<'_> {
     pub async fn flush(self) -> Result<(), Status> {
         let read_only = self.namespace.geometry().read_only;
-        let result = if read_only { Ok(()) } else { self.namespace.enter()?.channel.flush().await };
+        let result = if read_only { Ok(()) } else { self.namespace.enter().await?.channel.flush().await };
         self.account(result)
     }
 
@@ -278,7 +282,7 @@ impl MetadataGrant<'_> {
                 return Err(Status::INVALID_FIELD.do_not_retry());
             }
         }
-        let entered = namespace.enter()?;
+        let entered = namespace.enter().await?;
         let mut result = Ok(());
         for &(offset, len_bytes) in ranges.iter().filter(|range| range.1 > 0) {
             let body = async || clear(&*entered.channel, offset, len_bytes).await;

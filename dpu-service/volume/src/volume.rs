@@ -7,7 +7,7 @@ use std::sync::Arc;
 use forebay_block::{Channel, Device, Geometry};
 use forebay_reactor::{PerReactor, RateLimit, Reactor};
 use parking_lot::RwLock;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use uuid::Uuid;
 
 use crate::Stats;
@@ -18,11 +18,20 @@ use crate::stats::Shards;
 pub struct Volume {
     name: String,
     uuid: Uuid,
-    device: RwLock<Option<Arc<dyn Device>>>,
+    backing: RwLock<Backing>,
+    /// Changes only under the write lock of `backing`.
+    paused: watch::Sender<bool>,
     ports: PerReactor<Port>,
     pub(crate) writes: RangeLock,
     pub(crate) stats: Shards,
     pub(crate) error_log: RateLimit,
+}
+
+#[derive(Default)]
+struct Backing {
+    device: Option<Arc<dyn Device>>,
+    /// Rises when the volume goes offline. A command never outlives the term in which it was checked.
+    term: u64,
 }
 
 impl Volume {
@@ -31,7 +40,8 @@ impl Volume {
         Arc::new(Self {
             name: name.into(),
             uuid,
-            device: RwLock::new(None),
+            backing: RwLock::default(),
+            paused: watch::Sender::new(false),
             ports: PerReactor::default(),
             writes: RangeLock::default(),
             stats: Shards::default(),
@@ -48,7 +58,7 @@ impl Volume {
     }
 
     pub fn device(&self) -> Option<Arc<dyn Device>> {
-        self.device.read().clone()
+        self.backing.read().device.clone()
     }
 
     pub fn geometry(&self) -> Option<Geometry> {
@@ -61,37 +71,76 @@ impl Volume {
 
     /// Puts an offline volume online. Follow it with [`crate::Tenant::announce`], so that hosts rescan.
     pub fn bring_online(&self, device: Arc<dyn Device>) {
-        let previous = self.device.write().replace(device);
+        let previous = self.backing.write().device.replace(device);
         assert!(previous.is_none(), "volume {:?} was already online", self.name);
     }
 
     /// Refuses new commands, waits for those at the device, and hands the device back to be closed.
     pub async fn take_offline(&self) -> Option<Arc<dyn Device>> {
-        let device = self.device.write().take();
+        let device = {
+            let mut backing = self.backing.write();
+            backing.term += 1;
+            self.paused.send_replace(false);
+            backing.device.take()
+        };
         self.ports.clear(|port| async move { port.shut().await }).await;
         device
     }
 
-    /// This reactor's way to the device, if the volume is online.
+    /// Holds back new commands and waits for those at the device, which may then be closed. Hosts see
+    /// only a delay. Follow it with [`Self::resume`] or [`Self::take_offline`].
+    pub async fn pause(&self) -> Option<Arc<dyn Device>> {
+        let device = {
+            let backing = self.backing.write();
+            self.paused.send_replace(backing.device.is_some());
+            backing.device.clone()
+        };
+        self.ports.clear(|port| async move { port.shut().await }).await;
+        device
+    }
+
+    /// Ends a pause with a device that has the same data and blocks, and is at least as large.
+    pub fn resume(&self, device: Arc<dyn Device>) {
+        let mut backing = self.backing.write();
+        assert!(self.paused.send_replace(false), "volume {:?} was not paused", self.name);
+        backing.device = Some(device);
+    }
+
+    /// This reactor's way to the device, if the volume is online. During a pause it is a shut one.
     pub(crate) fn port(&self, reactor: &Reactor) -> Option<Rc<Port>> {
-        // Held throughout, so that `take_offline` cannot miss a port that is being made.
-        let device = self.device.read();
-        let device = device.as_ref()?;
-        let port = self.ports.get_or_init(reactor, || {
+        // Held throughout, so that `take_offline` and `pause` cannot miss a port that is being made.
+        let backing = self.backing.read();
+        let device = backing.device.as_ref()?;
+        let port = |channel| {
             Rc::new(Port {
                 geometry: device.geometry(),
-                channel: RefCell::new(Some(device.clone().channel(reactor))),
+                term: backing.term,
+                channel: RefCell::new(channel),
                 in_flight: Cell::new(0),
                 drained: Notify::new(),
             })
-        });
-        Some(port)
+        };
+        Some(match *self.paused.borrow() {
+            true => port(None),
+            false => self.ports.get_or_init(reactor, || port(Some(device.clone().channel(reactor)))),
+        })
+    }
+
+    /// Takes a command whose port has been `shut` to the device that follows a pause.
+    pub(crate) async fn reenter(&self, reactor: &Reactor, shut: &Port) -> Option<Entered> {
+        loop {
+            drop(self.paused.subscribe().wait_for(|paused| !paused).await);
+            if let Some(entered) = self.port(reactor).filter(|port| port.term == shut.term)?.enter() {
+                return Some(entered);
+            }
+        }
     }
 }
 
 /// One reactor's channel to one device, and the commands that are using it.
 pub(crate) struct Port {
     pub geometry: Geometry,
+    term: u64,
     channel: RefCell<Option<Rc<dyn Channel>>>,
     in_flight: Cell<u32>,
     drained: Notify,
@@ -102,10 +151,10 @@ impl Port {
         self.channel.borrow().is_some()
     }
 
-    pub fn enter(&self) -> Option<Entered<'_>> {
+    pub fn enter(self: &Rc<Self>) -> Option<Entered> {
         let channel = self.channel.borrow().clone()?;
         self.in_flight.set(self.in_flight.get() + 1);
-        Some(Entered { channel, port: self })
+        Some(Entered { channel, port: self.clone() })
     }
 
     async fn shut(&self) {
@@ -117,12 +166,12 @@ impl Port {
 }
 
 /// Keeps the device online for one command.
-pub(crate) struct Entered<'a> {
+pub(crate) struct Entered {
     pub channel: Rc<dyn Channel>,
-    port: &'a Port,
+    port: Rc<Port>,
 }
 
-impl Drop for Entered<'_> {
+impl Drop for Entered {
     fn drop(&mut self) {
         self.port.in_flight.set(self.port.in_flight.get() - 1);
         if !self.port.is_open() {
