@@ -81,6 +81,10 @@ impl Lines {
         self.0.insert(path, line_at(offset));
     }
 
+    pub fn of_volume(&self, name: &str) -> Option<usize> {
+        self.0.get(&child("volumes", name)).copied()
+    }
+
     /// Gives a fault the line of its field or, if that was not written, of the table that lacks it.
     pub fn locate(&self, fault: Fault) -> Error {
         let mut path = fault.field.as_str();

@@ -75,6 +75,7 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         cipher,
         read_only,
         scratch,
+        shared,
         fabric,
     } = volume;
     let backend = match backend {
@@ -90,9 +91,11 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         ("offset", (*offset_bytes > 0).then(|| quoted(format_size(*offset_bytes)))),
         ("size", size_bytes.map(|size| quoted(format_size(size)))),
         ("cipher", Some(quoted(cipher))),
+        ("sector_size", cipher.sector_size().map(|size| size.to_string())),
         ("key", cipher.key().map(quoted)),
         ("read_only", read_only.then(|| "true".into())),
         ("scratch", scratch.then(|| "true".into())),
+        ("shared", shared.then(|| "true".into())),
         ("fabric", inline(fabric_fields(fabric))),
     ]
 }

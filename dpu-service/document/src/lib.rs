@@ -21,6 +21,7 @@ pub use address::{Backend, Endpoint, RemotePath, Secret, check_nqn};
 pub use changes::{Action, Change};
 pub use error::{Error, Fault, Lines};
 pub use model::{Cipher, Document, Fabric, Host, Limit, Tenant, Volume};
+pub use rules::describe_overlap;
 
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 pub const MAX_LISTENERS: usize = 64;

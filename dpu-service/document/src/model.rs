@@ -70,6 +70,8 @@ pub struct Volume {
     pub read_only: bool,
     /// Whether benchmarks may overwrite it.
     pub scratch: bool,
+    /// Whether other services that say so too may write to the same file, as further paths to it.
+    pub shared: bool,
     pub fabric: Fabric,
 }
 
@@ -84,13 +86,26 @@ impl Volume {
 pub enum Cipher {
     None,
     Gcm { key: Secret },
+    Xts { key: Secret, sector_size: u32 },
 }
 
 impl Cipher {
+    /// Whether it keeps a header and tags on the back end, and so needs formatting and has one writer.
+    pub fn has_header(&self) -> bool {
+        matches!(self, Self::Gcm { .. })
+    }
+
+    pub fn sector_size(&self) -> Option<u32> {
+        match self {
+            Self::Xts { sector_size, .. } => Some(*sector_size),
+            _ => None,
+        }
+    }
+
     pub fn key(&self) -> Option<&Secret> {
         match self {
             Self::None => None,
-            Self::Gcm { key } => Some(key),
+            Self::Gcm { key } | Self::Xts { key, .. } => Some(key),
         }
     }
 }
@@ -100,6 +115,7 @@ impl fmt::Display for Cipher {
         f.write_str(match self {
             Self::None => "none",
             Self::Gcm { .. } => "aes-256-gcm",
+            Self::Xts { .. } => "aes-256-xts",
         })
     }
 }

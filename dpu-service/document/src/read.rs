@@ -9,7 +9,7 @@ use std::time::Duration;
 use toml::de::DeTable;
 use uuid::Uuid;
 
-use crate::address::{UNSUPPORTED, resolve};
+use crate::address::resolve;
 use crate::table::{Fields, Table, Value};
 use crate::units::{format_duration, format_size, parse_bandwidth, parse_count, parse_duration, parse_size};
 use crate::*;
@@ -43,12 +43,14 @@ const VOLUME: Fields = Fields {
         "offset",
         "size",
         "cipher",
+        "sector_size",
         "key",
         "read_only",
         "scratch",
+        "shared",
         "fabric",
     ],
-    unsupported: &["pool", "sector_size"],
+    unsupported: &["pool"],
 };
 const FABRIC: Fields = Fields {
     known: &["keep_alive", "io_timeout", "reconnect_delay", "fast_io_fail", "header_digest", "data_digest"],
@@ -165,6 +167,7 @@ fn volume(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Volume, Fault
         cipher: cipher(&table, folder, exec_dir)?,
         read_only: table.or_default("read_only", Value::boolean)?,
         scratch: table.or_default("scratch", Value::boolean)?,
+        shared: table.or_default("shared", Value::boolean)?,
         fabric: table.or_default("fabric", fabric)?,
     })
 }
@@ -188,23 +191,31 @@ fn backend(value: &Value, folder: &Path) -> Result<Backend, Fault> {
 }
 
 fn cipher(volume: &Table, folder: &Path, exec_dir: &Path) -> Result<Cipher, Fault> {
-    let encrypted = volume.optional("cipher", |value| {
-        value.parse(|text| match text.to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
-            "aes256gcm" => Ok(true),
-            "none" => Ok(false),
-            "aes256xts" => Err(format!("aes-256-xts is {UNSUPPORTED}")),
-            _ => Err("must be \"aes-256-gcm\" or \"none\"".into()),
-        })
+    let name = volume
+        .optional("cipher", |value| Ok(value.string()?.to_ascii_lowercase().replace(['-', '_', ' '], "")))?;
+    let key = || {
+        let remedy = "make one with `forebay key new`, or write `cipher = \"none\"` to store plaintext";
+        volume.required("key", remedy)?.parse(|text| Secret::parse(text, folder, exec_dir))
+    };
+    let sector_size = volume.optional("sector_size", |value| {
+        match value.quantity(parse_size, 0..=u64::MAX, format_size)? {
+            size @ (512 | 4096) => Ok(size as u32),
+            _ => Err(value.fault("must be 512 or 4096")),
+        }
     })?;
-    if encrypted == Some(false) {
-        return match volume.get("key") {
-            Some(key) => Err(key.fault("would not be used with `cipher = \"none\"`; remove one of the two")),
-            None => Ok(Cipher::None),
-        };
+    let cipher = match name.as_deref() {
+        None | Some("aes256gcm") => Cipher::Gcm { key: key()? },
+        Some("aes256xts") => Cipher::Xts { key: key()?, sector_size: sector_size.unwrap_or(512) },
+        Some("none") => Cipher::None,
+        Some(_) => return Err(volume.fault("cipher", "must be \"aes-256-gcm\", \"aes-256-xts\" or \"none\"")),
+    };
+    if cipher == Cipher::None && volume.get("key").is_some() {
+        return Err(volume.fault("key", "would not be used with `cipher = \"none\"`; remove one of the two"));
     }
-    let remedy = "make one with `forebay key new`, or write `cipher = \"none\"` to store plaintext";
-    let key = volume.required("key", remedy)?.parse(|text| Secret::parse(text, folder, exec_dir))?;
-    Ok(Cipher::Gcm { key })
+    if sector_size.is_some() && cipher.sector_size().is_none() {
+        return Err(volume.fault("sector_size", "applies only to aes-256-xts"));
+    }
+    Ok(cipher)
 }
 
 fn fabric(value: &Value) -> Result<Fabric, Fault> {

@@ -16,7 +16,7 @@ impl Document {
             check_storage(name, volume)?;
         }
         self.check_identifiers()?;
-        self.check_slices()
+        self.check_slices(|_, size_bytes| size_bytes)
     }
 
     fn check_subsystems(&self) -> Result<(), Fault> {
@@ -67,8 +67,9 @@ impl Document {
         Ok(())
     }
 
-    /// Only finds back ends that are spelled alike. The service checks again, by what they really are.
-    fn check_slices(&self) -> Result<(), Fault> {
+    /// Refuses overlaps, where a volume of some size takes `stored_bytes` of its back end. It only finds
+    /// back ends that are spelled alike: whoever opens them must check what they really are.
+    pub fn check_slices(&self, stored_bytes: impl Fn(&Cipher, u64) -> u64) -> Result<(), Fault> {
         let mut slices: HashMap<String, Vec<(&String, Range<u64>)>> = HashMap::new();
         for (name, volume) in &self.volumes {
             let places = match &volume.backend {
@@ -77,20 +78,16 @@ impl Document {
                 Backend::Remote(paths) => paths.iter().map(ToString::to_string).collect(),
             };
             let start = volume.offset_bytes;
-            let end = volume.size_bytes.map_or(u64::MAX, |size| start.saturating_add(size));
+            let end = volume
+                .size_bytes
+                .map_or(u64::MAX, |size| start.saturating_add(stored_bytes(&volume.cipher, size)));
             for place in places {
                 let taken = slices.entry(place).or_default();
-                if let Some((other, _)) =
+                if let Some((other, slice)) =
                     taken.iter().find(|(_, slice)| slice.start < end && start < slice.end)
                 {
-                    let message = format!(
-                        "overlaps volume {other:?} on their back end; give each an `offset` and `size` of its own"
-                    );
-                    return Err(Fault::in_volume(
-                        name,
-                        if start > 0 { "offset" } else { "backend" },
-                        message,
-                    ));
+                    let field = if start > 0 { "offset" } else { "backend" };
+                    return Err(Fault::in_volume(name, field, describe_overlap(&(start..end), other, slice)));
                 }
                 taken.push((name, start..end));
             }
@@ -102,7 +99,10 @@ impl Document {
 fn check_storage(name: &str, volume: &Volume) -> Result<(), Fault> {
     let fault = |field, message: &str| Err(Fault::in_volume(name, field, message));
     // Only a headerless volume on a device can have smaller blocks, and opening it will tell.
-    let block = if volume.cipher == Cipher::None && volume.backend != Backend::Ram { 512 } else { 4096 };
+    let block = match volume.cipher.has_header() || volume.backend == Backend::Ram {
+        true => 4096,
+        false => volume.cipher.sector_size().unwrap_or(512).into(),
+    };
     for (field, bytes) in [("size", volume.size_bytes.unwrap_or(0)), ("offset", volume.offset_bytes)] {
         if !bytes.is_multiple_of(block) {
             let next = format_size(bytes.next_multiple_of(4096));
@@ -121,7 +121,27 @@ fn check_storage(name: &str, volume: &Volume) -> Result<(), Fault> {
         Backend::Ram | Backend::File(_) if volume.fabric != Fabric::default() => {
             fault("fabric", "applies only to NVMe-oF back ends")
         }
+        Backend::Ram | Backend::Remote(_) if volume.shared => {
+            fault("shared", "applies only to file: back ends")
+        }
+        _ if volume.shared && volume.cipher.has_header() => {
+            fault("shared", "cannot be used with GCM, which has one writer")
+        }
         _ if volume.read_only && volume.scratch => fault("scratch", "cannot be combined with `read_only`"),
         _ => Ok(()),
     }
+}
+
+/// Words the refusal of the slice `ours`. An end of `u64::MAX` stands for the back end's own.
+pub fn describe_overlap(ours: &Range<u64>, other: &str, theirs: &Range<u64>) -> String {
+    let show = |slice: &Range<u64>| match slice.end {
+        u64::MAX => format!("{} to the end", format_size(slice.start)),
+        end => format!("{} to {}", format_size(slice.start), format_size(end)),
+    };
+    format!(
+        "overlaps volume {other:?}: with any metadata, this one takes their back end from {} and that one \
+         from {}; give each an `offset` and a `size` of its own",
+        show(ours),
+        show(theirs)
+    )
 }

@@ -189,6 +189,10 @@ impl<'a> Table<'a> {
 
     /// `remedy` tells a user who left the field out what to write.
     pub fn required(&self, field: &str, remedy: &str) -> Result<&Value<'a>, Fault> {
-        self.get(field).ok_or_else(|| Fault::new(child(&self.path, field), format!("is missing; {remedy}")))
+        self.get(field).ok_or_else(|| self.fault(field, format!("is missing; {remedy}")))
+    }
+
+    pub fn fault(&self, field: &str, message: impl Display) -> Fault {
+        Fault::new(child(&self.path, field), message)
     }
 }

@@ -129,6 +129,8 @@ fn mistakes_get_their_line_and_a_remedy() {
     assert_refused("[\"eval.v2\"]", "[\"nobody\"]", 21, "no tenant \"nobody\"");
     assert_refused("key = \"file:train.key\"", "", 12, "cipher = \"none\"");
     assert_refused("nsid = 1", "cipher = \"none\"", 17, "would not be used");
+    assert_refused("nsid = 1", "sector_size = 512", 14, "only to aes-256-xts");
+    assert_refused("nsid = 1", "shared = true", 14, "one writer");
     assert_refused("read_only = true", "nsid = 1", 25, "already sees volume \"corpus\"");
     assert_refused("nsid = 1", "uuid = \"0B1C6F3E52A74D0E9C417E5D2A8F6B90\"", 26, "also the UUID");
     assert_refused("nqn.2020-01.com.example:eval", "nqn.2026-12.io.forebay:train", 10, "also the NQN");
@@ -157,9 +159,7 @@ fn features_of_later_versions_are_refused_by_name() {
     for field in ["clients = []", "require = [\"tls\"]", "class = \"bulk\"", "weight = 2", "reserve = {}"] {
         assert_refused("uids = [1000]", field, 5, WORDS);
     }
-    for field in ["pool = \"array\"", "sector_size = 512", "cipher = \"aes-256-xts\""] {
-        assert_refused("nsid = 1", field, 14, WORDS);
-    }
+    assert_refused("nsid = 1", "pool = \"array\"", 14, WORDS);
     assert_refused("[tenants.train]", "[access]", 3, WORDS);
     assert_refused("[tenants.train]", "[pools.array]", 3, WORDS);
     assert_refused("{ nqn", "{ tls_key = \"file:k\", nqn", 4, WORDS);
