@@ -1,1 +1,57 @@
-fn main() {}
+//! `forebay`: one module for each command.
+
+mod apply;
+mod client;
+mod export;
+mod format;
+mod key;
+mod output;
+mod status;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Storage for CUDA kernels: under quota, encrypted, over NVMe-oF
+#[derive(Parser)]
+#[command(name = "forebay", version)]
+enum Command {
+    /// Run the service, as forebayd does
+    Serve(forebay_service::Options),
+    /// Manage key files
+    #[command(subcommand)]
+    Key(key::Command),
+    /// Make the service match a document
+    Apply(apply::Args),
+    /// Print the service's current document
+    Export(export::Args),
+    /// Write a GCM header on a volume that is waiting for one
+    Format(format::Args),
+    /// Show health, paths, attachments and counters
+    Status(status::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Serve(options) => forebay_service::run(options),
+        Command::Key(command) => key::run(command),
+        Command::Apply(args) => apply::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Format(args) => format::run(args),
+        Command::Status(args) => status::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads our output, such as `head`, has seen enough.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::FAILURE
+        }
+        Err(error) => {
+            eprintln!("forebay: {}", output::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -9,5 +9,8 @@ pub mod v1 {
     tonic::include_proto!("forebay.v1");
 }
 
-/// The largest message that a client or the service takes.
+/// The encoded `FileDescriptorSet` of [`v1`], for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest reply that a client should be ready for.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

@@ -1,0 +1,54 @@
+//! `forebay apply`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use forebay_control::v1::ApplyRequest;
+use tonic::Code;
+
+use crate::client::{Control, Refusal};
+use crate::output::{print_json, print_lines, printable};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The document, or - for standard input
+    file: PathBuf,
+    /// Check the document and show the difference, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Refuse unless the service is at this generation, which `status` shows
+    #[arg(long, value_name = "N")]
+    if_generation: Option<u64>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+pub fn run(Args { file, dry_run, if_generation, json, control }: Args) -> Result<()> {
+    let request = ApplyRequest { dry_run, if_generation, ..forebay_service::read_document(&file)? };
+    let reply = control.call(async |client| client.apply(request).await).map_err(|error| {
+        match error.downcast_ref() {
+            Some(Refusal(status)) if status.code() == Code::InvalidArgument => {
+                error.context(format!("{file:?} is refused"))
+            }
+            _ => error,
+        }
+    })?;
+    if json {
+        return print_json(&reply);
+    }
+    let mut lines = Vec::new();
+    for change in &reply.changes {
+        lines.push(format!("{} {} {}", change.action, change.kind, change.name));
+        lines.extend(change.details.iter().map(|detail| format!("    {detail}")));
+    }
+    lines.push(match (reply.changes.is_empty(), dry_run) {
+        (true, _) => "No changes.".into(),
+        (false, true) => "This was a dry run: nothing was changed.".into(),
+        (false, false) => format!("Applied as generation {}.", reply.generation),
+    });
+    reply.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+    print_lines(lines)
+}

@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    forebay_service::main()
+}

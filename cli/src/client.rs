@@ -1,0 +1,51 @@
+//! How commands reach the service.
+
+use anyhow::{Context, Result, anyhow};
+use forebay_control::v1::control_service_client::ControlServiceClient;
+use forebay_control::{Address, MAX_MESSAGE_BYTES};
+use forebay_service::TlsOptions;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+pub type Client = ControlServiceClient<Channel>;
+
+#[derive(clap::Args)]
+pub struct Control {
+    /// The service's control socket, by default control.sock in its state folder
+    #[arg(long, env = "FOREBAY_CONTROL", value_name = "unix:PATH")]
+    control: Option<Address>,
+    #[command(flatten)]
+    tls: TlsOptions,
+}
+
+impl Control {
+    pub fn address(&self) -> Result<&Address> {
+        self.tls.check()?;
+        self.control
+            .as_ref()
+            .context("name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock")
+    }
+
+    /// Connects and makes one call. A refusal by the service is a [`Refusal`].
+    pub fn call<T>(&self, call: impl AsyncFnOnce(&mut Client) -> Result<Response<T>, Status>) -> Result<T> {
+        let address = self.address()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async {
+            let mut client =
+                Client::new(address.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            call(&mut client).await.map(Response::into_inner).map_err(|status| {
+                // Only a status that was made on our side has a source.
+                match std::error::Error::source(&status) {
+                    Some(cause) => anyhow!(
+                        "lost the service at {address} ({cause}); a change may or may not have been made"
+                    ),
+                    None => Refusal(status).into(),
+                }
+            })
+        })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.message())]
+pub struct Refusal(pub Status);

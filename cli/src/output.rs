@@ -1,0 +1,39 @@
+//! Writing to a terminal or a pipe.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+/// Text from elsewhere, with anything that a terminal would act on spelled out.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().collect() } else { String::from(c) })
+        .collect()
+}
+
+pub fn print(text: &str) -> Result<()> {
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+pub fn print_lines(lines: impl IntoIterator<Item = String>) -> Result<()> {
+    print(&lines.into_iter().map(|line| printable(&line) + "\n").collect::<String>())
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
+/// The lines of a table with aligned columns, after an empty one. A table without rows has none.
+pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+    let rows: Vec<_> = [heads.map(String::from)].into_iter().chain(rows).collect();
+    if rows.len() == 1 {
+        return Vec::new();
+    }
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        cells.trim_end().into()
+    };
+    [String::new()].into_iter().chain(rows.iter().map(line)).collect()
+}

@@ -1,0 +1,123 @@
+//! `forebay status`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use forebay_control::v1::{Counters, Limits, StatusRequest, StatusResponse, VolumeStatus};
+use forebay_document::units::format_size;
+use indicatif::{HumanBytes, HumanDuration};
+
+use crate::client::Control;
+use crate::output::{print_json, print_lines, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print everything as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let status = args.control.call(async |client| client.status(StatusRequest {}).await)?;
+    if args.json { print_json(&status) } else { print_lines(lines(&status)) }
+}
+
+fn lines(status: &StatusResponse) -> Vec<String> {
+    let StatusResponse { version, health, generation, pid, cores, host_nqn, .. } = status;
+    let uptime = HumanDuration(Duration::from_secs(status.uptime_seconds));
+    let mut lines = vec![
+        format!(
+            "Forebay {version} is {health}: generation {generation}, pid {pid}, up {uptime}, cores {cores:?}"
+        ),
+        format!("Host NQN: {host_nqn}"),
+    ];
+    lines.extend(table(
+        ["LISTENER", "HEALTH", "BOUND"],
+        status.listeners.iter().map(|it| {
+            let detail = if it.bound.is_empty() { &it.reason } else { &it.bound };
+            [it.address.clone(), it.health.clone(), detail.clone()]
+        }),
+    ));
+    lines.extend(table(
+        ["TENANT", "READS", "WRITES", "ERRORS", "THROTTLED", "LIMITS"],
+        status.tenants.iter().map(|it| {
+            let counters = it.counters.unwrap_or_default();
+            let [reads, writes, errors] = traffic(counters);
+            [
+                it.name.clone(),
+                reads,
+                writes,
+                errors,
+                counters.throttled.to_string(),
+                limits(it.limits.unwrap_or_default()),
+            ]
+        }),
+    ));
+    lines.extend(table(
+        ["VOLUME", "TENANT", "NSID", "STATE", "HEALTH", "SIZE", "CIPHER", "READS", "WRITES", "ERRORS"],
+        status.volumes.iter().map(|it| {
+            let [reads, writes, errors] = traffic(it.counters.unwrap_or_default());
+            let size = if it.size_bytes == 0 { "-".into() } else { HumanBytes(it.size_bytes).to_string() };
+            let VolumeStatus { name, tenant, nsid, state, health, cipher, .. } = it.clone();
+            [name, tenant, nsid.to_string(), state, health, size, cipher, reads, writes, errors]
+        }),
+    ));
+    lines.extend(status.volumes.iter().flat_map(details));
+    lines.extend(table(
+        ["ATTACHMENT", "TENANT", "UID", "PID", "LINK", "PATH", "QUEUES", "COMMANDS", "DIRECT", "STAGED"],
+        status.attachments.iter().map(|it| {
+            [
+                it.id.to_string(),
+                it.tenant.clone(),
+                it.uid.to_string(),
+                it.pid.to_string(),
+                it.link.clone(),
+                it.path.clone(),
+                format!("{} x {}", it.queues, it.depth),
+                it.commands.to_string(),
+                HumanBytes(it.direct_bytes).to_string(),
+                HumanBytes(it.staged_bytes).to_string(),
+            ]
+        }),
+    ));
+    lines
+}
+
+fn traffic(counters: Counters) -> [String; 3] {
+    [
+        format!("{} ({})", counters.reads, HumanBytes(counters.read_bytes)),
+        format!("{} ({})", counters.writes, HumanBytes(counters.written_bytes)),
+        counters.errors.to_string(),
+    ]
+}
+
+fn limits(limits: Limits) -> String {
+    let ops = |rate: u64| rate.to_string();
+    let bytes = |rate| format!("{}/s", format_size(rate));
+    let all = [
+        ("iops", limits.iops.map(ops)),
+        ("read_iops", limits.read_iops.map(ops)),
+        ("write_iops", limits.write_iops.map(ops)),
+        ("bandwidth", limits.bandwidth.map(bytes)),
+        ("read_bandwidth", limits.read_bandwidth.map(bytes)),
+        ("write_bandwidth", limits.write_bandwidth.map(bytes)),
+        ("metadata_ops", limits.metadata_ops.map(ops)),
+    ];
+    let set: Vec<_> = all.into_iter().filter_map(|(name, rate)| Some(format!("{name} {}", rate?))).collect();
+    if set.is_empty() { "none".into() } else { set.join(", ") }
+}
+
+fn details(volume: &VolumeStatus) -> Vec<String> {
+    let read_only = if volume.read_only { " (read-only)" } else { "" };
+    let mut lines = vec![String::new(), format!("{}: {}{read_only}", volume.name, volume.backend)];
+    for (label, text) in [("problem", &volume.reason), ("engine", &volume.engine)] {
+        lines.extend((!text.is_empty()).then(|| format!("  {label}: {text}")));
+    }
+    for path in &volume.paths {
+        lines.push(format!("  path {}: {}", path.address, path.state));
+        lines.extend(path.events.iter().map(|event| format!("    {event}")));
+    }
+    lines
+}

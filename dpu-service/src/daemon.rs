@@ -1,0 +1,154 @@
+//! The process: start, signals and shutdown. Runs Tokio on the main thread.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::Parser;
+use forebay_control::Address;
+use forebay_control::v1::ApplyRequest;
+use forebay_document::MAX_DOCUMENT_BYTES;
+use forebay_reactor::Threads;
+use futures_util::future::join_all;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tonic::transport::Server;
+use tracing_subscriber::EnvFilter;
+
+use crate::audit::Caller;
+use crate::live::Live;
+use crate::service::own_uid;
+use crate::state::StateDir;
+use crate::volumes::Batch;
+use crate::{Options, Service, apply, retry, rpc, socket};
+
+/// A back end that is unreachable can hold a flush for longer than a service manager will wait.
+const DRAIN_LIMIT: Duration = Duration::from_secs(60);
+
+/// `forebayd`.
+pub fn main() -> ExitCode {
+    let Err(error) = run(Options::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("forebayd: {error:#}");
+    ExitCode::FAILURE
+}
+
+/// Serves until SIGTERM or SIGINT. It fails if the start is refused, or if the last flush fails.
+pub fn run(options: Options) -> Result<()> {
+    options.check()?;
+    let (cores, control) = (options.cores()?, options.control()?);
+    let context = |path: &Path| format!("{path:?} is refused");
+    let request = options.apply.as_deref().map(read_document).transpose()?;
+    start_logging();
+    let limit = getrlimit(Resource::Nofile).maximum;
+    // Every connection and backing file takes a descriptor. Failing to get more is no reason to stop.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
+
+    let state_dir = StateDir::lock(&options.state_dir)?;
+    let state = state_dir.load()?;
+    let threads = Threads::start(&cores, options.idle_poll).context("cannot start the reactors")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (path, reactors) = (control[0].path().into(), threads.handles().clone());
+    let service = Service::new(state_dir, state, options.host_nqn, path, cores, reactors);
+    let result = runtime.block_on(async {
+        let mut signals = Signals::install()?;
+        for address in &control {
+            socket::clear(address.path()).await?;
+        }
+        match request.zip(options.apply) {
+            Some((request, path)) => {
+                let caller = Caller { uid: own_uid(), pid: Some(std::process::id() as i32) };
+                apply::apply(&service, caller, request).await.with_context(|| context(&path))?;
+            }
+            None => apply::resume(&service).await?,
+        }
+        let served = serve(&service, &control, &mut signals).await;
+        let drained = tokio::select! {
+            drained = drain(&service) => drained,
+            () = signals.next() => Err(anyhow!("stopped by a second signal; unflushed writes may be lost")),
+            () = tokio::time::sleep(DRAIN_LIMIT) => {
+                Err(anyhow!("the volumes did not drain within {DRAIN_LIMIT:?}; unflushed writes may be lost"))
+            }
+        };
+        served.and(drained)
+    });
+    // A thread that is stuck on a dead file system must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}
+
+/// The request that applies the file at `path`, or standard input for `-`.
+pub fn read_document(path: &Path) -> Result<ApplyRequest> {
+    let read = || {
+        let source: Box<dyn Read> =
+            if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+        let mut document = Vec::new();
+        // One byte more than the limit, for the parser to refuse.
+        source.take(MAX_DOCUMENT_BYTES as u64 + 1).read_to_end(&mut document)?;
+        // A pipe lies in no folder of the user's. A link's own folder counts, not that of its target.
+        let is_stream = path == "-" || !path.is_file() || path.starts_with("/dev/stdin");
+        let folder = path.parent().filter(|folder| !is_stream && !folder.as_os_str().is_empty());
+        io::Result::Ok((document, folder.unwrap_or(Path::new(".")).canonicalize()?))
+    };
+    let (document, folder) = read().with_context(|| format!("cannot read {path:?}"))?;
+    let folder =
+        folder.into_os_string().into_string().map_err(|folder| anyhow!("{folder:?} is not UTF-8"))?;
+    Ok(ApplyRequest { document, folder, ..ApplyRequest::default() })
+}
+
+fn start_logging() {
+    let filter = EnvFilter::try_from_env("FOREBAY_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
+    // Reporting a closed stderr, on stderr, would panic.
+    logger.with_ansi(io::stderr().is_terminal()).log_internal_errors(false).init();
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn install() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// The sockets exist for just as long as this runs.
+async fn serve(service: &Arc<Service>, control: &[Address], signals: &mut Signals) -> Result<()> {
+    let routes = rpc::routes(service);
+    let mut sockets = Vec::new();
+    for address in control {
+        let (file, connections) = socket::bind(address.path())?;
+        tokio::spawn(Server::builder().add_routes(routes.clone()).serve_with_incoming(connections));
+        sockets.push(file);
+    }
+    tokio::spawn(retry::run(service.clone()));
+    tracing::info!(control = ?service.control_path(), cores = ?service.cores, "ready");
+    signals.next().await;
+    tracing::info!("stopping");
+    Ok(())
+}
+
+/// Hosts are cut off first, so that they wait to reconnect rather than see their volumes fail.
+async fn drain(service: &Service) -> Result<()> {
+    let mut turn = service.turn().await?;
+    turn.stop();
+    service.listeners.shut_down().await;
+    let live = service.live();
+    let mut after = Live::clone(&live);
+    let closed = join_all(after.volumes.values_mut().map(|slot| slot.close(service))).await;
+    let released = Batch::new(service, &live, false).finish(&after).await;
+    if let Some(error) = closed.into_iter().chain([released]).find_map(Result::err) {
+        bail!("a volume could not be flushed: {error}");
+    }
+    Ok(())
+}

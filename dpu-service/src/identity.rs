@@ -1,0 +1,142 @@
+//! What a volume keeps from one document to the next, and the changes that would lose it. No I/O.
+
+use std::collections::{BTreeMap, HashSet};
+use std::mem::discriminant;
+
+use forebay_document::units::format_size;
+use forebay_document::{Backend, Document, Fault, Lines, MAX_NSID, Volume};
+
+use crate::state::State;
+
+pub(crate) const START_OVER: &str = "to start over, apply a document without the volume, then add it again";
+
+/// Whether two versions of a volume name the same bytes. Paths may come and go while one stays.
+pub(crate) fn same_storage(old: &Volume, new: &Volume) -> bool {
+    let same_backend = match (&old.backend, &new.backend) {
+        (Backend::Remote(old), Backend::Remote(new)) => old.iter().any(|path| new.contains(path)),
+        (old, new) => old == new,
+    };
+    same_backend && old.offset_bytes == new.offset_bytes
+}
+
+/// The state that follows `old` once `document` is applied, with an NSID for every volume.
+pub(crate) fn successor(old: &State, document: Document, lines: &Lines) -> Result<State, Fault> {
+    let mut next = old.clone();
+    next.document = document;
+    next.used.clear();
+    for (name, volume) in &mut next.document.volumes {
+        let Some(before) = old.document.volumes.get(name) else { continue };
+        if let Some(nsid) = before.nsid.filter(|nsid| *volume.nsid.get_or_insert(*nsid) != *nsid) {
+            return Err(Fault::in_volume(name, "nsid", format!("is {nsid} and never changes; {START_OVER}")));
+        }
+        if same_storage(before, volume) {
+            volume.uuid = volume.uuid.or(before.uuid);
+            if let Some(usage) = old.used.get(name) {
+                check_change(name, before, volume)?;
+                next.used.insert(name.clone(), usage.clone());
+            }
+        }
+    }
+    next.nsid_holders.retain(|tenant, _| next.document.tenants.contains_key(tenant));
+    assign_nsids(&mut next, lines)?;
+    next.document.check()?;
+    Ok(next)
+}
+
+fn check_change(name: &str, old: &Volume, new: &Volume) -> Result<(), Fault> {
+    let fault = |field, what: &str| Err(Fault::in_volume(name, field, format!("{what}; {START_OVER}")));
+    match (old.size_bytes, new.size_bytes) {
+        _ if discriminant(&old.cipher) != discriminant(&new.cipher) => {
+            fault("cipher", &format!("is {} for the stored data, which is not converted", old.cipher))
+        }
+        _ if old.cipher.sector_size() != new.cipher.sector_size() => {
+            fault("sector_size", "cannot change for the stored data")
+        }
+        _ if old.shared != new.shared => fault("shared", "cannot change while the file is held"),
+        (Some(old), Some(new)) if new < old => Err(Fault::in_volume(name, "size", cannot_shrink(old))),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn cannot_shrink(size_bytes: u64) -> String {
+    format!("the volume has {}, and shrinking it would cut off data", format_size(size_bytes))
+}
+
+/// Numbers new volumes in the order written. An NSID that another volume had is the last choice, because
+/// a client that still remembers it would write to the wrong volume.
+fn assign_nsids(state: &mut State, lines: &Lines) -> Result<(), Fault> {
+    let mut volumes: Vec<_> = state.document.volumes.iter_mut().collect();
+    volumes.sort_by_cached_key(|(name, volume)| (volume.nsid.is_none(), lines.of_volume(name)));
+    let mut taken: BTreeMap<String, HashSet<u32>> = BTreeMap::new();
+    for (name, volume) in volumes {
+        let choose = || {
+            let taken: Vec<_> = volume.tenants().filter_map(|tenant| taken.get(tenant)).collect();
+            let history: Vec<_> =
+                volume.tenants().filter_map(|tenant| state.nsid_holders.get(tenant)).collect();
+            let is_free = |nsid: &u32| !taken.iter().any(|taken| taken.contains(nsid));
+            let is_unused = |nsid: &u32| !history.iter().any(|holders| holders.contains_key(nsid));
+            let mut own = history.iter().copied().flatten().filter(|(_, holder)| *holder == name);
+            own.find_map(|(nsid, _)| Some(*nsid).filter(is_free))
+                .or_else(|| (1..=MAX_NSID).find(is_unused))
+                .or_else(|| (1..=MAX_NSID).find(is_free))
+        };
+        let nsid = volume.nsid.or_else(choose).ok_or_else(|| {
+            Fault::in_volume(
+                name,
+                "nsid",
+                format!("none up to {MAX_NSID} is free for the owner and all readers"),
+            )
+        })?;
+        volume.nsid = Some(nsid);
+        for tenant in volume.tenants() {
+            taken.entry(tenant.clone()).or_default().insert(nsid);
+            state.nsid_holders.entry(tenant.clone()).or_default().insert(nsid, name.clone());
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Applies RAM volumes, each a name and further fields, of which tenant `a` is the default owner.
+    fn apply(old: &State, volumes: &[(&str, &str)]) -> Result<State, Fault> {
+        let mut text = String::from("[tenants.a]\n[tenants.b]\n");
+        for (name, fields) in volumes {
+            let owner = if fields.contains("tenant") { "" } else { "tenant = 'a'" };
+            text +=
+                &format!("[volumes.{name}]\nbackend='ram:'\nsize='1MiB'\ncipher='none'\n{owner}\n{fields}\n");
+        }
+        let (document, lines) = forebay_document::parse(text.as_bytes(), "/".as_ref()).unwrap();
+        successor(old, document, &lines)
+    }
+
+    fn nsids(state: &State) -> Vec<(&str, u32)> {
+        state.document.volumes.iter().map(|(name, volume)| (name.as_str(), volume.nsid.unwrap())).collect()
+    }
+
+    #[test]
+    fn nsids_follow_the_document_around_those_given() {
+        let state = apply(&State::new(), &[("z", ""), ("y", ""), ("x", "nsid = 2"), ("w", "tenant = 'b'")]);
+        assert_eq!(nsids(&state.unwrap()), [("w", 1), ("x", 2), ("y", 3), ("z", 1)]);
+    }
+
+    #[test]
+    fn a_dropped_volumes_nsid_is_kept_for_its_return() {
+        let first = apply(&State::new(), &[("x", ""), ("y", "")]).unwrap();
+        let second = apply(&first, &[("y", ""), ("z", "")]).unwrap();
+        let third = apply(&second, &[("z", ""), ("y", ""), ("x", "")]).unwrap();
+        assert_eq!(nsids(&third), [("x", 1), ("y", 2), ("z", 3)]);
+        assert_eq!(apply(&third, &[("x", "nsid = 9")]).unwrap_err().field, "volumes.x.nsid");
+    }
+
+    #[test]
+    fn a_volume_with_readers_needs_an_nsid_that_is_free_for_all() {
+        let first = apply(&State::new(), &[("x", ""), ("y", "tenant = 'b'")]).unwrap();
+        let added = apply(&first, &[("x", ""), ("y", "tenant = 'b'"), ("z", "readers = ['b']")]).unwrap();
+        assert_eq!(nsids(&added), [("x", 1), ("y", 1), ("z", 2)]);
+        let clash = apply(&first, &[("x", "readers = ['b']"), ("y", "tenant = 'b'")]).unwrap_err();
+        assert!(clash.message.contains("already sees"), "{clash}");
+    }
+}

@@ -1,0 +1,107 @@
+//! The command line of `forebayd` and `forebay serve`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use forebay_control::Address;
+use forebay_document::units::{parse_cores, parse_duration};
+
+/// Polling reactors are poor neighbours, so taking more cores than this is left to `--cores`.
+const MAX_DEFAULT_CORES: usize = 4;
+
+/// Serve volumes to CUDA kernels and NVMe-oF hosts, under quota and encrypted
+#[derive(clap::Parser, Debug)]
+#[command(name = "forebayd", version)]
+pub struct Options {
+    /// The folder for saved state, which is created if need be
+    #[arg(long, value_name = "DIR")]
+    pub(crate) state_dir: PathBuf,
+    /// Apply this document before listening
+    #[arg(long, value_name = "FILE")]
+    pub(crate) apply: Option<PathBuf>,
+    /// Where to take control calls; may be repeated [default: unix:DIR/control.sock]
+    #[arg(long, value_name = "unix:PATH")]
+    control: Vec<Address>,
+    /// The cores that run the data path, such as 0-3,8 [default: half of them, at most 4]
+    #[arg(long, value_name = "LIST", value_parser = parse_cores)]
+    cores: Option<::std::vec::Vec<usize>>,
+    /// How often an idle core looks at attached rings, up to 1s; 0 spins
+    #[arg(long, value_name = "TIME", default_value = "200us", value_parser = idle_poll)]
+    pub(crate) idle_poll: Duration,
+    /// The NQN under which to connect to targets [default: made once and kept in DIR]
+    #[arg(long, value_name = "NQN", value_parser = nqn)]
+    pub(crate) host_nqn: Option<String>,
+    #[arg(long, value_name = "HOST:PORT", hide = true)]
+    metrics: Option<String>,
+    #[command(flatten)]
+    tls: TlsOptions,
+}
+
+// The flags for control over TCP, which the service and its clients share. A doc comment here would
+// become the help of every command that takes them.
+#[derive(clap::Args, Debug)]
+pub struct TlsOptions {
+    #[arg(long, value_name = "FILE", hide = true)]
+    tls_cert: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", hide = true)]
+    tls_key: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", hide = true)]
+    tls_ca: Option<PathBuf>,
+}
+
+impl TlsOptions {
+    /// Refuses the flags, so that nobody believes a connection to be protected by them.
+    pub fn check(&self) -> Result<()> {
+        let flags =
+            [("--tls-cert", &self.tls_cert), ("--tls-key", &self.tls_key), ("--tls-ca", &self.tls_ca)];
+        match flags.iter().find(|(_, value)| value.is_some()) {
+            Some((flag, _)) => bail!("{flag} is not supported by this version"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(self.metrics.is_none(), "--metrics is not supported by this version");
+        self.tls.check()
+    }
+
+    /// There is at least one.
+    pub(crate) fn control(&self) -> Result<Vec<Address>> {
+        match self.control.is_empty() {
+            true => Ok(vec![Address::unix(self.state_dir.join("control.sock"))?]),
+            false => Ok(self.control.clone()),
+        }
+    }
+
+    pub(crate) fn cores(&self) -> Result<Vec<usize>> {
+        let mut allowed = forebay_reactor::allowed_cores()?;
+        if let Some(cores) = &self.cores {
+            if let Some(core) = cores.iter().find(|core| !allowed.contains(core)) {
+                bail!("--cores names core {core}, but this process may only run on {allowed:?}");
+            }
+            return Ok(cores.clone());
+        }
+        // Starting where the scheduler put us keeps services on one machine from piling up on one core.
+        let here = rustix::thread::sched_getcpu();
+        let start = allowed.iter().position(|core| *core == here).unwrap_or(0);
+        allowed.rotate_left(start);
+        // This count also heeds a container's CPU quota.
+        let usable = std::thread::available_parallelism().map_or(1, usize::from);
+        allowed.truncate((usable / 2).clamp(1, MAX_DEFAULT_CORES));
+        allowed.sort_unstable();
+        Ok(allowed)
+    }
+}
+
+fn idle_poll(text: &str) -> Result<Duration> {
+    let time = parse_duration(text)?;
+    ensure!(time <= Duration::from_secs(1), "the limit is 1s");
+    Ok(time)
+}
+
+fn nqn(text: &str) -> Result<String, String> {
+    forebay_document::check_nqn(text).map(|()| text.into())
+}

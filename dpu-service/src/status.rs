@@ -1,0 +1,131 @@
+//! The reply to `Status`. It reads a snapshot and counters, and waits for nothing.
+
+use forebay_block::{Health, Report};
+use forebay_control::v1::{self, StatusResponse};
+use forebay_document::{Endpoint, Volume};
+use forebay_volume::{Stats, Tenant};
+
+use crate::Service;
+
+use crate::volumes::Slot;
+
+pub(crate) fn status(service: &Service) -> StatusResponse {
+    let live = service.live();
+    let document = &live.state.document;
+    StatusResponse {
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::process::id(),
+        uptime_seconds: service.started.elapsed().as_secs(),
+        generation: live.state.generation,
+        health: if is_healthy(service) { "healthy" } else { "degraded" }.into(),
+        host_nqn: service.host_nqn.clone(),
+        cores: service.cores.iter().map(|core| *core as u32).collect(),
+        listeners: service.listeners.report(&live.state).into_iter().map(listener).collect(),
+        tenants: document.tenants.iter().map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name])).collect(),
+        volumes: document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect(),
+        attachments: Vec::new(),
+    }
+}
+
+pub(crate) fn is_healthy(service: &Service) -> bool {
+    let live = service.live();
+    let listeners = service.listeners.report(&live.state).into_iter().map(|(_, _, health)| health);
+    listeners
+        .chain(live.volumes.values().map(|slot| report(slot).health))
+        .all(|health| health == Health::Healthy)
+}
+
+fn listener((endpoint, bound, health): (&Endpoint, String, Health)) -> v1::ListenerStatus {
+    let (health, reason) = words(health);
+    v1::ListenerStatus { address: endpoint.to_string(), bound, health, reason }
+}
+
+fn tenant(nqn: &str, tenant: &Tenant) -> v1::TenantStatus {
+    let limits = tenant.limits();
+    let limits = v1::Limits {
+        iops: limits.iops.map(u64::from),
+        read_iops: limits.read_iops.map(u64::from),
+        write_iops: limits.write_iops.map(u64::from),
+        bandwidth: limits.bandwidth.map(u64::from),
+        read_bandwidth: limits.read_bandwidth.map(u64::from),
+        write_bandwidth: limits.write_bandwidth.map(u64::from),
+        metadata_ops: limits.metadata_ops.map(u64::from),
+        burst_nanos: limits.burst.as_nanos() as u64,
+    };
+    v1::TenantStatus {
+        name: tenant.name().into(),
+        nqn: nqn.into(),
+        limits: Some(limits),
+        counters: Some(counters(tenant.stats())),
+    }
+}
+
+fn report(slot: &Slot) -> Report {
+    slot.volume.device().map(|device| device.report()).unwrap_or_else(|| {
+        let reason = slot.problem().map_or("it is being reconfigured", |problem| &problem.reason);
+        Report { health: Health::Failed(reason.into()), ..Report::default() }
+    })
+}
+
+fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
+    let (report, geometry) = (report(slot), slot.volume.geometry());
+    let (health, reason) = words(report.health);
+    let path = |path: forebay_block::PathReport| v1::PathStatus {
+        address: path.address,
+        state: path.state,
+        events: path.events,
+    };
+    v1::VolumeStatus {
+        name: slot.volume.name().into(),
+        tenant: spec.tenant.clone(),
+        nsid: spec.nsid.unwrap_or_default(),
+        uuid: spec.uuid.map(String::from).unwrap_or_default(),
+        backend: spec.backend.to_string(),
+        cipher: spec.cipher.to_string(),
+        state: if geometry.is_some() { "online" } else { slot.problem().map_or("offline", |it| it.state) }
+            .into(),
+        health,
+        reason,
+        size_bytes: geometry.map_or(0, |geometry| geometry.size_bytes),
+        block_size: geometry.map_or(0, |geometry| geometry.block_size),
+        read_only: spec.read_only,
+        scratch: spec.scratch,
+        engine: report.engine,
+        paths: report.paths.into_iter().map(path).collect(),
+        counters: Some(counters(slot.volume.stats())),
+        device_counters: report.counters.into_iter().map(|(name, count)| (name.into(), count)).collect(),
+    }
+}
+
+fn words(health: Health) -> (String, String) {
+    match health {
+        Health::Healthy => ("healthy".into(), String::new()),
+        Health::Degraded(reason) => ("degraded".into(), reason),
+        Health::Failed(reason) => ("failed".into(), reason),
+    }
+}
+
+fn counters(stats: Stats) -> v1::Counters {
+    let Stats {
+        reads,
+        writes,
+        read_bytes,
+        written_bytes,
+        metadata_ops,
+        errors,
+        media_errors,
+        throttled,
+        throttled_nanos,
+    } = stats;
+    v1::Counters {
+        reads,
+        writes,
+        read_bytes,
+        written_bytes,
+        metadata_ops,
+        errors,
+        media_errors,
+        throttled,
+        throttled_nanos,
+    }
+}

@@ -1,0 +1,104 @@
+//! A volume's place in the running service, and the steps that put it online and take it off.
+
+use std::sync::Arc;
+
+use forebay_block::IoError;
+
+use forebay_volume::Volume;
+use uuid::Uuid;
+
+use super::{Placement, Prepared, Problem, cipher};
+use crate::Service;
+
+#[derive(Clone)]
+pub(crate) struct Slot {
+    /// If the UUID is not known yet, this is a stand-in that never goes online.
+    pub volume: Arc<Volume>,
+    condition: Result<Online, Problem>,
+}
+
+#[derive(Clone)]
+struct Online {
+    placement: Placement,
+    read_only: bool,
+}
+
+impl Slot {
+    pub fn waiting(name: &str, uuid: Option<Uuid>, problem: Problem) -> Self {
+        Self { volume: Volume::new(name, uuid.unwrap_or_else(Uuid::new_v4)), condition: Err(problem) }
+    }
+
+    pub fn placement(&self) -> Option<&Placement> {
+        self.condition.as_ref().ok().map(|online| &online.placement)
+    }
+
+    pub fn problem(&self) -> Option<&Problem> {
+        self.condition.as_ref().err()
+    }
+
+    /// Whether the volume can become `prepared` without going offline.
+    pub fn can_become(&self, prepared: &Prepared) -> bool {
+        self.condition.as_ref().is_ok_and(|online| {
+            prepared.was_used
+                && online.placement.store.identity == prepared.placement.store.identity
+                && online.placement.extent.start == prepared.placement.extent.start
+                && online.placement.store.device().geometry().block_size
+                    == prepared.placement.store.device().geometry().block_size
+                && online.read_only == prepared.read_only
+                && self.volume.uuid() == prepared.uuid
+                && online.placement.extent.end <= prepared.placement.extent.end
+        })
+    }
+
+    /// Records why a volume that is not online stays so.
+    pub fn wait(&mut self, problem: Problem) {
+        if self.problem() != Some(&problem) {
+            tracing::warn!(volume = self.volume.name(), "{}: {}", problem.state, problem.reason);
+        }
+        self.condition = Err(problem);
+    }
+
+    /// Makes the volume `prepared`: it is either closed, or [`Self::can_become`] that. Returns whether
+    /// hosts should look at it again.
+    pub async fn open(&mut self, service: &Service, prepared: Prepared) -> Result<bool, Problem> {
+        if let Ok(online) = &self.condition
+            && Arc::ptr_eq(&online.placement.store, &prepared.placement.store)
+            && online.placement.extent == prepared.placement.extent
+        {
+            return Ok(false);
+        }
+        if self.volume.uuid() != prepared.uuid {
+            self.volume = Volume::new(self.volume.name(), prepared.uuid);
+        }
+        let paused = self.volume.pause().await;
+        let opening = async {
+            if let Some(device) = paused.clone() {
+                let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
+                closed.map_err(|error| {
+                    Problem::unreachable(format!("unflushed writes may be lost: {error}"))
+                })?;
+            }
+            cipher::open(service, &prepared).await
+        };
+        match opening.await {
+            Ok(device) if paused.is_some() => self.volume.resume(device),
+            Ok(device) => self.volume.bring_online(device),
+            Err(problem) => {
+                self.volume.take_offline().await;
+                self.wait(problem.clone());
+                return Err(problem);
+            }
+        }
+        tracing::info!(volume = self.volume.name(), size_bytes = prepared.size_bytes, "online");
+        self.condition = Ok(Online { placement: prepared.placement, read_only: prepared.read_only });
+        Ok(true)
+    }
+
+    /// Drains and flushes. The back end stays open, for [`super::Batch::finish`] to close.
+    pub async fn close(&mut self, service: &Service) -> Result<(), IoError> {
+        let Some(device) = self.volume.take_offline().await else { return Ok(()) };
+        self.condition = Err(Problem::unreachable("it is closed"));
+        let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
+        closed.inspect_err(|error| tracing::error!(volume = self.volume.name(), "cannot flush: {error}"))
+    }
+}

@@ -1,0 +1,183 @@
+//! An open back end, which volumes may share, and the part of it that one volume takes.
+
+use std::ops::Range;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice};
+use forebay_block::{Device, IoError};
+use uuid::Uuid;
+
+use super::Problem;
+use crate::Service;
+use crate::service::blocking;
+
+/// What a back end really is, however the document spells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Identity {
+    /// Memory, or a remote namespace.
+    Unique(Uuid),
+    File {
+        device: u64,
+        inode: u64,
+    },
+    BlockDevice(u64),
+}
+
+impl Identity {
+    pub async fn of_path(path: &Path) -> io::Result<Self> {
+        let path = path.to_owned();
+        let found = blocking(move || fs::metadata(path)).await?;
+        Ok(match found.file_type().is_block_device() {
+            true => Self::BlockDevice(found.rdev()),
+            false => Self::File { device: found.dev(), inode: found.ino() },
+        })
+    }
+}
+
+enum Kind {
+    Ram(Arc<Ram>),
+    File { file: Arc<File>, path: PathBuf, access: Access },
+    Remote(Arc<dyn Device>),
+}
+
+pub(crate) struct Store {
+    pub identity: Identity,
+    kind: Kind,
+}
+
+impl Store {
+    pub fn ram(size_bytes: u64) -> Result<Arc<Self>, Problem> {
+        let ram = Ram::new(size_bytes).map_err(|error| Problem::mistake("size", error))?;
+        Ok(Arc::new(Self { identity: Identity::Unique(Uuid::new_v4()), kind: Kind::Ram(ram) }))
+    }
+
+    pub async fn file(path: &Path, access: Access, create_bytes: Option<u64>) -> Result<Arc<Self>, Problem> {
+        let (owned, options) =
+            (path.to_owned(), FileOptions { access, create_bytes, ..FileOptions::default() });
+        let file = blocking(move || File::open(&owned, &options)).await.map_err(backend_problem)?;
+        let identity = Identity::of_path(path).await;
+        let identity = identity.map_err(|error| Problem::mistake("backend", format!("{path:?}: {error}")))?;
+        Ok(Arc::new(Self { identity, kind: Kind::File { file, path: path.into(), access } }))
+    }
+
+    #[expect(dead_code)]
+    pub fn remote(device: Arc<dyn Device>, namespace: Uuid) -> Arc<Self> {
+        Arc::new(Self { identity: Identity::Unique(namespace), kind: Kind::Remote(device) })
+    }
+
+    pub fn device(&self) -> Arc<dyn Device> {
+        match &self.kind {
+            Kind::Ram(ram) => ram.clone(),
+            Kind::File { file, .. } => file.clone(),
+            Kind::Remote(device) => device.clone(),
+        }
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.device().geometry().size_bytes
+    }
+
+    pub fn is_file(&self, identity: Identity, wanted: Access) -> bool {
+        self.identity == identity && matches!(self.kind, Kind::File { access, .. } if access == wanted)
+    }
+
+    /// Whether opening it made it, so that it held nothing then.
+    pub fn was_created(&self) -> bool {
+        match &self.kind {
+            Kind::Ram(_) => true,
+            Kind::File { file, .. } => file.created(),
+            Kind::Remote(_) => false,
+        }
+    }
+
+    /// The same on every service that reaches a remote namespace, and for no other namespace.
+    pub fn uuid_of_slice(&self, offset_bytes: u64) -> Option<Uuid> {
+        match (&self.kind, self.identity) {
+            (Kind::Remote(_), Identity::Unique(namespace)) => {
+                Some(Uuid::new_v5(&namespace, format!("forebay slice at {offset_bytes}").as_bytes()))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn can_grow(&self) -> bool {
+        match &self.kind {
+            Kind::Ram(_) => true,
+            Kind::File { access, .. } => {
+                *access != Access::ReadOnly && matches!(self.identity, Identity::File { .. })
+            }
+            Kind::Remote(_) => false,
+        }
+    }
+
+    /// Makes it at least this large, and takes note of any growth that came from outside.
+    pub async fn grow(&self, size_bytes: u64) -> Result<(), Problem> {
+        let grown = match &self.kind {
+            Kind::Ram(ram) => ram.grow(size_bytes),
+            Kind::File { file, .. } => {
+                let file = file.clone();
+                blocking(move || file.grow(size_bytes)).await
+            }
+            Kind::Remote(_) => Ok(()),
+        };
+        grown.map_err(|error| Problem::mistake("size", error))
+    }
+
+    pub async fn close(&self, service: &Service) -> Result<(), IoError> {
+        let device = self.device();
+        service.on_reactor(move |reactor| device.close(&reactor)).await
+    }
+
+    /// Undoes the creation of a file that no volume has come to use.
+    pub async fn remove_if_created(&self) {
+        if let Kind::File { file, path, .. } = &self.kind
+            && file.created()
+            && Identity::of_path(path).await.is_ok_and(|identity| identity == self.identity)
+            && let Err(error) = fs::remove_file(path)
+        {
+            tracing::warn!("cannot remove {path:?}, which is empty and unused: {error}");
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Placement {
+    pub store: Arc<Store>,
+    /// The volume's data and metadata.
+    pub extent: Range<u64>,
+}
+
+impl Placement {
+    /// As much of the extent as the back end has at present.
+    pub fn slice(&self) -> Result<Arc<dyn Device>, Problem> {
+        let Range { start, end } = self.extent;
+        let present = end.min(self.store.size_bytes()).checked_sub(start).filter(|len| *len > 0);
+        Ok(Slice::new(self.store.device(), start, present).map_err(backend_problem)?)
+    }
+
+    pub fn check_fits(&self) -> Result<(), Problem> {
+        let (end, size_bytes) = (self.extent.end, self.store.size_bytes());
+        match end <= size_bytes {
+            true => Ok(()),
+            false => Err(backend_problem(BackendError::BeyondEnd { end: end.into(), size_bytes })),
+        }
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.store.identity == other.store.identity
+            && self.extent.start < other.extent.end
+            && other.extent.start < self.extent.end
+    }
+}
+
+pub(super) fn backend_problem(error: BackendError) -> Problem {
+    let field = match error {
+        BackendError::BadOffset { .. } => "offset",
+        BackendError::BadSize { .. } | BackendError::BeyondEnd { .. } => "size",
+        _ => "backend",
+    };
+    Problem::mistake(field, error)
+}

@@ -1,0 +1,5 @@
+//! The real binaries, as separate processes, in temporary folders and on loopback.
+
+mod apply;
+mod harness;
+mod lifecycle;
