@@ -1,1 +1,33 @@
 //! Attachments, buffers and kernels for applications.
+//!
+//! ```no_run
+//! use forebay_gpu_client::{Client, Options};
+//!
+//! let client = Client::attach("unix:/run/forebay/control.sock", "train", Options::default())?;
+//! let volume = client.volume("corpus")?;
+//! let mut buffer = client.alloc(1 << 20)?;
+//! client.read(&volume, 0, &mut buffer, ..)?;
+//! # Ok::<(), forebay_gpu_client::Error>(())
+//! ```
+//!
+//! [`Client::compile`] builds kernels of your own against `forebay.cuh`. Without a GPU, all of this runs
+//! on CPU lanes: threads that execute the same kernel source.
+
+mod buffer;
+mod client;
+mod engine;
+mod error;
+mod module;
+mod options;
+mod transfer;
+mod volume;
+
+pub use buffer::Buffer;
+pub use client::Client;
+pub use engine::compile_cubin;
+pub use error::Error;
+pub use forebay_nvme::Status;
+pub use forebay_queue::{Command, DataPointer};
+pub use module::{Argument, Module, Shape};
+pub use options::{Lanes, Options};
+pub use volume::Volume;

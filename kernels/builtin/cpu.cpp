@@ -5,6 +5,7 @@
 #include "transfer.cu"
 
 FOREBAY_CPU_ENTRY(forebay_load)
+FOREBAY_CPU_ENTRY(forebay_ping)
 FOREBAY_CPU_ENTRY(forebay_transfer)
 
 // The offsets that the Rust definitions assert too.

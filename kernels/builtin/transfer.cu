@@ -1,4 +1,4 @@
-// The kernels behind the host library's read, write, flush and trim.
+// The kernels behind the host library: its read, write, flush and trim, and its test of new rings.
 #include "forebay.cuh"
 
 // Does one operation on a range, in chunks that end on multiples of `chunk` and spread over all blocks
@@ -19,4 +19,11 @@ extern "C" __global__ void forebay_transfer(forebay::Client* client, forebay::u3
                  : forebay::detail::call(client, opcode, nsid, from, buffer + (from - offset), to - from, 0);
   }
   if (status != forebay::OK) atomicCAS(result, forebay::OK, status);
+}
+
+// One round trip through a ring that needs no volume: the service answers INVALID_NAMESPACE.
+extern "C" __global__ void forebay_ping(forebay::Client* client, forebay::Status* result) {
+  forebay::detail::Job job{};
+  job.pending = true;
+  *result = forebay::detail::run(client, forebay::detail::Group(client), job);
 }

@@ -20,10 +20,14 @@ pub const BUILTIN_SOURCE: &str =
 pub type CpuEntry = unsafe extern "C" fn(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
 
 unsafe extern "C" {
-    fn forebay_launch_forebay_transfer(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_load(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_ping(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_transfer(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
 }
 
 /// The built-in kernels by name, with their CPU build.
-pub const BUILTIN: [(&str, CpuEntry); 2] =
-    [("forebay_transfer", forebay_launch_forebay_transfer), ("forebay_load", forebay_launch_forebay_load)];
+pub const BUILTIN: [(&str, CpuEntry); 3] = [
+    ("forebay_load", forebay_launch_forebay_load),
+    ("forebay_ping", forebay_launch_forebay_ping),
+    ("forebay_transfer", forebay_launch_forebay_transfer),
+];

@@ -48,6 +48,11 @@ impl Address {
         &self.0
     }
 
+    /// The socket beside it over which the service hands out shared-memory rings.
+    pub fn link_path(&self) -> PathBuf {
+        self.0.with_extension("link")
+    }
+
     /// A channel for any client of [`crate::v1`]. It reconnects by itself after a restart.
     pub async fn connect(&self) -> Result<Channel, ConnectError> {
         let path = self.0.clone();

@@ -1,0 +1,255 @@
+//! An attachment, and the state that its kernels share.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forebay_host_shim::Attachment;
+use forebay_kernels::state::{self, Patch};
+use forebay_nvme::Status;
+use parking_lot::Mutex;
+use zerocopy::IntoBytes;
+
+use crate::engine::{self, Allocation, Engine};
+use crate::options::DEADLINES;
+use crate::{Argument, Error, Module, Options, Shape, Volume};
+
+/// A tenant's connection to a service, for the kernels of one GPU. Clones share it, and it detaches when
+/// the last clone and the last buffer have gone.
+#[derive(Clone)]
+pub struct Client(Arc<Inner>);
+
+struct Inner {
+    // Dropped in this order: kernels must have stopped before their state goes.
+    rings: Pinned,
+    state: Allocation,
+    builtin: Module,
+    no_gpu: Option<String>,
+    regions: Mutex<BTreeSet<u32>>,
+    volumes: Mutex<state::Volumes>,
+    /// Words for the results of built-in kernels. They are kept, because freeing can wait on a kernel.
+    results: Mutex<Vec<Allocation>>,
+}
+
+/// An attachment whose rings kernels can reach.
+struct Pinned {
+    attachment: Attachment,
+    engine: Arc<dyn Engine>,
+    address: u64,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.attachment.rings().abort();
+        // SAFETY: it was pinned, and the abort ends the calls of any kernel that is still running.
+        unsafe { self.engine.unpin(self.attachment.rings().memory()) };
+    }
+}
+
+impl Client {
+    /// Attaches to the service at `control` (`unix:PATH`), and proves one round trip from a kernel.
+    pub fn attach(control: &str, tenant: &str, options: Options) -> Result<Self, Error> {
+        if !DEADLINES.contains(&options.deadline) {
+            return Err(Error::InvalidArgument(format!(
+                "the deadline is {:?}, outside {DEADLINES:?}",
+                options.deadline
+            )));
+        }
+        let attachment = Attachment::open(control, tenant, options.queues, options.depth)?;
+        let (engine, no_gpu) = engine::select(options.lanes)?;
+        let layout = attachment.rings().layout();
+        // SAFETY: `Pinned` unpins before the attachment unmaps.
+        let address = unsafe { engine.pin(attachment.rings().memory())? };
+        let client = Self(Arc::new(Inner {
+            rings: Pinned { attachment, engine: engine.clone(), address },
+            state: Allocation::new(&engine, state::len_bytes(layout))?,
+            builtin: Module {
+                kernels: engine.builtin()?,
+                names: forebay_kernels::BUILTIN.map(|(name, _)| name.into()).into(),
+            },
+            no_gpu,
+            regions: Mutex::default(),
+            volumes: Mutex::default(),
+            results: Mutex::default(),
+        }));
+        let (rings, staging) = (client.0.rings.address, client.0.rings.address + layout.ring_bytes());
+        client.patch(state::initialize(client.address(), layout, rings, Some(staging), options.deadline))?;
+        client.volumes()?;
+        // SAFETY: the kernel takes the client and the result.
+        let answer = unsafe { client.run_builtin("forebay_ping", Shape::new(1, 1), &[])? };
+        if answer.kind() != Status::INVALID_NAMESPACE {
+            return Err(Error::Lanes {
+                action: "reach the service from a kernel",
+                cause: answer.to_string(),
+            });
+        }
+        Ok(client)
+    }
+
+    /// The `forebay::Client*` to pass to kernels.
+    pub fn address(&self) -> u64 {
+        self.0.state.address()
+    }
+
+    /// The number under which `forebay status` lists the attachment.
+    pub fn id(&self) -> u64 {
+        self.attachment().id()
+    }
+
+    /// The GPU's name, or `None` on CPU lanes.
+    pub fn gpu(&self) -> Option<&str> {
+        self.engine().gpu()
+    }
+
+    /// Why [`crate::Lanes::Auto`] chose CPU lanes, if it did.
+    pub fn no_gpu_reason(&self) -> Option<&str> {
+        self.0.no_gpu.as_deref()
+    }
+
+    /// How payloads travel. It is "staged": kernels copy them through host memory that the service maps.
+    pub fn data_path(&self) -> &'static str {
+        "staged"
+    }
+
+    pub fn queues(&self) -> u32 {
+        self.attachment().rings().layout().queues()
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.attachment().rings().layout().depth()
+    }
+
+    /// Asks the service for the tenant's volumes, and tells kernels of new ones and of new sizes. One that
+    /// is not online has a size of zero.
+    pub fn volumes(&self) -> Result<Vec<Volume>, Error> {
+        let mut known = self.0.volumes.lock();
+        let namespaces = self.attachment().namespaces()?;
+        for namespace in namespaces.iter().filter(|namespace| namespace.block_size > 0) {
+            let patch = known.set(namespace.nsid, namespace.block_size, namespace.size_bytes);
+            let full = || {
+                Error::InvalidArgument(format!(
+                    "an attachment can use at most {} volumes",
+                    state::MAX_VOLUMES
+                ))
+            };
+            self.patch(patch.ok_or_else(full)?)?;
+        }
+        Ok(namespaces.into_iter().map(Volume).collect())
+    }
+
+    /// Finds one of [`Self::volumes`] that is online.
+    pub fn volume(&self, name: &str) -> Result<Volume, Error> {
+        let volumes = self.volumes()?;
+        match volumes.iter().find(|volume| volume.name() == name) {
+            Some(volume) if volume.block_size() > 0 => Ok(volume.clone()),
+            Some(_) => Err(Error::Offline(name.into())),
+            None => Err(Error::NoSuchVolume {
+                tenant: self.attachment().tenant().into(),
+                name: name.into(),
+                known: volumes.iter().take(20).map(|volume| volume.name().into()).collect(),
+            }),
+        }
+    }
+
+    /// Builds the named `extern "C"` kernels of `source`, which may include `forebay.cuh`: with NVRTC for
+    /// a GPU, and with the C++ compiler (`CXX`) for CPU lanes.
+    pub fn compile(&self, source: &str, kernels: &[&str]) -> Result<Module, Error> {
+        let is_identifier = |name: &str| {
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        };
+        if let Some(name) = kernels.iter().find(|name| !is_identifier(name)) {
+            return Err(Error::InvalidArgument(format!("{name:?} cannot be the name of a kernel")));
+        }
+        let source = source.trim_start_matches('\u{feff}');
+        Ok(Module {
+            kernels: self.engine().compile(source, kernels)?,
+            names: kernels.iter().map(|&name| name.into()).collect(),
+        })
+    }
+
+    /// The built-in kernels, for the project's own tools. They are not a stable interface.
+    #[doc(hidden)]
+    pub fn builtin(&self) -> &Module {
+        &self.0.builtin
+    }
+
+    /// Poisons the attachment: calls that are waiting fail with `ABORTED`, and then all later ones.
+    pub fn abort(&self) {
+        self.attachment().rings().abort();
+    }
+
+    /// Fails if a kernel has found the attachment poisoned.
+    pub fn check(&self) -> Result<(), Error> {
+        match self.attachment().rings().poison().map(|status| Status(status).kind()) {
+            None => Ok(()),
+            Some(Status::HOST_PATH_ERROR) => Err(Error::TimedOut),
+            Some(_) => Err(Error::Aborted),
+        }
+    }
+
+    /// Launches a kernel that takes the client, then `args`, then a pointer for its status.
+    ///
+    /// # Safety
+    /// As for [`Module::launch`].
+    pub(crate) unsafe fn run_builtin(
+        &self,
+        name: &str,
+        shape: Shape,
+        args: &[&dyn Argument],
+    ) -> Result<Status, Error> {
+        let spare = self.0.results.lock().pop();
+        let result = spare.map_or_else(|| Allocation::new(self.engine(), 4), Ok)?;
+        let (client, pointer, mut status) = (self.address(), result.address(), 0u32);
+        // SAFETY: the caller's promise.
+        unsafe { self.0.builtin.launch(name, shape, &[&[&client as _], args, &[&pointer as _]].concat())? };
+        result.download(status.as_mut_bytes())?;
+        if status != 0 {
+            result.upload(0, &[0; 4])?;
+        }
+        self.0.results.lock().push(result);
+        self.check().map(|()| Status(status as u16))
+    }
+
+    /// Gives a range of memory a region, by which commands can name it.
+    pub(crate) fn add_region(&self, address: u64, len_bytes: usize) -> Result<u32, Error> {
+        let mut regions = self.0.regions.lock();
+        let Some(region) = (1..state::MAX_REGIONS).find(|region| !regions.contains(region)) else {
+            return Err(Error::InvalidArgument(format!(
+                "an attachment can have at most {} buffers",
+                regions.len()
+            )));
+        };
+        regions.insert(region);
+        self.set_region(&regions, region, address, len_bytes).map(|()| region)
+    }
+
+    pub(crate) fn remove_region(&self, region: u32) -> Result<(), Error> {
+        let mut regions = self.0.regions.lock();
+        regions.remove(&region);
+        self.set_region(&regions, region, 0, 0)
+    }
+
+    fn set_region(
+        &self,
+        in_use: &BTreeSet<u32>,
+        region: u32,
+        address: u64,
+        len_bytes: usize,
+    ) -> Result<(), Error> {
+        let count = in_use.last().map_or(1, |last| last + 1);
+        state::set_region(region, address, len_bytes as u64, count)
+            .into_iter()
+            .try_for_each(|patch| self.patch(patch))
+    }
+
+    fn patch(&self, patch: Patch) -> Result<(), Error> {
+        self.0.state.upload(patch.offset, &patch.bytes)
+    }
+
+    fn attachment(&self) -> &Attachment {
+        &self.0.rings.attachment
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<dyn Engine> {
+        &self.0.rings.engine
+    }
+}

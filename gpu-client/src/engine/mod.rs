@@ -1,0 +1,104 @@
+//! What runs kernels and holds their memory: a GPU, or threads of this process.
+
+mod cpu;
+mod cuda;
+mod nvrtc;
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub use nvrtc::compile_cubin;
+
+use crate::{Error, Lanes, Shape};
+
+/// Addresses are those that kernels use. Every call has finished when it returns.
+pub(crate) trait Engine: Send + Sync {
+    /// The GPU's name; CPU lanes have none.
+    fn gpu(&self) -> Option<&str>;
+
+    /// Zeroed memory, aligned to 256 bytes.
+    fn allocate(&self, len_bytes: usize) -> Result<u64, Error>;
+
+    /// # Safety
+    /// The arguments are those of an allocation that nothing uses any more.
+    unsafe fn free(&self, address: u64, len_bytes: usize);
+
+    /// # Safety
+    /// The range must lie in memory that kernels can reach.
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<(), Error>;
+
+    /// # Safety
+    /// As for `upload`.
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error>;
+
+    /// Lets kernels reach host memory.
+    ///
+    /// # Safety
+    /// It must stay mapped until it has been unpinned.
+    unsafe fn pin(&self, memory: NonNull<[u8]>) -> Result<u64, Error>;
+
+    /// # Safety
+    /// The memory was pinned, and no kernel uses it any more.
+    unsafe fn unpin(&self, memory: NonNull<[u8]>);
+
+    fn builtin(&self) -> Result<Box<dyn Kernels>, Error>;
+
+    fn compile(&self, source: &str, names: &[&str]) -> Result<Box<dyn Kernels>, Error>;
+}
+
+/// Loaded kernels, in the order of the names that they were loaded by.
+pub(crate) trait Kernels: Send + Sync {
+    /// # Safety
+    /// `args` must point to what the kernel takes, and the kernel must be sound with them.
+    unsafe fn launch(&self, index: usize, shape: Shape, args: &mut [*mut c_void]) -> Result<(), Error>;
+}
+
+/// Also gives the reason, when CPU lanes stand in for a GPU.
+pub(crate) fn select(lanes: Lanes) -> Result<(Arc<dyn Engine>, Option<String>), Error> {
+    match lanes {
+        Lanes::Cpu => Ok((Arc::new(cpu::Cpu), None)),
+        Lanes::Gpu(ordinal) => Ok((Arc::new(cuda::Gpu::open(ordinal).map_err(Error::NoGpu)?), None)),
+        Lanes::Auto => Ok(match cuda::Gpu::open(0) {
+            Ok(gpu) => (Arc::new(gpu), None),
+            Err(reason) => (Arc::new(cpu::Cpu), Some(reason)),
+        }),
+    }
+}
+
+/// Memory of an engine, freed on drop.
+pub(crate) struct Allocation {
+    engine: Arc<dyn Engine>,
+    address: u64,
+    len_bytes: usize,
+}
+
+impl Allocation {
+    pub fn new(engine: &Arc<dyn Engine>, len_bytes: usize) -> Result<Self, Error> {
+        let len_bytes = len_bytes.max(1);
+        Ok(Self { engine: engine.clone(), address: engine.allocate(len_bytes)?, len_bytes })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn upload(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        assert!(offset + bytes.len() <= self.len_bytes);
+        // SAFETY: within the allocation.
+        unsafe { self.engine.upload(self.address + offset as u64, bytes) }
+    }
+
+    pub fn download(&self, bytes: &mut [u8]) -> Result<(), Error> {
+        assert!(bytes.len() <= self.len_bytes);
+        // SAFETY: within the allocation.
+        unsafe { self.engine.download(self.address, bytes) }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: ours, and launches borrow what they use until they have finished.
+        unsafe { self.engine.free(self.address, self.len_bytes) };
+    }
+}

@@ -1,0 +1,32 @@
+//! What can go wrong for an application.
+
+use forebay_nvme::Status;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Attach(#[from] forebay_host_shim::Error),
+    /// A GPU was asked for and cannot be used, for this reason.
+    #[error("no GPU can be used: {0}")]
+    NoGpu(String),
+    /// A call to the CUDA driver failed, or CPU lanes lacked memory or threads.
+    #[error("cannot {action}: {cause}")]
+    Lanes { action: &'static str, cause: String },
+    #[error("the kernels do not compile:\n{0}")]
+    Compile(String),
+    #[error("{0}")]
+    InvalidArgument(String),
+    #[error("tenant {tenant:?} has no volume {name:?}; it has {known:?}")]
+    NoSuchVolume { tenant: String, name: String, known: Vec<String> },
+    #[error("volume {0:?} is not online; `forebay status` says why")]
+    Offline(String),
+    /// A command failed. The attachment can be used on.
+    #[error("I/O on volume {volume:?} failed: {status}")]
+    Io { volume: String, status: Status },
+    /// The attachment is poisoned, as it is after [`Self::Aborted`]: attach again.
+    #[error("the service made no progress within the deadline; check that it is running, and attach again")]
+    TimedOut,
+    #[error("the attachment was aborted, or the service ended it; attach again")]
+    Aborted,
+}

@@ -1,0 +1,91 @@
+//! I/O that the host starts: each call launches a built-in kernel and waits for it.
+
+use std::ops::RangeBounds;
+
+use forebay_nvme::Status;
+
+use crate::{Buffer, Client, Error, Shape, Volume};
+
+/// `forebay::Opcode`.
+#[derive(Clone, Copy, PartialEq)]
+enum Opcode {
+    Flush = 0,
+    Write = 1,
+    Read = 2,
+    Trim = 9,
+}
+
+/// What one lane asks for at a time: as much as one staged command can take.
+const CHUNK_BYTES: u64 = 128 << 10;
+const TRIM_CHUNK_BYTES: u64 = 1 << 30;
+
+impl Client {
+    /// Fills `part` of a buffer from byte `offset` of a volume. Neither need be aligned.
+    pub fn read(
+        &self,
+        volume: &Volume,
+        offset: u64,
+        buffer: &mut Buffer,
+        part: impl RangeBounds<usize>,
+    ) -> Result<(), Error> {
+        self.transfer(Opcode::Read, volume, offset, buffer.locate(self, part)?)
+    }
+
+    /// Writes exactly `part` of a buffer at byte `offset`. It is durable after [`Self::flush`].
+    pub fn write(
+        &self,
+        volume: &Volume,
+        offset: u64,
+        buffer: &Buffer,
+        part: impl RangeBounds<usize>,
+    ) -> Result<(), Error> {
+        self.transfer(Opcode::Write, volume, offset, buffer.locate(self, part)?)
+    }
+
+    pub fn flush(&self, volume: &Volume) -> Result<(), Error> {
+        self.transfer(Opcode::Flush, volume, 0, (0, 0))
+    }
+
+    /// Gives whole blocks back to the storage.
+    pub fn trim(&self, volume: &Volume, offset: u64, len_bytes: u64) -> Result<(), Error> {
+        self.transfer(Opcode::Trim, volume, offset, (0, len_bytes))
+    }
+
+    fn transfer(
+        &self,
+        opcode: Opcode,
+        volume: &Volume,
+        offset: u64,
+        (address, len_bytes): (u64, u64),
+    ) -> Result<(), Error> {
+        let failed = |status| Error::Io { volume: volume.name().into(), status };
+        // Lanes check only their own chunks, and a bad call must do nothing at all.
+        if offset.checked_add(len_bytes).is_none_or(|end| end > volume.size_bytes()) {
+            return Err(failed(Status::LBA_OUT_OF_RANGE.do_not_retry()));
+        }
+        if opcode == Opcode::Trim && !(offset | len_bytes).is_multiple_of(volume.block_size().into()) {
+            return Err(failed(Status::INVALID_FIELD.do_not_retry()));
+        }
+        let chunk = if opcode == Opcode::Trim { TRIM_CHUNK_BYTES } else { CHUNK_BYTES };
+        // Enough blocks to keep all the staging busy. On a GPU each is a warp, which copies together.
+        let (most, threads) = match self.gpu() {
+            Some(_) => {
+                ((self.queues() * self.depth().div_ceil(32)).min(1024), if len_bytes > 0 { 32 } else { 1 })
+            }
+            None => (32, 1),
+        };
+        let shape = Shape::new(len_bytes.div_ceil(chunk).clamp(1, most.into()) as u32, threads);
+        let (opcode, nsid) = (opcode as u32, volume.nsid());
+        // SAFETY: these are the kernel's arguments, and the range is a registered buffer's.
+        match unsafe {
+            self.run_builtin(
+                "forebay_transfer",
+                shape,
+                &[&opcode, &nsid, &offset, &address, &len_bytes, &chunk],
+            )?
+        } {
+            Status::SUCCESS => Ok(()),
+            status => Err(failed(status)),
+        }
+    }
+}
