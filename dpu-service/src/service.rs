@@ -19,7 +19,6 @@ pub struct Service {
     pub(crate) audit: Audit,
     pub(crate) host_nqn: String,
     /// How GCM headers name this service as their writer. It always holds the service ID.
-    #[expect(dead_code)]
     pub(crate) writer_name: String,
     pub(crate) cores: Vec<usize>,
     pub(crate) started: Instant,

@@ -1,67 +1,174 @@
-//! Ciphers, which this version refuses.
+//! Puts a volume's cipher on its slice of a back end. The work runs on the first reactor.
 
 use std::sync::Arc;
 
 use forebay_block::Device;
-use forebay_cipher::Key;
+use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Key, Role, Xts};
+use forebay_document::units::format_size;
 use forebay_document::{Cipher, Volume};
 use uuid::Uuid;
 
 use super::{Prepared, Problem};
 use crate::Service;
 
-type Slice = Arc<dyn Device>;
-
-pub(super) struct Header {
-    pub uuid: Uuid,
-    pub size_bytes: u64,
+/// How much of its back end a volume takes. A size that [`check_size`] refuses counts as it is.
+pub(crate) fn stored_bytes(cipher: &Cipher, size_bytes: u64) -> u64 {
+    if cipher.has_header() { Gcm::backend_bytes(size_bytes).unwrap_or(size_bytes) } else { size_bytes }
 }
 
-fn unsupported() -> Problem {
-    Problem::mistake("key", "encryption is not supported by this version")
-}
-
-pub(crate) fn stored_bytes(_: &Cipher, size_bytes: u64) -> u64 {
-    size_bytes
-}
-
+/// Where the volume ends on its back end, if it has a size.
 pub(super) fn end_of(spec: &Volume) -> Option<u64> {
-    Some(spec.offset_bytes + spec.size_bytes?)
+    Some(spec.offset_bytes + stored_bytes(&spec.cipher, spec.size_bytes?))
 }
 
 pub(super) fn check_size(spec: &Volume) -> Result<(), Problem> {
-    spec.cipher.key().map_or(Ok(()), |_| Err(unsupported()))
+    match spec.size_bytes.filter(|_| spec.cipher.has_header()) {
+        Some(size_bytes) => Gcm::backend_bytes(size_bytes).map(drop).map_err(problem),
+        None => Ok(()),
+    }
 }
 
-pub(super) fn usable_bytes(_: &Cipher, stored_bytes: u64) -> Result<u64, Problem> {
-    Ok(stored_bytes)
+/// The size of the largest volume that fits in `stored_bytes`.
+pub(super) fn usable_bytes(cipher: &Cipher, stored_bytes: u64) -> Result<u64, Problem> {
+    match cipher {
+        Cipher::None => Ok(stored_bytes),
+        Cipher::Gcm { .. } => Gcm::volume_bytes(stored_bytes).map_err(problem),
+        Cipher::Xts { sector_size, .. } => Ok(stored_bytes - stored_bytes % u64::from(*sector_size)),
+    }
 }
 
+/// Finds out, without writing, whether the volume would open. Gives its header if it has one.
 pub(super) async fn check(
-    _: &Service,
+    service: &Service,
     name: &str,
-    _: &Volume,
-    _: Slice,
+    spec: &Volume,
+    slice: Arc<dyn Device>,
     key: Option<&Arc<Key>>,
-) -> Result<Option<Header>, Problem> {
-    key.map_or(Ok(None), |_| Err(Problem::unformatted(name)))
+) -> Result<Option<GcmInfo>, Problem> {
+    let Some(key) = key else { return Ok(None) };
+    if let Some(sector_size) = spec.cipher.sector_size() {
+        return Xts::new(slice, key, sector_size).map(|_| None).map_err(problem);
+    }
+    match read_header(service, slice, key).await {
+        Err(CipherError::NotFormatted | CipherError::Erased) => Err(Problem::unformatted(name)),
+        Ok(GcmInfo { writer: Some(writer), .. }) if !spec.read_only && !is_us(service, &writer) => {
+            Err(problem(CipherError::HeldBy(writer)))
+        }
+        header => header.map(Some).map_err(problem),
+    }
 }
 
-pub(crate) async fn check_replaceable(_: &Service, _: Slice, _: &Arc<Key>) -> Result<(), Problem> {
-    Err(unsupported())
+/// Refuses to have a volume formatted that its key opens, or that cannot be read to find out.
+pub(crate) async fn check_replaceable(
+    service: &Service,
+    slice: Arc<dyn Device>,
+    key: &Arc<Key>,
+) -> Result<(), Problem> {
+    match read_header(service, slice, key).await {
+        Err(
+            CipherError::NotFormatted
+            | CipherError::Erased
+            | CipherError::DamagedHeader
+            | CipherError::WrongKey,
+        ) => Ok(()),
+        Err(error) => Err(problem(error)),
+        Ok(_) => {
+            Err(Problem::unreachable("it is formatted already; `forebay status` says why it is not online"))
+        }
+    }
 }
 
-pub(crate) async fn inspect(_: &Service, _: Slice) -> Result<(String, bool), Problem> {
-    Err(unsupported())
+async fn read_header(
+    service: &Service,
+    slice: Arc<dyn Device>,
+    key: &Arc<Key>,
+) -> Result<GcmInfo, CipherError> {
+    let key = key.clone();
+    let read = |reactor| async move {
+        let options = GcmOptions { cache_bytes: 4096, ..GcmOptions::new(Role::Reader) };
+        let volume = Gcm::open(&reactor, slice, &key, &options).await?;
+        let header = volume.info().clone();
+        // A reader has nothing to lose.
+        let _ = volume.close(&reactor).await;
+        Ok(header)
+    };
+    service.on_reactor(read).await
 }
 
-pub(crate) async fn format(_: &Service, _: Slice, _: &Arc<Key>, _: Uuid) -> Result<(), Problem> {
-    Err(unsupported())
+/// The name changes with `--host-nqn`, but the ID in it does not.
+fn is_us(service: &Service, writer: &str) -> bool {
+    writer.contains(&service.live().state.service_id.to_string())
 }
 
-pub(super) async fn open(_: &Service, prepared: &Prepared) -> Result<Slice, Problem> {
-    match (&prepared.cipher, &prepared.key) {
-        (Cipher::None, None) => prepared.placement.slice(),
-        _ => Err(unsupported()),
+/// What the slice holds, in words, and whether that is data.
+pub(crate) async fn inspect(service: &Service, slice: Arc<dyn Device>) -> Result<(String, bool), Problem> {
+    let contents = service.on_reactor(|reactor| async move { Gcm::inspect(&reactor, &slice).await }).await;
+    Ok(match contents.map_err(problem)? {
+        Contents::Blank => ("no data was found: its ends and the places sampled are all zeros".into(), false),
+        Contents::Erased => ("a GCM volume that has been erased".into(), false),
+        Contents::Data => ("IT HOLDS DATA".into(), true),
+        Contents::Gcm(GcmInfo { uuid, size_bytes, writer }) => {
+            let held = writer.map(|writer| format!(", held for writing by {writer:?}")).unwrap_or_default();
+            (
+                format!(
+                    "IT HOLDS DATA: the GCM volume {uuid} of {}, under another key{held}",
+                    format_size(size_bytes)
+                ),
+                true,
+            )
+        }
+    })
+}
+
+/// Makes a GCM volume that fills the slice.
+pub(crate) async fn format(
+    service: &Service,
+    slice: Arc<dyn Device>,
+    key: &Arc<Key>,
+    uuid: Uuid,
+) -> Result<(), Problem> {
+    let key = key.clone();
+    let format = move |reactor| async move { Gcm::format(&reactor, &slice, &key, uuid, None).await };
+    service.on_reactor(format).await.map(drop).map_err(problem)
+}
+
+pub(super) async fn open(service: &Service, prepared: &Prepared) -> Result<Arc<dyn Device>, Problem> {
+    let slice = prepared.placement.slice()?;
+    let Some(key) = prepared.key.clone() else { return Ok(slice) };
+    if let Some(sector_size) = prepared.cipher.sector_size() {
+        return Ok(Xts::new(slice, &key, sector_size).map_err(problem)?);
+    }
+    let name = service.writer_name.clone();
+    let options = |role| GcmOptions { size_bytes: Some(prepared.size_bytes), ..GcmOptions::new(role) };
+    let open = |options: GcmOptions| {
+        let (slice, key) = (slice.clone(), key.clone());
+        service.on_reactor(move |reactor| async move { Gcm::open(&reactor, slice, &key, &options).await })
+    };
+    let opened =
+        match open(options(if prepared.read_only { Role::Reader } else { Role::Writer(name.clone()) })).await
+        {
+            Err(CipherError::HeldBy(writer)) if is_us(service, &writer) => {
+                open(options(Role::Takeover(name))).await
+            }
+            opened => opened,
+        };
+    Ok(opened.map_err(problem)?)
+}
+
+fn problem(error: CipherError) -> Problem {
+    match error {
+        CipherError::WrongKey | CipherError::WeakKey => Problem::bad_key(error),
+        // A damaged header is accepted, so that `forebay format` can be given the volume.
+        CipherError::Io(_) | CipherError::DamagedHeader => Problem::unreachable(error),
+        CipherError::BadSize(_) | CipherError::TooSmall { .. } | CipherError::Shrink { .. } => {
+            Problem::mistake("size", error)
+        }
+        CipherError::HeldBy(writer) => Problem::mistake(
+            "backend",
+            format!(
+                "the volume is held for writing by {writer:?}; drop it there, or add `read_only = true` here"
+            ),
+        ),
+        _ => Problem::mistake("backend", error),
     }
 }
