@@ -122,6 +122,14 @@ impl<D: Device + 'static> Opened<D> {
         self.io(async move |channel| channel.discard(first * 4096, count * 4096).await)
     }
 
+    pub fn flush(&self) -> Result<(), IoError> {
+        self.io(async |channel| channel.flush().await)
+    }
+
+    pub fn counter(&self, name: &str) -> u64 {
+        self.device.report().counters.iter().find(|counter| counter.0 == name).unwrap().1
+    }
+
     pub fn close(self) -> Result<(), IoError> {
         self.service.run(async move |reactor| self.device.close(reactor).await)
     }

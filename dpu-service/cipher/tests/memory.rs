@@ -1,0 +1,100 @@
+//! What a GCM volume asks of the allocator and of memory. It is a program of its own, to count alone.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::Arc;
+
+use forebay_backends::{File, FileOptions, Ram};
+use forebay_block::{Device, IoBuf};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role};
+use forebay_reactor::{Reactor, Threads, allowed_cores};
+use uuid::Uuid;
+
+struct Counting;
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: our caller has the same duties.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn with_volume<T: Send + 'static>(
+    backend: Arc<dyn Device>,
+    cache_bytes: u64,
+    task: impl AsyncFnOnce(&Reactor, Arc<Gcm>) -> T + Send + 'static,
+) -> T {
+    let threads = Threads::start(&allowed_cores().unwrap()[..1], std::time::Duration::ZERO).unwrap();
+    threads.block_on(async move |reactor| {
+        let (key, options) =
+            (Key::generate(), GcmOptions { cache_bytes, ..GcmOptions::new(Role::Writer("a".into())) });
+        Gcm::format(&reactor, &backend, &key, Uuid::nil(), None).await.unwrap();
+        task(&reactor, Gcm::open(&reactor, backend, &key, &options).await.unwrap()).await
+    })
+}
+
+#[test]
+fn io_in_steady_state_allocates_nothing_whether_it_hits_the_cache_or_not() {
+    for cache_bytes in [4096, 1 << 20] {
+        let allocations = with_volume(Ram::new(8 << 20).unwrap(), cache_bytes, async |reactor, volume| {
+            let (channel, mut buf) = (volume.channel(reactor), IoBuf::zeroed(8192));
+            let mut allocations = Vec::with_capacity(5);
+            for _ in 0..5 {
+                let before = ALLOCATIONS.get();
+                for block in 0..200 {
+                    channel.write(block * 7 * 4096, &mut buf, false).await.unwrap();
+                    channel.read(block * 131 % 1400 * 4096, &mut buf).await.unwrap();
+                }
+                channel.flush().await.unwrap();
+                allocations.push(ALLOCATIONS.get() - before);
+            }
+            allocations
+        });
+        // Not every round: once a second a writer reads its header.
+        assert!(allocations.contains(&0), "{allocations:?}");
+    }
+}
+
+#[test]
+fn a_terabyte_volume_is_served_in_bounded_memory() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = FileOptions {
+        create_bytes: Gcm::backend_bytes(1 << 40).ok(),
+        page_cache: true,
+        ..Default::default()
+    };
+    let file = File::open(&folder.path().join("disk"), &options).unwrap();
+    let default_cache = GcmOptions::new(Role::Reader).cache_bytes;
+    with_volume(file, default_cache, async |reactor, volume| {
+        let channel = volume.clone().channel(reactor);
+        let offsets = || (0..256u64).map(|step| step * ((1 << 40) / 257 / 4096 * 4096));
+        for offset in offsets() {
+            channel.write(offset, &mut IoBuf::copy_of(&[7; 4096]), false).await.unwrap();
+        }
+        for offset in offsets() {
+            let mut buf = IoBuf::new(8192);
+            channel.read(offset, &mut buf).await.unwrap();
+            assert_eq!(*buf, [[7; 4096], [0; 4096]].concat());
+        }
+        volume.close(reactor).await.unwrap();
+    });
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let peak_kib: u64 = peak.trim_end_matches("kB").trim().parse().unwrap();
+    println!("peak memory: {} MiB", peak_kib >> 10);
+    assert!(peak_kib < 1 << 20);
+}
