@@ -11,7 +11,7 @@ pub type Client = ControlServiceClient<Channel>;
 
 #[derive(clap::Args)]
 pub struct Control {
-    /// The service's control socket, by default control.sock in its state folder
+    /// The service's control socket, such as unix:DIR/control.sock
     #[arg(long, env = "FOREBAY_CONTROL", value_name = "unix:PATH")]
     control: Option<Address>,
     #[command(flatten)]

@@ -34,6 +34,8 @@ pub(crate) fn parse_toml(text: &str) -> Result<DeTable<'_>, Error> {
             "; replace the typographic quotes with plain ones"
         } else if source.contains(['\u{A0}', '\u{202F}', '\u{200B}', '\u{FEFF}']) {
             "; the line holds a no-break or zero-width space"
+        } else if source.starts_with("```") {
+            "; remove the Markdown fence"
         } else if error.message().contains("number") {
             "; a value with a unit needs quotes, as in \"1GiB\""
         } else if error.message().contains("escape") {

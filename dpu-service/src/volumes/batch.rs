@@ -212,7 +212,7 @@ impl<'a> Batch<'a> {
         let size_bytes = ends.and_then(|ends| ends.into_iter().max());
         if self.dry_run && size_bytes.is_some() {
             return Err(match path.parent().is_some_and(Path::is_dir) {
-                true => Problem::unreachable(format!("{path:?} will be created")),
+                true => Problem { state: "new", ..Problem::unreachable(format!("{path:?} will be created")) },
                 false => Problem::mistake("backend", format!("the folder for {path:?} does not exist")),
             });
         }
