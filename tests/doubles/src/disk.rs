@@ -36,6 +36,8 @@ pub struct Faults {
     pub cache_loss: f64,
     /// Reads that touch these bytes fail as a bad sector does.
     pub unreadable: Range<u64>,
+    /// Writes that start in these bytes always fail.
+    pub unwritable: Range<u64>,
     /// Writes to holes fail once this much is stored.
     pub capacity_bytes: Option<u64>,
 }
@@ -297,7 +299,8 @@ impl DiskChannel {
     ) -> Result<(), IoError> {
         self.with(|state| state.counts.writes += 1);
         let start = |state: &mut State| {
-            let fails = state.happens(|faults| faults.write_error);
+            let is_bad = state.faults.unwritable.contains(&(blocks.start * BLOCK as u64));
+            let fails = is_bad || state.happens(|faults| faults.write_error);
             for (at, index) in blocks.clone().enumerate() {
                 let content = content(at);
                 if content.is_some() && !state.has_room_for(index) {

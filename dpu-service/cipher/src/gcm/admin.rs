@@ -42,49 +42,37 @@ impl Scrubbed {
     }
 }
 
-fn slot_of(header: &Header, key: &Key) -> Result<KeySlot, CipherError> {
-    header
-        .key_slots
-        .into_iter()
-        .find(|slot| slot.unwrap(key, &header.uuid).is_some())
-        .ok_or(CipherError::WrongKey)
-}
-
 impl Gcm {
     async fn change_header(
         self: &Arc<Self>,
         reactor: &Reactor,
-        change: impl FnOnce(&mut Header) -> Result<(), CipherError>,
+        change: impl FnOnce(&mut Header),
     ) -> Result<u64, CipherError> {
         if self.read_only {
             return Err(CipherError::ReadOnly);
         }
-        Lane::new(self.clone(), reactor).update_header(change).await
+        Ok(Lane::new(self.clone(), reactor).update_header(change).await?)
     }
 
-    /// The first half of a rotation: from now on `current` and `new` both open the volume, and no other
-    /// key does. Record `new` as the volume's key, and then call [`Self::keep_only_key`].
-    pub async fn add_key(
-        self: &Arc<Self>,
-        reactor: &Reactor,
-        current: &Key,
-        new: &Key,
-    ) -> Result<(), CipherError> {
+    /// The first half of a rotation: `new` opens the volume, beside the present key. Record it as the
+    /// volume's key, and then call [`Self::drop_old_key`]. After a crash in between, the writer's next
+    /// open keeps whichever of the two it is given.
+    pub async fn add_key(self: &Arc<Self>, reactor: &Reactor, new: &Key) -> Result<(), CipherError> {
         let add = |header: &mut Header| {
-            header.key_slots =
-                [slot_of(header, current)?, KeySlot::wrap(new, &header.uuid, self.keys.volume_key())];
-            Ok(())
+            header.key_slots[1] = KeySlot::wrap(new, &header.uuid, self.keys.volume_key());
         };
         self.change_header(reactor, add).await.map(drop)
     }
 
-    /// The second half of a rotation: no other key opens the volume any more.
-    pub async fn keep_only_key(self: &Arc<Self>, reactor: &Reactor, key: &Key) -> Result<(), CipherError> {
-        let keep = |header: &mut Header| {
-            header.key_slots = [slot_of(header, key)?, KeySlot::new_zeroed()];
-            Ok(())
-        };
-        self.change_header(reactor, keep).await.map(drop)
+    /// The second half of a rotation: only the added key opens the volume.
+    pub async fn drop_old_key(self: &Arc<Self>, reactor: &Reactor) -> Result<(), CipherError> {
+        // In memory whatever happens next, so that another rotation cannot displace the recorded key.
+        let mut header = self.tenure.header.lock().await;
+        if header.key_slots[1] != KeySlot::new_zeroed() {
+            header.keep_key(1);
+        }
+        drop(header);
+        self.change_header(reactor, |_| {}).await.map(drop)
     }
 
     /// Overwrites both copies of the wrapped volume key, without which nothing can be decrypted. All
@@ -95,7 +83,6 @@ impl Gcm {
             header.set_writer("");
             header.tenure = aws_lc::random();
             self.halt(Halt::Erased);
-            Ok(())
         };
         self.change_header(reactor, erase).await.map(drop)
     }
@@ -114,7 +101,7 @@ impl Gcm {
         if found.position == 0 && self.read_only {
             self.regions.load(&*lane.disk, 0..super::regions::pages_for(self.info.size_bytes)).await?;
         } else if found.position == 0 {
-            found.mended_copies += self.change_header(reactor, |_| Ok(())).await?;
+            found.mended_copies += self.change_header(reactor, |_| {}).await?;
             found.mended_copies += self.regions.mend(&*lane.disk).await?;
         }
         let mut regions = (found.position / BLOCK).div_ceil(REGION_BLOCKS)..end.div_ceil(REGION_BLOCKS);

@@ -1,6 +1,7 @@
 //! Checkpoints: a flush, and then settling the pages that it frees. They run for a Flush command, when
 //! the replay buffer or the table of pages fills, and shortly after any write.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -33,9 +34,18 @@ impl Lane {
             claim.with(|page| page.settle(volume.barrier.durable()));
             claim.store(&*self.disk).await
         };
-        let result = join::all::<DEPTH>(numbers.iter().map(|number| Op::new(settle(*number)))).await;
+        // One page that cannot be written must not keep the others in the table for good.
+        let outcome = Cell::new(Ok(()));
+        let carry_on = async |number| match settle(number).await {
+            Err(error @ (IoError::Unreachable | IoError::Fenced)) => Err(error),
+            result => {
+                outcome.set(outcome.get().and(result));
+                Ok(())
+            }
+        };
+        let result = join::all::<DEPTH>(numbers.iter().map(|number| Op::new(carry_on(*number)))).await;
         self.page_list.set(numbers);
-        volume.note_flush(result)
+        volume.note_flush(result.and(outcome.get()))
     }
 
     /// How full the fuller of the replay buffer and the table is, in halves.
@@ -59,15 +69,26 @@ impl Lane {
                     lane.cleaning_early.set(false);
                 });
             }
-            _ => Op::new(self.clean(|| self.pressure() >= 2)).await?,
+            _ => {
+                let is_full = || self.pressure() >= 2;
+                let cleaned = Op::new(self.clean(is_full)).await;
+                return if is_full() { cleaned } else { Ok(()) };
+            }
         }
         Ok(())
     }
 
     async fn clean(self: &Rc<Self>, still_needed: impl Fn() -> bool) -> Result<(), IoError> {
-        let _turn = self.volume.cleaning.lock().await;
+        let wanted = self.volume.barrier.next();
+        let mut cleaned = self.volume.cleaning.lock().await;
         self.volume.running()?;
-        if still_needed() { self.checkpoint(|_| true).await } else { Ok(()) }
+        // Reads in flight can keep the table full, and then all who wait must share one checkpoint.
+        if *cleaned < wanted && still_needed() {
+            let epoch = self.volume.barrier.next();
+            self.checkpoint(|_| true).await?;
+            *cleaned = epoch;
+        }
+        Ok(())
     }
 
     /// Sees to it that an idle volume ends up flushed and settled, and holds no buffers.

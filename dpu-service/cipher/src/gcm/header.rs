@@ -102,6 +102,10 @@ impl Header {
         self.writer_len.set(name.len() as u32);
     }
 
+    pub fn keep_key(&mut self, index: usize) {
+        self.key_slots = [self.key_slots[index], KeySlot::new_zeroed()];
+    }
+
     pub fn is_erased(&self) -> bool {
         self.key_slots == [KeySlot::new_zeroed(); 2]
     }
@@ -165,14 +169,15 @@ impl Header {
         }
     }
 
-    /// The newest of `copies` that `key` opens and that is authentic.
+    /// The newest of `copies` that `key` opens and that is authentic, less any other key.
     pub fn unlock(copies: Vec<Self>, key: &Key) -> Result<(Self, Arc<VolumeKeys>), CipherError> {
         let mut refusal = CipherError::WrongKey;
-        for header in copies {
-            if let Some(volume_key) = header.key_slots.iter().find_map(|slot| slot.unwrap(key, &header.uuid))
-            {
+        for mut header in copies {
+            let unwrap = |index: usize| Some((index, header.key_slots[index].unwrap(key, &header.uuid)?));
+            if let Some((index, volume_key)) = (0..2).find_map(unwrap) {
                 let keys = VolumeKeys::new(volume_key, Uuid::from_bytes(header.uuid));
                 if aws_lc::equal(&keys.mac(header.signed()), &header.mac) {
+                    header.keep_key(index);
                     return Ok((header, keys));
                 }
                 refusal = CipherError::DamagedHeader;

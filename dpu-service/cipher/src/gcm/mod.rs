@@ -85,8 +85,8 @@ pub struct Gcm {
     barrier: CachePadded<barrier::Barrier>,
     tenure: Box<tenure::Tenure>,
     counters: CachePadded<health::Counters>,
-    /// Held by the checkpoint that is cleaning up, and by `close`.
-    cleaning: CachePadded<tokio::sync::Mutex<()>>,
+    /// Held by the checkpoint that is cleaning up, and by `close`. It holds the last one's flush.
+    cleaning: CachePadded<tokio::sync::Mutex<barrier::Epoch>>,
     flush_failure: CachePadded<parking_lot::Mutex<Option<IoError>>>,
     /// Operations that are still running though their callers have gone.
     orphans: AtomicUsize,

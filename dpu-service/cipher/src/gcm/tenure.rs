@@ -20,7 +20,7 @@ const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
 /// The atomics only spare a read of the header, so their accesses are relaxed.
 pub struct Tenure {
-    header: Mutex<Header>,
+    pub header: Mutex<Header>,
     trusted_until_nanos: AtomicU64,
     losses: AtomicU64,
 }
@@ -71,13 +71,10 @@ impl Lane {
     }
 
     /// Changes the header, if it is still ours. Returns how many of its copies were damaged.
-    pub async fn update_header<E: From<IoError>>(
-        &self,
-        change: impl FnOnce(&mut Header) -> Result<(), E>,
-    ) -> Result<u64, E> {
+    pub async fn update_header(&self, change: impl FnOnce(&mut Header)) -> Result<u64, IoError> {
         let mut header = self.volume.tenure.header.lock().await;
         let damaged = self.check_header(&header).await?;
-        change(&mut header)?;
+        change(&mut header);
         header.store(&*self.disk, &self.volume.keys).await?;
         Ok(damaged)
     }
@@ -96,7 +93,6 @@ impl Lane {
         let step_down = |header: &mut Header| {
             header.set_writer("");
             self.volume.halt(Halt::Closed);
-            Ok(())
         };
         self.update_header(step_down).await.map(drop)
     }

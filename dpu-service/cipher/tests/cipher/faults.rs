@@ -9,7 +9,7 @@ use forebay_doubles::disk::{Disk, Faults};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use crate::decryptor::slots;
+use crate::decryptor::{page_offset, slots};
 use crate::rig::{Service, blocks, key, writer};
 
 const SIZE: u64 = 32 << 20;
@@ -184,4 +184,15 @@ fn unflushed_data_is_bounded_and_an_idle_volume_settles_and_falls_silent() {
     let settled = disk.counts();
     service.simulation.run_for(Duration::from_secs(60));
     assert_eq!(disk.counts(), settled);
+}
+
+#[test]
+fn one_unwritable_metadata_page_does_not_stop_writes_elsewhere() {
+    let service = Service::new();
+    let (disk, volume) = service.create(1 << 30);
+    volume.write(0, 1, 1).and(volume.flush()).unwrap();
+    disk.set_faults(Faults { unwritable: page_offset(0)..page_offset(64), ..Faults::default() });
+    assert_eq!(volume.write(0, 1, 2), Err(IoError::Os(5)));
+    (1..2500).for_each(|page| volume.write(page * 64, 1, 1).unwrap());
+    assert_eq!(volume.flush().and(volume.read(0, 1)), Ok(vec![1]));
 }

@@ -165,17 +165,19 @@ fn interrupt(
 }
 
 #[test]
-fn a_rotation_cut_short_leaves_the_recorded_key_working() {
+fn a_rotation_cut_short_leaves_the_recorded_key_working_and_then_no_other() {
     let recorded = std::rc::Rc::new(std::cell::Cell::new(1));
     let (record, mut outcomes) = (recorded.clone(), std::collections::BTreeSet::new());
     let rotate = async move |service: &Service, volume: Opened, _| {
-        volume.device.add_key(&service.reactor, &key(1), &key(2)).await.unwrap();
+        volume.device.add_key(&service.reactor, &key(2)).await.unwrap();
         record.set(2);
-        volume.device.keep_only_key(&service.reactor, &key(2)).await.unwrap();
+        volume.device.drop_old_key(&service.reactor).await.unwrap();
     };
     interrupt(rotate, |disk| {
         outcomes.insert([1, 2].map(|key_byte| open(&disk, key_byte, reader()).is_ok()));
-        assert_eq!(open(&disk, recorded.replace(1), writer("a")).unwrap().read(0, 1).unwrap(), [1]);
+        let recorded = recorded.replace(1);
+        assert_eq!(open(&disk, recorded, writer("a")).unwrap().read(0, 1).unwrap(), [1]);
+        assert_eq!(open(&disk, 3 - recorded, reader()).err(), Some(CipherError::WrongKey));
     });
     assert_eq!(outcomes, [[true, false], [true, true], [false, true]].into());
 }
