@@ -29,17 +29,35 @@ statuses! {
     INVALID_FIELD = 0x002, "invalid field in command";
     DATA_TRANSFER_ERROR = 0x004, "data transfer error";
     INTERNAL_ERROR = 0x006, "internal error";
+    ABORT_REQUESTED = 0x007, "command aborted on request";
+    QUEUE_DELETED = 0x008, "command aborted with its queue";
     INVALID_NAMESPACE = 0x00b, "invalid namespace";
+    COMMAND_SEQUENCE_ERROR = 0x00c, "command out of sequence";
     DATA_SGL_LENGTH_INVALID = 0x00f, "data length invalid";
+    SGL_TYPE_INVALID = 0x011, "data pointer of the wrong type";
     SGL_OFFSET_INVALID = 0x016, "data pointer invalid";
+    HOST_ID_INCONSISTENT = 0x018, "host identifier of the wrong format";
     NAMESPACE_WRITE_PROTECTED = 0x020, "namespace is write protected";
+    TRANSIENT_TRANSPORT_ERROR = 0x022, "data damaged in transit";
     LBA_OUT_OF_RANGE = 0x080, "block address out of range";
     CAPACITY_EXCEEDED = 0x081, "capacity exceeded";
     NAMESPACE_NOT_READY = 0x082, "namespace not ready";
     RESERVATION_CONFLICT = 0x083, "reservation conflict";
+    ABORT_LIMIT_EXCEEDED = 0x103, "too many aborts";
+    EVENT_LIMIT_EXCEEDED = 0x105, "too many event requests";
+    INVALID_LOG_PAGE = 0x109, "invalid log page";
+    FEATURE_NOT_SAVEABLE = 0x10d, "feature cannot be saved";
+    FEATURE_NOT_CHANGEABLE = 0x10e, "feature cannot be changed";
+    CONNECT_INCOMPATIBLE_FORMAT = 0x180, "incompatible format";
+    CONNECT_BUSY = 0x181, "controller busy";
+    CONNECT_INVALID_PARAMETERS = 0x182, "invalid parameters";
+    CONNECT_INVALID_HOST = 0x184, "host not allowed";
     WRITE_FAULT = 0x280, "write fault";
     UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
     INTERNAL_PATH_ERROR = 0x300, "internal path error";
+    ANA_PERSISTENT_LOSS = 0x301, "namespace lost to this path";
+    ANA_INACCESSIBLE = 0x302, "namespace inaccessible on this path";
+    ANA_TRANSITION = 0x303, "path is changing its state";
     HOST_PATH_ERROR = 0x370, "host pathing error";
     ABORTED_BY_HOST = 0x371, "command aborted by host";
 }
@@ -52,6 +70,11 @@ impl Status {
 
     pub const fn is_success(self) -> bool {
         self.kind().0 == 0
+    }
+
+    /// Whether the command may succeed through another controller.
+    pub const fn is_path_related(self) -> bool {
+        self.kind().0 >> 8 == 3
     }
 
     #[must_use]
