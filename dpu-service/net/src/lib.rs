@@ -1,1 +1,53 @@
 //! Stream sockets for reactors, behind an interface that a simulator can drive.
+
+mod resolver;
+mod sockets;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+
+use forebay_reactor::{Op, Reactor};
+
+pub use sockets::Sockets;
+
+/// A machine's way to others. All reactors share it, and none of its methods blocks.
+pub trait Network: Send + Sync {
+    /// The addresses of a host name or an IP address, best first. There is at least one.
+    fn resolve(&self, host: &str, port: u16) -> Op<'static, io::Result<Vec<SocketAddr>>>;
+
+    fn listen(&self, reactor: &Reactor, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
+
+    /// May take for ever: the caller sets the deadline.
+    fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>>;
+}
+
+pub trait Listener {
+    fn local_address(&self) -> SocketAddr;
+
+    fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<Box<dyn Accepted>>>;
+}
+
+/// A new connection on its way to the reactor that will serve it.
+pub trait Accepted: Send {
+    fn local_address(&self) -> SocketAddr;
+
+    fn peer_address(&self) -> SocketAddr;
+
+    fn attach(self: Box<Self>, reactor: &Reactor) -> io::Result<Box<dyn Stream>>;
+}
+
+/// A connection on one reactor. One task may wait in each direction. Dropping it closes it.
+pub trait Stream {
+    /// Fills some of `bufs`, which are not all empty. Zero means that the peer has finished sending.
+    fn poll_read(&self, cx: &mut Context<'_>, bufs: &mut [IoSliceMut<'_>]) -> Poll<io::Result<usize>>;
+
+    /// Takes at least a byte of `bufs`, which are not all empty.
+    fn poll_write(&self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>>;
+
+    /// Tells the peer that nothing follows what has been written.
+    fn finish(&self);
+
+    /// Closes at once: what has been written but has not left this machine never will.
+    fn abort(self: Box<Self>);
+}

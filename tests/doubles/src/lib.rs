@@ -1,3 +1,4 @@
 //! Seeded stand-ins for the disk, the network and the link.
 
 pub mod disk;
+pub mod net;
