@@ -1,1 +1,20 @@
 //! The NVMe over Fabrics target and initiator.
+//!
+//! [`Target`] serves tenants to hosts. [`Initiator`] turns paths to a remote namespace into a
+//! [`forebay_block::Device`]. Both may be called from any thread, and do their work on reactors.
+//!
+//! `target` and `initiator` hold the controller, discovery and multipath logic. They meet a transport
+//! only through `target::Exchange` and `initiator::QueuePair`, which `tcp` implements.
+
+mod address;
+mod holds;
+mod initiator;
+mod target;
+mod tcp;
+
+pub use address::{AddressError, Endpoint, PathAddress};
+pub use initiator::{ConnectError, Initiator, InitiatorOptions};
+pub use target::{
+    Access, ControllerReport, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
+    TargetOptions, TargetReport,
+};

@@ -1,0 +1,262 @@
+//! A controller's admin queue: bringing the controller up, keeping it alive and shutting it down. Runs
+//! on the device's home reactor. Errors are sentences for the path's record.
+
+use std::cell::Cell;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use forebay_block::IoBuf;
+use forebay_nvme::admin::{AsyncEvent, Feature, GetLog, Identify, Notices};
+use forebay_nvme::fabrics::{
+    ANY_CONTROLLER, BadParameter, Capabilities, Configuration, Connect, ConnectData, Connected,
+    ControllerStatus, Property,
+};
+use forebay_nvme::identify::{self, Cns, VendorData};
+use forebay_nvme::tcp::ADMIN_IN_CAPSULE_BYTES;
+use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Opcode, Status, Text};
+use forebay_reactor::{Instant, Reactor};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::device::Core;
+use super::{Host, QueuePair, QueueSetup};
+use crate::Endpoint;
+
+const ENTRIES: u8 = 32;
+const STATUS_POLL: Duration = Duration::from_millis(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+/// The least that is allowed for a controller's commands to end after its keep-alive time has run out.
+const GRACE: Duration = Duration::from_secs(1);
+
+const ENABLED: Configuration = Configuration::new().with_iosqes(6).with_iocqes(4).with_enable(true);
+
+/// Runs a command to its completion, whatever the status.
+pub(super) async fn complete(
+    queue: &dyn QueuePair,
+    command: Command,
+    buf: &mut IoBuf,
+) -> Result<Completion, String> {
+    match queue.submit(command, buf).await {
+        Ok(completion) => Ok(completion),
+        Err(_) => Err(queue.closed().await),
+    }
+}
+
+/// Makes a queue part of a controller, and returns the controller's ID.
+pub(super) async fn connect_queue(
+    queue: &dyn QueuePair,
+    host: &Host,
+    connect: Connect,
+    nqn: &str,
+    cntlid: u16,
+) -> Result<u16, String> {
+    let (subnqn, hostnqn) = (Text::terminated(nqn), Text::terminated(&host.nqn));
+    let data = ConnectData { host_id: host.id, cntlid: cntlid.into(), subnqn, hostnqn, ..Default::default() };
+    let completion = complete(queue, connect.command(), &mut IoBuf::copy_of(data.as_bytes())).await?;
+    let (status, result) = (completion.status(), completion.result.get() as u32);
+    let connected = Connected::from_bits(result);
+    match status.kind() {
+        Status::SUCCESS if connected.needs_authentication() || connected.needs_secure_channel() => {
+            Err("the target requires authentication".into())
+        }
+        Status::SUCCESS => Ok(connected.cntlid()),
+        Status::CONNECT_INVALID_HOST => {
+            Err(format!("the target does not allow host {:?}; list it there", host.nqn))
+        }
+        Status::CONNECT_INVALID_PARAMETERS if BadParameter::from_bits(result) == BadParameter::SUBNQN => {
+            Err(format!("the target has no subsystem {nqn:?}"))
+        }
+        _ => Err(format!("the target refused to connect: {status}")),
+    }
+}
+
+pub(super) struct Admin {
+    reactor: Reactor,
+    pub queue: Box<dyn QueuePair>,
+    pub address: SocketAddr,
+    pub cntlid: u16,
+    pub capabilities: Capabilities,
+    pub identity: Box<identify::Controller>,
+    keep_alive: Duration,
+    /// When the controller last restarted its keep-alive timer, at the latest.
+    acknowledged: Cell<Instant>,
+    /// Whether a Keep Alive is on its way, and may yet restart that timer.
+    unacknowledged: Cell<bool>,
+}
+
+impl Admin {
+    /// Gets a new, running controller from the first of the endpoint's addresses that gives one.
+    pub async fn connect(
+        reactor: &Reactor,
+        core: &Core,
+        endpoint: &Endpoint,
+        nqn: &str,
+    ) -> Result<Self, String> {
+        let limit = core.options.connect_timeout();
+        let addresses =
+            reactor.timeout(limit, core.host.network.resolve(&endpoint.host, endpoint.port)).await;
+        let addresses =
+            addresses.map_err(|_| "the name server does not answer")?.map_err(|error| error.to_string())?;
+        let mut causes = Vec::new();
+        for address in addresses {
+            match reactor.timeout(limit, Self::bring_up(reactor, core, address, nqn)).await {
+                Ok(Ok(admin)) => return Ok(admin),
+                Ok(Err(cause)) => causes.push(cause),
+                Err(_) => causes.push(format!("no answer within {limit:?}")),
+            }
+        }
+        causes.dedup();
+        Err(causes.join("; "))
+    }
+
+    async fn bring_up(
+        reactor: &Reactor,
+        core: &Core,
+        address: SocketAddr,
+        nqn: &str,
+    ) -> Result<Self, String> {
+        let options = &core.options;
+        let setup = QueueSetup {
+            is_admin: true,
+            depth: ENTRIES - 1,
+            in_capsule_bytes: ADMIN_IN_CAPSULE_BYTES,
+            digests: options.digests(),
+            timeout: options.io_timeout.max(options.connect_timeout()),
+        };
+        let queue = core.host.open_queue(reactor, address, setup).await?;
+        let keep_alive_ms = options.keep_alive.as_millis() as u32;
+        let connect = Connect { entries: ENTRIES.into(), keep_alive_ms, ..Connect::default() };
+        let mut this = Self {
+            cntlid: connect_queue(&*queue, &core.host, connect, nqn, ANY_CONTROLLER).await?,
+            reactor: reactor.clone(),
+            queue,
+            address,
+            capabilities: Capabilities::new(),
+            identity: Box::default(),
+            keep_alive: options.keep_alive,
+            acknowledged: Cell::new(reactor.now()),
+            unacknowledged: Cell::new(false),
+        };
+        this.capabilities =
+            Capabilities::from_bits(this.run("reading CAP", Property::CAPABILITIES.get()).await?);
+        this.configure(ENABLED, |status| status.ready()).await?;
+        *this.identity = this.identify(Cns::CONTROLLER, 0).await?;
+        Ok(this)
+    }
+
+    /// Sets CC, and waits for CSTS to follow.
+    async fn configure(
+        &self,
+        configuration: Configuration,
+        is_done: fn(ControllerStatus) -> bool,
+    ) -> Result<(), String> {
+        let value = configuration.with_page_size(self.capabilities.mpsmin()).into_bits();
+        self.run("setting CC", Property::CONFIGURATION.set(value.into())).await?;
+        loop {
+            match ControllerStatus::from_bits(self.run("reading CSTS", Property::STATUS.get()).await? as u32)
+            {
+                status if status.fatal() => return Err("the controller reports a fatal error".into()),
+                status if is_done(status) => return Ok(()),
+                _ => self.reactor.sleep(STATUS_POLL).await,
+            }
+        }
+    }
+
+    pub async fn shut_down(&self) {
+        // The connection closes next whatever comes of this, and all data has been flushed.
+        let _ = self
+            .reactor
+            .timeout(SHUTDOWN_TIMEOUT, self.configure(ENABLED.with_shutdown(1), |status| status.shut_down()))
+            .await;
+    }
+
+    /// Runs a command without data, which must succeed, and returns its result.
+    pub async fn run(&self, what: &str, command: Command) -> Result<u64, String> {
+        self.transfer(what, command, &mut IoBuf::default()).await
+    }
+
+    async fn transfer(&self, what: &str, command: Command, buf: &mut IoBuf) -> Result<u64, String> {
+        let completion = complete(&*self.queue, command, buf).await?;
+        match completion.status() {
+            status if status.is_success() => Ok(completion.result.get()),
+            status => Err(format!("{what} failed: {status}")),
+        }
+    }
+
+    /// `T` is 4,096 bytes long.
+    pub async fn identify<T: FromBytes>(&self, cns: Cns, nsid: u32) -> Result<T, String> {
+        let mut data = IoBuf::new(Identify::DATA_BYTES);
+        self.transfer("Identify", Identify { cns, nsid, csi: 0 }.command(), &mut data).await?;
+        Ok(T::read_from_bytes(&data).expect("the size of Identify's data"))
+    }
+
+    /// A number of the controller's smallest pages, given by its logarithm, in bytes. Zero is no limit.
+    pub fn pages_to_bytes(&self, log2: u8) -> u64 {
+        let shift = 12 + u32::from(self.capabilities.mpsmin()) + u32::from(log2);
+        1u64.checked_shl(shift).filter(|_| log2 > 0).unwrap_or(u64::MAX)
+    }
+
+    /// Reads part of a log, in as many commands as the controller needs.
+    pub async fn log(&self, whole: GetLog) -> Result<Vec<u8>, String> {
+        let piece_bytes = self.pages_to_bytes(self.identity.mdts).min(256 << 10);
+        let mut log = Vec::new();
+        for done in (0..whole.len_bytes).step_by(piece_bytes as usize) {
+            let len_bytes = piece_bytes.min(whole.len_bytes - done);
+            let retain_event = whole.retain_event || done + len_bytes < whole.len_bytes;
+            let command = GetLog { offset: whole.offset + done, len_bytes, retain_event, ..whole }
+                .command(ALL_NAMESPACES);
+            let mut piece = IoBuf::new(len_bytes as usize);
+            self.transfer("Get Log Page", command, &mut piece).await?;
+            log.extend_from_slice(&piece);
+        }
+        Ok(log)
+    }
+
+    /// Enables those of the notices that the controller has, and says whether it has any.
+    pub async fn enable_notices(&self, wanted: Notices) -> Result<bool, String> {
+        let offered = wanted.into_bits() & self.identity.oaes.get();
+        if offered != 0 {
+            self.run("enabling events", Feature::ASYNC_EVENTS.set(offered)).await?;
+        }
+        Ok(offered != 0)
+    }
+
+    pub async fn next_event(&self) -> Result<AsyncEvent, String> {
+        let result = self.run("waiting for events", Command::new(Opcode::ASYNC_EVENT_REQUEST, 0)).await?;
+        Ok(AsyncEvent::from_bits(result as u32))
+    }
+
+    /// Keeps the controller alive for as long as it answers, and then says what went wrong.
+    pub async fn keep_alive(&self) -> String {
+        let pause = self.keep_alive / 4;
+        loop {
+            if let Ok(cause) = self.reactor.timeout(pause, self.queue.closed()).await {
+                return cause;
+            }
+            self.unacknowledged.set(true);
+            let command = self.run("Keep Alive", Command::new(Opcode::KEEP_ALIVE, 0));
+            match self.reactor.timeout(self.keep_alive - pause, command).await {
+                Ok(Ok(_)) => self.acknowledged.set(self.reactor.now()),
+                Ok(Err(cause)) => return cause,
+                Err(_) => return format!("no answer to Keep Alive within {:?}", self.keep_alive),
+            }
+            self.unacknowledged.set(false);
+        }
+    }
+
+    /// What a Forebay target says of itself.
+    pub fn vendor_data(&self) -> Option<&VendorData> {
+        Some(&self.identity.vendor).filter(|vendor| vendor.signature == VendorData::SIGNATURE)
+    }
+
+    /// When the controller, whose queues we have just closed, must have given up its commands.
+    pub fn expiry(&self) -> Instant {
+        let grace = GRACE.max(Duration::from_millis(self.identity.cqt.get().into()));
+        match self.vendor_data() {
+            Some(_) => {
+                self.acknowledged.get() + self.keep_alive * (1 + u32::from(self.unacknowledged.get())) + grace
+            }
+            // Others count any command as a sign of life, or look at their timer only once per period.
+            None => self.reactor.now() + self.keep_alive * 2 + grace,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! One controller's life, as all reactors see it: whether it runs, whether it holds writes that are not
+//! flushed, and whether writes that it never answered can still land.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+
+use forebay_nvme::admin::Fence;
+use forebay_nvme::log::AnaState;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::QueueSetup;
+use super::device::Core;
+use super::namespace::Limits;
+use crate::holds::{Hold, Holds};
+
+/// What is settled when the controller comes up.
+pub(super) struct Facts {
+    pub address: SocketAddr,
+    pub nqn: String,
+    pub nsid: u32,
+    pub cntlid: u16,
+    /// The reactors that it has queues for, from queue 1 on.
+    pub reactors: Range<usize>,
+    pub queue: QueueSetup,
+    pub limits: Limits,
+    /// How another controller of the same target can end this one.
+    pub fence: Option<Fence>,
+}
+
+enum Fencing {
+    /// Holds the device's writes back, if a write was in flight.
+    NotYet(Option<Hold>),
+    Done,
+}
+
+pub(super) struct Association {
+    pub facts: Facts,
+    /// Asks the path's task to look at the namespace and its ANA state again.
+    pub in_doubt: Notify,
+    ana_state: AtomicU8,
+    has_ended: AtomicBool,
+    cause: watch::Sender<Option<String>>,
+    /// Each flush starts a new epoch. A write marks the epoch in which it completed.
+    epoch: AtomicU64,
+    written_epoch: AtomicU64,
+    flushed_epoch: AtomicU64,
+    fencing: Mutex<Fencing>,
+}
+
+// The epochs and `has_ended` are sequentially consistent: `end` sees a write's mark, or that write sees
+// the end.
+impl Association {
+    pub fn new(facts: Facts, ana_state: AnaState) -> Arc<Self> {
+        Arc::new(Self {
+            facts,
+            in_doubt: Notify::new(),
+            ana_state: ana_state.0.into(),
+            has_ended: false.into(),
+            cause: watch::Sender::new(None),
+            epoch: 1.into(),
+            written_epoch: 0.into(),
+            flushed_epoch: 0.into(),
+            fencing: Mutex::new(Fencing::NotYet(None)),
+        })
+    }
+
+    pub fn ana_state(&self) -> AnaState {
+        AnaState(self.ana_state.load(Ordering::Relaxed))
+    }
+
+    /// Says whether that is a change.
+    pub fn set_ana_state(&self, state: AnaState) -> bool {
+        self.ana_state.swap(state.0, Ordering::Relaxed) != state.0
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::SeqCst)
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.has_ended() && self.ana_state().is_accessible()
+    }
+
+    /// Gives the controller up. When this returns, the device's loss count is up to date.
+    pub fn end(&self, core: &Core, cause: &str) {
+        self.cause.send_if_modified(|known| {
+            let is_first = known.is_none();
+            if is_first {
+                *known = Some(cause.into());
+                self.has_ended.store(true, Ordering::SeqCst);
+                if self.is_dirty() {
+                    core.note_loss();
+                }
+            }
+            is_first
+        });
+        core.announce();
+    }
+
+    /// Waits for the end, and gives its cause.
+    pub async fn ended(&self) -> String {
+        let mut cause = self.cause.subscribe();
+        cause.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+    }
+
+    /// Records a write that now lies in the controller's cache. If the controller has ended meanwhile,
+    /// nobody will flush it, and it must be sent again.
+    #[must_use]
+    pub fn note_write(&self) -> bool {
+        if !self.facts.limits.has_cache {
+            return true;
+        }
+        let epoch = self.epoch.load(Ordering::SeqCst);
+        if self.written_epoch.load(Ordering::SeqCst) < epoch {
+            self.written_epoch.fetch_max(epoch, Ordering::SeqCst);
+        }
+        !self.has_ended()
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.written_epoch.load(Ordering::SeqCst) > self.flushed_epoch.load(Ordering::SeqCst)
+    }
+
+    /// Returns the epoch that a flush sent after this call covers.
+    pub fn start_flush(&self) -> u64 {
+        self.epoch.fetch_add(1, Ordering::SeqCst)
+    }
+
+    pub fn finish_flush(&self, epoch: u64) {
+        self.flushed_epoch.fetch_max(epoch, Ordering::SeqCst);
+    }
+
+    /// Records a write that was never answered: no other may start until the controller is fenced.
+    pub fn note_lost_write(&self, holds: &Arc<Holds>) {
+        if let Fencing::NotYet(hold @ None) = &mut *self.fencing.lock() {
+            *hold = Some(holds.hold());
+        }
+    }
+
+    /// Records that none of the controller's commands can change data any more. Says whether writes
+    /// were waiting for that.
+    pub fn note_fenced(&self) -> bool {
+        matches!(std::mem::replace(&mut *self.fencing.lock(), Fencing::Done), Fencing::NotYet(Some(_)))
+    }
+}

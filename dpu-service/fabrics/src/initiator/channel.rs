@@ -1,0 +1,299 @@
+//! Turns block operations into commands, and sends each again, on the best path, until it has an
+//! outcome. Runs on the channel's reactor.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
+use forebay_nvme::{Command, Opcode, Status};
+use forebay_reactor::{Instant, Op, Reactor};
+use futures_util::future::{join, join_all};
+use zerocopy::IntoBytes;
+
+use super::association::Association;
+use super::device::Remote;
+use super::lanes::{Lane, Lanes};
+
+/// How often a command that fails with a retryable status is sent again.
+const RETRIES: u32 = 5;
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// How long other paths are preferred to one that gave a path error.
+const SHUN: Duration = Duration::from_millis(200);
+/// The size of the writes that stand in for Write Zeroes where a controller lacks it.
+const ZEROS_BYTES: u64 = 128 << 10;
+
+/// What a command does to the namespace.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    None,
+    Cached,
+    Durable,
+}
+
+enum Failure {
+    /// The path is at fault, and another may do better.
+    Path,
+    Status(Status),
+}
+
+/// The failures of one operation so far.
+#[derive(Default)]
+struct Retries {
+    count: u32,
+    since: Option<Instant>,
+}
+
+pub(super) struct RemoteChannel {
+    remote: Arc<Remote>,
+    lanes: Rc<Lanes>,
+    block_shift: u32,
+}
+
+impl RemoteChannel {
+    pub fn new(remote: Arc<Remote>, lanes: Rc<Lanes>) -> Self {
+        Self { block_shift: remote.core.geometry().block_size.ilog2(), remote, lanes }
+    }
+
+    async fn lane(&self, effect: Effect) -> Result<Rc<Lane>, IoError> {
+        match self.lanes.pick(effect != Effect::None) {
+            Some(lane) => Ok(lane),
+            None => Op::new(self.lanes.wait_for_lane(effect != Effect::None)).await,
+        }
+    }
+
+    /// Sends a command once.
+    async fn attempt(
+        &self,
+        lane: &Lane,
+        command: Command,
+        buf: &mut IoBuf,
+        effect: Effect,
+    ) -> Result<(), Failure> {
+        let (association, core) = (&lane.association, &self.remote.core);
+        let in_flight = InFlight::enter(lane);
+        let result = lane.queue.submit(command, buf).await;
+        drop(in_flight);
+        let status = match result {
+            Ok(completion) => completion.status(),
+            Err(lost) => {
+                if lost.was_sent && effect != Effect::None {
+                    association.note_lost_write(&core.holds);
+                }
+                association.end(core, &lane.queue.closed().await);
+                return Err(Failure::Path);
+            }
+        };
+        if status.is_success() {
+            return (effect != Effect::Cached || association.note_write()).then_some(()).ok_or(Failure::Path);
+        }
+        if !status.is_path_related()
+            && !matches!(status.kind(), Status::NAMESPACE_NOT_READY | Status::INVALID_NAMESPACE)
+        {
+            return Err(Failure::Status(status));
+        }
+        lane.shunned_until.set(Some(self.lanes.reactor.now() + SHUN));
+        association.in_doubt.notify_one();
+        Err(Failure::Path)
+    }
+
+    /// Waits until a command that failed may be sent again, or gives its error.
+    async fn before_retry(&self, failure: Failure, retries: &mut Retries) -> Result<(), IoError> {
+        let (reactor, core) = (&self.lanes.reactor, &self.remote.core);
+        retries.count += 1;
+        let failing_for = reactor.now() - *retries.since.get_or_insert_with(|| reactor.now());
+        let pauses = match failure {
+            Failure::Status(status) if !status.is_retryable() || retries.count > RETRIES => {
+                return Err(error_of(status));
+            }
+            Failure::Path if retries.count > RETRIES && failing_for >= core.options.patience() => {
+                return Err(IoError::Unreachable);
+            }
+            Failure::Status(_) => true,
+            Failure::Path => self.lanes.pick(false).is_some_and(|best| self.lanes.is_shunned(&best)),
+        };
+        core.counters.retries.fetch_add(1, Ordering::Relaxed);
+        if pauses {
+            reactor.sleep(RETRY_PAUSE).await;
+        }
+        Ok(())
+    }
+
+    fn blocks(&self, offset: u64, len_bytes: u64) -> Blocks {
+        Blocks {
+            lba: offset >> self.block_shift,
+            count: (len_bytes >> self.block_shift) as u32,
+            fua: false,
+            deallocate: false,
+        }
+    }
+
+    /// A read or a write.
+    fn transfer<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, effect: Effect) -> IoOp<'a> {
+        Op::new(async move {
+            let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
+            let blocks = Blocks { fua: effect == Effect::Durable, ..self.blocks(offset, buf.len() as u64) };
+            let mut retries = Retries::default();
+            loop {
+                let lane = self.lane(effect).await?;
+                let facts = &lane.association.facts;
+                if buf.len() > facts.limits.transfer_bytes {
+                    return self.in_two(offset, buf, facts.limits.transfer_bytes, effect).await;
+                }
+                match self.attempt(&lane, blocks.command(opcode, facts.nsid), buf, effect).await {
+                    Ok(()) => return Ok(()),
+                    Err(failure) => Op::new(self.before_retry(failure, &mut retries)).await?,
+                }
+            }
+        })
+    }
+
+    /// Splits a transfer near its middle, at a multiple of `limit`, and runs both parts at once.
+    async fn in_two(
+        &self,
+        offset: u64,
+        buf: &mut IoBuf,
+        limit: usize,
+        effect: Effect,
+    ) -> Result<(), IoError> {
+        let mut tail = std::mem::take(buf);
+        let mut head = tail.split_to(tail.len().div_ceil(limit) / 2 * limit);
+        let middle = offset + head.len() as u64;
+        let (first, second) =
+            join(self.transfer(offset, &mut head, effect), self.transfer(middle, &mut tail, effect)).await;
+        head.unsplit(tail);
+        *buf = head;
+        first.and(second)
+    }
+
+    /// Clears a range piece by piece. `piece` makes the command for as much of the blocks that remain as
+    /// a controller takes at once, and says how many those are.
+    async fn clear(
+        &self,
+        offset: u64,
+        len_bytes: u64,
+        piece: impl Fn(&Association, u64, u64) -> Option<(Command, IoBuf, u32)>,
+    ) -> Result<(), IoError> {
+        let (mut lba, end) = (offset >> self.block_shift, (offset + len_bytes) >> self.block_shift);
+        let mut retries = Retries::default();
+        while lba < end {
+            let lane = self.lane(Effect::Cached).await?;
+            let Some((command, mut buf, count)) = piece(&lane.association, lba, end - lba) else { break };
+            match self.attempt(&lane, command, &mut buf, Effect::Cached).await {
+                Ok(()) => (lba, retries) = (lba + u64::from(count), Retries::default()),
+                Err(failure) => self.before_retry(failure, &mut retries).await?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Flushes every controller that has been written through.
+    pub async fn flush_device(remote: &Arc<Remote>, reactor: &Reactor) -> Result<(), IoError> {
+        let core = &remote.core;
+        let flush = |association: Arc<Association>| async move {
+            let reactors = &association.facts.reactors;
+            if reactors.contains(&reactor.index()) {
+                return remote.clone().channel_on(reactor).flush_controller(&association).await;
+            }
+            let (owner, remote) = (&core.host.reactors[reactors.start], remote.clone());
+            owner
+                .call(|there| async move { remote.channel_on(&there).flush_controller(&association).await })
+                .await;
+        };
+        core.reporting_losses(async {
+            let mut dirty = core.associations();
+            dirty.retain(|association| association.is_dirty());
+            join_all(dirty.into_iter().map(flush)).await;
+        })
+        .await
+    }
+
+    /// A failure shows as a loss: what this controller had cached cannot be flushed through another.
+    async fn flush_controller(&self, association: &Arc<Association>) {
+        let Some(lane) = self.lanes.lane_to(association).await else {
+            // Whoever ended it has counted the loss once this returns.
+            association.ended().await;
+            return;
+        };
+        let (epoch, command) =
+            (association.start_flush(), Command::new(Opcode::FLUSH, association.facts.nsid));
+        if self.attempt(&lane, command, &mut IoBuf::default(), Effect::None).await.is_err() {
+            if association.has_ended() {
+                association.ended().await;
+                return;
+            }
+            self.remote.core.note_loss();
+        }
+        association.finish_flush(epoch);
+    }
+}
+
+impl Channel for RemoteChannel {
+    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        self.transfer(offset, buf, Effect::None)
+    }
+
+    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
+        self.transfer(offset, buf, if fua { Effect::Durable } else { Effect::Cached })
+    }
+
+    fn flush(&self) -> IoOp<'_> {
+        Op::new(Self::flush_device(&self.remote, &self.lanes.reactor))
+    }
+
+    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {
+        Op::new(self.clear(offset, len_bytes, move |association, lba, remaining| {
+            let facts = &association.facts;
+            let by_writing = ZEROS_BYTES.min(facts.limits.transfer_bytes as u64) >> self.block_shift;
+            let has_command = facts.limits.zeroes_blocks > 0;
+            let count =
+                remaining.min(if has_command { facts.limits.zeroes_blocks.into() } else { by_writing })
+                    as u32;
+            let blocks = Blocks { lba, count, fua: false, deallocate: deallocate && has_command };
+            Some(match has_command {
+                true => (blocks.command(Opcode::WRITE_ZEROES, facts.nsid), IoBuf::default(), count),
+                false => (
+                    blocks.command(Opcode::WRITE, facts.nsid),
+                    IoBuf::zeroed((count as usize) << self.block_shift),
+                    count,
+                ),
+            })
+        }))
+    }
+
+    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
+        Op::new(self.clear(offset, len_bytes, |association, lba, remaining| {
+            let count = remaining.min(association.facts.limits.discard_blocks.into()) as u32;
+            let range = DatasetRange { blocks: count.into(), lba: lba.into(), ..DatasetRange::default() };
+            let command = DatasetManagement { ranges: 1, deallocate: true }.command(association.facts.nsid);
+            (count > 0).then(|| (command, IoBuf::copy_of(range.as_bytes()), count))
+        }))
+    }
+}
+
+fn error_of(status: Status) -> IoError {
+    match status.kind() {
+        Status::UNRECOVERED_READ_ERROR => IoError::Corrupt,
+        Status::CAPACITY_EXCEEDED => IoError::NoSpace,
+        Status::NAMESPACE_WRITE_PROTECTED => IoError::ReadOnly,
+        Status::RESERVATION_CONFLICT => IoError::Fenced,
+        _ => IoError::Remote(status.0),
+    }
+}
+
+struct InFlight<'a>(&'a Lane);
+
+impl<'a> InFlight<'a> {
+    fn enter(lane: &'a Lane) -> Self {
+        lane.in_flight.set(lane.in_flight.get() + 1);
+        Self(lane)
+    }
+}
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.in_flight.set(self.0.in_flight.get() - 1);
+    }
+}

@@ -1,0 +1,209 @@
+//! The remote namespace as a [`Device`], and the state that its tasks on all reactors share.
+
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
+use forebay_reactor::{Op, PerReactor, Reactor};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::association::Association;
+use super::channel::RemoteChannel;
+use super::lanes::Lanes;
+use super::namespace::Description;
+use super::path::{Path, Role};
+use super::{Host, InitiatorOptions};
+use crate::holds::Holds;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Life {
+    Open,
+    /// Controllers are shut down in order.
+    Closing,
+    /// Connections just close.
+    Dropped,
+}
+
+#[derive(Default)]
+pub(super) struct Counters {
+    pub connects: AtomicU64,
+    pub retries: AtomicU64,
+    pub fenced_by_command: AtomicU64,
+    pub fenced_by_time: AtomicU64,
+}
+
+pub(super) struct Core {
+    pub host: Arc<Host>,
+    pub options: InitiatorOptions,
+    /// Set by the first path that comes up.
+    pub namespace: OnceLock<Description>,
+    pub paths: Mutex<Vec<Arc<Path>>>,
+    /// Holds writes back while a controller that did not answer one is not fenced.
+    pub holds: Arc<Holds>,
+    pub counters: Counters,
+    /// Each path's task holds a receiver for as long as it runs.
+    pub life: watch::Sender<Life>,
+    changes: watch::Sender<()>,
+    losses: AtomicU64,
+    /// How many of the losses a flush has failed for.
+    reported_losses: AtomicU64,
+}
+
+impl Core {
+    pub fn new(host: Arc<Host>, options: InitiatorOptions) -> Self {
+        Self {
+            host,
+            options,
+            namespace: OnceLock::new(),
+            paths: Mutex::default(),
+            holds: Arc::default(),
+            counters: Counters::default(),
+            life: watch::Sender::new(Life::Open),
+            changes: watch::Sender::new(()),
+            losses: 0.into(),
+            reported_losses: 0.into(),
+        }
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.namespace.get().expect("a device exists only once a path has been up").geometry
+    }
+
+    pub fn paths(&self) -> Vec<Arc<Path>> {
+        self.paths.lock().clone()
+    }
+
+    pub fn associations(&self) -> Vec<Arc<Association>> {
+        self.paths.lock().iter().filter_map(|path| path.association()).collect()
+    }
+
+    /// Tells watchers that a path or the device's life has changed.
+    pub fn announce(&self) {
+        self.changes.send_replace(());
+    }
+
+    pub fn watch(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub fn is_open(&self) -> bool {
+        *self.life.borrow() == Life::Open
+    }
+
+    fn advance_to(&self, life: Life) {
+        self.life.send_modify(|current| *current = life.max(*current));
+        self.announce();
+    }
+
+    pub fn note_loss(&self) {
+        self.losses.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Runs `flush`, and fails if there has been a loss that no flush had reported when this one began.
+    pub async fn reporting_losses(&self, flush: impl Future<Output = ()>) -> Result<(), IoError> {
+        let reported = self.reported_losses.load(Ordering::SeqCst);
+        flush.await;
+        let losses = self.losses.load(Ordering::SeqCst);
+        self.reported_losses.fetch_max(losses, Ordering::SeqCst);
+        if losses > reported { Err(IoError::LostWrites) } else { Ok(()) }
+    }
+
+    /// Each path that cannot carry I/O, and why.
+    pub fn troubles(&self) -> String {
+        let paths = self.paths();
+        let routes = paths.iter().filter(|path| path.role != Role::Extra);
+        routes.filter_map(|path| path.trouble()).collect::<Vec<_>>().join("; ")
+    }
+
+    fn health(&self) -> Health {
+        let (paths, troubles) = (self.paths(), self.troubles());
+        let routes = paths.iter().filter(|path| path.role != Role::Extra);
+        let live: Vec<_> = routes.filter_map(|path| path.association()).collect();
+        // A Forebay target names itself. Of any other we know only its address.
+        let far_end = |association: &Association| {
+            association.facts.fence.map(|fence| fence.target_token).ok_or(association.facts.address.ip())
+        };
+        if !live.iter().any(|association| association.is_usable()) {
+            Health::Failed(format!("no path is usable: {troubles}"))
+        } else if !troubles.is_empty() {
+            Health::Degraded(format!("not every path is usable: {troubles}"))
+        } else if live.len() > 1 && live.iter().all(|other| far_end(other) == far_end(&live[0])) {
+            Health::Degraded("all paths end at one controller, so its failure would end them all".into())
+        } else {
+            Health::Healthy
+        }
+    }
+}
+
+pub(super) struct Remote {
+    pub core: Arc<Core>,
+    lanes: PerReactor<Lanes>,
+}
+
+impl Remote {
+    pub fn new(core: Arc<Core>) -> Self {
+        Self { core, lanes: PerReactor::default() }
+    }
+
+    pub fn channel_on(self: Arc<Self>, reactor: &Reactor) -> RemoteChannel {
+        let lanes = self.lanes.get_or_init(reactor, || Lanes::start(reactor, self.core.clone()));
+        RemoteChannel::new(self, lanes)
+    }
+}
+
+impl Device for Remote {
+    fn geometry(&self) -> Geometry {
+        self.core.geometry()
+    }
+
+    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
+        Rc::new(self.channel_on(reactor))
+    }
+
+    fn report(&self) -> Report {
+        let Core { options, counters, .. } = &*self.core;
+        let digests = match (options.header_digest, options.data_digest) {
+            (false, false) => "",
+            (true, false) => ", header digests",
+            (false, true) => ", data digests",
+            (true, true) => ", header and data digests",
+        };
+        let counters = [
+            ("connects", &counters.connects),
+            ("retries", &counters.retries),
+            ("fenced_by_command", &counters.fenced_by_command),
+            ("fenced_by_time", &counters.fenced_by_time),
+            ("cache_losses", &self.core.losses),
+        ];
+        Report {
+            engine: format!("NVMe/TCP{digests}"),
+            health: self.core.health(),
+            paths: self.core.paths().iter().map(|path| path.report()).collect(),
+            counters: counters.map(|(name, counter)| (name, counter.load(Ordering::Relaxed))).into(),
+        }
+    }
+
+    fn loss_count(&self) -> u64 {
+        self.core.losses.load(Ordering::SeqCst)
+    }
+
+    fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
+        let (core, reactor) = (self.core.clone(), reactor.clone());
+        Op::new(async move {
+            let flushed = RemoteChannel::flush_device(&self, &reactor).await;
+            // Whoever opens the namespace next must not be overtaken either.
+            core.holds.cleared().await;
+            core.advance_to(Life::Closing);
+            core.life.closed().await;
+            flushed
+        })
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.core.advance_to(Life::Dropped);
+    }
+}

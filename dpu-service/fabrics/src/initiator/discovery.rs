@@ -1,0 +1,98 @@
+//! Finds a device's paths in a discovery controller's log, and follows its changes. Runs on the
+//! device's home reactor.
+
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use forebay_nvme::admin::{GetLog, Notices};
+use forebay_nvme::log::{DiscoveryEntry, DiscoveryHeader, LogId, SubsystemKind, TransportKind};
+use zerocopy::FromBytes;
+
+use super::MAX_PATHS;
+use super::admin::Admin;
+use super::path::{Path, Role, State};
+use super::supervisor::Home;
+use crate::{Endpoint, PathAddress};
+
+const MAX_RECORDS: u64 = 16_384;
+/// How often a log that changes while it is read is read again.
+const READ_ATTEMPTS: usize = 10;
+const EVENT_PAUSE: Duration = Duration::from_millis(100);
+/// How often a controller without change events is asked.
+const POLL: Duration = Duration::from_secs(30);
+const RECORD_BYTES: u64 = size_of::<DiscoveryEntry>() as u64;
+
+pub(super) async fn follow(home: &Rc<Home>, source: &Path, admin: &Admin) -> Result<Infallible, String> {
+    let has_events = admin.enable_notices(Notices::new().with_discovery_changed(true)).await?;
+    loop {
+        let log = read_log(admin).await?;
+        let entries = <[DiscoveryEntry]>::ref_from_bytes(&log).expect("a whole number of records");
+        let listed = entries.iter().filter_map(|entry| endpoint(entry, &source.address.nqn, admin.address));
+        update_paths(home, source, listed.collect());
+        source.record().state = State::Watching;
+        home.core.announce();
+        if has_events {
+            admin.next_event().await?;
+        }
+        home.reactor.sleep(if has_events { EVENT_PAUSE } else { POLL }).await;
+    }
+}
+
+async fn read_log(admin: &Admin) -> Result<Vec<u8>, String> {
+    let read = |offset, len_bytes| {
+        admin.log(GetLog { id: LogId::DISCOVERY, offset, len_bytes, ..GetLog::default() })
+    };
+    let header = async || {
+        let header =
+            DiscoveryHeader::read_from_bytes(&read(0, RECORD_BYTES).await?).expect("a header's size");
+        Ok::<_, String>((header.genctr.get(), header.numrec.get()))
+    };
+    for _ in 0..READ_ATTEMPTS {
+        let (generation, count) = header().await?;
+        if count > MAX_RECORDS {
+            return Err(format!("the discovery log has {count} records; at most {MAX_RECORDS} can be read"));
+        }
+        // A log that has shrunk meanwhile may refuse the read.
+        let records = read(RECORD_BYTES, count * RECORD_BYTES).await;
+        if header().await? == (generation, count) {
+            return records;
+        }
+    }
+    Err("the discovery log keeps changing".into())
+}
+
+/// Where a record says that the subsystem `nqn` is, if it is about that and about NVMe/TCP.
+fn endpoint(entry: &DiscoveryEntry, nqn: &str, source: SocketAddr) -> Option<Endpoint> {
+    let is_ours = entry.trtype == TransportKind::TCP
+        && entry.subtype == SubsystemKind::NVM
+        && entry.subnqn.as_str() == Some(nqn);
+    let ip: IpAddr = entry.traddr.as_str().filter(|_| is_ours)?.parse().ok()?;
+    let ip = if ip.is_unspecified() { source.ip() } else { ip };
+    Some(SocketAddr::new(ip, entry.trsvcid.as_str()?.parse().ok()?).into())
+}
+
+/// A path that is no longer listed stays for as long as it works.
+fn update_paths(home: &Rc<Home>, source: &Path, listed: Vec<Endpoint>) {
+    let discovered = || home.core.paths().into_iter().filter(|path| path.role == Role::Discovered);
+    for path in discovered() {
+        path.record().sources.remove(&source.address.endpoint);
+    }
+    for endpoint in listed {
+        let address = PathAddress { endpoint, ..source.address.clone() };
+        let path = match discovered().find(|path| path.address == address) {
+            Some(path) => path,
+            None if discovered().count() == MAX_PATHS => {
+                source.note(&format!("it lists more paths than the {MAX_PATHS} that are used"));
+                continue;
+            }
+            None => {
+                let path = Path::new(address, Role::Discovered, 0..home.reactor.peers().len());
+                home.add(path.clone());
+                path
+            }
+        };
+        path.record().sources.insert(source.address.endpoint.clone());
+    }
+}

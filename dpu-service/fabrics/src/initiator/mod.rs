@@ -1,0 +1,144 @@
+//! The initiator: a remote namespace, reached over one or more paths, as a block device.
+//!
+//! One reactor, the device's home, runs a task per path that connects, keeps the controller alive and
+//! follows its events. Each reactor that does I/O has its own queue to each controller.
+
+mod admin;
+mod association;
+mod channel;
+mod device;
+mod discovery;
+mod lanes;
+mod namespace;
+mod options;
+mod path;
+mod supervisor;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use crc_fast::CrcAlgorithm;
+use forebay_block::{Device, IoBuf};
+use forebay_net::Network;
+use forebay_nvme::tcp::Digests;
+use forebay_nvme::{Command, Completion};
+use forebay_reactor::{Handle, Op, Reactor};
+use uuid::Uuid;
+
+pub use options::InitiatorOptions;
+
+use crate::address::is_nqn;
+use crate::{PathAddress, tcp};
+use device::{Core, Remote};
+
+/// The most paths that one device has, listed or discovered.
+const MAX_PATHS: usize = 16;
+
+/// What a transport needs to know of a queue.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueSetup {
+    pub is_admin: bool,
+    /// The commands that may be in flight; more wait their turn.
+    pub depth: u8,
+    pub in_capsule_bytes: usize,
+    pub digests: Digests,
+    /// A command that takes longer closes the queue.
+    pub timeout: Duration,
+}
+
+/// The queue closed before the command completed.
+pub(crate) struct Lost {
+    /// Whether the controller may have the command, and may yet carry it out.
+    pub was_sent: bool,
+}
+
+/// A transport's connection to a controller, on one reactor. Dropping it closes it.
+pub(crate) trait QueuePair {
+    /// Runs a command, for which the transport fills in the ID and the data pointer. `buf` is lent as to
+    /// a [`forebay_block::Channel`]. A success means that all of it was moved intact.
+    fn submit<'a>(&'a self, command: Command, buf: &'a mut IoBuf) -> Op<'a, Result<Completion, Lost>>;
+
+    /// Closes the queue and sends nothing more.
+    fn close(&self, cause: &str);
+
+    /// Waits until the queue has closed, and says why it did.
+    fn closed(&self) -> Op<'_, String>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConnectError {
+    #[error("{0}")]
+    Invalid(String),
+    /// Lists each path with its cause. A later attempt may succeed.
+    #[error("no path is up: {0}")]
+    Unreachable(String),
+    #[error("the paths do not lead to one namespace: {0}")]
+    Mismatch(String),
+}
+
+/// This service as a host.
+struct Host {
+    reactors: Arc<[Handle]>,
+    network: Arc<dyn Network>,
+    nqn: String,
+    id: [u8; 16],
+}
+
+impl Host {
+    async fn open_queue(
+        &self,
+        reactor: &Reactor,
+        address: SocketAddr,
+        setup: QueueSetup,
+    ) -> Result<Box<dyn QueuePair>, String> {
+        tcp::host::open(reactor, &*self.network, address, setup).await
+    }
+}
+
+pub struct Initiator {
+    host: Arc<Host>,
+    devices: AtomicUsize,
+}
+
+impl Initiator {
+    /// The host identifier follows from `host_nqn`, so it too is the same after a restart.
+    pub fn new(reactors: Arc<[Handle]>, network: Arc<dyn Network>, host_nqn: impl Into<String>) -> Self {
+        let nqn = host_nqn.into();
+        let hash = |algorithm| crc_fast::checksum(algorithm, nqn.as_bytes());
+        let named = nqn.rsplit_once(":uuid:").and_then(|(_, uuid)| uuid.parse().ok());
+        let id = named.unwrap_or_else(|| {
+            Uuid::from_u64_pair(hash(CrcAlgorithm::Crc64Nvme), hash(CrcAlgorithm::Crc64Xz))
+        });
+        Self {
+            host: Arc::new(Host { reactors, network, nqn, id: id.into_bytes() }),
+            devices: AtomicUsize::new(0),
+        }
+    }
+
+    /// Tries every path once, and gives a device if any is up. From then on each path reconnects by
+    /// itself. The device keeps the size that the namespace has now.
+    pub async fn connect(
+        &self,
+        paths: &[PathAddress],
+        options: InitiatorOptions,
+    ) -> Result<Arc<dyn Device>, ConnectError> {
+        options.check().map_err(ConnectError::Invalid)?;
+        if !(1..=MAX_PATHS).contains(&paths.len()) {
+            return Err(ConnectError::Invalid(format!("a remote namespace needs 1 to {MAX_PATHS} paths")));
+        }
+        if let Some(nqn) = paths.iter().map(|path| &path.nqn).chain([&self.host.nqn]).find(|nqn| !is_nqn(nqn))
+        {
+            return Err(ConnectError::Invalid(format!("{nqn:?} is not an NQN")));
+        }
+        let home = self.devices.fetch_add(1, Ordering::Relaxed) % self.host.reactors.len();
+        let core = Arc::new(Core::new(self.host.clone(), options));
+        // Made first, so that its destructor ends the tasks however this call ends.
+        let remote = Arc::new(Remote::new(core.clone()));
+        let paths = paths.to_vec();
+        let started = self.host.reactors[home].call(move |reactor| supervisor::start(reactor, core, paths));
+        started.await.unwrap_or_else(|| Err(ConnectError::Unreachable("the service is stopping".into())))?;
+        Ok(remote)
+    }
+}

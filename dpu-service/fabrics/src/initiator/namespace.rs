@@ -1,0 +1,143 @@
+//! What a controller says of the namespace: its identity, its limits and its ANA state. Runs on the
+//! device's home reactor.
+
+use forebay_block::{Geometry, MAX_IO_BYTES};
+use forebay_nvme::admin::{GetLog, Identify};
+use forebay_nvme::identify::{self, Cns, DescriptorKind, Multipath, NvmController, OptionalCommands};
+use forebay_nvme::log::{self, AnaGroup, AnaHeader, AnaState, LogId};
+use forebay_nvme::nvm::Blocks;
+
+use super::admin::Admin;
+
+/// Revisions, as the version field has them.
+const HAS_DESCRIPTORS: u32 = 0x0001_0300;
+const HAS_COMMAND_SET_DATA: u32 = 0x0002_0000;
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Description {
+    /// Equal on all paths to one namespace, and fit to show to an operator.
+    identity: String,
+    pub geometry: Geometry,
+}
+
+impl Description {
+    /// Also returns the namespace's ANA group.
+    pub async fn fetch(admin: &Admin, nsid: u32) -> Result<(Self, u32), String> {
+        let absent = || format!("the subsystem has no namespace {nsid}");
+        if nsid > admin.identity.nn.get() {
+            return Err(absent());
+        }
+        let namespace: Box<identify::Namespace> = Box::new(admin.identify(Cns::NAMESPACE, nsid).await?);
+        if namespace.nsze.get() == 0 {
+            return Err(absent());
+        }
+        let format = namespace.format();
+        if ![9, 12].contains(&format.lbads) || format.metadata_bytes.get() != 0 {
+            return Err(format!("namespace {nsid} must have blocks of 512 or 4,096 bytes without metadata"));
+        }
+        let block_size = 1u32 << format.lbads;
+        let geometry = Geometry {
+            size_bytes: namespace
+                .nsze
+                .get()
+                .checked_mul(block_size.into())
+                .ok_or("the namespace is too large")?,
+            block_size,
+            read_only: namespace.nsattr & identify::Namespace::WRITE_PROTECTED != 0,
+            // To any other target a discard is a hint, which it may ignore.
+            discard_zeroes: admin.vendor_data().is_some()
+                && namespace.dlfeat & 7 == identify::Namespace::DEALLOCATED_READS_ZEROS,
+        };
+        let identity = identity(admin, nsid, &namespace).await?;
+        Ok((Self { identity, geometry }, namespace.anagrpid.get()))
+    }
+
+    /// Checks that a path, which shows `other`, leads to this namespace.
+    pub fn check(&self, other: &Self) -> Result<(), String> {
+        let (ours, theirs) = (self.geometry, other.geometry);
+        if other.identity != self.identity {
+            Err(format!("it leads to the namespace with {}, not {}", other.identity, self.identity))
+        } else if theirs.block_size != ours.block_size {
+            Err(format!("its blocks have {} bytes, not {}", theirs.block_size, ours.block_size))
+        } else if theirs.size_bytes < ours.size_bytes {
+            Err(format!("its namespace has only {} of {} bytes", theirs.size_bytes, ours.size_bytes))
+        } else if ours.discard_zeroes && !theirs.discard_zeroes {
+            Err("its discarded blocks do not read as zeros".into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// The strongest identifier that the namespace has.
+async fn identity(admin: &Admin, nsid: u32, namespace: &identify::Namespace) -> Result<String, String> {
+    let list = match admin.identity.ver.get() >= HAS_DESCRIPTORS {
+        true => {
+            admin.identify::<[u8; Identify::DATA_BYTES]>(Cns::NAMESPACE_DESCRIPTORS, nsid).await?.to_vec()
+        }
+        false => Vec::new(),
+    };
+    let mut known =
+        vec![(DescriptorKind::NGUID, &namespace.nguid[..]), (DescriptorKind::EUI64, &namespace.eui64[..])];
+    known.extend(identify::descriptors(&list));
+    known.retain(|(_, value)| value.iter().any(|byte| *byte != 0));
+    if known.iter().any(|(kind, _)| *kind == DescriptorKind::COMMAND_SET) {
+        return Err(format!("namespace {nsid} does not use the NVM command set"));
+    }
+    let kinds =
+        [(DescriptorKind::UUID, "UUID"), (DescriptorKind::NGUID, "NGUID"), (DescriptorKind::EUI64, "EUI-64")];
+    let strongest = kinds.into_iter().find_map(|(wanted, name)| {
+        let (_, value) = known.iter().find(|(kind, _)| *kind == wanted)?;
+        Some(format!("{name} {}", value.iter().map(|byte| format!("{byte:02x}")).collect::<String>()))
+    });
+    let controller = &admin.identity;
+    Ok(strongest
+        .unwrap_or_else(|| format!("NSID {nsid} of {:?}, serial {:?}", controller.subnqn, controller.sn)))
+}
+
+/// What one command to one controller may do.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub transfer_bytes: usize,
+    /// Zero if the controller lacks the command.
+    pub zeroes_blocks: u32,
+    /// Zero if the controller lacks the command.
+    pub discard_blocks: u32,
+    pub has_cache: bool,
+}
+
+impl Limits {
+    pub async fn fetch(admin: &Admin, block_size: u32) -> Self {
+        let controller = &admin.identity;
+        let mut own = Box::<NvmController>::default();
+        // Some controllers of this revision refuse the command, which then means no limits.
+        if controller.ver.get() >= HAS_COMMAND_SET_DATA {
+            *own = admin.identify(Cns::COMMAND_SET_CONTROLLER, 0).await.unwrap_or_default();
+        }
+        let commands = OptionalCommands::from_bits(controller.oncs.get());
+        let zeroes_bytes = admin.pages_to_bytes(if own.wzsl > 0 { own.wzsl } else { controller.mdts });
+        let zeroes_blocks = (zeroes_bytes / u64::from(block_size)).min(Blocks::MAX_COUNT.into()) as u32;
+        let discard_limits = [own.dmrsl.get().into(), own.dmsl.get(), u32::MAX.into()];
+        let discard_blocks = discard_limits.into_iter().filter(|limit| *limit > 0).min().unwrap_or(0) as u32;
+        Self {
+            transfer_bytes: admin.pages_to_bytes(controller.mdts).min(MAX_IO_BYTES as u64) as usize,
+            zeroes_blocks: if commands.write_zeroes() { zeroes_blocks } else { 0 },
+            discard_blocks: if commands.dataset_management() { discard_blocks } else { 0 },
+            has_cache: controller.vwc & 1 != 0,
+        }
+    }
+}
+
+/// The state of an ANA group on this controller. Without ANA, every path is as good as any other.
+pub(super) async fn ana_state(admin: &Admin, group: u32) -> Result<AnaState, String> {
+    if !Multipath::from_bits(admin.identity.cmic).ana() {
+        return Ok(AnaState::OPTIMIZED);
+    }
+    let groups = admin.identity.nanagrpid.get().min(u16::MAX.into()) as usize;
+    let len_bytes = (size_of::<AnaHeader>() + groups * size_of::<AnaGroup>()) as u64;
+    let page = admin
+        .log(GetLog { id: LogId::ANA, specific: AnaHeader::GROUPS_ONLY, len_bytes, ..GetLog::default() })
+        .await?;
+    let ours = log::ana_groups(&page).find(|(descriptor, _)| descriptor.id == group);
+    Ok(ours.map_or(AnaState::INACCESSIBLE, |(descriptor, _)| descriptor.state))
+}

@@ -1,0 +1,124 @@
+//! One route to the namespace, and the record of it that operators see. Shared by all threads.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use forebay_block::PathReport;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::association::Association;
+use crate::{Endpoint, PathAddress};
+
+const MAX_EVENTS: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Listed,
+    Discovered,
+    /// A further controller on a route whose target grants too few queues for all reactors.
+    Extra,
+    /// Leads to a discovery controller, and carries no I/O.
+    Discovery,
+}
+
+pub(super) enum State {
+    /// The first attempt has not ended.
+    Connecting,
+    Live(Arc<Association>),
+    /// Connected to a discovery controller.
+    Watching,
+    Down {
+        cause: String,
+        lost: bool,
+    },
+    /// It leads to another namespace.
+    Refused(String),
+}
+
+pub(super) struct Record {
+    pub state: State,
+    /// The reactors that it carries I/O for.
+    pub reactors: Range<usize>,
+    /// The discovery controllers that list it.
+    pub sources: BTreeSet<Endpoint>,
+    /// What happened, when it last did, and how many times in a row.
+    events: VecDeque<(String, Instant, u32)>,
+}
+
+pub(super) struct Path {
+    pub address: PathAddress,
+    pub role: Role,
+    record: Mutex<Record>,
+}
+
+impl Path {
+    pub fn new(address: PathAddress, role: Role, reactors: Range<usize>) -> Arc<Self> {
+        let record =
+            Record { state: State::Connecting, reactors, sources: BTreeSet::new(), events: VecDeque::new() };
+        Arc::new(Self { address, role, record: Mutex::new(record) })
+    }
+
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock()
+    }
+
+    /// The path's controller, even if that is just ending.
+    pub fn association(&self) -> Option<Arc<Association>> {
+        match &self.record().state {
+            State::Live(association) => Some(association.clone()),
+            _ => None,
+        }
+    }
+
+    /// Adds an event to the record, and to the log unless it repeats the last one.
+    pub fn note(&self, event: &str) {
+        let events = &mut self.record().events;
+        if let Some((_, at, times)) = events.back_mut().filter(|last| last.0 == event) {
+            (*at, *times) = (Instant::now(), times.saturating_add(1));
+            return;
+        }
+        tracing::info!(path = %self.address, "{event}");
+        if events.len() == MAX_EVENTS {
+            events.pop_front();
+        }
+        events.push_back((event.into(), Instant::now(), 1));
+    }
+
+    /// The path and why it cannot carry I/O, if it cannot.
+    pub fn trouble(&self) -> Option<String> {
+        let cause = match &self.record().state {
+            State::Watching => return None,
+            State::Live(association) if association.is_usable() => return None,
+            State::Live(association) if !association.has_ended() => {
+                format!("ANA state {}", association.ana_state().name())
+            }
+            State::Live(_) | State::Connecting => "connecting".into(),
+            State::Down { cause, .. } | State::Refused(cause) => cause.clone(),
+        };
+        Some(format!("{}: {cause}", self.address.endpoint))
+    }
+
+    pub fn report(&self) -> PathReport {
+        let record = self.record();
+        let state = match &record.state {
+            State::Live(association) if !association.has_ended() => {
+                format!("live, {}", association.ana_state().name())
+            }
+            State::Watching => "live".into(),
+            State::Connecting | State::Live(_) | State::Down { lost: false, .. } => "connecting".into(),
+            State::Down { lost: true, .. } => "lost".into(),
+            State::Refused(_) => "refused".into(),
+        };
+        let describe = |(event, at, times): &(String, Instant, u32)| match (at.elapsed().as_secs(), times) {
+            (age, 1) => format!("{age}s ago: {event}"),
+            (age, _) => format!("{age}s ago: {event} ({times} times)"),
+        };
+        let address = match self.role {
+            Role::Discovery => format!("{} (discovery)", self.address.endpoint),
+            _ => self.address.to_string(),
+        };
+        PathReport { address, state, events: record.events.iter().map(describe).collect() }
+    }
+}

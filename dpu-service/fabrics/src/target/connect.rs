@@ -1,0 +1,145 @@
+//! The Connect command, which admits a host and makes a queue part of a controller.
+
+use std::sync::Arc;
+
+use forebay_nvme::Status;
+use forebay_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN};
+use parking_lot::Mutex;
+use zerocopy::FromBytes;
+
+use super::controller::{Controller, Role};
+use super::io::IoContext;
+use super::queue::{Binding, Reply, Request};
+use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, discovery};
+use crate::address::is_nqn;
+
+struct Refusal {
+    status: Status,
+    parameter: BadParameter,
+    cause: &'static str,
+}
+
+impl Refusal {
+    fn new(status: Status, cause: &'static str) -> Self {
+        Self { status, parameter: BadParameter::new(), cause }
+    }
+
+    fn invalid(parameter: BadParameter, cause: &'static str) -> Self {
+        Self { status: Status::CONNECT_INVALID_PARAMETERS.do_not_retry(), parameter, cause }
+    }
+
+    /// For what may be right a moment later: Linux gives up its device for good on Do Not Retry.
+    fn not_now(parameter: BadParameter, cause: &'static str) -> Self {
+        Self { status: Status::CONNECT_INVALID_PARAMETERS, parameter, cause }
+    }
+}
+
+pub(super) async fn execute<E: Exchange>(request: &mut Request<E>) {
+    let data = match request.receive_parameters(size_of::<ConnectData>()).await {
+        Ok(data) => ConnectData::read_from_bytes(&data).expect("its length was checked"),
+        Err(status) => return request.finish(Err(status)).await,
+    };
+    let queue = &request.ticket.queue;
+    match bind(queue, Connect::parse(&request.command), &data) {
+        Ok(id) => request.finish(Ok(Reply::result(Connected::new().with_cntlid(id).into_bits()))).await,
+        Err(Refusal { status, parameter, cause }) => {
+            queue.log_fault(&format_args!(
+                "refused {:?} a connection to {:?}: {cause}",
+                data.hostnqn, data.subnqn
+            ));
+            request.complete(status, Reply::result(parameter.into_bits())).await;
+        }
+    }
+}
+
+/// Returns the controller's ID.
+fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<u16, Refusal> {
+    if queue.binding.get().is_some() {
+        return Err(Refusal::new(Status::COMMAND_SEQUENCE_ERROR.do_not_retry(), "the queue is connected"));
+    }
+    if connect.format != 0 {
+        return Err(Refusal::new(Status::CONNECT_INCOMPATIBLE_FORMAT.do_not_retry(), "unknown format"));
+    }
+    if !(2..=MAX_QUEUE_ENTRIES).contains(&connect.entries) {
+        return Err(Refusal::invalid(BadParameter::SQSIZE, "the queue's size is out of range"));
+    }
+    let host_nqn = data.hostnqn.as_str().filter(|nqn| is_nqn(nqn));
+    let host_nqn = host_nqn.ok_or(Refusal::invalid(BadParameter::HOSTNQN, "malformed host NQN"))?;
+    let controller = match connect.qid {
+        0 => create_controller(queue, connect, data, host_nqn)?,
+        qid => join_controller(queue, qid, data, host_nqn)?,
+    };
+    let io = match &controller.role {
+        Role::Io { subsystem, holds } if connect.qid > 0 => {
+            Some(IoContext::new(&queue.reactor, subsystem, holds))
+        }
+        _ => None,
+    };
+    let (id, Connect { qid, entries, no_flow_control, .. }) = (controller.id, connect);
+    queue.binding.get_or_init(|| Binding { controller, qid, entries, flow_control: !no_flow_control, io });
+    queue.heard_from_host();
+    Ok(id)
+}
+
+fn create_controller(
+    queue: &Queue,
+    connect: Connect,
+    data: &ConnectData,
+    host_nqn: &str,
+) -> Result<Arc<Controller>, Refusal> {
+    if data.cntlid.get() != ANY_CONTROLLER {
+        return Err(Refusal::invalid(BadParameter::CNTLID, "controllers here are dynamic"));
+    }
+    let connection = &queue.connection;
+    // Held to the end, so that a change of subsystems sees this controller or is seen by it.
+    let mut registry = connection.shared.registry.lock();
+    let (role, is_listed) = match data.subnqn.as_str() {
+        Some(DISCOVERY_NQN) => {
+            let listings = discovery::listings(&registry, host_nqn, connection.local);
+            let is_listed = !listings.is_empty();
+            (Role::Discovery(Mutex::new(listings)), is_listed)
+        }
+        nqn => {
+            let subsystem = nqn.and_then(|nqn| registry.subsystems.get(nqn)).cloned();
+            let subsystem = subsystem.ok_or(Refusal::not_now(BadParameter::SUBNQN, "no such subsystem"))?;
+            let unlisted = Refusal::new(Status::CONNECT_INVALID_HOST.do_not_retry(), "it is not in `hosts`");
+            (Role::Io { holds: subsystem.holds_of(host_nqn).ok_or(unlisted)?, subsystem }, true)
+        }
+    };
+    let ids =
+        registry.next_controller().ok_or(Refusal::new(Status::CONNECT_BUSY, "no controller ID is free"))?;
+    let controller =
+        Arc::new(Controller::new(ids, role, (host_nqn, data.host_id), connect.keep_alive_ms, connection));
+    registry.insert(&controller);
+    drop(registry);
+    if let Some(subsystem) = controller.subsystem() {
+        subsystem.refresh();
+        subsystem.add_controller(&controller);
+    }
+    if is_listed {
+        connection.recognise();
+    }
+    Ok(controller)
+}
+
+fn join_controller(
+    queue: &Queue,
+    qid: u16,
+    data: &ConnectData,
+    host_nqn: &str,
+) -> Result<Arc<Controller>, Refusal> {
+    let connection = &queue.connection;
+    let controller = connection.shared.registry.lock().controller(data.cntlid.get()).filter(|controller| {
+        (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.host_id)
+            && data.subnqn.as_str() == Some(controller.subsystem_nqn())
+            && Arc::ptr_eq(&controller.port, &connection.port)
+    });
+    let controller = controller.ok_or(Refusal::not_now(BadParameter::CNTLID, "it has no such controller"))?;
+    if controller.subsystem().is_none() || qid > controller.settings().io_queue_limit {
+        return Err(Refusal::invalid(BadParameter::QID, "the queue's ID is out of range"));
+    }
+    let attached = controller.attach(qid, &connection.handle);
+    attached.map_err(|status| Refusal::new(status, "the queue exists, or its controller is not running"))?;
+    connection.recognise();
+    Ok(controller)
+}

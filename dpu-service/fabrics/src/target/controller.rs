@@ -1,0 +1,194 @@
+//! One host's association with a subsystem or with discovery. Its queues may be on any reactors.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use forebay_nvme::Status;
+use forebay_nvme::admin::Feature;
+use forebay_nvme::fabrics::{Configuration, ControllerStatus, DISCOVERY_NQN};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::connections::Connection;
+use super::discovery::Listing;
+use super::events::Events;
+use super::listener::Port;
+use super::queue::QueueHandle;
+use super::subsystem::Subsystem;
+use super::{ControllerReport, MAX_IO_QUEUES};
+use crate::holds::Holds;
+
+/// How long a discovery controller without a keep-alive may be idle.
+const DISCOVERY_IDLE: Duration = Duration::from_secs(120);
+
+pub(super) type HostId = [u8; 16];
+
+pub(super) enum Role {
+    /// Holds what the host's discovery log was when it was last looked at.
+    Discovery(Mutex<Vec<Listing>>),
+    Io {
+        subsystem: Arc<Subsystem>,
+        holds: Arc<Holds>,
+    },
+}
+
+/// What the host has set.
+pub(super) struct Settings {
+    pub configuration: Configuration,
+    pub status: ControllerStatus,
+    pub keep_alive_ms: u32,
+    pub io_queue_limit: u16,
+    /// Features that are only remembered, with the namespace or sensor that each value is for.
+    pub features: BTreeMap<(Feature, u32), u32>,
+}
+
+struct Queues {
+    admin: Option<QueueHandle>,
+    /// A queue stays here until it has drained.
+    io: BTreeMap<u16, QueueHandle>,
+}
+
+pub(super) struct Controller {
+    pub id: u16,
+    pub token: u64,
+    pub role: Role,
+    pub host_nqn: String,
+    pub host_id: HostId,
+    pub port: Arc<Port>,
+    pub local: SocketAddr,
+    peer: SocketAddr,
+    pub events: Events,
+    write_cache: AtomicBool,
+    has_written: AtomicBool,
+    settings: Mutex<Settings>,
+    queues: Mutex<Queues>,
+}
+
+impl Controller {
+    pub fn new(
+        (id, token): (u16, u64),
+        role: Role,
+        host: (&str, HostId),
+        keep_alive_ms: u32,
+        admin: &Connection,
+    ) -> Self {
+        Self {
+            id,
+            token,
+            role,
+            host_nqn: host.0.into(),
+            host_id: host.1,
+            port: admin.port.clone(),
+            local: admin.local,
+            peer: admin.peer,
+            events: Events::default(),
+            write_cache: true.into(),
+            has_written: false.into(),
+            settings: Mutex::new(Settings {
+                configuration: Configuration::new(),
+                status: ControllerStatus::new(),
+                keep_alive_ms,
+                io_queue_limit: MAX_IO_QUEUES,
+                features: BTreeMap::new(),
+            }),
+            queues: Mutex::new(Queues { admin: Some(admin.handle.clone()), io: BTreeMap::new() }),
+        }
+    }
+
+    pub fn subsystem(&self) -> Option<&Arc<Subsystem>> {
+        match &self.role {
+            Role::Io { subsystem, .. } => Some(subsystem),
+            Role::Discovery(_) => None,
+        }
+    }
+
+    pub fn subsystem_nqn(&self) -> &str {
+        self.subsystem().map_or(DISCOVERY_NQN, |subsystem| &subsystem.nqn)
+    }
+
+    pub fn settings(&self) -> MutexGuard<'_, Settings> {
+        self.settings.lock()
+    }
+
+    /// How long the host may stay silent, if there is a limit.
+    pub fn keep_alive(&self) -> Option<Duration> {
+        match self.settings().keep_alive_ms {
+            0 => self.subsystem().is_none().then_some(DISCOVERY_IDLE),
+            millis => Some(Duration::from_millis(millis.into())),
+        }
+    }
+
+    // Both flags are relaxed: the host orders its own commands by waiting for their completions.
+    pub fn write_cache(&self) -> bool {
+        self.write_cache.load(Ordering::Relaxed)
+    }
+
+    pub fn set_write_cache(&self, enabled: bool) {
+        self.write_cache.store(enabled, Ordering::Relaxed);
+    }
+
+    pub fn has_written(&self) -> bool {
+        self.has_written.load(Ordering::Relaxed)
+    }
+
+    pub fn note_write(&self) {
+        if !self.has_written() {
+            self.has_written.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Adds an I/O queue, if the controller is running and has no other by that ID.
+    pub fn attach(&self, qid: u16, handle: &QueueHandle) -> Result<(), Status> {
+        let (settings, mut queues) = (self.settings(), self.queues.lock());
+        let running =
+            queues.admin.is_some() && settings.status.ready() && settings.configuration.shutdown() == 0;
+        if !running || queues.io.get(&qid).is_some_and(|other| !other.has_drained()) {
+            return Err(Status::COMMAND_SEQUENCE_ERROR);
+        }
+        queues.io.insert(qid, handle.clone());
+        Ok(())
+    }
+
+    pub fn io_queue(&self, qid: u16) -> Option<QueueHandle> {
+        self.queues.lock().io.get(&qid).cloned()
+    }
+
+    pub fn io_queues(&self) -> Vec<QueueHandle> {
+        self.queues.lock().io.values().filter(|queue| !queue.has_drained()).cloned().collect()
+    }
+
+    pub fn stop_io_queues(&self) {
+        self.io_queues().iter().for_each(QueueHandle::stop);
+    }
+
+    /// Stops all queues, for good.
+    pub fn end(&self) {
+        if let Some(admin) = self.queues.lock().admin.take() {
+            admin.stop();
+        }
+        self.stop_io_queues();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.queues.lock().admin.is_none()
+    }
+
+    /// Waits until no command of the I/O queues, which have been stopped, can change data.
+    pub async fn drained(&self) {
+        for queue in self.io_queues() {
+            queue.drained().await;
+        }
+    }
+
+    pub fn report(&self) -> ControllerReport {
+        ControllerReport {
+            id: self.id,
+            subsystem_nqn: self.subsystem_nqn().into(),
+            host_nqn: self.host_nqn.clone(),
+            peer: self.peer,
+            io_queues: self.io_queues().len(),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Get Features and Set Features.
+
+use forebay_nvme::admin::{Feature, FeatureSelector, Notices};
+use forebay_nvme::log::ReservationNotice;
+use forebay_nvme::{ALL_NAMESPACES, Command, Status};
+
+use super::admin::INVALID_FIELD;
+use super::controller::Controller;
+use super::queue::{Reply, Request};
+use super::{Exchange, MAX_IO_QUEUES, Queue};
+
+const FOR_DISCOVERY: &[Feature] = &[Feature::ASYNC_EVENTS, Feature::KEEP_ALIVE_TIMER];
+const FOR_IO: &[Feature] = &[
+    Feature::ARBITRATION,
+    Feature::POWER_MANAGEMENT,
+    Feature::TEMPERATURE_THRESHOLD,
+    Feature::ERROR_RECOVERY,
+    Feature::VOLATILE_WRITE_CACHE,
+    Feature::NUMBER_OF_QUEUES,
+    Feature::WRITE_ATOMICITY,
+    Feature::ASYNC_EVENTS,
+    Feature::KEEP_ALIVE_TIMER,
+    Feature::HOST_IDENTIFIER,
+    Feature::RESERVATION_NOTIFICATION_MASK,
+    Feature::RESERVATION_PERSISTENCE,
+];
+
+/// Bits of what Get Features returns for a feature's capabilities.
+const PER_NAMESPACE: u32 = 1 << 1;
+const CHANGEABLE: u32 = 1 << 2;
+/// In the Temperature Threshold feature: the value is the lower threshold.
+const UNDER_TEMPERATURE: u32 = 1 << 20;
+
+pub(super) fn supported(controller: &Controller) -> &'static [Feature] {
+    if controller.subsystem().is_some() { FOR_IO } else { FOR_DISCOVERY }
+}
+
+pub(super) fn is_masked(controller: &Controller, nsid: u32, notice: ReservationNotice) -> bool {
+    let mask = controller.settings().features.get(&(Feature::RESERVATION_NOTIFICATION_MASK, nsid)).copied();
+    mask.is_some_and(|mask| mask & 1 << notice.0 != 0)
+}
+
+fn is_per_namespace(feature: Feature) -> bool {
+    matches!(
+        feature,
+        Feature::ERROR_RECOVERY | Feature::RESERVATION_NOTIFICATION_MASK | Feature::RESERVATION_PERSISTENCE
+    )
+}
+
+fn is_changeable(feature: Feature) -> bool {
+    !matches!(feature, Feature::HOST_IDENTIFIER | Feature::RESERVATION_PERSISTENCE)
+}
+
+fn parse(controller: &Controller, command: &Command) -> Result<(Feature, FeatureSelector), Status> {
+    let selector = FeatureSelector::from_bits(command.cdw10.get());
+    let feature = Feature(selector.id());
+    supported(controller).contains(&feature).then_some((feature, selector)).ok_or(INVALID_FIELD)
+}
+
+/// Which of a feature's values a command means.
+fn scopes(controller: &Controller, feature: Feature, command: &Command) -> Result<Vec<u32>, Status> {
+    let Some(subsystem) = controller.subsystem().filter(|_| is_per_namespace(feature)) else {
+        let is_temperature = feature == Feature::TEMPERATURE_THRESHOLD;
+        return Ok(vec![if is_temperature { command.cdw11.get() & UNDER_TEMPERATURE } else { 0 }]);
+    };
+    match (command.nsid.get(), subsystem.namespaces()) {
+        (ALL_NAMESPACES, namespaces) => Ok(namespaces.keys().copied().collect()),
+        (nsid, namespaces) if namespaces.contains_key(&nsid) => Ok(vec![nsid]),
+        _ => Err(Status::INVALID_NAMESPACE.do_not_retry()),
+    }
+}
+
+/// The Number of Queues feature: zero-based, and the same for both halves of a queue pair.
+fn queue_counts(pairs: u16) -> u32 {
+    u32::from(pairs - 1) * 0x1_0001
+}
+
+pub(super) fn get<E: Exchange>(controller: &Controller, request: &Request<E>) -> Result<Reply, Status> {
+    let (feature, selector) = parse(controller, &request.command)?;
+    if selector.select() == FeatureSelector::CAPABILITIES {
+        let bits = u32::from(is_per_namespace(feature)) * PER_NAMESPACE
+            + u32::from(is_changeable(feature)) * CHANGEABLE;
+        return Ok(Reply::result(bits));
+    }
+    if feature == Feature::HOST_IDENTIFIER {
+        if request.command.cdw11.get() & 1 == 0 {
+            return Err(INVALID_FIELD);
+        }
+        request.expect_data(controller.host_id.len())?;
+        return Ok(Reply::data(&controller.host_id, controller.host_id.len()));
+    }
+    let scope = scopes(controller, feature, &request.command)?.first().copied().unwrap_or(0);
+    let default = match feature {
+        Feature::VOLATILE_WRITE_CACHE => 1,
+        Feature::NUMBER_OF_QUEUES => queue_counts(MAX_IO_QUEUES),
+        Feature::TEMPERATURE_THRESHOLD if scope == 0 => u16::MAX.into(),
+        _ => 0,
+    };
+    let settings = controller.settings();
+    Ok(Reply::result(match (selector.select(), feature) {
+        (FeatureSelector::DEFAULT | FeatureSelector::SAVED, _) => default,
+        (FeatureSelector::CURRENT, Feature::NUMBER_OF_QUEUES) => queue_counts(settings.io_queue_limit),
+        (FeatureSelector::CURRENT, Feature::KEEP_ALIVE_TIMER) => settings.keep_alive_ms,
+        (FeatureSelector::CURRENT, _) => settings.features.get(&(feature, scope)).copied().unwrap_or(default),
+        _ => return Err(INVALID_FIELD),
+    }))
+}
+
+pub(super) fn set(queue: &Queue, controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    let (feature, selector) = parse(controller, command)?;
+    let value = command.cdw11.get();
+    if selector.save() {
+        return Err(Status::FEATURE_NOT_SAVEABLE.do_not_retry());
+    }
+    match feature {
+        Feature::HOST_IDENTIFIER => return Err(Status::COMMAND_SEQUENCE_ERROR.do_not_retry()),
+        Feature::RESERVATION_PERSISTENCE if value != 0 => {
+            return Err(Status::FEATURE_NOT_CHANGEABLE.do_not_retry());
+        }
+        Feature::POWER_MANAGEMENT if value != 0 => return Err(INVALID_FIELD),
+        Feature::NUMBER_OF_QUEUES => return set_queue_count(controller, value),
+        Feature::VOLATILE_WRITE_CACHE => controller.set_write_cache(value & 1 != 0),
+        Feature::ASYNC_EVENTS => controller.events.enable(Notices::from_bits(value)),
+        Feature::KEEP_ALIVE_TIMER => {
+            controller.settings().keep_alive_ms = value;
+            queue.heard_from_host();
+        }
+        _ => {}
+    }
+    let scopes = scopes(controller, feature, command)?;
+    controller.settings().features.extend(scopes.into_iter().map(|scope| ((feature, scope), value)));
+    Ok(Reply::default())
+}
+
+fn set_queue_count(controller: &Controller, value: u32) -> Result<Reply, Status> {
+    let halves = [value as u16, (value >> 16) as u16];
+    if halves.contains(&u16::MAX) {
+        return Err(INVALID_FIELD);
+    }
+    if !controller.io_queues().is_empty() {
+        return Err(Status::COMMAND_SEQUENCE_ERROR.do_not_retry());
+    }
+    let granted = (halves[0].max(halves[1]) + 1).min(MAX_IO_QUEUES);
+    controller.settings().io_queue_limit = granted;
+    Ok(Reply::result(queue_counts(granted)))
+}

@@ -1,0 +1,163 @@
+//! The Identify command.
+
+use forebay_nvme::admin::{Identify, Notices};
+use forebay_nvme::identify::{
+    self, Cns, ControllerKind, DescriptorKind, IndependentNamespace, LbaFormat, Multipath, Namespace,
+    NvmController, OptionalCommands, VendorData,
+};
+use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text};
+use forebay_volume::MAX_TRANSFER_BYTES;
+use zerocopy::IntoBytes;
+
+use super::admin::{INVALID_FIELD, VERSION};
+use super::controller::Controller;
+use super::queue::Reply;
+use super::subsystem::NamespaceView;
+use super::{MAX_NSID, MAX_QUEUE_ENTRIES, Shared, events};
+
+pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+const PAGE_BYTES: usize = 4096;
+/// What hosts are asked to put in one Write Zeroes or one range of a discard, so that neither takes long.
+const ZEROES_BYTES: usize = 64 << 20;
+const DISCARD_BLOCKS: u32 = 1 << 18;
+const DISCARD_RANGES: u8 = 64;
+/// RESCAP: all six kinds, with Ignore Existing Key as from revision 1.3; not kept through a power loss.
+const RESERVATION_CAPABILITIES: u8 = 0xfe;
+
+pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identify) -> Result<Reply, Status> {
+    let reply = |bytes: &[u8]| Ok(Reply::data(bytes, Identify::DATA_BYTES));
+    let Identify { cns, nsid, csi } = identify;
+    if cns == Cns::CONTROLLER {
+        return reply(describe_controller(shared, controller).as_bytes());
+    }
+    let namespaces = controller.subsystem().filter(|_| csi == 0).ok_or(INVALID_FIELD)?.namespaces();
+    let invalid_namespace = Status::INVALID_NAMESPACE.do_not_retry();
+    let namespace = match nsid {
+        1..=MAX_NSID => Ok(namespaces.get(&nsid)),
+        _ => Err(invalid_namespace),
+    };
+    match cns {
+        Cns::COMMAND_SET_CONTROLLER => {
+            let (wzsl, dmrsl) = ((ZEROES_BYTES / PAGE_BYTES).ilog2() as u8, DISCARD_BLOCKS.into());
+            let dmsl = (u64::from(DISCARD_BLOCKS) * u64::from(DISCARD_RANGES)).into();
+            reply(NvmController { wzsl, dmrl: DISCARD_RANGES, dmrsl, dmsl, ..Default::default() }.as_bytes())
+        }
+        Cns::ACTIVE_NAMESPACES | Cns::COMMAND_SET_ACTIVE_NAMESPACES => {
+            if nsid >= ALL_NAMESPACES - 1 {
+                return Err(invalid_namespace);
+            }
+            reply(&namespaces.range(nsid + 1..).flat_map(|(nsid, _)| nsid.to_le_bytes()).collect::<Vec<_>>())
+        }
+        Cns::NAMESPACE => match namespace? {
+            Some(view) => reply(describe_namespace(nsid, view)?.as_bytes()),
+            None => reply(&[]),
+        },
+        Cns::INDEPENDENT_NAMESPACE => match namespace? {
+            Some(view) => {
+                let Namespace { nmic, rescap, anagrpid, nsattr, .. } = describe_namespace(nsid, view)?;
+                reply(
+                    IndependentNamespace { nmic, rescap, anagrpid, nsattr, nstat: 1, ..Default::default() }
+                        .as_bytes(),
+                )
+            }
+            None => reply(&[]),
+        },
+        Cns::COMMAND_SET_NAMESPACE => namespace.and_then(|_| reply(&[])),
+        Cns::NAMESPACE_DESCRIPTORS => {
+            let uuid = namespace?.ok_or(invalid_namespace)?.uuid.into_bytes();
+            let descriptors: [(_, &[u8]); 3] = [
+                (DescriptorKind::NGUID, &uuid),
+                (DescriptorKind::UUID, &uuid),
+                (DescriptorKind::COMMAND_SET, &[0]),
+            ];
+            reply(&descriptors.map(|(kind, value)| [&kind.header(value), value].concat()).concat())
+        }
+        _ => Err(INVALID_FIELD),
+    }
+}
+
+fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Controller {
+    let nqn = controller.subsystem_nqn();
+    let serial = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc64Nvme, nqn.as_bytes());
+    let common = identify::Controller {
+        sn: Text::padded(&format!("{serial:016x}")),
+        mn: Text::padded("Forebay"),
+        fr: Text::padded(FIRMWARE),
+        mdts: (MAX_TRANSFER_BYTES / PAGE_BYTES).ilog2() as u8,
+        cntlid: controller.id.into(),
+        ver: VERSION.into(),
+        aerl: events::MAX_REQUESTS - 1,
+        // Offsets and long lengths in Get Log Page.
+        lpa: 0b100,
+        kas: 1.into(),
+        maxcmd: (MAX_QUEUE_ENTRIES as u16).into(),
+        // SGLs of any alignment, whose address may be an offset, and the transport's own descriptor.
+        sgls: (1 | 1 << 20 | 1 << 21).into(),
+        subnqn: Text::terminated(nqn),
+        msdbd: 1,
+        ..Default::default()
+    };
+    if controller.subsystem().is_none() {
+        let oaes = Notices::new().with_discovery_changed(true).into_bits().into();
+        return identify::Controller { cntrltype: ControllerKind::DISCOVERY, oaes, ..common };
+    }
+    let commands = OptionalCommands::new()
+        .with_dataset_management(true)
+        .with_write_zeroes(true)
+        .with_feature_select(true)
+        .with_reservations(true);
+    identify::Controller {
+        cntrltype: ControllerKind::IO,
+        cmic: Multipath::new().with_many_ports(true).with_many_controllers(true).with_ana(true).into_bits(),
+        oaes: Notices::new().with_namespace_changed(true).with_ana_changed(true).into_bits().into(),
+        // 128-bit host identifiers.
+        ctratt: 1.into(),
+        acl: 3,
+        // One firmware slot, read-only.
+        frmw: 0b11,
+        // Also SMART for each namespace, the command effects log and the lists of what is supported.
+        lpa: common.lpa | 0b10_0011,
+        anatt: 10,
+        // Optimized, non-optimized and inaccessible. Each namespace is for good the group of its NSID.
+        anacap: 0b100_0111,
+        anagrpmax: MAX_NSID.into(),
+        nanagrpid: MAX_NSID.into(),
+        sqes: 0x66,
+        cqes: 0x44,
+        nn: MAX_NSID.into(),
+        mnan: MAX_NSID.into(),
+        oncs: commands.into_bits().into(),
+        // A volatile cache, and Flush takes the NSID of all namespaces.
+        vwc: 0b111,
+        ioccsz: ((size_of::<Command>() + shared.options.in_capsule_bytes) as u32 / 16).into(),
+        iorcsz: (size_of::<Completion>() as u32 / 16).into(),
+        vendor: VendorData {
+            signature: VendorData::SIGNATURE,
+            target_token: shared.options.token.into(),
+            controller_token: controller.token.into(),
+            ..Default::default()
+        },
+        ..common
+    }
+}
+
+fn describe_namespace(nsid: u32, view: &NamespaceView) -> Result<Namespace, Status> {
+    // Retryable: zeros or a final error would make a host that knew the namespace remove it.
+    let geometry = view.geometry.ok_or(Status::NAMESPACE_NOT_READY)?;
+    let blocks = (geometry.size_bytes / u64::from(geometry.block_size)).into();
+    let zeroing = Namespace::DEALLOCATED_READS_ZEROS | Namespace::WRITE_ZEROES_DEALLOCATES;
+    let mut namespace = Namespace {
+        nsze: blocks,
+        ncap: blocks,
+        nuse: blocks,
+        nmic: Namespace::SHARED,
+        rescap: RESERVATION_CAPABILITIES,
+        dlfeat: if geometry.discard_zeroes { zeroing } else { 0 },
+        anagrpid: nsid.into(),
+        nsattr: if geometry.read_only { Namespace::WRITE_PROTECTED } else { 0 },
+        nguid: view.uuid.into_bytes(),
+        ..Default::default()
+    };
+    namespace.lbaf[0] = LbaFormat { lbads: geometry.block_size.ilog2() as u8, ..Default::default() };
+    Ok(namespace)
+}

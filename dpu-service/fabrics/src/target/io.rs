@@ -1,0 +1,211 @@
+//! I/O commands. Runs on the queue's reactor.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use forebay_block::IoBuf;
+use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
+use forebay_nvme::{ALL_NAMESPACES, Opcode, Status};
+use forebay_reactor::{Op, Reactor};
+use forebay_volume::{Direction, MAX_TRANSFER_BYTES, MetadataGrant, Namespace, TenantIo};
+use zerocopy::FromBytes;
+
+use super::admin::INVALID_FIELD;
+use super::controller::Controller;
+use super::queue::{Reply, Request, Ticket};
+use super::reservation::Restrictions;
+use super::subsystem::Subsystem;
+use super::{Exchange, MAX_NSID, reservation_commands};
+use crate::holds::Holds;
+
+/// What an I/O queue's commands share.
+pub(super) struct IoContext {
+    pub subsystem: Arc<Subsystem>,
+    pub holds: Arc<Holds>,
+    tenant: Rc<TenantIo>,
+    restrictions: Restrictions,
+}
+
+impl IoContext {
+    pub fn new(reactor: &Reactor, subsystem: &Arc<Subsystem>, holds: &Arc<Holds>) -> Self {
+        let tenant = subsystem.tenant.io(reactor);
+        Self {
+            subsystem: subsystem.clone(),
+            holds: holds.clone(),
+            tenant,
+            restrictions: Restrictions::default(),
+        }
+    }
+}
+
+/// One command's surroundings.
+#[derive(Clone, Copy)]
+struct Scope<'a> {
+    controller: &'a Controller,
+    io: &'a IoContext,
+    nsid: u32,
+}
+
+pub(super) async fn execute<E: Exchange>(mut request: Request<E>) {
+    let queue = request.ticket.queue.clone();
+    let binding = queue.binding.get().expect("only a connected queue has I/O commands");
+    let io = binding.io.as_ref().expect("only an I/O queue has I/O commands");
+    let scope = Scope { controller: &binding.controller, io, nsid: request.command.nsid.get() };
+    if let Err(status) = scope.run(&mut request).await {
+        // A path error, so that the host waits or takes another path while the volume is offline.
+        request
+            .finish(Err(if status == Status::NAMESPACE_NOT_READY {
+                Status::ANA_INACCESSIBLE
+            } else {
+                status
+            }))
+            .await;
+    }
+}
+
+impl Scope<'_> {
+    /// Runs the command, and completes it if it succeeds.
+    async fn run<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
+        if request.command.is_fused() {
+            return Err(INVALID_FIELD);
+        }
+        let reply = match request.command.opcode {
+            Opcode::READ => return self.read(request).await,
+            Opcode::WRITE => self.write(request).await.map(|()| Reply::default()),
+            _ => Op::new(self.other(request)).await,
+        }?;
+        request.complete(Status::SUCCESS, reply).await;
+        Ok(())
+    }
+
+    fn namespace(self) -> Result<Rc<Namespace>, Status> {
+        if self.nsid > MAX_NSID {
+            return Err(Status::INVALID_NAMESPACE.do_not_retry());
+        }
+        if !self.controller.port.ana_state().is_accessible() {
+            return Err(Status::ANA_INACCESSIBLE);
+        }
+        self.io.tenant.namespace(self.nsid)
+    }
+
+    fn check_reservation(self, direction: Direction) -> Result<(), Status> {
+        self.io.restrictions.check(
+            &self.io.subsystem.reservations,
+            self.controller.host_id,
+            self.nsid,
+            direction,
+        )
+    }
+
+    /// The offset and length of a Read or Write.
+    fn locate<E: Exchange>(request: &Request<E>, namespace: &Namespace) -> Result<(u64, usize), Status> {
+        let blocks = Blocks::parse(&request.command);
+        if u64::from(blocks.count) * u64::from(namespace.geometry().block_size) > MAX_TRANSFER_BYTES as u64 {
+            return Err(INVALID_FIELD);
+        }
+        let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
+        request.expect_data(len_bytes as usize)?;
+        Ok((offset, len_bytes as usize))
+    }
+
+    async fn read<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
+        let namespace = self.namespace()?;
+        let (offset, len_bytes) = Self::locate(request, &namespace)?;
+        let grant =
+            request.ticket.interruptible(true, namespace.admit(Direction::Read, offset, len_bytes)).await?;
+        self.check_reservation(Direction::Read)?;
+        let mut data = IoBuf::new(len_bytes);
+        grant.read(&mut data).await?;
+        request.complete(Status::SUCCESS, Reply { result: 0, data }).await;
+        Ok(())
+    }
+
+    async fn write<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
+        let namespace = self.namespace()?;
+        let (offset, len_bytes) = Self::locate(request, &namespace)?;
+        let Request { ticket, command, exchange } = request;
+        let grant = ticket.interruptible(true, namespace.admit(Direction::Write, offset, len_bytes)).await?;
+        let mut data = ticket.interruptible(false, exchange.receive()).await?;
+        self.store(ticket, grant.write(&mut data, self.is_forced(Blocks::parse(command)))).await
+    }
+
+    fn is_forced(self, blocks: Blocks) -> bool {
+        blocks.fua || !self.controller.write_cache()
+    }
+
+    /// Changes data, if and when the host may.
+    async fn store(
+        self,
+        ticket: &Ticket,
+        change: impl Future<Output = Result<(), Status>>,
+    ) -> Result<(), Status> {
+        if !self.io.holds.is_clear() {
+            let cleared = async {
+                self.io.holds.cleared().await;
+                Ok(())
+            };
+            Op::new(ticket.interruptible(true, cleared)).await?;
+        }
+        // Nothing waits between this check and the store, so a preemption finds one or the other.
+        self.check_reservation(Direction::Write)?;
+        self.controller.note_write();
+        ticket.storing(change).await
+    }
+
+    async fn other<E: Exchange>(self, request: &mut Request<E>) -> Result<Reply, Status> {
+        match request.command.opcode {
+            Opcode::FLUSH if self.nsid == ALL_NAMESPACES => {
+                for &nsid in self.io.subsystem.namespaces().keys() {
+                    Self { nsid, ..self }.flush(&request.ticket).await?;
+                }
+            }
+            Opcode::FLUSH => self.flush(&request.ticket).await?,
+            Opcode::WRITE_ZEROES => {
+                self.write_zeroes(&request.ticket, Blocks::parse(&request.command)).await?
+            }
+            Opcode::DATASET_MANAGEMENT => self.discard(request).await?,
+            Opcode::RESERVATION_REGISTER
+            | Opcode::RESERVATION_REPORT
+            | Opcode::RESERVATION_ACQUIRE
+            | Opcode::RESERVATION_RELEASE => {
+                let uuid = self.namespace()?.volume().uuid();
+                return reservation_commands::execute(request, self.controller, &self.io.subsystem, uuid)
+                    .await;
+            }
+            _ => return Err(Status::INVALID_OPCODE.do_not_retry()),
+        }
+        Ok(Reply::default())
+    }
+
+    async fn admit<'n>(ticket: &Ticket, namespace: &'n Namespace) -> Result<MetadataGrant<'n>, Status> {
+        ticket.interruptible(true, async { Ok(namespace.admit_metadata().await) }).await
+    }
+
+    async fn flush(self, ticket: &Ticket) -> Result<(), Status> {
+        let namespace = self.namespace()?;
+        let grant = Self::admit(ticket, &namespace).await?;
+        self.check_reservation(Direction::Write)?;
+        grant.flush().await
+    }
+
+    async fn write_zeroes(self, ticket: &Ticket, blocks: Blocks) -> Result<(), Status> {
+        let namespace = self.namespace()?;
+        let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
+        let grant = Self::admit(ticket, &namespace).await?;
+        self.store(ticket, grant.write_zeroes(offset, len_bytes, blocks.deallocate, self.is_forced(blocks)))
+            .await
+    }
+
+    async fn discard<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
+        let namespace = self.namespace()?;
+        let DatasetManagement { ranges, deallocate } = DatasetManagement::parse(&request.command);
+        let grant = Self::admit(&request.ticket, &namespace).await?;
+        let data = request.receive_parameters(ranges * size_of::<DatasetRange>()).await?;
+        let mut ranges = heapless::Vec::<_, { DatasetManagement::MAX_RANGES }>::new();
+        for range in <[DatasetRange]>::ref_from_bytes(&data).expect("a whole number of ranges") {
+            ranges.extend([namespace.locate(range.lba.get(), range.blocks.get().into())?]);
+        }
+        // The other attributes are hints, which may be ignored.
+        if deallocate { self.store(&request.ticket, grant.discard(&ranges)).await } else { Ok(()) }
+    }
+}

@@ -1,0 +1,180 @@
+//! The target: subsystems, their controllers, and the listeners through which hosts reach them.
+
+mod admin;
+mod connect;
+mod connections;
+mod controller;
+mod discovery;
+mod events;
+mod features;
+mod identify;
+mod io;
+mod listener;
+mod logs;
+mod queue;
+mod registry;
+mod reservation;
+mod reservation_commands;
+mod subsystem;
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use forebay_net::Network;
+use forebay_nvme::fabrics::MAX_CONTROLLER_ID;
+use forebay_reactor::{Handle, RateLimit};
+use forebay_volume::Tenant;
+use parking_lot::Mutex;
+
+pub(crate) use queue::{Exchange, Queue};
+
+use crate::Endpoint;
+use connections::Connections;
+use registry::Registry;
+
+/// Hosts see no namespace above this.
+pub const MAX_NSID: u32 = 4096;
+const MAX_IO_QUEUES: u16 = 128;
+const MAX_QUEUE_ENTRIES: u32 = 256;
+const MAX_IN_CAPSULE_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Debug)]
+pub struct TargetOptions {
+    /// The largest write that may travel with its command: a multiple of 16, up to 64 KiB.
+    pub in_capsule_bytes: usize,
+    /// Where the choice of controller IDs starts and what sets this run of the target apart from all
+    /// others. Random unless a simulation needs to repeat itself.
+    pub token: u64,
+}
+
+impl Default for TargetOptions {
+    fn default() -> Self {
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        Self { in_capsule_bytes: 16 << 10, token: high ^ low }
+    }
+}
+
+/// A tenant as hosts see it.
+#[derive(Clone)]
+pub struct SubsystemConfig {
+    pub nqn: String,
+    pub tenant: Arc<Tenant>,
+    /// The NQNs of the only hosts that may discover it and connect.
+    pub hosts: Vec<String>,
+}
+
+/// The ANA state that a listener's controllers report for namespaces that are online.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Access {
+    #[default]
+    Optimized,
+    NonOptimized,
+    Inaccessible,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListenerConfig {
+    pub endpoint: Endpoint,
+    pub access: Access,
+}
+
+impl From<Endpoint> for ListenerConfig {
+    fn from(endpoint: Endpoint) -> Self {
+        Self { endpoint, access: Access::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TargetReport {
+    /// In the order they were given.
+    pub listeners: Vec<ListenerReport>,
+    pub controllers: Vec<ControllerReport>,
+    pub connections: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListenerReport {
+    pub endpoint: Endpoint,
+    /// The addresses it listens on, at least one, or why it does not listen yet.
+    pub bound: Result<Vec<SocketAddr>, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ControllerReport {
+    pub id: u16,
+    pub subsystem_nqn: String,
+    /// As the host gave it; it has no control characters.
+    pub host_nqn: String,
+    pub peer: SocketAddr,
+    pub io_queues: usize,
+}
+
+/// What the target's tasks on all reactors share.
+struct Shared {
+    reactors: Arc<[Handle]>,
+    network: Arc<dyn Network>,
+    options: TargetOptions,
+    registry: Mutex<Registry>,
+    connections: Connections,
+    peer_log: RateLimit,
+}
+
+/// Dropping it ends its listeners and connections without waiting for them.
+pub struct Target(Arc<Shared>);
+
+impl Target {
+    /// Makes a target with no listeners and no subsystems, which serves on `reactors`.
+    pub fn new(reactors: Arc<[Handle]>, network: Arc<dyn Network>, mut options: TargetOptions) -> Self {
+        options.in_capsule_bytes = options.in_capsule_bytes.min(MAX_IN_CAPSULE_BYTES) / 16 * 16;
+        let registry = Mutex::new(Registry::new(options.token));
+        let (connections, peer_log) = Default::default();
+        Self(Arc::new(Shared { reactors, network, options, registry, connections, peer_log }))
+    }
+
+    /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, or if its
+    /// NQN now means another tenant; this returns once those controllers can change no more data.
+    pub async fn set_subsystems(&self, subsystems: Vec<SubsystemConfig>) {
+        let ended = self.0.registry.lock().set_subsystems(&self.0, subsystems);
+        for controller in ended {
+            controller.drained().await;
+        }
+    }
+
+    /// Replaces the listeners, and returns once each new one has tried to bind; one that failed keeps
+    /// trying. Connections that came through a removed listener are drained and closed.
+    pub async fn set_listeners(&self, listeners: Vec<ListenerConfig>) {
+        listener::replace(&self.0, listeners).await;
+    }
+
+    /// Limits the IDs of new controllers, which by default may be any from 1 to 65,519. Targets that
+    /// share an NQN and have ranges that do not overlap never give a host the same ID twice.
+    pub fn set_controller_ids(&self, ids: Option<RangeInclusive<u16>>) {
+        let (first, last) = ids.map_or((1, MAX_CONTROLLER_ID), RangeInclusive::into_inner);
+        self.0.registry.lock().controller_ids = first..=last.min(MAX_CONTROLLER_ID);
+    }
+
+    pub fn report(&self) -> TargetReport {
+        let registry = self.0.registry.lock();
+        TargetReport {
+            listeners: registry.ports.iter().map(|port| port.report()).collect(),
+            controllers: registry.live_controllers().map(|controller| controller.report()).collect(),
+            connections: self.0.connections.count(),
+        }
+    }
+
+    /// Stops listening, answers the commands that have reached a device, and closes every connection.
+    /// Hosts send their other commands again, to another path or after a restart.
+    pub async fn shutdown(&self) {
+        self.set_listeners(Vec::new()).await;
+        self.0.connections.all_closed().await;
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        let mut registry = self.0.registry.lock();
+        std::mem::take(&mut registry.ports).iter().for_each(|port| port.close(&self.0));
+        registry.set_subsystems(&self.0, Vec::new());
+    }
+}

@@ -1,0 +1,117 @@
+//! The four reservation commands. Runs on the queue's reactor.
+
+use forebay_nvme::fabrics::ANY_CONTROLLER;
+use forebay_nvme::log::ReservationNotice;
+use forebay_nvme::nvm::{
+    Registrant, ReservationAction as Action, ReservationKeys, ReservationKind, ReservationStatus,
+};
+use forebay_nvme::{Opcode, Status};
+use forebay_volume::MAX_TRANSFER_BYTES;
+use uuid::Uuid;
+use zerocopy::IntoBytes;
+
+use super::admin::INVALID_FIELD;
+use super::controller::{Controller, HostId};
+use super::queue::{Reply, Request};
+use super::reservation::{Notices, Reservation};
+use super::subsystem::Subsystem;
+use super::{Exchange, features};
+
+pub(super) async fn execute<E: Exchange>(
+    request: &mut Request<E>,
+    controller: &Controller,
+    subsystem: &Subsystem,
+    uuid: Uuid,
+) -> Result<Reply, Status> {
+    let (opcode, nsid) = (request.command.opcode, request.command.nsid.get());
+    if opcode == Opcode::RESERVATION_REPORT {
+        return report(request, subsystem, &subsystem.reservations.with(nsid, uuid, |state| state.clone()));
+    }
+    if controller.host_id == HostId::default() {
+        return Err(Status::COMMAND_SEQUENCE_ERROR.do_not_retry());
+    }
+    let mut keys = ReservationKeys::default();
+    let len = size_of_val(&keys) / if opcode == Opcode::RESERVATION_RELEASE { 2 } else { 1 };
+    let data = request.receive_parameters(len).await?;
+    keys.as_mut_bytes()[..len].copy_from_slice(&data);
+    let action = Action::from_bits(request.command.cdw10.get());
+    let notices = subsystem
+        .reservations
+        .with(nsid, uuid, |state| apply(state, controller.host_id, opcode, action, keys))?;
+
+    let aborts = opcode == Opcode::RESERVATION_ACQUIRE && action.action() == Action::PREEMPT_AND_ABORT;
+    let mut victims = Vec::new();
+    for other in subsystem.controllers() {
+        for &(_, notice) in notices.iter().filter(|(host, _)| *host == other.host_id) {
+            if !features::is_masked(&other, nsid, notice) {
+                other.events.reservation_changed(nsid, notice);
+            }
+            if aborts && notice == ReservationNotice::REGISTRATION_PREEMPTED {
+                victims.extend(other.io_queues());
+            }
+        }
+    }
+    for queue in victims {
+        queue.abort_namespace(nsid).await;
+    }
+    Ok(Reply::default())
+}
+
+fn apply(
+    state: &mut Reservation,
+    host: HostId,
+    opcode: Opcode,
+    action: Action,
+    keys: ReservationKeys,
+) -> Result<Notices, Status> {
+    let (key, other_key) = (keys.current.get(), keys.other.get());
+    let checked_key = (!action.ignore_key()).then_some(key);
+    let kind =
+        (1..=6).contains(&action.kind()).then_some(ReservationKind(action.kind())).ok_or(INVALID_FIELD);
+    match (opcode, action.action()) {
+        (Opcode::RESERVATION_REGISTER, _) if action.persistence() == Action::PERSIST => Err(INVALID_FIELD),
+        (Opcode::RESERVATION_REGISTER, Action::REGISTER) => state.register(host, other_key),
+        (Opcode::RESERVATION_REGISTER, Action::UNREGISTER) => state.unregister(host, checked_key),
+        (Opcode::RESERVATION_REGISTER, Action::REPLACE) => state.replace(host, checked_key, other_key),
+        _ if action.ignore_key() => Err(INVALID_FIELD),
+        (Opcode::RESERVATION_ACQUIRE, Action::ACQUIRE) => state.acquire(host, key, kind?),
+        (Opcode::RESERVATION_ACQUIRE, Action::PREEMPT | Action::PREEMPT_AND_ABORT) => {
+            state.preempt(host, key, kind?, other_key)
+        }
+        (Opcode::RESERVATION_RELEASE, Action::RELEASE) => state.release(host, key, kind?),
+        (Opcode::RESERVATION_RELEASE, Action::CLEAR) => state.clear(host, key),
+        _ => Err(INVALID_FIELD),
+    }
+}
+
+fn report<E: Exchange>(
+    request: &Request<E>,
+    subsystem: &Subsystem,
+    state: &Reservation,
+) -> Result<Reply, Status> {
+    if request.command.cdw11.get() & 1 == 0 {
+        return Err(Status::HOST_ID_INCONSISTENT.do_not_retry());
+    }
+    let len = (request.command.cdw10.get() as usize + 1) * 4;
+    if len > MAX_TRANSFER_BYTES {
+        return Err(INVALID_FIELD);
+    }
+    request.expect_data(len)?;
+    let status = ReservationStatus {
+        generation: state.generation.into(),
+        kind: state.held.unwrap_or_default().0,
+        registrants: (state.keys.len() as u16).into(),
+        ..Default::default()
+    };
+    let (mut page, controllers) = (status.as_bytes().to_vec(), subsystem.controllers());
+    for (&host_id, &key) in &state.keys {
+        let controller = controllers.iter().find(|other| other.host_id == host_id && !other.has_ended());
+        let cntlid = controller.map_or(ANY_CONTROLLER, |controller| controller.id).into();
+        let holds_reservation = state.is_holder(host_id).into();
+        page.extend(
+            Registrant { cntlid, holds_reservation, key: key.into(), host_id, ..Default::default() }
+                .as_bytes(),
+        );
+    }
+    Ok(Reply::data(&page, len))
+}

@@ -1,0 +1,205 @@
+//! Cuts a byte stream into checked PDUs, for both ends of a connection.
+//!
+//! Small PDUs arrive many to a system call in a staging buffer. Large data goes from the socket straight
+//! to its destination.
+
+use std::future::poll_fn;
+use std::io::IoSliceMut;
+use std::ops::Range;
+use std::task::{Context, Poll, ready};
+
+use forebay_net::Stream;
+use forebay_nvme::tcp::{CommonHeader, DIGEST_BYTES, Digests, PduFlags, PduKind, Terminate};
+use forebay_reactor::Reactor;
+use zerocopy::FromBytes;
+
+use super::{Fault, digest, field};
+
+const STAGING_BYTES: usize = 128 << 10;
+/// Data from this size on is worth a system call of its own, to save the copy.
+const BULK_BYTES: usize = 32 << 10;
+/// What is read ahead while data is that large: room for headers, and little else.
+const BULK_LOOKAHEAD_BYTES: usize = 512;
+/// How much one connection may take in before other tasks, and its own sending, get a turn.
+const TURN_PDUS: usize = 32;
+const TURN_BYTES: usize = 256 << 10;
+
+const COMMON_BYTES: usize = size_of::<CommonHeader>();
+
+#[derive(Clone, Copy)]
+pub(super) struct Pdu {
+    pub kind: PduKind,
+    pub flags: PduFlags,
+    pub data_len: usize,
+}
+
+pub(super) struct Receiver<'a> {
+    reactor: &'a Reactor,
+    stream: &'a dyn Stream,
+    pub digests: Digests,
+    staging: Box<[u8]>,
+    unread: Range<usize>,
+    /// The latest header's place in `staging`, until more is read.
+    header: Range<usize>,
+    /// For how many more PDUs large data is expected.
+    bulk: u8,
+    /// What this turn has used of its `TURN_BYTES`.
+    spent: usize,
+}
+
+impl<'a> Receiver<'a> {
+    pub fn new(reactor: &'a Reactor, stream: &'a dyn Stream) -> Self {
+        let staging = vec![0; STAGING_BYTES].into();
+        Self {
+            reactor,
+            stream,
+            digests: Digests::new(),
+            staging,
+            unread: 0..0,
+            header: 0..0,
+            bulk: 0,
+            spent: 0,
+        }
+    }
+
+    /// The next PDU's header. Its data must be received before the next call. A termination request
+    /// comes back as a fault.
+    pub async fn next(&mut self) -> Result<Pdu, Fault> {
+        if self.spent >= TURN_BYTES {
+            self.spent = 0;
+            self.reactor.yield_now().await;
+        }
+        self.stage(COMMON_BYTES).await?;
+        self.header = self.unread.start..self.unread.start + COMMON_BYTES;
+        let common = CommonHeader::read_from_bytes(self.header()).expect("the size of a common header");
+        let (pdu, lead_len) = measure(&common, self.digests)?;
+        self.stage(lead_len).await?;
+        self.header = self.unread.start..self.unread.start + usize::from(common.header_len);
+        self.unread.start += lead_len;
+        if pdu.flags.header_digest()
+            && self.staging[self.header.end..][..DIGEST_BYTES] != digest(self.header())
+        {
+            return Err(Fault::new(Terminate::HEADER_DIGEST_ERROR, "a header with a wrong digest"));
+        }
+        if matches!(pdu.kind, PduKind::H2C_TERM_REQ | PduKind::C2H_TERM_REQ) {
+            return Err(Fault::Terminated(self.fields::<Terminate>().status.get()));
+        }
+        self.bulk = if pdu.data_len >= BULK_BYTES { 2 } else { self.bulk.saturating_sub(1) };
+        self.spent += pdu.data_len.max(TURN_BYTES / TURN_PDUS);
+        Ok(pdu)
+    }
+
+    /// The latest header, or as much of it as was examined.
+    pub fn header(&self) -> &[u8] {
+        &self.staging[self.header.clone()]
+    }
+
+    /// What follows the latest common header. `T` must be the type for its kind.
+    pub fn fields<T: FromBytes>(&self) -> T {
+        T::read_from_bytes(&self.header()[COMMON_BYTES..]).expect("the header's length was checked")
+    }
+
+    /// Goes on filling `data`, of which `filled` bytes have arrived.
+    pub fn poll_data(
+        &mut self,
+        cx: &mut Context<'_>,
+        data: &mut [u8],
+        filled: &mut usize,
+    ) -> Poll<Result<(), Fault>> {
+        let staged = self.unread.len().min(data.len() - *filled);
+        data[*filled..][..staged].copy_from_slice(&self.staging[self.unread.start..][..staged]);
+        self.unread.start += staged;
+        *filled += staged;
+        while *filled < data.len() {
+            let (missing, lookahead) = (data.len() - *filled, self.lookahead());
+            let mut bufs =
+                [IoSliceMut::new(&mut data[*filled..]), IoSliceMut::new(&mut self.staging[..lookahead])];
+            let len = ready!(self.stream.poll_read(cx, &mut bufs))?;
+            if len == 0 {
+                return Poll::Ready(Err(Fault::Closed));
+            }
+            *filled += len.min(missing);
+            (self.header, self.unread) = (0..0, 0..len.saturating_sub(missing));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Takes the digest that follows a PDU's data, if digests are on, and says whether the data is intact.
+    pub async fn check_data(&mut self, digest_of_data: impl FnOnce() -> [u8; 4]) -> Result<bool, Fault> {
+        if !self.digests.data() {
+            return Ok(true);
+        }
+        self.stage(DIGEST_BYTES).await?;
+        self.unread.start += DIGEST_BYTES;
+        Ok(self.staging[self.unread.start - DIGEST_BYTES..self.unread.start] == digest_of_data())
+    }
+
+    /// Receives all of a PDU's data, and says whether it is intact.
+    pub async fn data(&mut self, data: &mut [u8]) -> Result<bool, Fault> {
+        let mut filled = 0;
+        poll_fn(|cx| self.poll_data(cx, data, &mut filled)).await?;
+        self.check_data(|| digest(data)).await
+    }
+
+    /// Discards input until the peer closes. Closing with input unread would reset the connection, and
+    /// could cost the peer our last PDUs.
+    pub async fn discard_rest(&mut self) {
+        loop {
+            self.unread = 0..0;
+            if self.stage(1).await.is_err() {
+                return;
+            }
+            self.reactor.yield_now().await;
+        }
+    }
+
+    fn lookahead(&self) -> usize {
+        if self.bulk > 0 { BULK_LOOKAHEAD_BYTES } else { STAGING_BYTES }
+    }
+
+    /// Waits until `len` bytes, at most a header and its padding, are unread.
+    async fn stage(&mut self, len: usize) -> Result<(), Fault> {
+        while self.unread.len() < len {
+            self.staging.copy_within(self.unread.clone(), 0);
+            (self.header, self.unread) = (0..0, 0..self.unread.len());
+            let room = self.unread.end..self.lookahead();
+            let (stream, room) = (self.stream, &mut self.staging[room]);
+            match poll_fn(|cx| stream.poll_read(cx, &mut [IoSliceMut::new(room)])).await? {
+                0 => return Err(Fault::Closed),
+                len => self.unread.end += len,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Checks that a header's lengths and flags agree, and says how many bytes precede the data.
+fn measure(common: &CommonHeader, agreed: Digests) -> Result<(Pdu, usize), Fault> {
+    let (kind, flags) = (common.kind, PduFlags::from_bits(common.flags));
+    let header_len =
+        kind.header_len().ok_or_else(|| Fault::field(field::KIND, "a PDU of an unknown type"))?;
+    if usize::from(common.header_len) != header_len {
+        return Err(Fault::field(field::HEADER_LEN, "a header of the wrong length"));
+    }
+    if matches!(kind, PduKind::H2C_TERM_REQ | PduKind::C2H_TERM_REQ) {
+        return Ok((Pdu { kind, flags: PduFlags::new(), data_len: 0 }, header_len));
+    }
+    let digests = if kind.has_digests() { agreed } else { Digests::new() };
+    let bare_len = header_len + usize::from(digests.header()) * DIGEST_BYTES;
+    let pdu_len = common.pdu_len.get() as usize;
+    let has_data = pdu_len > bare_len;
+    if flags.header_digest() != digests.header() || (has_data && flags.data_digest() != digests.data()) {
+        return Err(Fault::field(field::FLAGS, "digest flags other than those agreed on"));
+    }
+    if pdu_len == bare_len && !matches!(kind, PduKind::H2C_DATA | PduKind::C2H_DATA) {
+        return Ok((Pdu { kind, flags, data_len: 0 }, bare_len));
+    }
+    if !has_data || !matches!(kind, PduKind::CAPSULE_CMD | PduKind::H2C_DATA | PduKind::C2H_DATA) {
+        return Err(Fault::field(field::PDU_LEN, "a PDU of the wrong length"));
+    }
+    let data_offset = usize::from(common.data_offset);
+    match pdu_len.checked_sub(data_offset + usize::from(digests.data()) * DIGEST_BYTES) {
+        Some(data_len @ 1..) if data_offset >= bare_len => Ok((Pdu { kind, flags, data_len }, data_offset)),
+        _ => Err(Fault::field(field::DATA_OFFSET, "data that starts outside its PDU")),
+    }
+}

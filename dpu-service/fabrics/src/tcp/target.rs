@@ -1,0 +1,318 @@
+//! The controller's end of a connection: feeds a [`Queue`] and moves its commands' data.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use forebay_block::IoBuf;
+use forebay_net::Stream;
+use forebay_nvme::tcp::{
+    ADMIN_IN_CAPSULE_BYTES, DataRange, Digests, Initialize, PduFlags, PduKind, Terminate,
+};
+use forebay_nvme::{Command, Completion, Sgl, SglKind, Status, Transfer};
+use forebay_reactor::Reactor;
+use forebay_volume::MAX_TRANSFER_BYTES;
+use tokio::sync::Semaphore;
+
+use super::receiver::{Pdu, Receiver};
+use super::sender::Sender;
+use super::{Fault, LINGER, field, while_sending};
+use crate::target::{Exchange, Queue};
+
+/// A host that neither takes our output nor sends the data we asked for is dropped after one to two
+/// of these, since its commands hold their tenant's memory.
+const STALL: Duration = Duration::from_secs(30);
+/// More unsent headers than a host that keeps to its queue's size can cause.
+const MAX_UNSENT_FRAMING_BYTES: usize = 256 << 10;
+
+/// The data that an R2T asked for. Its index is the transfer tag.
+struct Solicited {
+    cid: u16,
+    /// Out while a PDU is being received into it.
+    buf: IoBuf,
+    received: usize,
+    len: usize,
+    intact: bool,
+    waker: Option<Waker>,
+}
+
+/// What a connection's task shares with its commands.
+struct Wire {
+    sender: RefCell<Sender<()>>,
+    /// Bounds the read data that waits for the socket. Commands beyond it keep their grants.
+    room: Semaphore,
+    solicited: RefCell<Vec<Option<Solicited>>>,
+    vacant_tags: RefCell<Vec<u16>>,
+    solicited_total: Cell<u64>,
+}
+
+/// Serves a connection to its end.
+pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<Queue>) {
+    let wire = Rc::new(Wire {
+        sender: RefCell::new(Sender::new()),
+        room: Semaphore::new(MAX_TRANSFER_BYTES),
+        solicited: RefCell::default(),
+        vacant_tags: RefCell::default(),
+        solicited_total: Cell::new(0),
+    });
+    let mut receiver = Receiver::new(reactor, &*stream);
+    let sent = |buf: IoBuf, ()| wire.room.add_permits(buf.len());
+    let work = async {
+        tokio::select! {
+            biased;
+            () = queue.supervise() => Ok(()),
+            Err(fault) = wire.receive(&mut receiver, &queue) => Err(fault),
+            fault = wire.watch_for_stall(reactor) => Err(fault),
+        }
+    };
+    let ending = while_sending(&*stream, &wire.sender, sent, work).await;
+    queue.stop();
+    match &ending {
+        Ok(()) => {
+            let answer_the_rest = async {
+                queue.idle().await;
+                Ok(())
+            };
+            let _ =
+                reactor.timeout(LINGER, while_sending(&*stream, &wire.sender, sent, answer_the_rest)).await;
+        }
+        Err(Fault::Closed) => {}
+        Err(Fault::Io(error)) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
+        Err(fault) => queue.log_fault(fault),
+    }
+    wire.room.close();
+    let mut sender = wire.sender.replace(Sender::new());
+    match ending {
+        Ok(()) => {}
+        Err(Fault::Protocol { status, information, .. }) => {
+            sender.push_termination(PduKind::C2H_TERM_REQ, status, information, receiver.header());
+        }
+        Err(_) => return,
+    }
+    let farewell = async {
+        if poll_fn(|cx| sender.poll_flush(cx, &*stream, &mut |_, ()| {})).await.is_ok() {
+            stream.finish();
+            receiver.discard_rest().await;
+        }
+    };
+    let _ = reactor.timeout(LINGER, farewell).await;
+}
+
+impl Wire {
+    async fn receive(
+        self: &Rc<Self>,
+        receiver: &mut Receiver<'_>,
+        queue: &Rc<Queue>,
+    ) -> Result<Infallible, Fault> {
+        self.initialize(receiver).await?;
+        loop {
+            let pdu = receiver.next().await?;
+            match pdu.kind {
+                PduKind::CAPSULE_CMD => self.receive_command(receiver, pdu, queue).await?,
+                PduKind::H2C_DATA => self.receive_data(receiver, pdu).await?,
+                PduKind::IC_REQ => return Err(Fault::new(Terminate::SEQUENCE_ERROR, "a second ICReq")),
+                _ => return Err(Fault::field(field::KIND, "a PDU that only controllers send")),
+            }
+        }
+    }
+
+    async fn initialize(&self, receiver: &mut Receiver<'_>) -> Result<(), Fault> {
+        if receiver.next().await?.kind != PduKind::IC_REQ {
+            return Err(Fault::new(Terminate::SEQUENCE_ERROR, "another PDU before its ICReq"));
+        }
+        let request: Initialize = receiver.fields();
+        if request.version.get() != 0 {
+            return Err(Fault::unsupported(field::VERSION, "an unknown PDU format version"));
+        }
+        if request.alignment > Initialize::MAX_ALIGNMENT {
+            return Err(Fault::field(field::ALIGNMENT, "an alignment that is too large"));
+        }
+        let asked = Digests::from_bits(request.digests);
+        receiver.digests = Digests::new().with_header(asked.header()).with_data(asked.data());
+        let (digests, limit) = (receiver.digests.into_bits(), (MAX_TRANSFER_BYTES as u32).into());
+        let mut sender = self.sender.borrow_mut();
+        sender.push(PduKind::IC_RESP, &Initialize { digests, limit, ..Initialize::default() });
+        sender.configure(receiver.digests, request.alignment);
+        Ok(())
+    }
+
+    async fn receive_command(
+        self: &Rc<Self>,
+        receiver: &mut Receiver<'_>,
+        pdu: Pdu,
+        queue: &Rc<Queue>,
+    ) -> Result<(), Fault> {
+        let command: Command = receiver.fields();
+        let mut capsule = Ok(IoBuf::default());
+        if pdu.data_len > 0 {
+            let for_io = queue.io_in_capsule_bytes().filter(|_| command.fabrics_kind().is_none());
+            if pdu.data_len > for_io.unwrap_or(ADMIN_IN_CAPSULE_BYTES) {
+                return Err(Fault::new(Terminate::DATA_LIMIT_EXCEEDED, "too much data in a capsule"));
+            }
+            let mut data = IoBuf::new(pdu.data_len);
+            let intact = receiver.data(&mut data).await?;
+            capsule = intact.then_some(data).ok_or(Status::TRANSIENT_TRANSPORT_ERROR);
+        }
+        let exchange = TcpExchange {
+            wire: self.clone(),
+            cid: command.cid.get(),
+            sgl: command.sgl,
+            transfer: command.transfer(),
+            capsule,
+        };
+        let has_room = self.sender.borrow().unsent_framing_bytes() <= MAX_UNSENT_FRAMING_BYTES;
+        match has_room && queue.submit(command, exchange) {
+            true => Ok(()),
+            false => Err(Fault::new(Terminate::SEQUENCE_ERROR, "more commands than its queue holds")),
+        }
+    }
+
+    async fn receive_data(&self, receiver: &mut Receiver<'_>, pdu: Pdu) -> Result<(), Fault> {
+        let range: DataRange = receiver.fields();
+        let (tag, offset) = (usize::from(range.tag.get()), range.offset.get() as usize);
+        let mut buf = {
+            let mut solicited = self.solicited.borrow_mut();
+            let open =
+                solicited.get_mut(tag).and_then(Option::as_mut).filter(|open| open.received < open.len);
+            let open = open.ok_or_else(|| Fault::field(field::TAG, "data that was not asked for"))?;
+            if open.cid != range.cid.get() {
+                return Err(Fault::field(field::CID, "data for another command than its tag's"));
+            }
+            if range.len_bytes.get() as usize != pdu.data_len {
+                return Err(Fault::field(field::DATA_LEN, "data whose two lengths differ"));
+            }
+            if offset != open.received || pdu.data_len > open.len - offset {
+                return Err(Fault::new(Terminate::DATA_OUT_OF_RANGE, "data out of order or out of range"));
+            }
+            std::mem::take(&mut open.buf)
+        };
+        let intact = receiver.data(&mut buf[offset..offset + pdu.data_len]).await?;
+        self.solicited_total.set(self.solicited_total.get() + pdu.data_len as u64);
+        let mut solicited = self.solicited.borrow_mut();
+        let open = solicited[tag].as_mut().expect("a transfer stays until it has all its data");
+        (open.buf, open.received, open.intact) = (buf, offset + pdu.data_len, open.intact && intact);
+        if let Some(waker) = open.waker.take_if(|_| open.received == open.len) {
+            waker.wake();
+        }
+        Ok(())
+    }
+
+    async fn watch_for_stall(&self, reactor: &Reactor) -> Fault {
+        // For each direction in which something is owed, how far it has got.
+        let progress = || {
+            let sender = self.sender.borrow();
+            let expects_data = self.solicited.borrow().iter().any(Option::is_some);
+            [
+                (!sender.is_empty()).then(|| sender.total_sent()),
+                expects_data.then(|| self.solicited_total.get()),
+            ]
+        };
+        loop {
+            let before = progress();
+            reactor.sleep(STALL).await;
+            if before.into_iter().zip(progress()).any(|(before, now)| now.is_some() && now == before) {
+                return std::io::Error::other("the host has stopped moving its commands' data").into();
+            }
+        }
+    }
+
+    /// Asks the host for a command's data. Only the end of the connection may cut this short.
+    async fn solicit(&self, cid: u16, len: usize) -> Result<IoBuf, Status> {
+        let tag = self.vacant_tags.borrow_mut().pop().unwrap_or_else(|| {
+            let mut solicited = self.solicited.borrow_mut();
+            solicited.push(None);
+            solicited.len() as u16 - 1
+        });
+        let open = Solicited { cid, buf: IoBuf::new(len), received: 0, len, intact: true, waker: None };
+        self.solicited.borrow_mut()[usize::from(tag)] = Some(open);
+        let request = DataRange {
+            cid: cid.into(),
+            tag: tag.into(),
+            len_bytes: (len as u32).into(),
+            ..DataRange::default()
+        };
+        self.sender.borrow_mut().push(PduKind::R2T, &request);
+        let done = poll_fn(|cx| {
+            let place = &mut self.solicited.borrow_mut()[usize::from(tag)];
+            if let Some(open) = place.as_mut().filter(|open| open.received < len) {
+                open.waker = Some(cx.waker().clone());
+                return Poll::Pending;
+            }
+            Poll::Ready(place.take().expect("only its command removes a transfer"))
+        })
+        .await;
+        self.vacant_tags.borrow_mut().push(tag);
+        done.intact.then_some(done.buf).ok_or(Status::TRANSIENT_TRANSPORT_ERROR)
+    }
+}
+
+struct TcpExchange {
+    wire: Rc<Wire>,
+    cid: u16,
+    sgl: Sgl,
+    transfer: Transfer,
+    /// The data that came with the command, unless its digest was wrong.
+    capsule: Result<IoBuf, Status>,
+}
+
+impl Exchange for TcpExchange {
+    fn data_len(&self) -> Result<usize, Status> {
+        let capsule_len = self.capsule.as_ref().map_err(|status| *status)?.len();
+        let len = self.sgl.len_bytes.get() as usize;
+        let refusal = match self.sgl.kind {
+            _ if len == 0 => return Ok(0),
+            SglKind::TRANSPORT => return Ok(len),
+            SglKind::IN_CAPSULE if self.transfer == Transfer::ToController => {
+                match (capsule_len as u64).checked_sub(self.sgl.address.get()) {
+                    Some(room) if len as u64 <= room => return Ok(len),
+                    Some(_) => Status::DATA_SGL_LENGTH_INVALID,
+                    None => Status::SGL_OFFSET_INVALID,
+                }
+            }
+            _ => Status::SGL_TYPE_INVALID,
+        };
+        Err(refusal.do_not_retry())
+    }
+
+    async fn receive(&mut self) -> Result<IoBuf, Status> {
+        let len = self.data_len()?;
+        if self.sgl.kind == SglKind::TRANSPORT {
+            return self.wire.solicit(self.cid, len).await;
+        }
+        let mut data = std::mem::replace(&mut self.capsule, Err(Status::INTERNAL_ERROR))?;
+        if self.sgl.address.get() > 0 {
+            data = IoBuf::copy_of(&data[self.sgl.address.get() as usize..]);
+        }
+        data.truncate(len);
+        Ok(data)
+    }
+
+    async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
+        let Wire { sender, room, .. } = &*self.wire;
+        let len = data.len();
+        if len > 0 {
+            match room.try_acquire_many(len as u32) {
+                Ok(permit) => permit.forget(),
+                Err(_) => drop(room.acquire_many(len as u32).await.map(|permit| permit.forget())),
+            }
+        }
+        if room.is_closed() {
+            return;
+        }
+        let (mut sender, completion) = (sender.borrow_mut(), completion());
+        // The data can stand for the response only if the response would say nothing more.
+        let implied = len > 0 && completion.sq_head == Completion::NO_FLOW_CONTROL && completion.result == 0;
+        if len > 0 {
+            let range =
+                DataRange { cid: self.cid.into(), len_bytes: (len as u32).into(), ..DataRange::default() };
+            let flags = PduFlags::new().with_last(true).with_success(implied);
+            sender.push_data(PduKind::C2H_DATA, (data, ()), 0..len, len, |_| (flags, range));
+        }
+        if !implied {
+            sender.push(PduKind::CAPSULE_RESP, &completion);
+        }
+    }
+}
