@@ -1,37 +1,132 @@
-//! NVMe-oF listeners, which this version refuses.
+//! Keeps the NVMe-oF target's listeners and subsystems in step with the document.
 
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_block::Health;
 use forebay_document::{Endpoint, Fault};
+use forebay_fabrics::{self as fabrics, SubsystemConfig, Target, TargetOptions};
+use forebay_net::Sockets;
 use forebay_reactor::Handle;
+use tokio::net::TcpListener;
 
 use crate::live::Live;
 use crate::state::State;
 
-pub(crate) struct Listeners;
+const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Reserved;
+pub(crate) struct Listeners(Target);
+
+/// New listeners' addresses, held from their check until the target takes them.
+#[derive(Default)]
+pub(crate) struct Reserved {
+    _sockets: Vec<TcpListener>,
+}
 
 impl Listeners {
-    pub fn new(_: &Arc<[Handle]>) -> Self {
-        Self
+    pub fn new(reactors: &Arc<[Handle]>) -> Self {
+        Self(Target::new(reactors.clone(), Arc::new(Sockets), TargetOptions::default()))
     }
 
-    pub async fn reserve(&self, _: &State, next: &mut State) -> Result<Reserved, Fault> {
-        match next.document.listeners.is_empty() {
-            true => Ok(Reserved),
-            false => Err(Fault::new("listeners", "not supported by this version")),
+    /// Refuses a new listener whose address is taken, and settles the port of those on port 0. An
+    /// address that this machine does not have yet is accepted: the target keeps trying.
+    pub async fn reserve(&self, old: &State, next: &mut State) -> Result<Reserved, Fault> {
+        let running: Vec<_> =
+            self.0.report().listeners.into_iter().map(|listener| listener.endpoint).collect();
+        let wanted = next.document.listeners.clone();
+        let leaving = old.document.listeners.iter().filter(|endpoint| !wanted.contains(endpoint));
+        let freed_ports: Vec<_> = leaving
+            .map(|it| effective(old, it))
+            .filter(|it| running.contains(it))
+            .map(|it| it.port)
+            .collect();
+        next.ports.retain(|address, _| wanted.iter().any(|endpoint| endpoint.authority() == *address));
+        let mut sockets = Vec::new();
+        for (index, endpoint) in wanted.iter().enumerate() {
+            let (is_saved, address) = (old.document.listeners.contains(endpoint), effective(next, endpoint));
+            if (is_saved && running.contains(&address)) || freed_ports.contains(&address.port) {
+                continue;
+            }
+            let mut bound = bind(&address.host, address.port).await;
+            if endpoint.port == 0 && bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
+                bound = bind(&address.host, 0).await;
+            }
+            match bound.and_then(|socket| Ok((socket.local_addr()?.port(), socket))) {
+                Ok((port, socket)) => {
+                    next.ports.extend((endpoint.port == 0).then(|| (endpoint.authority(), port)));
+                    sockets.push(socket);
+                }
+                Err(error)
+                    if !is_saved
+                        && matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) =>
+                {
+                    return Err(Fault::new(
+                        format!("listeners[{index}]"),
+                        format!("cannot listen on {endpoint}: {error}"),
+                    ));
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(Reserved { _sockets: sockets })
+    }
+
+    /// Cuts off the hosts that `next` drops, before they can see what else it brings.
+    pub async fn revoke(&self, live: &Live, next: &State) {
+        let mut staying = subsystems(live);
+        staying.retain_mut(|subsystem| {
+            let Some(tenant) = next.document.tenants.get(subsystem.tenant.name()) else { return false };
+            subsystem.hosts.retain(|nqn| tenant.hosts.iter().any(|host| host.nqn == *nqn));
+            tenant.nqn == subsystem.nqn
+        });
+        if !live.tenants.is_empty() {
+            self.0.set_subsystems(staying).await;
         }
     }
 
-    pub async fn revoke(&self, _: &Live, _: &State) {}
-
-    pub async fn update(&self, _: &Live, _: Reserved) {}
-
-    pub fn report<'a>(&self, _: &'a State) -> Vec<(&'a Endpoint, String, Health)> {
-        Vec::new()
+    /// Subsystems come first, so that no host that connects is told that its own does not exist.
+    pub async fn update(&self, live: &Live, reserved: Reserved) {
+        self.0.set_subsystems(subsystems(live)).await;
+        let listeners =
+            live.state.document.listeners.iter().map(|endpoint| effective(&live.state, endpoint).into());
+        drop(reserved);
+        self.0.set_listeners(listeners.collect()).await;
     }
 
-    pub async fn shut_down(&self) {}
+    /// Each listener of the document, with its first bound address and its health.
+    pub fn report<'a>(&self, state: &'a State) -> Vec<(&'a Endpoint, String, Health)> {
+        let reports = self.0.report().listeners;
+        let report = |endpoint| {
+            let address = effective(state, endpoint);
+            match reports.iter().find(|report| report.endpoint == address).map(|report| &report.bound) {
+                Some(Ok(bound)) => (endpoint, bound[0].to_string(), Health::Healthy),
+                Some(Err(reason)) => (endpoint, String::new(), Health::Failed(reason.clone())),
+                None => (endpoint, String::new(), Health::Failed("it is being reconfigured".into())),
+            }
+        };
+        state.document.listeners.iter().map(report).collect()
+    }
+
+    pub async fn shut_down(&self) {
+        self.0.shutdown().await;
+    }
+}
+
+fn effective(state: &State, endpoint: &Endpoint) -> fabrics::Endpoint {
+    let port = state.ports.get(&endpoint.authority()).copied().unwrap_or(endpoint.port);
+    fabrics::Endpoint { host: endpoint.host.clone(), port }
+}
+
+async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
+    tokio::time::timeout(RESOLVE_TIME_OUT, TcpListener::bind((host, port))).await?
+}
+
+fn subsystems(live: &Live) -> Vec<SubsystemConfig> {
+    let subsystem = |(name, tenant): (&String, &Arc<_>)| {
+        let spec = &live.state.document.tenants[name];
+        let hosts = spec.hosts.iter().map(|host| host.nqn.clone()).collect();
+        SubsystemConfig { nqn: spec.nqn.clone(), tenant: Arc::clone(tenant), hosts }
+    };
+    live.tenants.iter().map(subsystem).collect()
 }

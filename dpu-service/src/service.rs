@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use forebay_fabrics::Initiator;
+use forebay_net::Sockets;
 use forebay_reactor::{Handle, Reactor};
 use forebay_volume::Tenant;
 use tokio::sync::{Mutex, MutexGuard, watch};
@@ -23,6 +25,7 @@ pub struct Service {
     pub(crate) cores: Vec<usize>,
     pub(crate) started: Instant,
     pub(crate) listeners: Listeners,
+    pub(crate) initiator: Initiator,
     control_path: PathBuf,
     reactors: Arc<[Handle]>,
     live: watch::Sender<Arc<Live>>,
@@ -82,10 +85,12 @@ impl Service {
             Some(given) => format!("{} ({})", &given[..given.floor_char_boundary(200)], state.service_id),
             None => own_nqn.clone(),
         };
+        let host_nqn = host_nqn.unwrap_or(own_nqn);
         Arc::new(Self {
             audit: Audit::new(state_dir.path()),
             state_dir,
-            host_nqn: host_nqn.unwrap_or(own_nqn),
+            initiator: Initiator::new(reactors.clone(), Arc::new(Sockets), host_nqn.clone()),
+            host_nqn,
             writer_name,
             cores,
             started: Instant::now(),
@@ -166,4 +171,36 @@ pub(crate) fn own_uid() -> u32 {
 /// Runs blocking work off the control plane's thread.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("the runtime outlives its callers")
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_control::v1::ApplyRequest;
+    use forebay_reactor::{Threads, allowed_cores};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_listed_users_attach_and_only_owners_get_scratch() {
+        let (folder, cores) = (tempfile::tempdir().unwrap(), allowed_cores().unwrap()[..1].to_vec());
+        let threads = Threads::start(&cores, std::time::Duration::from_millis(1)).unwrap();
+        let state_dir = StateDir::lock(folder.path()).unwrap();
+        let service =
+            Service::new(state_dir, State::new(), None, "unused".into(), cores, threads.handles().clone());
+        let (guest, applied) = (own_uid() + 1, service.applied());
+        let document = format!(
+            "[tenants.owner]\n[tenants.reader]\nuids = [{guest}]\n[volumes.v]\ntenant = 'owner'\n\
+             readers = ['reader']\nbackend = 'ram:'\nsize = '1MiB'\ncipher = 'none'\nscratch = true"
+        );
+        let request = ApplyRequest { document: document.into(), folder: "/".into(), ..Default::default() };
+        crate::apply::apply(&service, Caller { uid: own_uid(), pid: None }, request).await.unwrap();
+        assert!(applied.has_changed().unwrap());
+
+        assert!(service.authorize("owner", own_uid()).unwrap().volumes[0].scratch);
+        let access = service.authorize("reader", guest).unwrap();
+        assert!(!access.volumes[0].scratch && access.tenant.exports()[&access.volumes[0].nsid].read_only);
+        for tenant in ["owner", "nobody"] {
+            assert!(matches!(service.authorize(tenant, guest), Err(Error::NotListed { .. })));
+        }
+    }
 }

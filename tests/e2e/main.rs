@@ -2,6 +2,8 @@
 
 mod apply;
 mod ciphers;
+mod fabrics;
 mod grpc;
 mod harness;
+mod host;
 mod lifecycle;

@@ -101,14 +101,25 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
 }
 
 fn fabric_fields(fabric: &Fabric) -> Fields {
-    let Fabric { keep_alive, io_timeout, reconnect_delay, fast_io_fail, header_digest, data_digest } = fabric;
+    let Fabric {
+        keep_alive,
+        io_timeout,
+        reconnect_delay,
+        fast_io_fail,
+        controller_loss,
+        header_digest,
+        data_digest,
+        discover,
+    } = fabric;
     vec![
         ("keep_alive", keep_alive.map(time)),
         ("io_timeout", io_timeout.map(time)),
         ("reconnect_delay", reconnect_delay.map(time)),
         ("fast_io_fail", fast_io_fail.map(time)),
+        ("controller_loss", controller_loss.map(time)),
         ("header_digest", header_digest.map(|on| on.to_string())),
         ("data_digest", data_digest.map(|on| on.to_string())),
+        ("discover", discover.map(|on| on.to_string())),
     ]
 }
 

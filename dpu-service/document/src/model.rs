@@ -127,6 +127,9 @@ pub struct Fabric {
     pub io_timeout: Option<Duration>,
     pub reconnect_delay: Option<Duration>,
     pub fast_io_fail: Option<Duration>,
+    pub controller_loss: Option<Duration>,
     pub header_digest: Option<bool>,
     pub data_digest: Option<bool>,
+    /// Whether the addresses are those of discovery controllers, which list the paths.
+    pub discover: Option<bool>,
 }

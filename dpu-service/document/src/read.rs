@@ -53,15 +53,24 @@ const VOLUME: Fields = Fields {
     unsupported: &["pool"],
 };
 const FABRIC: Fields = Fields {
-    known: &["keep_alive", "io_timeout", "reconnect_delay", "fast_io_fail", "header_digest", "data_digest"],
-    unsupported: &["controller_loss", "tos", "host_iface", "tls_key", "dhchap_key", "dhchap_ctrl_key"],
+    known: &[
+        "keep_alive",
+        "io_timeout",
+        "reconnect_delay",
+        "fast_io_fail",
+        "controller_loss",
+        "header_digest",
+        "data_digest",
+        "discover",
+    ],
+    unsupported: &["tos", "host_iface", "tls_key", "dhchap_key", "dhchap_ctrl_key"],
 };
 
 const OPS: RangeInclusive<u64> = 1..=1_000_000_000;
 /// The floor is one block a second. It also catches a `200` that was meant as megabytes.
 const BANDWIDTH: RangeInclusive<u64> = 4096..=10_000_000_000_000;
 const BURST: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
-const TIME_OUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(3600);
+const TIME_OUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
 
 pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault> {
     let table = Table::new("", tree, &DOCUMENT)?;
@@ -227,7 +236,9 @@ fn fabric(value: &Value) -> Result<Fabric, Fault> {
         io_timeout: time("io_timeout")?,
         reconnect_delay: time("reconnect_delay")?,
         fast_io_fail: time("fast_io_fail")?,
+        controller_loss: time("controller_loss")?,
         header_digest: table.optional("header_digest", Value::boolean)?,
         data_digest: table.optional("data_digest", Value::boolean)?,
+        discover: table.optional("discover", Value::boolean)?,
     })
 }

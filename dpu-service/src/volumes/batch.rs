@@ -139,7 +139,7 @@ impl<'a> Batch<'a> {
         supplies: &Supplies,
     ) -> Result<Placement, Problem> {
         let spec = &next.document.volumes[name];
-        cipher::check_size(spec)?;
+
         let present =
             self.live.volumes.get(name).and_then(|slot| slot.placement()).map(|it| it.store.clone());
         let store = match &spec.backend {

@@ -1,12 +1,61 @@
-//! NVMe-oF back ends, which this version refuses.
+//! Connects to a volume's NVMe-oF back end.
 
 use std::sync::Arc;
 
 use forebay_document::{Fabric, RemotePath};
+use forebay_fabrics::{ConnectError, Endpoint, InitiatorOptions, PathAddress};
+use uuid::Uuid;
 
 use super::{Problem, Store};
 use crate::Service;
 
-pub(super) async fn connect(_: &Service, _: &[RemotePath], _: &Fabric) -> Result<Arc<Store>, Problem> {
-    Err(Problem::mistake("backend", "nvme+tcp is not supported by this version"))
+pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
+    let Fabric {
+        keep_alive,
+        io_timeout,
+        reconnect_delay,
+        fast_io_fail,
+        controller_loss,
+        header_digest,
+        data_digest,
+        discover,
+    } = *fabric;
+    let default = InitiatorOptions::default();
+    let options = InitiatorOptions {
+        keep_alive: keep_alive.unwrap_or(default.keep_alive),
+        io_timeout: io_timeout.unwrap_or(default.io_timeout),
+        reconnect_delay: reconnect_delay.unwrap_or(default.reconnect_delay),
+        fast_io_fail: fast_io_fail.or(default.fast_io_fail),
+        controller_loss: controller_loss.unwrap_or(default.controller_loss),
+        header_digest: header_digest.unwrap_or(default.header_digest),
+        data_digest: data_digest.unwrap_or(default.data_digest),
+        discover: discover.unwrap_or(default.discover),
+    };
+    options.check().map(|()| options).map_err(|reason| Problem::mistake("fabric", reason))
+}
+
+pub(super) async fn connect(
+    service: &Service,
+    paths: &[RemotePath],
+    fabric: &Fabric,
+) -> Result<Arc<Store>, Problem> {
+    let address = |RemotePath { endpoint, nqn, nsid }: RemotePath| PathAddress {
+        endpoint: Endpoint { host: endpoint.host, port: endpoint.port },
+        nqn,
+        nsid,
+    };
+    let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
+    match service.initiator.connect(&addresses, options(fabric)?).await {
+        Ok(device) => Ok(Store::remote(device, name_of(paths))),
+        Err(error @ ConnectError::Unreachable(_)) => Err(Problem::unreachable(error)),
+        Err(error) => Err(Problem::mistake("backend", error)),
+    }
+}
+
+/// The addresses count too: storage nodes that run Forebay have the same NQN for tenants of one name,
+/// and hosts would take volumes with equal UUIDs for paths to one.
+fn name_of(paths: &[RemotePath]) -> Uuid {
+    let mut urls: Vec<_> = paths.iter().map(RemotePath::to_string).collect();
+    urls.sort();
+    Uuid::new_v5(&Uuid::NAMESPACE_URL, urls.join(" ").as_bytes())
 }

@@ -40,10 +40,7 @@ impl Slot {
     pub fn can_become(&self, prepared: &Prepared) -> bool {
         self.condition.as_ref().is_ok_and(|online| {
             prepared.was_used
-                && online.placement.store.identity == prepared.placement.store.identity
-                && online.placement.extent.start == prepared.placement.extent.start
-                && online.placement.store.device().geometry().block_size
-                    == prepared.placement.store.device().geometry().block_size
+                && online.placement.store.continues_as(&prepared.placement.store)
                 && online.read_only == prepared.read_only
                 && self.volume.uuid() == prepared.uuid
                 && online.placement.extent.end <= prepared.placement.extent.end

@@ -17,8 +17,9 @@ use crate::service::blocking;
 /// What a back end really is, however the document spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Identity {
-    /// Memory, or a remote namespace.
-    Unique(Uuid),
+    Ram(Uuid),
+    /// A name for a set of paths. Other paths may lead to the same namespace.
+    Remote(Uuid),
     File {
         device: u64,
         inode: u64,
@@ -51,7 +52,7 @@ pub(crate) struct Store {
 impl Store {
     pub fn ram(size_bytes: u64) -> Result<Arc<Self>, Problem> {
         let ram = Ram::new(size_bytes).map_err(|error| Problem::mistake("size", error))?;
-        Ok(Arc::new(Self { identity: Identity::Unique(Uuid::new_v4()), kind: Kind::Ram(ram) }))
+        Ok(Arc::new(Self { identity: Identity::Ram(Uuid::new_v4()), kind: Kind::Ram(ram) }))
     }
 
     pub async fn file(path: &Path, access: Access, create_bytes: Option<u64>) -> Result<Arc<Self>, Problem> {
@@ -63,9 +64,8 @@ impl Store {
         Ok(Arc::new(Self { identity, kind: Kind::File { file, path: path.into(), access } }))
     }
 
-    #[expect(dead_code)]
-    pub fn remote(device: Arc<dyn Device>, namespace: Uuid) -> Arc<Self> {
-        Arc::new(Self { identity: Identity::Unique(namespace), kind: Kind::Remote(device) })
+    pub fn remote(device: Arc<dyn Device>, paths: Uuid) -> Arc<Self> {
+        Arc::new(Self { identity: Identity::Remote(paths), kind: Kind::Remote(device) })
     }
 
     pub fn device(&self) -> Arc<dyn Device> {
@@ -93,14 +93,19 @@ impl Store {
         }
     }
 
-    /// The same on every service that reaches a remote namespace, and for no other namespace.
+    /// The same on every service that is given the same paths to a remote namespace.
     pub fn uuid_of_slice(&self, offset_bytes: u64) -> Option<Uuid> {
-        match (&self.kind, self.identity) {
-            (Kind::Remote(_), Identity::Unique(namespace)) => {
-                Some(Uuid::new_v5(&namespace, format!("forebay slice at {offset_bytes}").as_bytes()))
-            }
-            _ => None,
-        }
+        let Identity::Remote(paths) = self.identity else { return None };
+        Some(Uuid::new_v5(&paths, offset_bytes.to_string().as_bytes()))
+    }
+
+    /// Whether `next`, which a volume's document gives as the same storage, can be taken for that.
+    pub fn continues_as(&self, next: &Self) -> bool {
+        let same = match (self.identity, next.identity) {
+            (Identity::Remote(_), Identity::Remote(_)) => true,
+            (ours, theirs) => ours == theirs,
+        };
+        same && self.device().geometry().block_size == next.device().geometry().block_size
     }
 
     pub fn can_grow(&self) -> bool {

@@ -25,6 +25,9 @@ impl Supplies {
         name: &str,
         spec: &Volume,
     ) -> Result<Self, Problem> {
+        // Mistakes come first, so that a key that is late does not hide them.
+        remote::options(&spec.fabric)?;
+        cipher::check_size(spec)?;
         let key = match spec.cipher.key() {
             Some(secret) => Some(keys.get(secret).await?),
             None => None,

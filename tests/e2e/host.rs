@@ -1,0 +1,61 @@
+//! An NVMe/TCP host inside the test process, for moving data through a service.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_block::{Device, IoBuf, IoError};
+use forebay_fabrics::{ConnectError, Initiator, InitiatorOptions};
+use forebay_net::Sockets;
+use forebay_reactor::{Threads, allowed_cores};
+
+use crate::harness::Service;
+
+pub const HOST_NQN: &str = "nqn.2020-01.test:host";
+
+/// The path to a namespace of `tenant`, through the service's listener number `listener`.
+pub fn path(service: &Service, listener: usize, tenant: &str, nsid: u32) -> String {
+    let status = service.status();
+    let bound = status["listeners"][listener]["bound"].as_str().unwrap();
+    format!("nvme+tcp://{bound}/nqn.2026-12.io.forebay:{tenant}/{nsid}")
+}
+
+/// A connected namespace. It reconnects by itself.
+pub struct Host {
+    device: Arc<dyn Device>,
+    threads: Threads,
+}
+
+impl Host {
+    pub fn connect(path: &str) -> Result<Self, ConnectError> {
+        let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_millis(1)).unwrap();
+        let initiator = Initiator::new(threads.handles().clone(), Arc::new(Sockets), HOST_NQN);
+        let options = InitiatorOptions { reconnect_delay: Duration::from_millis(50), ..Default::default() };
+        let paths = [path.parse().unwrap()];
+        let device = threads.block_on(move |_| async move { initiator.connect(&paths, options).await })?;
+        Ok(Self { device, threads })
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.device.geometry().size_bytes
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.device.geometry().read_only
+    }
+
+    pub fn read(&self, offset: u64, len_bytes: usize) -> Result<Vec<u8>, IoError> {
+        let device = self.device.clone();
+        self.threads.block_on(move |reactor| async move {
+            let mut buf = IoBuf::new(len_bytes);
+            device.channel(&reactor).read(offset, &mut buf).await.map(|()| buf.to_vec())
+        })
+    }
+
+    /// With `fua`, the bytes are durable when it returns.
+    pub fn write(&self, offset: u64, bytes: &[u8], fua: bool) -> Result<(), IoError> {
+        let (device, mut buf) = (self.device.clone(), IoBuf::copy_of(bytes));
+        self.threads.block_on(move |reactor| async move {
+            device.channel(&reactor).write(offset, &mut buf, fua).await
+        })
+    }
+}
