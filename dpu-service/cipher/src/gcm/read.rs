@@ -22,7 +22,12 @@ impl Lane {
     /// Decrypts straight from the back end's memory, and says whether that worked for every block.
     pub fn read_in_place(&self, offset: u64, buf: &mut [u8]) -> bool {
         let mut sealer = self.sealer.borrow_mut();
+        let end = (offset + buf.len() as u64) / BLOCK;
         let mut open = |block, out: &mut [u8]| {
+            if block + 1 < end {
+                // A CPU's own prefetcher may stop at each 4 KiB.
+                self.disk.prefetch(data_offset(block + 1));
+            }
             let Some(seen) = self.volume.cache.get(block) else { return false };
             let stored = self.disk.mapped(data_offset(block), BLOCK_BYTES).map(Source::from);
             // The tag alone is no proof here: the bytes may change between being hashed and decrypted.
@@ -90,29 +95,51 @@ impl Lane {
         }
         self.confirm_tenure().await?;
         let claim = Claim::take(&self.volume, run.page(), run.mask()).await;
-        claim.load(&*self.disk).await?;
+        let early = self.load_with_data(&claim, run).await?;
         let (durable_at, in_doubt) = claim.with(|page| (page.durable_at(run), page.in_doubt(run)));
         if in_doubt {
             self.arm_cleaner();
         }
         let was_durable = self.volume.barrier.durable() >= durable_at;
-        let damaged = self.open_claimed(&claim, run, out).await?;
+        let damaged = self.open_claimed(&claim, run, early, out).await?;
         if damaged == 0 || was_durable {
             return Ok(damaged);
         }
         // The back end may have lost a write, which the flush replays.
         self.make_durable(durable_at).await?;
-        self.open_claimed(&claim, run, out).await
+        self.open_claimed(&claim, run, None, out).await
+    }
+
+    /// Loads the page. If that takes a read, the data is read beside it, so that a miss costs one round
+    /// trip: blocks of a page that is not in the table are durable, and the claim keeps them as they are.
+    async fn load_with_data(&self, claim: &Claim<'_>, run: Run) -> Result<Option<IoBuf>, IoError> {
+        if claim.is_loaded() {
+            return Ok(None);
+        }
+        let mut early = None;
+        let fetch = async {
+            // A failure may not matter, since the blocks may turn out to have no data.
+            early = self.fetch(run, true).await.unwrap_or(None);
+            Ok(())
+        };
+        join::all::<2>([Op::new(claim.load(&*self.disk)), Op::new(fetch)].into_iter()).await?;
+        Ok(early)
     }
 
     /// Decrypts blocks that the caller owns, learning the winners of any that are in doubt. Returns a
     /// mask of the damaged ones.
-    pub async fn open_claimed(&self, claim: &Claim<'_>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+    pub async fn open_claimed(
+        &self,
+        claim: &Claim<'_>,
+        run: Run,
+        early: Option<IoBuf>,
+        out: &mut [u8],
+    ) -> Result<u64, IoError> {
         // From before the read: data that became durable later might have been lost in between.
         let durable = self.volume.barrier.durable();
         let has_data = |slots: [Slot; 2]| !slots.iter().all(Slot::has_no_data);
         let any_data = claim.with(|page| run.places().any(|place| has_data(page.candidates(place))));
-        let stored = self.fetch(run, any_data).await?;
+        let stored = self.fetch(run, any_data && early.is_none()).await?.or(early);
         let (mut damaged, mut second_won) = (0, 0);
         for (index, (block, out)) in run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate() {
             let place = place_of(block);

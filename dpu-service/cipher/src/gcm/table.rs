@@ -136,6 +136,10 @@ impl<'a> Claim<'a> {
         outcome
     }
 
+    pub fn is_loaded(&self) -> bool {
+        self.entry().loaded
+    }
+
     /// Reads the page, unless it is here already.
     pub async fn load(&self, disk: &dyn Channel) -> Result<(), IoError> {
         let Some(_turn) = self.turn_unless(|entry| entry.loaded).await else { return Ok(()) };

@@ -45,7 +45,7 @@ impl Lane {
         }
         let claim = self.claim_durable(run).await?;
         if claim.with(|page| page.in_doubt(run)) {
-            match Op::new(self.open_claimed(&claim, run, &mut IoBuf::new(run.len_bytes()))).await {
+            match Op::new(self.open_claimed(&claim, run, None, &mut IoBuf::new(run.len_bytes()))).await {
                 // One unreadable block hides which slots the others need, so it can only be replaced alone.
                 Err(IoError::Corrupt) if run.count == 1 => {}
                 result => drop(result?),
