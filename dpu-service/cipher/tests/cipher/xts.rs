@@ -1,10 +1,11 @@
-//! XTS volumes, against XTS written out from IEEE 1619 on RustCrypto's AES.
+//! XTS volumes, against dm-crypt and against XTS written out on RustCrypto's AES.
 
 use std::sync::Arc;
 
 use aes_gcm::KeyInit;
 use aes_gcm::aes::Aes256;
 use aes_gcm::aes::cipher::BlockCipherEncrypt;
+use aws_lc_rs::digest;
 use forebay_backends::Ram;
 use forebay_block::{Device, IoBuf};
 use forebay_cipher::{CipherError, Key, Xts};
@@ -64,4 +65,29 @@ fn equal_key_halves_and_odd_sectors_are_refused() {
     let refusal = |key: Key, sector_size| Xts::new(Disk::new(1, 4096), &key, sector_size).err();
     assert_eq!(refusal(Key::parse(&[0x80; 64]).unwrap(), 512), Some(CipherError::WeakKey));
     assert_eq!(refusal(key(1), 1024), Some(CipherError::BadSectorSize(1024)));
+}
+
+/// The digests are of what Linux 6.12 stored for `yes forebay | head -c 8192`, under
+/// `cryptsetup open --type plain --cipher aes-xts-plain64 --key-size 512` and, for 4096,
+/// `--sector-size 4096 --iv-large-sectors`.
+#[test]
+fn the_stored_bytes_are_those_of_dm_crypt() {
+    let stored_by_linux = [
+        (512, 3, "178acdb20bd498a986edd3e12791a260999387d2b5ac278e71cfd0f7c6468147"),
+        (512, 1 << 33, "0bf6e846210f1675c1be0e58b53b69b9b99a884264ed255189b63e5a5c66041b"),
+        (4096, 3, "edab2cbf07b606a92ed0797158a74ba09390dbe6cce63c7904ce3180d64e4e1c"),
+        (4096, 1 << 33, "5bfcc3d019365b188dc9846a8eb0a53bd4256030c68330b136f46d49bc963906"),
+    ];
+    for (sector_size, block, expected) in stored_by_linux {
+        let disk = Disk::new(1, 1 << 50);
+        let volume = Service::new().attach(Xts::new(disk.clone(), &key(1), sector_size).unwrap());
+        volume.io(async move |channel| {
+            let (mut plain, mut back) = (IoBuf::copy_of(&b"forebay\n".repeat(1024)), IoBuf::new(8192));
+            channel.write(block * 4096, &mut plain, false).await.unwrap();
+            channel.read(block * 4096, &mut back).await.unwrap();
+            assert_eq!(*back, *plain);
+        });
+        let stored = [block, block + 1].map(|block| disk.peek(block * 4096)).concat();
+        assert_eq!(hex::encode(digest::digest(&digest::SHA256, &stored)), expected);
+    }
 }
