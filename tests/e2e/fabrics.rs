@@ -202,3 +202,14 @@ fn services_agree_on_a_remote_volume_and_tell_others_apart() {
     assert!(uuids[0] != "" && uuids[0] == uuids[1] && uuids[0] != uuids[2], "{uuids:?}");
     dpus[0].apply(&remote(&[(0, 0), (1, 0)])).refused(&["line 6", "do not lead to one namespace"]);
 }
+
+#[test]
+fn one_service_does_not_write_a_remote_volume_twice_by_different_addresses() {
+    let target = Service::with(&served(PLAIN));
+    let fields = |listener| format!("backend = '{}'; key = 'file:k.key'", path(&target, listener, "t", 1));
+    let dpu = dpu(&served(&fields(0)));
+    dpu.run(&["format", "a", "--yes"]).ok();
+    let twice = served(&fields(0)) + &volume("b", &fields(1));
+    dpu.apply(&twice).refused(&["holds volume \"a\""]);
+    dpu.apply(&(twice + "read_only = true")).ok();
+}

@@ -113,6 +113,11 @@ impl<'a> Batch<'a> {
             }
         }
 
+        if matches!(spec.backend, Backend::Remote(_)) && !spec.read_only {
+            placement.remote_header = header.as_ref().map(|header| header.uuid);
+            self.check_sole_writer(&placement)?;
+        }
+
         // A copied image has the header of its original, but hosts must tell the two apart.
         let is_free = |uuid: &Uuid| next.document.volumes.values().all(|other| other.uuid != Some(*uuid));
         let natural = header
@@ -129,6 +134,20 @@ impl<'a> Batch<'a> {
         let was_used = next.used.insert(name.into(), usage).is_some();
         self.claims.insert(name.into(), placement.clone());
         Ok(Prepared { placement, uuid, size_bytes, read_only, was_used, cipher, key: supplies.key })
+    }
+
+    /// The header cannot keep a second writer out if that is this service too.
+    fn check_sole_writer(&self, placement: &Placement) -> Result<(), Problem> {
+        let is_twin = |claim: &Placement| {
+            claim.remote_header.is_some() && claim.remote_header == placement.remote_header
+        };
+        match self.claims.iter().find(|(_, claim)| is_twin(claim)) {
+            Some((other, _)) => Err(Problem::mistake(
+                "backend",
+                format!("holds volume {other:?} or a copy of it; make one of the two `read_only`"),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Opens the volume's back end and finds its place there, which may reach past the present end.
@@ -164,7 +183,7 @@ impl<'a> Batch<'a> {
                 block_size,
             }));
         }
-        let placement = Placement { store, extent };
+        let placement = Placement { store, extent, remote_header: None };
         placement.slice()?;
         match self.claims.iter().find(|(other, claim)| *other != name && claim.overlaps(&placement)) {
             Some((other, claim)) => {

@@ -153,6 +153,9 @@ pub(crate) struct Placement {
     pub store: Arc<Store>,
     /// The volume's data and metadata.
     pub extent: Range<u64>,
+    /// The UUID in the GCM header that it writes on a remote namespace. That is all that gives away
+    /// another volume which reaches the same place by other addresses.
+    pub remote_header: Option<Uuid>,
 }
 
 impl Placement {
