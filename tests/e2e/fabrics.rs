@@ -4,6 +4,8 @@ use std::fs;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use rustix::process::Signal;
+
 use crate::harness::{Service, eventually, volume};
 use crate::host::{HOST_NQN, Host, path};
 
@@ -38,14 +40,14 @@ fn holds_text(service: &Service) -> bool {
 }
 
 /// Runs `changes` while a host writes and verifies. Each call of its argument waits for more I/O.
-fn under_load(service: &Service, changes: impl FnOnce(&dyn Fn())) {
+fn under_load(host: Host, changes: impl FnOnce(&dyn Fn())) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
             self.0.store(true, Relaxed);
         }
     }
-    let (host, stopped, rounds) = (host(service), AtomicBool::new(false), AtomicU64::new(0));
+    let (stopped, rounds) = (AtomicBool::new(false), AtomicU64::new(0));
     std::thread::scope(|scope| {
         let load = scope.spawn(|| {
             for round in (0..).take_while(|_| !stopped.load(Relaxed)) {
@@ -89,7 +91,7 @@ fn data_survives_a_kill_a_stop_and_a_move_by_export() {
 fn growth_and_other_changes_give_a_connected_host_no_error() {
     for fields in [GCM.into(), GCM.replace("file:a.img", "ram:"), PLAIN.replace("16MiB", "4MiB")] {
         let service = Service::with(&served(&fields));
-        under_load(&service, |progress| {
+        under_load(host(&service), |progress| {
             let other = volume("b", "backend = 'ram:'; size = '1MiB'; cipher = 'none'");
             for (size, rest) in
                 [("8MiB", other.as_str()), ("24MiB", "[tenants.u]"), ("24MiB", "scratch = true")]
@@ -107,7 +109,7 @@ fn growth_and_other_changes_give_a_connected_host_no_error() {
 #[test]
 fn a_lowered_limit_throttles_a_connected_host() {
     let service = Service::with(&served(PLAIN));
-    under_load(&service, |_| {
+    under_load(host(&service), |_| {
         service.apply(&served(PLAIN).replace("hosts", "limit = { iops = 5 }\nburst = 0\nhosts")).ok();
         eventually("it is throttled", || {
             (service.status()["tenants"][0]["counters"]["throttled"] != 0).then_some(())
@@ -177,7 +179,7 @@ fn paths_change_and_a_remote_volume_grows_under_load() {
     };
     let dpu = dpu(&remote(&paths[..1], "4MiB"));
     dpu.run(&["format", "a", "--yes"]).ok();
-    under_load(&dpu, |progress| {
+    under_load(host(&dpu), |progress| {
         dpu.apply(&remote(&paths, "4MiB")).ok();
         assert_eq!(dpu.volume("a")["paths"].as_array().unwrap().len(), 2);
         progress();
@@ -212,4 +214,32 @@ fn one_service_does_not_write_a_remote_volume_twice_by_different_addresses() {
     let twice = served(&fields(0)) + &volume("b", &fields(1));
     dpu.apply(&twice).refused(&["holds volume \"a\""]);
     dpu.apply(&(twice + "read_only = true")).ok();
+}
+
+#[test]
+fn a_stop_under_load_drains_and_the_host_carries_on_after_the_restart() {
+    let mut service = Service::with(&served(GCM));
+    under_load(host(&service), |progress| {
+        for _ in 0..2 {
+            service.stop();
+            service.start();
+            progress();
+        }
+    });
+    assert_eq!(service.volume("a")["counters"]["errors"], 0);
+}
+
+#[test]
+fn a_stop_that_cannot_flush_fails() {
+    let mut target = Service::with(&served(PLAIN));
+    let fields = format!(
+        "backend = '{}'; cipher = 'none'; fabric = {{ fast_io_fail = '1s' }}",
+        path(&target, 0, "t", 1)
+    );
+    let mut dpu = dpu(&served(&fields));
+    host(&dpu).write(0, &text(0), false).unwrap();
+    target.kill();
+    eventually("the volume has failed", || (dpu.volume("a")["health"] == "failed").then_some(()));
+    assert_eq!(dpu.end_by(Signal::TERM).code(), Some(1));
+    assert!(dpu.log().contains("could not be flushed"));
 }
