@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result, anyhow};
 use forebay_control::v1::control_service_client::ControlServiceClient;
+use forebay_control::v1::{StatusRequest, StatusResponse};
 use forebay_control::{Address, MAX_MESSAGE_BYTES};
+use forebay_gpu_client::{Client as Attached, Options, Volume};
 use forebay_service::TlsOptions;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -19,6 +21,32 @@ pub struct Control {
 }
 
 impl Control {
+    pub fn at(address: Address) -> Self {
+        Self { control: Some(address), tls: TlsOptions::default() }
+    }
+
+    pub fn status(&self) -> Result<StatusResponse> {
+        self.call(async |client| client.status(StatusRequest {}).await)
+    }
+
+    /// Attaches as `tenant`, or else as the owner of `volume`, whom only an admin can look up.
+    pub fn attach(&self, tenant: Option<&str>, volume: &str, options: Options) -> Result<(Attached, Volume)> {
+        let owner = || {
+            let status = self.status().map_err(|error| match Refusal::is_denial(&error) {
+                true => anyhow!("name your tenant with --tenant"),
+                false => error,
+            })?;
+            let found = status.volumes.into_iter().find(|found| found.name == volume);
+            found
+                .map(|found| found.tenant)
+                .with_context(|| format!("there is no volume {volume:?}; `forebay status` lists them"))
+        };
+        let tenant = tenant.map_or_else(owner, |tenant| Ok(tenant.into()))?;
+        let client = Attached::attach(&self.address()?.to_string(), &tenant, options)?;
+        let volume = client.volume(volume)?;
+        Ok((client, volume))
+    }
+
     pub fn address(&self) -> Result<&Address> {
         self.tls.check()?;
         self.control
@@ -49,3 +77,10 @@ impl Control {
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.message())]
 pub struct Refusal(pub Status);
+
+impl Refusal {
+    /// Whether `error` says that the call needs an admin.
+    pub fn is_denial(error: &anyhow::Error) -> bool {
+        error.downcast_ref::<Self>().is_some_and(|refusal| refusal.0.code() == tonic::Code::PermissionDenied)
+    }
+}

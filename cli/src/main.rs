@@ -1,10 +1,15 @@
 //! `forebay`: one module for each command.
 
 mod apply;
+mod bench;
 mod client;
+mod copy;
+mod demo;
 mod export;
 mod format;
 mod key;
+mod load;
+mod loopback;
 mod output;
 mod status;
 
@@ -17,6 +22,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "forebay", version)]
 enum Command {
+    /// Run the whole system on this machine, with nothing to set up
+    Demo(demo::Args),
     /// Run the service, as forebayd does
     Serve(forebay_service::Options),
     /// Manage key files
@@ -30,6 +37,12 @@ enum Command {
     Format(format::Args),
     /// Show health, paths, attachments and counters
     Status(status::Args),
+    /// Copy a file into a volume, and flush it
+    Put(copy::PutArgs),
+    /// Copy bytes of a volume into a file
+    Get(copy::GetArgs),
+    /// Measure random I/O from kernels, with the data verified
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +53,10 @@ fn main() -> ExitCode {
         Command::Export(args) => export::run(args),
         Command::Format(args) => format::run(args),
         Command::Status(args) => status::run(args),
+        Command::Put(args) => copy::put(args),
+        Command::Get(args) => copy::get(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Demo(args) => demo::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

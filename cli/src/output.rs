@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Text from elsewhere, with anything that a terminal would act on spelled out.
 pub fn printable(text: &str) -> String {
@@ -36,4 +37,15 @@ pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [S
         cells.trim_end().into()
     };
     [String::new()].into_iter().chain(rows.iter().map(line)).collect()
+}
+
+/// A bar on standard error for work of `total_bytes`, if known. It shows only on a terminal.
+pub fn progress(doing: &'static str, total_bytes: Option<u64>) -> ProgressBar {
+    let template = match total_bytes {
+        Some(_) => "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left",
+        None => "{msg} {binary_bytes}",
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are our own");
+    let bar = total_bytes.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
 }

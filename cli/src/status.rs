@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use forebay_control::v1::{Counters, Limits, StatusRequest, StatusResponse, VolumeStatus};
+use forebay_control::v1::{Counters, Limits, StatusResponse, VolumeStatus};
 use forebay_document::units::format_size;
 use indicatif::{HumanBytes, HumanDuration};
 
@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let status = args.control.call(async |client| client.status(StatusRequest {}).await)?;
+    let status = args.control.status()?;
     if args.json { print_json(&status) } else { print_lines(lines(&status)) }
 }
 

@@ -24,7 +24,7 @@ use crate::live::Live;
 use crate::service::own_uid;
 use crate::state::StateDir;
 use crate::volumes::Batch;
-use crate::{Options, Service, apply, retry, rpc, socket};
+use crate::{Options, Service, apply, attach, retry, rpc, socket};
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
@@ -57,6 +57,7 @@ pub fn run(options: Options) -> Result<()> {
         let mut signals = Signals::install()?;
         for address in &control {
             socket::clear(address.path()).await?;
+            socket::clear(&address.link_path()).await?;
         }
         match request.zip(options.apply) {
             Some((request, path)) => {
@@ -127,6 +128,9 @@ async fn serve(service: &Arc<Service>, control: &[Address], signals: &mut Signal
     let routes = rpc::routes(service);
     let mut sockets = Vec::new();
     for address in control {
+        let (file, connections) = socket::bind(&address.link_path())?;
+        tokio::spawn(attach::accept(service.clone(), connections));
+        sockets.push(file);
         let (file, connections) = socket::bind(address.path())?;
         tokio::spawn(Server::builder().add_routes(routes.clone()).serve_with_incoming(connections));
         sockets.push(file);
@@ -142,7 +146,7 @@ async fn serve(service: &Arc<Service>, control: &[Address], signals: &mut Signal
 async fn drain(service: &Service) -> Result<()> {
     let mut turn = service.turn().await?;
     turn.stop();
-    service.listeners.shut_down().await;
+    tokio::join!(service.listeners.shut_down(), service.attachments.shut_down());
     let live = service.live();
     let mut after = Live::clone(&live);
     let closed = join_all(after.volumes.values_mut().map(|slot| slot.close(service))).await;

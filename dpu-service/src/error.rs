@@ -24,6 +24,12 @@ pub enum Error {
     /// It does not tell a stranger whether the tenant exists.
     #[error("user {uid} may not attach as tenant {tenant:?}; the tenant must exist and list it in `uids`")]
     NotListed { tenant: String, uid: u32 },
+    #[error("the service speaks only version {} of the ring layout", forebay_queue::VERSION)]
+    RingVersion,
+    #[error(transparent)]
+    RingShape(#[from] forebay_queue::ShapeError),
+    #[error("a tenant may have at most {0} attachments at a time")]
+    TooManyAttachments(usize),
     #[error("only root and the service's own user may do this")]
     NotAdmin,
     #[error("the service is stopping")]
@@ -39,6 +45,9 @@ impl From<Error> for tonic::Status {
             Error::NoVolume(_) | Error::NoTenant(_) => Code::NotFound,
             Error::CannotFormat { .. } => Code::FailedPrecondition,
             Error::NotListed { .. } | Error::NotAdmin => Code::PermissionDenied,
+            Error::RingVersion => Code::FailedPrecondition,
+            Error::RingShape(_) => Code::InvalidArgument,
+            Error::TooManyAttachments(_) => Code::ResourceExhausted,
             Error::Stopping => Code::Unavailable,
         };
         // The message travels in a header, and clients drop a reply whose headers exceed 8 KiB.

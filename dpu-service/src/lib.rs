@@ -5,6 +5,7 @@
 //! and never wait for a change.
 
 mod apply;
+mod attach;
 mod audit;
 mod daemon;
 mod error;

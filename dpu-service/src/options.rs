@@ -40,7 +40,7 @@ pub struct Options {
 
 // The flags for control over TCP, which the service and its clients share. A doc comment here would
 // become the help of every command that takes them.
-#[derive(clap::Args, Debug)]
+#[derive(clap::Args, Debug, Default)]
 pub struct TlsOptions {
     #[arg(long, value_name = "FILE", hide = true)]
     tls_cert: Option<PathBuf>,

@@ -13,7 +13,7 @@ use tonic_health::server::health_reporter;
 
 use crate::audit::Caller;
 use crate::service::own_uid;
-use crate::{Error, Service, apply, format, health, status};
+use crate::{Error, Service, apply, attach, format, health, status};
 
 /// Health and reflection are open to all who can reach the socket.
 pub(crate) fn routes(service: &Arc<Service>) -> Routes {
@@ -28,6 +28,7 @@ pub(crate) fn routes(service: &Arc<Service>) -> Routes {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     Routes::new(InterceptedService::new(control, move |request| admit_admin(&guarded, request)))
+        .add_service(attach::server(service))
         .add_service(health)
         .add_service(reflection().build_v1().expect("the descriptors are our own"))
         .add_service(reflection().build_v1alpha().expect("the descriptors are our own"))

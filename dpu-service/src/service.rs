@@ -11,6 +11,7 @@ use forebay_volume::Tenant;
 use tokio::sync::{Mutex, MutexGuard, watch};
 
 use crate::Error;
+use crate::attach::Attachments;
 use crate::audit::{Audit, Caller};
 use crate::listeners::Listeners;
 use crate::live::Live;
@@ -26,6 +27,7 @@ pub struct Service {
     pub(crate) started: Instant,
     pub(crate) listeners: Listeners,
     pub(crate) initiator: Initiator,
+    pub(crate) attachments: Attachments,
     control_path: PathBuf,
     reactors: Arc<[Handle]>,
     live: watch::Sender<Arc<Live>>,
@@ -95,6 +97,7 @@ impl Service {
             cores,
             started: Instant::now(),
             listeners: Listeners::new(&reactors),
+            attachments: Attachments::default(),
             control_path,
             reactors,
             applied: watch::Sender::new(state.generation),

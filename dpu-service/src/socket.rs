@@ -96,7 +96,7 @@ impl Seats {
 }
 
 pub(crate) struct Connection {
-    stream: UnixStream,
+    pub stream: UnixStream,
     _seat: Arc<()>,
 }
 

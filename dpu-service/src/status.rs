@@ -23,7 +23,7 @@ pub(crate) fn status(service: &Service) -> StatusResponse {
         listeners: service.listeners.report(&live.state).into_iter().map(listener).collect(),
         tenants: document.tenants.iter().map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name])).collect(),
         volumes: document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect(),
-        attachments: Vec::new(),
+        attachments: service.attachments.report(),
     }
 }
 

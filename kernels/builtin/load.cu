@@ -63,11 +63,13 @@ __device__ inline u32 bucket(u64 ns) {
 
 }  // namespace load
 
-// The first `active` lanes of each block have a buffer of one unit each; the others only help to copy.
-extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan, forebay::u32 active,
-                                        forebay::u8* buffers, forebay::u64* checksums, load::Tally* tally) {
+// The workers are the first `active` lanes of each block. Each has a buffer of one unit; the other lanes
+// only help to copy.
+extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan, forebay::u32 workers,
+                                        forebay::u32 active, forebay::u8* buffers,
+                                        forebay::u64* checksums, load::Tally* tally) {
   using namespace load;
-  u64 workers = u64(gridDim.x) * active, worker = u64(blockIdx.x) * active + threadIdx.x;
+  u64 worker = u64(blockIdx.x) * active + threadIdx.x;
   u64 pairs = plan.unit_bytes / 16, started = forebay::now_ns(), operations = 0, mismatches = 0;
   Pair* data = (Pair*)(buffers + worker * plan.unit_bytes);
   forebay::Status status = forebay::OK;
@@ -75,7 +77,7 @@ extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan
     if (plan.duration_ns ? forebay::now_ns() - started >= plan.duration_ns : round >= plan.units) break;
     u64 index = plan.duration_ns ? mix(mix(plan.seed) + round + worker) % plan.units : round + worker;
     u64 unit = plan.first_unit + index, offset = unit * plan.unit_bytes;
-    u64 len = threadIdx.x < active && index < plan.units ? plan.unit_bytes : 0;
+    u64 len = threadIdx.x < active && worker < workers && index < plan.units ? plan.unit_bytes : 0;
     if (len && plan.action == WRITE) fill(data, pairs, mix(plan.seed + mix(unit)));
 
     u64 before = forebay::now_ns();

@@ -50,7 +50,10 @@ impl Address {
 
     /// The socket beside it over which the service hands out shared-memory rings.
     pub fn link_path(&self) -> PathBuf {
-        self.0.with_extension("link")
+        match self.0.extension() {
+            Some(extension) if extension == "sock" => self.0.with_extension("link"),
+            _ => self.0.with_added_extension("link"),
+        }
     }
 
     /// A channel for any client of [`crate::v1`]. It reconnects by itself after a restart.

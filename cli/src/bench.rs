@@ -1,0 +1,158 @@
+//! `forebay bench`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use forebay_document::units::{parse_duration, parse_size};
+use forebay_gpu_client::{Lanes, Options};
+use indicatif::BinaryBytes;
+
+use crate::client::Control;
+use crate::load::{Load, Measurement, describe_lanes};
+use crate::loopback::{self, Loopback, Setup};
+use crate::output;
+
+const DEFAULT_SPAN_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Storage {
+    /// In the service's RAM
+    Ram,
+    /// In the RAM of a second service, over NVMe/TCP
+    Tcp,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A volume of a running service. One marked `scratch` is overwritten; any other is only read
+    #[arg(required_unless_present = "loopback", conflicts_with = "loopback")]
+    volume: Option<String>,
+    /// Start a private service instead, with a GCM volume and quota accounting
+    #[arg(long, value_name = "STORAGE")]
+    loopback: Option<Storage>,
+    /// With --loopback: leave the volume unencrypted
+    #[arg(long, conflicts_with = "volume")]
+    no_cipher: bool,
+    /// With --loopback: cores for each service [default: a share of all but two, 14 in all at most]
+    #[arg(long, value_name = "COUNT", conflicts_with = "volume")]
+    cores: Option<usize>,
+    /// How much of the volume to use, from its start [default: at most 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    size: Option<u64>,
+    /// The size of each I/O: a multiple of 512 up to 1MiB
+    #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = parse_size)]
+    io_size: u64,
+    /// Write instead of reading; the volume must be marked `scratch`
+    #[arg(long)]
+    write: bool,
+    /// Threads with one I/O in flight each; a list gives a run for each [default: what fills the rings]
+    #[arg(long, value_name = "COUNT", value_delimiter = ',')]
+    threads: Vec<u32>,
+    /// How long each run takes, up to an hour
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
+    time: Duration,
+    /// The number of queues [default: 8 for each core of the service]
+    #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
+    queues: u32,
+    /// Slots in each queue [default: 64]
+    #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
+    depth: u32,
+    /// Use this GPU, or fail [default: the first, or CPU lanes where there is none]
+    #[arg(long, value_name = "ORDINAL")]
+    gpu: Option<u32>,
+    /// Use CPU lanes
+    #[arg(long, conflicts_with = "gpu")]
+    cpu: bool,
+    /// The tenant to attach as [default: the volume's owner]
+    #[arg(long, conflicts_with = "loopback")]
+    tenant: Option<String>,
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: Control,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.io_size.is_multiple_of(512) && (512..=1 << 20).contains(&args.io_size),
+        "--io-size must be a multiple of 512 up to 1MiB"
+    );
+    ensure!(
+        (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&args.time),
+        "--time must be from 1ms to an hour"
+    );
+    let Some(storage) = args.loopback else {
+        return bench(&args, &args.control, args.volume.as_deref().expect("clap requires one of them"), None);
+    };
+    let size_bytes = args.size.unwrap_or(DEFAULT_SPAN_BYTES);
+    ensure!(
+        (args.io_size..=1 << 40).contains(&size_bytes),
+        "with --loopback, --size must be from --io-size to 1TiB"
+    );
+    let setup = Setup { size_bytes, encrypted: !args.no_cipher, more: "", cores: args.cores };
+    let services = Loopback::new()?;
+    let (dpu, place) = match storage {
+        Storage::Ram => (services.in_ram(&setup)?, "in RAM"),
+        Storage::Tcp => (
+            services.over_tcp(&setup)?.1,
+            "over NVMe/TCP on loopback, in the RAM of a target with as many cores",
+        ),
+    };
+    let cipher = if args.no_cipher { "no cipher" } else { "aes-256-gcm" };
+    bench(
+        &args,
+        &dpu.control,
+        loopback::VOLUME,
+        Some(format!("cores: {}; quota accounting on; {cipher}; {place}", dpu.cores.len())),
+    )
+}
+
+fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) -> Result<()> {
+    let lanes = args.gpu.map_or(if args.cpu { Lanes::Cpu } else { Lanes::Auto }, Lanes::Gpu);
+    let options = Options::default().lanes(lanes).queues(args.queues).depth(args.depth);
+    let (client, volume) = control.attach(args.tenant.as_deref(), volume, options)?;
+    let may_write = volume.is_scratch() && !volume.is_read_only();
+    ensure!(
+        may_write || !args.write,
+        "--write would destroy the data of {:?}; it needs a writable volume marked `scratch = true`",
+        volume.name()
+    );
+    let span = args.size.unwrap_or(DEFAULT_SPAN_BYTES.min(volume.size_bytes()));
+    ensure!(span <= volume.size_bytes(), "--size is more than the volume's {} bytes", volume.size_bytes());
+
+    let mut load = Load::new(&client, &volume, span, args.io_size)?;
+    if may_write {
+        load.fill()?
+    } else {
+        load.survey()?
+    }
+    let threads = if args.threads.is_empty() { vec![load.default_threads()] } else { args.threads.clone() };
+    let runs = threads.into_iter().map(|threads| load.measure(control, args.write, threads, args.time));
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+
+    let work = if args.write { "writes" } else { "reads" };
+    if args.json {
+        return output::print_json(&serde_json::json!({
+            "gpu": client.gpu(), "path": client.data_path(), "queues": client.queues(), "depth": client.depth(),
+            "service": service, "volume": volume.name(), "span_bytes": span, "work": work, "runs": runs,
+        }));
+    }
+    let against = if may_write { "what was written" } else { "a first read of it" };
+    let counters = if runs[0].confirmed_by_service {
+        "the service's count agrees"
+    } else {
+        "only an admin sees the service's count"
+    };
+    let head = [
+        format!("kernels    {}", describe_lanes(&client)),
+        format!("data path  {}, {} queues of depth {}", client.data_path(), client.queues(), client.depth()),
+        format!("volume     {} of {}", BinaryBytes(span), volume.name()),
+        format!("verified   every byte, by checksum against {against}; {counters}"),
+    ];
+    let row =
+        |run: &Measurement| run.row(format!("random {} B {work}, {} in flight", run.io_bytes, run.threads));
+    let service = service.map(|service| format!("service    {service}"));
+    output::print_lines(
+        head.into_iter().chain(service).chain(output::table(Measurement::HEADS, runs.iter().map(row))),
+    )
+}

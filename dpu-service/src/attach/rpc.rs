@@ -1,0 +1,62 @@
+//! The gRPC service that tenants' hosts call.
+
+use std::sync::Arc;
+
+use forebay_control::v1::attach_response::Link;
+use forebay_control::v1::attach_service_server::{AttachService, AttachServiceServer};
+use forebay_control::v1::*;
+use forebay_queue::Layout;
+use tonic::{Request, Response, Status};
+
+use crate::rpc::caller;
+use crate::{Error, Service};
+
+/// Enough commands in flight to fill a PCIe 5 link from a dozen cores, in 2 MiB of staging for each.
+const DEFAULT_QUEUES_PER_REACTOR: u32 = 8;
+const DEFAULT_DEPTH: u32 = 64;
+
+pub(crate) struct Attach(Arc<Service>);
+
+pub(crate) fn server(service: &Arc<Service>) -> AttachServiceServer<Attach> {
+    AttachServiceServer::new(Attach(service.clone())).max_decoding_message_size(4096)
+}
+
+#[tonic::async_trait]
+impl AttachService for Attach {
+    async fn attach(&self, request: Request<AttachRequest>) -> Result<Response<AttachResponse>, Status> {
+        let (caller, request) = (caller(&request)?, request.into_inner());
+        let tenant = self.0.authorize(&request.tenant, caller.uid)?.tenant;
+        if !request.ring_versions.contains(&forebay_queue::VERSION) {
+            return Err(Error::RingVersion.into());
+        }
+        let depth = if request.depth == 0 { DEFAULT_DEPTH } else { request.depth };
+        let fitting = (Layout::MAX_SLOTS / depth).clamp(1, Layout::MAX_QUEUES);
+        let default_queues = (DEFAULT_QUEUES_PER_REACTOR * self.0.reactors().len() as u32).min(fitting);
+        let queues = if request.queues == 0 { default_queues } else { request.queues };
+        let layout = Layout::new(queues, depth).map_err(Error::from)?;
+        let (id, token) = self.0.attachments.offer(caller, tenant, layout)?;
+        let link = Some(Link::SharedMemory(SharedMemoryLink { token: token.into() }));
+        Ok(Response::new(AttachResponse { id, ring_version: forebay_queue::VERSION, queues, depth, link }))
+    }
+
+    async fn namespaces(
+        &self,
+        request: Request<NamespacesRequest>,
+    ) -> Result<Response<NamespacesResponse>, Status> {
+        let access = self.0.authorize(&request.get_ref().tenant, caller(&request)?.uid)?;
+        let exports = access.tenant.exports();
+        let namespaces = access.volumes.into_iter().filter_map(|volume| {
+            let export = exports.get(&volume.nsid)?;
+            let geometry = export.volume.geometry();
+            Some(Namespace {
+                volume: volume.name,
+                nsid: volume.nsid,
+                size_bytes: geometry.map_or(0, |geometry| geometry.size_bytes),
+                block_size: geometry.map_or(0, |geometry| geometry.block_size),
+                read_only: export.read_only || geometry.is_some_and(|geometry| geometry.read_only),
+                scratch: volume.scratch,
+            })
+        });
+        Ok(Response::new(NamespacesResponse { namespaces: namespaces.collect() }))
+    }
+}
