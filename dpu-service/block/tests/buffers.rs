@@ -1,0 +1,29 @@
+//! Pooled buffers.
+
+use forebay_block::IoBuf;
+
+#[test]
+fn memory_is_reused_only_once_every_piece_is_back() {
+    let mut tail = IoBuf::copy_of(&[1; 8192]);
+    let (start, head) = (tail.as_ptr(), tail.split_to(100));
+    assert_eq!(start.addr() % 4096, 0);
+    drop(head);
+    let other = IoBuf::zeroed(8192);
+    assert!(other.as_ptr() != start && *tail == [1; 8092]);
+    std::thread::spawn(move || drop(tail)).join().unwrap();
+    assert_eq!(IoBuf::new(5000).as_ptr(), start);
+}
+
+#[test]
+fn neighbours_join_again() {
+    let mut rest = IoBuf::copy_of(b"abcdef");
+    let mut whole = rest.split_to(2);
+    whole.unsplit(rest);
+    assert_eq!(&*whole, b"abcdef");
+}
+
+#[test]
+#[should_panic = "not neighbours"]
+fn unrelated_buffers_cannot_be_joined() {
+    IoBuf::new(4096).unsplit(IoBuf::new(4096));
+}
