@@ -33,12 +33,22 @@ pub fn any_number_of_threads_share_tiny_rings(build: Build) {
         let crowd = (queues == 3).then(|| (many, Shape::new(many.div_ceil(block), block)));
         for (count, shape) in launches.iter().copied().chain(crowd) {
             let (len, stride, span) = (24u32, 4099u64, (MIB - 24) as u64);
-            let (data, statuses) = (rig.client.alloc((count * len) as usize).unwrap(), rig.results(count as usize));
+            let (data, statuses) =
+                (rig.client.alloc((count * len) as usize).unwrap(), rig.results(count as usize));
             let before = rig.counter("read_bytes");
-            rig.launch("read_each", shape, &[&1u32, &count, &len, &stride, &span, &data.address(), &statuses.address()]);
+            rig.launch(
+                "read_each",
+                shape,
+                &[&1u32, &count, &len, &stride, &span, &data.address(), &statuses.address()],
+            );
             assert!(words(&statuses).iter().all(|status| *status == 0), "{count} threads");
-            let piece = |thread: u32| &rig.model[(u64::from(thread) * stride % span) as usize..][..len as usize];
-            assert_same(&download(&data), &(0..count).map(piece).collect::<Vec<_>>().concat(), "what was read");
+            let piece =
+                |thread: u32| &rig.model[(u64::from(thread) * stride % span) as usize..][..len as usize];
+            assert_same(
+                &download(&data),
+                &(0..count).map(piece).collect::<Vec<_>>().concat(),
+                "what was read",
+            );
             assert_eq!(rig.counter("read_bytes") - before, u64::from(count * len));
         }
     }
@@ -53,7 +63,11 @@ pub fn divergent_callers_move_exactly_their_bytes(build: Build) {
     let (data, statuses, second) = (rig.buffer(&expected), rig.results(count), rig.second_client(options()));
     // SAFETY: `data` outlives the registration.
     let _registered: Buffer = unsafe { second.register(data.address(), data.len_bytes()) }.unwrap();
-    rig.launch("diverge", Shape::new(blocks, 50), &[&second.address(), &1u32, &(len as u32), &data.address(), &statuses.address()]);
+    rig.launch(
+        "diverge",
+        Shape::new(blocks, 50),
+        &[&second.address(), &1u32, &(len as u32), &data.address(), &statuses.address()],
+    );
     for (thread, status) in words(&statuses).into_iter().enumerate() {
         let mine = thread * len..(thread + 1) * len;
         assert_eq!(status, if thread % 5 == 4 { UNSET } else { 0 }, "thread {thread}");
@@ -92,7 +106,8 @@ pub fn any_length_and_alignment_moves_exactly_its_bytes(build: Build) {
             } else {
                 assert_eq!(one_call(&rig, READ, 1, offset as u64 + 1, address, len as u64), 0);
             }
-            let expected = [&source[..part.start], &rig.model[offset + 1..][..len], &source[part.end..]].concat();
+            let expected =
+                [&source[..part.start], &rig.model[offset + 1..][..len], &source[part.end..]].concat();
             assert_same(&download(&buffer), &expected, &format!("the buffer after {len} bytes at {offset}"));
         }
         rig.assert_stored();
@@ -128,7 +143,11 @@ pub fn a_bad_call_fails_and_touches_nothing(build: Build) {
             (FOREIGN_NSID, 0, address, 8, INVALID_NAMESPACE),
             (0, 0, address, 8, INVALID_NAMESPACE),
         ] {
-            assert_eq!(one_call(&rig, opcode, nsid, offset, address, len), status, "{len} bytes at {offset} of {nsid}");
+            assert_eq!(
+                one_call(&rig, opcode, nsid, offset, address, len),
+                status,
+                "{len} bytes at {offset} of {nsid}"
+            );
         }
     }
     assert_eq!(one_call(&rig, WRITE, LENT_NSID, 0, address, 8), WRITE_PROTECTED);
@@ -136,7 +155,10 @@ pub fn a_bad_call_fails_and_touches_nothing(build: Build) {
     assert_eq!(one_call(&rig, TRIM, 1, 0, 0, 4097), INVALID_FIELD);
 
     let error = rig.client.write(&rig.volume, 1, &buffer, ..).unwrap_err();
-    assert!(matches!(error, Error::Io { status, .. } if status.kind() == Status::LBA_OUT_OF_RANGE), "{error}");
+    assert!(
+        matches!(error, Error::Io { status, .. } if status.kind() == Status::LBA_OUT_OF_RANGE),
+        "{error}"
+    );
     assert!(matches!(rig.client.read(&rig.volume, 0, &mut buffer, ..=MIB), Err(Error::InvalidArgument(_))));
     assert!(matches!(rig.client.volume("foreign"), Err(Error::NoSuchVolume { .. })));
     assert_same(&download(&buffer), &contents, "the buffer");

@@ -18,7 +18,11 @@ pub fn commands_complete_out_of_order_around_a_failing_one(build: Build) {
             rig.wait_for("metadata_ops", flushes + 1);
             rig.reconfigure("");
         });
-        rig.launch("overtake", Shape::new(1, 1), &[&1u32, &LENT_NSID, &reads, &data.address(), &results.address()]);
+        rig.launch(
+            "overtake",
+            Shape::new(1, 1),
+            &[&1u32, &LENT_NSID, &reads, &data.address(), &results.address()],
+        );
     });
     // The fourth is whether the first command had finished by the time that all later ones had.
     assert_eq!(words(&results), [0, 0, WRITE_PROTECTED, 0, 0, 0]);
@@ -87,8 +91,15 @@ pub fn the_example_sums_its_rows(build: Build) {
     let (wanted, scratch) = (rig.buffer(rows.as_bytes()), rig.client.alloc(40 * 1024).unwrap());
     let (sums, failure) = (rig.results(rows.len()), rig.results(1));
     let module = rig.client.compile(&build.source(EXAMPLE), &["sum_rows"]).unwrap();
-    let [wanted_at, scratch_at, sums_at, failure_at] = [&wanted, &scratch, &sums, &failure].map(|buffer| buffer.address());
-    launch(&module, &rig.client, "sum_rows", Shape::new(1, 40), &[&1u32, &wanted_at, &300u32, &scratch_at, &sums_at, &failure_at]);
+    let [wanted_at, scratch_at, sums_at, failure_at] =
+        [&wanted, &scratch, &sums, &failure].map(|buffer| buffer.address());
+    launch(
+        &module,
+        &rig.client,
+        "sum_rows",
+        Shape::new(1, 40),
+        &[&1u32, &wanted_at, &300u32, &scratch_at, &sums_at, &failure_at],
+    );
     let sum = |row: &u32| table[*row as usize * 128..][..128].iter().sum::<f32>().to_bits();
     assert_eq!((words(&failure), words(&sums)), (vec![UNSET], rows.iter().map(sum).collect()));
 }

@@ -14,10 +14,15 @@ pub const ECHO_VARIABLE: &str = "FOREBAY_TEST_ECHO";
 
 pub fn a_throttled_tenant_never_times_out(build: Build) {
     // Each read takes twice the deadline. The second also waits for the only slot meanwhile.
-    let rig = Rig::new(build, 1 << 20, Options::default().queues(1).depth(1).deadline(Duration::from_secs(1)));
+    let rig =
+        Rig::new(build, 1 << 20, Options::default().queues(1).depth(1).deadline(Duration::from_secs(1)));
     rig.reconfigure("limit = { read_bandwidth = 2048 }\nburst = '1ms'");
     let (data, statuses) = (rig.client.alloc(8192).unwrap(), rig.results(2));
-    rig.launch("read_each", Shape::new(2, 1), &[&1u32, &2u32, &4096u32, &4096u64, &8192u64, &data.address(), &statuses.address()]);
+    rig.launch(
+        "read_each",
+        Shape::new(2, 1),
+        &[&1u32, &2u32, &4096u32, &4096u64, &8192u64, &data.address(), &statuses.address()],
+    );
     assert_eq!(words(&statuses), [0, 0]);
     assert_same(&download(&data), &rig.model[..8192], "what was read");
     assert!(rig.counter("throttled_nanos") > 3_000_000_000);
@@ -28,7 +33,8 @@ pub fn a_throttled_tenant_never_times_out(build: Build) {
 fn read_until(rig: &Rig, build: Build, fault: impl FnOnce() + Send) -> (u32, Duration) {
     let shape = if build == Build::Gpu { Shape::new(64, 256) } else { Shape::new(1, 40) };
     let threads = (shape.grid[0] * shape.block[0]) as usize;
-    let (data, statuses, reads) = (rig.client.alloc(64 * threads).unwrap(), rig.results(threads), rig.counter("reads"));
+    let (data, statuses, reads) =
+        (rig.client.alloc(64 * threads).unwrap(), rig.results(threads), rig.counter("reads"));
     let waited = std::thread::scope(|scope| {
         let faulted = scope.spawn(|| {
             rig.wait_for("reads", reads + 50);
@@ -66,7 +72,9 @@ pub fn abort_and_revocation_end_every_call(build: Build) {
         rig.service.apply("").ok();
     });
     assert_eq!(status, ABORTED);
-    eventually("the attachment is gone", || rig.service.status()["attachments"].as_array().unwrap().is_empty().then_some(()));
+    eventually("the attachment is gone", || {
+        rig.service.status()["attachments"].as_array().unwrap().is_empty().then_some(())
+    });
 }
 
 pub fn io_goes_on_while_the_launching_process_is_stopped(build: Build) {
@@ -91,7 +99,9 @@ pub fn io_goes_on_while_the_launching_process_is_stopped(build: Build) {
     rig.service.run(&["put", "data", "word"]).ok();
     let echoed = || rig.service.run(&["get", "data", "-", "--offset", "4096", "--length", "8"]).ok();
     eventually("the kernel echoes the word", || (echoed() == "8 bytes!").then_some(()));
-    assert!(std::fs::read_to_string(format!("/proc/{}/status", launcher.0.id())).unwrap().contains("(stopped)"));
+    assert!(
+        std::fs::read_to_string(format!("/proc/{}/status", launcher.0.id())).unwrap().contains("(stopped)")
+    );
 
     kill_process(pid, Signal::CONT).unwrap();
     assert!(launcher.0.wait().unwrap().success());
@@ -100,6 +110,12 @@ pub fn io_goes_on_while_the_launching_process_is_stopped(build: Build) {
 pub fn echo(control: &str) {
     let client = Client::attach(control, "t", Options::default().lanes(Lanes::Gpu(0))).unwrap();
     let (word, status) = (client.alloc(8).unwrap(), client.alloc(4).unwrap());
-    launch(module(&client, Build::Gpu), &client, "echo", Shape::new(1, 1), &[&1u32, &word.address(), &status.address()]);
+    launch(
+        module(&client, Build::Gpu),
+        &client,
+        "echo",
+        Shape::new(1, 1),
+        &[&1u32, &word.address(), &status.address()],
+    );
     assert_eq!(words(&status), [0]);
 }

@@ -61,7 +61,9 @@ fn main() {
     let mut arguments = Arguments::from_args();
     if !arguments.list {
         no_gpu.inspect(|reason| eprintln!("skipped: the gpu:: tests, since {reason}"));
-        no_nvrtc.inspect(|reason| eprintln!("skipped: the nvrtc:: test, since {}", reason.to_string().replace('\n', " ")));
+        no_nvrtc.inspect(|reason| {
+            eprintln!("skipped: the nvrtc:: test, since {}", reason.to_string().replace('\n', " "))
+        });
     }
     // Freeing GPU memory in one test would wait for the spinning kernel of another.
     arguments.test_threads.get_or_insert(1);

@@ -8,7 +8,8 @@ use zerocopy::IntoBytes;
 use crate::harness::{Service, eventually};
 
 pub const SOURCE: &str = include_str!("kernels.cu");
-const KERNELS: [&str; 8] = ["read_each", "one_call", "diverge", "overtake", "fill_slots", "batch", "read_until_failure", "echo"];
+const KERNELS: [&str; 8] =
+    ["read_each", "one_call", "diverge", "overtake", "fill_slots", "batch", "read_until_failure", "echo"];
 
 // The statuses of forebay.cuh.
 pub const INVALID_OPCODE: u32 = 0x4001;
@@ -41,7 +42,9 @@ impl Build {
 }
 
 pub fn noise(seed: u64, len: usize) -> Vec<u8> {
-    let words: Vec<_> = (0..len.div_ceil(8) as u64).map(|index| (seed << 40 | index).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)).collect();
+    let words: Vec<_> = (0..len.div_ceil(8) as u64)
+        .map(|index| (seed << 40 | index).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        .collect();
     words.as_bytes()[..len].to_vec()
 }
 
@@ -131,7 +134,9 @@ pub fn launch(module: &Module, client: &Client, kernel: &str, shape: Shape, args
 
 pub fn module(client: &Client, build: Build) -> &'static Module {
     static MODULES: [OnceLock<Module>; 3] = [const { OnceLock::new() }; 3];
-    MODULES[build as usize].get_or_init(|| client.compile(&build.source(SOURCE), &KERNELS).unwrap_or_else(|error| panic!("{error}")))
+    MODULES[build as usize].get_or_init(|| {
+        client.compile(&build.source(SOURCE), &KERNELS).unwrap_or_else(|error| panic!("{error}"))
+    })
 }
 
 fn attach(service: &Service, build: Build, options: Options) -> Client {
@@ -141,8 +146,14 @@ fn attach(service: &Service, build: Build, options: Options) -> Client {
 
 fn document(size_bytes: usize, tenant: &str) -> String {
     let volume = |name, owner, nsid, size| {
-        format!("[volumes.{name}]\ntenant = '{owner}'\nnsid = {nsid}\nsize = {size}\nbackend = 'ram:'\nkey = 'file:k.key'\n")
+        format!(
+            "[volumes.{name}]\ntenant = '{owner}'\nnsid = {nsid}\nsize = {size}\nbackend = 'ram:'\nkey = 'file:k.key'\n"
+        )
     };
-    let (data, lent, foreign) = (volume("data", "t", 1, size_bytes), volume("lent", "other", LENT_NSID, 1 << 20), volume("foreign", "other", FOREIGN_NSID, 1 << 20));
+    let (data, lent, foreign) = (
+        volume("data", "t", 1, size_bytes),
+        volume("lent", "other", LENT_NSID, 1 << 20),
+        volume("foreign", "other", FOREIGN_NSID, 1 << 20),
+    );
     format!("[tenants.t]\n{tenant}\n[tenants.other]\n{data}{foreign}{lent}readers = ['t']\n")
 }

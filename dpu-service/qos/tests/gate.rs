@@ -35,16 +35,29 @@ fn assert_near(found: u64, expected: u64) {
 
 #[test]
 fn a_tenant_gets_its_limit_at_any_size_depth_and_number_of_reactors() {
-    for (iops, bandwidth, len_bytes, expected) in
-        [(100, 0, 4096, 100), (50_000, 0, 4096, 50_000), (0, 100 << 20, 1 << 20, 100), (5000, 4_096_000, 4096, 1000), (300, 1 << 30, 65536, 300)]
-    {
+    for (iops, bandwidth, len_bytes, expected) in [
+        (100, 0, 4096, 100),
+        (50_000, 0, 4096, 50_000),
+        (0, 100 << 20, 1 << 20, 100),
+        (5000, 4_096_000, 4096, 1000),
+        (300, 1 << 30, 65536, 300),
+    ] {
         for (reactors, depth) in [(1, 1), (1, 128), (4, 8)] {
             let simulation = Simulation::new(1);
-            let limits = Limits { iops: NonZeroU64::new(iops), bandwidth: NonZeroU64::new(bandwidth), ..Limits::default() };
+            let limits = Limits {
+                iops: NonZeroU64::new(iops),
+                bandwidth: NonZeroU64::new(bandwidth),
+                ..Limits::default()
+            };
             let budget = Arc::new(Budget::new(limits));
             let start = |reactor: &Reactor| {
                 let direction = [Direction::Read, Direction::Write][reactor.index() % 2];
-                backlog(reactor, &Rc::new(Gate::new(reactor, budget.clone())), transfer(direction, len_bytes), depth)
+                backlog(
+                    reactor,
+                    &Rc::new(Gate::new(reactor, budget.clone())),
+                    transfer(direction, len_bytes),
+                    depth,
+                )
             };
             let counts: Vec<_> = simulation.add_service(reactors).iter().map(start).collect();
             simulation.run_for(Duration::from_secs(1));

@@ -56,7 +56,8 @@ fn sleeping_reactors_are_woken_by_each_other_and_by_sockets() {
         let socket = Readiness::new(reactor, ours).unwrap();
         reactor.spawn(async move {
             let mut byte = [0];
-            while poll_fn(|cx| socket.poll_read(cx, |mut socket| socket.read(&mut byte))).await.unwrap() == 1 {
+            while poll_fn(|cx| socket.poll_read(cx, |mut socket| socket.read(&mut byte))).await.unwrap() == 1
+            {
                 sender.send(byte[0]).await.unwrap();
             }
         });

@@ -44,8 +44,16 @@ impl Service {
         let layout = Layout::new(queues, depth).unwrap();
         let client = Client::new(self.seed, &[layout.ring_bytes() as usize, SIZE, SIZE], claims_order);
         let remote = client.clone();
-        let attachment = Attachment::start(self.reactors[0].peers(), &self.tenant, layout, move |reactor| remote.link(reactor));
-        Driver { service: self, client, attachment: Arc::new(attachment), layout, tails: vec![0; queues as usize] }
+        let attachment = Attachment::start(self.reactors[0].peers(), &self.tenant, layout, move |reactor| {
+            remote.link(reactor)
+        });
+        Driver {
+            service: self,
+            client,
+            attachment: Arc::new(attachment),
+            layout,
+            tails: vec![0; queues as usize],
+        }
     }
 }
 
@@ -131,8 +139,17 @@ fn exchange(seed: u64, claims_order: bool) -> bool {
             } else {
                 Command::read
             };
-            let command = build(1, offset as u64 / 4096, (offset % 4096 + len).div_ceil(4096) as u32, at(region as u32, offset));
-            *flight = Some((driver.submit(queue, slot, command.only_bytes(offset as u32 % 4096, len as u32)), offset, len));
+            let command = build(
+                1,
+                offset as u64 / 4096,
+                (offset % 4096 + len).div_ceil(4096) as u32,
+                at(region as u32, offset),
+            );
+            *flight = Some((
+                driver.submit(queue, slot, command.only_bytes(offset as u32 % 4096, len as u32)),
+                offset,
+                len,
+            ));
         }
         service.simulation.run_for(TICK);
     }
@@ -209,7 +226,8 @@ fn random_entries_each_get_a_status() {
     for _ in 0..500 {
         let mut command = [Command::read, Command::write][random.random_range(0..2)](1, 3, 2, at(1, 64));
         for _ in 0..random.random_range(1..6) {
-            command.as_mut_bytes()[random.random_range(0..64)] = random.random::<u8>() >> random.random_range(0..8);
+            command.as_mut_bytes()[random.random_range(0..64)] =
+                random.random::<u8>() >> random.random_range(0..8);
         }
         outcomes.insert(driver.run(command));
     }
@@ -242,8 +260,15 @@ fn kernels_move_data_directly() {
     let service = Service::new(1);
     let driver = service.attach(2, 2, false);
     let (memories, shared) = (&driver.client.memories, Memory::new(state::len_bytes(driver.layout)));
-    let head = state::initialize(shared.address(), driver.layout, memories[0].address(), None, Duration::from_secs(60));
-    let regions = (1..3).flat_map(|region| state::set_region(region, memories[region as usize].address(), SIZE as u64, 3));
+    let head = state::initialize(
+        shared.address(),
+        driver.layout,
+        memories[0].address(),
+        None,
+        Duration::from_secs(60),
+    );
+    let regions = (1..3)
+        .flat_map(|region| state::set_region(region, memories[region as usize].address(), SIZE as u64, 3));
     for patch in regions.chain([head]).chain(state::Volumes::default().set(1, 4096, SIZE as u64)) {
         shared.store(patch.offset as u64, &patch.bytes);
     }
@@ -251,13 +276,25 @@ fn kernels_move_data_directly() {
     SmallRng::seed_from_u64(1).fill_bytes(&mut bytes);
     memories[1].store(3, &bytes);
 
-    let (_, transfer) = forebay_kernels::BUILTIN.into_iter().find(|(name, _)| *name == "forebay_transfer").unwrap();
-    for (opcode, buffer, chunk) in [(1u32, memories[1].address() + 3, 1u64 << 30), (2, memories[2].address() + 9, 1 << 16)] {
+    let (_, transfer) =
+        forebay_kernels::BUILTIN.into_iter().find(|(name, _)| *name == "forebay_transfer").unwrap();
+    for (opcode, buffer, chunk) in
+        [(1u32, memories[1].address() + 3, 1u64 << 30), (2, memories[2].address() + 9, 1 << 16)]
+    {
         let client = shared.address();
         let kernel = std::thread::spawn(move || {
             let mut status = 0u32;
             let result = std::ptr::from_mut(&mut status).expose_provenance();
-            let args = [client.as_bytes(), opcode.as_bytes(), 1u32.as_bytes(), 777u64.as_bytes(), buffer.as_bytes(), len.as_bytes(), chunk.as_bytes(), result.as_bytes()];
+            let args = [
+                client.as_bytes(),
+                opcode.as_bytes(),
+                1u32.as_bytes(),
+                777u64.as_bytes(),
+                buffer.as_bytes(),
+                len.as_bytes(),
+                chunk.as_bytes(),
+                result.as_bytes(),
+            ];
             let mut args = args.map(|arg| arg.as_ptr().cast_mut().cast::<c_void>());
             // SAFETY: the kernel's arguments; the memories outlive the thread, which is joined below.
             assert!(unsafe { transfer(&[6, 1, 1], &[1, 1, 1], args.as_mut_ptr()) });

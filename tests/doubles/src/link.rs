@@ -42,7 +42,12 @@ impl Memory {
         let (start, end) = (offset as usize, offset as usize + len_bytes);
         assert!(end <= self.len_bytes, "a read beyond the client's memory");
         let words = &self.words[self.first..][start / 8..end.div_ceil(8)];
-        words.iter().flat_map(|word| word.load(Ordering::SeqCst).to_ne_bytes()).skip(start % 8).take(len_bytes).collect()
+        words
+            .iter()
+            .flat_map(|word| word.load(Ordering::SeqCst).to_ne_bytes())
+            .skip(start % 8)
+            .take(len_bytes)
+            .collect()
     }
 
     /// Each aligned word changes at once, and they change in ascending order.
@@ -149,7 +154,8 @@ impl Link for Reordering {
             self.0.deliver(memory, usize::MAX);
             // Up to four pieces, cut between words, arrive in any order and at different times.
             let step = (buf.len() / 4).next_multiple_of(8).max(8);
-            let (head, rest) = buf.split_at_mut((offset.next_multiple_of(8) - offset).min(buf.len() as u64) as usize);
+            let (head, rest) =
+                buf.split_at_mut((offset.next_multiple_of(8) - offset).min(buf.len() as u64) as usize);
             let rest = rest.chunks_mut(step).zip((offset + head.len() as u64..).step_by(step));
             let mut pieces: Vec<_> = rest.chain([(head, offset)]).collect();
             pieces.shuffle(&mut *self.0.random.borrow_mut());
