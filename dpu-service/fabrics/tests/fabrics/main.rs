@@ -1,4 +1,15 @@
 //! The real target and initiator, on a simulated network and clock unless a test says otherwise.
 
+mod admin;
+mod connections;
 mod data;
+mod discovery;
+mod failover;
+mod fencing;
+mod gated;
+mod live_changes;
+mod multipath;
+mod other_targets;
+mod raw;
+mod reservations;
 mod world;

@@ -12,8 +12,9 @@ use forebay_fabrics::{
     Target, TargetOptions,
 };
 use forebay_qos::Limits;
-use forebay_reactor::{Reactor, Simulation};
+use forebay_reactor::{Instant, Reactor, Simulation};
 use forebay_volume::{Export, Tenant, Volume};
+use tokio::sync::oneshot;
 use uuid::Uuid;
 
 pub const NQN: &str = "nqn.2026-12.io.forebay:train";
@@ -72,6 +73,29 @@ pub fn pattern(stamp: u64, len: usize) -> IoBuf {
     buf
 }
 
+pub fn states(device: &Arc<dyn Device>) -> Vec<String> {
+    device.report().paths.into_iter().map(|path| path.state).collect()
+}
+
+pub fn counter(device: &Arc<dyn Device>, name: &str) -> u64 {
+    device.report().counters.iter().find(|counter| counter.0 == name).unwrap().1
+}
+
+/// Work that goes on while the test does.
+pub struct Task<T>(oneshot::Receiver<T>);
+
+impl<T: 'static> Task<T> {
+    pub fn start(reactor: &Reactor, work: impl Future<Output = T> + 'static) -> Self {
+        let (done, result) = oneshot::channel();
+        reactor.spawn(async move { drop(done.send(work.await)) });
+        Self(result)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        !self.0.is_empty()
+    }
+}
+
 pub struct Node {
     pub reactors: Vec<Reactor>,
     pub target: Arc<Target>,
@@ -100,6 +124,18 @@ impl World {
 
     pub fn run<T: 'static>(&self, task: impl Future<Output = T> + 'static) -> T {
         self.sim.block_on(&self.reactors[0], task)
+    }
+
+    pub fn start<T: 'static>(&self, work: impl Future<Output = T> + 'static) -> Task<T> {
+        Task::start(&self.reactors[0], work)
+    }
+
+    pub fn finish<T: 'static>(&self, task: Task<T>) -> T {
+        self.run(task.0).unwrap()
+    }
+
+    pub fn now(&self) -> Instant {
+        self.reactors[0].now()
     }
 
     /// A storage node that serves `device` to [`HOST`] on the given addresses.

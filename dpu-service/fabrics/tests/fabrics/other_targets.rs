@@ -1,0 +1,253 @@
+//! The initiator against a target with tighter limits than ours, or with faults.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::ptr::NonNull;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use forebay_block::{IoBuf, IoError};
+use forebay_doubles::net::End;
+use forebay_fabrics::InitiatorOptions;
+use forebay_net::{Network, Stream};
+use forebay_nvme::admin::Identify;
+use forebay_nvme::fabrics::{Connect, FabricsKind, Property};
+use forebay_nvme::identify::{self, Cns};
+use forebay_nvme::nvm::Blocks;
+use forebay_nvme::tcp::{DataRange, Initialize, PduKind};
+use forebay_nvme::{Command, Completion, Opcode, Status};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::raw::{pdu, read_pdu, write_all};
+use crate::world::*;
+
+const MAX_TRANSFER: usize = 16 << 10;
+const MAX_DATA_PDU: usize = 4096;
+const ALIGNMENT: usize = 64;
+
+/// Turns the PDUs that answer a read into something else.
+type Mangle = fn(Vec<Vec<u8>>) -> Vec<Vec<u8>>;
+
+/// An NVMe 1.2 target with 512-byte blocks, one I/O queue of two entries, no data in I/O capsules and no
+/// optional commands. It asserts that its host keeps to all that.
+struct Frugal {
+    bytes: RefCell<Vec<u8>>,
+    mangle: Cell<Option<Mangle>>,
+    controllers: Cell<u16>,
+    flushes: Cell<u32>,
+    terminations: Cell<u32>,
+}
+
+impl Frugal {
+    fn start(world: &World) -> Rc<Self> {
+        let (mangle, controllers, flushes, terminations) = Default::default();
+        let this =
+            Rc::new(Self { bytes: vec![0; 1 << 20].into(), mangle, controllers, flushes, terminations });
+        let (reactor, target) = (world.sim.add_service(1).remove(0), this.clone());
+        let listener = world.net.listen(&reactor, address(1)).unwrap();
+        reactor.clone().spawn(async move {
+            loop {
+                let stream = poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().attach(&reactor).unwrap();
+                let target = target.clone();
+                reactor.spawn(async move { _ = target.serve(&*stream).await });
+            }
+        });
+        this
+    }
+
+    async fn serve(&self, stream: &dyn Stream) -> Option<()> {
+        read_pdu(stream).await?;
+        let fields = Initialize {
+            alignment: (ALIGNMENT / 4 - 1) as u8,
+            limit: (MAX_DATA_PDU as u32).into(),
+            ..Default::default()
+        };
+        write_all(stream, &pdu(PduKind::IC_RESP, 0, fields.as_bytes(), &[])).await?;
+        let mut is_admin = true;
+        loop {
+            let capsule = read_pdu(stream).await?;
+            if PduKind(capsule[0]) == PduKind::H2C_TERM_REQ {
+                self.terminations.set(self.terminations.get() + 1);
+                return None;
+            }
+            let command = Command::read_from_bytes(&capsule[8..72]).unwrap();
+            let (result, data) = match is_admin {
+                true => self.admin(&command, &mut is_admin),
+                false => (0, self.io(stream, &command, capsule.len()).await?),
+            };
+            let piece = |(index, data): (usize, &[u8])| {
+                let (offset, len_bytes) = ((index as u32 * 1024).into(), (data.len() as u32).into());
+                pdu(
+                    PduKind::C2H_DATA,
+                    0,
+                    DataRange { cid: command.cid, offset, len_bytes, ..Default::default() }.as_bytes(),
+                    data,
+                )
+            };
+            let mut pdus: Vec<_> = data.chunks(1024).enumerate().map(piece).collect();
+            pdus.push(pdu(
+                PduKind::CAPSULE_RESP,
+                0,
+                Completion::new(command.cid.get(), Status::SUCCESS, result).as_bytes(),
+                &[],
+            ));
+            if let Some(mangle) = self.mangle.get().filter(|_| !is_admin && command.opcode == Opcode::READ) {
+                pdus = mangle(pdus);
+            }
+            write_all(stream, &pdus.concat()).await?;
+        }
+    }
+
+    fn admin(&self, command: &Command, is_admin: &mut bool) -> (u64, Vec<u8>) {
+        match (command.fabrics_kind(), command.opcode) {
+            (Some(FabricsKind::CONNECT), _) => {
+                let connect = Connect::parse(command);
+                *is_admin = connect.qid == 0;
+                assert!(*is_admin || (connect.qid, connect.entries) == (1, 2));
+                self.controllers.set(self.controllers.get() + u16::from(*is_admin));
+                (self.controllers.get().into(), Vec::new())
+            }
+            // CAP.MQES and CSTS.RDY are both 1.
+            (Some(FabricsKind::PROPERTY_GET), _) => {
+                assert!([Property::CAPABILITIES, Property::STATUS].contains(&Property::parse(command).0));
+                (1, Vec::new())
+            }
+            (None, Opcode::IDENTIFY) if Identify::parse(command).cns == Cns::CONTROLLER => {
+                let (ver, nn, ioccsz) = (0x1_0200.into(), 1.into(), 4.into());
+                (
+                    0,
+                    identify::Controller { mdts: 2, ver, nn, ioccsz, vwc: 1, ..Default::default() }
+                        .as_bytes()
+                        .into(),
+                )
+            }
+            (None, Opcode::IDENTIFY) => {
+                assert_eq!(Identify::parse(command).cns, Cns::NAMESPACE);
+                let mut namespace = identify::Namespace { nsze: 2048.into(), flbas: 1, ..Default::default() };
+                namespace.lbaf[1].lbads = 9;
+                (0, namespace.as_bytes().into())
+            }
+            _ => (0, Vec::new()),
+        }
+    }
+
+    async fn io(&self, stream: &dyn Stream, command: &Command, capsule_len: usize) -> Option<Vec<u8>> {
+        let Blocks { lba, count, .. } = Blocks::parse(command);
+        let (start, len) = (lba as usize * 512, count as usize * 512);
+        assert!(capsule_len == 72 && len <= MAX_TRANSFER);
+        match command.opcode {
+            Opcode::READ => return Some(self.bytes.borrow()[start..start + len].into()),
+            Opcode::FLUSH => self.flushes.set(self.flushes.get() + 1),
+            Opcode::WRITE => {
+                let mut done = 0;
+                for end in [len / 2, len] {
+                    let (offset, len_bytes) = ((done as u32).into(), ((end - done) as u32).into());
+                    let request =
+                        DataRange { cid: command.cid, tag: 7.into(), offset, len_bytes, reserved: [0; 4] };
+                    write_all(stream, &pdu(PduKind::R2T, 0, request.as_bytes(), &[])).await?;
+                    while done < end {
+                        let bytes = read_pdu(stream).await?;
+                        let (range, data) =
+                            (DataRange::read_from_bytes(&bytes[8..24]).unwrap(), &bytes[ALIGNMENT..]);
+                        assert!(usize::from(bytes[3]) == ALIGNMENT && data.len() <= MAX_DATA_PDU);
+                        assert_eq!((range.tag.get(), range.offset.get() as usize), (7, done));
+                        self.bytes.borrow_mut()[start + done..][..data.len()].copy_from_slice(data);
+                        done += data.len();
+                        assert_eq!(bytes[1] & 4 != 0, done == end);
+                    }
+                }
+            }
+            opcode => panic!("unsupported {opcode:?}"),
+        }
+        Some(Vec::new())
+    }
+}
+
+#[test]
+fn the_initiator_keeps_to_a_targets_limits_and_makes_up_for_what_it_lacks() {
+    let world = World::with_reactors(0, 3);
+    let target = Frugal::start(&world);
+    let device = world.connect(&[1], InitiatorOptions::default());
+    assert_eq!(
+        (device.geometry().block_size, device.geometry().discard_zeroes, target.controllers.get()),
+        (512, false, 3)
+    );
+    let mut expected = pattern(1, 100 * 1024 + 512);
+    world.write(&device, 512, IoBuf::copy_of(&expected)).unwrap();
+    let channel = device.clone().channel(&world.reactors[1]);
+    world.sim.block_on(&world.reactors[1], async move {
+        channel.write_zeroes(1024, 40 << 10, true).await.unwrap();
+        channel.discard(0, 1 << 20).await.unwrap();
+    });
+    expected[512..512 + (40 << 10)].fill(0);
+    assert!(world.read(&device, 512, expected.len()).unwrap() == *expected);
+    world.flush(&device).unwrap();
+    assert_eq!(target.flushes.get(), 2, "one for each controller that was written through");
+}
+
+#[test]
+fn a_read_that_is_answered_wrongly_never_succeeds() {
+    let skipped: Mangle = |pdus| pdus[1..].into();
+    let doubled: Mangle = |pdus| [&pdus[..4], &pdus[3..]].concat();
+    let misaddressed: Mangle = |mut pdus| {
+        pdus[0][9] ^= 1;
+        pdus
+    };
+    let cut_short: Mangle = |pdus| [&pdus[..3], &pdus[4..]].concat();
+    let short = IoError::Remote(Status::DATA_TRANSFER_ERROR.0);
+    for (mangle, error) in [
+        (skipped, IoError::Unreachable),
+        (doubled, IoError::Unreachable),
+        (misaddressed, IoError::Unreachable),
+        (cut_short, short),
+    ] {
+        let world = World::with_reactors(1, 1);
+        let target = Frugal::start(&world);
+        let device = world.connect(&[1], InitiatorOptions::default());
+        target.mangle.set(Some(mangle));
+        assert_eq!(world.read(&device, 0, BLOCK), Err(error));
+        assert_eq!(target.terminations.get() > 0, error == IoError::Unreachable);
+        target.mangle.set(None);
+        assert_eq!(world.read(&device, 0, BLOCK), Ok(vec![0; BLOCK]));
+    }
+}
+
+#[test]
+fn a_tenant_never_sees_damaged_bytes_in_a_buffer_that_it_shares() {
+    let world = World::new(2);
+    let _node = world.node(ram(), &[1]);
+    let device = world.connect(&[1], InitiatorOptions { data_digest: true, ..Default::default() });
+    world.write(&device, 0, IoBuf::copy_of(&[0x10; BLOCK])).unwrap();
+    let memory = Arc::new([const { std::sync::atomic::AtomicU8::new(0) }; BLOCK + 1]);
+    // SAFETY: the range lies within `memory`, whose bytes may be written through a shared reference.
+    let mut window = unsafe { IoBuf::shared(NonNull::from(&memory[1..]).cast(), BLOCK, memory.clone()) };
+    let channel = device.channel(&world.reactors[0]);
+    world.net.damage(End::Client);
+    let read = world.start(async move { channel.read(0, &mut window).await });
+    let seen = |allowed: &[u8]| {
+        memory[1..].iter().all(|byte| allowed.contains(&byte.load(std::sync::atomic::Ordering::Relaxed)))
+    };
+    while !read.is_finished() {
+        world.sim.run_for(ms(1));
+        assert!(seen(&[0, 0x10]));
+    }
+    assert!(world.finish(read).is_ok() && seen(&[0x10]));
+}
+
+#[test]
+fn a_read_that_its_caller_drops_frees_its_place_in_the_queue() {
+    let world = World::with_reactors(3, 1);
+    Frugal::start(&world);
+    let device = world.connect(&[1], InitiatorOptions::default());
+    world.write(&device, 0, pattern(1, BLOCK)).unwrap();
+    let (channel, reactor) = (device.clone().channel(&world.reactors[0]), world.reactors[0].clone());
+    world.run(async move {
+        for micros in 0..200 {
+            let _ = reactor
+                .timeout(std::time::Duration::from_micros(micros), channel.read(8192, &mut IoBuf::new(BLOCK)))
+                .await;
+        }
+    });
+    assert!(world.read(&device, 0, BLOCK).unwrap() == *pattern(1, BLOCK));
+    assert_eq!(counter(&device, "connects"), 1);
+}
