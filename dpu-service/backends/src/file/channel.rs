@@ -194,7 +194,7 @@ mod tests {
         let data: Vec<u8> = (0..16384u32).map(|at| (at % 251) as u8).collect();
         let mut buf = IoBuf::copy_of(&data);
         let read = simulation.block_on(&reactor, async move {
-            let calls = Cell::new(0);
+            let calls = Cell::new(0usize);
             let grudging = async |transfer: Transfer, buf: &mut IoBuf| {
                 calls.set(calls.get() + 1);
                 if !calls.get().is_multiple_of(3) {
