@@ -8,26 +8,26 @@ use crate::rig::*;
 pub const EXAMPLE: &str = include_str!("../../kernels/examples/gather_rows.cu");
 
 pub fn commands_complete_out_of_order_around_a_failing_one(build: Build) {
-    let reads = 40u32;
-    let mut rig = Rig::new(build, 1 << 20, Options::default().queues(1).depth(4));
-    rig.reconfigure("limit = { write_bandwidth = 1 }");
-    let source = noise(2, 4096 * (reads as usize + 1));
+    let reads = 70u32;
+    let mut rig = Rig::new(build, 1 << 20, Options::default().queues(1).depth(32));
+    rig.reconfigure("limit = { write_bandwidth = 4096 }");
+    let source = noise(2, 1 << 20);
     let (data, results, flushes) = (rig.buffer(&source), rig.buffer(&[0; 24]), rig.counter("metadata_ops"));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            rig.wait_for("metadata_ops", flushes + 1);
-            rig.reconfigure("");
-        });
-        rig.launch(
-            "overtake",
-            Shape::new(1, 1),
-            &[&1u32, &LENT_NSID, &reads, &data.address(), &results.address()],
-        );
-    });
+    let lift_limit = || {
+        rig.wait_for("metadata_ops", flushes + 1);
+        rig.reconfigure("");
+    };
+    rig.launch_beside(
+        "overtake",
+        Shape::new(1, 1),
+        &[&1u32, &LENT_NSID, &reads, &data.address(), &results.address()],
+        lift_limit,
+    );
     // The fourth is whether the first command had finished by the time that all later ones had.
     assert_eq!(words(&results), [0, 0, WRITE_PROTECTED, 0, 0, 0]);
-    rig.model[..4096].copy_from_slice(&source[..4096]);
-    assert_same(&download(&data), &rig.model[..source.len()], "the buffer");
+    let (read, written) = (4096..4096 * (reads as usize + 1), 1 << 19..(1 << 19) + 28 * 4096);
+    assert_same(&download(&data)[read.clone()], &rig.model[read], "what was read");
+    rig.model[written.clone()].copy_from_slice(&source[written]);
     rig.assert_stored();
 }
 

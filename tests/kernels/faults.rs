@@ -13,18 +13,18 @@ use crate::rig::*;
 pub const ECHO_VARIABLE: &str = "FOREBAY_TEST_ECHO";
 
 pub fn a_throttled_tenant_never_times_out(build: Build) {
-    // Each read takes twice the deadline. The second also waits for the only slot meanwhile.
+    // Each read takes twice the deadline. The second also waits for the slots meanwhile.
     let rig =
-        Rig::new(build, 1 << 20, Options::default().queues(1).depth(1).deadline(Duration::from_secs(1)));
-    rig.reconfigure("limit = { read_bandwidth = 2048 }\nburst = '1ms'");
-    let (data, statuses) = (rig.client.alloc(8192).unwrap(), rig.results(2));
+        Rig::new(build, 1 << 20, Options::default().queues(1).depth(2).deadline(Duration::from_secs(1)));
+    rig.reconfigure("limit = { read_bandwidth = 4096 }\nburst = '1ms'");
+    let (data, statuses) = (rig.client.alloc(16384).unwrap(), rig.results(2));
     rig.launch(
         "read_each",
         Shape::new(2, 1),
-        &[&1u32, &2u32, &4096u32, &4096u64, &8192u64, &data.address(), &statuses.address()],
+        &[&1u32, &2u32, &8192u32, &8192u64, &16384u64, &data.address(), &statuses.address()],
     );
     assert_eq!(words(&statuses), [0, 0]);
-    assert_same(&download(&data), &rig.model[..8192], "what was read");
+    assert_same(&download(&data), &rig.model[..16384], "what was read");
     assert!(rig.counter("throttled_nanos") > 3_000_000_000);
 }
 
@@ -35,15 +35,17 @@ fn read_until(rig: &Rig, build: Build, fault: impl FnOnce() + Send) -> (u32, Dur
     let threads = (shape.grid[0] * shape.block[0]) as usize;
     let (data, statuses, reads) =
         (rig.client.alloc(64 * threads).unwrap(), rig.results(threads), rig.counter("reads"));
-    let waited = std::thread::scope(|scope| {
-        let faulted = scope.spawn(|| {
+    let faulted = rig.launch_beside(
+        "read_until_failure",
+        shape,
+        &[&1u32, &data.address(), &statuses.address()],
+        || {
             rig.wait_for("reads", reads + 50);
             fault();
             Instant::now()
-        });
-        rig.launch("read_until_failure", shape, &[&1u32, &data.address(), &statuses.address()]);
-        faulted.join().unwrap().elapsed()
-    });
+        },
+    );
+    let waited = faulted.elapsed();
     let statuses = words(&statuses);
     assert!(statuses.iter().all(|status| *status == statuses[0]), "{statuses:x?}");
     (statuses[0], waited)
@@ -66,12 +68,7 @@ pub fn abort_and_revocation_end_every_call(build: Build) {
     assert!(matches!(rig.client.flush(&rig.volume), Err(Error::Aborted)));
 
     let rig = Rig::new(build, 1 << 20, options());
-    let (status, _) = read_until(&rig, build, || {
-        // Reads must not fail for lack of their volume first.
-        rig.reconfigure("limit = { read_bandwidth = 1 }");
-        rig.service.apply("").ok();
-    });
-    assert_eq!(status, ABORTED);
+    assert_eq!(read_until(&rig, build, || drop(rig.service.apply("").ok())).0, ABORTED);
     eventually("the attachment is gone", || {
         rig.service.status()["attachments"].as_array().unwrap().is_empty().then_some(())
     });

@@ -69,7 +69,7 @@ extern "C" __global__ void diverge(Client* first, Client* second, u32 nsid, u32 
 // write to a read-only volume among them.
 extern "C" __global__ void overtake(Client* client, u32 nsid, u32 read_only_nsid, u32 reads, u8* data, u32* results) {
   forebay::Ticket held, refused;
-  results[0] = forebay::submit(client, forebay::prepare(client, forebay::WRITE, nsid, 0, data, 4096), held);
+  results[0] = forebay::submit(client, forebay::prepare(client, forebay::WRITE, nsid, 1 << 19, data + (1 << 19), 28 * 4096), held);
   for (u32 i = 1; i <= reads; i++) {
     if (i == reads / 2) forebay::submit(client, forebay::prepare(client, forebay::WRITE, read_only_nsid, 0, data, 4096), refused);
     results[1] |= forebay::read(client, nsid, 4096ull * i, data + 4096ull * i, 4096);
@@ -101,7 +101,8 @@ extern "C" __global__ void batch(Client* client, const forebay::Command* command
 
 extern "C" __global__ void read_until_failure(Client* client, u32 nsid, u8* data, Status* statuses) {
   u32 i = thread_index();
-  while ((statuses[i] = forebay::read(client, nsid, 64 * i, data + 64 * i, 64)) == forebay::OK) {}
+  do statuses[i] = forebay::read(client, nsid, 64 * i, data + 64 * i, 64);
+  while (statuses[i] != forebay::TIMED_OUT && statuses[i] != forebay::ABORTED);
 }
 
 // Waits for a word to appear in block 0 of the volume, and copies it to block 1.

@@ -1,5 +1,6 @@
 //! A service with an encrypted volume of known contents, and a client with the test kernels.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
 
 use forebay_gpu_client::{Argument, Buffer, Client, Lanes, Module, Options, Shape, Volume};
@@ -109,6 +110,22 @@ impl Rig {
     /// Runs a kernel that takes the client and then `args`.
     pub fn launch(&self, kernel: &str, shape: Shape, args: &[&dyn Argument]) {
         launch(self.module, &self.client, kernel, shape, args);
+    }
+
+    /// Launches while `action` runs on another thread. If that fails, the kernel is aborted.
+    pub fn launch_beside<T: Send>(
+        &self,
+        kernel: &str,
+        shape: Shape,
+        args: &[&dyn Argument],
+        action: impl FnOnce() -> T + Send,
+    ) -> T {
+        std::thread::scope(|scope| {
+            let beside =
+                scope.spawn(|| catch_unwind(AssertUnwindSafe(action)).inspect_err(|_| self.client.abort()));
+            self.launch(kernel, shape, args);
+            beside.join().unwrap().unwrap_or_else(|panic| resume_unwind(panic))
+        })
     }
 
     pub fn counter(&self, name: &str) -> u64 {
