@@ -9,11 +9,13 @@
 mod address;
 mod holds;
 mod initiator;
+mod read_back;
 mod target;
 mod tcp;
 
 pub use address::{AddressError, Endpoint, PathAddress};
 pub use initiator::{ConnectError, Initiator, InitiatorOptions};
+pub use read_back::ReadBack;
 pub use target::{
     Access, ControllerReport, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
     TargetOptions, TargetReport,

@@ -198,35 +198,57 @@ impl RemoteChannel {
                 return remote.clone().channel_on(reactor).flush_controller(&association).await;
             }
             let (owner, remote) = (&core.host.reactors[reactors.start], remote.clone());
-            owner
-                .call(|there| async move { remote.channel_on(&there).flush_controller(&association).await })
-                .await;
+            let there = owner
+                .call(|there| async move { remote.channel_on(&there).flush_controller(&association).await });
+            there.await.unwrap_or(Err(IoError::Unreachable))
         };
         core.reporting_losses(async {
             let mut dirty = core.associations();
             dirty.retain(|association| association.is_dirty());
-            join_all(dirty.into_iter().map(flush)).await;
+            join_all(dirty.into_iter().map(flush)).await.into_iter().collect()
         })
         .await
     }
 
-    /// A failure shows as a loss: what this controller had cached cannot be flushed through another.
-    async fn flush_controller(&self, association: &Arc<Association>) {
-        let Some(lane) = self.lanes.lane_to(association).await else {
-            // Whoever ended it has counted the loss once this returns.
-            association.ended().await;
-            return;
-        };
-        let (epoch, command) =
-            (association.start_flush(), Command::new(Opcode::FLUSH, association.facts.nsid));
-        if self.attempt(&lane, command, &mut IoBuf::default(), Effect::None).await.is_err() {
-            if association.has_ended() {
-                association.ended().await;
-                return;
+    /// Gives an error if the controller refuses. If its path fails, that shows only as a loss.
+    async fn flush_controller(&self, association: &Arc<Association>) -> Result<(), IoError> {
+        if let Some(lane) = self.lanes.lane_to(association).await {
+            let (epoch, command) =
+                (association.start_flush(), Command::new(Opcode::FLUSH, association.facts.nsid));
+            let result = self.attempt(&lane, command, &mut IoBuf::default(), Effect::None).await;
+            if result.is_ok() || !association.has_ended() {
+                if result.is_err() {
+                    self.remote.core.note_loss();
+                }
+                association.finish_flush(epoch);
+                return if let Err(Failure::Status(status)) = result {
+                    Err(error_of(status))
+                } else {
+                    Ok(())
+                };
             }
-            self.remote.core.note_loss();
         }
-        association.finish_flush(epoch);
+        // Whoever ended it has counted the loss once this returns.
+        association.ended().await;
+        Ok(())
+    }
+
+    /// What a lost controller had cached may live on in the namespace. So once the loss has been
+    /// reported, the next flush goes to every controller, whether or not that has been written through.
+    async fn flush_after_losses(&self) -> Result<(), IoError> {
+        let core = &self.remote.core;
+        let owed = core.unswept_losses();
+        if owed.is_some() {
+            let lane = self.lane(Effect::None).await?;
+            let mut usable = core.associations();
+            usable.retain(|association| association.is_usable());
+            if !usable.iter().chain([&lane.association]).all(|association| association.note_write()) {
+                core.note_loss();
+            }
+        }
+        Self::flush_device(&self.remote, &self.lanes.reactor).await?;
+        owed.into_iter().for_each(|losses| core.note_swept(losses));
+        Ok(())
     }
 }
 
@@ -240,7 +262,7 @@ impl Channel for RemoteChannel {
     }
 
     fn flush(&self) -> IoOp<'_> {
-        Op::new(Self::flush_device(&self.remote, &self.lanes.reactor))
+        Op::new(self.flush_after_losses())
     }
 
     fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {

@@ -49,6 +49,8 @@ pub(super) struct Core {
     losses: AtomicU64,
     /// How many of the losses a flush has failed for.
     reported_losses: AtomicU64,
+    /// How many of them a flush of every controller has followed.
+    swept_losses: AtomicU64,
 }
 
 impl Core {
@@ -64,6 +66,7 @@ impl Core {
             changes: watch::Sender::new(()),
             losses: 0.into(),
             reported_losses: 0.into(),
+            swept_losses: 0.into(),
         }
     }
 
@@ -102,12 +105,25 @@ impl Core {
     }
 
     /// Runs `flush`, and fails if there has been a loss that no flush had reported when this one began.
-    pub async fn reporting_losses(&self, flush: impl Future<Output = ()>) -> Result<(), IoError> {
+    pub async fn reporting_losses(
+        &self,
+        flush: impl Future<Output = Result<(), IoError>>,
+    ) -> Result<(), IoError> {
         let reported = self.reported_losses.load(Ordering::SeqCst);
-        flush.await;
+        let result = flush.await;
         let losses = self.losses.load(Ordering::SeqCst);
         self.reported_losses.fetch_max(losses, Ordering::SeqCst);
-        if losses > reported { Err(IoError::LostWrites) } else { Ok(()) }
+        result.and(if losses > reported { Err(IoError::LostWrites) } else { Ok(()) })
+    }
+
+    /// The number of reported losses, if not all of them have been swept.
+    pub fn unswept_losses(&self) -> Option<u64> {
+        let reported = self.reported_losses.load(Ordering::SeqCst);
+        (reported > self.swept_losses.load(Ordering::SeqCst)).then_some(reported)
+    }
+
+    pub fn note_swept(&self, losses: u64) {
+        self.swept_losses.fetch_max(losses, Ordering::SeqCst);
     }
 
     /// Each path that cannot carry I/O, and why.

@@ -225,7 +225,7 @@ fn a_flush_reaches_every_target_that_was_written_through_and_reports_its_failure
     assert_eq!(disks.each_ref().map(|disk| disk.counts().flushes), [1, 1]);
     write_through_both();
     disks[1].set_faults(Faults { flush_error: 1.0, ..Default::default() });
-    assert_eq!((world.flush(&device), device.loss_count()), (Err(IoError::LostWrites), 1));
+    assert_eq!((world.flush(&device), device.loss_count()), (Err(IoError::Remote(0x4280)), 1));
 }
 
 #[test]

@@ -11,5 +11,6 @@ mod live_changes;
 mod multipath;
 mod other_targets;
 mod raw;
+mod read_back;
 mod reservations;
 mod world;

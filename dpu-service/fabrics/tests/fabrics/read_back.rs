@@ -1,0 +1,95 @@
+//! Flushes of a volume that cannot replay its writes, after the loss of a controller.
+
+use std::sync::Arc;
+
+use forebay_block::{Device, IoBuf, IoError};
+use forebay_doubles::disk::{Disk, Faults};
+use forebay_fabrics::{InitiatorOptions, ReadBack};
+
+use crate::world::*;
+
+fn connect(world: &World, addresses: &[u8]) -> Arc<dyn Device> {
+    ReadBack::new(world.connect(addresses, InitiatorOptions::default()))
+}
+
+/// Overlapping writes, none of them flushed. Returns what the first 8 blocks then hold.
+fn write_some(world: &World, device: &Arc<dyn Device>) -> IoBuf {
+    let mut expected = pattern(1, 8 * BLOCK);
+    world.write(device, 0, pattern(1, 8 * BLOCK)).unwrap();
+    for stamp in 2..6 {
+        world.write(device, stamp * 4096, pattern(stamp, 2 * BLOCK)).unwrap();
+        expected[stamp as usize * BLOCK..][..2 * BLOCK].copy_from_slice(&pattern(stamp, 2 * BLOCK));
+    }
+    expected
+}
+
+fn holds(disk: &Disk, expected: &[u8]) -> bool {
+    expected.chunks(BLOCK).zip((0..).step_by(BLOCK)).all(|(block, offset)| disk.peek(offset) == block)
+}
+
+#[test]
+fn writes_that_outlived_their_controller_are_flushed_through_another_without_an_error() {
+    for seed in 0..8 {
+        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let first = world.node(disk.clone(), &[1]);
+        let device = connect(&world, &[1]);
+        let expected = write_some(&world, &device);
+        world.sim.crash(&first.reactors[0]);
+        let _second = world.node(disk.clone(), &[1]);
+        assert_eq!((world.flush(&device), device.loss_count()), (Ok(()), 1));
+        disk.power_cut();
+        assert!(holds(&disk, &expected));
+    }
+}
+
+#[test]
+fn a_flush_succeeds_exactly_when_no_write_was_lost() {
+    let mut outcomes = Vec::new();
+    for seed in 0..24 {
+        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let _node = world.node(disk.clone(), &[1]);
+        let device = connect(&world, &[1]);
+        let mut expected = write_some(&world, &device);
+        if seed % 4 > 0 {
+            disk.power_cut();
+        }
+        world.net.cut(address(1));
+        world.write(&device, 0, pattern(9, BLOCK)).unwrap();
+        expected[..BLOCK].copy_from_slice(&pattern(9, BLOCK));
+        outcomes.push(holds(&disk, &expected));
+        assert_eq!(
+            world.flush(&device),
+            if holds(&disk, &expected) { Ok(()) } else { Err(IoError::LostWrites) }
+        );
+        assert_eq!(world.flush(&device), Ok(()), "a loss is reported once");
+    }
+    assert!(outcomes.contains(&true) && outcomes.contains(&false));
+}
+
+#[test]
+fn a_cleared_range_is_durable_and_supersedes_the_writes_under_it() {
+    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let _node = world.node(disk.clone(), &[1]);
+    let device = connect(&world, &[1]);
+    let mut expected = write_some(&world, &device);
+    let channel = device.clone().channel(&world.reactors[0]);
+    world.run(async move { channel.write_zeroes(4096, 8192, true).await }).unwrap();
+    expected[BLOCK..3 * BLOCK].fill(0);
+    world.write(&device, 1 << 20, pattern(7, BLOCK)).unwrap();
+    world.net.cut(address(1));
+    assert_eq!(world.flush(&device), Ok(()));
+    assert!(holds(&disk, &expected));
+}
+
+#[test]
+fn a_flush_that_the_target_fails_is_not_explained_away_even_if_nobody_asked_for_it() {
+    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let _node = world.node(disk.clone(), &[1]);
+    let device = connect(&world, &[1]);
+    disk.set_faults(Faults { flush_error: 1.0, ..Default::default() });
+    let megabytes =
+        (1..).find(|_| world.write(&device, 0, IoBuf::zeroed(1 << 20)).is_err() || disk.counts().flushes > 0);
+    assert_eq!(megabytes, Some(128), "the record of unflushed writes is bounded");
+    disk.set_faults(Faults::default());
+    assert!(matches!([world.flush(&device), world.flush(&device)], [Err(IoError::Remote(_)), Ok(())]));
+}
