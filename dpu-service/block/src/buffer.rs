@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::Slab;
 use crate::pool::Chunk;
 
 #[derive(Clone, Default)]
@@ -33,7 +34,7 @@ impl IoBuf {
     /// overwrite all of it before any of it leaves the service.
     pub fn new(len: usize) -> Self {
         let chunk = Chunk::take(len);
-        Self { start: chunk.start, len, owner: Owner::Pool(chunk) }
+        Self { start: chunk.piece.start(), len, owner: Owner::Pool(chunk) }
     }
 
     pub fn zeroed(len: usize) -> Self {
@@ -59,6 +60,14 @@ impl IoBuf {
     /// Whether a tenant can see and change these bytes.
     pub fn is_shared(&self) -> bool {
         matches!(self.owner, Owner::Shared(_))
+    }
+
+    /// The mapping that holds a pooled buffer, for a device that has to register memory.
+    pub fn slab(&self) -> Option<&Arc<Slab>> {
+        match &self.owner {
+            Owner::Pool(chunk) => Some(&chunk.piece.slab),
+            Owner::None | Owner::Shared(_) => None,
+        }
     }
 
     /// Splits off and returns the first `len` bytes.

@@ -7,11 +7,13 @@ mod device;
 mod error;
 mod pool;
 mod prefetch;
+mod slab;
 
 pub use buffer::{IoBuf, Mapped};
 pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Report};
 pub use error::IoError;
 pub use prefetch::prefetch_line;
+pub use slab::Slab;
 
 /// The most that one read or write of a [`Channel`] may cover: a front end's largest command, plus the
 /// blocks that its unaligned ends touch. A device that takes less splits the call itself.

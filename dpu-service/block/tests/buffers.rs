@@ -27,3 +27,17 @@ fn neighbours_join_again() {
 fn unrelated_buffers_cannot_be_joined() {
     IoBuf::new(4096).unsplit(IoBuf::new(4096));
 }
+
+#[test]
+fn a_slab_is_reused_while_one_buffer_lives_and_unmapped_after_the_last() {
+    // No other test uses this size. A thread that ends frees what its pool has cached.
+    let on_thread = || std::thread::spawn(|| IoBuf::new(1 << 20)).join().unwrap();
+    let (kept, freed) = (on_thread(), on_thread());
+    let (slab, address) = (std::sync::Arc::downgrade(kept.slab().unwrap()), freed.as_ptr());
+    assert_eq!(kept.slab().unwrap().id(), freed.slab().unwrap().id());
+    assert_eq!(kept.as_ptr().addr().abs_diff(address.addr()), 1 << 20);
+    drop(freed);
+    assert_eq!(on_thread().as_ptr(), address);
+    drop(kept);
+    assert_eq!(slab.strong_count(), 0);
+}
