@@ -1,0 +1,141 @@
+//! Open devices and their protection domains.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::bindings::*;
+use crate::error::created;
+use crate::{Error, inventory, library};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The most work requests in one queue of a pair.
+    pub queue_depth: u32,
+    pub completion_entries: u32,
+    /// The most RDMA READs that one queue pair serves at a time.
+    pub reads_served: u8,
+    /// Whether it has memory windows that are bound to one queue pair (type 2).
+    pub windows: bool,
+}
+
+/// The connection manager's list of open devices. Holding it keeps them open, even one that is unplugged.
+struct OpenList(NonNull<*mut ibv_context>);
+
+impl Drop for OpenList {
+    fn drop(&mut self) {
+        // SAFETY: `rdma_get_devices` made the list, and everything made from the device holds us.
+        unsafe { library::loaded().rdma_free_devices(self.0.as_ptr()) };
+    }
+}
+
+/// The device that an [`crate::Endpoint`] runs on.
+pub struct Device {
+    pub(crate) context: NonNull<ibv_context>,
+    name: String,
+    limits: Limits,
+    shared_domain: Mutex<Weak<ProtectionDomain>>,
+    _open: OpenList,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    /// # Safety
+    /// `context` must be that of a live connection identifier.
+    pub(crate) unsafe fn of(context: NonNull<ibv_context>) -> Result<Arc<Self>, Error> {
+        static KNOWN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
+        let mut known = KNOWN.lock();
+        known.retain(|device| device.strong_count() > 0);
+        if let Some(device) = known.iter().filter_map(Weak::upgrade).find(|device| device.context == context)
+        {
+            return Ok(device);
+        }
+        let library = library::loaded();
+        // SAFETY: the count is optional.
+        let open = OpenList(created("open RDMA devices", unsafe {
+            library.rdma_get_devices(std::ptr::null_mut())
+        })?);
+        // SAFETY: the list ends with a null pointer, and nothing is read beyond it.
+        let mut listed = (0..).map_while(|index| NonNull::new(unsafe { open.0.add(index).read() }));
+        if !listed.any(|listed| listed == context) {
+            return Err(Error::NoDevice);
+        }
+        // SAFETY: the context is open, and points to its device.
+        let (attributes, name) = unsafe {
+            (inventory::attributes(library, context.as_ptr())?, &(*(*context.as_ptr()).device).name)
+        };
+        let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        // SAFETY: as above.
+        let has_verb = unsafe { (*context.as_ptr()).ops.alloc_mw.is_some() };
+        let limits = Limits {
+            queue_depth: attributes.max_qp_wr.max(0) as u32,
+            completion_entries: attributes.max_cqe.max(0) as u32,
+            reads_served: attributes.max_qp_rd_atom.clamp(0, 254) as u8,
+            windows: has_verb && attributes.device_cap_flags & type_2 != 0,
+        };
+        let name = inventory::text(name);
+        let device = Arc::new(Self { context, name, limits, shared_domain: Mutex::default(), _open: open });
+        known.push(Arc::downgrade(&device));
+        Ok(device)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// One domain for the whole process, so that its connections can share registrations. Every peer could
+    /// reach a region with remote access in it, so it refuses those.
+    pub fn shared_domain(self: &Arc<Self>) -> Result<Arc<ProtectionDomain>, Error> {
+        let mut shared = self.shared_domain.lock();
+        if let Some(domain) = shared.upgrade() {
+            return Ok(domain);
+        }
+        let domain = ProtectionDomain::allocate(self, true)?;
+        *shared = Arc::downgrade(&domain);
+        Ok(domain)
+    }
+}
+
+/// The queue pairs and regions that may be used together.
+pub struct ProtectionDomain {
+    pub(crate) raw: NonNull<ibv_pd>,
+    pub(crate) shared: bool,
+    device: Arc<Device>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for ProtectionDomain {}
+// SAFETY: as above.
+unsafe impl Sync for ProtectionDomain {}
+
+impl ProtectionDomain {
+    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>, Error> {
+        Self::allocate(device, false)
+    }
+
+    fn allocate(device: &Arc<Device>, shared: bool) -> Result<Arc<Self>, Error> {
+        // SAFETY: `device` keeps the context open.
+        let raw = unsafe { library::loaded().ibv_alloc_pd(device.context.as_ptr()) };
+        Ok(Arc::new(Self { raw: created("make a protection domain", raw)?, shared, device: device.clone() }))
+    }
+
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+}
+
+impl Drop for ProtectionDomain {
+    fn drop(&mut self) {
+        // SAFETY: everything in the domain holds it, so it is empty.
+        unsafe { library::loaded().ibv_dealloc_pd(self.raw.as_ptr()) };
+    }
+}

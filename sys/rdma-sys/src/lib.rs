@@ -1,0 +1,37 @@
+//! libibverbs and librdmacm, loaded at run time, under a small wrapper for reliable connections.
+//!
+//! Each object keeps alive the objects it was made from, so they can be dropped in any order and on any
+//! thread. What the wrapper cannot know is how long a device uses memory: registering it and posting work
+//! on it are `unsafe`.
+//!
+//! An active side calls [`Endpoint::resolve`], waits for [`Event::Resolved`], makes a [`QueuePair`] and
+//! calls [`Endpoint::connect`]. A passive side takes a [`Request`] from a [`Listener`], makes a queue pair
+//! and calls [`Endpoint::accept`]. Both then get [`Event::Established`].
+
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, unsafe_op_in_unsafe_fn)]
+mod bindings;
+mod census;
+mod completion;
+mod device;
+mod endpoint;
+mod error;
+mod event;
+mod inventory;
+mod library;
+mod listener;
+mod memory;
+mod queue_pair;
+mod work;
+
+pub use census::{Census, census};
+pub use completion::{Completion, CompletionQueue, Notifications, WorkError};
+pub use device::{Device, Limits, ProtectionDomain};
+pub use endpoint::{Endpoint, Route};
+pub use error::Error;
+pub use event::{Event, PrivateData};
+pub use inventory::{DeviceInfo, LinkLayer, PortInfo, PortState, devices};
+pub use library::supports_dmabuf;
+pub use listener::{Listener, Request};
+pub use memory::{Access, MemoryRegion, MemoryWindow};
+pub use queue_pair::{Capacity, QueuePair};
+pub use work::{Action, Local, Remote, Work};

@@ -1,0 +1,141 @@
+//! Work requests for a send queue.
+
+use std::mem;
+
+use crate::bindings::*;
+use crate::{Access, MemoryRegion, MemoryWindow};
+
+/// Our end of a transfer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Local {
+    pub address: u64,
+    pub len_bytes: u32,
+    pub lkey: u32,
+}
+
+impl Local {
+    /// Bytes for an inline request, which needs no key.
+    pub fn unregistered(bytes: &[u8]) -> Self {
+        let len_bytes = bytes.len().try_into().expect("inline data is short");
+        Self { address: bytes.as_ptr().expose_provenance() as u64, len_bytes, lkey: 0 }
+    }
+
+    pub(crate) fn entry(self) -> ibv_sge {
+        ibv_sge { addr: self.address, length: self.len_bytes, lkey: self.lkey }
+    }
+}
+
+/// The peer's end of a transfer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+pub enum Action<'a> {
+    Read {
+        from: Remote,
+        into: Local,
+    },
+    Write {
+        from: Local,
+        to: Remote,
+    },
+    /// One message of `head` and then `tail`, which may be empty. It may invalidate a key of the peer's.
+    Send {
+        head: Local,
+        tail: Local,
+        invalidate: Option<u32>,
+    },
+    /// Opens `window`, under its current key, on a range of `region`.
+    Bind {
+        window: &'a MemoryWindow,
+        region: &'a MemoryRegion,
+        address: u64,
+        len_bytes: u32,
+        access: Access,
+    },
+    /// Closes a window of ours.
+    Invalidate {
+        rkey: u32,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Work<'a> {
+    id: u64,
+    action: Action<'a>,
+    flags: u32,
+}
+
+impl<'a> Work<'a> {
+    /// `id` comes back in the completion. Unless it is signalled, only a failure has one.
+    pub fn new(id: u64, action: Action<'a>) -> Self {
+        Self { id, action, flags: 0 }
+    }
+
+    /// It has a completion, which also frees the queue's entries of the unsignalled requests before it.
+    pub fn signalled(self, yes: bool) -> Self {
+        self.flag(IBV_SEND_SIGNALED, yes)
+    }
+
+    /// It starts only once the READs before it have completed.
+    pub fn fenced(self, yes: bool) -> Self {
+        self.flag(IBV_SEND_FENCE, yes)
+    }
+
+    /// The bytes of a WRITE or SEND are copied while it is posted. See [`crate::Capacity::inline_bytes`].
+    pub fn inline(self, yes: bool) -> Self {
+        self.flag(IBV_SEND_INLINE, yes)
+    }
+
+    fn flag(mut self, flag: u32, yes: bool) -> Self {
+        self.flags = if yes { self.flags | flag } else { self.flags & !flag };
+        self
+    }
+
+    /// The request, still without its pointers, and the entries of its scatter list.
+    pub(crate) fn encode(&self) -> (ibv_send_wr, [ibv_sge; 2]) {
+        // SAFETY: the structure is integers and raw pointers.
+        let mut request: ibv_send_wr = unsafe { mem::zeroed() };
+        let rdma =
+            |at: Remote| ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: at.address, rkey: at.rkey };
+        let mut parts = [Local::default(); 2];
+        (request.wr_id, request.send_flags) = (self.id, self.flags);
+        request.opcode = match self.action {
+            Action::Read { from, into } => {
+                (request.wr.rdma, parts[0]) = (rdma(from), into);
+                IBV_WR_RDMA_READ
+            }
+            Action::Write { from, to } => {
+                (request.wr.rdma, parts[0]) = (rdma(to), from);
+                IBV_WR_RDMA_WRITE
+            }
+            Action::Send { head, tail, invalidate } => {
+                parts = if head.len_bytes == 0 { [tail, head] } else { [head, tail] };
+                request.__bindgen_anon_1.invalidate_rkey = invalidate.unwrap_or(0);
+                if invalidate.is_some() { IBV_WR_SEND_WITH_INV } else { IBV_WR_SEND }
+            }
+            Action::Bind { window, region, address, len_bytes, access } => {
+                let bind_info = ibv_mw_bind_info {
+                    mr: region.raw.as_ptr(),
+                    addr: address,
+                    length: len_bytes.into(),
+                    mw_access_flags: access.remote(),
+                };
+                let (mw, rkey) = (window.raw.as_ptr(), window.rkey());
+                request.__bindgen_anon_2.bind_mw =
+                    ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info };
+                IBV_WR_BIND_MW
+            }
+            Action::Invalidate { rkey } => {
+                request.__bindgen_anon_1.invalidate_rkey = rkey;
+                IBV_WR_LOCAL_INV
+            }
+        };
+        // Some devices take an entry of length zero for one of 2 GiB.
+        request.num_sge = parts.iter().filter(|part| part.len_bytes > 0).count() as i32;
+        (request, parts.map(Local::entry))
+    }
+}
