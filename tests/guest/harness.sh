@@ -78,7 +78,7 @@ guest_start() {
   local job
   job=$(mktemp "$work/jobs/job.XXXXXX")
   {
-    declare -p FIRST SECOND IPV6 PATIENCE NQN HOST_NQN HOST_ID ARRAY_NQN DPU_NQN
+    declare -p FIRST SECOND IPV6 PATIENCE NQN HOST_NQN HOST_ID ARRAY_NQN DPU_NQN ROCE ROCE_PEER
     declare -f fail equal eventually $(compgen -A function in_guest_)
     echo "trap 'echo \"failed in the guest: \$BASH_COMMAND\" >&2' ERR"
     echo "$1"
@@ -130,7 +130,8 @@ begin_test() {
 }
 
 end_test() {
-  guest 'umount /mnt 2>/dev/null || true; nvme disconnect-all; in_guest_remove_target; dmesg --clear' >/dev/null
+  guest 'umount /mnt 2>/dev/null || true; nvme disconnect-all; in_guest_stop_all
+    in_guest_remove_target; dmesg --clear' >/dev/null
   stop_process service
   rm -rf "$work"/{service,service.log}
 }
@@ -140,5 +141,5 @@ explain_failure() {
   echo "--- the service's log"
   tail -n 30 "$work/service.log"
   echo "--- the guest's kernel log"
-  guest 'dmesg | tail -n 40'
+  guest 'dmesg | tail -n 40; tail -v -n 30 /tmp/services/*/log 2>/dev/null || true'
 }

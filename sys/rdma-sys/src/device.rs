@@ -9,6 +9,8 @@ use crate::bindings::*;
 use crate::error::created;
 use crate::{Error, inventory, library};
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The most work requests in one queue of a pair.
@@ -18,6 +20,8 @@ pub struct Limits {
     pub reads_served: u8,
     /// Whether it has memory windows that are bound to one queue pair (type 2).
     pub windows: bool,
+    /// Whether it keeps a peer within a window's range. Soft-RoCE checks only that of the region beneath.
+    pub windows_are_bounded: bool,
 }
 
 /// The connection manager's list of open devices. Holding it keeps them open, even one that is unplugged.
@@ -77,6 +81,7 @@ impl Device {
             completion_entries: attributes.max_cqe.max(0) as u32,
             reads_served: attributes.max_qp_rd_atom.clamp(0, 254) as u8,
             windows: has_verb && attributes.device_cap_flags & type_2 != 0,
+            windows_are_bounded: attributes.vendor_id != SOFT_ROCE_VENDOR,
         };
         let name = inventory::text(name);
         let device = Arc::new(Self { context, name, limits, shared_domain: Mutex::default(), _open: open });

@@ -1,8 +1,8 @@
 //! libibverbs and librdmacm, loaded at run time, under a small wrapper for reliable connections.
 //!
-//! Each object keeps alive the objects it was made from, so they can be dropped in any order and on any
-//! thread. What the wrapper cannot know is how long a device uses memory: registering it and posting work
-//! on it are `unsafe`.
+//! Each object keeps alive the objects it was made from, so they can be dropped on any thread and, but
+//! for a [`MemoryWindow`], in any order. What the wrapper cannot know is how long a device uses memory:
+//! registering it and posting work on it are `unsafe`.
 //!
 //! An active side calls [`Endpoint::resolve`], waits for [`Event::Resolved`], makes a [`QueuePair`] and
 //! calls [`Endpoint::connect`]. A passive side takes a [`Request`] from a [`Listener`], makes a queue pair

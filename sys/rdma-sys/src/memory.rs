@@ -1,5 +1,6 @@
 //! Registered memory, and windows on it.
 
+use std::cell::Cell;
 use std::io;
 use std::ops::BitOr;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -147,9 +148,12 @@ impl Drop for MemoryRegion {
 
 /// Gives the peer of one queue pair access to a part of a region, from [`crate::Action::Bind`] until the key
 /// is invalidated or the window dropped. Needs [`crate::Limits::windows`].
+///
+/// Drop a window that may be open before its queue pair and its region, which a device will not destroy
+/// while it is.
 pub struct MemoryWindow {
     pub(crate) raw: NonNull<ibv_mw>,
-    rkey: u32,
+    rkey: Cell<u32>,
     _domain: Arc<ProtectionDomain>,
 }
 
@@ -166,17 +170,22 @@ impl MemoryWindow {
         let raw = created(action, unsafe { allocate(domain.raw.as_ptr(), IBV_MW_TYPE_2) })?;
         Kind::Window.created();
         // SAFETY: it was just made.
-        Ok(Self { raw, rkey: unsafe { raw.read() }.rkey, _domain: domain.clone() })
+        Ok(Self { raw, rkey: unsafe { raw.read() }.rkey.into(), _domain: domain.clone() })
     }
 
     /// The key of the latest or the coming bind.
     pub fn rkey(&self) -> u32 {
-        self.rkey
+        self.rkey.get()
     }
 
-    /// Changes the key for the next bind, so that a late use of the last one fails. The low byte is ours.
-    pub fn advance_key(&mut self) {
-        self.rkey = self.rkey & !0xff | self.rkey.wrapping_add(1) & 0xff;
+    /// Changes the key, so that a late use of the last one fails. Call it once before each bind.
+    pub fn advance_key(&self) {
+        let current = self.rkey.get();
+        // SAFETY: we own the window, and it is not `Sync`. A bind names it by the key in this field, which
+        // the library leaves to us to keep up to date.
+        unsafe { (*self.raw.as_ptr()).rkey = current };
+        // Only the low byte is ours to choose.
+        self.rkey.set(current & !0xff | current.wrapping_add(1) & 0xff);
     }
 }
 

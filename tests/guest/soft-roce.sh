@@ -1,0 +1,110 @@
+# RDMA tests run our binaries inside the guest, on two soft-RoCE devices that a veth pair joins: rxe0 on
+# roce0 has $ROCE, and rxe1 on roce1 has $ROCE_PEER. A connection crosses the pair if it is bound to the
+# other end's address, and otherwise stays in one device. Sourced by `run`.
+#
+#   test_example() {
+#     use_soft_roce
+#     guest 'in_guest_start one; in_guest_forebay one status'
+#     guest_cargo_test "-p forebay-rdma --test verbs"
+#   }
+
+ROCE=198.51.100.1 ROCE_PEER=198.51.100.2
+
+# Makes the devices and puts `forebay` on the guest's path, unless an earlier test has.
+use_soft_roce() {
+  [[ -e $work/jobs/forebay ]] || copy_to_guest "$FOREBAY_BIN" forebay
+  guest in_guest_add_roce
+}
+
+# Installs a program of this machine in the guest, under a name.
+copy_to_guest() {
+  strip --strip-debug -o "$work/jobs/$2" "$1" 2>/dev/null || cp "$1" "$work/jobs/$2"
+  guest "install /jobs/$2 /usr/bin/$2"
+}
+
+# Builds the one test program that the Cargo arguments in $1 select, and runs it in the guest with the
+# other arguments. FOREBAY_TEST_RDMA tells it which address has an RDMA device.
+guest_cargo_test() {
+  local program
+  type cargo &>/dev/null || skip_test "it needs Cargo"
+  program=$(cd "$here/../.." && cargo test --offline --no-run $1 --message-format=json-render-diagnostics |
+    jq -r 'select(.profile.test) | .executable // empty')
+  copy_to_guest "$program" cargo-test
+  shift
+  guest "ulimit -l unlimited
+    FOREBAY_TEST_RDMA=$ROCE timeout 600 cargo-test --test-threads=1 --nocapture ${*@Q} 2>&1 | tee cargo-test.log
+    grep -q 'ok. [1-9][0-9]* passed' cargo-test.log || fail 'no test ran'"
+}
+
+in_guest_add_roce() {
+  if [[ ! -e /sys/class/infiniband/rxe0 ]]; then
+    modprobe -a crc32_generic veth rdma_rxe rdma_ucm nvme-rdma nvmet-rdma
+    ip link add roce0 mtu 4400 type veth peer name roce1 mtu 4400
+    ip address add "$ROCE/24" dev roce0
+    ip address add "$ROCE_PEER/24" dev roce1
+    for end in 0 1; do
+      # Both ends are this machine's.
+      echo 1 >/proc/sys/net/ipv4/conf/roce$end/accept_local
+      ip link set roce$end up
+      rdma link add rxe$end type rxe netdev roce$end
+    done
+  fi
+  ip link set roce0 up
+  ip link set roce1 up
+  eventually in_guest_roce_is_up
+}
+
+in_guest_roce_is_up() {
+  [[ $(rdma link show | grep -c 'state ACTIVE') == 2 ]]
+}
+
+# Starts the service $1 in /tmp/services/$1, which has a `volume.key`, with any further arguments.
+in_guest_start() {
+  local folder=/tmp/services/$1
+  mkdir -p "$folder"
+  [[ -e $folder/volume.key ]] || forebay key new "$folder/volume.key" >/dev/null
+  (
+    ulimit -l unlimited
+    forebay serve --state-dir "$folder/state" --host-nqn "$DPU_NQN" "${@:2}" &>>"$folder/log" &
+    echo $! >"$folder/pid"
+  )
+  eventually in_guest_forebay "$1" export &>/dev/null
+}
+
+in_guest_kill() {
+  local pid
+  pid=$(<"/tmp/services/$1/pid")
+  rm "/tmp/services/$1/pid"
+  kill -9 "$pid" || return 0
+  eventually eval "! compgen -G '/proc/$pid/task/*/fd/*' >/dev/null"
+}
+
+in_guest_stop_all() {
+  local pid_file
+  for pid_file in $(compgen -G '/tmp/services/*/pid'); do in_guest_kill "$(basename "${pid_file%/pid}")"; done
+  rm -rf /tmp/services
+}
+
+# Runs a `forebay` command against the service $1.
+in_guest_forebay() {
+  (ulimit -l unlimited && FOREBAY_CONTROL=/tmp/services/$1/state/control.sock forebay "${@:2}")
+}
+
+# Applies the document on standard input to the service $1.
+in_guest_apply() {
+  cat >"/tmp/services/$1/document.toml"
+  in_guest_forebay "$1" apply "/tmp/services/$1/document.toml"
+}
+
+in_guest_status_is() {
+  in_guest_forebay "$1" status --json | jq -e "$2" >/dev/null
+}
+
+# What the kernel holds for the service $1: its queue pairs, completion queues, regions and endpoints.
+in_guest_rdma_objects() {
+  local kind
+  for kind in qp cq mr cm_id; do
+    rdma -j resource show $kind | jq -j --argjson pid "$(<"/tmp/services/$1/pid")" \
+      "\"$kind=\\([.[] | select(.pid == \$pid)] | length) \""
+  done
+}
