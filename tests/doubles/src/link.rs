@@ -154,8 +154,8 @@ impl Link for Reordering {
             self.0.deliver(memory, usize::MAX);
             // Up to four pieces, cut between words, arrive in any order and at different times.
             let step = (buf.len() / 4).next_multiple_of(8).max(8);
-            let (head, rest) =
-                buf.split_at_mut((offset.next_multiple_of(8) - offset).min(buf.len() as u64) as usize);
+            let head_len = (offset.next_multiple_of(8) - offset).min(buf.len() as u64) as usize;
+            let (head, rest) = buf.split_at_mut(head_len);
             let rest = rest.chunks_mut(step).zip((offset + head.len() as u64..).step_by(step));
             let mut pieces: Vec<_> = rest.chain([(head, offset)]).collect();
             pieces.shuffle(&mut *self.0.random.borrow_mut());
