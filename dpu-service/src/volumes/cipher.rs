@@ -6,6 +6,7 @@ use forebay_block::Device;
 use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Key, Role, Xts};
 use forebay_document::units::format_size;
 use forebay_document::{Cipher, Volume};
+use forebay_fabrics::ReadBack;
 use uuid::Uuid;
 
 use super::{Prepared, Problem};
@@ -133,7 +134,11 @@ pub(crate) async fn format(
 }
 
 pub(super) async fn open(service: &Service, prepared: &Prepared) -> Result<Arc<dyn Device>, Problem> {
-    let slice = prepared.placement.slice()?;
+    let mut slice = prepared.placement.slice()?;
+    // GCM writes again what a lost controller may have lost. The others can only look.
+    if prepared.placement.store.is_remote() && !prepared.cipher.has_header() {
+        slice = ReadBack::new(slice);
+    }
     let Some(key) = prepared.key.clone() else { return Ok(slice) };
     if let Some(sector_size) = prepared.cipher.sector_size() {
         return Ok(Xts::new(slice, &key, sector_size).map_err(problem)?);

@@ -76,6 +76,10 @@ impl Store {
         }
     }
 
+    pub fn is_remote(&self) -> bool {
+        matches!(self.kind, Kind::Remote(_))
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.device().geometry().size_bytes
     }
