@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::Health;
-use forebay_document::{Endpoint, Fault};
-use forebay_fabrics::{self as fabrics, SubsystemConfig, Target, TargetOptions};
+use forebay_document::{AnaState, Endpoint, Fault};
+use forebay_fabrics::{
+    self as fabrics, Access, ControllerReport, ListenerConfig, SubsystemConfig, Target, TargetOptions,
+};
 use forebay_net::Sockets;
 use forebay_reactor::Handle;
 use tokio::net::TcpListener;
@@ -88,8 +90,17 @@ impl Listeners {
     /// Subsystems come first, so that no host that connects is told that its own does not exist.
     pub async fn update(&self, live: &Live, reserved: Reserved) {
         self.0.set_subsystems(subsystems(live)).await;
-        let listeners =
-            live.state.document.listeners.iter().map(|endpoint| effective(&live.state, endpoint).into());
+        let document = &live.state.document;
+        self.0.set_controller_ids(document.target.controller_ids.clone());
+        let access = match document.target.ana_state {
+            AnaState::Optimized => Access::Optimized,
+            AnaState::NonOptimized => Access::NonOptimized,
+            AnaState::Inaccessible => Access::Inaccessible,
+        };
+        let listeners = document
+            .listeners
+            .iter()
+            .map(|it| ListenerConfig { endpoint: effective(&live.state, it), access });
         drop(reserved);
         self.0.set_listeners(listeners.collect()).await;
     }
@@ -106,6 +117,10 @@ impl Listeners {
             }
         };
         state.document.listeners.iter().map(report).collect()
+    }
+
+    pub fn controllers(&self) -> Vec<ControllerReport> {
+        self.0.report().controllers
     }
 
     pub async fn shut_down(&self) {

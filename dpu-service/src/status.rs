@@ -3,6 +3,7 @@
 use forebay_block::{Health, Report};
 use forebay_control::v1::{self, StatusResponse};
 use forebay_document::{Endpoint, Volume};
+use forebay_fabrics::ControllerReport;
 use forebay_volume::{Stats, Tenant};
 
 use crate::Service;
@@ -12,6 +13,7 @@ use crate::volumes::Slot;
 pub(crate) fn status(service: &Service) -> StatusResponse {
     let live = service.live();
     let document = &live.state.document;
+    let controllers = service.listeners.controllers();
     StatusResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
@@ -21,7 +23,11 @@ pub(crate) fn status(service: &Service) -> StatusResponse {
         host_nqn: service.host_nqn.clone(),
         cores: service.cores.iter().map(|core| *core as u32).collect(),
         listeners: service.listeners.report(&live.state).into_iter().map(listener).collect(),
-        tenants: document.tenants.iter().map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name])).collect(),
+        tenants: document
+            .tenants
+            .iter()
+            .map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name], &controllers))
+            .collect(),
         volumes: document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect(),
         attachments: service.attachments.report(),
     }
@@ -40,7 +46,7 @@ fn listener((endpoint, bound, health): (&Endpoint, String, Health)) -> v1::Liste
     v1::ListenerStatus { address: endpoint.to_string(), bound, health, reason }
 }
 
-fn tenant(nqn: &str, tenant: &Tenant) -> v1::TenantStatus {
+fn tenant(nqn: &str, tenant: &Tenant, controllers: &[ControllerReport]) -> v1::TenantStatus {
     let limits = tenant.limits();
     let limits = v1::Limits {
         iops: limits.iops.map(u64::from),
@@ -57,6 +63,16 @@ fn tenant(nqn: &str, tenant: &Tenant) -> v1::TenantStatus {
         nqn: nqn.into(),
         limits: Some(limits),
         counters: Some(counters(tenant.stats())),
+        controllers: controllers.iter().filter(|it| it.subsystem_nqn == nqn).map(controller).collect(),
+    }
+}
+
+fn controller(report: &ControllerReport) -> v1::ControllerStatus {
+    v1::ControllerStatus {
+        id: report.id.into(),
+        host_nqn: report.host_nqn.clone(),
+        peer: report.peer.to_string(),
+        io_queues: report.io_queues as u32,
     }
 }
 

@@ -7,6 +7,7 @@ HOST_NQN=nqn.2014-08.org.nvmexpress:uuid:$HOST_ID
 # Applies a document with these listeners, a volume of this size, and any further text.
 serve() {
   apply <<END
+target = { ana_state = "${ANA_STATE:-optimized}", controller_ids = [700, 799] }
 listeners = [${1:-"'nvme+tcp://$FIRST:4420'"}]
 [tenants.train]
 hosts = ["$HOST_NQN"]
@@ -54,11 +55,11 @@ in_guest_no_warnings() {
 }
 
 has_written() {
-  status_is "[.. | .writes? | numbers] | max > $1"
+  (($(writes) > $1))
 }
 
 writes() {
-  forebay status --json | jq '[.. | .writes? | numbers] | max'
+  forebay status --json | jq '.volumes[0].counters.writes'
 }
 
 test_discovery_lists_only_the_subsystems_of_the_host() {
@@ -112,8 +113,10 @@ test_ipv6_works() {
 
 test_nvme_cli_reads_and_resets_the_controller() {
   serve
+  guest in_guest_connect
+  status_is "[.tenants[].controllers[] | [.host_nqn, .io_queues]] == [[\"$HOST_NQN\", 2]]"
   guest '
-    in_guest_connect
+    in_guest_find
     equal "Identify Controller" "$(nvme id-ctrl $controller -o json | jq -r "[.subnqn, .mdts, .ver] | @tsv")" \
       "$(printf "%s\t8\t131072" $NQN)"
     equal "the size" "$(nvme id-ns $disk -o json | jq .nsze)" 32768
@@ -132,7 +135,7 @@ test_nvme_cli_reads_and_resets_the_controller() {
     cmp data <(dd if=$disk bs=64k count=1 iflag=direct status=none)
     nvme disconnect --nqn=$NQN
     in_guest_no_warnings'
-  eventually status_is '[.. | .controllers? | arrays[]] == []'
+  eventually status_is '[.tenants[].controllers[]] == []'
 }
 
 test_fio_verifies_what_it_wrote() {
@@ -229,6 +232,19 @@ test_fio_goes_on_while_listeners_are_removed_and_return() {
     serve "$first, $second"
     guest 'both_live() { [[ $(cat /sys/class/nvme/*/state | grep -c live) == 2 ]]; }; eventually both_live'
   done
+  finish_load
+}
+
+test_fio_waits_while_the_service_is_inaccessible() {
+  serve
+  guest 'in_guest_connect
+    equal "the hundreds of the controller ID" $(($(cat /sys/class/nvme/*/cntlid) / 100)) 7'
+  start_load
+  for state in inaccessible non-optimized; do
+    ANA_STATE=$state serve
+    guest "eventually grep -qx $state /sys/block/nvme*c*n1/ana_state"
+  done
+  load_goes_on
   finish_load
 }
 

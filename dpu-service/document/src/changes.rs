@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Document;
-use crate::export::{Fields, exec_dir, tenant_fields, volume_fields};
+use crate::export::{Fields, exec_dir, target_fields, tenant_fields, volume_fields};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -47,7 +47,8 @@ impl Document {
         let volumes = self.volumes.iter().map(|(name, it)| {
             (("volume", name.clone()), [volume_fields(it), vec![("exec_dir", exec_dir(it))]].concat())
         });
-        listeners.chain(tenants).chain(volumes).collect()
+        let target = (("target", "settings".into()), target_fields(&self.target));
+        listeners.chain([target]).chain(tenants).chain(volumes).collect()
     }
 }
 

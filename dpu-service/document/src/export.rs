@@ -6,15 +6,18 @@ use std::time::Duration;
 
 use crate::error::child;
 use crate::units::{format_duration, format_size};
-use crate::{Backend, Document, Fabric, Host, Limit, Secret, Tenant, Volume};
+use crate::{AnaState, Backend, Document, Fabric, Host, Limit, Secret, Target, Tenant, Volume};
 
 /// Each field's name and its value in TOML, or `None` where it has its default.
 pub(crate) type Fields = Vec<(&'static str, Option<String>)>;
 
 impl Display for Document {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { listeners, tenants, volumes } = self;
+        let Self { listeners, target, tenants, volumes } = self;
         writeln!(f, "listeners = {}", list(listeners.iter().map(quoted)).as_deref().unwrap_or("[]"))?;
+        if let Some(target) = inline(target_fields(target)) {
+            writeln!(f, "target = {target}")?;
+        }
         if let Some(folder) = volumes.values().find_map(exec_dir) {
             writeln!(f, "exec_dir = {folder}")?;
         }
@@ -34,6 +37,13 @@ pub(crate) fn exec_dir(volume: &Volume) -> Option<String> {
         Secret::Exec { folder, .. } => Some(quoted(folder.display())),
         Secret::File(_) => None,
     }
+}
+
+pub(crate) fn target_fields(Target { ana_state, controller_ids }: &Target) -> Fields {
+    vec![
+        ("ana_state", (*ana_state != AnaState::default()).then(|| quoted(ana_state.name()))),
+        ("controller_ids", controller_ids.as_ref().map(|ids| format!("[{}, {}]", ids.start(), ids.end()))),
+    ]
 }
 
 pub(crate) fn tenant_fields(name: &str, tenant: &Tenant) -> Fields {

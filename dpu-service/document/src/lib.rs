@@ -20,7 +20,7 @@ use std::path::Path;
 pub use address::{Backend, Endpoint, RemotePath, Secret, check_nqn};
 pub use changes::{Action, Change};
 pub use error::{Error, Fault, Lines};
-pub use model::{Cipher, Document, Fabric, Host, Limit, Tenant, Volume};
+pub use model::{AnaState, Cipher, Document, Fabric, Host, Limit, Target, Tenant, Volume};
 pub use rules::describe_overlap;
 
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use uuid::Uuid;
@@ -12,8 +13,36 @@ use crate::{Backend, Endpoint, Secret};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Document {
     pub listeners: Vec<Endpoint>,
+    pub target: Target,
     pub tenants: BTreeMap<String, Tenant>,
     pub volumes: BTreeMap<String, Volume>,
+}
+
+/// How this service stands among others that are paths to the same volumes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Target {
+    pub ana_state: AnaState,
+    pub controller_ids: Option<RangeInclusive<u16>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AnaState {
+    #[default]
+    Optimized,
+    NonOptimized,
+    Inaccessible,
+}
+
+impl AnaState {
+    pub(crate) const ALL: [Self; 3] = [Self::Optimized, Self::NonOptimized, Self::Inaccessible];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Optimized => "optimized",
+            Self::NonOptimized => "non-optimized",
+            Self::Inaccessible => "inaccessible",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -14,8 +14,11 @@ use crate::table::{Fields, Table, Value};
 use crate::units::{format_duration, format_size, parse_bandwidth, parse_count, parse_duration, parse_size};
 use crate::*;
 
-const DOCUMENT: Fields =
-    Fields { known: &["listeners", "exec_dir", "tenants", "volumes"], unsupported: &["access", "pools"] };
+const DOCUMENT: Fields = Fields {
+    known: &["listeners", "target", "exec_dir", "tenants", "volumes"],
+    unsupported: &["access", "pools"],
+};
+const TARGET: Fields = Fields { known: &["ana_state", "controller_ids"], unsupported: &[] };
 const TENANT: Fields = Fields {
     known: &["nqn", "hosts", "uids", "limit", "burst"],
     unsupported: &["clients", "require", "class", "weight", "reserve"],
@@ -66,6 +69,8 @@ const FABRIC: Fields = Fields {
     unsupported: &["tos", "host_iface", "tls_key", "dhchap_key", "dhchap_ctrl_key"],
 };
 
+/// Those that NVMe allows.
+const CONTROLLER_IDS: RangeInclusive<u32> = 1..=0xffef;
 const OPS: RangeInclusive<u64> = 1..=1_000_000_000;
 /// The floor is one block a second. It also catches a `200` that was meant as megabytes.
 const BANDWIDTH: RangeInclusive<u64> = 4096..=10_000_000_000_000;
@@ -79,10 +84,27 @@ pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault>
     let listener = |value: &Value| value.parse(Endpoint::parse_listener);
     Ok(Document {
         listeners: table.or_default("listeners", |value| value.list(MAX_LISTENERS, listener))?,
+        target: table.or_default("target", target)?,
         tenants: table.or_default("tenants", |value| named(value, MAX_TENANTS, tenant))?,
         volumes: table.or_default("volumes", |value| {
             named(value, MAX_VOLUMES, |_, value| volume(value, folder, exec_dir))
         })?,
+    })
+}
+
+fn target(value: &Value) -> Result<Target, Fault> {
+    let table = value.table(&TARGET)?;
+    let ana_state = |text: &str| {
+        let known = AnaState::ALL.into_iter().find(|state| state.name().eq_ignore_ascii_case(text));
+        known.ok_or("must be \"optimized\", \"non-optimized\" or \"inaccessible\"")
+    };
+    let controller_ids = |value: &Value| match value.list(2, |id| id.integer(CONTROLLER_IDS))?[..] {
+        [first, last] if first < last => Ok(first as u16..=last as u16),
+        _ => Err(value.fault("must be the lowest and the highest ID, as in [1, 1000]")),
+    };
+    Ok(Target {
+        ana_state: table.or_default("ana_state", |value| value.parse(ana_state))?,
+        controller_ids: table.optional("controller_ids", controller_ids)?,
     })
 }
 

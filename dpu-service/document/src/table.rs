@@ -160,7 +160,9 @@ impl<'a> Table<'a> {
             return Err(value.fault(UNSUPPORTED));
         }
         let hint = match *key {
-            "listeners" => "it belongs at the top of the document, before the first [table]".into(),
+            "listeners" | "target" => {
+                "it belongs at the top of the document, before the first [table]".into()
+            }
             _ => suggestion(key, fields.known.iter().chain(fields.unsupported).copied())
                 .unwrap_or_else(|| format!("the fields here are {}", fields.known.join(", "))),
         };

@@ -141,6 +141,19 @@ fn mistakes_get_their_line_and_a_remedy() {
 }
 
 #[test]
+fn the_targets_settings_are_checked_exported_and_compared() {
+    let with = |fields: &str| format!("target = {{ {fields} }}\nlisteners =");
+    let document =
+        read(edited("listeners =", &with("ana_state = 'non-optimized', controller_ids = [5, 9]"))).unwrap();
+    assert_eq!(document.target.controller_ids, Some(5..=9));
+    assert_eq!(read(document.to_string()).as_ref(), Ok(&document));
+    assert_eq!(read(SAMPLE).unwrap().changes_to(&document)[0].details.len(), 2);
+    assert_refused("listeners =", &with("ana_state = 'standby'"), 1, "non-optimized");
+    assert_refused("listeners =", &with("controller_ids = [9, 5]"), 1, "lowest and the highest");
+    assert_refused("listeners =", &with("controller_ids = [1, 65535]"), 1, "65519");
+}
+
+#[test]
 fn slices_may_touch_but_not_overlap() {
     let with_slice = |offset: &str| {
         let backend = "nvme+tcp://b.example.com:4420/nqn.2020-01.com.example:array/7";
