@@ -24,7 +24,7 @@ pub fn any_number_of_threads_share_tiny_rings(build: Build) {
     };
     let mut launches = [1, 31, 32, 33].map(|count| (count, Shape::new(1, count))).to_vec();
     launches.push((90, Shape { grid: [1, 2, 1], block: [3, 5, 3] }));
-    if build != Build::CpuWarps {
+    if build == Build::Gpu {
         launches.push((1024, Shape::new(1, 1024)));
     }
     for (queues, depth) in [(1, 1), (1, 2), (3, 4)] {
