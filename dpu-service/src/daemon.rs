@@ -14,7 +14,7 @@ use forebay_control::v1::ApplyRequest;
 use forebay_document::MAX_DOCUMENT_BYTES;
 use forebay_reactor::Threads;
 use futures_util::future::join_all;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::transport::Server;
 use tracing_subscriber::EnvFilter;
@@ -43,6 +43,8 @@ pub fn run(options: Options) -> Result<()> {
     let context = |path: &Path| format!("{path:?} is refused");
     let request = options.apply.as_deref().map(read_document).transpose()?;
     start_logging();
+    // A core file would hold keys and plaintext. Unlike RLIMIT_CORE, this also stops a dump to a pipe.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn core dumps off")?;
     let limit = getrlimit(Resource::Nofile).maximum;
     // Every connection and backing file takes a descriptor. Failing to get more is no reason to stop.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit });
