@@ -1,9 +1,9 @@
 //! `forebay apply`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use forebay_control::v1::ApplyRequest;
+use forebay_control::v1::{ApplyRequest, ApplyResponse};
 use tonic::Code;
 
 use crate::client::{Control, Refusal};
@@ -28,23 +28,31 @@ pub struct Args {
 
 pub fn run(Args { file, dry_run, if_generation, json, control }: Args) -> Result<()> {
     let request = ApplyRequest { dry_run, if_generation, ..forebay_service::read_document(&file)? };
-    let reply = control.call(async |client| client.apply(request).await).map_err(|error| {
-        match error.downcast_ref() {
-            Some(Refusal(status)) if status.code() == Code::InvalidArgument => {
-                error.context(format!("{file:?} is refused"))
-            }
-            _ => error,
+    report(&send(&control, &file, request)?, dry_run, json)
+}
+
+pub fn send(control: &Control, file: &Path, request: ApplyRequest) -> Result<ApplyResponse> {
+    control.call(async |client| client.apply(request).await).map_err(|error| match error.downcast_ref() {
+        Some(Refusal(status)) if status.code() == Code::InvalidArgument => {
+            error.context(format!("{file:?} is refused"))
         }
-    })?;
+        _ => error,
+    })
+}
+
+pub fn report(reply: &ApplyResponse, dry_run: bool, json: bool) -> Result<()> {
     if json {
-        return print_json(&reply);
+        return print_json(reply);
     }
     let mut lines = Vec::new();
     for change in &reply.changes {
         lines.push(format!("{} {} {}", change.action, change.kind, change.name));
         lines.extend(change.details.iter().map(|detail| format!("    {detail}")));
     }
-    lines.push(match (reply.changes.is_empty(), dry_run) {
+    lines.extend(
+        reply.taken_from.iter().map(|(name, writer)| format!("take volume {name} over from {writer:?}")),
+    );
+    lines.push(match (lines.is_empty(), dry_run) {
         (true, _) => "No changes.".into(),
         (false, true) => "This was a dry run: nothing was changed.".into(),
         (false, false) => format!("Applied as generation {}.", reply.generation),

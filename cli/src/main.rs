@@ -5,13 +5,17 @@ mod bench;
 mod client;
 mod copy;
 mod demo;
+mod erase;
 mod export;
 mod format;
 mod key;
 mod load;
 mod loopback;
 mod output;
+mod rotate;
+mod scrub;
 mod status;
+mod takeover;
 
 use std::io;
 use std::process::ExitCode;
@@ -35,6 +39,14 @@ enum Command {
     Export(export::Args),
     /// Write a GCM header on a volume that is waiting for one
     Format(format::Args),
+    /// Give a GCM volume a new key, while it serves
+    Rotate(rotate::Args),
+    /// Verify every stored block of a GCM volume, while it serves
+    Scrub(scrub::Args),
+    /// Destroy a GCM volume's data by destroying its volume key
+    Erase(erase::Args),
+    /// Apply the document of a dead service, and become the writer of its GCM volumes
+    Takeover(takeover::Args),
     /// Show health, paths, attachments and counters
     Status(status::Args),
     /// Copy a file into a volume, and flush it
@@ -52,6 +64,10 @@ fn main() -> ExitCode {
         Command::Apply(args) => apply::run(args),
         Command::Export(args) => export::run(args),
         Command::Format(args) => format::run(args),
+        Command::Rotate(args) => rotate::run(args),
+        Command::Scrub(args) => scrub::run(args),
+        Command::Erase(args) => erase::run(args),
+        Command::Takeover(args) => takeover::run(args),
         Command::Status(args) => status::run(args),
         Command::Put(args) => copy::put(args),
         Command::Get(args) => copy::get(args),

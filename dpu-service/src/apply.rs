@@ -34,15 +34,18 @@ pub(crate) async fn apply(
             return Err(Error::RelativeFolder(request.folder.chars().take(256).collect()));
         }
         let (document, lines) = forebay_document::parse(&request.document, Path::new(&request.folder))?;
-        reconcile(service, document, &lines, request.dry_run, request.if_generation).await
+        reconcile(service, document, &lines, &request).await
     };
     let result = applying.await;
     match &result {
         _ if request.dry_run => {}
-        Ok(reply) if reply.changes.is_empty() => {}
-        Ok(ApplyResponse { changes, generation, .. }) => {
+        Ok(reply) if reply.changes.is_empty() && reply.taken_from.is_empty() => {}
+        Ok(ApplyResponse { changes, generation, taken_from, .. }) => {
             tracing::info!(generation, changes = changes.len(), "applied a document");
             service.audit.done(caller, "apply", json!({ "generation": generation, "changes": changes }));
+            if !taken_from.is_empty() {
+                service.audit.done(caller, "takeover", json!({ "taken_from": taken_from }));
+            }
         }
         Err(error) => service.audit.refused(caller, "apply", error),
     }
@@ -52,15 +55,14 @@ pub(crate) async fn apply(
 /// Opens what the saved state describes. Whatever fails waits, and is tried again.
 pub(crate) async fn resume(service: &Service) -> Result<(), Error> {
     let document = service.live().state.document.clone();
-    reconcile(service, document, &Lines::default(), false, None).await.map(drop)
+    reconcile(service, document, &Lines::default(), &ApplyRequest::default()).await.map(drop)
 }
 
 async fn reconcile(
     service: &Service,
     document: Document,
     lines: &Lines,
-    dry_run: bool,
-    if_generation: Option<u64>,
+    &ApplyRequest { dry_run, if_generation, take_over, .. }: &ApplyRequest,
 ) -> Result<ApplyResponse, Error> {
     let turn = service.turn().await?;
     let live = service.live();
@@ -71,6 +73,7 @@ async fn reconcile(
     check_export_size(&next.document)?;
 
     let mut batch = Batch::new(service, &live, dry_run);
+    batch.take_over = take_over;
     let preparing = async {
         let reserved = service.listeners.reserve(&live.state, &mut next).await.map_err(refuse)?;
         let steps = prepare(service, &live, &mut next, &mut batch).await.map_err(refuse)?;
@@ -101,14 +104,17 @@ async fn reconcile(
             return abandoned.map(|(_, steps, changes)| {
                 let problems =
                     steps.iter().filter_map(|(name, step)| Some(warning(name, step.as_ref().err()?)));
-                ApplyResponse { changes, warnings: problems.collect(), generation: next.generation }
+                let (warnings, taken_from) = (problems.collect(), taken_from(&steps));
+                ApplyResponse { changes, warnings, generation: next.generation, taken_from }
             });
         }
     };
 
     service.listeners.revoke(&live, &next).await;
     let mut after = Live { state: next, ..Live::clone(&live) };
+    let mut taken_from = taken_from(&steps);
     let mut warnings = commit(service, &mut after, steps).await;
+    taken_from.retain(|name, _| after.volumes[name].problem().is_none());
     if let Err(error) = batch.finish(&after).await {
         warnings.push(format!("a back end that is no longer used could not be flushed: {error}"));
     }
@@ -120,7 +126,14 @@ async fn reconcile(
     }
     let generation = after.state.generation;
     turn.publish(after);
-    Ok(ApplyResponse { changes, warnings, generation })
+    Ok(ApplyResponse { changes, warnings, generation, taken_from })
+}
+
+fn taken_from(steps: &Steps) -> BTreeMap<String, String> {
+    steps
+        .iter()
+        .filter_map(|(name, step)| Some((name.clone(), step.as_ref().ok()?.held_by.clone()?)))
+        .collect()
 }
 
 /// The state holds the export, which absolute paths and identifiers make longer than the document.

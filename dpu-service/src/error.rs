@@ -19,6 +19,8 @@ pub enum Error {
     NoVolume(String),
     #[error("cannot format volume {volume:?}: {reason}")]
     CannotFormat { volume: String, reason: String },
+    #[error("cannot {action} volume {volume:?}: {reason}")]
+    Upkeep { action: &'static str, volume: String, reason: String },
     #[error("there is no tenant {0:?}")]
     NoTenant(String),
     /// It does not tell a stranger whether the tenant exists.
@@ -43,7 +45,7 @@ impl From<Error> for tonic::Status {
             Error::Stale { .. } => Code::Aborted,
             Error::Save { .. } => Code::Internal,
             Error::NoVolume(_) | Error::NoTenant(_) => Code::NotFound,
-            Error::CannotFormat { .. } => Code::FailedPrecondition,
+            Error::CannotFormat { .. } | Error::Upkeep { .. } => Code::FailedPrecondition,
             Error::NotListed { .. } | Error::NotAdmin => Code::PermissionDenied,
             Error::RingVersion => Code::FailedPrecondition,
             Error::RingShape(_) => Code::InvalidArgument,

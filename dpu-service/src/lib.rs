@@ -22,6 +22,7 @@ mod service;
 mod socket;
 mod state;
 mod status;
+mod upkeep;
 mod volumes;
 
 pub use daemon::{main, read_document, run};

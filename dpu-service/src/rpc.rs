@@ -13,7 +13,7 @@ use tonic_health::server::health_reporter;
 
 use crate::audit::Caller;
 use crate::service::own_uid;
-use crate::{Error, Service, apply, attach, format, health, status};
+use crate::{Error, Service, apply, attach, format, health, status, upkeep};
 
 /// Health and reflection are open to all who can reach the socket.
 pub(crate) fn routes(service: &Arc<Service>) -> Routes {
@@ -83,5 +83,20 @@ impl ControlService for Control {
     async fn format(&self, request: Request<FormatRequest>) -> Result<Response<FormatResponse>, Status> {
         let (service, caller) = (self.0.clone(), caller(&request)?);
         detached(async move { format::format(&service, caller, request.into_inner()).await }).await
+    }
+
+    async fn rotate(&self, request: Request<RotateRequest>) -> Result<Response<RotateResponse>, Status> {
+        let (service, caller) = (self.0.clone(), caller(&request)?);
+        detached(async move { upkeep::rotate(&service, caller, request.into_inner()).await }).await
+    }
+
+    async fn scrub(&self, request: Request<ScrubRequest>) -> Result<Response<ScrubResponse>, Status> {
+        let service = self.0.clone();
+        detached(async move { upkeep::scrub(&service, request.into_inner()).await }).await
+    }
+
+    async fn erase(&self, request: Request<EraseRequest>) -> Result<Response<EraseResponse>, Status> {
+        let (service, caller) = (self.0.clone(), caller(&request)?);
+        detached(async move { upkeep::erase(&service, caller, request.into_inner()).await }).await
     }
 }

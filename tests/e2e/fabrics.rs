@@ -10,11 +10,11 @@ use crate::harness::{Service, eventually, volume};
 use crate::host::{HOST_NQN, Host, path};
 
 const DPU_NQN: &str = "nqn.2020-01.test:dpu";
-const GCM: &str = "backend = 'file:a.img'; size = '4MiB'; key = 'file:k.key'";
-const PLAIN: &str = "backend = 'file:a.img'; size = '16MiB'; cipher = 'none'";
+pub const GCM: &str = "backend = 'file:a.img'; size = '4MiB'; key = 'file:k.key'";
+pub const PLAIN: &str = "backend = 'file:a.img'; size = '16MiB'; cipher = 'none'";
 
 /// Two listeners, and the volume `a` for the test's host and for a service named `DPU_NQN`.
-fn served(fields: &str) -> String {
+pub fn served(fields: &str) -> String {
     let listeners = "listeners = ['nvme+tcp://127.0.0.1:0', 'nvme+tcp://127.0.0.2:0']";
     format!("{listeners}\n[tenants.t]\nhosts = ['{HOST_NQN}', '{DPU_NQN}']\n{}", volume("a", fields))
 }
@@ -26,12 +26,12 @@ fn dpu(document: &str) -> Service {
     service
 }
 
-fn host(service: &Service) -> Host {
+pub fn host(service: &Service) -> Host {
     Host::connect(&path(service, 0, "t", 1)).unwrap()
 }
 
 /// 64 KiB that can be searched for.
-fn text(round: u64) -> Vec<u8> {
+pub fn text(round: u64) -> Vec<u8> {
     format!("plain text {round:020}\n").repeat(2048).into()
 }
 
@@ -40,7 +40,7 @@ fn holds_text(service: &Service) -> bool {
 }
 
 /// Runs `changes` while a host writes and verifies. Each call of its argument waits for more I/O.
-fn under_load(host: Host, changes: impl FnOnce(&dyn Fn())) {
+pub fn under_load(host: Host, changes: impl FnOnce(&dyn Fn())) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {

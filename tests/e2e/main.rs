@@ -7,3 +7,4 @@ mod grpc;
 mod harness;
 mod host;
 mod lifecycle;
+mod upkeep;

@@ -137,7 +137,7 @@ pub enum Secret {
 
 impl Secret {
     /// The error never repeats `text`, which may be the secret itself.
-    pub(crate) fn parse(text: &str, folder: &Path, exec_dir: &Path) -> Result<Self, String> {
+    pub fn parse(text: &str, folder: &Path, exec_dir: &Path) -> Result<Self, String> {
         if let Some(path) = after_scheme(text, "file:") {
             return resolve(path, folder).map(Self::File);
         }

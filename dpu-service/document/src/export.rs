@@ -102,6 +102,7 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         ("size", size_bytes.map(|size| quoted(format_size(size)))),
         ("cipher", Some(quoted(cipher))),
         ("sector_size", cipher.sector_size().map(|size| size.to_string())),
+        ("metadata_cache", cipher.cache_bytes().map(|size| quoted(format_size(size)))),
         ("key", cipher.key().map(quoted)),
         ("read_only", read_only.then(|| "true".into())),
         ("scratch", scratch.then(|| "true".into())),

@@ -114,8 +114,15 @@ impl Volume {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cipher {
     None,
-    Gcm { key: Secret },
-    Xts { key: Secret, sector_size: u32 },
+    /// Without `cache_bytes`, the metadata cache has its default size.
+    Gcm {
+        key: Secret,
+        cache_bytes: Option<u64>,
+    },
+    Xts {
+        key: Secret,
+        sector_size: u32,
+    },
 }
 
 impl Cipher {
@@ -131,10 +138,17 @@ impl Cipher {
         }
     }
 
+    pub fn cache_bytes(&self) -> Option<u64> {
+        match self {
+            Self::Gcm { cache_bytes, .. } => *cache_bytes,
+            _ => None,
+        }
+    }
+
     pub fn key(&self) -> Option<&Secret> {
         match self {
             Self::None => None,
-            Self::Gcm { key } | Self::Xts { key, .. } => Some(key),
+            Self::Gcm { key, .. } | Self::Xts { key, .. } => Some(key),
         }
     }
 }

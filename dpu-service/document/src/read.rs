@@ -47,6 +47,7 @@ const VOLUME: Fields = Fields {
         "size",
         "cipher",
         "sector_size",
+        "metadata_cache",
         "key",
         "read_only",
         "scratch",
@@ -234,8 +235,10 @@ fn cipher(volume: &Table, folder: &Path, exec_dir: &Path) -> Result<Cipher, Faul
             _ => Err(value.fault("must be 512 or 4096")),
         }
     })?;
+    let cache_bytes = volume
+        .optional("metadata_cache", |value| value.quantity(parse_size, 4096..=64 << 30, format_size))?;
     let cipher = match name.as_deref() {
-        None | Some("aes256gcm") => Cipher::Gcm { key: key()? },
+        None | Some("aes256gcm") => Cipher::Gcm { key: key()?, cache_bytes },
         Some("aes256xts") => Cipher::Xts { key: key()?, sector_size: sector_size.unwrap_or(512) },
         Some("none") => Cipher::None,
         Some(_) => return Err(volume.fault("cipher", "must be \"aes-256-gcm\", \"aes-256-xts\" or \"none\"")),
@@ -245,6 +248,9 @@ fn cipher(volume: &Table, folder: &Path, exec_dir: &Path) -> Result<Cipher, Faul
     }
     if sector_size.is_some() && cipher.sector_size().is_none() {
         return Err(volume.fault("sector_size", "applies only to aes-256-xts"));
+    }
+    if cache_bytes != cipher.cache_bytes() {
+        return Err(volume.fault("metadata_cache", "applies only to aes-256-gcm"));
     }
     Ok(cipher)
 }

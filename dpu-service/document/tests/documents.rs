@@ -62,7 +62,10 @@ fn values_are_read_and_paths_start_at_the_document() {
     assert_eq!(train.limit.bandwidth.unwrap().get(), 200_000_000);
     let corpus = &document.volumes["corpus"];
     assert_eq!(corpus.backend, Backend::File("/etc/forebay/corpus.img".into()));
-    assert_eq!(corpus.cipher, Cipher::Gcm { key: Secret::File("/etc/forebay/train.key".into()) });
+    assert_eq!(
+        corpus.cipher,
+        Cipher::Gcm { key: Secret::File("/etc/forebay/train.key".into()), cache_bytes: None }
+    );
     let words = vec!["./fetch-key".into(), "my models".into()];
     let command = Secret::Exec { words, folder: "/etc/forebay".into() };
     assert_eq!(document.volumes["models"].cipher.key(), Some(&command));
@@ -234,7 +237,7 @@ proptest! {
     fn odd_paths_and_commands_survive_an_export(name in "[ -~é]{0,12}x", word in "[ -~é]{0,12}x") {
         let mut document = read(SAMPLE).unwrap();
         let volume = document.volumes.get_mut("models").unwrap();
-        volume.cipher = Cipher::Gcm { key: Secret::Exec { words: vec![word; 2], folder: "/keys".into() } };
+        volume.cipher = Cipher::Gcm { key: Secret::Exec { words: vec![word; 2], folder: "/keys".into() }, cache_bytes: Some(8 << 20) };
         document.volumes.get_mut("corpus").unwrap().backend = Backend::File(format!("/d{name}").into());
         prop_assert_eq!(read(document.to_string()), Ok(document));
     }

@@ -25,6 +25,8 @@ pub(crate) struct Prepared {
     /// What tenants will see.
     pub size_bytes: u64,
     pub read_only: bool,
+    /// The other service that it is to be taken over from.
+    pub held_by: Option<String>,
     /// Whether this storage has served this volume before, and so with the same cipher and key.
     pub(super) was_used: bool,
     pub(super) cipher: Cipher,
@@ -41,13 +43,15 @@ pub(crate) struct Batch<'a> {
     claims: BTreeMap<String, Placement>,
     /// Whether to stop short of creating files.
     dry_run: bool,
+    /// Whether to accept GCM volumes that another service holds for writing.
+    pub take_over: bool,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(service: &'a Service, live: &'a Live, dry_run: bool) -> Self {
         let online =
             live.volumes.iter().filter_map(|(name, slot)| Some((name.clone(), slot.placement()?.clone())));
-        Self { service, live, opened: Vec::new(), claims: online.collect(), dry_run }
+        Self { service, live, opened: Vec::new(), claims: online.collect(), dry_run, take_over: false }
     }
 
     /// Frees the place of a volume that is to be dropped or prepared anew.
@@ -82,6 +86,11 @@ impl<'a> Batch<'a> {
             true => None,
             false => cipher::check(self.service, name, spec, placement.slice()?, key).await?,
         };
+
+        let held_by = header.as_ref().and_then(|header| cipher::rival(self.service, spec, header));
+        if let Some(writer) = held_by.as_ref().filter(|_| !self.take_over) {
+            return Err(cipher::held_by(writer));
+        }
 
         // A file is made longer only for data that is known to be this volume's.
         let before = self.live.state.document.volumes.get(name);
@@ -133,7 +142,7 @@ impl<'a> Batch<'a> {
         next.document.volumes.get_mut(name).expect("looked up above").uuid = Some(uuid);
         let was_used = next.used.insert(name.into(), usage).is_some();
         self.claims.insert(name.into(), placement.clone());
-        Ok(Prepared { placement, uuid, size_bytes, read_only, was_used, cipher, key: supplies.key })
+        Ok(Prepared { placement, uuid, size_bytes, read_only, held_by, was_used, cipher, key: supplies.key })
     }
 
     /// The header cannot keep a second writer out if that is this service too.
@@ -215,7 +224,10 @@ impl<'a> Batch<'a> {
             }
             Err(_) => None,
         };
-        Ok(self.note(Store::file(path, access, create_bytes).await?))
+        match Store::file(path, access, create_bytes).await {
+            Ok(store) => Ok(self.note(store)),
+            Err(problem) => Err(cipher::name_the_holder(self.service, spec, path, problem).await),
+        }
     }
 
     /// Room for every volume that `next` puts in the missing file of `spec`.

@@ -1,7 +1,9 @@
 //! Puts a volume's cipher on its slice of a back end. The work runs on the first reactor.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use forebay_backends::{Access, Slice};
 use forebay_block::Device;
 use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Key, Role, Xts};
 use forebay_document::units::format_size;
@@ -9,7 +11,7 @@ use forebay_document::{Cipher, Volume};
 use forebay_fabrics::ReadBack;
 use uuid::Uuid;
 
-use super::{Prepared, Problem};
+use super::{Prepared, Problem, Store};
 use crate::Service;
 
 /// How much of its back end a volume takes. A size that [`check_size`] refuses counts as it is.
@@ -52,11 +54,42 @@ pub(super) async fn check(
     }
     match read_header(service, slice, key).await {
         Err(CipherError::NotFormatted | CipherError::Erased) => Err(Problem::unformatted(name)),
-        Ok(GcmInfo { writer: Some(writer), .. }) if !spec.read_only && !is_us(service, &writer) => {
-            Err(problem(CipherError::HeldBy(writer)))
-        }
         header => header.map(Some).map_err(problem),
     }
+}
+
+/// The other service that holds a volume which we are to write.
+pub(super) fn rival(service: &Service, spec: &Volume, header: &GcmInfo) -> Option<String> {
+    header.writer.clone().filter(|writer| !spec.read_only && !is_us(service, writer))
+}
+
+pub(super) fn held_by(writer: &str) -> Problem {
+    Problem::mistake(
+        "backend",
+        format!(
+            "the volume is held for writing by {writer:?}; drop it there, add `read_only = true` here or, if \
+             that service is powered off, run `forebay takeover`"
+        ),
+    )
+}
+
+/// Adds to the refusal of a file whose service its header names, which a lock cannot tell.
+pub(super) async fn name_the_holder(
+    service: &Service,
+    spec: &Volume,
+    path: &Path,
+    mut refusal: Problem,
+) -> Problem {
+    if spec.cipher.has_header()
+        && !spec.read_only
+        && let Ok(store) = Store::file(path, Access::ReadOnly, None).await
+        && let Ok(slice) = Slice::new(store.device(), spec.offset_bytes, None)
+        && let Ok(Contents::Gcm(header)) = contents(service, slice).await
+        && let Some(writer) = rival(service, spec, &header)
+    {
+        refusal.reason += &format!(" (it is held for writing by {writer:?})");
+    }
+    refusal
 }
 
 /// Refuses to have a volume formatted that its key opens, or that cannot be read to find out.
@@ -101,10 +134,13 @@ fn is_us(service: &Service, writer: &str) -> bool {
     writer.contains(&service.live().state.service_id.to_string())
 }
 
+async fn contents(service: &Service, slice: Arc<dyn Device>) -> Result<Contents, CipherError> {
+    service.on_reactor(|reactor| async move { Gcm::inspect(&reactor, &slice).await }).await
+}
+
 /// What the slice holds, in words, and whether that is data.
 pub(crate) async fn inspect(service: &Service, slice: Arc<dyn Device>) -> Result<(String, bool), Problem> {
-    let contents = service.on_reactor(|reactor| async move { Gcm::inspect(&reactor, &slice).await }).await;
-    Ok(match contents.map_err(problem)? {
+    Ok(match contents(service, slice).await.map_err(problem)? {
         Contents::Blank => ("no data was found: its ends and the places sampled are all zeros".into(), false),
         Contents::Erased => ("a GCM volume that has been erased".into(), false),
         Contents::Data => ("IT HOLDS DATA".into(), true),
@@ -133,18 +169,26 @@ pub(crate) async fn format(
     service.on_reactor(format).await.map(drop).map_err(problem)
 }
 
-pub(super) async fn open(service: &Service, prepared: &Prepared) -> Result<Arc<dyn Device>, Problem> {
+/// Gives the device, and the same again as a GCM volume if it is one.
+pub(super) async fn open(
+    service: &Service,
+    prepared: &Prepared,
+) -> Result<(Arc<dyn Device>, Option<Arc<Gcm>>), Problem> {
     let mut slice = prepared.placement.slice()?;
     // GCM writes again what a lost controller may have lost. The others can only look.
     if prepared.placement.store.is_remote() && !prepared.cipher.has_header() {
         slice = ReadBack::new(slice);
     }
-    let Some(key) = prepared.key.clone() else { return Ok(slice) };
+    let Some(key) = prepared.key.clone() else { return Ok((slice, None)) };
     if let Some(sector_size) = prepared.cipher.sector_size() {
-        return Ok(Xts::new(slice, &key, sector_size).map_err(problem)?);
+        return Ok((Xts::new(slice, &key, sector_size).map_err(problem)?, None));
     }
     let name = service.writer_name.clone();
-    let options = |role| GcmOptions { size_bytes: Some(prepared.size_bytes), ..GcmOptions::new(role) };
+    let options = |role| {
+        let default = GcmOptions::new(role);
+        let cache_bytes = prepared.cipher.cache_bytes().unwrap_or(default.cache_bytes);
+        GcmOptions { size_bytes: Some(prepared.size_bytes), cache_bytes, ..default }
+    };
     let open = |options: GcmOptions| {
         let (slice, key) = (slice.clone(), key.clone());
         service.on_reactor(move |reactor| async move { Gcm::open(&reactor, slice, &key, &options).await })
@@ -152,12 +196,15 @@ pub(super) async fn open(service: &Service, prepared: &Prepared) -> Result<Arc<d
     let opened =
         match open(options(if prepared.read_only { Role::Reader } else { Role::Writer(name.clone()) })).await
         {
-            Err(CipherError::HeldBy(writer)) if is_us(service, &writer) => {
+            Err(CipherError::HeldBy(writer))
+                if is_us(service, &writer) || prepared.held_by.as_ref() == Some(&writer) =>
+            {
                 open(options(Role::Takeover(name))).await
             }
             opened => opened,
         };
-    Ok(opened.map_err(problem)?)
+    let gcm = opened.map_err(problem)?;
+    Ok((gcm.clone(), Some(gcm)))
 }
 
 fn problem(error: CipherError) -> Problem {
@@ -168,12 +215,7 @@ fn problem(error: CipherError) -> Problem {
         CipherError::BadSize(_) | CipherError::TooSmall { .. } | CipherError::Shrink { .. } => {
             Problem::mistake("size", error)
         }
-        CipherError::HeldBy(writer) => Problem::mistake(
-            "backend",
-            format!(
-                "the volume is held for writing by {writer:?}; drop it there, or add `read_only = true` here"
-            ),
-        ),
+        CipherError::HeldBy(writer) => held_by(&writer),
         _ => Problem::mistake("backend", error),
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_block::IoError;
-
+use forebay_cipher::Gcm;
 use forebay_volume::Volume;
 use uuid::Uuid;
 
@@ -21,6 +21,8 @@ pub(crate) struct Slot {
 struct Online {
     placement: Placement,
     read_only: bool,
+    cache_bytes: Option<u64>,
+    gcm: Option<Arc<Gcm>>,
 }
 
 impl Slot {
@@ -32,6 +34,11 @@ impl Slot {
         self.condition.as_ref().ok().map(|online| &online.placement)
     }
 
+    /// The volume's cipher, if that is GCM and the volume is online.
+    pub fn gcm(&self) -> Option<&Arc<Gcm>> {
+        self.condition.as_ref().ok()?.gcm.as_ref()
+    }
+
     pub fn problem(&self) -> Option<&Problem> {
         self.condition.as_ref().err()
     }
@@ -40,6 +47,7 @@ impl Slot {
     pub fn can_become(&self, prepared: &Prepared) -> bool {
         self.condition.as_ref().is_ok_and(|online| {
             prepared.was_used
+                && prepared.held_by.is_none()
                 && online.placement.store.continues_as(&prepared.placement.store)
                 && online.read_only == prepared.read_only
                 && self.volume.uuid() == prepared.uuid
@@ -61,6 +69,7 @@ impl Slot {
         if let Ok(online) = &self.condition
             && Arc::ptr_eq(&online.placement.store, &prepared.placement.store)
             && online.placement.extent == prepared.placement.extent
+            && online.cache_bytes == prepared.cipher.cache_bytes()
         {
             return Ok(false);
         }
@@ -77,17 +86,21 @@ impl Slot {
             }
             cipher::open(service, &prepared).await
         };
-        match opening.await {
-            Ok(device) if paused.is_some() => self.volume.resume(device),
-            Ok(device) => self.volume.bring_online(device),
+        let (device, gcm) = match opening.await {
+            Ok(opened) => opened,
             Err(problem) => {
                 self.volume.take_offline().await;
                 self.wait(problem.clone());
                 return Err(problem);
             }
+        };
+        match paused {
+            Some(_) => self.volume.resume(device),
+            None => self.volume.bring_online(device),
         }
         tracing::info!(volume = self.volume.name(), size_bytes = prepared.size_bytes, "online");
-        self.condition = Ok(Online { placement: prepared.placement, read_only: prepared.read_only });
+        let Prepared { placement, read_only, cipher, .. } = prepared;
+        self.condition = Ok(Online { placement, read_only, cache_bytes: cipher.cache_bytes(), gcm });
         Ok(true)
     }
 

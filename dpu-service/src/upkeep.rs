@@ -1,0 +1,189 @@
+//! Rotating, scrubbing and erasing a GCM volume that is online. Each holds the turn, so that the volume
+//! is not closed under it.
+
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+
+use forebay_block::Device;
+use forebay_cipher::{Gcm, Scrubbed};
+use forebay_control::v1::*;
+use forebay_document::{Cipher, Document, MAX_NAME_BYTES, Secret};
+use serde_json::json;
+
+use crate::audit::Caller;
+use crate::keys::Keys;
+use crate::live::Live;
+use crate::volumes::{Batch, Problem};
+use crate::{Error, Service};
+
+/// What is being done to which volume.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    action: &'static str,
+    name: &'a str,
+}
+
+impl Task<'_> {
+    fn refuse(self, reason: impl Display) -> Error {
+        Error::Upkeep { action: self.action, volume: self.name.into(), reason: reason.to_string() }
+    }
+
+    fn find(self, live: &Live) -> Result<Arc<Gcm>, Error> {
+        let unknown = || Error::NoVolume(self.name.chars().take(2 * MAX_NAME_BYTES).collect());
+        let cipher = &live.state.document.volumes.get(self.name).ok_or_else(unknown)?.cipher;
+        let slot = &live.volumes[self.name];
+        match (slot.gcm(), slot.problem().filter(|_| cipher.has_header())) {
+            (Some(gcm), _) => Ok(gcm.clone()),
+            (None, Some(Problem { state, reason, .. })) => {
+                Err(self.refuse(format!("it is {state}: {reason}")))
+            }
+            (None, None) => Err(self.refuse(format!("its cipher is {cipher}, and this takes aes-256-gcm"))),
+        }
+    }
+
+    fn find_writable(self, live: &Live) -> Result<Arc<Gcm>, Error> {
+        match self.find(live)? {
+            gcm if gcm.geometry().read_only => {
+                Err(self.refuse("it is read-only here; ask the service that writes it"))
+            }
+            gcm => Ok(gcm),
+        }
+    }
+
+    fn audit(self, service: &Service, caller: Caller, result: &Result<impl serde::Serialize, Error>) {
+        match result {
+            Ok(reply) => {
+                service.audit.done(caller, self.action, json!({ "volume": self.name, "result": reply }))
+            }
+            Err(error) => service.audit.refused(caller, self.action, error),
+        }
+    }
+}
+
+/// Both keys open the volume while the state is saved, so a crash at any point leaves it with the key
+/// that the state names.
+pub(crate) async fn rotate(
+    service: &Service,
+    caller: Caller,
+    request: RotateRequest,
+) -> Result<RotateResponse, Error> {
+    let task = Task { action: "rotate", name: &request.volume };
+    let rotating = async {
+        let turn = service.turn().await?;
+        let mut after = Live::clone(&service.live());
+        let gcm = task.find_writable(&after)?;
+        let secret = set_key(&mut after.state.document, task, &request)?;
+        let key = Keys::default().get(&secret).await.map_err(|problem| task.refuse(problem.reason))?;
+
+        let adding = gcm.clone();
+        let added = service.on_reactor(|reactor| async move { adding.add_key(&reactor, &key).await }).await;
+        added.map_err(|error| task.refuse(error))?;
+        after.state.generation += 1;
+        service.state_dir.save(&after.state).await?;
+        let generation = after.state.generation;
+        turn.publish(after);
+        let dropped = service.on_reactor(|reactor| async move { gcm.drop_old_key(&reactor).await }).await;
+        dropped.map_err(|error| {
+            task.refuse(format!(
+                "the new key is in use, but the old one may work until the next open: {error}"
+            ))
+        })?;
+        tracing::info!(volume = task.name, "rotated the key");
+        Ok(RotateResponse { key: secret.to_string(), generation })
+    };
+    let result = rotating.await;
+    task.audit(service, caller, &result);
+    result
+}
+
+fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> Result<Secret, Error> {
+    let folder = Path::new(&request.folder);
+    if !folder.is_absolute() {
+        return Err(Error::RelativeFolder(request.folder.chars().take(256).collect()));
+    }
+    // A document has one folder for all its commands.
+    let mut others = document.volumes.iter().filter(|(name, _)| *name != task.name);
+    let exec_dir = others.find_map(|(_, volume)| match volume.cipher.key()? {
+        Secret::Exec { folder, .. } => Some(folder.as_path()),
+        Secret::File(_) => None,
+    });
+    let secret = Secret::parse(&request.key, folder, exec_dir.unwrap_or(folder))
+        .map_err(|reason| task.refuse(format!("the new key: {reason}")))?;
+    let cipher = &mut document.volumes.get_mut(task.name).expect("found").cipher;
+    *cipher = Cipher::Gcm { key: secret.clone(), cache_bytes: cipher.cache_bytes() };
+    // The state holds the export, and the next start must be able to read it.
+    forebay_document::parse(document.to_string().as_bytes(), folder)
+        .map_err(|error| task.refuse(error.message))?;
+    Ok(secret)
+}
+
+pub(crate) async fn scrub(service: &Service, request: ScrubRequest) -> Result<ScrubResponse, Error> {
+    let task = Task { action: "scrub", name: &request.volume };
+    let _turn = service.turn().await?;
+    let gcm = task.find(&service.live())?;
+    let (size_bytes, mut found) =
+        (gcm.info().size_bytes, Scrubbed { position: request.position, ..Scrubbed::default() });
+    let step = |reactor| async move { gcm.scrub_step(&reactor, &mut found).await.map(|_| found) };
+    let Scrubbed { position, checked_bytes, damaged_blocks, damaged, mended_copies } =
+        service.on_reactor(step).await.map_err(|error| task.refuse(error))?;
+    let damaged = damaged
+        .into_iter()
+        .map(|bytes| ByteRange { offset_bytes: bytes.start, length_bytes: bytes.end - bytes.start });
+    Ok(ScrubResponse {
+        position,
+        size_bytes,
+        checked_bytes,
+        damaged_blocks,
+        damaged: damaged.collect(),
+        mended_copies,
+    })
+}
+
+pub(crate) async fn erase(
+    service: &Service,
+    caller: Caller,
+    request: EraseRequest,
+) -> Result<EraseResponse, Error> {
+    let task = Task { action: "erase", name: &request.volume };
+    let erasing = async {
+        let turn = service.turn().await?;
+        let live = service.live();
+        live.state.check_generation(request.if_generation)?;
+        let gcm = task.find_writable(&live)?;
+        let spec = &live.state.document.volumes[task.name];
+        let reply = EraseResponse {
+            backend: spec.backend.to_string(),
+            tenant: spec.tenant.clone(),
+            size_bytes: gcm.info().size_bytes,
+            generation: live.state.generation,
+        };
+        if request.dry_run {
+            return Ok(reply);
+        }
+        let mut after = Live::clone(&live);
+        let slot = after.volumes.get_mut(task.name).expect("found");
+        slot.volume.take_offline().await;
+        let erase = |reactor| async move {
+            let erased = gcm.erase(&reactor).await;
+            // Whatever this fails to flush can no longer be read, unless the erase failed too.
+            let _ = gcm.close(&reactor).await;
+            erased
+        };
+        let erased = service.on_reactor(erase).await;
+        // Either way the volume is tried again, and then shows what its back end holds.
+        slot.wait(erased.as_ref().map_or_else(Problem::unreachable, |()| Problem::unformatted(task.name)));
+        let _ = Batch::new(service, &live, false).finish(&after).await;
+        after.announce(task.name);
+        turn.publish(after);
+        erased
+            .map_err(|error| task.refuse(format!("{error}; the data may still be readable, so try again")))?;
+        tracing::warn!(volume = task.name, "erased");
+        Ok(reply)
+    };
+    let result = erasing.await;
+    if !(request.dry_run && result.is_ok()) {
+        task.audit(service, caller, &result);
+    }
+    result
+}
