@@ -10,6 +10,7 @@ use std::fs;
 
 use harness::{Service, document, eventually, volume};
 use relay::Relay;
+use rustix::process::Signal;
 
 const DPU_NQN: &str = "nqn.2020-01.test:dpu";
 const FILE_BYTES: usize = 8 << 20;
@@ -150,6 +151,34 @@ fn an_authenticated_volume_survives_the_kill_of_each_controller() {
 #[test]
 fn an_xts_volume_survives_the_kill_of_each_controller() {
     kill_each_controller(XTS);
+}
+
+#[test]
+fn a_frozen_controller_does_not_store_its_old_writes_when_it_wakes() {
+    let folder = tempfile::tempdir().unwrap();
+    let nodes = [(); 2].map(|()| storage(&folder.path().join("a.img")));
+    let relays = nodes.each_ref().map(relay);
+    let dpu = Dpu::new(&relays, PLAIN, "keep_alive = '3s'");
+    // Small writes travel with their commands, so they wait whole in the frozen process's socket.
+    let small_writes = |byte: u8| {
+        dpu.0.write("small", [byte; 4096]);
+        (0..4).for_each(|block| {
+            drop(dpu.0.run(&["put", "v", "small", "--offset", &(block * 4096).to_string()]).ok())
+        });
+    };
+    small_writes(1);
+    let stored = nodes[0].volume("a")["counters"]["writes"].clone();
+    nodes[0].signal(Signal::STOP);
+    std::thread::scope(|scope| {
+        [(); 4]
+            .map(|()| scope.spawn(|| dpu.0.run(&["put", "v", "small"]).ok()))
+            .map(|put| put.join().unwrap())
+    });
+    dpu.put(2);
+    nodes[0].signal(Signal::CONT);
+    dpu.wait_for_all_paths();
+    dpu.check();
+    assert_eq!(nodes[0].volume("a")["counters"]["writes"], stored);
 }
 
 #[test]

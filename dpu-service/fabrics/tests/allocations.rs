@@ -84,6 +84,6 @@ fn reads_and_writes_allocate_nothing() {
         }
         allocations
     });
-    // Pools still grow a little when timing differs, and the target checks its volumes' health each second.
+    // Pools still grow a little when the timing differs from the first pass's.
     assert!(allocations < ROUNDS, "{allocations} allocations for {} commands", ROUNDS * 16);
 }

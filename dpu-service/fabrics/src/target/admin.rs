@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use forebay_nvme::admin::{Abort, Fence, GetLog, Identify};
 use forebay_nvme::fabrics::{Capabilities, Configuration, ControllerStatus, FabricsKind, Property};
-use forebay_nvme::{Opcode, Status};
+use forebay_nvme::{Opcode, Status, Transfer};
 use forebay_volume::MAX_TRANSFER_BYTES;
 
 use super::controller::Controller;
@@ -25,6 +25,10 @@ pub(super) async fn execute<E: Exchange>(mut request: Request<E>) {
         return connect::execute(&mut request).await;
     }
     let queue = request.ticket.queue.clone();
+    let _turn = match request.command.transfer() {
+        Transfer::ToHost => Some(queue.reply_turn.lock().await),
+        _ => None,
+    };
     let outcome = match queue.binding.get() {
         Some(binding) if binding.qid == 0 => dispatch(&mut request, &queue, &binding.controller).await,
         Some(_) => Err(Status::INVALID_OPCODE.do_not_retry()),

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use forebay_nvme::Status;
 use forebay_nvme::admin::Feature;
 use forebay_nvme::fabrics::{Configuration, ControllerStatus, DISCOVERY_NQN};
+use forebay_reactor::Instant;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::connections::Connection;
@@ -60,6 +61,8 @@ pub(super) struct Controller {
     pub local: SocketAddr,
     peer: SocketAddr,
     pub events: Events,
+    /// When the keep-alive timer runs out, in nanoseconds.
+    expiry: AtomicU64,
     write_cache: AtomicBool,
     has_written: AtomicBool,
     settings: Mutex<Settings>,
@@ -84,6 +87,7 @@ impl Controller {
             local: admin.local,
             peer: admin.peer,
             events: Events::default(),
+            expiry: Instant::NEVER.as_nanos().into(),
             write_cache: true.into(),
             has_written: false.into(),
             settings: Mutex::new(Settings {
@@ -118,6 +122,15 @@ impl Controller {
             0 => self.subsystem().is_none().then_some(DISCOVERY_IDLE),
             millis => Some(Duration::from_millis(millis.into())),
         }
+    }
+
+    pub fn set_expiry(&self, expiry: Instant) {
+        // Relaxed: an old value is earlier, and at worst ends the controller a moment too soon.
+        self.expiry.store(expiry.as_nanos(), Ordering::Relaxed);
+    }
+
+    pub fn has_expired(&self, now: Instant) -> bool {
+        now.as_nanos() >= self.expiry.load(Ordering::Relaxed)
     }
 
     // Both flags are relaxed: the host orders its own commands by waiting for their completions.

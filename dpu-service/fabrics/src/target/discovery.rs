@@ -18,6 +18,8 @@ use super::{MAX_QUEUE_ENTRIES, Shared};
 
 /// The size of the header too.
 const RECORD_BYTES: usize = size_of::<DiscoveryEntry>();
+/// How much longer than the log a read may be. Anyone may ask, so the answer must be cheap.
+pub(super) const MAX_OVERREAD_BYTES: u64 = 128 << 10;
 
 #[derive(PartialEq, Eq)]
 pub(super) struct Listing {
@@ -68,7 +70,8 @@ pub(super) fn log(shared: &Shared, controller: &Controller, get: GetLog) -> Resu
     // The records change only under this lock, together with the generation.
     let registry = shared.registry.lock();
     let listings = listings.lock();
-    if get.offset > ((1 + listings.len()) * RECORD_BYTES) as u64 {
+    let log_bytes = ((1 + listings.len()) * RECORD_BYTES) as u64;
+    if get.offset > log_bytes || get.len_bytes > log_bytes + MAX_OVERREAD_BYTES {
         return Err(INVALID_FIELD);
     }
     let (genctr, numrec) = (registry.generation.into(), (listings.len() as u64).into());

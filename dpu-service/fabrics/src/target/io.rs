@@ -146,6 +146,11 @@ impl Scope<'_> {
             };
             Op::new(ticket.interruptible(true, cleared)).await?;
         }
+        // After a freeze of this process, the admin queue's reactor may be the last to notice the time.
+        if self.controller.has_expired(ticket.queue.reactor.now()) {
+            self.controller.end();
+            return Err(Status::QUEUE_DELETED);
+        }
         // Nothing waits between this check and the store, so a preemption finds one or the other.
         self.check_reservation(Direction::Write)?;
         self.controller.note_write();

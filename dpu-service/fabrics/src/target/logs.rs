@@ -71,6 +71,9 @@ pub(super) fn execute(
         }
         _ => return Err(Status::INVALID_LOG_PAGE.do_not_retry()),
     };
+    if controller.subsystem().is_none() && get.len_bytes > discovery::MAX_OVERREAD_BYTES {
+        return Err(INVALID_FIELD);
+    }
     let rest = usize::try_from(get.offset).ok().and_then(|offset| page.get(offset..));
     Ok(Reply::data(rest.ok_or(INVALID_FIELD)?, get.len_bytes as usize))
 }

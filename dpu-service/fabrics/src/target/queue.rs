@@ -14,7 +14,7 @@ use forebay_block::IoBuf;
 use forebay_nvme::tcp::ADMIN_IN_CAPSULE_BYTES;
 use forebay_nvme::{Command, Completion, Status};
 use forebay_reactor::{Instant, Op, Reactor};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 
 use super::admin;
 use super::connections::Connection;
@@ -133,6 +133,8 @@ pub(crate) struct Queue {
     deadline_moved: Notify,
     stopped: Cell<bool>,
     went_idle: Notify,
+    /// Admin commands that give data take turns, which bounds their memory.
+    pub(super) reply_turn: Mutex<()>,
 }
 
 impl Queue {
@@ -152,12 +154,18 @@ impl Queue {
             deadline_moved: Notify::new(),
             stopped: Cell::new(false),
             went_idle: Notify::new(),
+            reply_turn: Mutex::new(()),
         })
     }
 
     /// The data that an I/O command may carry in its capsule, if this is an I/O queue.
     pub fn io_in_capsule_bytes(&self) -> Option<usize> {
         self.binding.get()?.io.as_ref().map(|_| self.connection.shared.options.in_capsule_bytes)
+    }
+
+    /// Whether the queue belongs to a controller of a subsystem, and so to a listed host.
+    pub fn is_trusted(&self) -> bool {
+        self.binding.get().is_some_and(|binding| binding.controller.subsystem().is_some())
     }
 
     /// Starts a command, unless the host has overrun the queue.
@@ -190,11 +198,18 @@ impl Queue {
         Some(index)
     }
 
-    /// Restarts the keep-alive timer, which only an admin queue has.
+    /// Restarts the keep-alive timer, which only an admin queue has, unless it has run out.
     pub(super) fn heard_from_host(&self) {
         let admin = self.binding.get().filter(|binding| binding.qid == 0);
         let span = admin.and_then(|binding| binding.controller.keep_alive());
-        self.deadline.set(span.map_or(Instant::NEVER, |span| self.reactor.now() + span));
+        let now = self.reactor.now();
+        if now >= self.deadline.get() {
+            return;
+        }
+        self.deadline.set(span.map_or(Instant::NEVER, |span| now + span));
+        if let Some(admin) = admin {
+            admin.controller.set_expiry(self.deadline.get());
+        }
         self.deadline_moved.notify_one();
     }
 

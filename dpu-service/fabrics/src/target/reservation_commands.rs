@@ -6,7 +6,6 @@ use forebay_nvme::nvm::{
     Registrant, ReservationAction as Action, ReservationKeys, ReservationKind, ReservationStatus,
 };
 use forebay_nvme::{Opcode, Status};
-use forebay_volume::MAX_TRANSFER_BYTES;
 use uuid::Uuid;
 use zerocopy::IntoBytes;
 
@@ -16,6 +15,9 @@ use super::queue::{Reply, Request};
 use super::reservation::{Notices, Reservation};
 use super::subsystem::Subsystem;
 use super::{Exchange, features};
+
+/// Twice the longest report. A reply needs no grant of the tenant's memory, so it must be small.
+const MAX_REPORT_BYTES: usize = 32 << 10;
 
 pub(super) async fn execute<E: Exchange>(
     request: &mut Request<E>,
@@ -93,7 +95,7 @@ fn report<E: Exchange>(
         return Err(Status::HOST_ID_INCONSISTENT.do_not_retry());
     }
     let len = (request.command.cdw10.get() as usize + 1) * 4;
-    if len > MAX_TRANSFER_BYTES {
+    if len > MAX_REPORT_BYTES {
         return Err(INVALID_FIELD);
     }
     request.expect_data(len)?;

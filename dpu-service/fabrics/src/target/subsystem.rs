@@ -30,6 +30,8 @@ pub(super) struct NamespaceView {
     /// The latest known, if the volume has ever been online.
     pub geometry: Option<Geometry>,
     reachable: bool,
+    /// Whether it can become unreachable without a word from the control plane.
+    remote: bool,
 }
 
 impl NamespaceView {
@@ -40,11 +42,11 @@ impl NamespaceView {
             .map(|geometry| Geometry { read_only: geometry.read_only || export.read_only, ..geometry });
         let remembered =
             previous.filter(|previous| previous.uuid == uuid).and_then(|previous| previous.geometry);
+        let report = device.map(|device| device.report());
+        let remote = report.as_ref().is_some_and(|report| !report.paths.is_empty());
         // A failing local disk is no better through another controller, so hosts should see its errors.
-        let reachable = device
-            .map(|device| device.report())
-            .is_some_and(|report| report.paths.is_empty() || !matches!(report.health, Health::Failed(_)));
-        Self { uuid, geometry: current.or(remembered), reachable }
+        let reachable = report.is_some_and(|report| !remote || !matches!(report.health, Health::Failed(_)));
+        Self { uuid, geometry: current.or(remembered), reachable, remote }
     }
 
     pub fn ana_state(&self, port: &Port) -> AnaState {
@@ -90,7 +92,8 @@ impl Subsystem {
         loop {
             let woken = reactor.timeout(HEALTH_INTERVAL, changes.changed()).await;
             let Some(this) = this.upgrade() else { return };
-            if woken.is_ok() || !this.controllers().is_empty() {
+            let has_remote = || this.namespaces().values().any(|view| view.remote);
+            if woken.is_ok() || (!this.controllers().is_empty() && has_remote()) {
                 this.refresh();
             }
         }

@@ -25,6 +25,8 @@ use crate::target::{Exchange, Queue};
 /// A host that neither takes our output nor sends the data we asked for is dropped after one to two
 /// of these, since its commands hold their tenant's memory.
 const STALL: Duration = Duration::from_secs(30);
+/// Short, so that a flood of connections that are closing cannot fill the target's table.
+const STRANGER_LINGER: Duration = Duration::from_millis(50);
 /// More unsent headers than a host that keeps to its queue's size can cause.
 const MAX_UNSENT_FRAMING_BYTES: usize = 256 << 10;
 
@@ -98,7 +100,7 @@ pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<
             receiver.discard_rest().await;
         }
     };
-    let _ = reactor.timeout(LINGER, farewell).await;
+    let _ = reactor.timeout(if queue.is_trusted() { LINGER } else { STRANGER_LINGER }, farewell).await;
 }
 
 impl Wire {

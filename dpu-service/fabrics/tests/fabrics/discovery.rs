@@ -1,7 +1,8 @@
 //! The discovery log, and paths that are found through it.
 
 use forebay_fabrics::{Endpoint, InitiatorOptions};
-use forebay_nvme::admin::AsyncEvent;
+use forebay_nvme::Status;
+use forebay_nvme::admin::{AsyncEvent, GetLog};
 use forebay_nvme::fabrics::DISCOVERY_NQN;
 use forebay_nvme::log::{DiscoveryEntry, DiscoveryHeader, LogId};
 use zerocopy::FromBytes;
@@ -75,6 +76,16 @@ fn a_host_sees_and_hears_of_its_own_subsystems_only() {
     expect_change(4);
     world.set_subsystems(&node, vec![ours]);
     expect_change(2);
+}
+
+#[test]
+fn a_stranger_cannot_have_a_megabyte_made_for_it() {
+    let world = World::new(3);
+    let _node = world.node(ram(), &[1]);
+    let mut stranger = RawHost::new(&world, 1, DISCOVERY_NQN, "nqn.stranger");
+    let get = GetLog { id: LogId::DISCOVERY, len_bytes: 1 << 20, ..GetLog::default() };
+    assert_eq!(stranger.admin.fetch(get.command(0), 1 << 20).status(), Status::INVALID_FIELD);
+    assert!(stranger.log(LogId::DISCOVERY, 1024, 64 << 10) == [0; 64 << 10]);
 }
 
 #[test]
