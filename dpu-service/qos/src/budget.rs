@@ -1,6 +1,6 @@
-//! The token arithmetic. It takes the time as an argument; any reactor may call it.
+//! A tenant's limits, and the leases that reactors take of them. It takes the time as an argument; any
+//! reactor may call it.
 
-use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -8,37 +8,13 @@ use forebay_reactor::Instant;
 use parking_lot::Mutex;
 
 use crate::limits::METERS;
+use crate::meter::Meter;
 use crate::{Cost, Limits};
 
-const NANOS: u128 = 1_000_000_000;
 /// A reactor takes this much of a rate at a time, so that it seldom touches the shared lock.
-const LEASE: Duration = Duration::from_micros(50);
+pub(crate) const LEASE: Duration = Duration::from_micros(50);
 /// Timers fire a little late. Without this much carry-over, each late wake would lose quota.
 const MIN_BURST: Duration = Duration::from_millis(1);
-
-/// One limit. It records the time up to which tokens are sold, scaled by the rate so that no fraction
-/// of a token is ever lost.
-#[derive(Clone, Copy)]
-struct Meter {
-    rate: NonZeroU64,
-    sold_until: u128,
-}
-
-impl Meter {
-    fn scaled(&self, at: Instant) -> u128 {
-        u128::from(at.as_nanos()) * u128::from(self.rate.get())
-    }
-
-    /// When all that was sold has been earned.
-    fn paid_at(&self) -> Instant {
-        Instant::from_nanos(self.sold_until.div_ceil(self.rate.get().into()).try_into().unwrap_or(u64::MAX))
-    }
-
-    fn sell(&mut self, tokens: u64, now: Instant, burst: Duration) {
-        let oldest_saving = self.scaled(now).saturating_sub(burst.as_nanos() * u128::from(self.rate.get()));
-        self.sold_until = self.sold_until.max(oldest_saving) + u128::from(tokens) * NANOS;
-    }
-}
 
 #[derive(Default)]
 struct State {
@@ -60,6 +36,7 @@ pub(crate) struct Lease {
 pub struct Budget {
     state: Mutex<State>,
     generation: AtomicU64,
+    overdrafts: AtomicU64,
 }
 
 impl Budget {
@@ -81,12 +58,31 @@ impl Budget {
         }
         for (meter, rate) in state.meters.iter_mut().zip(limits.rates()) {
             if meter.map(|meter| meter.rate) != rate {
-                *meter = rate.map(|rate| Meter { rate, sold_until: 0 });
+                *meter = rate.map(Meter::new);
             }
         }
         state.limits = limits;
         // Relaxed, as are the loads: whoever sees the new number takes the lock before it spends.
         self.generation.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Lets the commands that are waiting now pass on debt, which later ones pay off with a fifth of the
+    /// rate.
+    pub fn overdraw(&self, now: Instant) {
+        self.state.lock().meters.iter_mut().flatten().for_each(|meter| meter.lend(0, now));
+        // Relaxed: the numbers guard nothing, and a gate that sees one before the other is early by a command.
+        self.overdrafts.fetch_add(1, Ordering::Relaxed);
+        self.generation.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn overdrafts(&self) -> u64 {
+        self.overdrafts.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn lend(&self, cost: Cost, now: Instant) {
+        for (meter, tokens) in self.state.lock().meters.iter_mut().zip(cost.tokens()) {
+            meter.iter_mut().for_each(|meter| meter.lend(tokens, now));
+        }
     }
 
     pub(crate) fn generation(&self) -> u64 {
@@ -119,8 +115,7 @@ impl Budget {
             match meter {
                 None => lease.tokens[index] = u64::MAX,
                 Some(meter) if missing > 0 => {
-                    let batch = u128::from(meter.rate.get()) * LEASE.as_nanos() / NANOS;
-                    let tokens = missing.max(batch as u64);
+                    let tokens = missing.max(meter.tokens_in(LEASE));
                     meter.sell(tokens, now, burst);
                     lease.tokens[index] += tokens;
                     lease.usable_at[index] = Some(meter.paid_at()).filter(|at| *at > now).unwrap_or_default();
@@ -133,27 +128,10 @@ impl Budget {
 
 #[cfg(test)]
 mod tests {
+    use std::num::NonZeroU64;
+
     use super::*;
     use crate::Direction;
-
-    /// A bucket that is asked often must not lose fractions of a token, nor overflow when asked rarely.
-    #[test]
-    fn a_backlog_is_granted_rate_times_time_at_any_rate_and_spacing() {
-        for rate in [1, 3, 20_000, 999_983, 100_000_000_000] {
-            for spacing_ns in [1, 777, 1_000_003, 3_600_000_000_000u64] {
-                let mut meter = Meter { rate: NonZeroU64::new(rate).unwrap(), sold_until: 0 };
-                let mut granted = 0u128;
-                for step in 1..=1000 {
-                    let now = Instant::from_nanos(step * spacing_ns);
-                    let available = (meter.scaled(now) - meter.sold_until) / NANOS;
-                    meter.sell(available as u64, now, Duration::from_secs(7200));
-                    assert!(meter.paid_at() <= now);
-                    granted += available;
-                }
-                assert_eq!(granted, u128::from(rate) * u128::from(1000 * spacing_ns) / NANOS);
-            }
-        }
-    }
 
     #[test]
     fn idle_time_saves_up_no_more_than_the_burst() {

@@ -14,7 +14,7 @@ pub struct Limits {
     pub bandwidth: Option<NonZeroU64>,
     pub read_bandwidth: Option<NonZeroU64>,
     pub write_bandwidth: Option<NonZeroU64>,
-    /// Flushes, trims and write-zeroes, which count against no other limit.
+    /// Flushes, trims, write-zeroes and admin commands, which count against no other limit.
     pub metadata_ops: Option<NonZeroU64>,
     /// How much unused quota may be saved up.
     pub burst: Duration,

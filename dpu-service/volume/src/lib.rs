@@ -5,17 +5,26 @@
 //! for each transfer. This crate checks ranges and rights, applies the quota, counts, and is the one
 //! place where device errors become NVMe statuses.
 
+mod background;
+mod dispatch;
+mod latency;
+mod metadata;
 mod namespace;
 mod range_lock;
 mod stats;
 mod tenant;
+mod transfer;
 mod volume;
 
-pub use forebay_qos::Direction;
-pub use namespace::{Grant, MetadataGrant, Namespace};
+pub use background::Background;
+pub use forebay_qos::{Backlog, Claim, Direction, Holdings, OverCap};
+pub use latency::{Histogram, Latencies};
+pub use metadata::MetadataGrant;
+pub use namespace::Namespace;
 pub use stats::Stats;
-pub use tenant::{Export, Tenant, TenantIo};
-pub use volume::Volume;
+pub use tenant::{Export, Tenant, TenantIo, Terms};
+pub use transfer::Grant;
+pub use volume::{Setting, Volume};
 
 /// The most that one read or write command may move.
 pub const MAX_TRANSFER_BYTES: usize = 1 << 20;

@@ -18,7 +18,7 @@ pub struct Stats {
     pub errors: u64,
     /// Those of `errors` in which stored data was damaged.
     pub media_errors: u64,
-    /// Commands that the quota delayed.
+    /// Commands that a limit or a pool's capacity delayed.
     pub throttled: u64,
     pub throttled_nanos: u64,
 }
@@ -32,7 +32,7 @@ impl Counter {
         self.0.store(self.get().wrapping_add(amount), Ordering::Relaxed);
     }
 
-    fn get(&self) -> u64 {
+    pub fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
 }
@@ -52,10 +52,10 @@ pub(crate) struct Shard {
 }
 
 #[derive(Default)]
-pub(crate) struct Shards(Mutex<Vec<Option<Arc<Shard>>>>);
+pub(crate) struct Shards<T = Shard>(Mutex<Vec<Option<Arc<T>>>>);
 
-impl Shards {
-    pub fn of_reactor(&self, index: usize) -> Arc<Shard> {
+impl<T: Default> Shards<T> {
+    pub fn of_reactor(&self, index: usize) -> Arc<T> {
         let mut shards = self.0.lock();
         if shards.len() <= index {
             shards.resize(index + 1, None);
@@ -63,10 +63,15 @@ impl Shards {
         shards[index].get_or_insert_default().clone()
     }
 
+    pub fn all(&self) -> Vec<Arc<T>> {
+        self.0.lock().iter().flatten().cloned().collect()
+    }
+}
+
+impl Shards {
     pub fn sum(&self) -> Stats {
-        let shards = self.0.lock();
-        let sum =
-            |counter: fn(&Shard) -> &Counter| shards.iter().flatten().map(|shard| counter(shard).get()).sum();
+        let shards = self.all();
+        let sum = |counter: fn(&Shard) -> &Counter| shards.iter().map(|shard| counter(shard).get()).sum();
         Stats {
             reads: sum(|shard| &shard.reads),
             writes: sum(|shard| &shard.writes),

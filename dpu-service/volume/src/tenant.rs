@@ -6,17 +6,32 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use forebay_block::MAX_IO_BYTES;
 use forebay_nvme::Status;
-use forebay_qos::{Budget, Gate, Limits};
-use forebay_reactor::{PerReactor, Reactor};
+use forebay_qos::{Budget, Caps, Cost, Gate, Ledger, Limits, Member, Share};
+use forebay_reactor::{Instant, PerReactor, Reactor};
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
+use crate::latency::{Recorder, Sampler};
 use crate::stats::{Shard, Shards};
-use crate::{Namespace, Stats, Volume};
+use crate::{Latencies, Namespace, Stats, Volume};
 
-/// The payload that one tenant may have in flight on one reactor. A tenant that reaches it waits for
-/// its own commands, and for nobody else's.
-const MEMORY_BYTES: usize = 32 << 20;
+/// A tenant's contract, apart from its limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub share: Share,
+    pub caps: Caps,
+    /// The payload that it may have in flight on each reactor, and at least one command's. A tenant that
+    /// reaches it waits for its own commands, and for nobody else's.
+    pub pooled_bytes: u32,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { share: Share::default(), caps: Caps::default(), pooled_bytes: 32 << 20 }
+    }
+}
 
 /// A volume as one tenant may use it.
 #[derive(Clone)]
@@ -29,7 +44,9 @@ type Exports = Arc<BTreeMap<u32, Export>>;
 
 struct Shared {
     exports: watch::Sender<Exports>,
-    /// Rises after each change of `exports`; cheaper to check for each command than the channel is.
+    member: Member,
+    terms: Mutex<Terms>,
+    /// Rises after each change of `exports` or `terms`; cheaper to check for each command than they are.
     version: AtomicU64,
 }
 
@@ -37,7 +54,9 @@ pub struct Tenant {
     name: String,
     budget: Arc<Budget>,
     shared: Arc<Shared>,
+    ledger: Arc<Ledger>,
     stats: Shards,
+    latencies: Shards<Recorder>,
     views: PerReactor<TenantIo>,
 }
 
@@ -46,7 +65,14 @@ impl Tenant {
         Arc::new(Self {
             name: name.into(),
             budget: Arc::new(Budget::new(limits)),
-            shared: Arc::new(Shared { exports: watch::Sender::default(), version: AtomicU64::new(0) }),
+            shared: Arc::new(Shared {
+                exports: watch::Sender::default(),
+                member: Member::new(Share::default()),
+                terms: Mutex::default(),
+                version: AtomicU64::new(1),
+            }),
+            ledger: Arc::default(),
+            latencies: Shards::default(),
             stats: Shards::default(),
             views: PerReactor::default(),
         })
@@ -62,6 +88,33 @@ impl Tenant {
 
     pub fn set_limits(&self, limits: Limits) {
         self.budget.set_limits(limits);
+    }
+
+    /// Lets the commands that its limits hold back now pass on debt.
+    pub fn overdraw(&self, now: Instant) {
+        self.budget.overdraw(now);
+    }
+
+    pub fn terms(&self) -> Terms {
+        *self.shared.terms.lock()
+    }
+
+    /// Applies to the commands that arrive from now on.
+    pub fn set_terms(&self, terms: Terms) {
+        if std::mem::replace(&mut *self.shared.terms.lock(), terms) != terms {
+            self.ledger.set_caps(terms.caps);
+            // Pairs with the acquire in `TenantIo::namespace`.
+            self.shared.version.fetch_add(1, Ordering::Release);
+        }
+    }
+
+    /// Where front ends claim connections, queues and pinned memory.
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.ledger
+    }
+
+    pub fn latencies(&self) -> Latencies {
+        Latencies::sum(&self.latencies.all())
     }
 
     pub fn stats(&self) -> Stats {
@@ -95,13 +148,17 @@ impl Tenant {
             let admission = Admission {
                 reactor: reactor.clone(),
                 gate: Gate::new(reactor, self.budget.clone()),
-                memory: Semaphore::new(MEMORY_BYTES),
+                memory: Semaphore::new(0),
+                sampler: Sampler::default(),
+                latencies: self.latencies.of_reactor(reactor.index()),
                 stats: self.stats.of_reactor(reactor.index()),
             };
             Rc::new(TenantIo {
                 shared: self.shared.clone(),
                 admission: Rc::new(admission),
                 version: Cell::new(0),
+                member: Cell::new(self.shared.member),
+                pooled_bytes: Cell::new(0),
                 namespaces: RefCell::default(),
             })
         })
@@ -113,7 +170,9 @@ pub(crate) struct Admission {
     pub reactor: Reactor,
     pub gate: Gate,
     pub memory: Semaphore,
+    pub sampler: Sampler,
     pub stats: Arc<Shard>,
+    pub latencies: Arc<Recorder>,
 }
 
 /// A tenant on one reactor.
@@ -121,6 +180,8 @@ pub struct TenantIo {
     shared: Arc<Shared>,
     admission: Rc<Admission>,
     version: Cell<u64>,
+    member: Cell<Member>,
+    pooled_bytes: Cell<u32>,
     namespaces: RefCell<BTreeMap<u32, Rc<Namespace>>>,
 }
 
@@ -129,21 +190,46 @@ impl TenantIo {
     pub fn namespace(&self, nsid: u32) -> Result<Rc<Namespace>, Status> {
         let version = self.shared.version.load(Ordering::Acquire);
         if self.version.replace(version) != version {
-            self.namespaces.borrow_mut().clear();
+            self.refresh();
         }
-        if let Some(namespace) = self.namespaces.borrow().get(&nsid).filter(|namespace| namespace.is_online())
+        if let Some(namespace) =
+            self.namespaces.borrow().get(&nsid).filter(|namespace| namespace.is_current())
         {
             return Ok(namespace.clone());
         }
         let export = self.shared.exports.borrow().get(&nsid).cloned();
         let export = export.ok_or(Status::INVALID_NAMESPACE.do_not_retry())?;
-        let namespace =
-            Rc::new(Namespace::open(export, self.admission.clone()).ok_or(Status::NAMESPACE_NOT_READY)?);
+        let namespace = Rc::new(
+            Namespace::open(export, self.admission.clone(), self.member.get())
+                .ok_or(Status::NAMESPACE_NOT_READY)?,
+        );
         self.namespaces.borrow_mut().insert(nsid, namespace.clone());
         Ok(namespace)
     }
 
-    /// Whether the quota is holding back any of the tenant's commands on this reactor.
+    #[cold]
+    fn refresh(&self) {
+        self.namespaces.borrow_mut().clear();
+        let (terms, mut member) = (*self.shared.terms.lock(), self.member.get());
+        member.share = terms.share;
+        self.member.set(member);
+        let new = terms.pooled_bytes.max(MAX_IO_BYTES as u32);
+        let old = self.pooled_bytes.replace(new);
+        self.admission.memory.add_permits(new.saturating_sub(old) as usize);
+        if new < old {
+            let admission = self.admission.clone();
+            self.admission.reactor.spawn(async move {
+                admission.memory.acquire_many(old - new).await.expect("never closed").forget();
+            });
+        }
+    }
+
+    /// Waits until `metadata_ops` allows an admin command.
+    pub async fn admit_admin(&self) {
+        self.admission.gate.admit(Cost::Metadata).await;
+    }
+
+    /// Whether the scheduler is holding back any of the tenant's commands on this reactor.
     pub fn is_throttling(&self) -> bool {
         self.admission.gate.is_throttling()
     }

@@ -3,8 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use forebay_block::{Channel, Device, Geometry};
+use forebay_qos::Pool;
 use forebay_reactor::{PerReactor, RateLimit, Reactor};
 use parking_lot::RwLock;
 use tokio::sync::{Notify, watch};
@@ -22,9 +24,19 @@ pub struct Volume {
     /// Changes only under the write lock of `backing`.
     paused: watch::Sender<bool>,
     ports: PerReactor<Port>,
+    setting: RwLock<Setting>,
+    setting_version: AtomicU64,
     pub(crate) writes: RangeLock,
     pub(crate) stats: Shards,
     pub(crate) error_log: RateLimit,
+}
+
+/// What the scheduler needs to know of a volume. By default it has a pool to itself.
+#[derive(Clone, Default)]
+pub struct Setting {
+    pub pool: Arc<Pool>,
+    /// Whether the time for which its device keeps the reactor busy counts as the cipher's.
+    pub is_encrypted: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +55,8 @@ impl Volume {
             backing: RwLock::default(),
             paused: watch::Sender::new(false),
             ports: PerReactor::default(),
+            setting: RwLock::default(),
+            setting_version: AtomicU64::new(0),
             writes: RangeLock::default(),
             stats: Shards::default(),
             error_log: RateLimit::default(),
@@ -67,6 +81,24 @@ impl Volume {
 
     pub fn stats(&self) -> Stats {
         self.stats.sum()
+    }
+
+    /// Applies to the commands that arrive from now on.
+    pub fn set_setting(&self, new: Setting) {
+        let mut setting = self.setting.write();
+        if !Arc::ptr_eq(&setting.pool, &new.pool) || setting.is_encrypted != new.is_encrypted {
+            *setting = new;
+            // Relaxed, as is the load: whoever sees the new number takes the lock next.
+            self.setting_version.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn setting(&self) -> Setting {
+        self.setting.read().clone()
+    }
+
+    pub(crate) fn setting_version(&self) -> u64 {
+        self.setting_version.load(Ordering::Relaxed)
     }
 
     /// Puts an offline volume online. Follow it with [`crate::Tenant::announce`], so that hosts rescan.

@@ -181,7 +181,7 @@ async fn shut_down(reactor: &forebay_reactor::Reactor, controller: &Controller) 
     if let Some(subsystem) = controller.subsystem().filter(|_| controller.has_written()) {
         let tenant = subsystem.tenant.io(reactor);
         for namespace in subsystem.namespaces().keys().filter_map(|nsid| tenant.namespace(*nsid).ok()) {
-            durable &= namespace.flush().await.is_ok();
+            durable &= namespace.admit_metadata().await.flush().await.is_ok();
         }
     }
     let status = &mut controller.settings().status;

@@ -1,0 +1,134 @@
+//! One tenant's way into one pool from one reactor. Runs on that reactor's thread.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_reactor::{Instant, Op, Reactor};
+
+use crate::capacity::CapacityLease;
+use crate::line::{Ticket, Waiting};
+use crate::share::Amount;
+use crate::turnstile::Turnstile;
+use crate::window::WindowLease;
+use crate::{Class, Gate, Member, Pool};
+
+/// The most that lower classes hand to a cipher or back end at once while a latency tenant is present.
+pub const SLICE_BYTES: usize = 64 << 10;
+
+pub struct Flow {
+    reactor: Reactor,
+    pool: Arc<Pool>,
+    class: Class,
+    waiting: Rc<Waiting>,
+    capacity: Rc<CapacityLease>,
+    window: Rc<WindowLease>,
+    turnstile: Rc<Turnstile>,
+}
+
+impl Flow {
+    /// The commands that it holds back show in [`Gate::is_throttling`].
+    pub fn new(gate: &Gate, pool: Arc<Pool>, member: Member) -> Self {
+        let reactor = gate.reactor();
+        Self {
+            reactor: reactor.clone(),
+            class: member.share.class,
+            waiting: gate.waiting.clone(),
+            capacity: CapacityLease::new(reactor, pool.clone(), member),
+            window: WindowLease::new(reactor, pool.clone(), member),
+            turnstile: pool.turnstile(reactor),
+            pool,
+        }
+    }
+
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    /// Waits until the pool's capacity allows a read or write, and returns how long that took. Dropping
+    /// the future takes the command out of the line.
+    pub async fn admit(&self, len_bytes: u64) -> Duration {
+        let cost = Amount { ops: 1, bytes: len_bytes };
+        if !self.pool.is_capped() || self.capacity.try_pay(cost) {
+            return Duration::ZERO;
+        }
+        Op::new(async move {
+            let Some(ticket) = self.capacity.pay(cost) else { return Duration::ZERO };
+            let arrived = self.reactor.now();
+            self.waiting.on(&ticket).await;
+            self.reactor.now() - arrived
+        })
+        .await
+    }
+
+    /// Says that the tenant has a command. Only a sample of its commands need do so, but every one that
+    /// finds it [`Self::is_unnoticed`].
+    pub fn note(&self, now: Instant) {
+        self.pool.note(self.class, now);
+        self.turnstile.note(self.class == Class::Latency, now);
+    }
+
+    /// Whether lower classes have yet to learn that this one is present.
+    pub fn is_unnoticed(&self) -> bool {
+        self.class < self.pool.top() || (self.class == Class::Latency && !self.turnstile.is_engaged())
+    }
+
+    /// Reports that the back end had a sampled command from `started` until `now`.
+    pub fn observe(&self, started: Instant, now: Instant) {
+        self.pool.observe(self.class, started, now);
+    }
+
+    /// Whether each call to the back end needs a [`Self::piece`].
+    pub fn must_yield(&self) -> bool {
+        self.class > self.pool.top() || self.is_paced()
+    }
+
+    /// Whether those calls must also keep within [`SLICE_BYTES`].
+    pub fn must_slice(&self) -> bool {
+        self.is_paced() || (self.class != Class::Latency && self.pool.top() == Class::Latency)
+    }
+
+    /// Whether work on the reactor needs a [`Self::pace`].
+    pub fn is_paced(&self) -> bool {
+        self.turnstile.is_engaged() && self.class != Class::Latency
+    }
+
+    /// Waits for a turn of the reactor that has time for work on `len_bytes`.
+    pub async fn pace(&self, len_bytes: usize) {
+        if self.is_paced()
+            && let Some(ticket) = self.turnstile.enter(&self.reactor, len_bytes)
+        {
+            self.waiting.on(&ticket).await;
+        }
+    }
+
+    /// Waits for leave to make one call to the back end. Keep it until the call has completed.
+    pub async fn piece(&self, len_bytes: usize, is_first_of_command: bool) -> Piece<'_> {
+        let mut piece = Piece { window: &self.window, bytes: 0, ticket: None };
+        if self.class > self.pool.top() {
+            piece.bytes = len_bytes as u64;
+            piece.ticket = self.window.enter(Amount { ops: is_first_of_command.into(), bytes: piece.bytes });
+            if let Some(ticket) = &piece.ticket {
+                self.waiting.on(ticket).await;
+            }
+        }
+        self.pace(len_bytes).await;
+        piece
+    }
+}
+
+/// Room in the pool's window.
+#[must_use = "dropping it gives the room back"]
+pub struct Piece<'a> {
+    window: &'a WindowLease,
+    bytes: u64,
+    ticket: Option<Ticket<'a, Amount>>,
+}
+
+impl Drop for Piece<'_> {
+    fn drop(&mut self) {
+        if self.bytes > 0 && self.ticket.as_ref().is_none_or(Ticket::has_passed) {
+            self.window.leave(self.bytes);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Back ends that contend with each other. Shared by all threads.
+//!
+//! The atomics here are hints that guard no other memory, so all their accesses are relaxed. Those that
+//! commands read are written seldom.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use forebay_reactor::{Instant, PerReactor, Reactor};
+
+use crate::arbiter::Arbiter;
+use crate::capacity::Capacity;
+use crate::turnstile::Turnstile;
+use crate::window::Window;
+use crate::{Class, Member, Rates, Share};
+
+/// How long a class counts as present after a command of its own.
+pub(crate) const PRESENCE: Duration = Duration::from_secs(2);
+/// The window learns from one command in this time at most.
+const OBSERVATION_GAP: Duration = Duration::from_micros(50);
+
+#[derive(Default)]
+#[repr(align(128))]
+struct OwnLine(AtomicU64);
+
+pub struct Pool {
+    /// Rises with each change of the capacity, and is odd while there is one.
+    generation: AtomicU64,
+    /// The highest class that is present.
+    top: AtomicU8,
+    present_until: [AtomicU64; 3],
+    next_observation: OwnLine,
+    pub(crate) capacity: Arbiter<Capacity>,
+    pub(crate) window: Arbiter<Window>,
+    turnstiles: Arc<PerReactor<Turnstile>>,
+    background: Member,
+}
+
+impl Default for Pool {
+    /// A pool with no capacity, whose tenants yield reactor time only to each other.
+    fn default() -> Self {
+        Self {
+            generation: AtomicU64::new(0),
+            top: AtomicU8::new(Class::Bulk as u8),
+            present_until: Default::default(),
+            next_observation: OwnLine::default(),
+            capacity: Arbiter::default(),
+            window: Arbiter::default(),
+            turnstiles: Arc::default(),
+            background: Member::new(Share { class: Class::Bulk, ..Share::default() }),
+        }
+    }
+}
+
+impl Pool {
+    /// Another pool of the same service: the tenants of both contend for the reactors.
+    pub fn sibling(&self) -> Self {
+        Self { turnstiles: self.turnstiles.clone(), ..Self::default() }
+    }
+
+    /// Takes effect at once, also for commands that are waiting.
+    pub fn set_capacity(&self, rates: Rates) {
+        self.capacity.with(|capacity| {
+            if capacity.rates != rates {
+                *capacity = Capacity::new(rates);
+                let even = (self.generation() | 1) + 1;
+                self.generation.store(even + u64::from(rates != Rates::default()), Relaxed);
+            }
+        });
+    }
+
+    /// What lower classes may have in flight, while a higher one is present.
+    pub fn window_bytes(&self) -> Option<u64> {
+        self.window.with(|window| window.size_bytes())
+    }
+
+    /// The party that the service's own work in this pool belongs to.
+    pub fn background(&self) -> Member {
+        self.background
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
+    pub(crate) fn is_capped(&self) -> bool {
+        self.generation() & 1 == 1
+    }
+
+    pub(crate) fn top(&self) -> Class {
+        Class::ALL[usize::from(self.top.load(Relaxed)).min(2)]
+    }
+
+    pub(crate) fn turnstile(&self, reactor: &Reactor) -> Rc<Turnstile> {
+        self.turnstiles.get_or_init(reactor, Rc::default)
+    }
+
+    fn is_present(&self, class: Class, now: Instant) -> bool {
+        now.as_nanos() < self.present_until[class as usize].load(Relaxed)
+    }
+
+    pub(crate) fn note(&self, class: Class, now: Instant) {
+        if !self.is_present(class, now + PRESENCE / 2) {
+            self.present_until[class as usize].store((now + PRESENCE).as_nanos(), Relaxed);
+        }
+        let top = || Class::ALL.into_iter().find(|it| self.is_present(*it, now)).unwrap_or(Class::Bulk);
+        if top() != self.top() {
+            self.window.update(now, |window| {
+                let top = top();
+                if self.top.swap(top as u8, Relaxed) != top as u8 {
+                    window.protect(top, now);
+                }
+            });
+        }
+    }
+
+    pub(crate) fn observe(&self, class: Class, started: Instant, now: Instant) {
+        // The latency class is always watched, so that its baseline is known when the others arrive.
+        let matters = match class {
+            Class::Latency => true,
+            Class::Standard => self.top() == class && self.is_present(Class::Bulk, now),
+            Class::Bulk => false,
+        };
+        if matters && now.as_nanos() >= self.next_observation.0.load(Relaxed) {
+            self.next_observation.0.store((now + OBSERVATION_GAP).as_nanos(), Relaxed);
+            self.window.update(now, |window| window.observe(class, started, now));
+        }
+    }
+}

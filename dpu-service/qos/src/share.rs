@@ -1,0 +1,85 @@
+//! What a tenant is promised in a pool, and the units in which a pool is shared out.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::ops::Add;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+/// In order of precedence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Latency,
+    #[default]
+    Standard,
+    Bulk,
+}
+
+impl Class {
+    pub(crate) const ALL: [Self; 3] = [Self::Latency, Self::Standard, Self::Bulk];
+}
+
+/// Operations and bytes a second. With both, whichever is reached first counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rates {
+    pub iops: Option<NonZeroU64>,
+    pub bandwidth: Option<NonZeroU64>,
+}
+
+impl Rates {
+    /// How long `amount` takes at these rates, unless there are none.
+    pub(crate) fn span_of(self, amount: Amount) -> Option<Duration> {
+        let span = |tokens: u64, rate: Option<NonZeroU64>| {
+            let nanos = (u128::from(tokens) * 1_000_000_000).div_ceil(rate?.get().into());
+            Some(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
+        };
+        span(amount.ops, self.iops).max(span(amount.bytes, self.bandwidth))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    pub class: Class,
+    /// Against the other tenants of its class, for what reservations leave.
+    pub weight: NonZeroU32,
+    pub reserve: Rates,
+}
+
+impl Default for Share {
+    fn default() -> Self {
+        Self { class: Class::default(), weight: NonZeroU32::MIN, reserve: Rates::default() }
+    }
+}
+
+/// One party to a pool. All flows made from copies of it have one account there.
+#[derive(Clone, Copy, Debug)]
+pub struct Member {
+    pub(crate) id: u64,
+    pub share: Share,
+}
+
+impl Member {
+    pub fn new(share: Share) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), share }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Amount {
+    pub ops: u64,
+    pub bytes: u64,
+}
+
+impl Amount {
+    pub fn checked_sub(self, other: Self) -> Option<Self> {
+        Some(Self { ops: self.ops.checked_sub(other.ops)?, bytes: self.bytes.checked_sub(other.bytes)? })
+    }
+}
+
+impl Add for Amount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { ops: self.ops + other.ops, bytes: self.bytes + other.bytes }
+    }
+}

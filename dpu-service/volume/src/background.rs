@@ -1,0 +1,31 @@
+//! The service's own work on a volume, such as a scrub. Runs on one reactor.
+
+use std::sync::Arc;
+
+use forebay_qos::{Flow, Gate, Piece, SLICE_BYTES};
+use forebay_reactor::Reactor;
+
+use crate::Volume;
+
+/// Schedules it as one more bulk tenant of the volume's pool, with a weight of 1. No tenant pays for it.
+pub struct Background {
+    reactor: Reactor,
+    flow: Flow,
+}
+
+impl Background {
+    pub fn new(reactor: &Reactor, volume: &Volume) -> Self {
+        let pool = volume.setting().pool;
+        let member = pool.background();
+        let flow = Flow::new(&Gate::new(reactor, Arc::default()), pool, member);
+        Self { reactor: reactor.clone(), flow }
+    }
+
+    /// Waits for leave to move up to `len_bytes`, and says how many it is for. Keep it until they have moved.
+    pub async fn admit(&self, len_bytes: usize) -> (Piece<'_>, usize) {
+        self.flow.note(self.reactor.now());
+        let len_bytes = if self.flow.must_slice() { len_bytes.min(SLICE_BYTES) } else { len_bytes };
+        self.flow.admit(len_bytes as u64).await;
+        (self.flow.piece(len_bytes, true).await, len_bytes)
+    }
+}

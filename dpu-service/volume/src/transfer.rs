@@ -1,0 +1,109 @@
+//! Reads and writes that have been admitted. Runs on one reactor.
+
+use std::ops::Range;
+
+use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_nvme::Status;
+use forebay_qos::{Direction, TURN_BYTES};
+use forebay_reactor::Op;
+use tokio::sync::SemaphorePermit;
+
+use crate::Namespace;
+use crate::dispatch::{self, Call};
+use crate::latency::Sample;
+
+/// Leave to run one transfer, and a share of the tenant's memory for its buffer.
+pub struct Grant<'a> {
+    pub(crate) namespace: &'a Namespace,
+    pub(crate) direction: Direction,
+    pub(crate) blocks: Range<u64>,
+    /// The bytes that the command moves, counted from the start of `blocks`.
+    pub(crate) bytes: Range<usize>,
+    pub(crate) sample: Option<Sample>,
+    pub(crate) _memory: SemaphorePermit<'a>,
+}
+
+impl Grant<'_> {
+    fn blocks_len(&self) -> usize {
+        (self.blocks.end - self.blocks.start) as usize
+    }
+
+    fn issue<'a>(&'a self, channel: &'a dyn Channel, call: Call, buf: &'a mut IoBuf) -> IoOp<'a> {
+        if self.sample.is_none() && !self.namespace.flow.must_yield() {
+            return call.start(channel, self.blocks.start, buf);
+        }
+        Op::new(dispatch::run(self.namespace, self.sample, channel, call, self.blocks.start, buf))
+    }
+
+    /// Runs a front end's `copy` between `buf` and its client: whole, or in steps while a latency tenant
+    /// shares the reactor. `copy` gets each step's offset in `buf`.
+    pub async fn copy<E>(
+        &self,
+        buf: &mut IoBuf,
+        mut copy: impl AsyncFnMut(usize, &mut IoBuf) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if !self.namespace.flow.is_paced() || buf.len() <= TURN_BYTES {
+            return copy(0, buf).await;
+        }
+        let mut rest = std::mem::take(buf);
+        while !rest.is_empty() {
+            let mut step = match rest.len() > TURN_BYTES {
+                true => rest.split_to(TURN_BYTES),
+                false => std::mem::take(&mut rest),
+            };
+            self.namespace.flow.pace(step.len()).await;
+            copy(buf.len(), &mut step).await?;
+            buf.unsplit(step);
+        }
+        Ok(())
+    }
+
+    /// Fills `buf`, which is as long as the admitted read. After an error it holds nothing of use.
+    pub async fn read(&self, buf: &mut IoBuf) -> Result<(), Status> {
+        assert!(self.direction == Direction::Read && buf.len() == self.bytes.len());
+        let entered = self.namespace.enter().await?;
+        let result = if buf.len() == self.blocks_len() {
+            self.issue(&*entered.channel, Call::Read, buf).await
+        } else {
+            let mut whole = IoBuf::new(self.blocks_len());
+            let result = self.issue(&*entered.channel, Call::Read, &mut whole).await;
+            result.map(|()| buf.copy_from_slice(&whole[self.bytes.clone()]))
+        };
+        self.namespace.account(result, Status::UNRECOVERED_READ_ERROR, |shard| {
+            shard.reads.add(1);
+            shard.read_bytes.add(self.bytes.len() as u64);
+        })
+    }
+
+    /// Stores `buf`, which is private to the service and as long as the admitted write.
+    pub async fn write(&self, buf: &mut IoBuf, fua: bool) -> Result<(), Status> {
+        assert!(self.direction == Direction::Write && buf.len() == self.bytes.len() && !buf.is_shared());
+        let entered = self.namespace.enter().await?;
+        let partial = buf.len() != self.blocks_len();
+        let body = async || match partial {
+            true => Op::new(self.patch(&*entered.channel, buf, fua)).await,
+            false => self.issue(&*entered.channel, Call::Write { fua }, buf).await,
+        };
+        let result = self.namespace.volume().writes.with(self.blocks.clone(), partial, body).await;
+        self.namespace.account(result, Status::WRITE_FAULT, |shard| {
+            shard.writes.add(1);
+            shard.written_bytes.add(self.bytes.len() as u64);
+        })
+    }
+
+    /// Writes `bytes` together with the rest of the blocks at their two ends.
+    async fn patch(&self, channel: &dyn Channel, bytes: &[u8], fua: bool) -> Result<(), IoError> {
+        let block_size = self.namespace.geometry().block_size as usize;
+        let mut whole = IoBuf::new(self.blocks_len());
+        let last = whole.len() - block_size;
+        let needs_first = self.bytes.start > 0;
+        let needs_last = self.bytes.end < whole.len() && !(needs_first && last == 0);
+        let mut edge = IoBuf::new(block_size);
+        for at in [needs_first.then_some(0), needs_last.then_some(last)].into_iter().flatten() {
+            channel.read(self.blocks.start + at as u64, &mut edge).await?;
+            whole[at..at + block_size].copy_from_slice(&edge);
+        }
+        whole[self.bytes.clone()].copy_from_slice(bytes);
+        self.issue(channel, Call::Write { fua }, &mut whole).await
+    }
+}

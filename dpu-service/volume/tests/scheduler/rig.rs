@@ -1,0 +1,114 @@
+use std::cell::{Cell, RefCell};
+use std::num::NonZeroU64;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_block::{Device, IoBuf};
+use forebay_doubles::drive::Drive;
+use forebay_qos::{Class, Limits, Pool, Rates, Share};
+use forebay_reactor::{Reactor, Simulation};
+use forebay_volume::{Direction, Export, Setting, Tenant, Terms, Volume};
+
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const MIB: usize = 1 << 20;
+pub const SIZE: u64 = 64 << 20;
+
+pub fn rates(iops: u64, bandwidth: u64) -> Rates {
+    Rates { iops: NonZeroU64::new(iops), bandwidth: NonZeroU64::new(bandwidth) }
+}
+
+pub fn class(class: Class) -> Share {
+    Share { class, ..Share::default() }
+}
+
+pub fn weight(weight: u32) -> Share {
+    Share { weight: weight.try_into().unwrap(), ..Share::default() }
+}
+
+#[track_caller]
+pub fn assert_within(found: f64, expected: f64, percent: f64) {
+    assert!((found - expected).abs() <= expected * percent / 100.0, "{found} is not {expected}");
+}
+
+/// One pool on one drive, by default a 2 GB/s FIFO with 100 µs of delay.
+pub struct Rig {
+    pub simulation: Simulation,
+    pub reactors: Vec<Reactor>,
+    pub pool: Arc<Pool>,
+    pub drive: Arc<Drive>,
+}
+
+#[derive(Default)]
+pub struct Load {
+    pub latencies: RefCell<Vec<Duration>>,
+    pub stop: Cell<bool>,
+}
+
+impl Load {
+    pub fn p99(&self) -> Duration {
+        let mut latencies = self.latencies.borrow_mut();
+        latencies.sort();
+        latencies[latencies.len() * 99 / 100]
+    }
+}
+
+impl Rig {
+    pub fn new(seed: u64, reactors: usize, capacity: Rates) -> Self {
+        let (simulation, pool) = (Simulation::new(seed), Arc::<Pool>::default());
+        pool.set_capacity(capacity);
+        let drive = Drive::new(2_000_000_000, Duration::from_micros(100));
+        Self { reactors: simulation.add_service(reactors), simulation, pool, drive }
+    }
+
+    pub fn tenant(&self, share: Share) -> Arc<Tenant> {
+        self.tenant_on(share, self.drive.hollow(SIZE))
+    }
+
+    pub fn tenant_on(&self, share: Share, device: Arc<dyn Device>) -> Arc<Tenant> {
+        let (tenant, volume) = (Tenant::new("t", Limits::default()), Volume::new("v", uuid::Uuid::max()));
+        volume.set_setting(Setting { pool: self.pool.clone(), is_encrypted: false });
+        volume.bring_online(device);
+        tenant.set_terms(Terms { share, ..Terms::default() });
+        tenant.set_exports([(1, Export { volume, read_only: false })].into());
+        tenant
+    }
+
+    /// Keeps `depths[n]` commands going on reactor `n`.
+    pub fn load(
+        &self,
+        tenant: &Tenant,
+        direction: Direction,
+        len_bytes: usize,
+        depths: &[usize],
+    ) -> Rc<Load> {
+        let load = Rc::new(Load::default());
+        for (reactor, depth) in self.reactors.iter().zip(depths) {
+            for _ in 0..*depth {
+                let (io, load, clock) = (tenant.io(reactor), load.clone(), reactor.clone());
+                reactor.spawn(async move {
+                    while !load.stop.get() {
+                        let (namespace, started) = (io.namespace(1).unwrap(), clock.now());
+                        let grant = namespace.admit(direction, 0, len_bytes).await.unwrap();
+                        let mut buf = IoBuf::new(len_bytes);
+                        match direction {
+                            Direction::Read => grant.read(&mut buf).await.unwrap(),
+                            Direction::Write => grant.write(&mut buf, false).await.unwrap(),
+                        }
+                        assert_eq!(buf.len(), len_bytes);
+                        load.latencies.borrow_mut().push(clock.now() - started);
+                    }
+                });
+            }
+        }
+        load
+    }
+
+    /// Commands a second over `span`, after a fifth of a second to settle.
+    pub fn measure<const N: usize>(&self, span: Duration, loads: [&Rc<Load>; N]) -> [f64; N] {
+        self.simulation.run_for(SECOND / 5);
+        loads.iter().for_each(|load| load.latencies.borrow_mut().clear());
+        self.simulation.run_for(span);
+        loads.map(|load| load.latencies.borrow().len() as f64 / span.as_secs_f64())
+    }
+}
