@@ -199,10 +199,16 @@ async fn prepare(
     Ok(steps)
 }
 
-/// Whether the volume must be prepared anew. Who may use it is no concern of its back end.
+/// Whether the volume must be prepared anew. Who may use it, and its pool, are no concern of its back end.
 fn storage_differs(old: &forebay_document::Volume, new: &forebay_document::Volume) -> bool {
     let (tenant, readers) = (old.tenant.clone(), old.readers.clone());
-    *old != forebay_document::Volume { tenant, readers, scratch: old.scratch, ..new.clone() }
+    *old != forebay_document::Volume {
+        tenant,
+        readers,
+        scratch: old.scratch,
+        pool: old.pool.clone(),
+        ..new.clone()
+    }
 }
 
 /// Nothing here can refuse the document, which is saved by now. What fails comes back as a warning.

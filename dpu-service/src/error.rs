@@ -32,6 +32,8 @@ pub enum Error {
     RingShape(#[from] forebay_queue::ShapeError),
     #[error("a tenant may have at most {0} attachments at a time")]
     TooManyAttachments(usize),
+    #[error(transparent)]
+    OverCap(#[from] forebay_volume::OverCap),
     #[error("only root and the service's own user may do this")]
     NotAdmin,
     #[error("the service is stopping")]
@@ -49,7 +51,7 @@ impl From<Error> for tonic::Status {
             Error::NotListed { .. } | Error::NotAdmin => Code::PermissionDenied,
             Error::RingVersion => Code::FailedPrecondition,
             Error::RingShape(_) => Code::InvalidArgument,
-            Error::TooManyAttachments(_) => Code::ResourceExhausted,
+            Error::TooManyAttachments(_) | Error::OverCap(_) => Code::ResourceExhausted,
             Error::Stopping => Code::Unavailable,
         };
         // The message travels in a header, and clients drop a reply whose headers exceed 8 KiB.

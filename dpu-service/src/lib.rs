@@ -18,6 +18,7 @@ mod live;
 mod options;
 mod retry;
 mod rpc;
+mod scheduling;
 mod service;
 mod socket;
 mod state;

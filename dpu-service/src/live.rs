@@ -6,6 +6,7 @@ use std::sync::Arc;
 use forebay_qos::Limits;
 use forebay_volume::{Export, Tenant};
 
+use crate::scheduling::{Pools, terms};
 use crate::state::State;
 use crate::volumes::{Problem, Slot, Store};
 
@@ -13,6 +14,7 @@ use crate::volumes::{Problem, Slot, Store};
 #[derive(Clone)]
 pub(crate) struct Live {
     pub state: State,
+    pub pools: Pools,
     pub tenants: BTreeMap<String, Arc<Tenant>>,
     pub volumes: BTreeMap<String, Slot>,
 }
@@ -24,7 +26,7 @@ impl Live {
             (name.clone(), Slot::waiting(name, spec.uuid, Problem::unreachable("it has not been opened yet")))
         };
         let volumes = state.document.volumes.iter().map(closed).collect();
-        Self { state, tenants: BTreeMap::new(), volumes }
+        Self { state, pools: Pools::default(), tenants: BTreeMap::new(), volumes }
     }
 
     /// The back ends that online volumes use, with repeats.
@@ -32,9 +34,10 @@ impl Live {
         self.volumes.values().filter_map(|slot| Some(&slot.placement()?.store))
     }
 
-    /// Makes the tenants match the document and the volumes. One that already does notices nothing.
+    /// Makes the pools and tenants match the document and the volumes. One that already does notices nothing.
     pub fn update_tenants(&mut self) {
         let document = &self.state.document;
+        self.pools.update(document);
         self.tenants.retain(|name, tenant| {
             let stays = document.tenants.contains_key(name);
             if !stays {
@@ -44,6 +47,7 @@ impl Live {
         });
         let mut exports: BTreeMap<&String, BTreeMap<u32, Export>> = BTreeMap::new();
         for (name, spec) in &document.volumes {
+            self.volumes[name].volume.set_setting(self.pools.setting_of(spec));
             for tenant in spec.tenants() {
                 let read_only = spec.read_only || *tenant != spec.tenant;
                 let export = Export { volume: self.volumes[name].volume.clone(), read_only };
@@ -59,6 +63,7 @@ impl Live {
             if tenant.limits() != limits {
                 tenant.set_limits(limits);
             }
+            tenant.set_terms(terms(spec.terms));
             let exports = exports.remove(name).unwrap_or_default();
             let essence =
                 |(nsid, export): (&u32, &Export)| (*nsid, Arc::as_ptr(&export.volume), export.read_only);

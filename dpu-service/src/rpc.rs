@@ -13,7 +13,7 @@ use tonic_health::server::health_reporter;
 
 use crate::audit::Caller;
 use crate::service::own_uid;
-use crate::{Error, Service, apply, attach, format, health, status, upkeep};
+use crate::{Error, Service, apply, attach, format, health, scheduling, status, upkeep};
 
 /// Health and reflection are open to all who can reach the socket.
 pub(crate) fn routes(service: &Arc<Service>) -> Routes {
@@ -78,6 +78,10 @@ impl ControlService for Control {
 
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         Ok(Response::new(status::status(&self.0)))
+    }
+
+    async fn activity(&self, _: Request<ActivityRequest>) -> Result<Response<ActivityResponse>, Status> {
+        Ok(Response::new(scheduling::activity(&self.0)))
     }
 
     async fn format(&self, request: Request<FormatRequest>) -> Result<Response<FormatResponse>, Status> {

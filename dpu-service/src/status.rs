@@ -46,7 +46,7 @@ fn listener((endpoint, bound, health): (&Endpoint, String, Health)) -> v1::Liste
     v1::ListenerStatus { address: endpoint.to_string(), bound, health, reason }
 }
 
-fn tenant(nqn: &str, tenant: &Tenant, controllers: &[ControllerReport]) -> v1::TenantStatus {
+pub(crate) fn tenant(nqn: &str, tenant: &Tenant, controllers: &[ControllerReport]) -> v1::TenantStatus {
     let limits = tenant.limits();
     let limits = v1::Limits {
         iops: limits.iops.map(u64::from),

@@ -16,7 +16,7 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
     pub action: Action,
-    /// `listener`, `tenant` or `volume`.
+    /// `listener`, `pool`, `tenant` or `volume`.
     pub kind: &'static str,
     pub name: String,
     /// For an update, a line such as `size: "1GiB" -> "2GiB"` for each field that differs.
@@ -42,13 +42,14 @@ impl Document {
 
     fn objects(&self) -> BTreeMap<(&'static str, String), Fields> {
         let listeners = self.listeners.iter().map(|it| (("listener", it.to_string()), Fields::new()));
+        let pools = self.pools.iter().map(|(name, it)| (("pool", name.clone()), it.fields()));
         let tenants =
             self.tenants.iter().map(|(name, it)| (("tenant", name.clone()), tenant_fields(name, it)));
         let volumes = self.volumes.iter().map(|(name, it)| {
             (("volume", name.clone()), [volume_fields(it), vec![("exec_dir", exec_dir(it))]].concat())
         });
         let target = (("target", "settings".into()), target_fields(&self.target));
-        listeners.chain([target]).chain(tenants).chain(volumes).collect()
+        listeners.chain([target]).chain(pools).chain(tenants).chain(volumes).collect()
     }
 }
 

@@ -13,7 +13,7 @@ pub(crate) type Fields = Vec<(&'static str, Option<String>)>;
 
 impl Display for Document {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { listeners, target, tenants, volumes } = self;
+        let Self { listeners, target, pools, tenants, volumes } = self;
         writeln!(f, "listeners = {}", list(listeners.iter().map(quoted)).as_deref().unwrap_or("[]"))?;
         if let Some(target) = inline(target_fields(target)) {
             writeln!(f, "target = {target}")?;
@@ -21,9 +21,10 @@ impl Display for Document {
         if let Some(folder) = volumes.values().find_map(exec_dir) {
             writeln!(f, "exec_dir = {folder}")?;
         }
+        let pools = pools.iter().map(|(name, it)| (child("pools", name), it.fields()));
         let tenants = tenants.iter().map(|(name, it)| (child("tenants", name), tenant_fields(name, it)));
         let volumes = volumes.iter().map(|(name, it)| (child("volumes", name), volume_fields(it)));
-        for (path, fields) in tenants.chain(volumes) {
+        for (path, fields) in pools.chain(tenants).chain(volumes) {
             writeln!(f, "\n[{path}]")?;
             assignments(fields).try_for_each(|line| writeln!(f, "{line}"))?;
         }
@@ -47,14 +48,15 @@ pub(crate) fn target_fields(Target { ana_state, controller_ids }: &Target) -> Fi
 }
 
 pub(crate) fn tenant_fields(name: &str, tenant: &Tenant) -> Fields {
-    let Tenant { nqn, hosts, uids, limit, burst } = tenant;
-    vec![
+    let Tenant { nqn, hosts, uids, limit, burst, terms } = tenant;
+    let fields = vec![
         ("nqn", (*nqn != Tenant::default_nqn(name)).then(|| quoted(nqn))),
         ("hosts", list(hosts.iter().map(|Host { nqn }| quoted(nqn)))),
         ("uids", list(uids.iter().map(u32::to_string))),
         ("limit", inline(limit_fields(limit))),
         ("burst", (*burst != Tenant::DEFAULT_BURST).then(|| time(*burst))),
-    ]
+    ];
+    [fields, terms.fields()].concat()
 }
 
 fn limit_fields(limit: &Limit) -> Fields {
@@ -87,6 +89,7 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         scratch,
         shared,
         fabric,
+        pool,
     } = volume;
     let backend = match backend {
         Backend::Remote(paths) if paths.len() > 1 => list(paths.iter().map(quoted)),
@@ -108,6 +111,7 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         ("scratch", scratch.then(|| "true".into())),
         ("shared", shared.then(|| "true".into())),
         ("fabric", inline(fabric_fields(fabric))),
+        ("pool", pool.as_ref().map(quoted)),
     ]
 }
 
@@ -134,7 +138,7 @@ fn fabric_fields(fabric: &Fabric) -> Fields {
     ]
 }
 
-fn quoted(text: impl Display) -> String {
+pub(crate) fn quoted(text: impl Display) -> String {
     toml::Value::String(text.to_string()).to_string()
 }
 
@@ -154,6 +158,6 @@ fn list(items: impl Iterator<Item = String>) -> Option<String> {
     joined(items).map(|items| format!("[{items}]"))
 }
 
-fn inline(fields: Fields) -> Option<String> {
+pub(crate) fn inline(fields: Fields) -> Option<String> {
     joined(assignments(fields)).map(|fields| format!("{{ {fields} }}"))
 }

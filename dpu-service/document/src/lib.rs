@@ -11,6 +11,7 @@ mod export;
 mod model;
 mod read;
 mod rules;
+mod scheduling;
 mod table;
 mod text;
 pub mod units;
@@ -22,9 +23,11 @@ pub use changes::{Action, Change};
 pub use error::{Error, Fault, Lines};
 pub use model::{AnaState, Cipher, Document, Fabric, Host, Limit, Target, Tenant, Volume};
 pub use rules::describe_overlap;
+pub use scheduling::{Caps, Class, Pool, Rates, Terms};
 
 pub const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 pub const MAX_LISTENERS: usize = 64;
+pub const MAX_POOLS: usize = 4096;
 pub const MAX_TENANTS: usize = 4096;
 pub const MAX_VOLUMES: usize = 4096;
 /// For each of `hosts`, `uids` and `readers`.

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use crate::{Backend, Endpoint, Secret};
+use crate::{Backend, Endpoint, Pool, Secret, Terms};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Document {
     pub listeners: Vec<Endpoint>,
     pub target: Target,
+    pub pools: BTreeMap<String, Pool>,
     pub tenants: BTreeMap<String, Tenant>,
     pub volumes: BTreeMap<String, Volume>,
 }
@@ -55,6 +56,7 @@ pub struct Tenant {
     pub limit: Limit,
     /// How much unused quota may be saved up.
     pub burst: Duration,
+    pub terms: Terms,
 }
 
 impl Tenant {
@@ -102,6 +104,7 @@ pub struct Volume {
     /// Whether other services that say so too may write to the same file, as further paths to it.
     pub shared: bool,
     pub fabric: Fabric,
+    pub pool: Option<String>,
 }
 
 impl Volume {

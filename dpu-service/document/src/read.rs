@@ -15,13 +15,13 @@ use crate::units::{format_duration, format_size, parse_bandwidth, parse_count, p
 use crate::*;
 
 const DOCUMENT: Fields = Fields {
-    known: &["listeners", "target", "exec_dir", "tenants", "volumes"],
-    unsupported: &["access", "pools"],
+    known: &["listeners", "target", "exec_dir", "pools", "tenants", "volumes"],
+    unsupported: &["access"],
 };
 const TARGET: Fields = Fields { known: &["ana_state", "controller_ids"], unsupported: &[] };
 const TENANT: Fields = Fields {
-    known: &["nqn", "hosts", "uids", "limit", "burst"],
-    unsupported: &["clients", "require", "class", "weight", "reserve"],
+    known: &["nqn", "hosts", "uids", "limit", "burst", "class", "weight", "reserve", "caps"],
+    unsupported: &["clients", "require"],
 };
 const HOST: Fields = Fields { known: &["nqn"], unsupported: &["tls_key", "dhchap_key", "dhchap_ctrl_key"] };
 const LIMIT: Fields = Fields {
@@ -53,8 +53,9 @@ const VOLUME: Fields = Fields {
         "scratch",
         "shared",
         "fabric",
+        "pool",
     ],
-    unsupported: &["pool"],
+    unsupported: &[],
 };
 const FABRIC: Fields = Fields {
     known: &[
@@ -72,9 +73,9 @@ const FABRIC: Fields = Fields {
 
 /// Those that NVMe allows.
 const CONTROLLER_IDS: RangeInclusive<u32> = 1..=0xffef;
-const OPS: RangeInclusive<u64> = 1..=1_000_000_000;
+pub(crate) const OPS: RangeInclusive<u64> = 1..=1_000_000_000;
 /// The floor is one block a second. It also catches a `200` that was meant as megabytes.
-const BANDWIDTH: RangeInclusive<u64> = 4096..=10_000_000_000_000;
+pub(crate) const BANDWIDTH: RangeInclusive<u64> = 4096..=10_000_000_000_000;
 const BURST: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
 const TIME_OUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
 
@@ -86,6 +87,7 @@ pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault>
     Ok(Document {
         listeners: table.or_default("listeners", |value| value.list(MAX_LISTENERS, listener))?,
         target: table.or_default("target", target)?,
+        pools: table.or_default("pools", |value| named(value, MAX_POOLS, |_, value| Pool::read(value)))?,
         tenants: table.or_default("tenants", |value| named(value, MAX_TENANTS, tenant))?,
         volumes: table.or_default("volumes", |value| {
             named(value, MAX_VOLUMES, |_, value| volume(value, folder, exec_dir))
@@ -143,6 +145,7 @@ fn tenant(name: &str, value: &Value) -> Result<Tenant, Fault> {
             .or_default("uids", |value| value.list(MAX_LIST_LEN, |uid| uid.integer(0..=u32::MAX - 1)))?,
         limit: table.or_default("limit", limit)?,
         burst: burst.unwrap_or(Tenant::DEFAULT_BURST),
+        terms: Terms::read(&table)?,
     })
 }
 
@@ -201,6 +204,7 @@ fn volume(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Volume, Fault
         scratch: table.or_default("scratch", Value::boolean)?,
         shared: table.or_default("shared", Value::boolean)?,
         fabric: table.or_default("fabric", fabric)?,
+        pool: table.optional("pool", name)?,
     })
 }
 

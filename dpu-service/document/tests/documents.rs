@@ -172,12 +172,10 @@ fn slices_may_touch_but_not_overlap() {
 #[test]
 fn features_of_later_versions_are_refused_by_name() {
     const WORDS: &str = "not supported by this version";
-    for field in ["clients = []", "require = [\"tls\"]", "class = \"bulk\"", "weight = 2", "reserve = {}"] {
+    for field in ["clients = []", "require = [\"tls\"]"] {
         assert_refused("uids = [1000]", field, 5, WORDS);
     }
-    assert_refused("nsid = 1", "pool = \"array\"", 14, WORDS);
     assert_refused("[tenants.train]", "[access]", 3, WORDS);
-    assert_refused("[tenants.train]", "[pools.array]", 3, WORDS);
     assert_refused("{ nqn", "{ tls_key = \"file:k\", nqn", 4, WORDS);
     assert_refused("nvme+tcp://b", "nvme+rdma://b", 22, WORDS);
     assert_refused("file:./corpus.img", "spdk:0000:01:00.0/1", 16, WORDS);

@@ -67,7 +67,8 @@ async fn read(queues: &Queues, namespace: &Namespace, transfer: &Transfer) -> Re
     let in_place = buf.is_shared();
     grant.read(&mut buf).await?;
     if !in_place {
-        queues.link.write(transfer.data, &mut buf).await.map_err(|down| lose_link(queues, down))?;
+        let send = async |at, step: &mut IoBuf| queues.link.write(after(transfer.data, at), step).await;
+        grant.copy(&mut buf, send).await.map_err(|down| lose_link(queues, down))?;
     }
     Ok(Moved { bytes, delivered: Some(transfer.data) })
 }
@@ -80,11 +81,10 @@ async fn modify(queues: &Queues, namespace: &Namespace, request: &Request) -> Re
             let (grant, bytes) = admit(queues, namespace, Direction::Write, transfer).await?;
             // A private copy: the client may change its buffer, and a cipher must see one version.
             let mut buf = IoBuf::new(bytes);
-            queues
-                .link
-                .read(Place::Data(transfer.data), &mut buf)
-                .await
-                .map_err(|down| lose_link(queues, down))?;
+            let fetch = async |at, step: &mut IoBuf| {
+                queues.link.read(Place::Data(after(transfer.data, at)), step).await
+            };
+            grant.copy(&mut buf, fetch).await.map_err(|down| lose_link(queues, down))?;
             grant.write(&mut buf, fua).await?;
             return Ok(Moved { bytes, delivered: None });
         }
@@ -99,6 +99,10 @@ async fn modify(queues: &Queues, namespace: &Namespace, request: &Request) -> Re
         }
     }
     Ok(Moved::default())
+}
+
+fn after(data: DataPointer, len_bytes: usize) -> DataPointer {
+    DataPointer { offset: data.offset + len_bytes as u64, ..data }
 }
 
 fn lose_link(queues: &Queues, down: LinkDown) -> Status {

@@ -54,7 +54,7 @@ async fn claim(service: &Service, stream: &mut UnixStream) -> Option<Client> {
 }
 
 async fn run(service: &Service, client: &Client, stream: &mut UnixStream) -> io::Result<()> {
-    let &Client { id, caller, ref tenant, layout } = client;
+    let &Client { id, caller, ref tenant, layout, .. } = client;
     let (memory, fd) = blocking(move || SharedMemory::create(layout)).await?;
     let mut applied = service.applied();
     let mut revoked = pin!(async {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use forebay_control::v1::AttachmentStatus;
 use forebay_queue::Layout;
 use forebay_rings::Attachment;
-use forebay_volume::Tenant;
+use forebay_volume::{Claim, Holdings, Tenant};
 use uuid::Uuid;
 
 pub(crate) use link::accept;
@@ -32,6 +32,7 @@ struct Client {
     caller: Caller,
     tenant: Arc<Tenant>,
     layout: Layout,
+    _claim: Arc<Claim>,
 }
 
 enum Stage {
@@ -66,10 +67,12 @@ impl Attachments {
         {
             return Err(Error::TooManyAttachments(MAX_PER_TENANT));
         }
+        let (queues, pinned_bytes) = (layout.queues().into(), layout.ring_bytes() + layout.staging_bytes());
+        let _claim = Arc::new(tenant.ledger().claim(Holdings { connections: 1, queues, pinned_bytes })?);
         registry.last_id += 1;
         let (id, token) = (registry.last_id, Uuid::new_v4().into_bytes());
         let stage = Stage::Offered { token, expires: Instant::now() + OFFER_TIME };
-        registry.clients.insert(id, (Client { id, caller, tenant, layout }, stage));
+        registry.clients.insert(id, (Client { id, caller, tenant, layout, _claim }, stage));
         Ok((id, token))
     }
 

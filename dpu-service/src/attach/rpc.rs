@@ -21,6 +21,16 @@ pub(crate) fn server(service: &Arc<Service>) -> AttachServiceServer<Attach> {
     AttachServiceServer::new(Attach(service.clone())).max_decoding_message_size(4096)
 }
 
+/// The most queues, up to `wanted`, that the tenant's caps leave room for, and at least one.
+fn within_caps(tenant: &forebay_volume::Tenant, wanted: u32, depth: u32) -> u32 {
+    let room = tenant.ledger().room();
+    let fits = |layout: Layout| {
+        u64::from(layout.queues()) <= room.queues
+            && layout.ring_bytes() + layout.staging_bytes() <= room.pinned_bytes
+    };
+    (1..=wanted).rfind(|queues| Layout::new(*queues, depth).is_ok_and(fits)).unwrap_or(1)
+}
+
 #[tonic::async_trait]
 impl AttachService for Attach {
     async fn attach(&self, request: Request<AttachRequest>) -> Result<Response<AttachResponse>, Status> {
@@ -32,7 +42,8 @@ impl AttachService for Attach {
         let depth = if request.depth == 0 { DEFAULT_DEPTH } else { request.depth };
         let fitting = (Layout::MAX_SLOTS / depth).clamp(1, Layout::MAX_QUEUES);
         let default_queues = (DEFAULT_QUEUES_PER_REACTOR * self.0.reactors().len() as u32).min(fitting);
-        let queues = if request.queues == 0 { default_queues } else { request.queues };
+        let queues =
+            if request.queues == 0 { within_caps(&tenant, default_queues, depth) } else { request.queues };
         let layout = Layout::new(queues, depth).map_err(Error::from)?;
         let (id, token) = self.0.attachments.offer(caller, tenant, layout)?;
         let link = Some(Link::SharedMemory(SharedMemoryLink { token: token.into() }));

@@ -11,7 +11,7 @@ use forebay_volume::MAX_TRANSFER_BYTES;
 
 use super::controller::Controller;
 use super::queue::{Reply, Request};
-use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, connect, features, identify, logs};
+use super::{Exchange, Queue, connect, features, identify, logs};
 
 /// NVMe 2.0.
 pub(super) const VERSION: u32 = 0x0002_0000;
@@ -55,6 +55,18 @@ async fn dispatch<E: Exchange>(
             return Err(OUT_OF_SEQUENCE);
         }
         None => {}
+    }
+    // Those that keep the association alive or get it out of trouble never wait for the quota.
+    if let (
+        Some(subsystem),
+        Opcode::IDENTIFY | Opcode::GET_LOG_PAGE | Opcode::GET_FEATURES | Opcode::SET_FEATURES,
+    ) = (controller.subsystem(), command.opcode)
+    {
+        let admitted = async {
+            subsystem.tenant.io(&queue.reactor).admit_admin().await;
+            Ok(())
+        };
+        request.ticket.interruptible(true, admitted).await?;
     }
     let shared = &queue.connection.shared;
     match command.opcode {
@@ -116,7 +128,7 @@ fn get_property(controller: &Controller, property: Property) -> Result<Reply, St
     Ok(match property {
         Property::CAPABILITIES => {
             let capabilities = Capabilities::new()
-                .with_mqes(MAX_QUEUE_ENTRIES as u16 - 1)
+                .with_mqes(controller.allowance.backlog.depth as u16 - 1)
                 .with_contiguous_queues(true)
                 .with_timeout_500ms(READY_TIMEOUT_500MS)
                 .with_nvm_command_set(true)

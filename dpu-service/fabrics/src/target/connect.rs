@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use forebay_nvme::Status;
 use forebay_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN};
+use forebay_volume::{Claim, Holdings, OverCap};
 use parking_lot::Mutex;
 use zerocopy::FromBytes;
 
 use super::controller::{Controller, Role};
 use super::io::IoContext;
 use super::queue::{Binding, Reply, Request};
+use super::sizing::Allowance;
 use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, discovery};
 use crate::address::is_nqn;
 
@@ -31,6 +33,12 @@ impl Refusal {
     /// For what may be right a moment later: Linux gives up its device for good on Do Not Retry.
     fn not_now(parameter: BadParameter, cause: &'static str) -> Self {
         Self { status: Status::CONNECT_INVALID_PARAMETERS, parameter, cause }
+    }
+}
+
+impl From<OverCap> for Refusal {
+    fn from(_: OverCap) -> Self {
+        Self::new(Status::CONNECT_BUSY, "its tenant has all the connections or queues that `caps` allows")
     }
 }
 
@@ -65,9 +73,9 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<u16, Refu
     }
     let host_nqn = data.hostnqn.as_str().filter(|nqn| is_nqn(nqn));
     let host_nqn = host_nqn.ok_or(Refusal::invalid(BadParameter::HOSTNQN, "malformed host NQN"))?;
-    let controller = match connect.qid {
-        0 => create_controller(queue, connect, data, host_nqn)?,
-        qid => join_controller(queue, qid, data, host_nqn)?,
+    let (controller, _claim) = match connect.qid {
+        0 => (create_controller(queue, connect, data, host_nqn)?, None),
+        _ => join_controller(queue, connect, data, host_nqn).map(|(it, claim)| (it, Some(claim)))?,
     };
     let io = match &controller.role {
         Role::Io { subsystem, holds } if connect.qid > 0 => {
@@ -76,7 +84,14 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<u16, Refu
         _ => None,
     };
     let (id, Connect { qid, entries, no_flow_control, .. }) = (controller.id, connect);
-    queue.binding.get_or_init(|| Binding { controller, qid, entries, flow_control: !no_flow_control, io });
+    queue.binding.get_or_init(|| Binding {
+        controller,
+        qid,
+        entries,
+        flow_control: !no_flow_control,
+        io,
+        _claim,
+    });
     queue.heard_from_host();
     Ok(id)
 }
@@ -106,10 +121,20 @@ fn create_controller(
             (Role::Io { holds: subsystem.holds_of(host_nqn).ok_or(unlisted)?, subsystem }, true)
         }
     };
+    let allowance = match &role {
+        Role::Io { subsystem, .. } => Allowance::claim(&registry, subsystem)?,
+        Role::Discovery(_) => Allowance::DISCOVERY,
+    };
     let ids =
         registry.next_controller().ok_or(Refusal::new(Status::CONNECT_BUSY, "no controller ID is free"))?;
-    let controller =
-        Arc::new(Controller::new(ids, role, (host_nqn, data.host_id), connect.keep_alive_ms, connection));
+    let controller = Arc::new(Controller::new(
+        ids,
+        role,
+        allowance,
+        (host_nqn, data.host_id),
+        connect.keep_alive_ms,
+        connection,
+    ));
     registry.insert(&controller);
     drop(registry);
     if let Some(subsystem) = controller.subsystem() {
@@ -124,10 +149,10 @@ fn create_controller(
 
 fn join_controller(
     queue: &Queue,
-    qid: u16,
+    Connect { qid, entries, .. }: Connect,
     data: &ConnectData,
     host_nqn: &str,
-) -> Result<Arc<Controller>, Refusal> {
+) -> Result<(Arc<Controller>, Claim), Refusal> {
     let connection = &queue.connection;
     let controller = connection.shared.registry.lock().controller(data.cntlid.get()).filter(|controller| {
         (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.host_id)
@@ -135,11 +160,16 @@ fn join_controller(
             && Arc::ptr_eq(&controller.port, &connection.port)
     });
     let controller = controller.ok_or(Refusal::not_now(BadParameter::CNTLID, "it has no such controller"))?;
-    if controller.subsystem().is_none() || qid > controller.settings().io_queue_limit {
+    let Some(subsystem) = controller.subsystem().filter(|_| qid <= controller.settings().io_queue_limit)
+    else {
         return Err(Refusal::invalid(BadParameter::QID, "the queue's ID is out of range"));
+    };
+    if entries > controller.allowance.backlog.depth {
+        return Err(Refusal::invalid(BadParameter::SQSIZE, "the queue is deeper than the controller allows"));
     }
+    let claim = subsystem.tenant.ledger().claim(Holdings { queues: 1, ..Holdings::default() })?;
     let attached = controller.attach(qid, &connection.handle);
     attached.map_err(|status| Refusal::new(status, "the queue exists, or its controller is not running"))?;
     connection.recognise();
-    Ok(controller)
+    Ok((controller, claim))
 }

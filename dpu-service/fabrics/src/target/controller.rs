@@ -12,13 +12,14 @@ use forebay_nvme::fabrics::{Configuration, ControllerStatus, DISCOVERY_NQN};
 use forebay_reactor::Instant;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::ControllerReport;
 use super::connections::Connection;
 use super::discovery::Listing;
 use super::events::Events;
 use super::listener::Port;
 use super::queue::QueueHandle;
+use super::sizing::Allowance;
 use super::subsystem::Subsystem;
-use super::{ControllerReport, MAX_IO_QUEUES};
 use crate::holds::Holds;
 
 /// How long a discovery controller without a keep-alive may be idle.
@@ -55,6 +56,7 @@ pub(super) struct Controller {
     pub id: u16,
     pub token: u64,
     pub role: Role,
+    pub allowance: Allowance,
     pub host_nqn: String,
     pub host_id: HostId,
     pub port: Arc<Port>,
@@ -73,14 +75,17 @@ impl Controller {
     pub fn new(
         (id, token): (u16, u64),
         role: Role,
+        allowance: Allowance,
         host: (&str, HostId),
         keep_alive_ms: u32,
         admin: &Connection,
     ) -> Self {
+        let io_queue_limit = allowance.backlog.queues as u16;
         Self {
             id,
             token,
             role,
+            allowance,
             host_nqn: host.0.into(),
             host_id: host.1,
             port: admin.port.clone(),
@@ -94,7 +99,7 @@ impl Controller {
                 configuration: Configuration::new(),
                 status: ControllerStatus::new(),
                 keep_alive_ms,
-                io_queue_limit: MAX_IO_QUEUES,
+                io_queue_limit,
                 features: BTreeMap::new(),
             }),
             queues: Mutex::new(Queues { admin: Some(admin.handle.clone()), io: BTreeMap::new() }),

@@ -7,7 +7,7 @@ use forebay_nvme::{ALL_NAMESPACES, Command, Status};
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
 use super::queue::{Reply, Request};
-use super::{Exchange, MAX_IO_QUEUES, Queue};
+use super::{Exchange, Queue};
 
 const FOR_DISCOVERY: &[Feature] = &[Feature::ASYNC_EVENTS, Feature::KEEP_ALIVE_TIMER];
 const FOR_IO: &[Feature] = &[
@@ -92,7 +92,7 @@ pub(super) fn get<E: Exchange>(controller: &Controller, request: &Request<E>) ->
     let scope = scopes(controller, feature, &request.command)?.first().copied().unwrap_or(0);
     let default = match feature {
         Feature::VOLATILE_WRITE_CACHE => 1,
-        Feature::NUMBER_OF_QUEUES => queue_counts(MAX_IO_QUEUES),
+        Feature::NUMBER_OF_QUEUES => queue_counts(controller.allowance.backlog.queues as u16),
         Feature::TEMPERATURE_THRESHOLD if scope == 0 => u16::MAX.into(),
         _ => 0,
     };
@@ -140,7 +140,7 @@ fn set_queue_count(controller: &Controller, value: u32) -> Result<Reply, Status>
     if !controller.io_queues().is_empty() {
         return Err(Status::COMMAND_SEQUENCE_ERROR.do_not_retry());
     }
-    let granted = (halves[0].max(halves[1]) + 1).min(MAX_IO_QUEUES);
+    let granted = (halves[0].max(halves[1]) + 1).min(controller.allowance.backlog.queues as u16);
     controller.settings().io_queue_limit = granted;
     Ok(Reply::result(queue_counts(granted)))
 }

@@ -6,14 +6,13 @@ use forebay_nvme::identify::{
     NvmController, OptionalCommands, VendorData,
 };
 use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text};
-use forebay_volume::MAX_TRANSFER_BYTES;
 use zerocopy::IntoBytes;
 
 use super::admin::{INVALID_FIELD, VERSION};
 use super::controller::Controller;
 use super::queue::Reply;
 use super::subsystem::NamespaceView;
-use super::{MAX_NSID, MAX_QUEUE_ENTRIES, Shared, events};
+use super::{MAX_NSID, Shared, events};
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const PAGE_BYTES: usize = 4096;
@@ -83,14 +82,14 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         sn: Text::padded(&format!("{serial:016x}")),
         mn: Text::padded("Forebay"),
         fr: Text::padded(FIRMWARE),
-        mdts: (MAX_TRANSFER_BYTES / PAGE_BYTES).ilog2() as u8,
+        mdts: (controller.allowance.backlog.transfer_bytes as usize / PAGE_BYTES).ilog2() as u8,
         cntlid: controller.id.into(),
         ver: VERSION.into(),
         aerl: events::MAX_REQUESTS - 1,
         // Offsets and long lengths in Get Log Page.
         lpa: 0b100,
         kas: 1.into(),
-        maxcmd: (MAX_QUEUE_ENTRIES as u16).into(),
+        maxcmd: (controller.allowance.backlog.depth as u16).into(),
         // SGLs of any alignment, whose address may be an offset, and the transport's own descriptor.
         sgls: (1 | 1 << 20 | 1 << 21).into(),
         subnqn: Text::terminated(nqn),

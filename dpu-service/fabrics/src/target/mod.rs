@@ -15,6 +15,7 @@ mod queue;
 mod registry;
 mod reservation;
 mod reservation_commands;
+mod sizing;
 mod subsystem;
 
 use std::net::SocketAddr;
@@ -134,8 +135,10 @@ impl Target {
 
     /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, or if its
     /// NQN now means another tenant; this returns once those controllers can change no more data.
+    /// Call it also after a tenant's limits have changed: hosts that could queue too much must reconnect.
     pub async fn set_subsystems(&self, subsystems: Vec<SubsystemConfig>) {
         let ended = self.0.registry.lock().set_subsystems(&self.0, subsystems);
+        sizing::review(&self.0);
         for controller in ended {
             controller.drained().await;
         }

@@ -89,6 +89,8 @@ pub(super) struct Binding {
     pub entries: u32,
     pub flow_control: bool,
     pub io: Option<IoContext>,
+    /// An I/O queue counts against its tenant's cap.
+    pub _claim: Option<forebay_volume::Claim>,
 }
 
 #[derive(Default)]
@@ -188,7 +190,10 @@ impl Queue {
 
     fn take_slot(&self, command: &Command) -> Option<usize> {
         let mut slots = self.slots.borrow_mut();
-        let entries = self.binding.get().map_or(1, |binding| binding.entries as usize);
+        let entries = self.binding.get().map_or(1, |it| match it.qid {
+            0 => it.entries,
+            _ => it.controller.allowance.slots(it.entries),
+        }) as usize;
         let index = slots.vacant.pop().or_else(|| (slots.all.len() < entries).then_some(slots.all.len()))?;
         let fresh = Slot { cid: command.cid.get(), nsid: command.nsid.get(), ..Slot::default() };
         match slots.all.get_mut(index) {

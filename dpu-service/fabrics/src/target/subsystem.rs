@@ -105,6 +105,10 @@ impl Subsystem {
             nqns.into_iter().map(|nqn| hosts.remove_entry(&nqn).unwrap_or((nqn, Arc::default()))).collect();
     }
 
+    pub fn host_count(&self) -> usize {
+        self.hosts.lock().len()
+    }
+
     pub fn admits(&self, host_nqn: &str) -> bool {
         self.hosts.lock().contains_key(host_nqn)
     }

@@ -168,9 +168,9 @@ fn a_reset_ends_the_io_queues_and_the_controller_can_start_again() {
 fn abort_takes_a_command_out_of_the_quotas_line() {
     let world = World::new(7);
     let node = world.node(ram(), &[1]);
-    node.tenant.set_limits(Limits { write_bandwidth: NonZeroU64::new(100), ..Default::default() });
     let mut host = RawHost::new(&world, 1, NQN, HOST);
     let mut io = host.io_queue(1);
+    node.tenant.set_limits(Limits { write_bandwidth: NonZeroU64::new(100), ..Default::default() });
     let cids = [0, 1].map(|lba| io.send(blocks(Opcode::WRITE, 1, lba, 1), &[1; BLOCK], BLOCK));
     world.sim.run_for(ms(10));
     let mut abort = |cid| {

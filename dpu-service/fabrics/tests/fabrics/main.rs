@@ -10,6 +10,7 @@ mod gated;
 mod live_changes;
 mod multipath;
 mod other_targets;
+mod quotas;
 mod raw;
 mod read_back;
 mod reservations;

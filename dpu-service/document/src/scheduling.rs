@@ -1,0 +1,269 @@
+//! Pools, and what a tenant is promised in them: the model, its reader, its export and its rules.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::{NonZeroU32, NonZeroU64};
+use std::ops::RangeInclusive;
+
+use crate::error::child;
+use crate::export::{self, inline, quoted};
+use crate::read::{BANDWIDTH, OPS};
+use crate::table::{Fields, Table, Value, suggestion};
+use crate::units::{format_size, parse_bandwidth, parse_count, parse_size};
+use crate::{Document, Fault, Tenant};
+
+const POOL: Fields = Fields { known: &["capacity"], unsupported: &[] };
+const RATES: Fields = Fields { known: &["iops", "bandwidth"], unsupported: &[] };
+const CAPS: Fields =
+    Fields { known: &["connections", "queues", "pinned_memory", "pooled_memory"], unsupported: &[] };
+
+const WEIGHT: RangeInclusive<u32> = 1..=10_000;
+const COUNT: RangeInclusive<u32> = 1..=1_000_000;
+const PINNED_BYTES: RangeInclusive<u64> = 128 << 10..=1 << 40;
+const POOLED_BYTES: RangeInclusive<u64> = 2 << 20..=1 << 30;
+/// The least limits of a tenant with `hosts`. Below them, the one queue of 128 commands of 8 KiB that a
+/// Linux host is left with after a reconnect would take it near its time-out of 30 s.
+const HOST_FLOOR_OPS: u64 = 10;
+const HOST_FLOOR_BANDWIDTH: u64 = 128 << 10;
+/// How many reservations a refusal spells out.
+const SHOWN: usize = 8;
+
+/// Back ends that contend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pool {
+    pub capacity: Rates,
+}
+
+/// Operations and bytes a second.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rates {
+    pub iops: Option<NonZeroU64>,
+    pub bandwidth: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Class {
+    Latency,
+    #[default]
+    Standard,
+    Bulk,
+}
+
+impl Class {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Latency => "latency",
+            Self::Standard => "standard",
+            Self::Bulk => "bulk",
+        }
+    }
+}
+
+/// `None` leaves the service's default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Caps {
+    pub connections: Option<u32>,
+    pub queues: Option<u32>,
+    pub pinned_bytes: Option<u64>,
+    /// For each reactor.
+    pub pooled_bytes: Option<u64>,
+}
+
+/// A tenant's fields beside its limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub class: Class,
+    pub weight: NonZeroU32,
+    /// In each pool in which the tenant has a volume.
+    pub reserve: Rates,
+    pub caps: Caps,
+}
+
+fn show_ops(ops: u64) -> String {
+    ops.to_string()
+}
+
+fn show_bandwidth(bytes: u64) -> String {
+    format!("{}/s", format_size(bytes))
+}
+
+impl Pool {
+    pub(crate) fn read(value: &Value) -> Result<Self, Fault> {
+        Ok(Self { capacity: value.table(&POOL)?.or_default("capacity", Rates::read)? })
+    }
+
+    pub(crate) fn fields(&self) -> export::Fields {
+        let Self { capacity } = self;
+        vec![("capacity", capacity.text())]
+    }
+}
+
+impl Rates {
+    fn read(value: &Value) -> Result<Self, Fault> {
+        let table = value.table(&RATES)?;
+        let iops = table.optional("iops", |it| it.quantity(parse_count, OPS, show_ops))?;
+        let bytes =
+            table.optional("bandwidth", |it| it.quantity(parse_bandwidth, BANDWIDTH, show_bandwidth))?;
+        Ok(Self { iops: iops.and_then(NonZeroU64::new), bandwidth: bytes.and_then(NonZeroU64::new) })
+    }
+
+    fn text(self) -> Option<String> {
+        let Self { iops, bandwidth } = self;
+        inline(vec![
+            ("iops", iops.map(|ops| ops.to_string())),
+            ("bandwidth", bandwidth.map(|bytes| quoted(show_bandwidth(bytes.get())))),
+        ])
+    }
+}
+
+impl Caps {
+    fn read(value: &Value) -> Result<Self, Fault> {
+        let table = value.table(&CAPS)?;
+        let count = |field| table.optional(field, |value| value.integer(COUNT));
+        let bytes =
+            |field, range| table.optional(field, |value| value.quantity(parse_size, range, format_size));
+        Ok(Self {
+            connections: count("connections")?,
+            queues: count("queues")?,
+            pinned_bytes: bytes("pinned_memory", PINNED_BYTES)?,
+            pooled_bytes: bytes("pooled_memory", POOLED_BYTES)?,
+        })
+    }
+
+    fn text(self) -> Option<String> {
+        let Self { connections, queues, pinned_bytes, pooled_bytes } = self;
+        let size = |bytes| quoted(format_size(bytes));
+        inline(vec![
+            ("connections", connections.map(|count| count.to_string())),
+            ("queues", queues.map(|count| count.to_string())),
+            ("pinned_memory", pinned_bytes.map(size)),
+            ("pooled_memory", pooled_bytes.map(size)),
+        ])
+    }
+}
+
+impl Terms {
+    pub(crate) fn read(tenant: &Table) -> Result<Self, Fault> {
+        let class = |text: &str| {
+            let mut classes = [Class::Latency, Class::Standard, Class::Bulk].into_iter();
+            let known = classes.find(|class| class.name().eq_ignore_ascii_case(text));
+            known.ok_or("must be \"latency\", \"standard\" or \"bulk\"")
+        };
+        let weight = tenant.optional("weight", |value| value.integer(WEIGHT))?;
+        Ok(Self {
+            class: tenant.or_default("class", |value| value.parse(class))?,
+            weight: weight.and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MIN),
+            reserve: tenant.or_default("reserve", Rates::read)?,
+            caps: tenant.or_default("caps", Caps::read)?,
+        })
+    }
+
+    pub(crate) fn fields(&self) -> export::Fields {
+        let Self { class, weight, reserve, caps } = *self;
+        vec![
+            ("class", (class != Class::default()).then(|| quoted(class.name()))),
+            ("weight", (weight.get() > 1).then(|| weight.to_string())),
+            ("reserve", reserve.text()),
+            ("caps", caps.text()),
+        ]
+    }
+}
+
+/// One of the two rates, as the rules need it.
+struct Dimension {
+    field: &'static str,
+    of: fn(Rates) -> Option<NonZeroU64>,
+    show: fn(u64) -> String,
+}
+
+const DIMENSIONS: [Dimension; 2] = [
+    Dimension { field: "iops", of: |rates| rates.iops, show: show_ops },
+    Dimension { field: "bandwidth", of: |rates| rates.bandwidth, show: show_bandwidth },
+];
+
+fn tenant_fault(name: &str, table: &str, field: &str, message: String) -> Fault {
+    Fault::new(child(&child(&child("tenants", name), table), field), message)
+}
+
+impl Document {
+    pub(crate) fn check_scheduling(&self) -> Result<(), Fault> {
+        let mut members: BTreeMap<Option<&String>, BTreeSet<&String>> = BTreeMap::new();
+        for (name, volume) in &self.volumes {
+            if let Some(pool) = volume.pool.as_ref().filter(|pool| !self.pools.contains_key(*pool)) {
+                let hint = suggestion(pool, self.pools.keys().map(String::as_str))
+                    .unwrap_or_else(|| "define it in a [pools.NAME] table".into());
+                return Err(Fault::in_volume(name, "pool", format!("there is no pool {pool:?}; {hint}")));
+            }
+            members.entry(volume.pool.as_ref()).or_default().extend(volume.tenants());
+        }
+        self.tenants.iter().try_for_each(|(name, tenant)| check_limits(name, tenant))?;
+        for name in members.remove(&None).unwrap_or_default() {
+            if self.tenants[name].terms.reserve != Rates::default()
+                && !members.values().any(|tenants| tenants.contains(name))
+            {
+                let message = "is a part of a pool's capacity, but none of the tenant's volumes has a `pool`";
+                return Err(Fault::in_tenant(name, "reserve", message));
+            }
+        }
+        for (pool, tenants) in members.iter().filter_map(|(pool, tenants)| Some(((*pool)?, tenants))) {
+            DIMENSIONS.iter().try_for_each(|dimension| self.check_booking(pool, tenants, dimension))?;
+        }
+        Ok(())
+    }
+
+    fn check_booking(&self, pool: &str, tenants: &BTreeSet<&String>, rate: &Dimension) -> Result<(), Fault> {
+        let Dimension { field, of, show } = *rate;
+        let booked =
+            tenants.iter().filter_map(|name| Some((*name, of(self.tenants[*name].terms.reserve)?.get())));
+        let booked: Vec<_> = booked.collect();
+        let Some((last, _)) = booked.last() else { return Ok(()) };
+        let Some(capacity) = of(self.pools[pool].capacity) else {
+            let message =
+                format!("cannot be promised, since pool {pool:?} has no `{field}` in its `capacity`");
+            return Err(tenant_fault(last, "reserve", field, message));
+        };
+        let sum: u64 = booked.iter().map(|(_, rate)| rate).sum();
+        if sum <= capacity.get() {
+            return Ok(());
+        }
+        let mut parts: Vec<_> =
+            booked.iter().take(SHOWN).map(|(name, rate)| format!("{} for {name:?}", show(*rate))).collect();
+        parts.extend((booked.len() > SHOWN).then(|| format!("{} more", booked.len() - SHOWN)));
+        let (parts, sum, capacity) = (parts.join(" + "), show(sum), show(capacity.get()));
+        Err(Fault::new(
+            child(&child(&child("pools", pool), "capacity"), field),
+            format!("is over-booked: the reservations are {parts} = {sum}, and the capacity is {capacity}"),
+        ))
+    }
+}
+
+fn check_limits(name: &str, tenant: &Tenant) -> Result<(), Fault> {
+    let limit = &tenant.limit;
+    for Dimension { field, of, show } in DIMENSIONS {
+        let most = of(Rates { iops: limit.iops, bandwidth: limit.bandwidth });
+        if let Some(most) = most.filter(|most| Some(*most) < of(tenant.terms.reserve)) {
+            let message = format!("is more than the tenant's limit of {}", show(most.get()));
+            return Err(tenant_fault(name, "reserve", field, message));
+        }
+    }
+    let (ops, bytes) = (
+        (HOST_FLOOR_OPS, show_ops(HOST_FLOOR_OPS)),
+        (HOST_FLOOR_BANDWIDTH, show_bandwidth(HOST_FLOOR_BANDWIDTH)),
+    );
+    for (field, rate, (floor, shown)) in [
+        ("iops", limit.iops, &ops),
+        ("read_iops", limit.read_iops, &ops),
+        ("write_iops", limit.write_iops, &ops),
+        ("metadata_ops", limit.metadata_ops, &ops),
+        ("bandwidth", limit.bandwidth, &bytes),
+        ("read_bandwidth", limit.read_bandwidth, &bytes),
+        ("write_bandwidth", limit.write_bandwidth, &bytes),
+    ] {
+        if !tenant.hosts.is_empty() && rate.is_some_and(|rate| rate.get() < *floor) {
+            let message = format!(
+                "must be at least {shown} for a tenant with `hosts`, whose commands would else time out"
+            );
+            return Err(tenant_fault(name, "limit", field, message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Small quotas and caps, as a host meets them.
+
+use std::num::NonZeroU64;
+
+use forebay_nvme::admin::{Feature, Identify};
+use forebay_nvme::fabrics::{ANY_CONTROLLER, Connect, Property};
+use forebay_nvme::identify::{Cns, Controller};
+use forebay_nvme::{Command, Opcode, Status};
+use forebay_qos::{Caps, Limits};
+use forebay_volume::Terms;
+
+use crate::raw::*;
+use crate::world::*;
+
+fn limits(iops: u64, bandwidth: u64) -> Limits {
+    Limits { iops: NonZeroU64::new(iops), bandwidth: NonZeroU64::new(bandwidth), ..Limits::default() }
+}
+
+/// The queues, depth and transfer size that a host gets when it asks for the most.
+fn offer(host: &mut RawHost) -> (u64, u64, u64) {
+    let queues = host.admin.run(Feature::NUMBER_OF_QUEUES.set(0xfffe_fffe), &[]).result() & 0xffff;
+    let depth = host.admin.run(Property::CAPABILITIES.get(), &[]).result() & 0xffff;
+    let controller: Controller = host.identify(Cns::CONTROLLER, 0);
+    assert_eq!(u64::from(controller.maxcmd.get()), depth + 1);
+    (queues + 1, depth + 1, 4096 << controller.mdts)
+}
+
+#[test]
+fn what_a_host_may_queue_drains_within_ten_seconds() {
+    for (iops, bandwidth, hosts, expected) in [
+        (0, 0, &[HOST][..], (128, 256, 1 << 20)),
+        (20_000, 200_000_000, &[HOST], (8, 128, 1 << 20)),
+        (20_000, 200_000_000, &[HOST, "nqn.2020-01.com.example:other"], (8, 128, 512 << 10)),
+        (100, 0, &[HOST], (4, 128, 1 << 20)),
+        (10, 128 << 10, &[HOST], (1, 64, 8 << 10)),
+    ] {
+        let world = World::new(1);
+        let node = world.node(ram(), &[1]);
+        node.tenant.set_limits(limits(iops, bandwidth));
+        world.set_subsystems(&node, vec![subsystem(NQN, &node.tenant, hosts)]);
+        assert_eq!(offer(&mut RawHost::new(&world, 1, NQN, HOST)), expected);
+    }
+}
+
+#[test]
+fn a_limit_lowered_too_far_drains_on_debt_and_has_the_host_reconnect() {
+    let world = World::new(1);
+    let node = world.node(ram(), &[1]);
+    let apply = |iops| {
+        node.tenant.set_limits(limits(iops, 0));
+        world.set_subsystems(&node, vec![subsystem(NQN, &node.tenant, &[HOST])]);
+    };
+    let mut host = RawHost::new(&world, 1, NQN, HOST);
+    host.admin.run(Feature::NUMBER_OF_QUEUES.set(0), &[]).ok();
+    let mut queue = host.io_queue(1);
+    // One queue still drains in time at this rate, so nothing ends.
+    apply(40);
+    world.sim.run_for(ms(5000));
+    let cids: Vec<_> = (0..120).map(|lba| queue.send(blocks(Opcode::READ, 1, lba, 1), &[], BLOCK)).collect();
+    world.sim.run_for(ms(50));
+
+    let lowered = world.now();
+    apply(10);
+    cids.into_iter().for_each(|cid| drop(queue.answer(cid).expect("no command is lost").ok()));
+    assert!(world.now() - lowered < ms(1000));
+    world.sim.run_for(ms(1000));
+    assert_eq!(host.admin.hear(), Heard::Closed);
+
+    // Like Linux, it keeps its old depth whatever it is told.
+    let mut host = RawHost::new(&world, 1, NQN, HOST);
+    assert_eq!(offer(&mut host), (1, 64, 1 << 20));
+    let connect = |queue: &mut RawQueue, entries| {
+        queue.connect(Connect { qid: 1, entries, ..ADMIN }, NQN, HOST, host.cntlid).status()
+    };
+    assert_eq!(connect(&mut RawQueue::open(&world, 1), 128), Status::CONNECT_INVALID_PARAMETERS);
+    let (mut queue, started) = (RawQueue::open(&world, 1), world.now());
+    assert_eq!(connect(&mut queue, 64), Status::SUCCESS);
+    let cids: Vec<_> = (0..127).map(|lba| queue.send(blocks(Opcode::READ, 1, lba, 1), &[], BLOCK)).collect();
+    cids.into_iter().for_each(|cid| drop(queue.answer(cid).expect("no command is lost").ok()));
+    assert!((ms(15_000)..ms(17_000)).contains(&(world.now() - started)));
+}
+
+#[test]
+fn admin_commands_wait_for_their_budget_but_keep_alive_and_connect_do_not() {
+    let world = World::new(1);
+    let node = world.node(ram(), &[1]);
+    node.tenant.set_limits(Limits { metadata_ops: NonZeroU64::new(10), ..Limits::default() });
+    let mut host = RawHost::new(&world, 1, NQN, HOST);
+    let (identify, started) = (Identify { cns: Cns::CONTROLLER, nsid: 0, csi: 0 }.command(), world.now());
+    let flood: Vec<_> = (0..30).map(|_| host.admin.send(identify, &[], 4096)).collect();
+    host.admin.run(Command::new(Opcode::KEEP_ALIVE, 0), &[]).ok();
+    RawQueue::open(&world, 1).connect(ADMIN, NQN, HOST, ANY_CONTROLLER).ok();
+    assert!(world.now() - started < ms(500));
+    host.admin.answer(flood[29]).unwrap().ok();
+    assert!(world.now() - started > ms(2800));
+}
+
+#[test]
+fn caps_bound_controllers_and_queues_and_a_refusal_may_be_retried() {
+    let world = World::new(1);
+    let node = world.node(ram(), &[1]);
+    let caps = Caps { connections: Some(2), queues: Some(3), ..Caps::default() };
+    node.tenant.set_terms(Terms { caps, ..Terms::default() });
+    let mut first = RawHost::new(&world, 1, NQN, HOST);
+    assert_eq!(offer(&mut first).0, 3);
+    let queues = [1, 2, 3].map(|qid| first.io_queue(qid));
+    let second = RawHost::new(&world, 1, NQN, HOST);
+    let connect =
+        |connect, cntlid| RawQueue::open(&world, 1).connect(connect, NQN, HOST, cntlid).completion.status();
+    assert_eq!(connect(ADMIN, ANY_CONTROLLER), Status::CONNECT_BUSY);
+    assert_eq!(connect(Connect { qid: 1, ..ADMIN }, second.cntlid), Status::CONNECT_BUSY);
+
+    drop((first, queues));
+    world.sim.run_for(ms(1000));
+    assert_eq!(connect(Connect { qid: 1, ..ADMIN }, second.cntlid), Status::SUCCESS);
+    assert_eq!(connect(ADMIN, ANY_CONTROLLER), Status::SUCCESS);
+}
