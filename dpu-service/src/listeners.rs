@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::Health;
-use forebay_document::{AnaState, Endpoint, Fault};
+use forebay_document::{AnaState, Endpoint, Fault, Transport};
 use forebay_fabrics::{
     self as fabrics, Access, ControllerReport, ListenerConfig, SubsystemConfig, Target, TargetOptions,
 };
@@ -23,7 +23,7 @@ pub(crate) struct Listeners(Target);
 /// New listeners' addresses, held from their check until the target takes them.
 #[derive(Default)]
 pub(crate) struct Reserved {
-    _sockets: Vec<TcpListener>,
+    _sockets: Vec<Box<dyn Send + Sync>>,
 }
 
 impl Listeners {
@@ -41,22 +41,24 @@ impl Listeners {
         let freed_ports: Vec<_> = leaving
             .map(|it| effective(old, it))
             .filter(|it| running.contains(it))
-            .map(|it| it.port)
+            .map(|it| (it.transport, it.port))
             .collect();
-        next.ports.retain(|address, _| wanted.iter().any(|endpoint| endpoint.authority() == *address));
+        next.ports.retain(|address, _| wanted.iter().any(|endpoint| port_key(endpoint) == *address));
         let mut sockets = Vec::new();
         for (index, endpoint) in wanted.iter().enumerate() {
             let (is_saved, address) = (old.document.listeners.contains(endpoint), effective(next, endpoint));
-            if (is_saved && running.contains(&address)) || freed_ports.contains(&address.port) {
+            if (is_saved && running.contains(&address))
+                || freed_ports.contains(&(address.transport, address.port))
+            {
                 continue;
             }
-            let mut bound = bind(&address.host, address.port).await;
+            let mut bound = bind(endpoint, address.port).await;
             if endpoint.port == 0 && bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
-                bound = bind(&address.host, 0).await;
+                bound = bind(endpoint, 0).await;
             }
-            match bound.and_then(|socket| Ok((socket.local_addr()?.port(), socket))) {
+            match bound {
                 Ok((port, socket)) => {
-                    next.ports.extend((endpoint.port == 0).then(|| (endpoint.authority(), port)));
+                    next.ports.extend((endpoint.port == 0).then(|| (port_key(endpoint), port)));
                     sockets.push(socket);
                 }
                 Err(error)
@@ -128,13 +130,37 @@ impl Listeners {
     }
 }
 
-fn effective(state: &State, endpoint: &Endpoint) -> fabrics::Endpoint {
-    let port = state.ports.get(&endpoint.authority()).copied().unwrap_or(endpoint.port);
-    fabrics::Endpoint { host: endpoint.host.clone(), port }
+pub(crate) fn to_fabrics(endpoint: &Endpoint) -> fabrics::Endpoint {
+    let transport = match endpoint.transport {
+        Transport::Tcp => fabrics::Transport::Tcp,
+        Transport::Rdma => fabrics::Transport::Rdma,
+    };
+    fabrics::Endpoint { transport, host: endpoint.host.clone(), port: endpoint.port }
 }
 
-async fn bind(host: &str, port: u16) -> io::Result<TcpListener> {
-    tokio::time::timeout(RESOLVE_TIME_OUT, TcpListener::bind((host, port))).await?
+/// A listener's key in [`State::ports`]. The transports have ports of their own.
+fn port_key(endpoint: &Endpoint) -> String {
+    match endpoint.transport {
+        Transport::Tcp => endpoint.authority(),
+        Transport::Rdma => endpoint.to_string(),
+    }
+}
+
+fn effective(state: &State, endpoint: &Endpoint) -> fabrics::Endpoint {
+    let port = state.ports.get(&port_key(endpoint)).copied().unwrap_or(endpoint.port);
+    fabrics::Endpoint { port, ..to_fabrics(endpoint) }
+}
+
+/// Takes a port at the endpoint's host. Gives its number, and what holds it.
+async fn bind(endpoint: &Endpoint, port: u16) -> io::Result<(u16, Box<dyn Send + Sync>)> {
+    let address = (endpoint.host.as_str(), port);
+    if endpoint.transport == Transport::Tcp {
+        let socket = tokio::time::timeout(RESOLVE_TIME_OUT, TcpListener::bind(address)).await??;
+        return Ok((socket.local_addr()?.port(), Box::new(socket)));
+    }
+    let first = tokio::time::timeout(RESOLVE_TIME_OUT, tokio::net::lookup_host(address)).await??.next();
+    let listener = forebay_rdma_sys::Listener::bind(first.ok_or(ErrorKind::AddrNotAvailable)?)?;
+    Ok((listener.local_addr().port(), Box::new(listener)))
 }
 
 fn subsystems(live: &Live) -> Vec<SubsystemConfig> {

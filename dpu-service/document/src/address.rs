@@ -4,16 +4,30 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
-const TCP: &str = "nvme+tcp://";
 /// The IANA port of NVMe over Fabrics.
 const DEFAULT_PORT: u16 = 4420;
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
 pub(crate) const UNSUPPORTED: &str = "not supported by this version";
 
-/// A host and port on NVMe/TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Transport {
+    Tcp,
+    Rdma,
+}
+
+impl Transport {
+    fn scheme(self) -> &'static str {
+        match self {
+            Self::Tcp => "nvme+tcp://",
+            Self::Rdma => "nvme+rdma://",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
+    pub transport: Transport,
     /// A name in lower case, or an IP address without brackets.
     pub host: String,
     pub port: u16,
@@ -21,11 +35,12 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn parse_listener(text: &str) -> Result<Self, String> {
-        let authority = after_transport(text)?.ok_or("a listener looks like nvme+tcp://HOST:PORT")?;
-        Self::parse(authority.trim_end_matches('/'))
+        let (transport, authority) = after_transport(text)
+            .ok_or("a listener looks like nvme+tcp://HOST:PORT or nvme+rdma://HOST:PORT")?;
+        Self::parse(transport, authority.trim_end_matches('/'))
     }
 
-    fn parse(authority: &str) -> Result<Self, String> {
+    fn parse(transport: Transport, authority: &str) -> Result<Self, String> {
         let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
             Some((host, port)) => (host, port.parse().ok()),
             None => (authority, Some(DEFAULT_PORT)),
@@ -38,19 +53,19 @@ impl Endpoint {
             None if is_name => host.to_ascii_lowercase(),
             _ => return Err(format!("{host:?} is not a host name, an IPv4 address or an [IPv6] address")),
         };
-        Ok(Self { host, port: port.ok_or("the port must be a number from 0 to 65535")? })
+        Ok(Self { transport, host, port: port.ok_or("the port must be a number from 0 to 65535")? })
     }
 
     /// `HOST:PORT`, with brackets around an IPv6 address.
     pub fn authority(&self) -> String {
-        let Self { host, port } = self;
+        let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 }
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{TCP}{}", self.authority())
+        write!(f, "{}{}", self.transport.scheme(), self.authority())
     }
 }
 
@@ -64,10 +79,11 @@ pub struct RemotePath {
 
 impl RemotePath {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        const FORM: &str = "a path looks like nvme+tcp://HOST:PORT/NQN/NSID";
-        let (authority, rest) = after_transport(text)?.and_then(|rest| rest.split_once('/')).ok_or(FORM)?;
+        const FORM: &str = "a path looks like nvme+tcp://HOST:PORT/NQN/NSID, or the same with nvme+rdma";
+        let (transport, rest) = after_transport(text).ok_or(FORM)?;
+        let (authority, rest) = rest.split_once('/').ok_or(FORM)?;
         let (nqn, nsid) = rest.trim_end_matches('/').rsplit_once('/').ok_or(FORM)?;
-        let endpoint = Endpoint::parse(authority)?;
+        let endpoint = Endpoint::parse(transport, authority)?;
         if endpoint.port == 0 {
             return Err("a target's port cannot be 0".into());
         }
@@ -104,10 +120,12 @@ impl Backend {
             resolve(path, folder).map(Self::File)
         } else if after_scheme(text, "spdk:").is_some() {
             Err(format!("spdk: is {UNSUPPORTED}"))
-        } else if after_transport(text)?.is_some() {
+        } else if after_transport(text).is_some() {
             RemotePath::parse(text).map(|path| Self::Remote(vec![path]))
         } else {
-            Err(format!("{text:?} is not a back end; write ram:, file:PATH or {TCP}HOST:PORT/NQN/NSID"))
+            Err(format!(
+                "{text:?} is not a back end; write ram:, file:PATH, nvme+tcp://HOST:PORT/NQN/NSID or nvme+rdma://…"
+            ))
         }
     }
 }
@@ -207,9 +225,15 @@ fn after_scheme<'a>(text: &'a str, scheme: &str) -> Option<&'a str> {
     head.eq_ignore_ascii_case(scheme).then_some(rest.trim_start())
 }
 
-fn after_transport(text: &str) -> Result<Option<&str>, String> {
-    match after_scheme(text, "nvme+rdma:") {
-        Some(_) => Err(format!("nvme+rdma is {UNSUPPORTED}")),
-        None => Ok(after_scheme(text, TCP)),
+fn after_transport(text: &str) -> Option<(Transport, &str)> {
+    [Transport::Tcp, Transport::Rdma].into_iter().find_map(|it| Some((it, after_scheme(text, it.scheme())?)))
+}
+
+/// Checks a network interface's name as Linux would.
+pub(crate) fn parse_interface(name: &str) -> Result<String, &'static str> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:".contains(&byte));
+    match is_plain && (1..=15).contains(&name.len()) {
+        true => Ok(name.into()),
+        false => Err("an interface's name has 1 to 15 characters, and no space, / or :"),
     }
 }

@@ -125,6 +125,8 @@ fn fabric_fields(fabric: &Fabric) -> Fields {
         header_digest,
         data_digest,
         discover,
+        tos,
+        host_iface,
     } = fabric;
     vec![
         ("keep_alive", keep_alive.map(time)),
@@ -135,6 +137,8 @@ fn fabric_fields(fabric: &Fabric) -> Fields {
         ("header_digest", header_digest.map(|on| on.to_string())),
         ("data_digest", data_digest.map(|on| on.to_string())),
         ("discover", discover.map(|on| on.to_string())),
+        ("tos", tos.map(|tos| tos.to_string())),
+        ("host_iface", host_iface.as_ref().map(quoted)),
     ]
 }
 

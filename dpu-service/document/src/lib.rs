@@ -18,7 +18,7 @@ pub mod units;
 
 use std::path::Path;
 
-pub use address::{Backend, Endpoint, RemotePath, Secret, check_nqn};
+pub use address::{Backend, Endpoint, RemotePath, Secret, Transport, check_nqn};
 pub use changes::{Action, Change};
 pub use error::{Error, Fault, Lines};
 pub use model::{AnaState, Cipher, Document, Fabric, Host, Limit, Target, Tenant, Volume};

@@ -178,4 +178,8 @@ pub struct Fabric {
     pub data_digest: Option<bool>,
     /// Whether the addresses are those of discovery controllers, which list the paths.
     pub discover: Option<bool>,
+    /// The IP traffic class.
+    pub tos: Option<u8>,
+    /// The network interface that connections leave by.
+    pub host_iface: Option<String>,
 }

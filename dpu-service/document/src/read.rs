@@ -67,8 +67,10 @@ const FABRIC: Fields = Fields {
         "header_digest",
         "data_digest",
         "discover",
+        "tos",
+        "host_iface",
     ],
-    unsupported: &["tos", "host_iface", "tls_key", "dhchap_key", "dhchap_ctrl_key"],
+    unsupported: &["tls_key", "dhchap_key", "dhchap_ctrl_key"],
 };
 
 /// Those that NVMe allows.
@@ -272,5 +274,7 @@ fn fabric(value: &Value) -> Result<Fabric, Fault> {
         header_digest: table.optional("header_digest", Value::boolean)?,
         data_digest: table.optional("data_digest", Value::boolean)?,
         discover: table.optional("discover", Value::boolean)?,
+        tos: table.optional("tos", |value| value.integer(0..=255))?.map(|tos| tos as u8),
+        host_iface: table.optional("host_iface", |value| value.parse(crate::address::parse_interface))?,
     })
 }

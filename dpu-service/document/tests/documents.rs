@@ -29,13 +29,13 @@ key = "file:train.key"
 [volumes.models]
 tenant = "train"
 readers = ["eval.v2"]
-backend = ["nvme+tcp://a.example.com:4420/nqn.2020-01.com.example:array/7", "nvme+tcp://b.example.com/nqn.2020-01.com.example:array/7"]
+backend = ["nvme+tcp://a.example.com:4420/nqn.2020-01.com.example:array/7", "nvme+rdma://b.example.com/nqn.2020-01.com.example:array/7"]
 offset = "2TiB"
 size = "1TiB"
 read_only = true
 uuid = "0b1c6f3e-52a7-4d0e-9c41-7e5d2a8f6b90"
 key = "exec:./fetch-key 'my models'"
-fabric = { keep_alive = "5s", fast_io_fail = "20s", data_digest = true }
+fabric = { keep_alive = "5s", fast_io_fail = "20s", data_digest = true, tos = 104, host_iface = "p0" }
 "#;
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Document, Error> {
@@ -56,7 +56,7 @@ fn assert_refused(from: &str, to: &str, line: usize, words: &str) {
 #[test]
 fn values_are_read_and_paths_start_at_the_document() {
     let document = read(SAMPLE).unwrap();
-    assert_eq!(document.listeners[1], Endpoint { host: "::1".into(), port: 4420 });
+    assert_eq!(document.listeners[1], Endpoint { transport: Transport::Tcp, host: "::1".into(), port: 4420 });
     let train = &document.tenants["train"];
     assert_eq!((&*train.nqn, train.burst), ("nqn.2026-12.io.forebay:train", Duration::from_millis(250)));
     assert_eq!(train.limit.bandwidth.unwrap().get(), 200_000_000);
@@ -170,6 +170,15 @@ fn slices_may_touch_but_not_overlap() {
 }
 
 #[test]
+fn paths_have_a_transport_and_a_route() {
+    let Volume { backend, fabric, .. } = &read(SAMPLE).unwrap().volumes["models"];
+    assert!(backend.to_string().contains(", nvme+rdma://b.example.com:4420/"));
+    assert_eq!((fabric.tos, fabric.host_iface.as_deref()), (Some(104), Some("p0")));
+    assert_refused("tos = 104", "tos = 256", 38, "255");
+    assert_refused("\"p0\"", "\"p 0\"", 38, "1 to 15 characters");
+}
+
+#[test]
 fn features_of_later_versions_are_refused_by_name() {
     const WORDS: &str = "not supported by this version";
     for field in ["clients = []", "require = [\"tls\"]"] {
@@ -177,7 +186,6 @@ fn features_of_later_versions_are_refused_by_name() {
     }
     assert_refused("[tenants.train]", "[access]", 3, WORDS);
     assert_refused("{ nqn", "{ tls_key = \"file:k\", nqn", 4, WORDS);
-    assert_refused("nvme+tcp://b", "nvme+rdma://b", 22, WORDS);
     assert_refused("file:./corpus.img", "spdk:0000:01:00.0/1", 16, WORDS);
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use forebay_nvme::ALL_NAMESPACES;
 use forebay_nvme::fabrics::MAX_NQN_BYTES;
 
-const TCP: &str = "nvme+tcp://";
+use crate::Transport;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("bad address {text:?}: {cause}")]
@@ -16,31 +16,37 @@ pub struct AddressError {
     cause: &'static str,
 }
 
-/// `nvme+tcp://HOST:PORT`.
+/// `nvme+tcp://HOST:PORT`, or the same with `nvme+rdma`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
+    pub transport: Transport,
     /// A name, or an IP address without brackets.
     pub host: String,
     pub port: u16,
 }
 
 impl Endpoint {
-    fn parse(authority: &str) -> Result<Self, &'static str> {
+    fn parse(transport: Transport, authority: &str) -> Result<Self, &'static str> {
         let (host, port) = authority.rsplit_once(':').ok_or("it needs a host and a port")?;
         let port = port.parse().map_err(|_| "the port must be a number from 0 to 65535")?;
         let is_name = (1..=253).contains(&host.len())
             && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
         match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).map(Ipv6Addr::from_str) {
-            Some(Ok(ip)) => Ok(Self { host: ip.to_string(), port }),
-            None if is_name => Ok(Self { host: host.into(), port }),
+            Some(Ok(ip)) => Ok(Self { transport, host: ip.to_string(), port }),
+            None if is_name => Ok(Self { transport, host: host.into(), port }),
             _ => Err("the host must be a name, an IPv4 address or an [IPv6] address"),
         }
     }
 }
 
-fn parse_url<T>(text: &str, parse: impl FnOnce(&str) -> Result<T, &'static str>) -> Result<T, AddressError> {
-    let rest = text.strip_prefix(TCP).ok_or("it must start with nvme+tcp://");
-    rest.and_then(parse).map_err(|cause| AddressError { text: text.into(), cause })
+fn parse_url<T>(
+    text: &str,
+    parse: impl FnOnce(Transport, &str) -> Result<T, &'static str>,
+) -> Result<T, AddressError> {
+    let rest = Transport::ALL.into_iter().find_map(|it| Some((it, text.strip_prefix(it.scheme())?)));
+    rest.ok_or("it must start with nvme+tcp:// or nvme+rdma://")
+        .and_then(|(transport, rest)| parse(transport, rest))
+        .map_err(|cause| AddressError { text: text.into(), cause })
 }
 
 impl FromStr for Endpoint {
@@ -51,16 +57,21 @@ impl FromStr for Endpoint {
     }
 }
 
+/// On NVMe/TCP.
 impl From<SocketAddr> for Endpoint {
     fn from(address: SocketAddr) -> Self {
-        Self { host: address.ip().to_string(), port: address.port() }
+        Self { transport: Transport::Tcp, host: address.ip().to_string(), port: address.port() }
     }
 }
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(f, "{TCP}[{host}]:{port}") } else { write!(f, "{TCP}{host}:{port}") }
+        let (Self { host, port, .. }, scheme) = (self, self.transport.scheme());
+        if host.contains(':') {
+            write!(f, "{scheme}[{host}]:{port}")
+        } else {
+            write!(f, "{scheme}{host}:{port}")
+        }
     }
 }
 
@@ -80,14 +91,14 @@ impl FromStr for PathAddress {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
-        parse_url(text, |rest| {
+        parse_url(text, |transport, rest| {
             const FORM: &str = "a path looks like nvme+tcp://HOST:PORT/NQN/NSID";
             let (authority, rest) = rest.split_once('/').ok_or(FORM)?;
             let (nqn, nsid) = rest.rsplit_once('/').ok_or(FORM)?;
             let nsid = nsid.parse().ok().filter(|nsid| (1..ALL_NAMESPACES).contains(nsid));
             let nqn = is_nqn(nqn).then_some(nqn).ok_or("an NQN has 1 to 223 bytes and no spaces")?;
             Ok(Self {
-                endpoint: Endpoint::parse(authority)?,
+                endpoint: Endpoint::parse(transport, authority)?,
                 nqn: nqn.into(),
                 nsid: nsid.ok_or("the NSID must be a number from 1 to 4294967294")?,
             })
@@ -107,8 +118,8 @@ mod tests {
 
     #[test]
     fn paths_print_as_they_were_written() {
-        for host in ["10.0.0.1", "[fd00::1]", "array.example.com"] {
-            let text = format!("nvme+tcp://{host}:4420/nqn.2020-01.com.example:a/b/7");
+        for host in ["tcp://10.0.0.1", "rdma://[fd00::1]", "tcp://array.example.com"] {
+            let text = format!("nvme+{host}:4420/nqn.2020-01.com.example:a/b/7");
             let path: PathAddress = text.parse().unwrap();
             assert_eq!((path.nqn.as_str(), path.nsid), ("nqn.2020-01.com.example:a/b", 7));
             assert_eq!(path.to_string(), text);

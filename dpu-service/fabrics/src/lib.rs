@@ -4,14 +4,16 @@
 //! [`forebay_block::Device`]. Both may be called from any thread, and do their work on reactors.
 //!
 //! `target` and `initiator` hold the controller, discovery and multipath logic. They meet a transport
-//! only through `target::Exchange` and `initiator::QueuePair`, which `tcp` implements.
+//! only through `target::Exchange` and `initiator::QueuePair`, which `tcp` and `rdma` implement.
 
 mod address;
 mod holds;
 mod initiator;
+mod rdma;
 mod read_back;
 mod target;
 mod tcp;
+mod transport;
 
 pub use address::{AddressError, Endpoint, PathAddress};
 pub use initiator::{ConnectError, Initiator, InitiatorOptions};
@@ -20,3 +22,4 @@ pub use target::{
     Access, ControllerReport, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
     TargetOptions, TargetReport,
 };
+pub use transport::Transport;

@@ -1,6 +1,7 @@
 //! Stream sockets for reactors, behind an interface that a simulator can drive.
 
 mod resolver;
+mod route;
 mod sockets;
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -9,6 +10,7 @@ use std::task::{Context, Poll};
 
 use forebay_reactor::{Op, Reactor};
 
+pub use route::{Interface, Route};
 pub use sockets::Sockets;
 
 /// A machine's way to others. All reactors share it, and none of its methods blocks.
@@ -20,6 +22,16 @@ pub trait Network: Send + Sync {
 
     /// May take for ever: the caller sets the deadline.
     fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>>;
+
+    /// The same by a chosen route, which a network without routes ignores.
+    fn connect_by(
+        &self,
+        reactor: &Reactor,
+        address: SocketAddr,
+        _route: Route,
+    ) -> Op<'static, io::Result<Box<dyn Stream>>> {
+        self.connect(reactor, address)
+    }
 }
 
 pub trait Listener {

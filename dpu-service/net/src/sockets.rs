@@ -14,7 +14,7 @@ use rustix::net::{
     SocketType, sockopt,
 };
 
-use crate::{Accepted, Listener, Network, Stream, resolver};
+use crate::{Accepted, Listener, Network, Route, Stream, resolver};
 
 const BACKLOG: i32 = 1024;
 /// When the kernel starts to probe a silent peer, for connections with no keep-alive of their own.
@@ -54,10 +54,20 @@ impl Network for Sockets {
     }
 
     fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>> {
+        self.connect_by(reactor, address, Route::DEFAULT)
+    }
+
+    fn connect_by(
+        &self,
+        reactor: &Reactor,
+        address: SocketAddr,
+        route: Route,
+    ) -> Op<'static, io::Result<Box<dyn Stream>>> {
         let reactor = reactor.clone();
         Op::new(async move {
             let socket = TcpStream::from(socket(address)?);
             tune(&socket)?;
+            route.apply(socket.as_fd(), address)?;
             let socket = Readiness::new(&reactor, socket)?;
             // Repeating the call reports how the first one ended.
             let attempt = |socket: &TcpStream| match net::connect(socket, &address) {

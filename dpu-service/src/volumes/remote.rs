@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use forebay_document::{Fabric, RemotePath};
-use forebay_fabrics::{ConnectError, Endpoint, InitiatorOptions, PathAddress};
+use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress};
+use forebay_net::Route;
 use uuid::Uuid;
 
 use super::{Problem, Store};
 use crate::Service;
+use crate::listeners::to_fabrics;
 
 pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
     let Fabric {
@@ -19,7 +21,10 @@ pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
         header_digest,
         data_digest,
         discover,
+        tos,
+        ref host_iface,
     } = *fabric;
+    let interface = host_iface.as_deref().map(str::parse).transpose();
     let default = InitiatorOptions::default();
     let options = InitiatorOptions {
         keep_alive: keep_alive.unwrap_or(default.keep_alive),
@@ -30,6 +35,7 @@ pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
         header_digest: header_digest.unwrap_or(default.header_digest),
         data_digest: data_digest.unwrap_or(default.data_digest),
         discover: discover.unwrap_or(default.discover),
+        route: Route { tos, interface: interface.map_err(|reason| Problem::mistake("fabric", reason))? },
     };
     options.check().map(|()| options).map_err(|reason| Problem::mistake("fabric", reason))
 }
@@ -40,7 +46,7 @@ pub(super) async fn connect(
     fabric: &Fabric,
 ) -> Result<Arc<Store>, Problem> {
     let address = |RemotePath { endpoint, nqn, nsid }: RemotePath| PathAddress {
-        endpoint: Endpoint { host: endpoint.host, port: endpoint.port },
+        endpoint: to_fabrics(&endpoint),
         nqn,
         nsid,
     };

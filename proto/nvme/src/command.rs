@@ -40,6 +40,10 @@ open_enum! {
     SglKind(u8) {
         /// The data follows the command in its capsule.
         IN_CAPSULE = 0x01,
+        /// The data is in the host's memory, under an RDMA key.
+        KEYED = 0x40,
+        /// The same, and the response invalidates the key.
+        KEYED_INVALIDATE = 0x4f,
         /// The transport moves the data in its own messages.
         TRANSPORT = 0x5a,
     }

@@ -54,6 +54,7 @@ pub mod fabrics;
 pub mod identify;
 pub mod log;
 pub mod nvm;
+pub mod rdma;
 mod status;
 pub mod tcp;
 mod text;

@@ -19,7 +19,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::device::Core;
 use super::{Host, QueuePair, QueueSetup};
-use crate::Endpoint;
+use crate::{Endpoint, Transport};
 
 const ENTRIES: u8 = 32;
 const STATUS_POLL: Duration = Duration::from_millis(5);
@@ -98,7 +98,10 @@ impl Admin {
             addresses.map_err(|_| "the name server does not answer")?.map_err(|error| error.to_string())?;
         let mut causes = Vec::new();
         for address in addresses {
-            match reactor.timeout(limit, Self::bring_up(reactor, core, address, nqn)).await {
+            match reactor
+                .timeout(limit, Self::bring_up(reactor, core, endpoint.transport, address, nqn))
+                .await
+            {
                 Ok(Ok(admin)) => return Ok(admin),
                 Ok(Err(cause)) => causes.push(cause),
                 Err(_) => causes.push(format!("no answer within {limit:?}")),
@@ -111,12 +114,17 @@ impl Admin {
     async fn bring_up(
         reactor: &Reactor,
         core: &Core,
+        transport: Transport,
         address: SocketAddr,
         nqn: &str,
     ) -> Result<Self, String> {
         let options = &core.options;
         let setup = QueueSetup {
+            transport,
+            route: options.route,
             is_admin: true,
+            qid: 0,
+            cntlid: 0,
             depth: ENTRIES - 1,
             in_capsule_bytes: ADMIN_IN_CAPSULE_BYTES,
             digests: options.digests(),

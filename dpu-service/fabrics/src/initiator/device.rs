@@ -15,6 +15,7 @@ use super::lanes::Lanes;
 use super::namespace::Description;
 use super::path::{Path, Role};
 use super::{Host, InitiatorOptions};
+use crate::Transport;
 use crate::holds::Holds;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -193,8 +194,14 @@ impl Device for Remote {
             ("fenced_by_time", &counters.fenced_by_time),
             ("cache_losses", &self.core.losses),
         ];
+        let uses =
+            |transport| self.core.paths().iter().any(|path| path.address.endpoint.transport == transport);
         Report {
-            engine: format!("NVMe/TCP{digests}"),
+            engine: match (uses(Transport::Rdma), uses(Transport::Tcp)) {
+                (true, true) => format!("NVMe/RDMA and NVMe/TCP{digests}"),
+                (true, false) => "NVMe/RDMA".into(),
+                (false, _) => format!("NVMe/TCP{digests}"),
+            },
             health: self.core.health(),
             paths: self.core.paths().iter().map(|path| path.report()).collect(),
             counters: counters.map(|(name, counter)| (name, counter.load(Ordering::Relaxed))).into(),

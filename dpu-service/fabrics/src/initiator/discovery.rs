@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use forebay_nvme::admin::{GetLog, Notices};
-use forebay_nvme::log::{DiscoveryEntry, DiscoveryHeader, LogId, SubsystemKind, TransportKind};
+use forebay_nvme::log::{DiscoveryEntry, DiscoveryHeader, LogId, SubsystemKind};
 use zerocopy::FromBytes;
 
 use super::MAX_PATHS;
@@ -29,7 +29,7 @@ pub(super) async fn follow(home: &Rc<Home>, source: &Path, admin: &Admin) -> Res
     loop {
         let log = read_log(admin).await?;
         let entries = <[DiscoveryEntry]>::ref_from_bytes(&log).expect("a whole number of records");
-        let listed = entries.iter().filter_map(|entry| endpoint(entry, &source.address.nqn, admin.address));
+        let listed = entries.iter().filter_map(|entry| endpoint(entry, &source.address, admin.address));
         update_paths(home, source, listed.collect());
         source.record().state = State::Watching;
         home.core.announce();
@@ -63,14 +63,15 @@ async fn read_log(admin: &Admin) -> Result<Vec<u8>, String> {
     Err("the discovery log keeps changing".into())
 }
 
-/// Where a record says that the subsystem `nqn` is, if it is about that and about NVMe/TCP.
-fn endpoint(entry: &DiscoveryEntry, nqn: &str, source: SocketAddr) -> Option<Endpoint> {
-    let is_ours = entry.trtype == TransportKind::TCP
+/// Where a record says that a path's subsystem is, if it is about that and about the path's transport.
+fn endpoint(entry: &DiscoveryEntry, path: &PathAddress, source: SocketAddr) -> Option<Endpoint> {
+    let transport = path.endpoint.transport;
+    let is_ours = entry.trtype == transport.kind()
         && entry.subtype == SubsystemKind::NVM
-        && entry.subnqn.as_str() == Some(nqn);
+        && entry.subnqn.as_str() == Some(&path.nqn);
     let ip: IpAddr = entry.traddr.as_str().filter(|_| is_ours)?.parse().ok()?;
     let ip = if ip.is_unspecified() { source.ip() } else { ip };
-    Some(SocketAddr::new(ip, entry.trsvcid.as_str()?.parse().ok()?).into())
+    Some(Endpoint { transport, host: ip.to_string(), port: entry.trsvcid.as_str()?.parse().ok()? })
 }
 
 /// A path that is no longer listed stays for as long as it works.

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use super::association::Association;
 use super::device::Core;
-use super::{QueuePair, admin};
+use super::{QueuePair, QueueSetup, admin};
 
 /// An I/O queue to one controller.
 pub(super) struct Lane {
@@ -95,9 +95,10 @@ impl Lanes {
 
     async fn connect(&self, association: &Association) -> Result<Box<dyn QueuePair>, String> {
         let (facts, host) = (&association.facts, &self.core.host);
-        let queue = host.open_queue(&self.reactor, facts.address, facts.queue).await?;
+        let qid = (self.reactor.index() - facts.reactors.start + 1) as u16;
+        let queue = host.open_queue(&self.reactor, facts.address, QueueSetup { qid, ..facts.queue }).await?;
         let connect = Connect {
-            qid: (self.reactor.index() - facts.reactors.start + 1) as u16,
+            qid,
             // One entry of a queue always stays empty.
             entries: u32::from(facts.queue.depth) + 1,
             no_flow_control: true,

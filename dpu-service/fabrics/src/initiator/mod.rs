@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use crc_fast::CrcAlgorithm;
 use forebay_block::{Device, IoBuf};
-use forebay_net::Network;
+use forebay_net::{Network, Route};
 use forebay_nvme::tcp::Digests;
 use forebay_nvme::{Command, Completion};
 use forebay_reactor::{Handle, Op, Reactor};
@@ -30,7 +30,7 @@ use uuid::Uuid;
 pub use options::InitiatorOptions;
 
 use crate::address::is_nqn;
-use crate::{PathAddress, tcp};
+use crate::{PathAddress, Transport};
 use device::{Core, Remote};
 
 /// The most paths that one device has, listed or discovered.
@@ -39,7 +39,12 @@ const MAX_PATHS: usize = 16;
 /// What a transport needs to know of a queue.
 #[derive(Clone, Copy)]
 pub(crate) struct QueueSetup {
+    pub transport: Transport,
+    pub route: Route,
     pub is_admin: bool,
+    pub qid: u16,
+    /// Zero for an admin queue.
+    pub cntlid: u16,
     /// The commands that may be in flight; more wait their turn.
     pub depth: u8,
     pub in_capsule_bytes: usize,
@@ -93,7 +98,7 @@ impl Host {
         address: SocketAddr,
         setup: QueueSetup,
     ) -> Result<Box<dyn QueuePair>, String> {
-        tcp::host::open(reactor, &*self.network, address, setup).await
+        setup.transport.open(reactor, &*self.network, address, setup).await
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use forebay_net::Route;
 use forebay_nvme::tcp::Digests;
 
 const SHORTEST: Duration = Duration::from_millis(10);
@@ -25,6 +26,7 @@ pub struct InitiatorOptions {
     pub data_digest: bool,
     /// Takes each address for a discovery controller's, and uses the paths that it lists for the NQN.
     pub discover: bool,
+    pub route: Route,
 }
 
 impl Default for InitiatorOptions {
@@ -38,6 +40,7 @@ impl Default for InitiatorOptions {
             header_digest: false,
             data_digest: false,
             discover: false,
+            route: Route::DEFAULT,
         }
     }
 }

@@ -224,7 +224,12 @@ impl Home {
         let capsule_bytes =
             if controller.icdoff.get() == 0 { controller.ioccsz.get() as usize * 16 } else { 0 };
         let queue = QueueSetup {
+            transport: path.address.endpoint.transport,
+            route: self.core.options.route,
             is_admin: false,
+            // Each lane has its own.
+            qid: 0,
+            cntlid: admin.cntlid,
             depth: depths.into_iter().filter(|depth| *depth > 0).min().unwrap_or(1) as u8,
             in_capsule_bytes: capsule_bytes.saturating_sub(size_of::<Command>()),
             digests: self.core.options.digests(),

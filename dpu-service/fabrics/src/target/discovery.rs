@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use forebay_block::IoBuf;
 use forebay_nvme::admin::GetLog;
 use forebay_nvme::fabrics::ANY_CONTROLLER;
-use forebay_nvme::log::{AddressFamily, DiscoveryEntry, DiscoveryHeader, SubsystemKind, TransportKind};
+use forebay_nvme::log::{AddressFamily, DiscoveryEntry, DiscoveryHeader, SubsystemKind};
+use forebay_nvme::rdma::ADDRESS_SUBTYPE;
 use forebay_nvme::{Status, Text};
 use zerocopy::IntoBytes;
 
@@ -15,6 +16,7 @@ use super::events::Event;
 use super::queue::Reply;
 use super::registry::Registry;
 use super::{MAX_QUEUE_ENTRIES, Shared};
+use crate::Transport;
 
 /// The size of the header too.
 const RECORD_BYTES: usize = size_of::<DiscoveryEntry>();
@@ -25,6 +27,7 @@ pub(super) const MAX_OVERREAD_BYTES: u64 = 128 << 10;
 pub(super) struct Listing {
     nqn: String,
     port_id: u16,
+    transport: Transport,
     address: SocketAddr,
 }
 
@@ -35,18 +38,19 @@ pub(super) fn listings(registry: &Registry, host_nqn: &str, local: SocketAddr) -
         for address in port.report().bound.unwrap_or_default() {
             // Of a wildcard's many addresses we know one that works for this host, in one family.
             if !address.ip().is_unspecified() {
-                addresses.push((port.id, address));
+                addresses.push((port, address));
             } else if address.is_ipv4() == local.is_ipv4() {
-                addresses.push((port.id, SocketAddr::new(local.ip(), address.port())));
+                addresses.push((port, SocketAddr::new(local.ip(), address.port())));
             }
         }
     }
     let visible = registry.subsystems.values().filter(|subsystem| subsystem.admits(host_nqn));
     visible
         .flat_map(|subsystem| {
-            addresses.iter().map(|&(port_id, address)| Listing {
+            addresses.iter().map(|&(port, address)| Listing {
                 nqn: subsystem.nqn.clone(),
-                port_id,
+                port_id: port.id,
+                transport: port.endpoint.transport,
                 address,
             })
         })
@@ -89,8 +93,13 @@ pub(super) fn log(shared: &Shared, controller: &Controller, get: GetLog) -> Resu
 
 impl Listing {
     fn entry(&self) -> DiscoveryEntry {
+        let mut tsas = [0; 256];
+        if self.transport == Transport::Rdma {
+            tsas[..ADDRESS_SUBTYPE.len()].copy_from_slice(&ADDRESS_SUBTYPE);
+        }
         DiscoveryEntry {
-            trtype: TransportKind::TCP,
+            trtype: self.transport.kind(),
+            tsas,
             adrfam: if self.address.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 },
             subtype: SubsystemKind::NVM,
             treq: DiscoveryEntry::SECURE_CHANNEL_NOT_REQUIRED | DiscoveryEntry::FLOW_CONTROL_OPTIONAL,

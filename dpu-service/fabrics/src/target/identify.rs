@@ -13,6 +13,7 @@ use super::controller::Controller;
 use super::queue::Reply;
 use super::subsystem::NamespaceView;
 use super::{MAX_NSID, Shared, events};
+use crate::{Transport, rdma};
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const PAGE_BYTES: usize = 4096;
@@ -20,6 +21,9 @@ const PAGE_BYTES: usize = 4096;
 const ZEROES_BYTES: usize = 64 << 20;
 const DISCARD_BLOCKS: u32 = 1 << 18;
 const DISCARD_RANGES: u8 = 64;
+/// In SGLS.
+const KEYED_DESCRIPTOR: u32 = 1 << 2;
+const TRANSPORT_DESCRIPTOR: u32 = 1 << 21;
 /// RESCAP: all six kinds, with Ignore Existing Key as from revision 1.3; not kept through a power loss.
 const RESERVATION_CAPABILITIES: u8 = 0xfe;
 
@@ -78,6 +82,10 @@ pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identi
 fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Controller {
     let nqn = controller.subsystem_nqn();
     let serial = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc64Nvme, nqn.as_bytes());
+    let (descriptor, in_capsule_bytes) = match controller.port.endpoint.transport {
+        Transport::Tcp => (TRANSPORT_DESCRIPTOR, shared.options.in_capsule_bytes),
+        Transport::Rdma => (KEYED_DESCRIPTOR, shared.options.in_capsule_bytes.min(rdma::IN_CAPSULE_BYTES)),
+    };
     let common = identify::Controller {
         sn: Text::padded(&format!("{serial:016x}")),
         mn: Text::padded("Forebay"),
@@ -90,8 +98,8 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         lpa: 0b100,
         kas: 1.into(),
         maxcmd: (controller.allowance.backlog.depth as u16).into(),
-        // SGLs of any alignment, whose address may be an offset, and the transport's own descriptor.
-        sgls: (1 | 1 << 20 | 1 << 21).into(),
+        // SGLs of any alignment, whose address may be an offset, and the descriptor for the rest.
+        sgls: (1 | 1 << 20 | descriptor).into(),
         subnqn: Text::terminated(nqn),
         msdbd: 1,
         ..Default::default()
@@ -128,7 +136,7 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         oncs: commands.into_bits().into(),
         // A volatile cache, and Flush takes the NSID of all namespaces.
         vwc: 0b111,
-        ioccsz: ((size_of::<Command>() + shared.options.in_capsule_bytes) as u32 / 16).into(),
+        ioccsz: ((size_of::<Command>() + in_capsule_bytes) as u32 / 16).into(),
         iorcsz: (size_of::<Completion>() as u32 / 16).into(),
         vendor: VendorData {
             signature: VendorData::SIGNATURE,

@@ -1,18 +1,15 @@
 //! Listeners: binding, trying again, and handing connections to the reactors in turn. Their tasks run
 //! on the first reactor.
 
-use std::convert::Infallible;
-use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use forebay_net::{Accepted, Listener};
 use forebay_nvme::log::AnaState;
 use forebay_reactor::Reactor;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
@@ -20,7 +17,8 @@ use super::connections::Connection;
 use super::events::Event;
 use super::queue::QueueHandle;
 use super::{Access, ListenerConfig, ListenerReport, Queue, Shared};
-use crate::{Endpoint, tcp};
+use crate::Endpoint;
+use crate::transport::{Incoming, Listener};
 
 const BIND_RETRY: Duration = Duration::from_secs(1);
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,7 +28,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// A listener as controllers and the discovery log see it.
 pub(super) struct Port {
     pub id: u16,
-    endpoint: Endpoint,
+    pub endpoint: Endpoint,
     ana_state: AtomicU8,
     bound: Mutex<Result<Vec<SocketAddr>, String>>,
     /// The listener's task holds the only receiver.
@@ -123,32 +121,37 @@ fn start(shared: &Arc<Shared>, port: Arc<Port>) -> oneshot::Receiver<()> {
 
 async fn listen(reactor: &Reactor, shared: &Arc<Shared>, port: &Arc<Port>, tried: oneshot::Sender<()>) {
     let mut tried = Some(tried);
-    let listeners = loop {
-        match bind(reactor, shared, &port.endpoint).await {
-            Ok(listeners) => break listeners,
-            Err(error) => {
-                *port.bound.lock() = Err(error.to_string());
-                if tried.take().is_some() {
-                    tracing::warn!("cannot listen on {} yet: {error}", port.endpoint);
-                }
-                reactor.sleep(BIND_RETRY).await;
+    loop {
+        let (error, was_bound) = match bind(reactor, shared, &port.endpoint).await {
+            Ok(listeners) => {
+                *port.bound.lock() = Ok(listeners.iter().map(Listener::local_address).collect());
+                shared.registry.lock().discovery_changed();
+                tried = None;
+                let accepting =
+                    listeners.iter().map(|listener| Box::pin(accept(reactor, shared, port, listener)));
+                (select_all(accepting).await.0, true)
             }
+            Err(error) => (error, false),
+        };
+        *port.bound.lock() = Err(error.to_string());
+        if was_bound {
+            shared.registry.lock().discovery_changed();
         }
-    };
-    *port.bound.lock() = Ok(listeners.iter().map(|listener| listener.local_address()).collect());
-    shared.registry.lock().discovery_changed();
-    drop(tried);
-    join_all(listeners.iter().map(|listener| accept(reactor, shared, port, &**listener))).await;
+        if tried.take().is_some() || was_bound {
+            tracing::warn!("cannot listen on {} yet: {error}", port.endpoint);
+        }
+        reactor.sleep(BIND_RETRY).await;
+    }
 }
 
 /// Listens on each of the endpoint's addresses that this machine has, all on one port.
-async fn bind(reactor: &Reactor, shared: &Shared, endpoint: &Endpoint) -> io::Result<Vec<Box<dyn Listener>>> {
+async fn bind(reactor: &Reactor, shared: &Shared, endpoint: &Endpoint) -> io::Result<Vec<Listener>> {
     let addresses =
         reactor.timeout(RESOLVE_TIMEOUT, shared.network.resolve(&endpoint.host, endpoint.port)).await;
-    let (mut listeners, mut failure) = (Vec::<Box<dyn Listener>>::new(), None);
+    let (mut listeners, mut failure) = (Vec::<Listener>::new(), None);
     for mut address in addresses.map_err(|_| io::Error::other("the name server does not answer"))?? {
         address.set_port(listeners.first().map_or(endpoint.port, |first| first.local_address().port()));
-        match shared.network.listen(reactor, address) {
+        match endpoint.transport.listen(reactor, &*shared.network, address) {
             Ok(listener) => listeners.push(listener),
             Err(error) => failure = Some(error),
         }
@@ -156,15 +159,12 @@ async fn bind(reactor: &Reactor, shared: &Shared, endpoint: &Endpoint) -> io::Re
     failure.filter(|_| listeners.is_empty()).map_or(Ok(listeners), Err)
 }
 
-async fn accept(
-    reactor: &Reactor,
-    shared: &Arc<Shared>,
-    port: &Arc<Port>,
-    listener: &dyn Listener,
-) -> Infallible {
+/// Returns only if the listener has lost its device.
+async fn accept(reactor: &Reactor, shared: &Arc<Shared>, port: &Arc<Port>, listener: &Listener) -> io::Error {
     loop {
-        let refusal = match poll_fn(|cx| listener.poll_accept(cx)).await {
+        let refusal = match listener.accept().await {
             Ok(accepted) => hand_over(shared, port, accepted).err(),
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return error,
             Err(error) => {
                 reactor.sleep(ACCEPT_RETRY).await;
                 Some(error.to_string())
@@ -177,18 +177,14 @@ async fn accept(
     }
 }
 
-fn hand_over(shared: &Arc<Shared>, port: &Arc<Port>, accepted: Box<dyn Accepted>) -> Result<(), String> {
+fn hand_over(shared: &Arc<Shared>, port: &Arc<Port>, accepted: Incoming) -> Result<(), String> {
     let (handle, orders) = QueueHandle::new();
-    let serial = shared.connections.enter(port, &handle)?;
-    let (local, peer) = (accepted.local_address(), accepted.peer_address());
+    let (local, peer) = accepted.addresses()?;
+    let serial = shared.connections.enter(port, &handle).inspect_err(|_| accepted.refuse())?;
     let connection = Connection { shared: shared.clone(), port: port.clone(), local, peer, handle, serial };
     let reactor = &shared.reactors[serial as usize % shared.reactors.len()];
     drop(reactor.call(move |reactor| async move {
-        let queue = Queue::new(&reactor, connection, orders);
-        match accepted.attach(&reactor) {
-            Ok(stream) => tcp::target::serve(&reactor, stream, queue).await,
-            Err(error) => queue.log_fault(&error),
-        }
+        accepted.serve(&reactor, Queue::new(&reactor, connection, orders)).await;
     }));
     Ok(())
 }

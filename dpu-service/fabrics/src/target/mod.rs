@@ -37,7 +37,7 @@ use registry::Registry;
 /// Hosts see no namespace above this.
 pub const MAX_NSID: u32 = 4096;
 const MAX_IO_QUEUES: u16 = 128;
-const MAX_QUEUE_ENTRIES: u32 = 256;
+pub(crate) const MAX_QUEUE_ENTRIES: u32 = 256;
 const MAX_IN_CAPSULE_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug)]

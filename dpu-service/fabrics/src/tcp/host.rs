@@ -74,8 +74,10 @@ pub(crate) async fn open(
     address: SocketAddr,
     setup: QueueSetup,
 ) -> Result<Box<dyn QueuePair>, String> {
-    let stream =
-        network.connect(reactor, address).await.map_err(|error| format!("cannot connect: {error}"))?;
+    let stream = network
+        .connect_by(reactor, address, setup.route)
+        .await
+        .map_err(|error| format!("cannot connect: {error}"))?;
     let depth = usize::from(setup.depth);
     let queue = TcpQueue(Rc::new(Connection {
         setup,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use forebay_doubles::net::Route;
-use forebay_fabrics::{Endpoint, InitiatorOptions};
+use forebay_fabrics::{Endpoint, InitiatorOptions, Transport};
 use forebay_nvme::admin::Feature;
 use forebay_nvme::fabrics::{ANY_CONTROLLER, Connect};
 use forebay_nvme::tcp::{DataRange, Initialize, PduKind, Terminate};
@@ -83,7 +83,10 @@ fn a_listener_says_why_it_is_down_and_comes_up_by_itself() {
     world.sim.run_for(ms(1100));
     assert_eq!(bound(), Ok(vec![address(1)]));
 
-    world.set_listeners(&node, vec![Endpoint { host: "storage".into(), port: 0 }.into()]);
+    world.set_listeners(
+        &node,
+        vec![Endpoint { transport: Transport::Tcp, host: "storage".into(), port: 0 }.into()],
+    );
     assert!(bound().unwrap_err().contains("cannot resolve"));
     world.net.add_name("storage", &[address(1).ip(), address(2).ip()]);
     world.sim.run_for(ms(1100));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use forebay_block::{Health, IoBuf, MAX_IO_BYTES};
 use forebay_doubles::disk::Disk;
 use forebay_doubles::net::End;
-use forebay_fabrics::{Endpoint, Initiator, InitiatorOptions, PathAddress, Target, TargetOptions};
+use forebay_fabrics::{Endpoint, Initiator, InitiatorOptions, PathAddress, Target, TargetOptions, Transport};
 use forebay_net::Sockets;
 use forebay_reactor::{Threads, allowed_cores};
 use futures_util::future::join_all;
@@ -134,7 +134,11 @@ fn real_sockets_carry_data_by_address_and_by_name() {
         target.set_subsystems(vec![subsystem(NQN, &tenant(ram()), &[HOST])]).await;
         let initiator = Initiator::new(reactor.peers().clone(), Arc::new(Sockets), HOST);
         for (stamp, host) in [(1, "127.0.0.1"), (2, "localhost"), (3, "::1")] {
-            target.set_listeners(vec![Endpoint { host: host.into(), port: 0 }.into()]).await;
+            target
+                .set_listeners(vec![
+                    Endpoint { transport: Transport::Tcp, host: host.into(), port: 0 }.into(),
+                ])
+                .await;
             let port = match &target.report().listeners[0].bound {
                 Err(cause) if host == "::1" => {
                     eprintln!("skipped IPv6: {cause}");
@@ -142,7 +146,10 @@ fn real_sockets_carry_data_by_address_and_by_name() {
                 }
                 bound => bound.as_ref().unwrap()[0].port(),
             };
-            let paths = [PathAddress { endpoint: Endpoint { host: host.into(), port }, ..path(0) }];
+            let paths = [PathAddress {
+                endpoint: Endpoint { transport: Transport::Tcp, host: host.into(), port },
+                ..path(0)
+            }];
             let device = initiator.connect(&paths, InitiatorOptions::default()).await.unwrap();
             let channel = device.clone().channel(&reactor);
             join_all((0..16).map(async |index| {

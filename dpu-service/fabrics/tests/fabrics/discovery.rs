@@ -1,6 +1,6 @@
 //! The discovery log, and paths that are found through it.
 
-use forebay_fabrics::{Endpoint, InitiatorOptions};
+use forebay_fabrics::{Endpoint, InitiatorOptions, Transport};
 use forebay_nvme::Status;
 use forebay_nvme::admin::{AsyncEvent, GetLog};
 use forebay_nvme::fabrics::DISCOVERY_NQN;
@@ -94,7 +94,9 @@ fn a_wildcard_listener_is_listed_by_the_address_that_the_host_used() {
     let node = world.node(ram(), &[1]);
     world.set_listeners(
         &node,
-        ["0.0.0.0", "fd00::1"].map(|host| Endpoint { host: host.into(), port: 4420 }.into()).into(),
+        ["0.0.0.0", "fd00::1"]
+            .map(|host| Endpoint { transport: Transport::Tcp, host: host.into(), port: 4420 }.into())
+            .into(),
     );
     let (_, records) = listing(&mut RawHost::new(&world, 9, DISCOVERY_NQN, HOST));
     assert_eq!(records, [format!("{NQN} 10.0.0.9 4420"), format!("{NQN} fd00::1 4420")]);

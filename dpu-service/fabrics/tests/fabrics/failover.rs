@@ -24,6 +24,7 @@ const OPTIONS: InitiatorOptions = InitiatorOptions {
     header_digest: false,
     data_digest: false,
     discover: false,
+    route: forebay_net::Route::DEFAULT,
 };
 
 /// Workers on every reactor that each write their own blocks and read them back, or only read.

@@ -6,7 +6,9 @@ use forebay_backends::Slice;
 use forebay_block::{Device, Health, IoBuf, IoError};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{Access, ConnectError, Endpoint, InitiatorOptions, ListenerConfig, PathAddress};
+use forebay_fabrics::{
+    Access, ConnectError, Endpoint, InitiatorOptions, ListenerConfig, PathAddress, Transport,
+};
 use futures_util::future::join_all;
 
 use crate::world::*;
@@ -98,7 +100,10 @@ fn a_failed_connect_names_each_path_and_its_cause_and_leaves_nothing_running() {
     let world = World::new(4);
     let _node = world.node(ram(), &[1]);
     world.net.set_route(address(3), Route::BlackHole);
-    let named = PathAddress { endpoint: Endpoint { host: "nowhere".into(), port: 4420 }, ..path(1) };
+    let named = PathAddress {
+        endpoint: Endpoint { transport: Transport::Tcp, host: "nowhere".into(), port: 4420 },
+        ..path(1)
+    };
     let paths = vec![
         PathAddress { nsid: 2, ..path(1) },
         PathAddress { nqn: "nqn.x".into(), ..path(1) },
@@ -141,7 +146,10 @@ fn a_name_is_tried_at_each_of_its_addresses() {
     let world = World::new(5);
     let _node = world.node(ram(), &[2]);
     world.net.add_name("array", &[address(1).ip(), address(2).ip()]);
-    let named = PathAddress { endpoint: Endpoint { host: "array".into(), port: 4420 }, ..path(1) };
+    let named = PathAddress {
+        endpoint: Endpoint { transport: Transport::Tcp, host: "array".into(), port: 4420 },
+        ..path(1)
+    };
     let device = world.connect_as(HOST, vec![named], InitiatorOptions::default()).unwrap();
     assert_eq!(world.read(&device, 0, BLOCK), Ok(vec![0; BLOCK]));
 }

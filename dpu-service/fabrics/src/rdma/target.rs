@@ -1,0 +1,297 @@
+//! The controller's end of a connection: feeds a [`Queue`] and moves its commands' data. A host gets no
+//! key to any of our memory.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use forebay_block::IoBuf;
+use forebay_nvme::rdma::{ConnectAccept, ConnectReject, ConnectRequest, KeyedSgl};
+use forebay_nvme::{Command, Completion, SglKind, Status, Transfer};
+use forebay_rdma_sys::{Local, Remote, Request};
+use forebay_reactor::{Reactor, Readiness};
+use forebay_volume::MAX_TRANSFER_BYTES;
+use tokio::sync::Semaphore;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::pair::{Happening, Pair, Step};
+use super::{Fault, IN_CAPSULE_BYTES, Orders};
+use crate::target::{Exchange, MAX_QUEUE_ENTRIES, Queue};
+
+/// How long a connection that is ending may take over its last responses.
+const LINGER: Duration = Duration::from_secs(2);
+/// The most read data that is on its way to one host's queue. Commands beyond it keep their grants.
+const MAX_OUTGOING_BYTES: usize = 2 * MAX_TRANSFER_BYTES;
+/// More unfinished steps than a host that keeps to its queue's size can cause.
+const MAX_BACKLOG: usize = 8 * MAX_QUEUE_ENTRIES as usize;
+
+enum Order {
+    Fetch { tag: usize, from: KeyedSgl },
+    Respond { data: IoBuf, pointer: Option<KeyedSgl>, completion: Completion },
+}
+
+/// Owns a step's buffer.
+enum Token {
+    Fetched { tag: usize, data: IoBuf },
+    Delivered(IoBuf),
+}
+
+/// The data that a command waits for. Its index is its tag.
+#[derive(Default)]
+struct Fetch {
+    data: Option<IoBuf>,
+    waker: Option<Waker>,
+}
+
+/// What a connection's task shares with its commands.
+struct Wire {
+    orders: Orders<Order>,
+    room: Semaphore,
+    fetches: RefCell<Vec<Fetch>>,
+    vacant_tags: RefCell<Vec<usize>>,
+}
+
+/// Tells a host that the target is full.
+pub(crate) fn refuse(request: &Request) {
+    // If this fails, dropping the request rejects it without the reason.
+    let _ = request.endpoint.reject(ConnectReject::new(ConnectReject::NO_RESOURCES).as_bytes());
+}
+
+/// Serves a connection to its end.
+pub(crate) async fn serve(reactor: &Reactor, request: Request, queue: Rc<Queue>) {
+    let mut pair = match accept(reactor, &request) {
+        Ok(pair) => pair,
+        Err(fault) => return queue.log_fault(&fault),
+    };
+    drop(request);
+    let wire = Rc::new(Wire {
+        orders: Orders::new(MAX_QUEUE_ENTRIES as usize),
+        room: Semaphore::new(MAX_OUTGOING_BYTES),
+        fetches: RefCell::default(),
+        vacant_tags: RefCell::default(),
+    });
+    let ending = tokio::select! {
+        biased;
+        () = queue.supervise() => Ok(()),
+        ending = wire.drive(&mut pair, Some(&queue), |_| false) => ending,
+    };
+    queue.stop();
+    match ending {
+        Ok(()) => {
+            let answer_the_rest = async {
+                tokio::select! {
+                    biased;
+                    () = queue.idle() => {}
+                    ending = wire.drive(&mut pair, None, |_| false) => return ending,
+                }
+                wire.drive(&mut pair, None, |pair| pair.backlog() == 0).await
+            };
+            let _ = reactor.timeout(LINGER, answer_the_rest).await;
+        }
+        Err(Fault::Closed) => {}
+        Err(fault) => queue.log_fault(&fault),
+    }
+    wire.room.close();
+}
+
+/// The queue's entries, if the host asks for a queue that we can give.
+fn parse(private_data: &[u8]) -> Result<u32, ConnectReject> {
+    let Ok((request, _)) = ConnectRequest::read_from_prefix(private_data) else {
+        return Err(ConnectReject::new(ConnectReject::INVALID_LENGTH));
+    };
+    let entries = u32::from(request.host_send_size.get()) + 1;
+    Err(ConnectReject::new(if request.format != 0 {
+        ConnectReject::INVALID_FORMAT
+    } else if !(2..=MAX_QUEUE_ENTRIES).contains(&entries) {
+        ConnectReject::INVALID_SEND_SIZE
+    } else if request.host_receive_entries == 0 {
+        ConnectReject::INVALID_RECEIVE_SIZE
+    } else {
+        return Ok(entries);
+    }))
+}
+
+fn accept(reactor: &Reactor, request: &Request) -> Result<Pair<Token>, Fault> {
+    let endpoint = &request.endpoint;
+    let entries = parse(&request.private_data).map_err(|reject| {
+        let _ = endpoint.reject(reject.as_bytes());
+        std::io::Error::other(format!("refused a queue: {}", reject.reason()))
+    })?;
+    let create = || {
+        let (domain, watched) =
+            (endpoint.device()?.shared_domain()?, Readiness::new(reactor, endpoint.clone())?);
+        Pair::new(reactor, watched, &domain, entries, size_of::<Command>() + IN_CAPSULE_BYTES)
+    };
+    let pair = create().inspect_err(|_| refuse(request))?;
+    let controller_receive_entries = (entries as u16).into();
+    endpoint.accept(ConnectAccept { controller_receive_entries, ..ConnectAccept::default() }.as_bytes())?;
+    Ok(pair)
+}
+
+impl Wire {
+    /// Works until `is_done`. Without a queue, new commands are dropped, and the host sends them again.
+    async fn drive(
+        self: &Rc<Self>,
+        pair: &mut Pair<Token>,
+        queue: Option<&Rc<Queue>>,
+        is_done: fn(&Pair<Token>) -> bool,
+    ) -> Result<(), Fault> {
+        poll_fn(|cx| {
+            self.turn(cx, pair, queue)?;
+            if is_done(pair) { Poll::Ready(Ok(())) } else { Poll::Pending }
+        })
+        .await
+    }
+
+    fn turn(
+        self: &Rc<Self>,
+        cx: &mut Context<'_>,
+        pair: &mut Pair<Token>,
+        queue: Option<&Rc<Queue>>,
+    ) -> Result<(), Fault> {
+        pair.poll(cx, |happening| {
+            match (happening, queue) {
+                (Happening::Received { capsule, .. }, Some(queue)) => self.submit(capsule, queue)?,
+                (Happening::Received { .. }, None) => {}
+                (Happening::Done(Token::Delivered(data)), _) => self.room.add_permits(data.len()),
+                (Happening::Done(Token::Fetched { tag, data }), _) => {
+                    let fetch = &mut self.fetches.borrow_mut()[tag];
+                    fetch.data = Some(data);
+                    fetch.waker.take().into_iter().for_each(Waker::wake);
+                }
+            }
+            Ok(())
+        })?;
+        while let Some(order) = self.orders.next(cx) {
+            order.carry_out(pair)?;
+        }
+        if pair.backlog() > MAX_BACKLOG {
+            return Err(Fault::Protocol("commands without taking their responses"));
+        }
+        pair.flush()
+    }
+
+    fn submit(self: &Rc<Self>, capsule: &[u8], queue: &Rc<Queue>) -> Result<(), Fault> {
+        let (command, rest) =
+            Command::read_from_prefix(capsule).map_err(|_| Fault::Protocol("a short command"))?;
+        let exchange = RdmaExchange { wire: self.clone(), data: Data::of(&command, rest) };
+        queue
+            .submit(command, exchange)
+            .then_some(())
+            .ok_or(Fault::Protocol("more commands than its queue holds"))
+    }
+
+    /// Reads a command's data from the host. Only the end of the connection may cut this short.
+    async fn fetch(&self, from: KeyedSgl) -> IoBuf {
+        let tag = self.vacant_tags.borrow_mut().pop().unwrap_or_else(|| {
+            let mut fetches = self.fetches.borrow_mut();
+            fetches.push(Fetch::default());
+            fetches.len() - 1
+        });
+        self.orders.push(Order::Fetch { tag, from });
+        let data = poll_fn(|cx| {
+            let fetch = &mut self.fetches.borrow_mut()[tag];
+            fetch.waker = fetch.data.is_none().then(|| cx.waker().clone());
+            fetch.data.take().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await;
+        self.vacant_tags.borrow_mut().push(tag);
+        data
+    }
+}
+
+impl Order {
+    fn carry_out(self, pair: &mut Pair<Token>) -> Result<(), Fault> {
+        let remote = |pointer: KeyedSgl| Remote { address: pointer.address.get(), rkey: pointer.key.get() };
+        match self {
+            Self::Fetch { tag, from } => {
+                let data = IoBuf::new(from.len_bytes() as usize);
+                let step = Step::Read { from: remote(from), into: pair.keys.local(&data)? };
+                // SAFETY: the token owns the buffer.
+                unsafe { pair.push(step, Some(Token::Fetched { tag, data })) };
+            }
+            Self::Respond { data, pointer, completion } => {
+                if let Some(to) = pointer.filter(|_| !data.is_empty()) {
+                    let step = Step::Write { from: pair.keys.local(&data)?, to: remote(to) };
+                    // SAFETY: the token owns the buffer.
+                    unsafe { pair.push(step, Some(Token::Delivered(data))) };
+                }
+                let invalidate =
+                    pointer.filter(|it| it.kind == SglKind::KEYED_INVALIDATE).map(|it| it.key.get());
+                // SAFETY: it names no memory.
+                unsafe { pair.push(Step::send(completion.as_bytes(), Local::default(), invalidate), None) };
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where a command's data is.
+enum Data {
+    AtHost(KeyedSgl),
+    /// Copied out of the capsule, and empty if the command has none.
+    Here(IoBuf),
+    Refused(Status),
+}
+
+impl Data {
+    fn of(command: &Command, in_capsule: &[u8]) -> Self {
+        let (offset, len) = (command.sgl.address.get(), command.sgl.len_bytes.get() as usize);
+        let refusal = match KeyedSgl::of(command.sgl) {
+            Some(keyed) if keyed.len_bytes() > 0 => return Self::AtHost(keyed),
+            Some(_) => return Self::Here(IoBuf::default()),
+            None if len == 0 => return Self::Here(IoBuf::default()),
+            None if command.sgl.kind == SglKind::IN_CAPSULE
+                && command.transfer() == Transfer::ToController =>
+            {
+                match usize::try_from(offset).ok().and_then(|offset| in_capsule.get(offset..)) {
+                    Some(rest) if len <= rest.len() => return Self::Here(IoBuf::copy_of(&rest[..len])),
+                    Some(_) => Status::DATA_SGL_LENGTH_INVALID,
+                    None => Status::SGL_OFFSET_INVALID,
+                }
+            }
+            None => Status::SGL_TYPE_INVALID,
+        };
+        Self::Refused(refusal.do_not_retry())
+    }
+}
+
+struct RdmaExchange {
+    wire: Rc<Wire>,
+    data: Data,
+}
+
+impl Exchange for RdmaExchange {
+    fn data_len(&self) -> Result<usize, Status> {
+        match &self.data {
+            Data::AtHost(pointer) => Ok(pointer.len_bytes() as usize),
+            Data::Here(data) => Ok(data.len()),
+            Data::Refused(status) => Err(*status),
+        }
+    }
+
+    async fn receive(&mut self) -> Result<IoBuf, Status> {
+        match &mut self.data {
+            Data::AtHost(pointer) => Ok(self.wire.fetch(*pointer).await),
+            Data::Here(data) => Ok(std::mem::take(data)),
+            Data::Refused(status) => Err(*status),
+        }
+    }
+
+    async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
+        let Wire { orders, room, .. } = &*self.wire;
+        let len = data.len() as u32;
+        if len > 0 {
+            match room.try_acquire_many(len) {
+                Ok(permit) => permit.forget(),
+                Err(_) => drop(room.acquire_many(len).await.map(|permit| permit.forget())),
+            }
+        }
+        if !room.is_closed() {
+            let pointer = if let Data::AtHost(pointer) = self.data { Some(pointer) } else { None };
+            orders.push(Order::Respond { data, pointer, completion: completion() });
+        }
+    }
+}
