@@ -9,6 +9,7 @@ use forebay_block::Device;
 use forebay_cipher::{Gcm, Scrubbed};
 use forebay_control::v1::*;
 use forebay_document::{Cipher, Document, MAX_NAME_BYTES, Secret};
+use forebay_volume::Background;
 use serde_json::json;
 
 use crate::audit::Caller;
@@ -120,13 +121,24 @@ fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> 
 
 pub(crate) async fn scrub(service: &Service, request: ScrubRequest) -> Result<ScrubResponse, Error> {
     let task = Task { action: "scrub", name: &request.volume };
-    let _turn = service.turn().await?;
+    let turn = service.turn().await?;
     let gcm = task.find(&service.live())?;
+    let volume = service.live().volumes[task.name].volume.clone();
     let (size_bytes, mut found) =
         (gcm.info().size_bytes, Scrubbed { position: request.position, ..Scrubbed::default() });
-    let step = |reactor| async move { gcm.scrub_step(&reactor, &mut found).await.map(|_| found) };
+    let scrubbed = volume.clone();
+    let step = |reactor| async move {
+        let background = Background::new(&reactor, &scrubbed);
+        let leave = async |len_bytes| background.piece(len_bytes).await;
+        gcm.scheduled_scrub_step(&reactor, &mut found, leave).await.map(|_| found)
+    };
     let Scrubbed { position, checked_bytes, damaged_blocks, damaged, mended_copies } =
         service.on_reactor(step).await.map_err(|error| task.refuse(error))?;
+    // Not under the turn: a pool with little to spare must not hold up an apply.
+    drop(turn);
+    service
+        .on_reactor(move |reactor| async move { Background::new(&reactor, &volume).pay(checked_bytes).await })
+        .await;
     let damaged = damaged
         .into_iter()
         .map(|bytes| ByteRange { offset_bytes: bytes.start, length_bytes: bytes.end - bytes.start });

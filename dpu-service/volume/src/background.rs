@@ -21,11 +21,18 @@ impl Background {
         Self { reactor: reactor.clone(), flow }
     }
 
+    /// Waits until the pool's capacity has covered `len_bytes`. Work that holds a lock pays after it has
+    /// let go, since this may take long.
+    pub async fn pay(&self, len_bytes: u64) {
+        for start in (0..len_bytes).step_by(SLICE_BYTES) {
+            self.flow.admit((len_bytes - start).min(SLICE_BYTES as u64)).await;
+        }
+    }
+
     /// Waits for leave to move up to `len_bytes`, and says how many it is for. Keep it until they have moved.
-    pub async fn admit(&self, len_bytes: usize) -> (Piece<'_>, usize) {
+    pub async fn piece(&self, len_bytes: usize) -> (Piece<'_>, usize) {
         self.flow.note(self.reactor.now());
         let len_bytes = if self.flow.must_slice() { len_bytes.min(SLICE_BYTES) } else { len_bytes };
-        self.flow.admit(len_bytes as u64).await;
         (self.flow.piece(len_bytes, true).await, len_bytes)
     }
 }

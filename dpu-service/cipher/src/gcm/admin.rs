@@ -95,6 +95,17 @@ impl Gcm {
         reactor: &Reactor,
         found: &mut Scrubbed,
     ) -> Result<bool, CipherError> {
+        self.scheduled_scrub_step(reactor, found, async |len_bytes| ((), len_bytes)).await
+    }
+
+    /// As [`Self::scrub_step`], but asks `leave` before each read of up to so many bytes. It answers
+    /// with a guard to keep meanwhile, and with how many bytes to read: one or more whole blocks.
+    pub async fn scheduled_scrub_step<G>(
+        self: &Arc<Self>,
+        reactor: &Reactor,
+        found: &mut Scrubbed,
+        leave: impl AsyncFn(usize) -> (G, usize),
+    ) -> Result<bool, CipherError> {
         self.running()?;
         let lane = Lane::new(self.clone(), reactor);
         let end = self.info.size_bytes / BLOCK;
@@ -110,7 +121,11 @@ impl Gcm {
             .map_or(end, |region| region * REGION_BLOCKS);
         let blocks = first..(first + REGION_BLOCKS).min(end);
         let mut plain = IoBuf::new(PAGE_BLOCKS * BLOCK as usize);
-        for run in Run::split(blocks.clone()) {
+        let mut next = first;
+        while let Some(most) = Run::split(next..blocks.end).next() {
+            let (_guard, len_bytes) = leave(most.len_bytes()).await;
+            let run = Run::split(next..next + len_bytes as u64 / BLOCK).next().expect("at least a block");
+            next = run.blocks().end;
             let mut damaged = 0;
             match lane.verify(run, &mut plain[..run.len_bytes()]).await {
                 Ok(mask) => damaged = mask,

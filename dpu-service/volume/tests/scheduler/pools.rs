@@ -103,8 +103,9 @@ fn background_work_takes_a_bulk_share_and_costs_no_tenant_its_quota() {
     let background = Background::new(&rig.reactors[0], &tenant.exports()[&1].volume);
     let clock = rig.reactors[0].clone();
     let took = rig.simulation.block_on(&rig.reactors[0], async move {
-        for _ in 0..160 {
-            assert_eq!(background.admit(MIB / 4).await.1, MIB / 4);
+        for _ in 0..5 {
+            assert_eq!(background.piece(MIB / 4).await.1, MIB / 4);
+            background.pay(8 << 20).await;
         }
         clock.now().as_nanos() as f64 / 1e9
     });
