@@ -16,6 +16,7 @@ mod rotate;
 mod scrub;
 mod status;
 mod takeover;
+mod top;
 
 use std::io;
 use std::process::ExitCode;
@@ -49,6 +50,8 @@ enum Command {
     Takeover(takeover::Args),
     /// Show health, paths, attachments and counters
     Status(status::Args),
+    /// Show each tenant's traffic and latency, live
+    Top(top::Args),
     /// Copy a file into a volume, and flush it
     Put(copy::PutArgs),
     /// Copy bytes of a volume into a file
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
         Command::Erase(args) => erase::run(args),
         Command::Takeover(args) => takeover::run(args),
         Command::Status(args) => status::run(args),
+        Command::Top(args) => top::run(args),
         Command::Put(args) => copy::put(args),
         Command::Get(args) => copy::get(args),
         Command::Bench(args) => bench::run(args),

@@ -7,4 +7,5 @@ mod grpc;
 mod harness;
 mod host;
 mod lifecycle;
+mod qos;
 mod upkeep;

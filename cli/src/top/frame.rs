@@ -1,0 +1,163 @@
+//! Rates and percentiles, from two readings of the service's totals.
+
+use std::collections::{BTreeMap, HashMap};
+
+use forebay_control::v1::{ActivityResponse, PoolActivity, Rates, TenantActivity};
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub struct Frame {
+    pub seconds: f64,
+    pub tenants: Vec<Tenant>,
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Serialize)]
+pub struct Tenant {
+    pub name: String,
+    pub class: String,
+    pub iops: f64,
+    pub bandwidth: f64,
+    /// The part that it uses of the limit to which it is closest.
+    pub quota: Option<f64>,
+    pub total: Option<Percentiles>,
+    pub throttle: Option<Percentiles>,
+    pub cipher: Option<Percentiles>,
+    pub back_end: Option<Percentiles>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Percentiles {
+    pub p50_nanos: u64,
+    pub p99_nanos: u64,
+}
+
+#[derive(Serialize)]
+pub struct Pool {
+    /// Empty for the volumes that name none.
+    pub name: String,
+    pub iops: f64,
+    pub bandwidth: f64,
+    /// The part that is in use of the capacity.
+    pub used: Option<f64>,
+    pub window_bytes: Option<u64>,
+}
+
+impl Frame {
+    pub fn between(old: &ActivityResponse, new: &ActivityResponse) -> Self {
+        let (start, nothing) = (ActivityResponse::default(), TenantActivity::default());
+        let has_restarted = old.pid != new.pid || old.uptime_nanos >= new.uptime_nanos;
+        let old = if has_restarted { &start } else { old };
+        let seconds = (new.uptime_nanos - old.uptime_nanos).max(1) as f64 / 1e9;
+        let old_tenants: HashMap<_, _> = old.tenants.iter().map(|it| (&it.name, it)).collect();
+        let old_pools: HashMap<_, _> = old.pools.iter().map(|it| (&it.name, it)).collect();
+        let tenant = |it: &TenantActivity| {
+            Tenant::between(old_tenants.get(&it.name).unwrap_or(&&nothing), it, seconds)
+        };
+        let pool = |it: &PoolActivity| Pool::between(old_pools.get(&it.name).unwrap_or(&it), it, seconds);
+        Self {
+            seconds,
+            tenants: new.tenants.iter().map(tenant).collect(),
+            pools: new.pools.iter().map(pool).collect(),
+        }
+    }
+}
+
+fn fullest(rates: impl IntoIterator<Item = (f64, Option<u64>)>) -> Option<f64> {
+    rates.into_iter().filter_map(|(rate, most)| Some(rate / most? as f64)).reduce(f64::max)
+}
+
+impl Tenant {
+    fn between(old: &TenantActivity, new: &TenantActivity, seconds: f64) -> Self {
+        let (before, after) = (old.counters.unwrap_or_default(), new.counters.unwrap_or_default());
+        let rate = |before: u64, after: u64| after.saturating_sub(before) as f64 / seconds;
+        let (reads, writes) = (rate(before.reads, after.reads), rate(before.writes, after.writes));
+        let read_bytes = rate(before.read_bytes, after.read_bytes);
+        let written_bytes = rate(before.written_bytes, after.written_bytes);
+        let limits = new.limits.unwrap_or_default();
+        Self {
+            name: new.name.clone(),
+            class: new.class.clone(),
+            iops: reads + writes,
+            bandwidth: read_bytes + written_bytes,
+            quota: fullest([
+                (reads + writes, limits.iops),
+                (reads, limits.read_iops),
+                (writes, limits.write_iops),
+                (read_bytes + written_bytes, limits.bandwidth),
+                (read_bytes, limits.read_bandwidth),
+                (written_bytes, limits.write_bandwidth),
+                (rate(before.metadata_ops, after.metadata_ops), limits.metadata_ops),
+            ]),
+            total: Percentiles::between(&old.total, &new.total),
+            throttle: Percentiles::between(&old.throttle, &new.throttle),
+            cipher: Percentiles::between(&old.cipher, &new.cipher),
+            back_end: Percentiles::between(&old.back_end, &new.back_end),
+        }
+    }
+}
+
+impl Pool {
+    fn between(old: &PoolActivity, new: &PoolActivity, seconds: f64) -> Self {
+        let iops = new.operations.saturating_sub(old.operations) as f64 / seconds;
+        let bandwidth = new.bytes.saturating_sub(old.bytes) as f64 / seconds;
+        let Rates { iops: most_iops, bandwidth: most_bandwidth } = new.capacity.unwrap_or_default();
+        let used = fullest([(iops, most_iops), (bandwidth, most_bandwidth)]);
+        Self {
+            name: new.name.clone(),
+            iops,
+            bandwidth,
+            used,
+            window_bytes: new.window_bytes.filter(|_| iops > 0.0),
+        }
+    }
+}
+
+impl Percentiles {
+    fn between(old: &BTreeMap<u64, u64>, new: &BTreeMap<u64, u64>) -> Option<Self> {
+        let mut sum = 0;
+        let accumulate = |(nanos, count): (&u64, &u64)| {
+            sum += count.saturating_sub(old.get(nanos).copied().unwrap_or(0));
+            (*nanos, sum)
+        };
+        let sums: Vec<_> = new.iter().map(accumulate).collect();
+        let at = |percent: u64| sums.iter().find(|(_, so_far)| *so_far > 0 && so_far * 100 >= sum * percent);
+        Some(Self { p50_nanos: at(50)?.0, p99_nanos: at(99)?.0 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_control::v1::{Counters, Limits};
+
+    use super::*;
+
+    fn reading(pid: u32, seconds: u64, reads: u64, total: &[(u64, u64)]) -> ActivityResponse {
+        let tenant = TenantActivity {
+            limits: Some(Limits { iops: Some(1000), read_bandwidth: Some(819_200), ..Limits::default() }),
+            counters: Some(Counters { reads, read_bytes: reads * 4096, ..Counters::default() }),
+            total: total.iter().copied().collect(),
+            ..TenantActivity::default()
+        };
+        ActivityResponse {
+            pid,
+            uptime_nanos: seconds * 1_000_000_000,
+            tenants: vec![tenant],
+            pools: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn a_frame_shows_only_what_happened_between_its_readings() {
+        let old = reading(1, 10, 5000, &[(100, 5000)]);
+        let tenant =
+            &Frame::between(&old, &reading(1, 12, 5200, &[(100, 5010), (200, 187), (900, 3)])).tenants[0];
+        assert_eq!((tenant.iops, tenant.quota), (100.0, Some(0.5)));
+        assert_eq!(
+            (tenant.total, tenant.cipher),
+            (Some(Percentiles { p50_nanos: 200, p99_nanos: 900 }), None)
+        );
+        assert_eq!(Frame::between(&old, &reading(1, 11, 5000, &[(100, 5000)])).tenants[0].total, None);
+        assert_eq!(Frame::between(&old, &reading(2, 20, 40, &[])).tenants[0].iops, 2.0);
+    }
+}
