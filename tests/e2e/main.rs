@@ -4,6 +4,8 @@ mod apply;
 mod ciphers;
 mod fabrics;
 mod grpc;
+mod clients;
+mod demo;
 mod harness;
 mod host;
 mod lifecycle;

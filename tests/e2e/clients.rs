@@ -1,0 +1,139 @@
+//! `put`, `get` and `bench`, and who may attach.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use forebay_gpu_client::{Client, Lanes, Options};
+use serde_json::Value;
+
+use crate::harness::{Outcome, Service, binary, document, eventually};
+
+fn service() -> Service {
+    Service::with(&document(&[
+        ("data", "backend = 'file:data.img'; size = '1MiB'; key = 'file:k.key'"),
+        ("spare", "backend = 'ram:'; size = '1MiB'; cipher = 'none'; scratch = true"),
+    ]))
+}
+
+fn attach(service: &Service, options: Options) -> Result<Client, String> {
+    Client::attach(service.socket().to_str().unwrap(), "t", options.lanes(Lanes::Cpu)).map_err(|error| error.to_string())
+}
+
+#[test]
+fn what_put_has_stored_survives_a_kill_and_is_not_on_the_disk_in_the_clear() {
+    let mut service = service();
+    let text = "a line of plain text\n".repeat(9999);
+    service.write("in", &text);
+    service.run(&["put", "data", "in", "--offset", "4099"]).ok();
+    service.kill();
+    assert!(!fs::read(service.path("data.img")).unwrap().windows(10).any(|piece| piece == b"plain text"));
+    service.start();
+    assert_eq!(service.run(&["get", "data", "-", "--offset", "4099", "--length", &text.len().to_string()]).ok(), text);
+    service.run(&["get", "data", "out"]).ok();
+    let expected = [&[0; 4099], text.as_bytes(), &vec![0; (1 << 20) - 4099 - text.len()]].concat();
+    assert!(fs::read(service.path("out")).unwrap() == expected);
+}
+
+#[test]
+fn put_takes_a_pipe() {
+    let service = service();
+    let mut echo = Command::new("echo").arg("piped").stdout(Stdio::piped()).spawn().unwrap();
+    Outcome::of(service.command(&["put", "data", "-"]).stdin(echo.stdout.take().unwrap())).ok();
+    echo.wait().unwrap();
+    assert_eq!(service.run(&["get", "data", "-", "--length", "6"]).ok(), "piped\n");
+}
+
+#[test]
+fn a_copy_that_cannot_work_changes_nothing() {
+    let service = service();
+    service.write("in", [1; 5000]);
+    service.run(&["put", "data", "in", "--offset", "1020KiB"]).refused(&["5000 bytes", "do not fit", "1048576"]);
+    service.run(&["put", "nowhere", "in"]).refused(&["no volume \"nowhere\""]);
+    service.run(&["put", "data", "missing"]).refused(&["cannot read \"missing\""]);
+    service.run(&["put", "data", "in", "--tenant", "nobody"]).refused(&["no tenant \"nobody\""]);
+    assert_eq!(service.volume("data")["counters"]["writes"], 0);
+    service.run(&["get", "data", "in", "--offset", "1", "--length", "1MiB"]).refused(&["do not fit"]);
+    assert_eq!(fs::read(service.path("in")).unwrap(), [1; 5000]);
+}
+
+#[test]
+fn get_of_damaged_data_fails_and_keeps_the_file_that_was_there() {
+    let mut service = service();
+    service.write("in", vec![1; 1 << 20]);
+    service.run(&["put", "data", "in"]).ok();
+    service.stop();
+    let mut image = fs::read(service.path("data.img")).unwrap();
+    let last_data = image.len() - 4096;
+    image[last_data] ^= 1;
+    service.write("data.img", image);
+    service.start();
+    service.write("out", "precious");
+    service.run(&["get", "data", "out"]).refused(&["\"data\"", "unrecovered read error"]);
+    assert_eq!(fs::read_to_string(service.path("out")).unwrap(), "precious");
+}
+
+#[test]
+fn bench_writes_only_to_scratch_volumes() {
+    let service = service();
+    let bench = |args: &[&str]| service.run(&[&["bench", "--cpu", "--json", "--time", "100ms", "--threads", "4"], args].concat());
+    bench(&["data", "--write"]).refused(&["scratch"]);
+    let report: Value = serde_json::from_str(&bench(&["data"]).ok()).unwrap();
+    let counters = &service.volume("data")["counters"];
+    assert_eq!(counters["writes"], 0);
+    assert_eq!(counters["reads"], 256 + report["runs"][0]["operations"].as_u64().unwrap());
+    assert_eq!((&report["gpu"], &report["path"]), (&Value::Null, &"staged".into()));
+
+    let report: Value = serde_json::from_str(&bench(&["spare", "--write", "--io-size", "1536"]).ok()).unwrap();
+    assert_eq!(service.volume("spare")["counters"]["writes"], 682 + report["runs"][0]["operations"].as_u64().unwrap());
+}
+
+#[test]
+fn bench_prints_no_figure_when_the_data_changes_under_it() {
+    let service = service();
+    service.write("in", vec![1; 1 << 20]);
+    std::thread::scope(|scope| {
+        let bench = scope.spawn(|| service.run(&["bench", "data", "--cpu", "--threads", "1", "--time", "4s"]));
+        eventually("the survey is over", || (service.volume("data")["counters"]["reads"].as_u64() > Some(256)).then_some(()));
+        service.run(&["put", "data", "in"]).ok();
+        let outcome = bench.join().unwrap();
+        assert_eq!(outcome.stdout, "");
+        outcome.refused(&["other data than expected"]);
+    });
+}
+
+#[test]
+fn attachments_are_listed_and_limited() {
+    let service = service();
+    assert!(attach(&service, Options::default().depth(3)).err().unwrap().contains("power of two"));
+    let mut clients: Vec<_> = (0..64).map(|_| attach(&service, Options::default().queues(1).depth(1)).unwrap()).collect();
+    assert!(attach(&service, Options::default()).err().unwrap().contains("at most 64 attachments"));
+    clients.truncate(1);
+    let volume = clients[0].volume("data").unwrap();
+    clients[0].read(&volume, 5, &mut clients[0].alloc(100).unwrap(), ..).unwrap();
+    let listed = service.status()["attachments"].clone();
+    assert_eq!(listed.as_array().unwrap().len(), 1);
+    assert_eq!((&listed[0]["pid"], &listed[0]["staged_bytes"]), (&std::process::id().into(), &100.into()));
+}
+
+#[test]
+fn another_user_attaches_only_as_a_tenant_that_lists_it() {
+    if !rustix::process::geteuid().is_root() {
+        use std::io::Write;
+        return writeln!(std::io::stderr(), "skipped: attaching as another user, since that takes root").unwrap();
+    }
+    let service = Service::with(&document(&[("data", "backend = 'ram:'; size = '1MiB'; cipher = 'none'")]).replacen('\n', "\nuids = [1234]\n", 1));
+    fs::copy(binary(), service.path("forebay")).unwrap();
+    for folder in ["", "state"] {
+        fs::set_permissions(service.path(folder), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let get = |uid, args: &[&str]| {
+        let mut command = Command::new(service.path("forebay"));
+        command.args(["get", "data", "-", "--length", "3"]).args(args).env("FOREBAY_CONTROL", service.socket());
+        Outcome::of(command.uid(uid))
+    };
+    assert_eq!(get(1234, &["--tenant", "t"]).ok(), "\0\0\0");
+    get(1234, &[]).refused(&["--tenant"]);
+    get(1235, &["--tenant", "t"]).refused(&["user 1235 may not attach"]);
+}
