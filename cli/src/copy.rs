@@ -1,12 +1,15 @@
 //! `forebay put` and `get`: raw bytes between a file and a volume, through the rings.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use forebay_document::units::parse_size;
 use forebay_gpu_client::{Client, Lanes, Options, Volume};
+use rustix::fs::{AtFlags, CWD, linkat};
 
 use crate::client::Control;
 use crate::output;
@@ -56,9 +59,13 @@ impl PutArgs {
 
 pub fn put(args: PutArgs) -> Result<()> {
     let unreadable = || format!("cannot read {:?}", args.file);
-    let mut file = File::open(if args.file == Path::new("-") { Path::new("/dev/stdin") } else { &args.file })
-        .with_context(unreadable)?;
-    let known_len = file.metadata().ok().filter(fs::Metadata::is_file).map(|found| found.len());
+    let mut file = match args.file == Path::new("-") {
+        true => io::stdin().as_fd().try_clone_to_owned().map(File::from),
+        false => File::open(&args.file),
+    }
+    .with_context(unreadable)?;
+    let size = file.metadata().ok().filter(fs::Metadata::is_file).map(|found| found.len());
+    let known_len = size.map(|size| size.saturating_sub(file.stream_position().unwrap_or(0)));
     let (client, volume) = args.attach()?;
     ensure!(!volume.is_read_only(), "volume {:?} is read-only for this tenant", volume.name());
     args.check_fit(&volume, known_len.unwrap_or(0))?;
@@ -103,24 +110,38 @@ pub fn get(GetArgs { common: args, length }: GetArgs) -> Result<()> {
         sink.flush().with_context(unwritable)
     };
     let existing = fs::metadata(&args.file).ok();
-    if args.file == Path::new("-") {
+    if args.file == Path::new("-") || existing.as_ref().is_some_and(is_standard_output) {
         return copy(&mut io::stdout().lock());
     }
     if existing.as_ref().is_some_and(|found| !found.is_file()) {
         return copy(&mut File::options().write(true).open(&args.file).with_context(unwritable)?);
     }
-    // A file that is there stays as it was unless the whole copy succeeds. A new one is private to its
-    // owner, since it holds what the volume keeps encrypted.
+    // The copy goes to a file with no name first. So a failure or a signal leaves no plaintext behind,
+    // and a file that was there stays as it was.
     let path =
         args.file.canonicalize().or_else(|_| std::path::absolute(&args.file)).with_context(unwritable)?;
     let mut draft =
-        tempfile::NamedTempFile::with_prefix_in(".forebay-", path.parent().with_context(unwritable)?)
-            .with_context(unwritable)?;
+        tempfile::tempfile_in(path.parent().with_context(unwritable)?).with_context(unwritable)?;
     copy(&mut draft)?;
-    let finish = || {
-        existing.map_or(Ok(()), |found| draft.as_file().set_permissions(found.permissions()))?;
-        draft.as_file().sync_all()?;
-        draft.persist(&path).map(drop).map_err(io::Error::from)
-    };
-    finish().with_context(unwritable)
+    publish(draft, &path, existing.is_some()).with_context(unwritable)
+}
+
+fn is_standard_output(file: &fs::Metadata) -> bool {
+    rustix::fs::fstat(io::stdout())
+        .is_ok_and(|output| (output.st_dev, output.st_ino) == (file.dev(), file.ino()))
+}
+
+/// A new file is private to its owner, since it holds what the volume keeps encrypted. One that exists is
+/// overwritten in place, which keeps its owner, mode and links.
+fn publish(mut draft: File, path: &Path, exists: bool) -> io::Result<()> {
+    draft.set_permissions(fs::Permissions::from_mode(0o600))?;
+    let nameless = format!("/proc/self/fd/{}", draft.as_raw_fd());
+    if !exists && linkat(CWD, nameless, CWD, path, AtFlags::SYMLINK_FOLLOW).is_ok() {
+        return draft.sync_all();
+    }
+    let mut file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
+    draft.rewind()?;
+    let len = io::copy(&mut draft, &mut file)?;
+    file.set_len(len)?;
+    file.sync_all()
 }
