@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use forebay_document::units::{parse_duration, parse_size};
-use forebay_gpu_client::{Lanes, Options};
 use indicatif::BinaryBytes;
 
 use crate::client::Control;
-use crate::load::{Load, Measurement, describe_lanes};
+use crate::lanes::LaneOptions;
+use crate::load::{Load, Measurement, describe_lanes, describe_path};
 use crate::loopback::{self, Loopback, Setup};
 use crate::output;
 
@@ -20,6 +20,8 @@ enum Storage {
     Ram,
     /// In the RAM of a second service, over NVMe/TCP
     Tcp,
+    /// The same, over NVMe/RDMA
+    Rdma,
 }
 
 #[derive(clap::Args)]
@@ -57,12 +59,8 @@ pub struct Args {
     /// Slots in each queue [default: 64]
     #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
     depth: u32,
-    /// Use this GPU, or fail [default: the first, or CPU lanes where there is none]
-    #[arg(long, value_name = "ORDINAL")]
-    gpu: Option<u32>,
-    /// Use CPU lanes
-    #[arg(long, conflicts_with = "gpu")]
-    cpu: bool,
+    #[command(flatten)]
+    lanes: LaneOptions,
     /// The tenant to attach as [default: the volume's owner]
     #[arg(long, conflicts_with = "loopback")]
     tenant: Option<String>,
@@ -89,13 +87,23 @@ pub fn run(args: Args) -> Result<()> {
         (args.io_size..=1 << 40).contains(&size_bytes),
         "with --loopback, --size must be from --io-size to 1TiB"
     );
-    let setup = Setup { size_bytes, encrypted: !args.no_cipher, more: "", cores: args.cores };
+    let setup = Setup {
+        size_bytes,
+        encrypted: !args.no_cipher,
+        more: "",
+        cores: args.cores,
+        rdma_link: args.lanes.needs_rdma().then(loopback::rdma_address).transpose()?,
+    };
     let services = Loopback::new()?;
     let (dpu, place) = match storage {
         Storage::Ram => (services.in_ram(&setup)?, "in RAM"),
         Storage::Tcp => (
-            services.over_tcp(&setup)?.1,
+            services.over_fabric(&setup, None)?.1,
             "over NVMe/TCP on loopback, in the RAM of a target with as many cores",
+        ),
+        Storage::Rdma => (
+            services.over_fabric(&setup, Some(loopback::rdma_address()?))?.1,
+            "over NVMe/RDMA, in the RAM of a target with as many cores",
         ),
     };
     let cipher = if args.no_cipher { "no cipher" } else { "aes-256-gcm" };
@@ -108,8 +116,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) -> Result<()> {
-    let lanes = args.gpu.map_or(if args.cpu { Lanes::Cpu } else { Lanes::Auto }, Lanes::Gpu);
-    let options = Options::default().lanes(lanes).queues(args.queues).depth(args.depth);
+    let options = args.lanes.options().queues(args.queues).depth(args.depth);
     let (client, volume) = control.attach(args.tenant.as_deref(), volume, options)?;
     let may_write = volume.is_scratch() && !volume.is_read_only();
     ensure!(
@@ -133,7 +140,8 @@ fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) 
     let work = if args.write { "writes" } else { "reads" };
     if args.json {
         return output::print_json(&serde_json::json!({
-            "gpu": client.gpu(), "path": client.data_path(), "queues": client.queues(), "depth": client.depth(),
+            "gpu": client.gpu().map(|gpu| &gpu.name), "link": client.link_name(), "path": client.data_path().to_string(),
+            "queues": client.queues(), "depth": client.depth(),
             "service": service, "volume": volume.name(), "span_bytes": span, "work": work, "runs": runs,
         }));
     }
@@ -145,7 +153,8 @@ fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) 
     };
     let head = [
         format!("kernels    {}", describe_lanes(&client)),
-        format!("data path  {}, {} queues of depth {}", client.data_path(), client.queues(), client.depth()),
+        format!("data path  {}", describe_path(&client)),
+        format!("rings      {} of depth {}", client.queues(), client.depth()),
         format!("volume     {} of {}", BinaryBytes(span), volume.name()),
         format!("verified   every byte, by checksum against {against}; {counters}"),
     ];

@@ -25,6 +25,10 @@ impl Control {
         Self { control: Some(address), tls: TlsOptions::default() }
     }
 
+    pub fn is_given(&self) -> bool {
+        self.control.is_some()
+    }
+
     pub fn status(&self) -> Result<StatusResponse> {
         self.call(async |client| client.status(StatusRequest {}).await)
     }

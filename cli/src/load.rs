@@ -27,19 +27,28 @@ pub struct Measurement {
     pub gigabytes_per_second: f64,
     pub p50_microseconds: f64,
     pub p99_microseconds: f64,
+    /// The share of their time that the threads spent waiting in calls.
+    pub waiting: f64,
     /// Whether the service's own count agreed. Only an admin can ask for it.
     pub confirmed_by_service: bool,
 }
 
 impl Measurement {
-    pub const HEADS: [&str; 5] = ["work", "IOPS", "GB/s", "p50 latency", "p99 latency"];
+    pub const HEADS: [&str; 6] = ["work", "IOPS", "GB/s", "p50 latency", "p99 latency", "waiting"];
 
-    pub fn row(&self, work: String) -> [String; 5] {
+    pub fn row(&self, work: String) -> [String; 6] {
         let latency = |micros: f64| {
             if micros < 1000.0 { format!("{micros:.1} µs") } else { format!("{:.1} ms", micros / 1e3) }
         };
         let [iops, bandwidth] = rate_cells(self.operations, self.operations * self.io_bytes, self.seconds);
-        [work, iops, bandwidth, latency(self.p50_microseconds), latency(self.p99_microseconds)]
+        [
+            work,
+            iops,
+            bandwidth,
+            latency(self.p50_microseconds),
+            latency(self.p99_microseconds),
+            format!("{:.0} %", 100.0 * self.waiting),
+        ]
     }
 }
 
@@ -51,10 +60,16 @@ pub fn rate_cells(operations: u64, bytes: u64, seconds: f64) -> [String; 2] {
     ]
 }
 
-/// What runs the kernels and how data reaches them, in words.
+/// How data reaches the kernels, in words.
+pub fn describe_path(client: &Client) -> String {
+    let reason = client.staged_reason().map(|reason| format!(", since {reason}")).unwrap_or_default();
+    format!("{}, over {}{reason}", client.data_path(), client.link_name())
+}
+
+/// What runs the kernels, in words.
 pub fn describe_lanes(client: &Client) -> String {
     match (client.gpu(), client.no_gpu_reason()) {
-        (Some(name), _) => format!("GPU, {name}"),
+        (Some(gpu), _) => format!("GPU, {}", gpu.name),
         (None, Some(reason)) => format!("CPU lanes, since {reason}"),
         (None, None) => "CPU lanes".into(),
     }
@@ -149,6 +164,7 @@ impl<'a> Load<'a> {
             gigabytes_per_second: bytes as f64 / seconds / 1e9,
             p50_microseconds: tally.latency_ns(0.5) / 1e3,
             p99_microseconds: tally.latency_ns(0.99) / 1e3,
+            waiting: tally.waited_ns as f64 / 1e9 / seconds / f64::from(threads),
             confirmed_by_service: served.is_some(),
         })
     }

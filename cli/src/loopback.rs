@@ -2,6 +2,7 @@
 //! process ends, also by a signal.
 
 use std::fs::{self, File};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -21,7 +22,6 @@ use crate::client::Control;
 /// The names in both services.
 pub const TENANT: &str = "demo";
 pub const VOLUME: &str = "data";
-const DPU_NQN: &str = "nqn.2026-12.io.forebay:loopback-dpu";
 const START_TIME: Duration = Duration::from_secs(30);
 
 /// What must not be left behind.
@@ -44,6 +44,8 @@ impl Traces {
 pub struct Loopback {
     traces: Arc<Mutex<Traces>>,
     folder: PathBuf,
+    /// Random, since it is all that keeps others out of the storage target.
+    host_nqn: String,
 }
 
 /// One of the services.
@@ -61,6 +63,8 @@ pub struct Setup<'a> {
     pub more: &'a str,
     /// How many cores each service gets, or else a share of the machine.
     pub cores: Option<usize>,
+    /// Where to offer the RDMA link.
+    pub rdma_link: Option<IpAddr>,
 }
 
 impl Loopback {
@@ -72,7 +76,11 @@ impl Loopback {
             TempDir::with_prefix("forebay-").context("cannot make a temporary folder; set TMPDIR")?;
         let folder = held.folder.insert(folder).path().into();
         drop(held);
-        Ok(Self { traces, folder })
+        Ok(Self {
+            traces,
+            folder,
+            host_nqn: format!("nqn.2014-08.org.nvmexpress:uuid:{}", uuid::Uuid::new_v4()),
+        })
     }
 
     /// A DPU service whose volume is in its own RAM.
@@ -81,20 +89,24 @@ impl Loopback {
         self.start_dpu(setup, "ram:", cores)
     }
 
-    /// A storage target with a plain volume in RAM, and a DPU service that reaches it over NVMe/TCP.
-    pub fn over_tcp(&self, setup: &Setup) -> Result<(Node, Node)> {
+    /// A storage target with a plain volume in RAM, and a DPU service that reaches it: over NVMe/RDMA at
+    /// the address `rdma`, or else over NVMe/TCP on loopback.
+    pub fn over_fabric(&self, setup: &Setup, rdma: Option<IpAddr>) -> Result<(Node, Node)> {
+        let scheme = if rdma.is_some() { "nvme+rdma" } else { "nvme+tcp" };
+        let address = SocketAddr::new(rdma.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
         let [dpu_cores, storage_cores] = share_cores(setup.cores)?;
         // Room for the cipher's header and metadata.
         let size = (setup.size_bytes + setup.size_bytes / 50 + (8 << 20)).next_multiple_of(4096);
         let document = format!(
-            "listeners = ['nvme+tcp://127.0.0.1:0']\n[tenants.{TENANT}]\nhosts = ['{DPU_NQN}']\n\
-             [volumes.{VOLUME}]\ntenant = '{TENANT}'\nnsid = 1\nbackend = 'ram:'\nsize = {size}\ncipher = 'none'\n"
+            "listeners = ['{scheme}://{address}']\n[tenants.{TENANT}]\nhosts = ['{}']\n\
+             [volumes.{VOLUME}]\ntenant = '{TENANT}'\nnsid = 1\nbackend = 'ram:'\nsize = {size}\ncipher = 'none'\n",
+            self.host_nqn
         );
         let storage = self.start("storage", &document, storage_cores, &[])?;
         let status = storage.control.status()?;
         let listener = &status.listeners[0];
         ensure!(!listener.bound.is_empty(), "the storage target cannot listen: {}", listener.reason);
-        let backend = format!("nvme+tcp://{}/{}/1", listener.bound, status.tenants[0].nqn);
+        let backend = format!("{scheme}://{}/{}/1", listener.bound, status.tenants[0].nqn);
         let dpu = self.start_dpu(setup, &backend, dpu_cores)?;
         if setup.encrypted {
             let request = FormatRequest { volume: VOLUME.into(), ..FormatRequest::default() };
@@ -115,7 +127,9 @@ impl Loopback {
             setup.size_bytes.next_multiple_of(4096),
             setup.more
         );
-        self.start("dpu", &document, cores, &["--host-nqn", DPU_NQN])
+        let link = setup.rdma_link.map(|address| format!("--rdma-link={}", SocketAddr::new(address, 0)));
+        let flags: Vec<_> = ["--host-nqn", &self.host_nqn].into_iter().chain(link.as_deref()).collect();
+        self.start("dpu", &document, cores, &flags)
     }
 
     fn start(&self, name: &str, document: &str, cores: Vec<usize>, flags: &[&str]) -> Result<Node> {
@@ -153,6 +167,12 @@ impl Drop for Loopback {
     fn drop(&mut self) {
         lock(&self.traces).remove();
     }
+}
+
+/// The address of one of this machine's RoCE devices.
+pub fn rdma_address() -> Result<IpAddr> {
+    let found = forebay_host_shim::nic::usable()?.iter().flat_map(forebay_host_shim::nic::addresses).next();
+    found.context("no RoCE device of this machine is up with an IP address; `forebay check` says more")
 }
 
 fn lock(traces: &Mutex<Traces>) -> MutexGuard<'_, Traces> {

@@ -2,6 +2,7 @@
 
 mod apply;
 mod bench;
+mod check;
 mod client;
 mod copy;
 mod demo;
@@ -9,6 +10,7 @@ mod erase;
 mod export;
 mod format;
 mod key;
+mod lanes;
 mod load;
 mod loopback;
 mod output;
@@ -29,6 +31,8 @@ use clap::Parser;
 enum Command {
     /// Run the whole system on this machine, with nothing to set up
     Demo(demo::Args),
+    /// Say which data path this machine can have, and what is missing for a better one
+    Check(check::Args),
     /// Run the service, as forebayd does
     Serve(forebay_service::Options),
     /// Manage key files
@@ -76,6 +80,7 @@ fn main() -> ExitCode {
         Command::Put(args) => copy::put(args),
         Command::Get(args) => copy::get(args),
         Command::Bench(args) => bench::run(args),
+        Command::Check(args) => check::run(args),
         Command::Demo(args) => demo::run(args),
     };
     match result {

@@ -57,6 +57,10 @@ pub fn run(options: Options) -> Result<()> {
     let service = Service::new(state_dir, state, options.host_nqn, path, cores, reactors);
     let result = runtime.block_on(async {
         let mut signals = Signals::install()?;
+        if let Some(address) = options.rdma_link {
+            attach::rdma::listen(&service, address)
+                .with_context(|| format!("cannot offer --rdma-link {address}"))?;
+        }
         for address in &control {
             socket::clear(address.path()).await?;
             socket::clear(&address.link_path()).await?;
@@ -131,7 +135,7 @@ async fn serve(service: &Arc<Service>, control: &[Address], signals: &mut Signal
     let mut sockets = Vec::new();
     for address in control {
         let (file, connections) = socket::bind(&address.link_path())?;
-        tokio::spawn(attach::accept(service.clone(), connections));
+        tokio::spawn(attach::shared_memory::accept(service.clone(), connections));
         sockets.push(file);
         let (file, connections) = socket::bind(address.path())?;
         tokio::spawn(Server::builder().add_routes(routes.clone()).serve_with_incoming(connections));

@@ -34,6 +34,10 @@ pub enum Error {
     TooManyAttachments(usize),
     #[error(transparent)]
     OverCap(#[from] forebay_volume::OverCap),
+    #[error("{0}")]
+    CannotLink(&'static str),
+    #[error("there is no such attachment; it has ended or expired")]
+    NoAttachment,
     #[error("only root and the service's own user may do this")]
     NotAdmin,
     #[error("the service is stopping")]
@@ -49,7 +53,8 @@ impl From<Error> for tonic::Status {
             Error::NoVolume(_) | Error::NoTenant(_) => Code::NotFound,
             Error::CannotFormat { .. } | Error::Upkeep { .. } => Code::FailedPrecondition,
             Error::NotListed { .. } | Error::NotAdmin => Code::PermissionDenied,
-            Error::RingVersion => Code::FailedPrecondition,
+            Error::RingVersion | Error::CannotLink(_) => Code::FailedPrecondition,
+            Error::NoAttachment => Code::NotFound,
             Error::RingShape(_) => Code::InvalidArgument,
             Error::TooManyAttachments(_) | Error::OverCap(_) => Code::ResourceExhausted,
             Error::Stopping => Code::Unavailable,

@@ -1,5 +1,6 @@
 //! The command line of `forebayd` and `forebay serve`.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -29,6 +30,9 @@ pub struct Options {
     /// How often an idle core looks at attached rings, up to 1s; 0 spins
     #[arg(long, value_name = "TIME", default_value = "200us", value_parser = idle_poll)]
     pub(crate) idle_poll: Duration,
+    /// Offer clients the RDMA link, at this address of an RDMA device; port 0 picks a free one
+    #[arg(long, value_name = "IP:PORT")]
+    pub(crate) rdma_link: Option<SocketAddr>,
     /// The NQN under which to connect to targets [default: made once and kept in DIR]
     #[arg(long, value_name = "NQN", value_parser = nqn)]
     pub(crate) host_nqn: Option<String>,

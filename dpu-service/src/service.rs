@@ -41,6 +41,7 @@ pub struct Access {
     pub tenant: Arc<Tenant>,
     /// Those it owns and those it may read, online or not, in the order of their names.
     pub volumes: Vec<VisibleVolume>,
+    pub requires_direct: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -132,7 +133,8 @@ impl Service {
             // The reason may name paths and hosts, which are not a tenant's business.
             problem: live.volumes[name].problem().map(|problem| problem.state.to_string()),
         });
-        Ok(Access { tenant: live.tenants[tenant].clone(), volumes: volumes.collect() })
+        let requires_direct = document.tenants[tenant].requires_direct;
+        Ok(Access { tenant: live.tenants[tenant].clone(), volumes: volumes.collect(), requires_direct })
     }
 
     /// Holds the generation, and so signals each apply that has changed something.

@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use forebay_queue::DataPointer;
 
-use crate::engine::Allocation;
+use crate::engine::{Allocation, Order};
 use crate::{Client, Error};
 
 /// Memory of the GPU (on CPU lanes, of this process) that is registered with one client. An attachment
@@ -22,16 +22,18 @@ impl Client {
     pub fn alloc(&self, len_bytes: usize) -> Result<Buffer, Error> {
         let owned = Allocation::new(self.engine(), len_bytes)?;
         let address = owned.address();
-        let region = self.add_region(address, len_bytes)?;
+        // SAFETY: the buffer removes the region before it frees the memory.
+        let region = unsafe { self.add_region(address, len_bytes)? };
         Ok(Buffer { _owned: Some(owned), client: self.clone(), region, address, len_bytes })
     }
 
     /// Registers memory that the application owns.
     ///
     /// # Safety
-    /// Kernels must be able to read and write the range until the buffer is dropped.
+    /// Kernels, and on a direct path the service, must be able to read and write the range until the buffer is dropped.
     pub unsafe fn register(&self, address: u64, len_bytes: usize) -> Result<Buffer, Error> {
-        let region = self.add_region(address, len_bytes)?;
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.add_region(address, len_bytes)? };
         Ok(Buffer { _owned: None, client: self.clone(), region, address, len_bytes })
     }
 }
@@ -55,14 +57,14 @@ impl Buffer {
     pub fn upload(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let (address, _) = self.locate(&self.client, offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: within the buffer.
-        unsafe { self.client.engine().upload(address, bytes) }
+        unsafe { self.client.engine().upload(address, bytes, Order::InTurn) }
     }
 
     /// Copies part of the buffer into host memory.
     pub fn download(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
         let (address, _) = self.locate(&self.client, offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: within the buffer.
-        unsafe { self.client.engine().download(address, bytes) }
+        unsafe { self.client.engine().download(address, bytes, Order::InTurn) }
     }
 
     /// The address and length of a part, for the kernels of `client`.

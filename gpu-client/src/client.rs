@@ -3,15 +3,17 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use forebay_host_shim::Attachment;
+use forebay_host_shim::{Attachment, Request};
 use forebay_kernels::state::{self, Patch};
 use forebay_nvme::Status;
+use forebay_queue::MAX_REGIONS;
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use crate::engine::{self, Allocation, Engine};
 use crate::options::DEADLINES;
-use crate::{Argument, Error, Module, Options, Shape, Volume};
+use crate::rings::Rings;
+use crate::{Argument, DataPath, Error, GpuInfo, Link, Module, Options, Shape, Volume};
 
 /// A tenant's connection to a service, for the kernels of one GPU. Clones share it, and it detaches when
 /// the last clone and the last buffer have gone.
@@ -19,8 +21,7 @@ use crate::{Argument, Error, Module, Options, Shape, Volume};
 pub struct Client(Arc<Inner>);
 
 struct Inner {
-    // Dropped in this order: kernels must have stopped before their state goes.
-    rings: Pinned,
+    rings: Rings,
     state: Allocation,
     builtin: Module,
     no_gpu: Option<String>,
@@ -30,49 +31,66 @@ struct Inner {
     results: Mutex<Vec<Allocation>>,
 }
 
-/// An attachment whose rings kernels can reach.
-struct Pinned {
-    attachment: Attachment,
-    engine: Arc<dyn Engine>,
-    address: u64,
+impl Inner {
+    fn abort(&self) {
+        // It fails only once the GPU's context is lost, and then no kernel runs.
+        let _ =
+            self.state.upload(state::POISON, u64::from(Status::ABORTED_BY_HOST.do_not_retry().0).as_bytes());
+    }
 }
 
-impl Drop for Pinned {
+impl Drop for Inner {
     fn drop(&mut self) {
-        self.attachment.rings().abort();
-        // SAFETY: it was pinned, and the abort ends the calls of any kernel that is still running.
-        unsafe { self.engine.unpin(self.attachment.rings().memory()) };
+        // Kernels that the application launched itself must have stopped before their memory goes.
+        self.abort();
+        self.rings.engine.quiesce();
     }
 }
 
 impl Client {
     /// Attaches to the service at `control` (`unix:PATH`), and proves one round trip from a kernel.
     pub fn attach(control: &str, tenant: &str, options: Options) -> Result<Self, Error> {
+        Self::attach_by(control, tenant, &options, |request| Attachment::open(&request))
+    }
+
+    /// Lets the project's tests stand in for the shim. It is not a stable interface.
+    #[doc(hidden)]
+    pub fn attach_by(
+        control: &str,
+        tenant: &str,
+        options: &Options,
+        open: impl FnOnce(Request) -> Result<Attachment, forebay_host_shim::Error>,
+    ) -> Result<Self, Error> {
+        let shared_memory = options.link != Some(Link::Rdma)
+            && options.path != Some(DataPath::Direct)
+            && options.nic.is_none();
+        let rdma = options.link != Some(Link::SharedMemory);
+        if !rdma && !shared_memory {
+            return Err(Error::InvalidArgument(
+                "the shared-memory link is always staged, and uses no NIC".into(),
+            ));
+        }
         if !DEADLINES.contains(&options.deadline) {
             return Err(Error::InvalidArgument(format!(
                 "the deadline is {:?}, outside {DEADLINES:?}",
                 options.deadline
             )));
         }
-        let attachment = Attachment::open(control, tenant, options.queues, options.depth)?;
         let (engine, no_gpu) = engine::select(options.lanes)?;
-        let layout = attachment.rings().layout();
-        // SAFETY: `Pinned` unpins before the attachment unmaps.
-        let address = unsafe { engine.pin(attachment.rings().memory())? };
-        let client = Self(Arc::new(Inner {
-            rings: Pinned { attachment, engine: engine.clone(), address },
-            state: Allocation::new(&engine, state::len_bytes(layout))?,
-            builtin: Module {
-                kernels: engine.builtin()?,
-                names: forebay_kernels::BUILTIN.map(|(name, _)| name.into()).into(),
-            },
-            no_gpu,
-            regions: Mutex::default(),
-            volumes: Mutex::default(),
-            results: Mutex::default(),
-        }));
-        let (rings, staging) = (client.0.rings.address, client.0.rings.address + layout.ring_bytes());
-        client.patch(state::initialize(client.address(), layout, rings, Some(staging), options.deadline))?;
+        let builtin = Module {
+            kernels: engine.builtin()?,
+            names: forebay_kernels::BUILTIN.map(|(name, _)| name.into()).into(),
+        };
+        let (queues, depth, nic) = (options.queues, options.depth, options.nic.as_deref());
+        let near = engine.gpu().map(|gpu| gpu.pci_address.as_str());
+        let attachment = open(Request { control, tenant, queues, depth, rdma, shared_memory, nic, near })?;
+        let rings = Rings::new(&engine, attachment, options)?;
+        let layout = rings.attachment.layout;
+        let state = Allocation::new(&engine, state::len_bytes(layout))?;
+        let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
+        let (regions, volumes, results) = Default::default();
+        let client = Self(Arc::new(Inner { rings, state, builtin, no_gpu, regions, volumes, results }));
+        client.patch(head)?;
         client.volumes()?;
         // SAFETY: the kernel takes the client and the result.
         let answer = unsafe { client.run_builtin("forebay_ping", Shape::new(1, 1), &[])? };
@@ -92,11 +110,11 @@ impl Client {
 
     /// The number under which `forebay status` lists the attachment.
     pub fn id(&self) -> u64 {
-        self.attachment().id()
+        self.attachment().id
     }
 
-    /// The GPU's name, or `None` on CPU lanes.
-    pub fn gpu(&self) -> Option<&str> {
+    /// The GPU, or `None` on CPU lanes.
+    pub fn gpu(&self) -> Option<&GpuInfo> {
         self.engine().gpu()
     }
 
@@ -105,24 +123,33 @@ impl Client {
         self.0.no_gpu.as_deref()
     }
 
-    /// How payloads travel. It is "staged": kernels copy them through host memory that the service maps.
-    pub fn data_path(&self) -> &'static str {
-        "staged"
+    pub fn data_path(&self) -> DataPath {
+        if self.0.rings.staging.is_some() { DataPath::Staged } else { DataPath::Direct }
+    }
+
+    /// Why the path is staged, unless that was asked for.
+    pub fn staged_reason(&self) -> Option<&str> {
+        self.0.rings.staged_reason.as_deref()
+    }
+
+    /// The link in words, such as "RDMA on mlx5_0".
+    pub fn link_name(&self) -> String {
+        self.0.rings.link_name()
     }
 
     pub fn queues(&self) -> u32 {
-        self.attachment().rings().layout().queues()
+        self.attachment().layout.queues()
     }
 
     pub fn depth(&self) -> u32 {
-        self.attachment().rings().layout().depth()
+        self.attachment().layout.depth()
     }
 
     /// Asks the service for the tenant's volumes, and tells kernels of new ones and of new sizes. One that
     /// is not online has a size of zero.
     pub fn volumes(&self) -> Result<Vec<Volume>, Error> {
         let mut known = self.0.volumes.lock();
-        let namespaces = self.attachment().namespaces()?;
+        let namespaces = (self.attachment().namespaces)()?;
         for namespace in namespaces.iter().filter(|namespace| namespace.block_size > 0) {
             let patch = known.set(namespace.nsid, namespace.block_size, namespace.size_bytes);
             let full = || {
@@ -143,7 +170,7 @@ impl Client {
             Some(volume) if volume.block_size() > 0 => Ok(volume.clone()),
             Some(_) => Err(Error::Offline(name.into())),
             None => Err(Error::NoSuchVolume {
-                tenant: self.attachment().tenant().into(),
+                tenant: self.attachment().tenant.clone(),
                 name: name.into(),
                 known: volumes.iter().take(20).map(|volume| volume.name().into()).collect(),
             }),
@@ -174,15 +201,17 @@ impl Client {
 
     /// Poisons the attachment: calls that are waiting fail with `ABORTED`, and then all later ones.
     pub fn abort(&self) {
-        self.attachment().rings().abort();
+        self.0.abort();
     }
 
-    /// Fails if a kernel has found the attachment poisoned.
+    /// Fails if the attachment is poisoned.
     pub fn check(&self) -> Result<(), Error> {
-        match self.attachment().rings().poison().map(|status| Status(status).kind()) {
-            None => Ok(()),
-            Some(Status::HOST_PATH_ERROR) => Err(Error::TimedOut),
-            Some(_) => Err(Error::Aborted),
+        let mut poison = 0u64;
+        self.0.state.download(state::POISON, poison.as_mut_bytes())?;
+        match Status(poison as u16).kind() {
+            Status::SUCCESS => Ok(()),
+            Status::HOST_PATH_ERROR => Err(Error::TimedOut),
+            _ => Err(Error::Aborted),
         }
     }
 
@@ -201,31 +230,40 @@ impl Client {
         let (client, pointer, mut status) = (self.address(), result.address(), 0u32);
         // SAFETY: the caller's promise.
         unsafe { self.0.builtin.launch(name, shape, &[&[&client as _], args, &[&pointer as _]].concat())? };
-        result.download(status.as_mut_bytes())?;
+        result.download(0, status.as_mut_bytes())?;
         if status != 0 {
             result.upload(0, &[0; 4])?;
         }
         self.0.results.lock().push(result);
-        self.check().map(|()| Status(status as u16))
+        if status == 0 { Ok(Status::SUCCESS) } else { self.check().map(|()| Status(status as u16)) }
     }
 
     /// Gives a range of memory a region, by which commands can name it.
-    pub(crate) fn add_region(&self, address: u64, len_bytes: usize) -> Result<u32, Error> {
+    ///
+    /// # Safety
+    /// The memory must stay allocated until the region has been removed.
+    pub(crate) unsafe fn add_region(&self, address: u64, len_bytes: usize) -> Result<u32, Error> {
         let mut regions = self.0.regions.lock();
-        let Some(region) = (1..state::MAX_REGIONS).find(|region| !regions.contains(region)) else {
+        let Some(region) = (1..MAX_REGIONS).find(|region| !regions.contains(region)) else {
             return Err(Error::InvalidArgument(format!(
                 "an attachment can have at most {} buffers",
                 regions.len()
             )));
         };
+        // SAFETY: the caller's promise; on a failure the region is released at once.
+        unsafe { self.0.rings.register_buffer(region, address, len_bytes)? };
         regions.insert(region);
-        self.set_region(&regions, region, address, len_bytes).map(|()| region)
+        self.set_region(&regions, region, address, len_bytes)
+            .inspect_err(|_| self.0.rings.release_buffer(region))?;
+        Ok(region)
     }
 
     pub(crate) fn remove_region(&self, region: u32) -> Result<(), Error> {
         let mut regions = self.0.regions.lock();
         regions.remove(&region);
-        self.set_region(&regions, region, 0, 0)
+        let cleared = self.set_region(&regions, region, 0, 0);
+        self.0.rings.release_buffer(region);
+        cleared
     }
 
     fn set_region(

@@ -19,15 +19,16 @@ mod engine;
 mod error;
 mod module;
 mod options;
+mod rings;
 mod transfer;
 mod volume;
 
 pub use buffer::Buffer;
 pub use client::Client;
-pub use engine::compile_cubin;
+pub use engine::{GpuInfo, compile_cubin};
 pub use error::Error;
 pub use forebay_nvme::Status;
 pub use forebay_queue::{Command, DataPointer};
 pub use module::{Argument, Module, Shape};
-pub use options::{Lanes, Options};
+pub use options::{DataPath, Lanes, Link, Options, RingMemory};
 pub use volume::Volume;

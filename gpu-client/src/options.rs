@@ -18,6 +18,40 @@ pub enum Lanes {
     Cpu,
 }
 
+/// How the service reaches the client's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Link {
+    /// One-sided verbs, as from a DPU.
+    Rdma,
+    /// Memory that both processes map, on one machine.
+    SharedMemory,
+}
+
+/// How payloads travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataPath {
+    /// The service reads and writes the registered buffers themselves. It takes the RDMA link.
+    Direct,
+    /// Kernels copy payloads to and from host memory that the service can reach.
+    Staged,
+}
+
+impl std::fmt::Display for DataPath {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::Direct { "direct" } else { "staged" })
+    }
+}
+
+/// Where the rings of a direct path lie. Those of a staged one are always in host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RingMemory {
+    /// Beside the buffers, so that kernels wait without crossing PCIe.
+    #[default]
+    Gpu,
+    Host,
+}
+
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
@@ -25,17 +59,49 @@ pub struct Options {
     pub(crate) queues: u32,
     pub(crate) depth: u32,
     pub(crate) deadline: Duration,
+    pub(crate) link: Option<Link>,
+    pub(crate) path: Option<DataPath>,
+    pub(crate) rings: RingMemory,
+    pub(crate) nic: Option<String>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { lanes: Lanes::Auto, queues: 0, depth: 0, deadline: Duration::from_secs(60) }
+        Self {
+            lanes: Lanes::Auto,
+            queues: 0,
+            depth: 0,
+            deadline: Duration::from_secs(60),
+            link: None,
+            path: None,
+            rings: RingMemory::Gpu,
+            nic: None,
+        }
     }
 }
 
 impl Options {
     pub fn lanes(self, lanes: Lanes) -> Self {
         Self { lanes, ..self }
+    }
+
+    /// Insists on a link. By default it is RDMA where both sides have it.
+    pub fn link(self, link: Link) -> Self {
+        Self { link: Some(link), ..self }
+    }
+
+    /// Insists on a path. By default it is direct where it can be.
+    pub fn path(self, path: DataPath) -> Self {
+        Self { path: Some(path), ..self }
+    }
+
+    pub fn rings(self, rings: RingMemory) -> Self {
+        Self { rings, ..self }
+    }
+
+    /// The RDMA device, such as `mlx5_0`. By default it is the nearest to the GPU that reaches the service.
+    pub fn nic(self, name: &str) -> Self {
+        Self { nic: Some(name.into()), ..self }
     }
 
     /// From 1 to 1,024. The default, 0, lets the service fit them to its cores.

@@ -2,25 +2,31 @@
 
 use forebay_control::Address;
 use forebay_control::v1::attach_service_client::AttachServiceClient;
-use forebay_control::v1::{AttachRequest, AttachResponse, Namespace, NamespacesRequest};
+use forebay_control::v1::*;
 use tonic::transport::Channel;
 
 use crate::{Error, PATIENCE};
 
-pub(crate) fn attach(
-    control: &Address,
-    tenant: &str,
-    queues: u32,
-    depth: u32,
-) -> Result<AttachResponse, Error> {
-    let request =
-        AttachRequest { tenant: tenant.into(), ring_versions: vec![forebay_queue::VERSION], queues, depth };
-    call(control, async |mut client| client.attach(request).await)
-}
+#[derive(Clone)]
+pub(crate) struct Control(pub Address);
 
-pub(crate) fn namespaces(control: &Address, tenant: &str) -> Result<Vec<Namespace>, Error> {
-    let request = NamespacesRequest { tenant: tenant.into() };
-    Ok(call(control, async |mut client| client.namespaces(request).await)?.namespaces)
+impl Control {
+    pub fn attach(&self, request: AttachRequest) -> Result<AttachResponse, Error> {
+        call(&self.0, async |mut client| client.attach(request).await)
+    }
+
+    pub fn set_region(&self, request: SetRegionRequest) -> Result<(), Error> {
+        call(&self.0, async |mut client| client.set_region(request).await).map(drop)
+    }
+
+    pub fn start(&self, request: StartRequest) -> Result<(), Error> {
+        call(&self.0, async |mut client| client.start(request).await).map(drop)
+    }
+
+    pub fn namespaces(&self, tenant: &str) -> Result<Vec<Namespace>, Error> {
+        let request = NamespacesRequest { tenant: tenant.into() };
+        Ok(call(&self.0, async |mut client| client.namespaces(request).await)?.namespaces)
+    }
 }
 
 /// Runs on a thread of its own, since the caller may be inside a Tokio runtime.

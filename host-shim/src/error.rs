@@ -14,6 +14,14 @@ pub enum Error {
     NoAnswer,
     #[error("cannot get the rings over {0:?}; a container needs the control socket's whole folder")]
     Link(PathBuf, #[source] io::Error),
+    #[error("{0}")]
+    Rdma(String),
     #[error("cannot start the control connection")]
     Runtime(#[source] io::Error),
+}
+
+impl From<forebay_rdma_sys::Error> for Error {
+    fn from(error: forebay_rdma_sys::Error) -> Self {
+        Self::Rdma(error.to_string())
+    }
 }

@@ -1,76 +1,145 @@
-//! Attaches to a service and maps its rings; takes no part in I/O.
+//! Attaches to a service and sets up its rings; takes no part in I/O.
 //!
-//! Once [`Attachment::open`] has returned, nothing here runs until it is called again: there is no
-//! thread and no heartbeat. The service notices the end of the process by its socket closing.
+//! Once an attachment has started, nothing here runs until it is called again: there is no thread and no
+//! heartbeat. The service notices the end of the process by its socket or its queue pairs closing.
 
 mod control;
 mod error;
-mod rings;
+mod mapping;
+pub mod nic;
+mod rdma;
+mod shared_memory;
 
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use forebay_control::Address;
-use forebay_control::v1::attach_response::Link;
+use forebay_control::v1::{AttachRequest, LinkKind, attach_response};
 use forebay_queue::Layout;
 
 pub use error::Error;
 pub use forebay_control::v1::Namespace;
-pub use rings::Rings;
+pub use mapping::Mapping;
+pub use shared_memory::SharedMemory;
+
+use crate::control::Control;
 
 /// How long any step of attaching or detaching may take.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(20);
 
-/// One client's rings in a service. Dropping it detaches, and waits for the service to drain.
+/// What a client asks for.
+#[derive(Clone, Debug)]
+pub struct Request<'a> {
+    /// `unix:PATH` or a path.
+    pub control: &'a str,
+    pub tenant: &'a str,
+    /// Zero leaves either to the service.
+    pub queues: u32,
+    pub depth: u32,
+    /// The links that will do. RDMA is preferred.
+    pub rdma: bool,
+    pub shared_memory: bool,
+    /// The RDMA device to use, or else the PCI address of a GPU that it should be near.
+    pub nic: Option<&'a str>,
+    pub near: Option<&'a str>,
+}
+
+/// One client's rings in a service. Dropping it detaches.
 pub struct Attachment {
-    id: u64,
-    control: Address,
-    tenant: String,
-    link: UnixStream,
-    rings: Rings,
+    /// The number under which `forebay status` lists it.
+    pub id: u64,
+    pub tenant: String,
+    pub layout: Layout,
+    pub link: Link,
+    /// Asks the service which volumes the tenant has now.
+    pub namespaces: Box<dyn Fn() -> Result<Vec<Namespace>, Error> + Send + Sync>,
+}
+
+pub enum Link {
+    /// The service has made the rings and the staging memory.
+    Shared {
+        memory: SharedMemory,
+        /// Why it is not RDMA, if that was wanted.
+        fallback: Option<String>,
+    },
+    /// The client makes its rings, and registers them and its buffers.
+    OneSided(Box<dyn OneSided>),
+}
+
+/// Memory for the service to reach.
+pub struct Memory {
+    pub address: u64,
+    pub len_bytes: usize,
+    /// For GPU memory that can be exported: the dma-buf, and the offset of `address` in it.
+    pub dma_buf: Option<(OwnedFd, u64)>,
+}
+
+/// A link over which the service reads and writes the client's memory by itself.
+pub trait OneSided: Send + Sync {
+    /// Such as "RDMA on mlx5_0".
+    fn name(&self) -> String;
+
+    /// # Safety
+    /// The memory must stay allocated, and open to change, until it is released or the link dropped.
+    unsafe fn register(&self, region: u32, memory: Memory) -> Result<(), Error>;
+
+    /// Once this returns the service cannot touch the region, whatever state it is in.
+    fn release(&self, region: u32);
+
+    /// Call it once the zeroed rings, and any staging memory, are registered.
+    fn start(&self, orders_writes: bool) -> Result<(), Error>;
 }
 
 impl Attachment {
-    /// `control` is `unix:PATH` or a path. Zero for `queues` or `depth` leaves the choice to the service.
-    pub fn open(control: &str, tenant: &str, queues: u32, depth: u32) -> Result<Self, Error> {
-        let control: Address = control.parse()?;
-        let offer = control::attach(&control, tenant, queues, depth)?;
+    pub fn open(request: &Request) -> Result<Self, Error> {
+        let control = Control(request.control.parse()?);
+        let no_rdma = request.rdma.then(nic::check_any).and_then(Result::err);
+        let wanted = [
+            (request.rdma && no_rdma.is_none(), LinkKind::Rdma),
+            (request.shared_memory, LinkKind::SharedMemory),
+        ];
+        let fallback = match no_rdma {
+            Some(error) if !request.shared_memory => return Err(error),
+            Some(error) => Some(error.to_string()),
+            None => request.rdma.then(|| "the service offers no RDMA link".into()),
+        };
+        let offer = control.attach(AttachRequest {
+            tenant: request.tenant.into(),
+            ring_versions: vec![forebay_queue::VERSION],
+            queues: request.queues,
+            depth: request.depth,
+            links: wanted.into_iter().filter_map(|(wanted, kind)| wanted.then_some(kind.into())).collect(),
+        })?;
+        let unusable =
+            || Error::Refused("it offers rings that this client cannot use; upgrade the client".into());
         let layout = Layout::new(offer.queues, offer.depth)
             .ok()
-            .filter(|_| offer.ring_version == forebay_queue::VERSION);
-        let (Some(layout), Some(Link::SharedMemory(link))) = (layout, offer.link) else {
-            return Err(Error::Refused(
-                "it offers rings that this client cannot use; upgrade the client".into(),
-            ));
+            .filter(|_| offer.ring_version == forebay_queue::VERSION)
+            .ok_or_else(unusable)?;
+        let link = match offer.link.ok_or_else(unusable)? {
+            attach_response::Link::SharedMemory(link) => Link::Shared {
+                memory: SharedMemory::receive(&control.0.link_path(), &link.token, layout)?,
+                fallback,
+            },
+            attach_response::Link::Rdma(link) => match rdma::Rdma::connect(&control, offer.id, link, request)
+            {
+                Ok(rdma) => Link::OneSided(Box::new(rdma)),
+                Err(error) if request.shared_memory => {
+                    let mut attachment = Self::open(&Request { rdma: false, ..request.clone() })?;
+                    if let Link::Shared { fallback, .. } = &mut attachment.link {
+                        *fallback = Some(error.to_string());
+                    }
+                    return Ok(attachment);
+                }
+                Err(error) => return Err(error),
+            },
         };
-        let (link, rings) = rings::receive(&control.link_path(), &link.token, layout)?;
-        Ok(Self { id: offer.id, control, tenant: tenant.into(), link, rings })
-    }
-
-    /// The number under which `forebay status` lists the attachment.
-    pub fn id(&self) -> u64 {
-        self.id
-    }
-
-    pub fn tenant(&self) -> &str {
-        &self.tenant
-    }
-
-    pub fn rings(&self) -> &Rings {
-        &self.rings
-    }
-
-    /// Asks the service which volumes the tenant has now.
-    pub fn namespaces(&self) -> Result<Vec<Namespace>, Error> {
-        control::namespaces(&self.control, &self.tenant)
-    }
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        // If the service is gone or stuck there is nobody to tell, and its mapping is its own.
-        if self.link.shutdown(std::net::Shutdown::Write).is_ok() {
-            let _ = std::io::copy(&mut self.link, &mut std::io::sink());
-        }
+        let tenant = request.tenant.to_owned();
+        Ok(Self {
+            id: offer.id,
+            tenant: tenant.clone(),
+            layout,
+            link,
+            namespaces: Box::new(move || control.namespaces(&tenant)),
+        })
     }
 }

@@ -15,6 +15,6 @@ static_assert(offsetof(Command, sequence) == 8 && offsetof(Command, byte_skip) =
 static_assert(offsetof(Command, region) == 24 && offsetof(Command, data_offset) == 32);
 static_assert(offsetof(Command, lba) == 40 && offsetof(Command, block_count) == 48);
 static_assert(offsetof(Client, region_count) == 12 && offsetof(Client, abort) == 32);
-static_assert(offsetof(Client, queues) == 96 && offsetof(Client, regions) == 128);
+static_assert(offsetof(Client, queues) == 88 && offsetof(Client, regions) == 128);
 static_assert(offsetof(Client, volumes) == 4224);
-static_assert(sizeof(load::Plan) == 48 && sizeof(load::Tally) == 4120);
+static_assert(sizeof(load::Plan) == 48 && sizeof(load::Tally) == 4128);

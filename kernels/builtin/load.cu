@@ -22,7 +22,7 @@ struct Plan {
 };
 
 struct Tally {
-  u64 operations, mismatches;
+  u64 operations, mismatches, waited_ns;
   u32 failure, reserved;
   u64 latencies[BUCKETS];
 };
@@ -70,7 +70,7 @@ extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan
                                         forebay::u64* checksums, load::Tally* tally) {
   using namespace load;
   u64 worker = u64(blockIdx.x) * active + threadIdx.x;
-  u64 pairs = plan.unit_bytes / 16, started = forebay::now_ns(), operations = 0, mismatches = 0;
+  u64 pairs = plan.unit_bytes / 16, started = forebay::now_ns(), operations = 0, mismatches = 0, waited_ns = 0;
   Pair* data = (Pair*)(buffers + worker * plan.unit_bytes);
   forebay::Status status = forebay::OK;
   for (u64 round = 0; status == forebay::OK; round += workers) {
@@ -84,7 +84,9 @@ extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan
     status = plan.action == WRITE ? forebay::write(client, plan.nsid, offset, data, len)
                                   : forebay::read(client, plan.nsid, offset, data, len);
     if (len && status == forebay::OK) {
-      atomicAdd(&tally->latencies[bucket(forebay::now_ns() - before)], 1ull);
+      u64 latency = forebay::now_ns() - before;
+      atomicAdd(&tally->latencies[bucket(latency)], 1ull);
+      waited_ns += latency;
       operations++;
       u64 sum = checksum(data, pairs);
       if (plan.action == CHECK) mismatches += sum != checksums[unit];
@@ -93,5 +95,6 @@ extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan
   }
   atomicAdd(&tally->operations, operations);
   atomicAdd(&tally->mismatches, mismatches);
+  atomicAdd(&tally->waited_ns, waited_ns);
   if (status != forebay::OK) atomicCAS(&tally->failure, forebay::OK, status);
 }

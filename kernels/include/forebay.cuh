@@ -101,7 +101,6 @@ struct Client {
   u64 deadline_ns;
   u64 poison;
   u64* abort;
-  u64* poison_report;
   u32* doorbells;
   u64* progress;  // one to a cache line
   u64* completions;
@@ -109,6 +108,7 @@ struct Client {
   Command* held;
   u8* staging;  // null on a direct path
   detail::Queue* queues;
+  u64 activity;  // changes while any queue moves
   u64 reserved[3];
   detail::Region regions[detail::MAX_REGIONS];     // indexed by region; 0 is never a buffer
   detail::Volume volumes[detail::VOLUME_BUCKETS];  // open addressing by NSID
@@ -322,25 +322,24 @@ struct Watch {
     return Watch{now, now, now, ~0ull};
   }
 
-  // OK, or the status that has poisoned the attachment.
-  FOREBAY_FN Status check(Client* client, u32 queue) {
+  // OK, or the status that has poisoned the attachment. One who waits `for_slots` takes them from any
+  // queue, so the progress that other threads see counts too.
+  FOREBAY_FN Status check(Client* client, u32 queue, bool for_slots) {
     if (Status poison = (Status)load_relaxed(&client->poison)) return poison;
     u64 now = clock_ns(), interval = least(client->deadline_ns / 32, 20000000ull);
     if (now - sampled < interval) return OK;
     sampled = now;
     Status status = acquire_shared(client->abort) ? ABORTED : OK;
-    u64 seen = acquire_shared(client->progress + 8 * queue);
+    u64 seen = acquire_shared(client->progress + 8 * queue) + (for_slots ? load_relaxed(&client->activity) : 0);
     if (seen != progress) {
+      if (!for_slots) store_relaxed(&client->activity, now);
       progress = seen;
       moved = now;
     } else if (status == OK && now - moved >= client->deadline_ns - 3 * interval) {
       // Early by what sampling can hide, so that no waiter outlives the deadline.
       status = TIMED_OUT;
     }
-    if (status != OK) {
-      store_relaxed(&client->poison, u64(status));
-      store_relaxed(client->poison_report, u64(status));
-    }
+    if (status != OK) store_relaxed(&client->poison, u64(status));
     return status;
   }
 
@@ -351,9 +350,8 @@ struct Watch {
   }
 };
 
-// The same answer in every lane. Only lanes that are `watching` look.
-FOREBAY_FN Status check_together(Client* client, const Group& group, Watch& watch, u32 queue, bool watching) {
-  Status status = watching ? watch.check(client, queue) : OK;
+// Gives every lane the first failure of any.
+FOREBAY_FN Status agree(const Group& group, Status status) {
   u32 failed = group.ballot(status != OK);
   return failed ? group.from(lowest_bit(failed), status) : OK;
 }
@@ -514,19 +512,21 @@ FOREBAY_FN void take_off(Client* client, const Group& group, u32 queue, Job& job
     job.len -= flight.len;
     job.pending = job.len > 0;
   }
-  // With the doorbell's store, this is the release that pairs with the service's acquire.
+  // Pairs with release_local below: the doorbell never moves back. The holder of the earlier positions is
+  // running and waits for nothing else, unless it has been killed.
+  bool rings = false;
+  if (leads(group)) {
+    Watch watch = Watch::start();
+    while (!(rings = acquire_local(&state->published) == first) && watch.check(client, queue, false) == OK) nap(0);
+  }
+  // Each lane fences its own writes. The leader's fence and store are also the release that pairs with
+  // the service's acquire.
+  group.sync();
   fence_shared();
   group.sync();
-  if (leads(group)) {
-    // Pairs with release_local below: the doorbell never moves back. The holder of the earlier positions
-    // is running and waits for nothing else, unless it has been killed.
-    Watch watch = Watch::start();
-    bool turn;
-    while (!(turn = acquire_local(&state->published) == first) && watch.check(client, queue) == OK) nap(0);
-    if (turn) {
-      store_relaxed(client->doorbells + queue, u32(first + count));
-      release_local(&state->published, first + count);
-    }
+  if (rings) {
+    store_relaxed(client->doorbells + queue, u32(first + count));
+    release_local(&state->published, first + count);
   }
   group.sync();
 }
@@ -537,6 +537,7 @@ FOREBAY_FN bool land(Client* client, const Group& group, Flight& flight, Status&
   u64 word = flight.slots ? acquire_shared(client->completions + slot_index(client, flight)) : 0;
   bool done = flight.slots && word >> 16 == (flight.sequence << 16) >> 16;
   if (!group.ballot(done)) return false;
+  if (leads(group)) store_relaxed(&client->activity, clock_ns());
   if (done) status = Status(word & 0xffff);
   copy_payloads<true>(client, group, flight, done && status == OK ? flight.destination : nullptr);
   if (done) {
@@ -546,18 +547,20 @@ FOREBAY_FN bool land(Client* client, const Group& group, Flight& flight, Status&
   return true;
 }
 
-// After a poisoning the service may still use the slots, so they are never freed.
-FOREBAY_FN void abandon(Flight& flight, Status& status, Status poison) {
-  if (flight.slots) status = poison;
-  flight.slots = 0;
+// Gives up on the commands in flight if the attachment is poisoned. The service may still use their
+// slots, so those are never freed.
+FOREBAY_FN void enforce_deadline(Client* client, const Group& group, Flight& flight, Status& status, Watch& watch) {
+  Status poison = agree(group, flight.slots ? watch.check(client, flight.queue, false) : OK);
+  if (poison != OK && flight.slots) {
+    status = poison;
+    flight.slots = 0;
+  }
 }
 
 FOREBAY_FN void land_all(Client* client, const Group& group, Flight& flight, Status& status, Watch& watch) {
   while (group.ballot(flight.slots > 0)) {
     if (land(client, group, flight, status)) continue;
-    if (Status poison = check_together(client, group, watch, flight.queue, flight.slots > 0)) {
-      abandon(flight, status, poison);
-    }
+    enforce_deadline(client, group, flight, status, watch);
     watch.pause();
   }
 }
@@ -579,7 +582,7 @@ FOREBAY_FN Status run(Client* client, const Group& group, Job job) {
       bool starving = attempt > 2 && group.ballot(clock_ns() - watch.began > 100000000);
       if (take_slots(client, group, queue, word, slots_wanted(client, job), starving, flight)) break;
       if (attempt % 2 == 0) {
-        if (Status poison = check_together(client, group, watch, home, true)) return job.pending ? poison : job.status;
+        if (Status poison = agree(group, watch.check(client, home, true))) return job.pending ? poison : job.status;
         watch.pause();
       }
       queue = attempt % 2 ? (home + 1 + attempt / 2) % client->queue_count : home;
@@ -678,9 +681,7 @@ FOREBAY_FN bool test(Client* client, Ticket& ticket) {
   using namespace detail;
   Group group(client);
   land(client, group, ticket.flight, ticket.status);
-  if (Status poison = check_together(client, group, ticket.watch, ticket.flight.queue, ticket.flight.slots > 0)) {
-    abandon(ticket.flight, ticket.status, poison);
-  }
+  enforce_deadline(client, group, ticket.flight, ticket.status, ticket.watch);
   return ticket.flight.slots == 0;
 }
 

@@ -95,7 +95,7 @@ inline void nap(unsigned ns) { __nanosleep(ns); }
 inline unsigned count_bits(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
 inline unsigned warp_width() { return WARP_WIDTH; }
-inline unsigned long long longest_nap_ns() { return 1000000; }
+inline unsigned long long longest_nap_ns() { return 16000ull * std::max(64u, blockDim.x * blockDim.y * blockDim.z); }
 template <class T> T acquire_shared(const T* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 template <class T> T acquire_local(const T* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 template <class T> void release_local(T* word, T value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }

@@ -24,12 +24,14 @@ pub struct Plan {
 pub struct Tally {
     pub operations: u64,
     pub mismatches: u64,
+    /// The time spent inside calls, summed over the threads.
+    pub waited_ns: u64,
     pub failure: u32,
     reserved: u32,
     latencies: [u64; 512],
 }
 
-const _: () = assert!(size_of::<Plan>() == 48 && size_of::<Tally>() == 4120);
+const _: () = assert!(size_of::<Plan>() == 48 && size_of::<Tally>() == 4128);
 
 impl Tally {
     /// The latency in nanoseconds that `fraction` of the operations stayed within, to about 6 %.

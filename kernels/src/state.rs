@@ -3,11 +3,9 @@
 use std::mem::offset_of;
 use std::time::Duration;
 
-use forebay_queue::Layout;
+use forebay_queue::{Layout, MAX_REGIONS};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-/// Region 0 is the staging memory, and the others are buffers.
-pub const MAX_REGIONS: u32 = 256;
 const VOLUME_BUCKETS: usize = 4096;
 /// One bucket stays empty, which ends a search.
 pub const MAX_VOLUMES: usize = VOLUME_BUCKETS - 1;
@@ -26,7 +24,6 @@ struct Head {
     deadline_ns: u64,
     poison: u64,
     abort: u64,
-    poison_report: u64,
     doorbells: u64,
     progress: u64,
     completions: u64,
@@ -37,7 +34,7 @@ struct Head {
 }
 
 const _: () = assert!(offset_of!(Head, region_count) == 12 && offset_of!(Head, abort) == 32);
-const _: () = assert!(offset_of!(Head, queues) == 96 && VOLUMES == 4224);
+const _: () = assert!(offset_of!(Head, queues) == 88 && VOLUMES == 4224);
 
 /// Bytes to store at an offset from the start of the state.
 pub struct Patch {
@@ -66,7 +63,6 @@ pub fn initialize(
         deadline_ns: deadline.as_nanos() as u64,
         poison: 0,
         abort: rings + Layout::ABORT,
-        poison_report: rings + Layout::POISON,
         doorbells: rings + layout.doorbell(0),
         progress: rings + layout.progress(0),
         completions: rings + layout.completion(0, 0),
@@ -77,6 +73,9 @@ pub fn initialize(
     };
     Patch { offset: 0, bytes: head.as_bytes().to_vec() }
 }
+
+/// The offset of a 64-bit word: zero, or the status with which every call fails from now on.
+pub const POISON: usize = offset_of!(Head, poison);
 
 /// Sets a region, or with a length of zero clears it. `region_count` exceeds every region in use.
 pub fn set_region(region: u32, address: u64, len_bytes: u64, region_count: u32) -> [Patch; 2] {

@@ -18,7 +18,8 @@ fn service() -> Service {
 }
 
 fn attach(service: &Service, options: Options) -> Result<Client, String> {
-    Client::attach(service.socket().to_str().unwrap(), "t", options.lanes(Lanes::Cpu)).map_err(|error| error.to_string())
+    Client::attach(service.socket().to_str().unwrap(), "t", options.lanes(Lanes::Cpu))
+        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -30,7 +31,10 @@ fn what_put_has_stored_survives_a_kill_and_is_not_on_the_disk_in_the_clear() {
     service.kill();
     assert!(!fs::read(service.path("data.img")).unwrap().windows(10).any(|piece| piece == b"plain text"));
     service.start();
-    assert_eq!(service.run(&["get", "data", "-", "--offset", "4099", "--length", &text.len().to_string()]).ok(), text);
+    assert_eq!(
+        service.run(&["get", "data", "-", "--offset", "4099", "--length", &text.len().to_string()]).ok(),
+        text
+    );
     service.run(&["get", "data", "out"]).ok();
     let expected = [&[0; 4099], text.as_bytes(), &vec![0; (1 << 20) - 4099 - text.len()]].concat();
     assert!(fs::read(service.path("out")).unwrap() == expected);
@@ -46,10 +50,30 @@ fn put_takes_a_pipe() {
 }
 
 #[test]
+fn standard_input_and_output_are_used_where_they_stand() {
+    let service = service();
+    service.write("in", "header body");
+    let mut input = fs::File::open(service.path("in")).unwrap();
+    std::io::Seek::seek_relative(&mut input, 7).unwrap();
+    Outcome::of(service.command(&["put", "data", "-"]).stdin(input)).ok();
+    let output = fs::File::options().append(true).open(service.path("in")).unwrap();
+    Outcome::of(service.command(&["get", "data", "/dev/stdout", "--length", "4"]).stdout(output)).ok();
+    assert_eq!(fs::read_to_string(service.path("in")).unwrap(), "header bodybody");
+
+    fs::hard_link(service.path("in"), service.path("link")).unwrap();
+    service.run(&["get", "data", "in", "--length", "4"]).ok();
+    assert_eq!(fs::read_to_string(service.path("link")).unwrap(), "body");
+}
+
+#[test]
 fn a_copy_that_cannot_work_changes_nothing() {
     let service = service();
     service.write("in", [1; 5000]);
-    service.run(&["put", "data", "in", "--offset", "1020KiB"]).refused(&["5000 bytes", "do not fit", "1048576"]);
+    service.run(&["put", "data", "in", "--offset", "1020KiB"]).refused(&[
+        "5000 bytes",
+        "do not fit",
+        "1048576",
+    ]);
     service.run(&["put", "nowhere", "in"]).refused(&["no volume \"nowhere\""]);
     service.run(&["put", "data", "missing"]).refused(&["cannot read \"missing\""]);
     service.run(&["put", "data", "in", "--tenant", "nobody"]).refused(&["no tenant \"nobody\""]);
@@ -77,7 +101,9 @@ fn get_of_damaged_data_fails_and_keeps_the_file_that_was_there() {
 #[test]
 fn bench_writes_only_to_scratch_volumes() {
     let service = service();
-    let bench = |args: &[&str]| service.run(&[&["bench", "--cpu", "--json", "--time", "100ms", "--threads", "4"], args].concat());
+    let bench = |args: &[&str]| {
+        service.run(&[&["bench", "--cpu", "--json", "--time", "100ms", "--threads", "4"], args].concat())
+    };
     bench(&["data", "--write"]).refused(&["scratch"]);
     let report: Value = serde_json::from_str(&bench(&["data"]).ok()).unwrap();
     let counters = &service.volume("data")["counters"];
@@ -85,8 +111,12 @@ fn bench_writes_only_to_scratch_volumes() {
     assert_eq!(counters["reads"], 256 + report["runs"][0]["operations"].as_u64().unwrap());
     assert_eq!((&report["gpu"], &report["path"]), (&Value::Null, &"staged".into()));
 
-    let report: Value = serde_json::from_str(&bench(&["spare", "--write", "--io-size", "1536"]).ok()).unwrap();
-    assert_eq!(service.volume("spare")["counters"]["writes"], 682 + report["runs"][0]["operations"].as_u64().unwrap());
+    let report: Value =
+        serde_json::from_str(&bench(&["spare", "--write", "--io-size", "1536"]).ok()).unwrap();
+    assert_eq!(
+        service.volume("spare")["counters"]["writes"],
+        682 + report["runs"][0]["operations"].as_u64().unwrap()
+    );
 }
 
 #[test]
@@ -94,8 +124,11 @@ fn bench_prints_no_figure_when_the_data_changes_under_it() {
     let service = service();
     service.write("in", vec![1; 1 << 20]);
     std::thread::scope(|scope| {
-        let bench = scope.spawn(|| service.run(&["bench", "data", "--cpu", "--threads", "1", "--time", "4s"]));
-        eventually("the survey is over", || (service.volume("data")["counters"]["reads"].as_u64() > Some(256)).then_some(()));
+        let bench =
+            scope.spawn(|| service.run(&["bench", "data", "--cpu", "--threads", "1", "--time", "4s"]));
+        eventually("the survey is over", || {
+            (service.volume("data")["counters"]["reads"].as_u64() > Some(256)).then_some(())
+        });
         service.run(&["put", "data", "in"]).ok();
         let outcome = bench.join().unwrap();
         assert_eq!(outcome.stdout, "");
@@ -104,10 +137,25 @@ fn bench_prints_no_figure_when_the_data_changes_under_it() {
 }
 
 #[test]
+fn check_proves_the_path_that_there_is_and_a_better_one_is_refused_with_the_cause() {
+    let service = service();
+    let findings: Value = serde_json::from_str(&service.run(&["check", "--cpu", "--json"]).ok()).unwrap();
+    let proof = findings.as_array().unwrap().last().unwrap()["found"].as_str().unwrap();
+    assert!(proof.starts_with("staged, over shared memory, since") && proof.contains("matched"), "{proof}");
+    assert!(service.volume("data")["counters"]["reads"].as_u64() > Some(256));
+    let outcome = service.run(&["check", "--cpu", "--path", "direct"]);
+    assert!(!outcome.status.success() && outcome.stderr.to_lowercase().contains("rdma"), "{outcome:?}");
+
+    service.apply(&service.export().replace("[tenants.t]", "[tenants.t]\nrequire = ['direct']")).ok();
+    service.run(&["get", "data", "-"]).refused(&["requires a direct path"]);
+}
+
+#[test]
 fn attachments_are_listed_and_limited() {
     let service = service();
     assert!(attach(&service, Options::default().depth(3)).err().unwrap().contains("power of two"));
-    let mut clients: Vec<_> = (0..64).map(|_| attach(&service, Options::default().queues(1).depth(1)).unwrap()).collect();
+    let mut clients: Vec<_> =
+        (0..64).map(|_| attach(&service, Options::default().queues(1).depth(1)).unwrap()).collect();
     assert!(attach(&service, Options::default()).err().unwrap().contains("at most 64 attachments"));
     clients.truncate(1);
     let volume = clients[0].volume("data").unwrap();
@@ -120,17 +168,24 @@ fn attachments_are_listed_and_limited() {
 #[test]
 fn another_user_attaches_only_as_a_tenant_that_lists_it() {
     if !rustix::process::geteuid().is_root() {
-        use std::io::Write;
-        return writeln!(std::io::stderr(), "skipped: attaching as another user, since that takes root").unwrap();
+        return crate::harness::skip("acting as another user needs root");
     }
-    let service = Service::with(&document(&[("data", "backend = 'ram:'; size = '1MiB'; cipher = 'none'")]).replacen('\n', "\nuids = [1234]\n", 1));
+    let service =
+        Service::with(&document(&[("data", "backend = 'ram:'; size = '1MiB'; cipher = 'none'")]).replacen(
+            '\n',
+            "\nuids = [1234]\n",
+            1,
+        ));
     fs::copy(binary(), service.path("forebay")).unwrap();
     for folder in ["", "state"] {
         fs::set_permissions(service.path(folder), fs::Permissions::from_mode(0o755)).unwrap();
     }
     let get = |uid, args: &[&str]| {
         let mut command = Command::new(service.path("forebay"));
-        command.args(["get", "data", "-", "--length", "3"]).args(args).env("FOREBAY_CONTROL", service.socket());
+        command
+            .args(["get", "data", "-", "--length", "3"])
+            .args(args)
+            .env("FOREBAY_CONTROL", service.socket());
         Outcome::of(command.uid(uid))
     };
     assert_eq!(get(1234, &["--tenant", "t"]).ok(), "\0\0\0");

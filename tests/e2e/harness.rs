@@ -22,6 +22,11 @@ pub fn binary() -> PathBuf {
     std::path::absolute(path).unwrap()
 }
 
+/// Says that a test cannot run here, past the test runner's capture.
+pub fn skip(reason: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {reason}\n").as_bytes()).unwrap();
+}
+
 /// Polls until `probe` gives something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {

@@ -93,7 +93,7 @@ fn forebayd_takes_the_flags_of_serve() {
 #[test]
 fn another_user_reaches_the_socket_but_may_not_administer() {
     if !geteuid().is_root() {
-        return eprintln!("skipped: acting as another user needs root");
+        return crate::harness::skip("acting as another user needs root");
     }
     let service = Service::with("[tenants.t]\nuids = [65534]\n");
     fs::set_permissions(service.path(""), Permissions::from_mode(0o755)).unwrap();

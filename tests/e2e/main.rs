@@ -2,10 +2,10 @@
 
 mod apply;
 mod ciphers;
-mod fabrics;
-mod grpc;
 mod clients;
 mod demo;
+mod fabrics;
+mod grpc;
 mod harness;
 mod host;
 mod lifecycle;

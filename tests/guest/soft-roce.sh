@@ -22,13 +22,18 @@ copy_to_guest() {
   guest "install /jobs/$2 /usr/bin/$2"
 }
 
-# Builds the one test program that the Cargo arguments in $1 select, and runs it in the guest with the
-# other arguments. FOREBAY_TEST_RDMA tells it which address has an RDMA device.
+# Builds the one test program that the Cargo arguments in $1 select, and prints its path.
+cargo_test_program() {
+  type cargo &>/dev/null || skip_test "it needs Cargo" >&2
+  cd "$here/../.." && cargo test --offline --no-run $1 --message-format=json-render-diagnostics |
+    jq -r 'select(.profile.test) | .executable // empty'
+}
+
+# Runs such a program in the guest, with the other arguments.
+# FOREBAY_TEST_RDMA tells it which address has an RDMA device.
 guest_cargo_test() {
   local program
-  type cargo &>/dev/null || skip_test "it needs Cargo"
-  program=$(cd "$here/../.." && cargo test --offline --no-run $1 --message-format=json-render-diagnostics |
-    jq -r 'select(.profile.test) | .executable // empty')
+  program=$(cargo_test_program "$1")
   copy_to_guest "$program" cargo-test
   shift
   guest "ulimit -l unlimited

@@ -17,19 +17,20 @@ fn one_call(rig: &Rig, opcode: u32, nsid: u32, offset: u64, address: u64, len: u
 }
 
 pub fn any_number_of_threads_share_tiny_rings(build: Build) {
-    let many: u32 = match build {
-        Build::Gpu => 1_000_000,
-        Build::Cpu => 10_000,
-        Build::CpuWarps => 100,
+    let many: u32 = match (build.threads, build.route) {
+        (Threads::Gpu, Route::Shared) => 1_000_000,
+        (Threads::Gpu, _) => 50_000,
+        (Threads::Cpu, Route::Shared) => 10_000,
+        _ => 100,
     };
     let mut launches = [1, 31, 32, 33].map(|count| (count, Shape::new(1, count))).to_vec();
     launches.push((90, Shape { grid: [1, 2, 1], block: [3, 5, 3] }));
-    if build == Build::Gpu {
+    if build.is_gpu() {
         launches.push((1024, Shape::new(1, 1024)));
     }
     for (queues, depth) in [(1, 1), (1, 2), (3, 4)] {
         let rig = Rig::new(build, MIB, Options::default().queues(queues).depth(depth));
-        let block = if build == Build::Gpu { 256 } else { 32 };
+        let block = if build.is_gpu() { 256 } else { 32 };
         let crowd = (queues == 3).then(|| (many, Shape::new(many.div_ceil(block), block)));
         for (count, shape) in launches.iter().copied().chain(crowd) {
             let (len, stride, span) = (24u32, 4099u64, (MIB - 24) as u64);
@@ -55,7 +56,7 @@ pub fn any_number_of_threads_share_tiny_rings(build: Build) {
 }
 
 pub fn divergent_callers_move_exactly_their_bytes(build: Build) {
-    let (blocks, len) = (if build == Build::Gpu { 64 } else { 2 }, 5003);
+    let (blocks, len) = (if build.is_gpu() { 64 } else { 2 }, 5003);
     let count = blocks as usize * 50;
     let options = || Options::default().queues(2).depth(8);
     let mut rig = Rig::new(build, (count * len).next_multiple_of(4096), options());
@@ -83,11 +84,15 @@ pub fn divergent_callers_move_exactly_their_bytes(build: Build) {
 
 pub fn any_length_and_alignment_moves_exactly_its_bytes(build: Build) {
     const GUARD: usize = 64;
-    let largest = if build == Build::Gpu { 64 * MIB } else { 2 * MIB };
-    let mut rig = Rig::new(build, largest + MIB, Options::default());
+    let largest = match build.route {
+        _ if build.is_gpu() => 64 * MIB,
+        Route::Rdma(_) => 200 << 10,
+        _ => 2 * MIB,
+    };
+    let mut rig = Rig::new(build, largest + 16384, Options::default());
     let lengths = [1, 15, 17, 512, 4095, 4096, 4097, 128 << 10, (128 << 10) + 1, MIB + 3, largest];
     let mut seed = 1;
-    for len in lengths {
+    for len in lengths.into_iter().filter(|len| *len <= largest) {
         for (offset, shift, from_host) in [(0, 0, false), (4095, 1, false), (8192, 0, true), (777, 8, true)] {
             seed += 1;
             let (source, part) = (noise(seed, len + 2 * GUARD), GUARD + shift..GUARD + shift + len);
@@ -129,8 +134,9 @@ pub fn a_bad_call_fails_and_touches_nothing(build: Build) {
     let rig = Rig::new(build, MIB, Options::default());
     let contents = noise(2, MIB);
     let mut buffer = rig.buffer(&contents);
-    // SAFETY: `buffer` outlives the registration, which ends at once.
-    drop(unsafe { rig.client.register(buffer.address(), 2 * MIB) }.unwrap());
+    let kept = rig.second_client(Options::default()).alloc(8).unwrap();
+    // SAFETY: `kept` outlives the registration, which ends at once.
+    drop(unsafe { rig.client.register(kept.address(), 8) }.unwrap());
     let (address, size) = (buffer.address(), MIB as u64);
     for opcode in [READ, WRITE] {
         for (nsid, offset, address, len, status) in [
@@ -138,7 +144,7 @@ pub fn a_bad_call_fails_and_touches_nothing(build: Build) {
             (1, size, address, 1, OUT_OF_RANGE),
             (1, u64::MAX, address, 2, OUT_OF_RANGE),
             (1, 0, address + 1, size, UNREGISTERED_BUFFER),
-            (1, 0, rig.client.address(), 8, UNREGISTERED_BUFFER),
+            (1, 0, kept.address(), 8, UNREGISTERED_BUFFER),
             (1, 0, 0, 8, UNREGISTERED_BUFFER),
             (FOREIGN_NSID, 0, address, 8, INVALID_NAMESPACE),
             (0, 0, address, 8, INVALID_NAMESPACE),
@@ -163,4 +169,23 @@ pub fn a_bad_call_fails_and_touches_nothing(build: Build) {
     assert!(matches!(rig.client.volume("foreign"), Err(Error::NoSuchVolume { .. })));
     assert_same(&download(&buffer), &contents, "the buffer");
     rig.assert_stored();
+}
+
+pub fn buffers_come_and_go_while_a_kernel_runs(build: Build) {
+    let rig = Rig::new(build, MIB, Options::default());
+    rig.client.trim(&rig.volume, 0, 8192).unwrap();
+    // Allocated beforehand, since freeing GPU memory would wait for the kernel.
+    let (memory, word, status) = (rig.client.alloc(1 << 16).unwrap(), rig.buffer(&[0; 16]), rig.results(1));
+    let go = rig.buffer(b"8 bytes!");
+    rig.launch_beside("echo", Shape::new(1, 1), &[&1u32, &word.address(), &status.address()], || {
+        rig.wait_for("reads", rig.counter("reads") + 5);
+        for round in 0..10 {
+            // SAFETY: `memory` outlives the registration.
+            let mut part = unsafe { rig.client.register(memory.address() + 1000 * round, 5000) }.unwrap();
+            rig.client.read(&rig.volume, 9000 + round, &mut part, ..).unwrap();
+            assert_same(&download(&part), &rig.model[9000 + round as usize..][..5000], "what was read");
+        }
+        rig.client.write(&rig.volume, 0, &go, ..).unwrap();
+    });
+    assert_eq!((words(&status)[0], &download(&word)[..8]), (0, &b"8 bytes!"[..]));
 }

@@ -32,15 +32,15 @@ pub fn commands_complete_out_of_order_around_a_failing_one(build: Build) {
 }
 
 pub fn submit_is_busy_while_no_slot_is_free(build: Build) {
-    let rig = Rig::new(build, 1 << 20, Options::default().queues(2).depth(2));
-    let (data, results) = (rig.client.alloc(1 << 16).unwrap(), rig.buffer(&[0; 32]));
+    let rig = Rig::new(build, 2 << 20, Options::default().queues(2).depth(2));
+    let (data, results) = (rig.client.alloc(2 << 20).unwrap(), rig.buffer(&[0; 32]));
     rig.launch("fill_slots", Shape::new(1, 1), &[&1u32, &data.address(), &results.address()]);
     assert_eq!(words(&results), [0, 0, 0, 0, BUSY, 0, 0, INVALID_FIELD]);
     assert_same(&download(&data)[..2560], &rig.model[..2560], "what was read");
 }
 
 pub fn a_batch_gives_each_command_its_own_status(build: Build) {
-    let mut rig = Rig::new(build, 4 << 20, Options::default().queues(2).depth(8));
+    let mut rig = Rig::new(build, 2 << 20, Options::default().queues(2).depth(8));
     let mut expected = noise(2, 2 << 20);
     let data = rig.buffer(&expected);
     let at = |block: u64| data.data_pointer(4096 * block);
@@ -90,7 +90,7 @@ pub fn the_example_sums_its_rows(build: Build) {
     let rows: Vec<u32> = (0..300).map(|index| index * 7919 % 500).collect();
     let (wanted, scratch) = (rig.buffer(rows.as_bytes()), rig.client.alloc(40 * 1024).unwrap());
     let (sums, failure) = (rig.results(rows.len()), rig.results(1));
-    let module = rig.client.compile(&build.source(EXAMPLE), &["sum_rows"]).unwrap();
+    let module = rig.client.compile(&build.threads.source(EXAMPLE), &["sum_rows"]).unwrap();
     let [wanted_at, scratch_at, sums_at, failure_at] =
         [&wanted, &scratch, &sums, &failure].map(|buffer| buffer.address());
     launch(

@@ -30,8 +30,8 @@ pub fn a_throttled_tenant_never_times_out(build: Build) {
 
 /// Runs more readers than there are slots, calls `fault` once they are under way, and gives the status
 /// that ended all of them, with how long after the fault the last one returned.
-fn read_until(rig: &Rig, build: Build, fault: impl FnOnce() + Send) -> (u32, Duration) {
-    let shape = if build == Build::Gpu { Shape::new(64, 256) } else { Shape::new(1, 40) };
+pub fn read_until(rig: &Rig, build: Build, fault: impl FnOnce() + Send) -> (u32, Duration) {
+    let shape = if build.is_gpu() { Shape::new(64, 256) } else { Shape::new(1, 40) };
     let threads = (shape.grid[0] * shape.block[0]) as usize;
     let (data, statuses, reads) =
         (rig.client.alloc(64 * threads).unwrap(), rig.results(threads), rig.counter("reads"));
@@ -54,10 +54,10 @@ fn read_until(rig: &Rig, build: Build, fault: impl FnOnce() + Send) -> (u32, Dur
 pub fn every_waiter_fails_by_its_deadline_when_the_service_is_killed(build: Build) {
     let deadline = Duration::from_secs(2);
     let rig = Rig::new(build, 1 << 20, Options::default().queues(2).depth(8).deadline(deadline));
-    let (status, waited) = read_until(&rig, build, || rig.service.signal(Signal::KILL));
+    let (status, waited) = read_until(&rig, build, || rig.service().signal(Signal::KILL));
     assert_eq!(status, TIMED_OUT);
     // CPU lanes run only when the operating system lets them, so only a GPU can be held to the clock.
-    assert!(build != Build::Gpu || (deadline / 2..=deadline).contains(&waited), "{waited:?}");
+    assert!(!build.is_gpu() || (deadline / 2..=deadline).contains(&waited), "{waited:?}");
     assert!(matches!(rig.client.flush(&rig.volume), Err(Error::TimedOut)));
 }
 
@@ -66,11 +66,14 @@ pub fn abort_and_revocation_end_every_call(build: Build) {
     let rig = Rig::new(build, 1 << 20, options());
     assert_eq!(read_until(&rig, build, || rig.client.abort()).0, ABORTED);
     assert!(matches!(rig.client.flush(&rig.volume), Err(Error::Aborted)));
+    let idle = rig.second_client(options());
+    idle.abort();
+    assert!(matches!((idle.check(), idle.flush(&rig.volume)), (Err(Error::Aborted), Err(Error::Aborted))));
 
     let rig = Rig::new(build, 1 << 20, options());
-    assert_eq!(read_until(&rig, build, || drop(rig.service.apply("").ok())).0, ABORTED);
+    assert_eq!(read_until(&rig, build, || drop(rig.service().apply("listeners = []").ok())).0, ABORTED);
     eventually("the attachment is gone", || {
-        rig.service.status()["attachments"].as_array().unwrap().is_empty().then_some(())
+        rig.service().status()["attachments"].as_array().unwrap().is_empty().then_some(())
     });
 }
 
@@ -85,16 +88,16 @@ pub fn io_goes_on_while_the_launching_process_is_stopped(build: Build) {
     let rig = Rig::new(build, 1 << 20, Options::default());
     rig.client.trim(&rig.volume, 0, 8192).unwrap();
     let mut command = Command::new(std::env::current_exe().unwrap());
-    let mut launcher = Launcher(command.env(ECHO_VARIABLE, rig.service.socket()).spawn().unwrap());
+    let mut launcher = Launcher(command.env(ECHO_VARIABLE, rig.service().socket()).spawn().unwrap());
     let pid = Pid::from_child(&launcher.0);
     rig.wait_for("reads", 100);
     kill_process(pid, Signal::STOP).unwrap();
     assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
 
     rig.wait_for("reads", rig.counter("reads") + 10_000);
-    rig.service.write("word", "8 bytes!");
-    rig.service.run(&["put", "data", "word"]).ok();
-    let echoed = || rig.service.run(&["get", "data", "-", "--offset", "4096", "--length", "8"]).ok();
+    rig.service().write("word", "8 bytes!");
+    rig.service().run(&["put", "data", "word"]).ok();
+    let echoed = || rig.service().run(&["get", "data", "-", "--offset", "4096", "--length", "8"]).ok();
     eventually("the kernel echoes the word", || (echoed() == "8 bytes!").then_some(()));
     assert!(
         std::fs::read_to_string(format!("/proc/{}/status", launcher.0.id())).unwrap().contains("(stopped)")
@@ -108,7 +111,7 @@ pub fn echo(control: &str) {
     let client = Client::attach(control, "t", Options::default().lanes(Lanes::Gpu(0))).unwrap();
     let (word, status) = (client.alloc(8).unwrap(), client.alloc(4).unwrap());
     launch(
-        module(&client, Build::Gpu),
+        module(&client, Threads::Gpu),
         &client,
         "echo",
         Shape::new(1, 1),

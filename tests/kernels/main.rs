@@ -1,53 +1,88 @@
-//! Kernels against a real service. Each case runs on CPU lanes, on CPU lanes that form warps, and on a
-//! GPU where there is one. `FOREBAY_REQUIRE_GPU=1` makes a missing GPU a failure.
+//! Kernels against a real service. The cases run on CPU lanes, on CPU lanes that form warps, and on a GPU
+//! where there is one; over shared memory, over a stand-in for a NIC, and over RDMA where there is a device.
+//!
+//! `FOREBAY_REQUIRE_GPU=1` makes a missing GPU a failure. `FOREBAY_TEST_RDMA` is an RDMA device's address.
 
 mod calls;
 mod commands;
+mod copy_engine;
 mod faults;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../e2e/harness.rs"]
 mod harness;
+mod rdma;
 mod rig;
 
-use forebay_gpu_client::{Client, Error, Lanes, Options, compile_cubin};
+use forebay_gpu_client::{DataPath, GpuInfo, RingMemory, compile_cubin};
 use libtest_mimic::{Arguments, Trial};
-use rig::Build;
+use rig::{Build, Route, Threads};
+
+type Cases = &'static [(&'static str, fn(Build))];
 
 macro_rules! cases {
     ($($module:ident::$case:ident,)*) => {
-        [$((stringify!($case), $module::$case as fn(Build)),)*]
+        &[$((stringify!($case), $module::$case),)*]
     };
 }
+
+const BASIC: Cases = cases![
+    calls::divergent_callers_move_exactly_their_bytes,
+    commands::a_batch_gives_each_command_its_own_status,
+];
+const DATA: Cases = cases![
+    calls::any_number_of_threads_share_tiny_rings,
+    calls::any_length_and_alignment_moves_exactly_its_bytes,
+    calls::trimmed_and_zeroed_blocks_read_as_zeros,
+    calls::a_bad_call_fails_and_touches_nothing,
+    calls::buffers_come_and_go_while_a_kernel_runs,
+    commands::submit_is_busy_while_no_slot_is_free,
+    commands::the_example_sums_its_rows,
+];
+/// These need a service that is a process of its own.
+const FAULTS: Cases = cases![
+    commands::commands_complete_out_of_order_around_a_failing_one,
+    faults::a_throttled_tenant_never_times_out,
+    faults::every_waiter_fails_by_its_deadline_when_the_service_is_killed,
+    faults::abort_and_revocation_end_every_call,
+];
+const HOST_STOPPED: Cases = cases![faults::io_goes_on_while_the_launching_process_is_stopped,];
+const LINK: Cases = cases![
+    rdma::only_the_holder_of_an_offer_can_use_it,
+    rdma::a_bad_key_or_address_ends_only_that_attachment,
+    rdma::a_tenant_that_requires_a_direct_path_gets_no_other,
+    rdma::deaths_and_cuts_leak_nothing,
+];
+
+const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
+    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS]),
+    ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS]),
+    ("cpu_copied", Threads::Cpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
+    ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, HOST_STOPPED]),
+    ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
+    ("gpu_copied_host_rings", Threads::Gpu, Route::CopyEngine(RingMemory::Host), &[BASIC, DATA]),
+    ("rdma", Threads::Cpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, LINK]),
+    ("rdma_staged", Threads::Cpu, Route::Rdma(DataPath::Staged), &[BASIC]),
+    ("gpu_rdma", Threads::Gpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS]),
+    ("gpu_rdma_staged", Threads::Gpu, Route::Rdma(DataPath::Staged), &[BASIC]),
+];
 
 fn main() {
     if let Ok(control) = std::env::var(faults::ECHO_VARIABLE) {
         return faults::echo(&control);
     }
-    let cases = cases![
-        calls::any_number_of_threads_share_tiny_rings,
-        calls::divergent_callers_move_exactly_their_bytes,
-        calls::any_length_and_alignment_moves_exactly_its_bytes,
-        calls::trimmed_and_zeroed_blocks_read_as_zeros,
-        calls::a_bad_call_fails_and_touches_nothing,
-        commands::commands_complete_out_of_order_around_a_failing_one,
-        commands::submit_is_busy_while_no_slot_is_free,
-        commands::a_batch_gives_each_command_its_own_status,
-        commands::the_example_sums_its_rows,
-        faults::a_throttled_tenant_never_times_out,
-        faults::every_waiter_fails_by_its_deadline_when_the_service_is_killed,
-        faults::abort_and_revocation_end_every_call,
-    ];
-    let no_gpu = why_no_gpu();
+    let no_gpu = GpuInfo::probe(0).err().filter(|_| std::env::var_os("FOREBAY_REQUIRE_GPU").is_none());
+    let no_rdma = rdma::address().is_none();
     let mut trials = Vec::new();
-    for (prefix, build) in [("cpu", Build::Cpu), ("cpu_warps", Build::CpuWarps), ("gpu", Build::Gpu)] {
-        let stopped = cases![faults::io_goes_on_while_the_launching_process_is_stopped,];
-        for (name, case) in cases.into_iter().chain(stopped.into_iter().filter(|_| build == Build::Gpu)) {
-            let trial = Trial::test(format!("{prefix}::{name}"), move || {
-                case(build);
+    for (suite, threads, route, cases) in SUITES {
+        let ignored =
+            (threads == Threads::Gpu && no_gpu.is_some()) || (matches!(route, Route::Rdma(_)) && no_rdma);
+        trials.extend(cases.iter().copied().flatten().map(|(name, case)| {
+            let run = move || {
+                case(Build { threads, route });
                 Ok(())
-            });
-            trials.push(trial.with_ignored_flag(build == Build::Gpu && no_gpu.is_some()));
-        }
+            };
+            Trial::test(format!("{suite}::{name}"), run).with_ignored_flag(ignored)
+        }));
     }
     let no_nvrtc = compile_cubin("", 90).err();
     let nvrtc = Trial::test("nvrtc::every_kernel_compiles", || {
@@ -59,21 +94,18 @@ fn main() {
     trials.push(nvrtc.with_ignored_flag(no_nvrtc.is_some()));
 
     let mut arguments = Arguments::from_args();
-    if !arguments.list {
-        no_gpu.inspect(|reason| eprintln!("skipped: the gpu:: tests, since {reason}"));
+    if !arguments.list && arguments.filter.is_none() {
+        no_gpu.inspect(|reason| harness::skip(&format!("the kernel tests on a GPU, since {reason}")));
         no_nvrtc.inspect(|reason| {
-            eprintln!("skipped: the nvrtc:: test, since {}", reason.to_string().replace('\n', " "))
+            harness::skip(&format!("compiling with NVRTC, since {}", reason.to_string().replace('\n', " ")))
         });
+        if no_rdma {
+            harness::skip(
+                "the kernel tests over RDMA on this machine, since FOREBAY_TEST_RDMA names no device (the guest runs them)",
+            );
+        }
     }
     // Freeing GPU memory in one test would wait for the spinning kernel of another.
     arguments.test_threads.get_or_insert(1);
     libtest_mimic::run(&arguments, trials).exit();
-}
-
-fn why_no_gpu() -> Option<String> {
-    let service = harness::Service::with("[tenants.t]");
-    match Client::attach(service.socket().to_str().unwrap(), "t", Options::default().lanes(Lanes::Gpu(0))) {
-        Err(Error::NoGpu(reason)) if std::env::var_os("FOREBAY_REQUIRE_GPU").is_none() => Some(reason),
-        _ => None,
-    }
 }

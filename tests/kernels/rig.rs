@@ -3,10 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
 
-use forebay_gpu_client::{Argument, Buffer, Client, Lanes, Module, Options, Shape, Volume};
+use forebay_gpu_client::{
+    Argument, Buffer, Client, DataPath, Lanes, Link, Module, Options, RingMemory, Shape, Volume,
+};
 use zerocopy::IntoBytes;
 
 use crate::harness::{Service, eventually};
+use crate::{copy_engine, rdma};
 
 pub const SOURCE: &str = include_str!("kernels.cu");
 const KERNELS: [&str; 8] =
@@ -30,15 +33,36 @@ pub const LENT_NSID: u32 = 2;
 pub const FOREIGN_NSID: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Build {
+pub enum Threads {
     Cpu,
     CpuWarps,
     Gpu,
 }
 
-impl Build {
+impl Threads {
     pub fn source(self, text: &str) -> String {
         if self == Self::CpuWarps { format!("#define FOREBAY_CPU_WARPS\n{text}") } else { text.into() }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    Shared,
+    /// The RDMA link, and NVMe/RDMA behind the service.
+    Rdma(DataPath),
+    /// The direct path, with copies in place of a NIC.
+    CopyEngine(RingMemory),
+}
+
+#[derive(Clone, Copy)]
+pub struct Build {
+    pub threads: Threads,
+    pub route: Route,
+}
+
+impl Build {
+    pub fn is_gpu(self) -> bool {
+        self.threads == Threads::Gpu
     }
 }
 
@@ -67,34 +91,90 @@ pub fn words(buffer: &Buffer) -> Vec<u32> {
     download(buffer).as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word)).collect()
 }
 
+enum Server {
+    Process { service: Service, backend: String, _storage: Option<Service> },
+    InProcess(copy_engine::Server),
+}
+
+impl Server {
+    fn start(route: Route, size_bytes: usize) -> Self {
+        let (mut service, mut backend, mut storage) = (Service::new(), "ram:".to_owned(), None);
+        match route {
+            Route::CopyEngine(_) => return Self::InProcess(copy_engine::Server::start(size_bytes)),
+            Route::Shared => service.start(),
+            Route::Rdma(_) => backend = storage.insert(rdma::start_pair(&mut service, size_bytes)).1.clone(),
+        }
+        service.apply(&document(size_bytes, &backend, "")).ok();
+        if storage.is_some() {
+            service.run(&["format", "data", "--yes"]).ok();
+        }
+        Self::Process { service, backend, _storage: storage.map(|(storage, _)| storage) }
+    }
+
+    fn attach(&self, build: Build, options: Options) -> Client {
+        let options = options.lanes(if build.is_gpu() { Lanes::Gpu(0) } else { Lanes::Cpu });
+        let options = match build.route {
+            Route::Shared => options.link(Link::SharedMemory),
+            Route::Rdma(path) => options.link(Link::Rdma).path(path),
+            Route::CopyEngine(rings) => options.path(DataPath::Direct).rings(rings),
+        };
+        match self {
+            Self::Process { service, .. } => {
+                Client::attach(service.socket().to_str().unwrap(), "t", options).unwrap()
+            }
+            Self::InProcess(server) => server.attach(&options),
+        }
+    }
+
+    /// A client that shares no fault with the one under test: CPU lanes, and shared memory if there is any.
+    fn witness(&self) -> (Client, Volume) {
+        let route =
+            if let Self::Process { .. } = self { Route::Shared } else { Route::CopyEngine(RingMemory::Host) };
+        let client = self.attach(Build { threads: Threads::Cpu, route }, Options::default());
+        let volume = client.volume("data").unwrap();
+        (client, volume)
+    }
+}
+
 pub struct Rig {
     pub client: Client,
     pub volume: Volume,
-    pub service: Service,
     /// What the volume should hold.
     pub model: Vec<u8>,
+    server: Server,
     build: Build,
     module: &'static Module,
 }
 
 impl Rig {
     pub fn new(build: Build, size_bytes: usize, options: Options) -> Self {
-        let service = Service::with(&document(size_bytes, ""));
-        let model = noise(1, size_bytes);
-        service.write("contents", &model);
-        service.run(&["put", "data", "contents"]).ok();
-        let client = attach(&service, build, options);
-        let (volume, module) = (client.volume("data").unwrap(), module(&client, build));
-        Self { client, volume, service, model, build, module }
+        let (server, model) = (Server::start(build.route, size_bytes), noise(1, size_bytes));
+        let (witness, volume) = server.witness();
+        let mut contents = witness.alloc(size_bytes).unwrap();
+        contents.upload(0, &model).unwrap();
+        witness.write(&volume, 0, &contents, ..).and_then(|()| witness.flush(&volume)).unwrap();
+        let client = server.attach(build, options);
+        let module = module(&client, build.threads);
+        Self { client, volume, model, server, build, module }
+    }
+
+    pub fn service(&self) -> &Service {
+        let Server::Process { service, .. } = &self.server else {
+            panic!("the case needs a service process")
+        };
+        service
     }
 
     pub fn second_client(&self, options: Options) -> Client {
-        attach(&self.service, self.build, options)
+        self.server.attach(self.build, options)
     }
 
     /// Sets further fields of the tenant.
     pub fn reconfigure(&self, tenant: &str) {
-        self.service.apply(&document(self.model.len(), tenant)).ok();
+        let Server::Process { backend, .. } = &self.server else {
+            panic!("the case needs a service process")
+        };
+        self.service().apply(&document(self.model.len(), backend, tenant)).ok();
     }
 
     pub fn buffer(&self, contents: &[u8]) -> Buffer {
@@ -129,18 +209,22 @@ impl Rig {
     }
 
     pub fn counter(&self, name: &str) -> u64 {
-        self.service.volume("data")["counters"][name].as_u64().unwrap()
+        match &self.server {
+            Server::Process { service, .. } => service.volume("data")["counters"][name].as_u64().unwrap(),
+            Server::InProcess(server) => server.counter(name),
+        }
     }
 
     pub fn wait_for(&self, counter: &str, least: u64) {
         eventually(&format!("{counter} reaches {least}"), || (self.counter(counter) >= least).then_some(()));
     }
 
-    /// Reads the volume through another process, and compares it with the model.
     #[track_caller]
     pub fn assert_stored(&self) {
-        self.service.run(&["get", "data", "stored"]).ok();
-        assert_same(&std::fs::read(self.service.path("stored")).unwrap(), &self.model, "the volume");
+        let (witness, volume) = self.server.witness();
+        let mut stored = witness.alloc(self.model.len()).unwrap();
+        witness.read(&volume, 0, &mut stored, ..).unwrap();
+        assert_same(&download(&stored), &self.model, "the volume");
     }
 }
 
@@ -149,28 +233,25 @@ pub fn launch(module: &Module, client: &Client, kernel: &str, shape: Shape, args
     unsafe { module.launch(kernel, shape, &[&[&client.address() as _], args].concat()) }.unwrap();
 }
 
-pub fn module(client: &Client, build: Build) -> &'static Module {
+pub fn module(client: &Client, threads: Threads) -> &'static Module {
     static MODULES: [OnceLock<Module>; 3] = [const { OnceLock::new() }; 3];
-    MODULES[build as usize].get_or_init(|| {
-        client.compile(&build.source(SOURCE), &KERNELS).unwrap_or_else(|error| panic!("{error}"))
-    })
+    let compile =
+        || client.compile(&threads.source(SOURCE), &KERNELS).unwrap_or_else(|error| panic!("{error}"));
+    MODULES[threads as usize].get_or_init(compile)
 }
 
-fn attach(service: &Service, build: Build, options: Options) -> Client {
-    let lanes = if build == Build::Gpu { Lanes::Gpu(0) } else { Lanes::Cpu };
-    Client::attach(service.socket().to_str().unwrap(), "t", options.lanes(lanes)).unwrap()
-}
-
-fn document(size_bytes: usize, tenant: &str) -> String {
-    let volume = |name, owner, nsid, size| {
+fn document(size_bytes: usize, backend: &str, tenant: &str) -> String {
+    let volume = |name, owner, nsid, size, backend| {
         format!(
-            "[volumes.{name}]\ntenant = '{owner}'\nnsid = {nsid}\nsize = {size}\nbackend = 'ram:'\nkey = 'file:k.key'\n"
+            "[volumes.{name}]\ntenant = '{owner}'\nnsid = {nsid}\nsize = {size}\nbackend = '{backend}'\nkey = 'file:k.key'\n"
         )
     };
-    let (data, lent, foreign) = (
-        volume("data", "t", 1, size_bytes),
-        volume("lent", "other", LENT_NSID, 1 << 20),
-        volume("foreign", "other", FOREIGN_NSID, 1 << 20),
+    let data = volume("data", "t", 1, size_bytes, backend);
+    let (lent, foreign) = (
+        volume("lent", "other", LENT_NSID, 1 << 20, "ram:"),
+        volume("foreign", "other", FOREIGN_NSID, 1 << 20, "ram:"),
     );
+    // Unless a case sets its own, a limit that accounts for every command and delays none.
+    let tenant = if tenant.is_empty() { "limit = { iops = 100000000 }" } else { tenant };
     format!("[tenants.t]\n{tenant}\n[tenants.other]\n{data}{foreign}{lent}readers = ['t']\n")
 }

@@ -48,11 +48,12 @@ pub(crate) fn target_fields(Target { ana_state, controller_ids }: &Target) -> Fi
 }
 
 pub(crate) fn tenant_fields(name: &str, tenant: &Tenant) -> Fields {
-    let Tenant { nqn, hosts, uids, limit, burst, terms } = tenant;
+    let Tenant { nqn, hosts, uids, requires_direct, limit, burst, terms } = tenant;
     let fields = vec![
         ("nqn", (*nqn != Tenant::default_nqn(name)).then(|| quoted(nqn))),
         ("hosts", list(hosts.iter().map(|Host { nqn }| quoted(nqn)))),
         ("uids", list(uids.iter().map(u32::to_string))),
+        ("require", list(requires_direct.then(|| quoted("direct")).into_iter())),
         ("limit", inline(limit_fields(limit))),
         ("burst", (*burst != Tenant::DEFAULT_BURST).then(|| time(*burst))),
     ];

@@ -53,6 +53,8 @@ pub struct Tenant {
     pub hosts: Vec<Host>,
     /// Who may attach locally, besides the service's own user.
     pub uids: Vec<u32>,
+    /// Whether attachments whose path is staged are refused.
+    pub requires_direct: bool,
     pub limit: Limit,
     /// How much unused quota may be saved up.
     pub burst: Duration,

@@ -20,8 +20,8 @@ const DOCUMENT: Fields = Fields {
 };
 const TARGET: Fields = Fields { known: &["ana_state", "controller_ids"], unsupported: &[] };
 const TENANT: Fields = Fields {
-    known: &["nqn", "hosts", "uids", "limit", "burst", "class", "weight", "reserve", "caps"],
-    unsupported: &["clients", "require"],
+    known: &["nqn", "hosts", "uids", "require", "limit", "burst", "class", "weight", "reserve", "caps"],
+    unsupported: &["clients"],
 };
 const HOST: Fields = Fields { known: &["nqn"], unsupported: &["tls_key", "dhchap_key", "dhchap_ctrl_key"] };
 const LIMIT: Fields = Fields {
@@ -145,6 +145,9 @@ fn tenant(name: &str, value: &Value) -> Result<Tenant, Fault> {
         hosts: table.or_default("hosts", |value| value.list(MAX_LIST_LEN, host))?,
         uids: table
             .or_default("uids", |value| value.list(MAX_LIST_LEN, |uid| uid.integer(0..=u32::MAX - 1)))?,
+        requires_direct: !table
+            .or_default("require", |value| value.list(MAX_LIST_LEN, requirement))?
+            .is_empty(),
         limit: table.or_default("limit", limit)?,
         burst: burst.unwrap_or(Tenant::DEFAULT_BURST),
         terms: Terms::read(&table)?,
@@ -276,5 +279,13 @@ fn fabric(value: &Value) -> Result<Fabric, Fault> {
         discover: table.optional("discover", Value::boolean)?,
         tos: table.optional("tos", |value| value.integer(0..=255))?.map(|tos| tos as u8),
         host_iface: table.optional("host_iface", |value| value.parse(crate::address::parse_interface))?,
+    })
+}
+
+fn requirement(value: &Value) -> Result<(), Fault> {
+    value.parse(|text| match text.trim().to_lowercase().as_str() {
+        "direct" => Ok(()),
+        "tls" | "dhchap" => Err(format!("{text:?} is not supported by this version")),
+        _ => Err(format!("{text:?} cannot be required; \"direct\" can")),
     })
 }

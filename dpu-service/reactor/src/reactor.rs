@@ -22,6 +22,7 @@ struct Inner {
     index: usize,
     peers: Arc<[Handle]>,
     clock: Arc<dyn Clock>,
+    idle_poll: Duration,
     executor: Executor,
     timers: RefCell<Timers>,
     sources: Sources,
@@ -35,12 +36,18 @@ struct Inner {
 pub struct Reactor(Rc<Inner>);
 
 impl Reactor {
-    pub(crate) fn new(index: usize, peers: Arc<[Handle]>, clock: Arc<dyn Clock>) -> io::Result<Self> {
+    pub(crate) fn new(
+        index: usize,
+        peers: Arc<[Handle]>,
+        clock: Arc<dyn Clock>,
+        idle_poll: Duration,
+    ) -> io::Result<Self> {
         Ok(Self(Rc::new(Inner {
             index,
             executor: Executor::new(peers[index].inbox.clone()),
             peers,
             clock,
+            idle_poll,
             timers: RefCell::default(),
             sources: Sources::new()?,
             polling: RefCell::default(),
@@ -64,6 +71,11 @@ impl Reactor {
 
     pub fn now(&self) -> Instant {
         self.0.clock.now()
+    }
+
+    /// How often an idle reactor looks for work that cannot wake it.
+    pub fn idle_poll(&self) -> Duration {
+        self.0.idle_poll
     }
 
     /// Starts a task. Once the reactor has run as many at a time before, this allocates nothing.
@@ -125,8 +137,8 @@ impl Reactor {
     }
 
     /// When an idle reactor must next take a turn.
-    pub(crate) fn wake_time(&self, idle_poll: Duration) -> Option<Instant> {
-        let poll = (!self.0.polling.borrow().is_empty()).then(|| self.now() + idle_poll);
+    pub(crate) fn wake_time(&self) -> Option<Instant> {
+        let poll = (!self.0.polling.borrow().is_empty()).then(|| self.now() + self.idle_poll());
         [poll, self.next_deadline()].into_iter().flatten().min()
     }
 

@@ -37,7 +37,7 @@ impl Simulation {
     /// Adds the reactors of one service, which are each other's peers.
     pub fn add_service(&self, count: usize) -> Vec<Reactor> {
         let peers = Handle::group(count).expect("descriptors for the reactors");
-        let new = |index| Reactor::new(index, peers.clone(), self.clock.clone());
+        let new = |index| Reactor::new(index, peers.clone(), self.clock.clone(), IDLE_POLL);
         let added: Vec<_> =
             (0..count).map(new).collect::<Result<_, _>>().expect("descriptors for the reactors");
         self.reactors.borrow_mut().extend(added.iter().cloned());
@@ -96,7 +96,7 @@ impl Simulation {
 
     /// Moves the clock to the next event, unless there is none up to `limit`.
     fn advance(&self, limit: Instant) -> bool {
-        let next = self.reactors.borrow().iter().filter_map(|reactor| reactor.wake_time(IDLE_POLL)).min();
+        let next = self.reactors.borrow().iter().filter_map(Reactor::wake_time).min();
         let Some(next) = next.filter(|next| *next <= limit) else { return false };
         self.clock.0.fetch_max(next.as_nanos(), Ordering::Relaxed);
         true

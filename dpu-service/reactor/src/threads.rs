@@ -42,13 +42,14 @@ impl Threads {
         for (index, &core) in cores.iter().enumerate() {
             let (peers, clock) = (this.handles.clone(), clock.clone());
             let (report, started) = mpsc::channel();
-            let body = move || match pin_to(&[core]).and_then(|()| Reactor::new(index, peers, clock)) {
-                Ok(reactor) => {
-                    let _ = report.send(Ok(()));
-                    run(&reactor, idle_poll);
-                }
-                Err(error) => drop(report.send(Err(error))),
-            };
+            let body =
+                move || match pin_to(&[core]).and_then(|()| Reactor::new(index, peers, clock, idle_poll)) {
+                    Ok(reactor) => {
+                        let _ = report.send(Ok(()));
+                        run(&reactor);
+                    }
+                    Err(error) => drop(report.send(Err(error))),
+                };
             this.threads.push(std::thread::Builder::new().name(format!("reactor-{core}")).spawn(body)?);
             started.recv().map_err(io::Error::other)??;
         }
@@ -82,7 +83,7 @@ impl Drop for Threads {
     }
 }
 
-fn run(reactor: &Reactor, idle_poll: Duration) {
+fn run(reactor: &Reactor) {
     /// Also on a panic, so that those who wait for this reactor hear of it.
     struct TearDown<'a>(&'a Reactor);
     impl Drop for TearDown<'_> {
@@ -103,7 +104,7 @@ fn run(reactor: &Reactor, idle_poll: Duration) {
         let now = reactor.now();
         idle_turns = idle_turns.wrapping_add(1);
         if now - *idle_since.get_or_insert(now) >= SPIN {
-            reactor.park(reactor.wake_time(idle_poll).map(|at| at - reactor.now()));
+            reactor.park(reactor.wake_time().map(|at| at - reactor.now()));
         } else if idle_turns.is_multiple_of(8) {
             // The peer that we wait for may need this very core.
             std::thread::yield_now();

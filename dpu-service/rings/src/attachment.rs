@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use forebay_queue::Layout;
+use forebay_queue::{Layout, STAGING_REGION};
 use forebay_reactor::{Handle, Reactor};
 use forebay_volume::Tenant;
 use tokio::sync::watch;
@@ -27,7 +27,9 @@ pub enum End {
 pub struct Traffic {
     /// Commands that have completed, with any status.
     pub commands: u64,
-    pub payload_bytes: u64,
+    /// Payloads that went to or came from registered buffers, and staging memory.
+    pub direct_bytes: u64,
+    pub staged_bytes: u64,
 }
 
 /// One reactor's share of [`Traffic`]. Only that reactor writes it.
@@ -35,14 +37,18 @@ pub struct Traffic {
 #[repr(align(128))]
 pub(crate) struct Counters {
     commands: AtomicU64,
-    payload_bytes: AtomicU64,
+    direct_bytes: AtomicU64,
+    staged_bytes: AtomicU64,
 }
 
 impl Counters {
-    pub fn count(&self, payload_bytes: u64) {
-        self.commands.store(self.commands.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-        self.payload_bytes
-            .store(self.payload_bytes.load(Ordering::Relaxed) + payload_bytes, Ordering::Relaxed);
+    /// Counts a command, and its payload in `region`.
+    pub fn count(&self, region: u32, payload_bytes: u64) {
+        let add = |counter: &AtomicU64, amount| {
+            counter.store(counter.load(Ordering::Relaxed) + amount, Ordering::Relaxed)
+        };
+        add(&self.commands, 1);
+        add(if region == STAGING_REGION { &self.staged_bytes } else { &self.direct_bytes }, payload_bytes);
     }
 }
 
@@ -63,6 +69,11 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// How many reactors get some of the queues.
+    pub fn shares(reactors: usize, layout: Layout) -> u32 {
+        layout.queues().min(reactors as u32)
+    }
+
     /// Starts serving zeroed rings. `link` is called on each reactor that gets some of the queues.
     pub fn start(
         reactors: &[Handle],
@@ -72,7 +83,7 @@ impl Attachment {
     ) -> Self {
         /// Keeps small attachments from all landing on the first reactor.
         static NEXT_REACTOR: AtomicUsize = AtomicUsize::new(0);
-        let shares = layout.queues().min(reactors.len() as u32);
+        let shares = Self::shares(reactors.len(), layout);
         let first = if shares as usize == reactors.len() {
             0
         } else {
@@ -99,7 +110,11 @@ impl Attachment {
         let sum = |counter: fn(&Counters) -> &AtomicU64| {
             self.counters.iter().map(|c| counter(c).load(Ordering::Relaxed)).sum()
         };
-        Traffic { commands: sum(|c| &c.commands), payload_bytes: sum(|c| &c.payload_bytes) }
+        Traffic {
+            commands: sum(|c| &c.commands),
+            direct_bytes: sum(|c| &c.direct_bytes),
+            staged_bytes: sum(|c| &c.staged_bytes),
+        }
     }
 
     /// Sets the client's abort flag and takes no more commands. Those that a device has still finish.

@@ -22,31 +22,41 @@ struct Moved {
     delivered: Option<DataPointer>,
 }
 
-pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) {
+/// Says about how many bytes the command will move.
+pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 {
     let checked =
         command.request().and_then(|request| Ok((request, queues.tenant.namespace(command.nsid.get())?)));
     if let Ok((Request::Read(transfer), namespace)) = &checked {
         // The whole batch is fetched before any of it runs, which gives memory the time to answer.
         namespace.prefetch(transfer.lba.saturating_mul(namespace.geometry().block_size.into()));
     }
+    let estimate = match &checked {
+        Ok((Request::Read(transfer) | Request::Write { transfer, .. }, namespace)) => {
+            u64::from(transfer.blocks) * u64::from(namespace.geometry().block_size)
+        }
+        _ => 0,
+    };
+    let region = command.region.get();
     let (ours, slot, sequence) = (queues.clone(), command.slot.get(), command.sequence.get());
     queues.reactor.spawn(async move {
         let result = match &checked {
-            Ok((Request::Read(transfer), namespace)) => read(&ours, namespace, transfer).await,
+            Ok((Request::Read(transfer), namespace)) => read(&ours, queue, namespace, transfer).await,
             // Out of line, which keeps the task of a read small.
-            Ok((request, namespace)) => Op::new(modify(&ours, namespace, request)).await,
+            Ok((request, namespace)) => Op::new(modify(&ours, queue, namespace, request)).await,
             Err(status) => Err(*status),
         };
         let status = result.as_ref().err().copied().unwrap_or(Status::SUCCESS);
         let Moved { bytes, delivered } = result.unwrap_or_default();
-        ours.counters.count(bytes as u64);
+        ours.counters.count(region, bytes as u64);
         completions::complete(&ours, Completion { queue, slot, sequence, status }, delivered);
     });
+    estimate
 }
 
 /// Checks a read or write, and waits for its turn. Gives its length too.
 async fn admit<'a>(
     queues: &Queues,
+    queue: usize,
     namespace: &'a Namespace,
     direction: Direction,
     transfer: &Transfer,
@@ -57,12 +67,18 @@ async fn admit<'a>(
     if !queues.link.contains(transfer.data, len_bytes) {
         return Err(Status::SGL_OFFSET_INVALID.do_not_retry());
     }
-    let grant = queues.unless_ended(namespace.admit(direction, offset + u64::from(skip), len_bytes)).await;
+    let grant =
+        queues.unless_ended(queue, namespace.admit(direction, offset + u64::from(skip), len_bytes)).await;
     Ok((grant.ok_or(ABORTED)??, len_bytes))
 }
 
-async fn read(queues: &Queues, namespace: &Namespace, transfer: &Transfer) -> Result<Moved, Status> {
-    let (grant, bytes) = admit(queues, namespace, Direction::Read, transfer).await?;
+async fn read(
+    queues: &Queues,
+    queue: usize,
+    namespace: &Namespace,
+    transfer: &Transfer,
+) -> Result<Moved, Status> {
+    let (grant, bytes) = admit(queues, queue, namespace, Direction::Read, transfer).await?;
     let mut buf = queues.link.window(transfer.data, bytes).unwrap_or_else(|| IoBuf::new(bytes));
     let in_place = buf.is_shared();
     grant.read(&mut buf).await?;
@@ -73,12 +89,17 @@ async fn read(queues: &Queues, namespace: &Namespace, transfer: &Transfer) -> Re
     Ok(Moved { bytes, delivered: Some(transfer.data) })
 }
 
-async fn modify(queues: &Queues, namespace: &Namespace, request: &Request) -> Result<Moved, Status> {
-    let admit_metadata = async || queues.unless_ended(namespace.admit_metadata()).await.ok_or(ABORTED);
+async fn modify(
+    queues: &Queues,
+    queue: usize,
+    namespace: &Namespace,
+    request: &Request,
+) -> Result<Moved, Status> {
+    let admit_metadata = async || queues.unless_ended(queue, namespace.admit_metadata()).await.ok_or(ABORTED);
     match *request {
         Request::Read(_) => unreachable!("reads do not modify"),
         Request::Write { ref transfer, fua } => {
-            let (grant, bytes) = admit(queues, namespace, Direction::Write, transfer).await?;
+            let (grant, bytes) = admit(queues, queue, namespace, Direction::Write, transfer).await?;
             // A private copy: the client may change its buffer, and a cipher must see one version.
             let mut buf = IoBuf::new(bytes);
             let fetch = async |at, step: &mut IoBuf| {

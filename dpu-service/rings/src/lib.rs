@@ -8,6 +8,7 @@ mod command;
 mod completions;
 mod link;
 mod queues;
+pub mod rdma;
 mod shared_memory;
 
 pub use attachment::{Attachment, End, Traffic};

@@ -25,7 +25,7 @@ pub enum Place {
 ///   same region has completed.
 /// - Writes to different memories become visible in any order, unless [`Self::orders_writes`].
 ///
-/// Buffers are lent as they are to a [`forebay_block::Channel`].
+/// Operations that are made together may travel together. Buffers are lent as they are to a [`forebay_block::Channel`].
 pub trait Link {
     /// Whether these bytes lie in a region that the client has registered.
     fn contains(&self, data: DataPointer, len_bytes: usize) -> bool;
@@ -40,6 +40,11 @@ pub trait Link {
 
     /// Whether a posted word becomes visible only after the writes that completed before it.
     fn orders_writes(&self) -> bool;
+
+    /// Whether looking at the doorbells costs next to nothing.
+    fn is_mapped(&self) -> bool {
+        false
+    }
 
     /// The client's bytes in place, where they are mapped: filling this takes the place of a write.
     fn window(&self, _data: DataPointer, _len_bytes: usize) -> Option<IoBuf> {

@@ -23,6 +23,12 @@ use crate::{End, Link, LinkDown, Place, command};
 
 /// The most commands taken in one turn, so that a busy client cannot starve the reactor's others.
 const BUDGET: u32 = 64;
+/// Likewise for their payloads. The first command of a turn is always taken.
+const BUDGET_BYTES: u64 = 512 << 10;
+/// The most queues whose entries are fetched together.
+const FETCHES: usize = 16;
+/// How long after the last command a link that is not mapped is still polled without a pause.
+const EAGER: Duration = Duration::from_millis(1);
 /// How often the progress counters are written. The shortest deadline is many times this.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -32,15 +38,32 @@ pub(crate) struct Queue {
     head: Cell<u64>,
     /// Which slots have a command in the service.
     busy: RefCell<Vec<bool>>,
-    in_flight: Cell<u32>,
+    /// Commands that wait for admission.
+    held: Cell<u32>,
     progress: Cell<u64>,
     progressed: Cell<bool>,
 }
 
 impl Queue {
+    fn mangled(&self, fault: &'static str) -> End {
+        End::Mangled { queue: self.id, fault }
+    }
+
+    /// Moves past the next entry, and marks its slot as busy.
+    fn take(&self, command: &Command) -> Result<(), End> {
+        self.head.set(self.head.get() + 1);
+        if command.sequence.get() != self.head.get() {
+            return Err(self.mangled("an entry's sequence number does not match its position"));
+        }
+        match self.busy.borrow_mut().get_mut(usize::from(command.slot.get())) {
+            Some(busy @ false) => *busy = true,
+            _ => return Err(self.mangled("an entry names a slot that is in use or does not exist")),
+        }
+        Ok(())
+    }
+
     pub fn release(&self, slot: u16) {
         self.busy.borrow_mut()[usize::from(slot)] = false;
-        self.in_flight.set(self.in_flight.get() - 1);
         self.progressed.set(true);
     }
 }
@@ -76,7 +99,7 @@ impl Queues {
             id,
             head: Cell::new(0),
             busy: vec![false; layout.depth() as usize].into(),
-            in_flight: Cell::new(0),
+            held: Cell::new(0),
             progress: Cell::new(0),
             progressed: Cell::new(false),
         };
@@ -107,95 +130,95 @@ impl Queues {
         self.stop.notify_waiters();
     }
 
-    /// Runs `wait`, unless the attachment ends first: a client that is gone should neither use up its
-    /// tenant's quota nor have writes land long afterwards.
-    pub async fn unless_ended<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
-        let (mut wait, mut stop) = (pin!(wait), pin!(self.stop.notified()));
-        poll_fn(|cx| {
+    /// Waits for a command's admission, unless the attachment ends first: a client that is gone should
+    /// neither use up its tenant's quota nor have writes land long afterwards.
+    pub async fn unless_ended<T>(&self, queue: usize, admission: impl Future<Output = T>) -> Option<T> {
+        let (mut admission, mut stop) = (pin!(admission), pin!(self.stop.notified()));
+        let held = &self.queues[queue].held;
+        held.set(held.get() + 1);
+        let admitted = poll_fn(|cx| {
             if self.stopped.get() {
                 return Poll::Ready(None);
             }
-            match wait.as_mut().poll(cx) {
+            match admission.as_mut().poll(cx) {
                 Poll::Ready(output) => Poll::Ready(Some(output)),
                 Poll::Pending => stop.as_mut().poll(cx).map(|()| None),
             }
         })
-        .await
+        .await;
+        held.set(held.get() - 1);
+        admitted
     }
 
     async fn serve(self: &Rc<Self>) -> Result<std::convert::Infallible, End> {
-        let count = self.queues.len();
-        let (mut doorbells, mut entries) = (IoBuf::new(4 * count), IoBuf::new(64 * BUDGET as usize));
-        let (mut next, mut next_report) = (0, Instant::ZERO);
+        let mut doorbells = IoBuf::new(4 * self.queues.len());
+        let (mut first, mut next_report, mut last_command) = (0, Instant::ZERO, Instant::ZERO);
         loop {
             // The only change that is ever sent is the end.
             if self.ended.has_changed().unwrap_or(true) {
                 return Err(End::Detached);
             }
             self.link.read(Place::Rings(self.layout.doorbell(self.queues[0].id)), &mut doorbells).await?;
-            let mut budget = BUDGET;
-            for _ in 0..count {
-                let tail = u32::from_le_bytes(doorbells.as_chunks().0[next]);
-                if tail != self.queues[next].head.get() as u32 {
-                    budget -= self.fetch(next, tail, budget, &mut entries).await?;
-                }
-                next = (next + 1) % count;
-                if budget == 0 {
-                    break;
-                }
-            }
+            let served = self.fetch(doorbells.as_chunks().0, first).await?;
             let now = self.reactor.now();
             if now >= next_report {
                 next_report = now + PROGRESS_INTERVAL;
                 self.report_progress();
             }
-            if budget < BUDGET { self.reactor.yield_now().await } else { self.reactor.next_poll().await }
+            if let Some(last_served) = served {
+                (first, last_command) = (last_served + 1, now);
+                self.reactor.yield_now().await;
+            } else if self.link.is_mapped() || now - last_command < EAGER {
+                self.reactor.next_poll().await;
+            } else {
+                self.reactor.sleep(self.reactor.idle_poll()).await;
+            }
         }
     }
 
-    /// Starts up to `budget` of the commands before `tail`, and says how many.
-    async fn fetch(
-        self: &Rc<Self>,
-        index: usize,
-        tail: u32,
-        budget: u32,
-        space: &mut IoBuf,
-    ) -> Result<u32, End> {
-        let (queue, depth) = (&self.queues[index], self.layout.depth());
-        let mangled = |fault| End::Mangled { queue: queue.id, fault };
-        let head = queue.head.get();
-        let waiting = tail.wrapping_sub(head as u32);
-        if waiting > depth {
-            return Err(mangled("its doorbell is more than a ring ahead"));
-        }
-        let count = waiting.min(budget).min(depth - head as u32 % depth);
-        // A read can tear, so entries are fetched only after the doorbell that covers them. They are
-        // copied once, and only the copy is used.
-        let mut entries = space.split_to(64 * count as usize);
-        self.link.read(Place::Rings(self.layout.entry(queue.id, head)), &mut entries).await?;
-        let commands = <[Command]>::ref_from_bytes(&entries).expect("whole entries, of no alignment");
-        for (position, command) in (head..).zip(commands) {
-            if command.sequence.get() != position + 1 {
-                return Err(mangled("an entry's sequence number does not match its position"));
+    /// Starts a turn's worth of commands, from queue `first` on. Says which queue was served last.
+    async fn fetch(self: &Rc<Self>, doorbells: &[[u8; 4]], first: usize) -> Result<Option<usize>, End> {
+        let (depth, mut budget) = (self.layout.depth(), BUDGET);
+        let mut spans = heapless::Vec::<(usize, IoBuf), FETCHES>::new();
+        for index in (first..self.queues.len()).chain(0..first) {
+            let head = self.queues[index].head.get() as u32;
+            let waiting = u32::from_le_bytes(doorbells[index]).wrapping_sub(head);
+            if waiting > depth {
+                return Err(self.queues[index].mangled("its doorbell is more than a ring ahead"));
             }
-            match queue.busy.borrow_mut().get_mut(usize::from(command.slot.get())) {
-                Some(busy @ false) => *busy = true,
-                _ => return Err(mangled("an entry names a slot that is in use or does not exist")),
+            let count = waiting.min(budget).min(depth - (head & (depth - 1)));
+            if count > 0 && spans.push((index, IoBuf::new(64 * count as usize))).is_ok() {
+                budget -= count;
             }
-            queue.in_flight.set(queue.in_flight.get() + 1);
-            command::start(self, index, *command);
         }
-        queue.head.set(head + u64::from(count));
-        entries.unsplit(std::mem::take(space));
-        *space = entries;
-        Ok(count)
+        // A read can tear, so entries are fetched only after the doorbell that covers them. Only the
+        // copy of an entry is checked and used.
+        let reads = spans.iter_mut().map(|(index, entries)| {
+            let queue = &self.queues[*index];
+            self.link.read(Place::Rings(self.layout.entry(queue.id, queue.head.get())), entries)
+        });
+        for read in reads.collect::<heapless::Vec<_, FETCHES>>() {
+            read.await?;
+        }
+        let (mut bytes, mut served) = (0, None);
+        for (index, entries) in &spans {
+            for command in <[Command]>::ref_from_bytes(entries).expect("whole entries, of no alignment") {
+                if bytes >= BUDGET_BYTES {
+                    return Ok(served);
+                }
+                self.queues[*index].take(command)?;
+                bytes += command::start(self, *index, *command);
+                served = Some(*index);
+            }
+        }
+        Ok(served)
     }
 
     /// A queue makes progress when a command completes, and while the quota holds its commands back.
     fn report_progress(&self) {
         let throttling = self.tenant.is_throttling();
         for queue in &self.queues {
-            if queue.progressed.take() || (throttling && queue.in_flight.get() > 0) {
+            if queue.progressed.take() || (throttling && queue.held.get() > 0) {
                 queue.progress.set(queue.progress.get() + 1);
                 self.link.post(self.layout.progress(queue.id), queue.progress.get());
             }

@@ -35,7 +35,8 @@ impl SharedMemory {
         rustix::fs::ftruncate(&fd, len)?;
         // A client that could shrink the file would make our next access a SIGBUS.
         rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        // The client faults the pages in, so they count against its memory rather than ours.
+        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
         // SAFETY: a new mapping at an address that the kernel picks.
         let start =
             unsafe { rustix::mm::mmap(std::ptr::null_mut(), len as usize, protection, flags, &fd, 0)? };
@@ -122,6 +123,10 @@ impl Link for SharedLink {
     }
 
     fn orders_writes(&self) -> bool {
+        true
+    }
+
+    fn is_mapped(&self) -> bool {
         true
     }
 

@@ -1,30 +1,34 @@
 //! The clients that are attached, or have been offered rings. Runs on Tokio.
 
-mod link;
+pub(crate) mod rdma;
 mod rpc;
+pub(crate) mod shared_memory;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
-use forebay_control::v1::AttachmentStatus;
+use forebay_control::v1::{AttachmentStatus, LinkKind};
 use forebay_queue::Layout;
-use forebay_rings::Attachment;
+use forebay_rings::rdma::{Connection, Regions};
+use forebay_rings::{Attachment, End};
 use forebay_volume::{Claim, Holdings, Tenant};
 use uuid::Uuid;
 
-pub(crate) use link::accept;
 pub(crate) use rpc::server;
 
-use crate::Error;
 use crate::audit::Caller;
+use crate::{Error, Service};
 
-/// Each can pin 256 MiB of staging memory.
 const MAX_PER_TENANT: usize = 64;
 /// How long a client has to take up an offer.
-const OFFER_TIME: Duration = Duration::from_secs(10);
+const OFFER_TIME: Duration = Duration::from_secs(60);
+const NEEDS_DIRECT: Error = Error::CannotLink(
+    "the tenant requires a direct path; `forebay check` says what this machine lacks for one",
+);
 
-type Token = [u8; 16];
+type Secret = [u8; 16];
 
 #[derive(Clone)]
 struct Client {
@@ -32,81 +36,64 @@ struct Client {
     caller: Caller,
     tenant: Arc<Tenant>,
     layout: Layout,
+    link: LinkKind,
+    staged: bool,
+    /// Claims the link.
+    token: Secret,
+    /// Authorizes later calls.
+    key: Secret,
     _claim: Arc<Claim>,
 }
 
-enum Stage {
-    Offered { token: Token, expires: Instant },
-    Claimed,
-    Running(Arc<Attachment>),
+struct Entry {
+    client: Client,
+    /// How many more times the token may be used.
+    claims_left: u32,
+    /// On the RDMA link: the queue pairs until the start, and the regions of each for good.
+    connections: Vec<Connection>,
+    regions: Vec<Regions>,
+    running: Option<Arc<Attachment>>,
 }
 
 #[derive(Default)]
 struct Registry {
     last_id: u64,
-    clients: BTreeMap<u64, (Client, Stage)>,
+    entries: BTreeMap<u64, Entry>,
+}
+
+impl Registry {
+    /// Uses up one claim of a token that the caller may use.
+    fn claim(&mut self, token: &[u8], may_claim: impl Fn(&Client) -> bool) -> Option<&mut Entry> {
+        let mut open = self.entries.values_mut().filter(|entry| entry.claims_left > 0);
+        let entry = open.find(|entry| same_secret(&entry.client.token, token) && may_claim(&entry.client))?;
+        entry.claims_left -= 1;
+        Some(entry)
+    }
+}
+
+/// Takes the same time wherever they differ.
+fn same_secret(ours: &Secret, given: &[u8]) -> bool {
+    Secret::try_from(given).is_ok_and(|given| u128::from_ne_bytes(given) ^ u128::from_ne_bytes(*ours) == 0)
 }
 
 #[derive(Default)]
-pub(crate) struct Attachments(Mutex<Registry>);
+pub(crate) struct Attachments {
+    registry: Mutex<Registry>,
+    /// Where the RDMA link listens, if it is offered.
+    rdma_address: OnceLock<SocketAddr>,
+}
 
 impl Attachments {
     fn registry(&self) -> MutexGuard<'_, Registry> {
-        let mut registry = self.0.lock().expect("nothing panics here");
-        let now = Instant::now();
-        registry
-            .clients
-            .retain(|_, (_, stage)| !matches!(stage, Stage::Offered { expires, .. } if *expires <= now));
-        registry
-    }
-
-    fn offer(&self, caller: Caller, tenant: Arc<Tenant>, layout: Layout) -> Result<(u64, Token), Error> {
-        let mut registry = self.registry();
-        if registry.clients.values().filter(|(other, _)| Arc::ptr_eq(&other.tenant, &tenant)).count()
-            >= MAX_PER_TENANT
-        {
-            return Err(Error::TooManyAttachments(MAX_PER_TENANT));
-        }
-        let (queues, pinned_bytes) = (layout.queues().into(), layout.ring_bytes() + layout.staging_bytes());
-        let _claim = Arc::new(tenant.ledger().claim(Holdings { connections: 1, queues, pinned_bytes })?);
-        registry.last_id += 1;
-        let (id, token) = (registry.last_id, Uuid::new_v4().into_bytes());
-        let stage = Stage::Offered { token, expires: Instant::now() + OFFER_TIME };
-        registry.clients.insert(id, (Client { id, caller, tenant, layout, _claim }, stage));
-        Ok((id, token))
-    }
-
-    fn has_offer_for(&self, uid: u32) -> bool {
-        let offered = |(client, stage): &(Client, Stage)| {
-            client.caller.uid == uid && matches!(stage, Stage::Offered { .. })
-        };
-        self.registry().clients.values().any(offered)
-    }
-
-    /// Uses a token up.
-    fn claim(&self, uid: u32, given: Token) -> Option<Client> {
-        let mut registry = self.registry();
-        let (client, stage) = registry.clients.values_mut().find(|(client, stage)| {
-            client.caller.uid == uid && matches!(stage, Stage::Offered { token, .. } if *token == given)
-        })?;
-        *stage = Stage::Claimed;
-        Some(client.clone())
-    }
-
-    fn set_running(&self, client: &Client, attachment: Arc<Attachment>) {
-        self.registry().clients.insert(client.id, (client.clone(), Stage::Running(attachment)));
-    }
-
-    fn remove(&self, client: &Client) {
-        self.registry().clients.remove(&client.id);
+        self.registry.lock().expect("nothing panics here")
     }
 
     fn running(&self) -> Vec<(Client, Arc<Attachment>)> {
-        let running = |(client, stage): &(Client, Stage)| match stage {
-            Stage::Running(attachment) => Some((client.clone(), attachment.clone())),
-            _ => None,
-        };
-        self.registry().clients.values().filter_map(running).collect()
+        self.registry()
+            .entries
+            .values()
+            .filter_map(|entry| Some((entry.client.clone(), entry.running.clone()?)))
+            .collect()
     }
 
     pub fn report(&self) -> Vec<AttachmentStatus> {
@@ -117,13 +104,13 @@ impl Attachments {
                 tenant: client.tenant.name().into(),
                 uid: client.caller.uid,
                 pid: client.caller.pid.unwrap_or_default() as u32,
-                link: "shared memory".into(),
-                path: "staged".into(),
+                link: if client.link == LinkKind::Rdma { "RDMA" } else { "shared memory" }.into(),
+                path: if client.staged { "staged" } else { "direct" }.into(),
                 queues: client.layout.queues(),
                 depth: client.layout.depth(),
                 commands: traffic.commands,
-                direct_bytes: 0,
-                staged_bytes: traffic.payload_bytes,
+                direct_bytes: traffic.direct_bytes,
+                staged_bytes: traffic.staged_bytes,
             }
         };
         self.running().into_iter().map(report).collect()
@@ -137,4 +124,75 @@ impl Attachments {
             attachment.drained().await;
         }
     }
+}
+
+/// Lists a client, until its time to take the offer up has passed.
+fn offer(
+    service: &Arc<Service>,
+    caller: Caller,
+    tenant: Arc<Tenant>,
+    layout: Layout,
+    link: LinkKind,
+) -> Result<(Client, u32), Error> {
+    let mut registry = service.attachments.registry();
+    if registry.entries.values().filter(|entry| Arc::ptr_eq(&entry.client.tenant, &tenant)).count()
+        >= MAX_PER_TENANT
+    {
+        return Err(Error::TooManyAttachments(MAX_PER_TENANT));
+    }
+    // On the RDMA link the rings and the staging memory are the client's own.
+    let (claims_left, pinned_bytes) = match link {
+        LinkKind::Rdma => (Attachment::shares(service.reactors().len(), layout), 0),
+        _ => (1, layout.ring_bytes() + layout.staging_bytes()),
+    };
+    let _claim = Arc::new(tenant.ledger().claim(Holdings {
+        connections: 1,
+        queues: layout.queues().into(),
+        pinned_bytes,
+    })?);
+    registry.last_id += 1;
+    let (id, [token, key]) = (registry.last_id, [(); 2].map(|()| Uuid::new_v4().into_bytes()));
+    let client = Client { id, caller, tenant, layout, link, staged: true, token, key, _claim };
+    let entry = Entry {
+        client: client.clone(),
+        claims_left,
+        connections: Vec::new(),
+        regions: Vec::new(),
+        running: None,
+    };
+    registry.entries.insert(id, entry);
+    let service = service.clone();
+    tokio::spawn(async move {
+        tokio::time::sleep(OFFER_TIME).await;
+        service.attachments.registry().entries.retain(|other, entry| *other != id || entry.running.is_some());
+    });
+    Ok((client, claims_left))
+}
+
+/// Whether the document of the moment still lets the client attach as it has.
+fn check_right(service: &Service, client: &Client) -> Result<(), Error> {
+    let access = service.authorize(client.tenant.name(), client.caller.uid)?;
+    if !Arc::ptr_eq(&access.tenant, &client.tenant) {
+        return Err(Error::NoAttachment);
+    }
+    if access.requires_direct && client.staged { Err(NEEDS_DIRECT) } else { Ok(()) }
+}
+
+/// Keeps a running attachment until it ends, its client has `left`, or it loses its right.
+async fn supervise(service: &Service, client: &Client, attachment: &Attachment, left: impl Future) {
+    let (id, tenant, mut applied) = (client.id, client.tenant.name(), service.applied());
+    let revoked = async { while check_right(service, client).is_ok() && applied.changed().await.is_ok() {} };
+    tracing::debug!(id, ?tenant, uid = client.caller.uid, "attached");
+    tokio::select! {
+        _ = left => {}
+        _ = attachment.drained() => {}
+        () = revoked => tracing::info!(id, ?tenant, "detaching a client that the document no longer allows"),
+    }
+    attachment.detach();
+    match attachment.drained().await {
+        // On the RDMA link, disconnecting is how a client detaches. The link logs its own faults.
+        End::Detached | End::LinkDown => tracing::debug!(id, "detached"),
+        end => tracing::warn!(id, ?tenant, "an attachment has ended: {end}"),
+    }
+    service.attachments.registry().entries.remove(&id);
 }

@@ -8,6 +8,7 @@ use forebay_control::v1::*;
 use forebay_queue::Layout;
 use tonic::{Request, Response, Status};
 
+use super::{Client, NEEDS_DIRECT, offer, rdma};
 use crate::rpc::caller;
 use crate::{Error, Service};
 
@@ -35,19 +36,46 @@ fn within_caps(tenant: &forebay_volume::Tenant, wanted: u32, depth: u32) -> u32 
 impl AttachService for Attach {
     async fn attach(&self, request: Request<AttachRequest>) -> Result<Response<AttachResponse>, Status> {
         let (caller, request) = (caller(&request)?, request.into_inner());
-        let tenant = self.0.authorize(&request.tenant, caller.uid)?.tenant;
+        let access = self.0.authorize(&request.tenant, caller.uid)?;
         if !request.ring_versions.contains(&forebay_queue::VERSION) {
             return Err(Error::RingVersion.into());
         }
         let depth = if request.depth == 0 { DEFAULT_DEPTH } else { request.depth };
         let fitting = (Layout::MAX_SLOTS / depth).clamp(1, Layout::MAX_QUEUES);
         let default_queues = (DEFAULT_QUEUES_PER_REACTOR * self.0.reactors().len() as u32).min(fitting);
-        let queues =
-            if request.queues == 0 { within_caps(&tenant, default_queues, depth) } else { request.queues };
+        let queues = if request.queues == 0 {
+            within_caps(&access.tenant, default_queues, depth)
+        } else {
+            request.queues
+        };
         let layout = Layout::new(queues, depth).map_err(Error::from)?;
-        let (id, token) = self.0.attachments.offer(caller, tenant, layout)?;
-        let link = Some(Link::SharedMemory(SharedMemoryLink { token: token.into() }));
+        let rdma_address = self.0.attachments.rdma_address.get();
+        let kind = choose_link(&request, rdma_address.is_some(), access.requires_direct)?;
+        let (Client { id, token, key, .. }, connections) =
+            offer(&self.0, caller, access.tenant, layout, kind)?;
+        let link = Some(match rdma_address.filter(|_| kind == LinkKind::Rdma) {
+            Some(address) => Link::Rdma(RdmaLink {
+                address: address.to_string(),
+                token: token.into(),
+                connections,
+                key: key.into(),
+            }),
+            None => Link::SharedMemory(SharedMemoryLink { token: token.into() }),
+        });
         Ok(Response::new(AttachResponse { id, ring_version: forebay_queue::VERSION, queues, depth, link }))
+    }
+
+    async fn set_region(
+        &self,
+        request: Request<SetRegionRequest>,
+    ) -> Result<Response<SetRegionResponse>, Status> {
+        rdma::set_region(&self.0, caller(&request)?.uid, request.into_inner())?;
+        Ok(Response::new(SetRegionResponse {}))
+    }
+
+    async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartResponse>, Status> {
+        rdma::start(&self.0, caller(&request)?.uid, request.into_inner())?;
+        Ok(Response::new(StartResponse {}))
     }
 
     async fn namespaces(
@@ -70,4 +98,21 @@ impl AttachService for Attach {
         });
         Ok(Response::new(NamespacesResponse { namespaces: namespaces.collect() }))
     }
+}
+
+/// The first of the client's links that the service has and the tenant allows.
+fn choose_link(request: &AttachRequest, has_rdma: bool, requires_direct: bool) -> Result<LinkKind, Error> {
+    let unstated = request.links.is_empty().then_some(LinkKind::SharedMemory);
+    let mut refusal = Error::CannotLink("the service has none of the links that the client can use");
+    for kind in request.links().chain(unstated) {
+        refusal = match kind {
+            LinkKind::Rdma if !has_rdma => {
+                Error::CannotLink("the service offers no RDMA link; start it with --rdma-link")
+            }
+            LinkKind::SharedMemory if requires_direct => NEEDS_DIRECT,
+            LinkKind::Unspecified => refusal,
+            _ => return Ok(kind),
+        };
+    }
+    Err(refusal)
 }

@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use forebay_kernels::CpuEntry;
 use libloading::Library;
 
-use super::{Engine, Kernels};
+use super::{Engine, GpuInfo, Kernels, Order};
 use crate::{Error, Shape};
 
 pub(super) struct Cpu;
@@ -23,7 +23,7 @@ fn pointer(address: u64) -> *mut u8 {
 }
 
 impl Engine for Cpu {
-    fn gpu(&self) -> Option<&str> {
+    fn gpu(&self) -> Option<&GpuInfo> {
         None
     }
 
@@ -41,13 +41,13 @@ impl Engine for Cpu {
         unsafe { alloc::dealloc(pointer(address), layout(len_bytes).expect("it was allocated")) };
     }
 
-    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+    unsafe fn upload(&self, address: u64, bytes: &[u8], _: Order) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         unsafe { pointer(address).copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
-    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+    unsafe fn download(&self, address: u64, bytes: &mut [u8], _: Order) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         unsafe { pointer(address).copy_to(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())

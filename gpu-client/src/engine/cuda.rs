@@ -3,21 +3,47 @@
 //! It uses the device's primary context, as the CUDA runtime does, and each thread's own default stream.
 
 use std::ffi::{CString, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, DriverError, sys};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 
-use super::{Engine, Kernels, nvrtc};
+use super::{Allocation, Engine, Kernels, Order, nvrtc};
 use crate::{Error, Shape};
 
 const STREAM_PER_THREAD: sys::CUstream = ptr::without_provenance_mut(2);
 
+/// What a GPU and its driver can do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    pub name: String,
+    /// Such as 90, and 13000 for a driver of CUDA 13.0.
+    pub capability: u32,
+    pub driver_version: u32,
+    /// Such as `0000:3b:00.0`.
+    pub pci_address: String,
+    pub gpudirect_rdma: bool,
+    /// Whether its own kernels see another device's writes to its memory in the order of their arrival.
+    pub orders_writes: bool,
+}
+
+impl GpuInfo {
+    /// Describes a GPU that can be used, and says whether a trial export of its memory as a dma-buf works.
+    pub fn probe(ordinal: u32) -> Result<(Self, bool), Error> {
+        let gpu = Gpu::open(ordinal).map_err(Error::NoGpu)?;
+        let trial = Allocation::new(&(Arc::new(gpu.clone()) as _), 1 << 16)?;
+        Ok((gpu.info.clone(), gpu.export(trial.address(), 1 << 16).is_some()))
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Gpu {
     context: Arc<CudaContext>,
-    name: String,
-    capability: u32,
+    /// Waits for no other stream.
+    aside: Arc<CudaStream>,
+    info: GpuInfo,
 }
 
 fn describe(error: DriverError) -> String {
@@ -42,7 +68,30 @@ impl Gpu {
             return Err(format!("{name} has compute capability {major}.{minor}, and 7.0 is needed"));
         }
         nvrtc::load()?;
-        Ok(Self { context, name, capability: (10 * major + minor) as u32 })
+        use sys::CUdevice_attribute::*;
+        let attribute = |which| context.attribute(which).unwrap_or(0);
+        let [domain, bus, device] = [
+            CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+            CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+            CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+        ]
+        .map(attribute);
+        let mut driver_version = 0;
+        // SAFETY: writes only the number.
+        unsafe { sys::cuDriverGetVersion(&mut driver_version) }.result().map_err(describe)?;
+        let info = GpuInfo {
+            name,
+            capability: (10 * major + minor) as u32,
+            driver_version: driver_version as u32,
+            pci_address: format!("{domain:04x}:{bus:02x}:{device:02x}.0"),
+            gpudirect_rdma: attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
+            // CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER or better.
+            orders_writes: attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >= 100,
+        };
+        // SAFETY: it concerns only cudarc's own slices, of which we make none. With it, making a stream
+        // would wait for running kernels.
+        unsafe { context.disable_event_tracking() };
+        Ok(Self { aside: context.new_stream().map_err(describe)?, context, info })
     }
 
     /// Makes driver calls with the context current.
@@ -51,17 +100,26 @@ impl Gpu {
         result.map_err(|error| Error::Lanes { action, cause: describe(error) })
     }
 
-    /// Enqueues work on this thread's stream, and waits for it.
-    fn run(&self, action: &'static str, enqueue: impl FnOnce() -> sys::CUresult) -> Result<(), Error> {
-        self.call(action, enqueue)?;
-        // SAFETY: the stream always exists.
-        self.call(action, || unsafe { sys::cuStreamSynchronize(STREAM_PER_THREAD) })
+    /// Enqueues work on a stream, and waits for it.
+    fn run(
+        &self,
+        action: &'static str,
+        order: Order,
+        enqueue: impl FnOnce(sys::CUstream) -> sys::CUresult,
+    ) -> Result<(), Error> {
+        let stream = match order {
+            Order::InTurn => STREAM_PER_THREAD,
+            Order::AtOnce => self.aside.cu_stream(),
+        };
+        self.call(action, || enqueue(stream))?;
+        // SAFETY: both streams live as long as `self`.
+        self.call(action, || unsafe { sys::cuStreamSynchronize(stream) })
     }
 }
 
 impl Engine for Gpu {
-    fn gpu(&self) -> Option<&str> {
-        Some(&self.name)
+    fn gpu(&self) -> Option<&GpuInfo> {
+        Some(&self.info)
     }
 
     fn allocate(&self, len_bytes: usize) -> Result<u64, Error> {
@@ -69,8 +127,8 @@ impl Engine for Gpu {
         // SAFETY: writes only `address`.
         self.call("allocate GPU memory", || unsafe { sys::cuMemAlloc_v2(&mut address, len_bytes) })?;
         // SAFETY: the range was just allocated.
-        self.run("clear GPU memory", || unsafe {
-            sys::cuMemsetD8Async(address, 0, len_bytes, STREAM_PER_THREAD)
+        self.run("clear GPU memory", Order::AtOnce, |stream| unsafe {
+            sys::cuMemsetD8Async(address, 0, len_bytes, stream)
         })?;
         Ok(address)
     }
@@ -80,17 +138,17 @@ impl Engine for Gpu {
         let _ = self.call("free GPU memory", || unsafe { sys::cuMemFree_v2(address) });
     }
 
-    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+    unsafe fn upload(&self, address: u64, bytes: &[u8], order: Order) -> Result<(), Error> {
         // SAFETY: the caller's promise; `run` waits for the copy.
-        self.run("copy to the GPU", || unsafe {
-            sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), STREAM_PER_THREAD)
+        self.run("copy to the GPU", order, |stream| unsafe {
+            sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), stream)
         })
     }
 
-    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+    unsafe fn download(&self, address: u64, bytes: &mut [u8], order: Order) -> Result<(), Error> {
         // SAFETY: the caller's promise; `run` waits for the copy.
-        self.run("copy from the GPU", || unsafe {
-            sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), STREAM_PER_THREAD)
+        self.run("copy from the GPU", order, |stream| unsafe {
+            sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), stream)
         })
     }
 
@@ -103,10 +161,39 @@ impl Engine for Gpu {
         Ok(address)
     }
 
-    unsafe fn unpin(&self, memory: NonNull<[u8]>) {
-        // Kernels that the application launched itself may still be on their way out.
+    fn export(&self, address: u64, len_bytes: usize) -> Option<(OwnedFd, u64)> {
+        // Without this, a copy that the driver has reported as done may not be visible to another device.
+        let (synchronous, attribute) = (1u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        // SAFETY: reads only the flag. It fails harmlessly on memory that has no such attribute.
+        let _ = self.call("set an attribute", || unsafe {
+            sys::cuPointerSetAttribute((&raw const synchronous).cast(), attribute, address)
+        });
+        let page = rustix::param::page_size() as u64;
+        let (start, end, mut fd) =
+            (address / page * page, (address + len_bytes as u64).next_multiple_of(page), -1);
+        let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        // SAFETY: writes only the descriptor, which is then ours.
+        unsafe {
+            self.call("export a dma-buf", || {
+                sys::cuMemGetHandleForAddressRange(
+                    (&raw mut fd).cast(),
+                    start,
+                    (end - start) as usize,
+                    kind,
+                    0,
+                )
+            })
+            .ok()?;
+            Some((OwnedFd::from_raw_fd(fd), address - start))
+        }
+    }
+
+    fn quiesce(&self) {
         // SAFETY: waiting has no precondition.
         let _ = self.call("wait for kernels", || unsafe { sys::cuCtxSynchronize() });
+    }
+
+    unsafe fn unpin(&self, memory: NonNull<[u8]>) {
         // SAFETY: the caller's promise.
         let _ = self.call("unpin the rings", || unsafe { sys::cuMemHostUnregister(memory.as_ptr().cast()) });
     }
@@ -116,7 +203,7 @@ impl Engine for Gpu {
     }
 
     fn compile(&self, source: &str, names: &[&str]) -> Result<Box<dyn Kernels>, Error> {
-        let cubin = nvrtc::compile_cubin(source, self.capability)?;
+        let cubin = nvrtc::compile_cubin(source, self.info.capability)?;
         let mut module = ptr::null_mut();
         // SAFETY: NVRTC made the image.
         self.call("load the kernels", || unsafe {
@@ -153,7 +240,7 @@ impl Kernels for Loaded {
     unsafe fn launch(&self, index: usize, shape: Shape, args: &mut [*mut c_void]) -> Result<(), Error> {
         let (function, [gx, gy, gz], [bx, by, bz]) = (self.functions[index], shape.grid, shape.block);
         // SAFETY: the caller's promise.
-        self.gpu.run("run a kernel", || unsafe {
+        self.gpu.run("run a kernel", Order::InTurn, |stream| unsafe {
             sys::cuLaunchKernel(
                 function,
                 gx,
@@ -163,7 +250,7 @@ impl Kernels for Loaded {
                 by,
                 bz,
                 0,
-                STREAM_PER_THREAD,
+                stream,
                 args.as_mut_ptr(),
                 ptr::null_mut(),
             )

@@ -5,17 +5,28 @@ mod cuda;
 mod nvrtc;
 
 use std::ffi::c_void;
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub use cuda::GpuInfo;
 pub use nvrtc::compile_cubin;
 
 use crate::{Error, Lanes, Shape};
 
+/// When a copy happens.
+#[derive(Clone, Copy)]
+pub(crate) enum Order {
+    /// After the work of the default stream.
+    InTurn,
+    /// Whatever kernels are running.
+    AtOnce,
+}
+
 /// Addresses are those that kernels use. Every call has finished when it returns.
 pub(crate) trait Engine: Send + Sync {
-    /// The GPU's name; CPU lanes have none.
-    fn gpu(&self) -> Option<&str>;
+    /// CPU lanes have none.
+    fn gpu(&self) -> Option<&GpuInfo>;
 
     /// Zeroed memory, aligned to 256 bytes.
     fn allocate(&self, len_bytes: usize) -> Result<u64, Error>;
@@ -26,11 +37,19 @@ pub(crate) trait Engine: Send + Sync {
 
     /// # Safety
     /// The range must lie in memory that kernels can reach.
-    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<(), Error>;
+    unsafe fn upload(&self, address: u64, bytes: &[u8], order: Order) -> Result<(), Error>;
 
     /// # Safety
     /// As for `upload`.
-    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error>;
+    unsafe fn download(&self, address: u64, bytes: &mut [u8], order: Order) -> Result<(), Error>;
+
+    /// Readies a range for another device to use. Gives its dma-buf and its offset there, if it has one.
+    fn export(&self, _address: u64, _len_bytes: usize) -> Option<(OwnedFd, u64)> {
+        None
+    }
+
+    /// Waits for kernels that the application has launched by itself.
+    fn quiesce(&self) {}
 
     /// Lets kernels reach host memory.
     ///
@@ -86,13 +105,13 @@ impl Allocation {
     pub fn upload(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         assert!(offset + bytes.len() <= self.len_bytes);
         // SAFETY: within the allocation.
-        unsafe { self.engine.upload(self.address + offset as u64, bytes) }
+        unsafe { self.engine.upload(self.address + offset as u64, bytes, Order::AtOnce) }
     }
 
-    pub fn download(&self, bytes: &mut [u8]) -> Result<(), Error> {
-        assert!(bytes.len() <= self.len_bytes);
+    pub fn download(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        assert!(offset + bytes.len() <= self.len_bytes);
         // SAFETY: within the allocation.
-        unsafe { self.engine.download(self.address, bytes) }
+        unsafe { self.engine.download(self.address + offset as u64, bytes, Order::AtOnce) }
     }
 }
 

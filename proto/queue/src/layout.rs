@@ -44,10 +44,8 @@ impl Layout {
     /// The staging memory that belongs to each slot of a staged attachment.
     pub const STAGING_PER_SLOT: u64 = 4096;
 
-    /// A 64-bit word that the service or the host sets to make every call fail.
+    /// A 64-bit word that the service sets when it ends the attachment.
     pub const ABORT: u64 = 0;
-    /// A 64-bit word in which a kernel leaves the status that poisoned the attachment.
-    pub const POISON: u64 = LINE;
 
     pub fn new(queues: u32, depth: u32) -> Result<Self, ShapeError> {
         let fits =

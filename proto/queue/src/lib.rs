@@ -15,6 +15,12 @@ pub const VERSION: u32 = 1;
 /// The one region of a staged attachment: its staging memory.
 pub const STAGING_REGION: u32 = 0;
 
+/// Regions from 1 up to but not including this are buffers.
+pub const MAX_REGIONS: u32 = 256;
+
+/// The number under which a one-sided link registers the rings. No command can name it.
+pub const RINGS_REGION: u32 = u32::MAX;
+
 /// The word that completes the command in a slot: 48 bits of its sequence number, then its status.
 pub const fn completion(sequence: u64, status: forebay_nvme::Status) -> u64 {
     sequence << 16 | status.0 as u64

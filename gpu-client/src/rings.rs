@@ -1,0 +1,165 @@
+//! Puts an attachment's rings where kernels and the service can both reach them, and settles its path.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use forebay_host_shim::{Attachment, Link, Mapping, Memory, OneSided};
+use forebay_queue::{RINGS_REGION, STAGING_REGION};
+
+use crate::engine::{Allocation, Engine};
+use crate::{DataPath, Error, Options, RingMemory};
+
+/// Host memory that kernels can reach. It must be dropped before its mapping.
+struct Pinned {
+    engine: Arc<dyn Engine>,
+    memory: NonNull<[u8]>,
+    address: u64,
+}
+
+// SAFETY: the pointer is only handed back to the driver.
+unsafe impl Send for Pinned {}
+// SAFETY: as above.
+unsafe impl Sync for Pinned {}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: it was pinned, and the client waits for its kernels before it drops its rings.
+        unsafe { self.engine.unpin(self.memory) };
+    }
+}
+
+/// Its fields are dropped in this order: the link ends before the memory that it reaches is freed.
+pub(crate) struct Rings {
+    pinned: Option<Pinned>,
+    pub attachment: Attachment,
+    host: Option<Mapping>,
+    gpu: Option<Allocation>,
+    pub engine: Arc<dyn Engine>,
+    /// The addresses that kernels use. A direct path has no staging.
+    pub address: u64,
+    pub staging: Option<u64>,
+    pub staged_reason: Option<String>,
+}
+
+impl Rings {
+    pub fn new(engine: &Arc<dyn Engine>, attachment: Attachment, options: &Options) -> Result<Self, Error> {
+        let engine = engine.clone();
+        let mut rings = Self {
+            pinned: None,
+            attachment,
+            host: None,
+            gpu: None,
+            engine,
+            address: 0,
+            staging: None,
+            staged_reason: None,
+        };
+        rings.set_up(options)?;
+        rings.staged_reason.take_if(|_| options.path.is_some());
+        if let Some(reason) = &rings.staged_reason {
+            tracing::warn!("the data path is staged, since {reason}");
+        }
+        Ok(rings)
+    }
+
+    fn set_up(&mut self, options: &Options) -> Result<(), Error> {
+        let (engine, layout) = (&self.engine, self.attachment.layout);
+        let ring_bytes = layout.ring_bytes();
+        let pin = |mapping: &Mapping| {
+            // SAFETY: `pinned` is dropped before either kind of mapping.
+            unsafe { engine.pin(mapping.memory()) }.map(|address| Pinned {
+                engine: engine.clone(),
+                memory: mapping.memory(),
+                address,
+            })
+        };
+        let link = match &self.attachment.link {
+            Link::OneSided(link) => &**link,
+            Link::Shared { memory, fallback } => {
+                self.address = self.pinned.insert(pin(memory.mapping())?).address;
+                (self.staging, self.staged_reason) = (Some(self.address + ring_bytes), fallback.clone());
+                return Ok(());
+            }
+        };
+        let direct = match options.path {
+            Some(DataPath::Staged) => false,
+            Some(DataPath::Direct) => try_direct(engine, link).map(|()| true)?,
+            None => {
+                try_direct(engine, link).map_err(|error| self.staged_reason = Some(error.to_string())).is_ok()
+            }
+        };
+        if direct && options.rings == RingMemory::Gpu {
+            self.address = self.gpu.insert(Allocation::new(engine, ring_bytes as usize)?).address();
+            // SAFETY: the link is dropped before the allocation.
+            unsafe { link.register(RINGS_REGION, exported(engine, self.address, ring_bytes as usize))? };
+            return Ok(link.start(engine.gpu().is_some_and(|gpu| gpu.orders_writes))?);
+        }
+        let staging_bytes = if direct { 0 } else { layout.staging_bytes() };
+        let mapping = Mapping::new(ring_bytes + staging_bytes)
+            .map_err(|error| Error::Lanes { action: "allocate the rings", cause: error.to_string() })?;
+        let mapping = self.host.insert(mapping);
+        self.address = self.pinned.insert(pin(mapping)?).address;
+        self.staging = (!direct).then_some(self.address + ring_bytes);
+        let start = mapping.memory().as_ptr().expose_provenance() as u64;
+        for (region, address, len_bytes) in
+            [(RINGS_REGION, start, ring_bytes), (STAGING_REGION, start + ring_bytes, staging_bytes)]
+        {
+            if len_bytes > 0 {
+                // SAFETY: the link is dropped before the mapping.
+                unsafe {
+                    link.register(region, Memory { address, len_bytes: len_bytes as usize, dma_buf: None })?
+                };
+            }
+        }
+        // Payloads and completions keep their order only within one memory.
+        Ok(link.start(!direct)?)
+    }
+
+    pub fn link_name(&self) -> String {
+        match &self.attachment.link {
+            Link::Shared { .. } => "shared memory".into(),
+            Link::OneSided(link) => link.name(),
+        }
+    }
+
+    /// On a staged path the service never learns of buffers.
+    fn direct_link(&self) -> Option<&dyn OneSided> {
+        match &self.attachment.link {
+            Link::OneSided(link) if self.staging.is_none() => Some(&**link),
+            _ => None,
+        }
+    }
+
+    /// # Safety
+    /// The memory must stay allocated until it has been released.
+    pub unsafe fn register_buffer(&self, region: u32, address: u64, len_bytes: usize) -> Result<(), Error> {
+        if let Some(link) = self.direct_link().filter(|_| len_bytes > 0) {
+            // SAFETY: the caller's promise.
+            unsafe { link.register(region, exported(&self.engine, address, len_bytes))? };
+        }
+        Ok(())
+    }
+
+    pub fn release_buffer(&self, region: u32) {
+        if let Some(link) = self.direct_link() {
+            link.release(region);
+        }
+    }
+}
+
+fn exported(engine: &Arc<dyn Engine>, address: u64, len_bytes: usize) -> Memory {
+    Memory { address, len_bytes, dma_buf: engine.export(address, len_bytes) }
+}
+
+/// Whether the link can register the kernels' own memory.
+fn try_direct(engine: &Arc<dyn Engine>, link: &dyn OneSided) -> Result<(), Error> {
+    const BYTES: usize = 1 << 16;
+    let trial = Allocation::new(engine, BYTES)?;
+    // SAFETY: it is released before it is freed.
+    let registered = unsafe { link.register(1, exported(engine, trial.address(), BYTES)) };
+    link.release(1);
+    registered.map_err(|error| Error::Lanes {
+        action: "register the kernels' memory with the NIC, by dma-buf or by nvidia-peermem",
+        cause: error.to_string(),
+    })
+}

@@ -1,0 +1,300 @@
+//! What is particular to the RDMA link. `FOREBAY_TEST_RDMA_PEER` may name a second device, and
+//! `FOREBAY_TEST_RDMA_CUT` its network interface, which the tests then take down and up.
+
+use std::net::IpAddr;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_control::v1::attach_service_client::AttachServiceClient;
+use forebay_control::v1::control_service_client::ControlServiceClient;
+use forebay_control::v1::*;
+use forebay_gpu_client::{Client, DataPath, Error, Lanes, Link, Options};
+use forebay_host_shim::Mapping;
+use forebay_queue::{Layout, RINGS_REGION};
+use forebay_rdma_sys::{
+    Access, Action, Capacity, Completion, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain,
+    QueuePair, Remote, Route, Work, census,
+};
+use tonic::transport::Channel;
+
+use crate::harness::{Service, document, eventually};
+use crate::rig::{Build, Rig, assert_same, download};
+
+const HOST_NQN: &str = "nqn.2026-12.io.forebay:test-dpu";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn address() -> Option<IpAddr> {
+    Some(std::env::var("FOREBAY_TEST_RDMA").ok()?.parse().expect("FOREBAY_TEST_RDMA is an IP address"))
+}
+
+fn start(service: &mut Service) {
+    let link = std::net::SocketAddr::new(address().unwrap(), 0).to_string();
+    service.start_with(&["--rdma-link", &link, "--host-nqn", HOST_NQN]);
+}
+
+/// Starts `service`, and a storage target for it. Gives the target and its back end's address.
+pub fn start_pair(service: &mut Service, size_bytes: usize) -> (Service, String) {
+    start(service);
+    let size = (size_bytes + size_bytes / 32 + (4 << 20)).next_multiple_of(4096);
+    let listener = std::net::SocketAddr::new(address().unwrap(), 0);
+    let volumes = document(&[("raw", &format!("backend = 'ram:'; size = {size}; cipher = 'none'"))]);
+    let storage = Service::with(&format!(
+        "listeners = ['nvme+rdma://{listener}']\n{}",
+        volumes.replacen('\n', &format!("\nhosts = ['{HOST_NQN}']\n"), 1)
+    ));
+    let backend = format!(
+        "nvme+rdma://{}/nqn.2026-12.io.forebay:t/1",
+        storage.status()["listeners"][0]["bound"].as_str().unwrap()
+    );
+    (storage, backend)
+}
+
+fn call<T>(
+    service: &Service,
+    rpc: impl AsyncFnOnce(Channel) -> tonic::Result<tonic::Response<T>>,
+) -> tonic::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let address = forebay_control::Address::unix(service.socket()).unwrap();
+    runtime.block_on(async { rpc(address.connect().await.unwrap()).await }).map(tonic::Response::into_inner)
+}
+
+fn status(service: &Service) -> StatusResponse {
+    call(service, async |channel| ControlServiceClient::new(channel).status(StatusRequest {}).await).unwrap()
+}
+
+fn attachments(service: &Service) -> Vec<AttachmentStatus> {
+    status(service).attachments
+}
+
+/// A client of one queue that speaks the protocol by hand.
+struct Bare {
+    queue_pair: QueuePair,
+    completions: Arc<CompletionQueue>,
+    rings: MemoryRegion,
+    _memory: Mapping,
+}
+
+fn offer(service: &Service) -> (u64, RdmaLink) {
+    let request = AttachRequest {
+        tenant: "t".into(),
+        ring_versions: vec![1],
+        queues: 1,
+        depth: 1,
+        links: vec![LinkKind::Rdma.into()],
+    };
+    let offer =
+        call(service, async |channel| AttachServiceClient::new(channel).attach(request).await).unwrap();
+    let Some(attach_response::Link::Rdma(link)) = offer.link else { panic!("{offer:?}") };
+    (offer.id, link)
+}
+
+impl Bare {
+    fn connect(link: &RdmaLink, token: &[u8]) -> Option<Self> {
+        let endpoint = Endpoint::resolve(link.address.parse().unwrap(), Route::default()).unwrap();
+        assert!(matches!(endpoint.wait_event(PATIENCE).unwrap(), Some(Event::Resolved)));
+        let device = endpoint.device().unwrap();
+        let (domain, completions) =
+            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 4).unwrap());
+        let queue_pair = QueuePair::new(&endpoint, &domain, &completions, Capacity::default()).unwrap();
+        let memory = Mapping::new(Layout::new(1, 1).unwrap().ring_bytes()).unwrap();
+        let (start, access) =
+            (memory.memory().as_ptr().expose_provenance() as u64, Access::REMOTE_READ | Access::REMOTE_WRITE);
+        // SAFETY: the mapping is dropped after the region.
+        let rings = unsafe { MemoryRegion::register(&domain, start, memory.memory().len(), access) }.unwrap();
+        endpoint.connect(token).unwrap();
+        match endpoint.wait_event(PATIENCE).unwrap() {
+            Some(Event::Established(_)) => Some(Self { queue_pair, completions, rings, _memory: memory }),
+            Some(Event::Rejected { by_peer: true, .. }) => None,
+            _ => panic!("neither accepted nor rejected"),
+        }
+    }
+
+    fn rings(&self) -> RemoteMemory {
+        RemoteMemory {
+            address: self.rings.address(),
+            length_bytes: self.rings.len_bytes() as u64,
+            rkey: self.rings.rkey(),
+        }
+    }
+}
+
+fn start_bare(service: &Service, id: u64, key: &[u8], rings: RemoteMemory) -> tonic::Result<()> {
+    let request = SetRegionRequest { id, key: key.into(), region: RINGS_REGION, memory: Some(rings) };
+    call(service, async |channel| AttachServiceClient::new(channel).set_region(request).await)?;
+    call(service, async |channel| {
+        AttachServiceClient::new(channel)
+            .start(StartRequest { id, key: key.into(), orders_writes: true })
+            .await
+    })
+    .map(drop)
+}
+
+fn assert_reads(rig: &Rig) {
+    let mut buffer = rig.client.alloc(10_000).unwrap();
+    rig.client.read(&rig.volume, 1, &mut buffer, ..).unwrap();
+    assert_same(&download(&buffer), &rig.model[1..10_001], "what was read");
+}
+
+pub fn only_the_holder_of_an_offer_can_use_it(build: Build) {
+    let rig = Rig::new(build, 1 << 16, Options::default());
+    let (id, link) = offer(rig.service());
+    assert!(Bare::connect(&link, &[]).is_none() && Bare::connect(&link, &link.key).is_none());
+    let bare = Bare::connect(&link, &link.token).unwrap();
+    assert!(Bare::connect(&link, &link.token).is_none());
+    assert_eq!(
+        start_bare(rig.service(), id, &link.token, bare.rings()).unwrap_err().code(),
+        tonic::Code::NotFound
+    );
+    start_bare(rig.service(), id, &link.key, bare.rings()).unwrap();
+    assert_eq!(attachments(rig.service()).len(), 2);
+
+    // The link is one-way: no key opens the service's memory, not even one that is valid on this device.
+    let read = Action::Read {
+        from: Remote { address: bare.rings.address(), rkey: bare.rings.rkey() },
+        into: bare.rings.part(8192, 8),
+    };
+    // SAFETY: the region outlives the queue pair.
+    unsafe { bare.queue_pair.post([Work::new(0, read).signalled(true)]) }.unwrap();
+    let completion = eventually("the read ends", || {
+        bare.completions.poll(&mut [Completion::default()]).unwrap().first().copied()
+    });
+    assert!(completion.result().is_err());
+    assert_reads(&rig);
+}
+
+pub fn a_bad_key_or_address_ends_only_that_attachment(build: Build) {
+    let rig = Rig::new(build, 1 << 16, Options::default());
+    let faults: [fn(&mut RemoteMemory); 2] = [|rings| rings.rkey ^= 0x5500, |rings| rings.address += 1 << 30];
+    for fault in faults {
+        let (id, link) = offer(rig.service());
+        let bare = Bare::connect(&link, &link.token).unwrap();
+        let mut rings = bare.rings();
+        fault(&mut rings);
+        start_bare(rig.service(), id, &link.key, rings).unwrap();
+        eventually("that attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
+        assert_reads(&rig);
+    }
+    let listed = &attachments(rig.service())[0];
+    assert_eq!((listed.path.as_str(), listed.direct_bytes, listed.staged_bytes), ("direct", 20_000, 0));
+}
+
+pub fn a_tenant_that_requires_a_direct_path_gets_no_other(build: Build) {
+    let rig = Rig::new(build, 1 << 16, Options::default());
+    let attach = |options: Options| {
+        Client::attach(rig.service().socket().to_str().unwrap(), "t", options.lanes(Lanes::Cpu))
+    };
+    let staged = attach(Options::default().path(DataPath::Staged)).unwrap();
+    rig.reconfigure("require = ['direct']");
+    eventually("the staged attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
+    assert!(matches!(staged.flush(&rig.volume), Err(Error::Aborted)));
+    for options in [Options::default().path(DataPath::Staged), Options::default().link(Link::SharedMemory)] {
+        assert!(attach(options).err().unwrap().to_string().contains("requires a direct path"));
+    }
+    assert_eq!(attach(Options::default()).unwrap().data_path(), DataPath::Direct);
+    assert_reads(&rig);
+}
+
+/// The service's queue pairs, completion queues, regions, endpoints and descriptors, as the kernel counts them.
+fn holdings(pid: u64) -> [usize; 5] {
+    let count = |kind| {
+        let output = Command::new("rdma")
+            .args(["resource", "show", kind])
+            .output()
+            .expect("iproute2's `rdma` is installed");
+        String::from_utf8_lossy(&output.stdout).matches(&format!(" pid {pid} ")).count()
+    };
+    [
+        count("qp"),
+        count("cq"),
+        count("mr"),
+        count("cm_id"),
+        std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+    ]
+}
+
+fn resident_bytes(pid: u64) -> usize {
+    let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
+    statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+}
+
+/// In each round a client is reading when it is killed, or its link is cut. In the last ones the service is.
+pub fn deaths_and_cuts_leak_nothing(_: Build) {
+    let mut service = Service::new();
+    start(&mut service);
+    service.apply(&document(&[("data", "backend = 'ram:'; size = '64KiB'; cipher = 'none'")])).ok();
+    let (pid, ours, control) = (service.status()["pid"].as_u64().unwrap(), census(), service.socket());
+    let attach = |options: Options| {
+        let options =
+            options.lanes(Lanes::Cpu).link(Link::Rdma).queues(1).depth(8).deadline(Duration::from_secs(2));
+        let client = Client::attach(control.to_str().unwrap(), "t", options).unwrap();
+        (client.volume("data").unwrap(), client.alloc(1 << 16).unwrap(), client)
+    };
+    let read_until = |options, fault: &mut (dyn FnMut() + Send)| {
+        let (volume, mut buffer, client) = attach(options);
+        client.read(&volume, 0, &mut buffer, ..).unwrap();
+        let error = std::thread::scope(|scope| {
+            scope.spawn(fault);
+            std::iter::repeat_with(|| client.read(&volume, 0, &mut buffer, ..)).find_map(Result::err).unwrap()
+        });
+        assert!(matches!(error, Error::TimedOut), "{error}");
+    };
+    let cut = std::env::var("FOREBAY_TEST_RDMA_PEER").ok().zip(std::env::var("FOREBAY_TEST_RDMA_CUT").ok());
+    if cut.is_none() {
+        crate::harness::skip("taking the RDMA link down, since FOREBAY_TEST_RDMA_CUT names no interface");
+    }
+    let set_link = |interface: &str, state| {
+        assert!(Command::new("ip").args(["link", "set", interface, state]).status().unwrap().success())
+    };
+    let mut settled = None;
+    for round in 0..100 {
+        if let Some((nic, interface)) = cut.as_ref().filter(|_| round % 40 == 20) {
+            eventually("the device is up", || {
+                forebay_host_shim::nic::usable().ok()?.iter().any(|device| device.name == *nic).then_some(())
+            });
+            read_until(Options::default().nic(nic), &mut || set_link(interface, "down"));
+            eventually("the service gives the client up", || attachments(&service).is_empty().then_some(()));
+            set_link(interface, "up");
+        } else {
+            let mut reader = service.command(&[
+                "bench",
+                "data",
+                "--tenant",
+                "t",
+                "--cpu",
+                "--link",
+                "rdma",
+                "--depth",
+                "2",
+                "--threads",
+                "2",
+                "--time",
+                "1h",
+            ]);
+            let reads = |service: &Service| status(service).volumes[0].counters.unwrap().reads;
+            let (before, mut reader) = (reads(&service), reader.stdout(Stdio::null()).spawn().unwrap());
+            eventually("the client reads", || (reads(&service) > before).then_some(()));
+            reader.kill().and_then(|()| reader.wait()).unwrap();
+        }
+        eventually("the attachment is gone", || status(&service).attachments.is_empty().then_some(()));
+        if round == 10 {
+            settled = Some((
+                eventually("its queue pair is gone", || {
+                    Some(holdings(pid)).filter(|held| held[..3] == [0; 3])
+                }),
+                resident_bytes(pid),
+            ));
+        }
+    }
+    let (held, resident) = settled.unwrap();
+    assert_eq!(held[3], 1, "the listener is counted");
+    eventually("the service holds no more than it did", || {
+        holdings(pid).iter().zip(held).all(|(now, then)| *now <= then).then_some(())
+    });
+    assert!(resident_bytes(pid) < resident + (2 << 20), "{resident} bytes grew to {}", resident_bytes(pid));
+    for _ in 0..3 {
+        read_until(Options::default(), &mut || service.kill());
+        start(&mut service);
+    }
+    assert_eq!(census(), ours);
+}
