@@ -269,7 +269,8 @@ fn kernels_move_data_directly() {
     );
     let regions = (1..3)
         .flat_map(|region| state::set_region(region, memories[region as usize].address(), SIZE as u64, 3));
-    for patch in regions.chain([head]).chain(state::Volumes::default().set(1, 4096, SIZE as u64)) {
+    for patch in [head].into_iter().chain(regions).chain(state::Volumes::default().set(1, 4096, SIZE as u64))
+    {
         shared.store(patch.offset as u64, &patch.bytes);
     }
     let (len, mut bytes) = (SIZE as u64 - 5000, vec![0; SIZE - 5000]);
