@@ -1,5 +1,6 @@
 //! Moving data between our initiator and our target.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -141,7 +142,7 @@ fn real_sockets_carry_data_by_address_and_by_name() {
                 .await;
             let port = match &target.report().listeners[0].bound {
                 Err(cause) if host == "::1" => {
-                    eprintln!("skipped IPv6: {cause}");
+                    writeln!(std::io::stderr(), "skipped: NVMe/TCP over IPv6: {cause}").unwrap();
                     continue;
                 }
                 bound => bound.as_ref().unwrap()[0].port(),
