@@ -10,8 +10,8 @@ use forebay_block::{Channel, IoBuf, IoError, IoOp, MAX_IO_BYTES};
 use forebay_qos::SLICE_BYTES;
 use forebay_reactor::{Instant, Op};
 
-use crate::Namespace;
-use crate::latency::Sample;
+use crate::lease::Lease;
+use crate::{Grant, Namespace};
 
 /// Slices end at multiples of their size on the volume, so both ends of a transfer may be short ones.
 const MAX_SLICES: usize = MAX_IO_BYTES.div_ceil(SLICE_BYTES) + 1;
@@ -33,6 +33,7 @@ impl Call {
 
 struct Dispatch<'a> {
     namespace: &'a Namespace,
+    lease: Lease<'a>,
     channel: &'a dyn Channel,
     call: Call,
     is_timed: bool,
@@ -43,15 +44,14 @@ struct Dispatch<'a> {
 }
 
 pub(crate) async fn run(
-    namespace: &Namespace,
-    sample: Option<Sample>,
+    grant: &Grant<'_>,
     channel: &dyn Channel,
     call: Call,
-    offset: u64,
     buf: &mut IoBuf,
 ) -> Result<(), IoError> {
+    let (&Grant { namespace, sample, lease, .. }, offset) = (grant, grant.blocks.start);
     let (is_timed, issued, computed) = (sample.is_some(), Cell::default(), Cell::default());
-    let dispatch = Dispatch { namespace, channel, call, is_timed, issued, computed };
+    let dispatch = Dispatch { namespace, lease, channel, call, is_timed, issued, computed };
     let timing = sample.map(|sample| (sample, dispatch.now()));
     match buf.len() > SLICE_BYTES && namespace.flow.must_slice() {
         true => Op::new(dispatch.in_slices(offset, buf)).await?,
@@ -73,6 +73,7 @@ impl Dispatch<'_> {
 
     async fn piece(&self, offset: u64, buf: &mut IoBuf, is_first: bool) -> Result<(), IoError> {
         let _room = self.namespace.flow.piece(buf.len(), is_first).await;
+        self.lease.check()?;
         if self.is_timed && self.issued.get().is_none() {
             self.issued.set(Some(self.now()));
         }

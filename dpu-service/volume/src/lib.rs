@@ -8,6 +8,7 @@
 mod background;
 mod dispatch;
 mod latency;
+mod lease;
 mod metadata;
 mod namespace;
 mod range_lock;

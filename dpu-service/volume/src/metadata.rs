@@ -4,13 +4,20 @@ use forebay_block::{Channel, IoError};
 use forebay_nvme::Status;
 
 use crate::Namespace;
+use crate::lease::Lease;
 
 /// Leave to run one command that moves no data.
 pub struct MetadataGrant<'a> {
     pub(crate) namespace: &'a Namespace,
+    pub(crate) lease: Lease<'a>,
 }
 
-impl MetadataGrant<'_> {
+impl<'a> MetadataGrant<'a> {
+    /// Clears no further range once `holds` says no, however long the command has waited.
+    pub fn only_while(self, holds: &'a dyn Fn() -> bool) -> Self {
+        Self { lease: Lease(Some(holds)), ..self }
+    }
+
     pub async fn flush(self) -> Result<(), Status> {
         let read_only = self.namespace.geometry().read_only;
         let result = if read_only { Ok(()) } else { self.namespace.enter().await?.channel.flush().await };
@@ -53,11 +60,17 @@ impl MetadataGrant<'_> {
         let entered = namespace.enter().await?;
         let mut result = Ok(());
         for &(offset, len_bytes) in ranges.iter().filter(|range| range.1 > 0) {
-            let body = async || clear(&*entered.channel, offset, len_bytes).await;
+            let body = async || {
+                self.lease.check()?;
+                clear(&*entered.channel, offset, len_bytes).await
+            };
             result = namespace.volume().writes.with(offset..offset + len_bytes, false, body).await;
             if result.is_err() {
                 break;
             }
+        }
+        if self.lease.stopped(&result) {
+            return Err(Status::INTERNAL_PATH_ERROR);
         }
         self.account(result)
     }

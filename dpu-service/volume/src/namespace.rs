@@ -15,6 +15,7 @@ use forebay_qos::{Cost, Direction, Flow, Member};
 use forebay_reactor::Op;
 
 use crate::latency::Sample;
+use crate::lease::Lease;
 use crate::stats::Shard;
 use crate::tenant::Admission;
 use crate::volume::{Entered, Port};
@@ -108,6 +109,7 @@ impl Namespace {
             blocks,
             bytes: skip..skip + len_bytes,
             sample,
+            lease: Lease::default(),
             _memory: memory,
         })
     }
@@ -115,7 +117,7 @@ impl Namespace {
     /// Waits for the tenant's quota of commands that move no data.
     pub async fn admit_metadata(&self) -> MetadataGrant<'_> {
         self.count_wait(self.admission.gate.admit(Cost::Metadata).await);
-        MetadataGrant { namespace: self }
+        MetadataGrant { namespace: self, lease: Lease::default() }
     }
 
     pub(crate) fn check_writable(&self) -> Result<(), Status> {

@@ -11,6 +11,7 @@ use tokio::sync::SemaphorePermit;
 use crate::Namespace;
 use crate::dispatch::{self, Call};
 use crate::latency::Sample;
+use crate::lease::Lease;
 
 /// Leave to run one transfer, and a share of the tenant's memory for its buffer.
 pub struct Grant<'a> {
@@ -20,19 +21,28 @@ pub struct Grant<'a> {
     /// The bytes that the command moves, counted from the start of `blocks`.
     pub(crate) bytes: Range<usize>,
     pub(crate) sample: Option<Sample>,
+    pub(crate) lease: Lease<'a>,
     pub(crate) _memory: SemaphorePermit<'a>,
 }
 
-impl Grant<'_> {
+impl<'g> Grant<'g> {
+    /// Lets nothing more of a write reach the device once `holds` says no, however long it has waited.
+    pub fn only_while(self, holds: &'g dyn Fn() -> bool) -> Self {
+        Self { lease: Lease(Some(holds)), ..self }
+    }
+
     fn blocks_len(&self) -> usize {
         (self.blocks.end - self.blocks.start) as usize
     }
 
     fn issue<'a>(&'a self, channel: &'a dyn Channel, call: Call, buf: &'a mut IoBuf) -> IoOp<'a> {
         if self.sample.is_none() && !self.namespace.flow.must_yield() {
-            return call.start(channel, self.blocks.start, buf);
+            return match self.lease.check() {
+                Ok(()) => call.start(channel, self.blocks.start, buf),
+                Err(error) => Op::new(async move { Err(error) }),
+            };
         }
-        Op::new(dispatch::run(self.namespace, self.sample, channel, call, self.blocks.start, buf))
+        Op::new(dispatch::run(self, channel, call, buf))
     }
 
     /// Runs a front end's `copy` between `buf` and its client: whole, or in steps while a latency tenant
@@ -85,6 +95,9 @@ impl Grant<'_> {
             false => self.issue(&*entered.channel, Call::Write { fua }, buf).await,
         };
         let result = self.namespace.volume().writes.with(self.blocks.clone(), partial, body).await;
+        if self.lease.stopped(&result) {
+            return Err(Status::INTERNAL_PATH_ERROR);
+        }
         self.namespace.account(result, Status::WRITE_FAULT, |shard| {
             shard.writes.add(1);
             shard.written_bytes.add(self.bytes.len() as u64);

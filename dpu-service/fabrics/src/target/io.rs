@@ -126,11 +126,23 @@ impl Scope<'_> {
         let Request { ticket, command, exchange } = request;
         let grant = ticket.interruptible(true, namespace.admit(Direction::Write, offset, len_bytes)).await?;
         let mut data = ticket.interruptible(false, exchange.receive()).await?;
+        let is_wanted = || self.is_wanted(ticket);
+        let grant = grant.only_while(&is_wanted);
         self.store(ticket, grant.write(&mut data, self.is_forced(Blocks::parse(command)))).await
     }
 
     fn is_forced(self, blocks: Blocks) -> bool {
         blocks.fua || !self.controller.write_cache()
+    }
+
+    /// Whether the host still waits for the command. If not, it may have sent it again by another path.
+    fn is_wanted(self, ticket: &Ticket) -> bool {
+        // After a freeze of this process, the admin queue's reactor may be the last to notice the time.
+        if self.controller.has_expired(ticket.queue.reactor.now()) {
+            self.controller.end();
+            return false;
+        }
+        !ticket.queue.has_stopped()
     }
 
     /// Changes data, if and when the host may.
@@ -146,15 +158,11 @@ impl Scope<'_> {
             };
             Op::new(ticket.interruptible(true, cleared)).await?;
         }
-        // After a freeze of this process, the admin queue's reactor may be the last to notice the time.
-        if self.controller.has_expired(ticket.queue.reactor.now()) {
-            self.controller.end();
-            return Err(Status::QUEUE_DELETED);
-        }
         // Nothing waits between this check and the store, so a preemption finds one or the other.
         self.check_reservation(Direction::Write)?;
         self.controller.note_write();
-        ticket.storing(change).await
+        let result = ticket.storing(change).await;
+        result.map_err(|status| if self.is_wanted(ticket) { status } else { Status::QUEUE_DELETED })
     }
 
     async fn other<E: Exchange>(self, request: &mut Request<E>) -> Result<Reply, Status> {
@@ -196,7 +204,8 @@ impl Scope<'_> {
     async fn write_zeroes(self, ticket: &Ticket, blocks: Blocks) -> Result<(), Status> {
         let namespace = self.namespace()?;
         let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
-        let grant = Self::admit(ticket, &namespace).await?;
+        let is_wanted = || self.is_wanted(ticket);
+        let grant = Self::admit(ticket, &namespace).await?.only_while(&is_wanted);
         self.store(ticket, grant.write_zeroes(offset, len_bytes, blocks.deallocate, self.is_forced(blocks)))
             .await
     }
@@ -211,6 +220,10 @@ impl Scope<'_> {
             ranges.extend([namespace.locate(range.lba.get(), range.blocks.get().into())?]);
         }
         // The other attributes are hints, which may be ignored.
-        if deallocate { self.store(&request.ticket, grant.discard(&ranges)).await } else { Ok(()) }
+        if !deallocate {
+            return Ok(());
+        }
+        let is_wanted = || self.is_wanted(&request.ticket);
+        self.store(&request.ticket, grant.only_while(&is_wanted).discard(&ranges)).await
     }
 }

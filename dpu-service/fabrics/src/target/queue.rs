@@ -278,6 +278,10 @@ impl Queue {
         });
     }
 
+    pub(super) fn has_stopped(&self) -> bool {
+        self.stopped.get()
+    }
+
     /// Waits until the stopped queue has no command left.
     pub async fn idle(&self) {
         let is_idle = || self.slots.borrow().vacant.len() == self.slots.borrow().all.len();

@@ -9,8 +9,10 @@ use forebay_doubles::net::Route;
 use forebay_fabrics::InitiatorOptions;
 use forebay_nvme::admin::Fence;
 use forebay_nvme::identify::{self, Cns};
+use forebay_nvme::nvm::{DatasetManagement, DatasetRange};
 use forebay_nvme::{Opcode, Status};
 use forebay_qos::Limits;
+use zerocopy::IntoBytes;
 
 use crate::gated::Gated;
 use crate::raw::*;
@@ -20,6 +22,7 @@ use crate::world::*;
 enum Held {
     InTheSocket,
     InTheQuotasLine,
+    InAPause,
     AtTheDevice,
 }
 
@@ -33,7 +36,12 @@ fn overtake(seed: u64, held: Held, one_target: bool, hold_for: Duration) -> (Dur
     let device = world.connect(&[1, 2], InitiatorOptions { reconnect_delay: ms(10), ..Default::default() });
     let channel = device.clone().channel(&world.reactors[0]);
     world.sim.run_for(ms(100 + seed * 400));
+    let volume = first.tenant.io(&first.reactors[0]).namespace(1).unwrap().volume().clone();
     match held {
+        Held::InAPause => {
+            let volume = volume.clone();
+            world.run(async move { volume.pause().await });
+        }
         Held::InTheSocket => world.net.set_route(address(1), Route::BlackHole),
         Held::InTheQuotasLine => {
             first.tenant.set_limits(Limits { write_bandwidth: NonZeroU64::new(1), ..Default::default() });
@@ -65,6 +73,9 @@ fn overtake(seed: u64, held: Held, one_target: bool, hold_for: Duration) -> (Dur
     world.net.set_route(address(1), Route::Open);
     first.tenant.set_limits(Limits::default());
     store.release();
+    if held == Held::InAPause {
+        volume.resume(store);
+    }
     world.finish(writes);
     world.sim.run_for(ms(1000));
     assert!(world.read(&device, 0, BLOCK).unwrap() == *pattern(2, BLOCK), "{held:?}");
@@ -90,7 +101,8 @@ fn on_one_target_a_write_at_the_device_is_waited_for_however_long_it_takes() {
 
 #[test]
 fn across_targets_writes_wait_out_the_keep_alive_time_and_a_grace() {
-    for (seed, held) in (0..8).zip([Held::InTheSocket, Held::InTheQuotasLine].into_iter().cycle()) {
+    let places = [Held::InTheSocket, Held::InTheQuotasLine, Held::InAPause];
+    for (seed, held) in (0..9).zip(places.into_iter().cycle()) {
         let (pause, device) = overtake(seed, held, false, Duration::from_secs(60));
         assert!((ms(4700)..ms(6100)).contains(&pause), "{held:?}: {pause:?}");
         assert_eq!([counter(&device, "fenced_by_command"), counter(&device, "fenced_by_time")], [0, 1]);
@@ -114,6 +126,29 @@ fn the_target_itself_holds_back_a_host_that_retries_at_once() {
     queues[1].read(5).ok();
     store.release();
     queues[1].answer(retry).unwrap().ok();
+}
+
+#[test]
+fn nothing_that_waited_in_a_pause_is_stored_after_its_connection_has_closed() {
+    let (world, store) = (World::new(0), ram());
+    world.write(&store, 0, pattern(1, BLOCK)).unwrap();
+    let node = world.node(store.clone(), &[1]);
+    let volume = node.tenant.io(&node.reactors[0]).namespace(1).unwrap().volume().clone();
+    let host = RawHost::new(&world, 1, NQN, HOST);
+    let (mut queue, paused) = (host.io_queue(1), volume.clone());
+    world.run(async move { paused.pause().await });
+    let range = DatasetRange { blocks: 1.into(), ..DatasetRange::default() };
+    let discard = DatasetManagement { ranges: 1, deallocate: true }.command(1);
+    queue.send(blocks(Opcode::WRITE, 1, 0, 1), &[2; BLOCK], BLOCK);
+    queue.send(blocks(Opcode::WRITE_ZEROES, 1, 0, 1), &[], 0);
+    queue.send(discard, range.as_bytes(), size_of::<DatasetRange>());
+    world.sim.run_for(ms(10));
+    world.net.cut(address(1));
+    world.sim.run_for(ms(10));
+    volume.resume(store.clone());
+    world.sim.run_for(ms(10));
+    assert!(world.read(&store, 0, BLOCK).unwrap() == *pattern(1, BLOCK));
+    assert_eq!(volume.stats().errors, 0);
 }
 
 #[test]
