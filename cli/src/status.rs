@@ -66,6 +66,20 @@ fn lines(status: &StatusResponse) -> Vec<String> {
     ));
     lines.extend(status.volumes.iter().flat_map(details));
     lines.extend(table(
+        ["CONTROLLER", "TENANT", "HOST", "PEER", "I/O QUEUES"],
+        status.tenants.iter().flat_map(|tenant| {
+            tenant.controllers.iter().map(|it| {
+                [
+                    it.id.to_string(),
+                    tenant.name.clone(),
+                    it.host_nqn.clone(),
+                    it.peer.clone(),
+                    it.io_queues.to_string(),
+                ]
+            })
+        }),
+    ));
+    lines.extend(table(
         ["ATTACHMENT", "TENANT", "UID", "PID", "LINK", "PATH", "QUEUES", "COMMANDS", "DIRECT", "STAGED"],
         status.attachments.iter().map(|it| {
             [
