@@ -264,7 +264,13 @@ impl Admin {
                 self.acknowledged.get() + self.keep_alive * (1 + u32::from(self.unacknowledged.get())) + grace
             }
             // Others count any command as a sign of life, or look at their timer only once per period.
-            None => self.reactor.now() + self.keep_alive * 2 + grace,
+            None => self.reactor.now() + self.keep_alive_as_timed() * 2 + grace,
         }
+    }
+
+    /// A controller rounds the keep-alive time up to its timer's steps, which may be as long as 10 s.
+    fn keep_alive_as_timed(&self) -> Duration {
+        let step_ms = (u64::from(self.identity.kas.get()) * 100).max(1);
+        Duration::from_millis((self.keep_alive.as_millis() as u64).next_multiple_of(step_ms))
     }
 }

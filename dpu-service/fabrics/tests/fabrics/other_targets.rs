@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forebay_block::{IoBuf, IoError};
-use forebay_doubles::net::End;
+use forebay_doubles::net::{End, Route};
 use forebay_fabrics::InitiatorOptions;
 use forebay_net::{Network, Stream};
 use forebay_nvme::admin::Identify;
@@ -29,7 +29,7 @@ const ALIGNMENT: usize = 64;
 type Mangle = fn(Vec<Vec<u8>>) -> Vec<Vec<u8>>;
 
 /// An NVMe 1.2 target with 512-byte blocks, one I/O queue of two entries, no data in I/O capsules and no
-/// optional commands. It asserts that its host keeps to all that.
+/// optional commands. Its keep-alive timer has steps of 10 s. It asserts that its host keeps to all that.
 struct Frugal {
     bytes: RefCell<Vec<u8>>,
     mangle: Cell<Option<Mangle>>,
@@ -116,9 +116,17 @@ impl Frugal {
                 let (ver, nn, ioccsz) = (0x1_0200.into(), 1.into(), 4.into());
                 (
                     0,
-                    identify::Controller { mdts: 2, ver, nn, ioccsz, vwc: 1, ..Default::default() }
-                        .as_bytes()
-                        .into(),
+                    identify::Controller {
+                        mdts: 2,
+                        ver,
+                        nn,
+                        ioccsz,
+                        kas: 100.into(),
+                        vwc: 1,
+                        ..Default::default()
+                    }
+                    .as_bytes()
+                    .into(),
                 )
             }
             (None, Opcode::IDENTIFY) => {
@@ -183,6 +191,24 @@ fn the_initiator_keeps_to_a_targets_limits_and_makes_up_for_what_it_lacks() {
     assert!(world.read(&device, 512, expected.len()).unwrap() == *expected);
     world.flush(&device).unwrap();
     assert_eq!(target.flushes.get(), 2, "one for each controller that was written through");
+}
+
+#[test]
+fn fencing_by_time_allows_for_a_target_that_rounds_the_keep_alive_time_up() {
+    let world = World::with_reactors(0, 1);
+    Frugal::start(&world);
+    let device = world.connect(&[1], InitiatorOptions { keep_alive: ms(2000), ..Default::default() });
+    world.read(&device, 0, BLOCK).unwrap();
+    world.net.set_route(address(1), Route::BlackHole);
+    let channel = device.clone().channel(&world.reactors[0]);
+    let write = world.start(async move { channel.write(0, &mut pattern(1, BLOCK), true).await });
+    world.sim.run_for(ms(10));
+    world.net.cut(address(1));
+    world.net.set_route(address(1), Route::Open);
+    let cut_at = world.now();
+    world.finish(write).unwrap();
+    let pause = world.now() - cut_at;
+    assert!((ms(21_000)..ms(21_100)).contains(&pause), "{pause:?}");
 }
 
 #[test]
