@@ -126,6 +126,8 @@ fn only_listed_hosts_get_in_and_readers_only_read() {
     assert!(as_reader().is_err());
     service.apply(&with_reader(&format!("'{HOST_NQN}'"))).ok();
     let reader = as_reader().unwrap();
+    let status = service.run(&["status"]).ok();
+    assert!(status.lines().any(|line| line.contains(HOST_NQN) && line.contains(" u ")), "{status}");
     assert!(reader.is_read_only() && reader.read(0, 1 << 16).unwrap() == text(0));
     service.apply(&with_reader("")).ok();
     assert!(as_reader().is_err());
@@ -199,7 +201,7 @@ fn services_agree_on_a_remote_volume_and_tell_others_apart() {
             paths.iter().map(|(target, listener)| path(&targets[*target], *listener, "t", 1)).collect();
         served(&format!("backend = {paths:?}; cipher = 'none'"))
     };
-    let dpus = [&[(0, 0), (0, 1)], &[(0, 1), (0, 0)], &[(1, 0), (1, 1)]].map(|paths| dpu(&remote(paths)));
+    let dpus = [&[(0, 0)], &[(0, 1)], &[(1, 0)]].map(|paths| dpu(&remote(paths)));
     let uuids = dpus.each_ref().map(|dpu| dpu.volume("a")["uuid"].clone());
     assert!(uuids[0] != "" && uuids[0] == uuids[1] && uuids[0] != uuids[2], "{uuids:?}");
     dpus[0].apply(&remote(&[(0, 0), (1, 0)])).refused(&["line 6", "do not lead to one namespace"]);
@@ -211,7 +213,13 @@ fn one_service_does_not_write_a_remote_volume_twice_by_different_addresses() {
     let fields = |listener| format!("backend = '{}'; key = 'file:k.key'", path(&target, listener, "t", 1));
     let dpu = dpu(&served(&fields(0)));
     dpu.run(&["format", "a", "--yes"]).ok();
-    let twice = served(&fields(0)) + &volume("b", &fields(1));
+    let plain = fields(1).replace("key = 'file:k.key'", "cipher = 'none'");
+    dpu.apply(&(served(&fields(0)) + &volume("b", &plain))).refused(&["overlap", "\"a\""]);
+
+    // Under another identifier, only the header gives it away.
+    fs::copy(target.path("a.img"), target.path("b.img")).unwrap();
+    target.apply(&(served(PLAIN) + &volume("b", &PLAIN.replace("a.img", "b.img")))).ok();
+    let twice = served(&fields(0)) + &volume("b", &fields(1).replace(":t/1", ":t/2"));
     dpu.apply(&twice).refused(&["holds volume \"a\""]);
     dpu.apply(&(twice + "read_only = true")).ok();
 }

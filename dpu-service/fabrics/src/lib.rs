@@ -16,7 +16,7 @@ mod tcp;
 mod transport;
 
 pub use address::{AddressError, Endpoint, PathAddress};
-pub use initiator::{ConnectError, Initiator, InitiatorOptions};
+pub use initiator::{ConnectError, Initiator, InitiatorOptions, RemoteNamespace};
 pub use read_back::ReadBack;
 pub use target::{
     Access, ControllerReport, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_document::{Fabric, RemotePath};
-use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress};
+use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress, RemoteNamespace};
 use forebay_net::Route;
 use uuid::Uuid;
 
@@ -51,17 +51,20 @@ pub(super) async fn connect(
         nsid,
     };
     let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
-    match service.initiator.connect(&addresses, options(fabric)?).await {
-        Ok(device) => Ok(Store::remote(device, name_of(paths))),
+    match service.initiator.open(&addresses, options(fabric)?).await {
+        Ok(RemoteNamespace { device, identifier }) => Ok(Store::remote(device, name_of(identifier, paths))),
         Err(error @ ConnectError::Unreachable(_)) => Err(Problem::unreachable(error)),
         Err(error) => Err(Problem::mistake("backend", error)),
     }
 }
 
-/// The addresses count too: storage nodes that run Forebay have the same NQN for tenants of one name,
-/// and hosts would take volumes with equal UUIDs for paths to one.
-fn name_of(paths: &[RemotePath]) -> Uuid {
-    let mut urls: Vec<_> = paths.iter().map(RemotePath::to_string).collect();
-    urls.sort();
-    Uuid::new_v5(&Uuid::NAMESPACE_URL, urls.join(" ").as_bytes())
+/// A namespace without an identifier goes by its addresses too: separate targets may share an NQN and a
+/// serial number, and hosts would take volumes with equal UUIDs for paths to one.
+fn name_of(identifier: Option<String>, paths: &[RemotePath]) -> Uuid {
+    let name = identifier.unwrap_or_else(|| {
+        let mut urls: Vec<_> = paths.iter().map(RemotePath::to_string).collect();
+        urls.sort();
+        urls.join(" ")
+    });
+    Uuid::new_v5(&Uuid::NAMESPACE_URL, name.as_bytes())
 }

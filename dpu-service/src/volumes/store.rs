@@ -18,7 +18,7 @@ use crate::service::blocking;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Identity {
     Ram(Uuid),
-    /// A name for a set of paths. Other paths may lead to the same namespace.
+    /// Derived from the namespace's identifier or, if it has none, from the paths to it.
     Remote(Uuid),
     File {
         device: u64,
@@ -64,8 +64,8 @@ impl Store {
         Ok(Arc::new(Self { identity, kind: Kind::File { file, path: path.into(), access } }))
     }
 
-    pub fn remote(device: Arc<dyn Device>, paths: Uuid) -> Arc<Self> {
-        Arc::new(Self { identity: Identity::Remote(paths), kind: Kind::Remote(device) })
+    pub fn remote(device: Arc<dyn Device>, name: Uuid) -> Arc<Self> {
+        Arc::new(Self { identity: Identity::Remote(name), kind: Kind::Remote(device) })
     }
 
     pub fn device(&self) -> Arc<dyn Device> {
@@ -97,10 +97,10 @@ impl Store {
         }
     }
 
-    /// The same on every service that is given the same paths to a remote namespace.
+    /// The same on every service that reaches this remote namespace.
     pub fn uuid_of_slice(&self, offset_bytes: u64) -> Option<Uuid> {
-        let Identity::Remote(paths) = self.identity else { return None };
-        Some(Uuid::new_v5(&paths, offset_bytes.to_string().as_bytes()))
+        let Identity::Remote(name) = self.identity else { return None };
+        Some(Uuid::new_v5(&name, offset_bytes.to_string().as_bytes()))
     }
 
     /// Whether `next`, which a volume's document gives as the same storage, can be taken for that.
@@ -158,7 +158,7 @@ pub(crate) struct Placement {
     /// The volume's data and metadata.
     pub extent: Range<u64>,
     /// The UUID in the GCM header that it writes on a remote namespace. That is all that gives away
-    /// another volume which reaches the same place by other addresses.
+    /// another volume which reaches the same place through a namespace with another identifier, or none.
     pub remote_header: Option<Uuid>,
 }
 

@@ -102,6 +102,13 @@ impl Host {
     }
 }
 
+pub struct RemoteNamespace {
+    pub device: Arc<dyn Device>,
+    /// Its UUID, else its NGUID, else its EUI-64, with the kind: `UUID 7d0c…`. Volumes' UUIDs are
+    /// derived from this text, so its form must not change.
+    pub identifier: Option<String>,
+}
+
 pub struct Initiator {
     host: Arc<Host>,
     devices: AtomicUsize,
@@ -129,6 +136,15 @@ impl Initiator {
         paths: &[PathAddress],
         options: InitiatorOptions,
     ) -> Result<Arc<dyn Device>, ConnectError> {
+        self.open(paths, options).await.map(|namespace| namespace.device)
+    }
+
+    /// As [`Self::connect`], and also says which namespace the paths lead to.
+    pub async fn open(
+        &self,
+        paths: &[PathAddress],
+        options: InitiatorOptions,
+    ) -> Result<RemoteNamespace, ConnectError> {
         options.check().map_err(ConnectError::Invalid)?;
         if !(1..=MAX_PATHS).contains(&paths.len()) {
             return Err(ConnectError::Invalid(format!("a remote namespace needs 1 to {MAX_PATHS} paths")));
@@ -144,6 +160,7 @@ impl Initiator {
         let paths = paths.to_vec();
         let started = self.host.reactors[home].call(move |reactor| supervisor::start(reactor, core, paths));
         started.await.unwrap_or_else(|| Err(ConnectError::Unreachable("the service is stopping".into())))?;
-        Ok(remote)
+        let identifier = remote.core.namespace.get().and_then(namespace::Description::identifier);
+        Ok(RemoteNamespace { device: remote, identifier })
     }
 }

@@ -17,6 +17,8 @@ const HAS_COMMAND_SET_DATA: u32 = 0x0002_0000;
 pub(super) struct Description {
     /// Equal on all paths to one namespace, and fit to show to an operator.
     identity: String,
+    /// Whether `identity` is the namespace's own identifier, and so one that no other has.
+    is_unique: bool,
     pub geometry: Geometry,
 }
 
@@ -48,8 +50,15 @@ impl Description {
             discard_zeroes: admin.vendor_data().is_some()
                 && namespace.dlfeat & 7 == identify::Namespace::DEALLOCATED_READS_ZEROS,
         };
-        let identity = identity(admin, nsid, &namespace).await?;
-        Ok((Self { identity, geometry }, namespace.anagrpid.get()))
+        let (own, controller) = (identifier(admin, nsid, &namespace).await?, &admin.identity);
+        let is_unique = own.is_some();
+        let identity = own
+            .unwrap_or_else(|| format!("NSID {nsid} of {:?}, serial {:?}", controller.subnqn, controller.sn));
+        Ok((Self { identity, is_unique, geometry }, namespace.anagrpid.get()))
+    }
+
+    pub fn identifier(&self) -> Option<String> {
+        self.is_unique.then(|| self.identity.clone())
     }
 
     /// Checks that a path, which shows `other`, leads to this namespace.
@@ -70,7 +79,11 @@ impl Description {
 }
 
 /// The strongest identifier that the namespace has.
-async fn identity(admin: &Admin, nsid: u32, namespace: &identify::Namespace) -> Result<String, String> {
+async fn identifier(
+    admin: &Admin,
+    nsid: u32,
+    namespace: &identify::Namespace,
+) -> Result<Option<String>, String> {
     let list = match admin.identity.ver.get() >= HAS_DESCRIPTORS {
         true => {
             admin.identify::<[u8; Identify::DATA_BYTES]>(Cns::NAMESPACE_DESCRIPTORS, nsid).await?.to_vec()
@@ -86,13 +99,10 @@ async fn identity(admin: &Admin, nsid: u32, namespace: &identify::Namespace) -> 
     }
     let kinds =
         [(DescriptorKind::UUID, "UUID"), (DescriptorKind::NGUID, "NGUID"), (DescriptorKind::EUI64, "EUI-64")];
-    let strongest = kinds.into_iter().find_map(|(wanted, name)| {
+    Ok(kinds.into_iter().find_map(|(wanted, name)| {
         let (_, value) = known.iter().find(|(kind, _)| *kind == wanted)?;
         Some(format!("{name} {}", value.iter().map(|byte| format!("{byte:02x}")).collect::<String>()))
-    });
-    let controller = &admin.identity;
-    Ok(strongest
-        .unwrap_or_else(|| format!("NSID {nsid} of {:?}, serial {:?}", controller.subnqn, controller.sn)))
+    }))
 }
 
 /// What one command to one controller may do.
