@@ -16,7 +16,7 @@ use crate::share::Amount;
 use crate::{Class, Member, Pool, Rates};
 
 /// Unused capacity that carries over, so that a late timer loses none.
-const BURST: Duration = Duration::from_millis(10);
+const BURST: Duration = Duration::from_millis(4);
 /// How far a reservation may draw ahead of the capacity. The latency class may go twice as far.
 const ADVANCE: Duration = Duration::from_millis(1);
 

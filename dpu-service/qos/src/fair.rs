@@ -17,9 +17,9 @@ const CLASS_WEIGHTS: [u32; 3] = [16, 4, 1];
 /// How far the tag of a class that was absent may lag. Higher classes lag more, and so come back first.
 const CLASS_LAGS: [Duration; 3] =
     [Duration::from_millis(2), Duration::from_millis(1), Duration::from_micros(500)];
-/// The service that a tenant may catch up on. It is absent for a moment after each grant, and must not
-/// lose its share by that.
-const TENANT_LAG: Duration = Duration::from_millis(10);
+/// The service that a tenant may catch up on. It is absent for a moment after each grant, or while its
+/// reactor is held up, and must not lose its share by that.
+const TENANT_LAG: Duration = Duration::from_millis(40);
 /// The same for a reservation.
 const RESERVE_LAG: Duration = Duration::from_millis(50);
 /// An account that has been idle for this long has no credit that a new one lacks.

@@ -52,11 +52,14 @@ pub(crate) struct Executor {
     slots: RefCell<Vec<Option<Task>>>,
     vacant: RefCell<Vec<u32>>,
     ready: RefCell<VecDeque<u32>>,
+    /// New tasks that run as soon as the one that is being polled has returned.
+    next: RefCell<VecDeque<u32>>,
 }
 
 impl Executor {
     pub fn new(inbox: Arc<Inbox>) -> Self {
-        Self { inbox, slots: RefCell::default(), vacant: RefCell::default(), ready: RefCell::default() }
+        let (slots, vacant, ready, next) = Default::default();
+        Self { inbox, slots, vacant, ready, next }
     }
 
     /// Runs `body` with wakes of this executor's tasks going straight to its ready queue.
@@ -72,6 +75,14 @@ impl Executor {
     }
 
     pub fn spawn(&self, future: Op<'static, ()>) {
+        self.schedule(self.insert(future));
+    }
+
+    pub fn spawn_next(&self, future: Op<'static, ()>) {
+        self.next.borrow_mut().push_back(self.insert(future));
+    }
+
+    fn insert(&self, future: Op<'static, ()>) -> u32 {
         let mut slots = self.slots.borrow_mut();
         let index = self.vacant.borrow_mut().pop().unwrap_or_else(|| {
             let index = slots.len() as u32;
@@ -83,7 +94,7 @@ impl Executor {
         task.future = Some(future);
         // Relaxed: at worst a stale waker queues the task a second time.
         task.state.queued.store(true, Ordering::Relaxed);
-        self.schedule(index);
+        index
     }
 
     pub fn schedule(&self, index: u32) {
@@ -91,14 +102,26 @@ impl Executor {
     }
 
     pub fn has_ready(&self) -> bool {
-        !self.ready.borrow().is_empty()
+        !self.ready.borrow().is_empty() || !self.next.borrow().is_empty()
     }
 
-    /// Polls the tasks that are ready now, but not those that they wake. Says whether there were any.
+    /// Polls the tasks that are ready now, but not those that they wake. Says whether that started
+    /// any from [`Self::spawn_next`].
     pub fn run_ready(&self) -> bool {
         let count = self.ready.borrow().len();
+        let mut worked = self.run_next();
         for _ in 0..count {
             let Some(index) = self.ready.borrow_mut().pop_front() else { break };
+            self.poll(index);
+            worked |= self.run_next();
+        }
+        worked
+    }
+
+    fn run_next(&self) -> bool {
+        let count = self.next.borrow().len();
+        for _ in 0..count {
+            let Some(index) = self.next.borrow_mut().pop_front() else { break };
             self.poll(index);
         }
         count > 0

@@ -83,6 +83,12 @@ impl Reactor {
         self.0.executor.spawn(Op::new(task));
     }
 
+    /// Starts a task as soon as the calling one is suspended, ahead of others that are ready. A batch
+    /// that is started so runs while it is still in the CPU's cache, however many batches a turn has.
+    pub fn spawn_next(&self, task: impl Future<Output = ()> + 'static) {
+        self.0.executor.spawn_next(Op::new(task));
+    }
+
     pub fn sleep(&self, span: Duration) -> Sleep {
         self.sleep_until(self.now() + span)
     }
@@ -131,7 +137,7 @@ impl Reactor {
             }
             worked |= executor.has_ready();
             polling.borrow_mut().drain(..).for_each(Waker::wake);
-            executor.run_ready();
+            worked |= executor.run_ready();
             worked || executor.has_ready()
         })
     }

@@ -78,3 +78,21 @@ fn sleeping_reactors_are_woken_by_each_other_and_by_sockets() {
     writer.join().unwrap();
     assert_eq!(received, (0..=255).collect::<Vec<_>>());
 }
+
+#[test]
+fn a_batch_that_is_spawned_next_runs_in_order_before_other_ready_tasks() {
+    let simulation = Simulation::new(1);
+    let reactor = &simulation.add_service(1)[0];
+    let order = std::rc::Rc::new(std::cell::RefCell::new(Vec::new()));
+    for batch in [10, 20] {
+        let (ours, order) = (reactor.clone(), order.clone());
+        reactor.spawn(async move {
+            order.borrow_mut().push(batch);
+            for (task, order) in [(1, order.clone()), (2, order)] {
+                ours.spawn_next(async move { order.borrow_mut().push(batch + task) });
+            }
+        });
+    }
+    simulation.run_for(Duration::from_millis(1));
+    assert_eq!(*order.borrow(), [10, 11, 12, 20, 21, 22]);
+}

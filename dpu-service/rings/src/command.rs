@@ -38,7 +38,7 @@ pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 
     };
     let region = command.region.get();
     let (ours, slot, sequence) = (queues.clone(), command.slot.get(), command.sequence.get());
-    queues.reactor.spawn(async move {
+    queues.reactor.spawn_next(async move {
         let result = match &checked {
             Ok((Request::Read(transfer), namespace)) => read(&ours, queue, namespace, transfer).await,
             // Out of line, which keeps the task of a read small.

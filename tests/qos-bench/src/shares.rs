@@ -28,8 +28,8 @@ fn share_out(capacity: Rates, tenants: [(Share, Load); 3]) -> Result<Vec<f64>> {
 
 pub fn run(report: &mut Report) -> Result<()> {
     // Whoever is owed the least pushes the hardest.
-    let small = [Load::reads(4 * KIB, 16, 64), Load::reads(4 * KIB, 4, 64), Load::reads(4 * KIB, 2, 64)];
-    let mixed = [Load::reads(MIB, 8, 4), Load::reads(4 * KIB, 4, 64), Load::reads(64 * KIB, 2, 16)];
+    let small = [Load::reads(4 * KIB, 16, 128), Load::reads(4 * KIB, 4, 256), Load::reads(4 * KIB, 2, 256)];
+    let mixed = [Load::reads(MIB, 8, 4), Load::reads(4 * KIB, 4, 256), Load::reads(64 * KIB, 2, 64)];
     let of_iops: fn(u64) -> Rates = |amount| rates(amount, 0);
     let of_megabytes: fn(u64) -> Rates = |amount| rates(0, amount * 1_000_000);
     for (capacity, unit, rate, loads) in

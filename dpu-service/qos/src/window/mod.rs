@@ -23,7 +23,7 @@ const MAX_BYTES: f64 = (1 << 30) as f64;
 /// The part of the window that a slow command takes away.
 const CUT: f64 = 0.1;
 /// The part of all commands that may be slow because of lower classes: well clear of the 99th percentile.
-const SLOW_SHARE: f64 = 0.004;
+const SLOW_SHARE: f64 = 0.005;
 /// After this many good commands in a row the limit is far away, and the window grows by `SPRINT` at each.
 const SPRINT_AFTER: u32 = 750;
 const SPRINT: f64 = 0.03;
