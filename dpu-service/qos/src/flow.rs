@@ -14,7 +14,7 @@ use crate::window::WindowLease;
 use crate::{Class, Gate, Member, Pool};
 
 /// The most that lower classes hand to a cipher or back end at once while a latency tenant is present.
-pub const SLICE_BYTES: usize = 64 << 10;
+pub const SLICE_BYTES: usize = 32 << 10;
 
 pub struct Flow {
     reactor: Reactor,
