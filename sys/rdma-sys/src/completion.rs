@@ -11,6 +11,9 @@ use crate::census::Kind;
 use crate::error::{check, created, within};
 use crate::{Device, Error, library};
 
+/// Soft-RoCE reports an invalidation by the kernel's number for the flag, which is not the library's.
+const KERNEL_WITH_INVALIDATE: u32 = 1 << 2;
+
 /// Why a work request failed. Its queue pair is in the error state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WorkError(ibv_wc_status);
@@ -146,7 +149,13 @@ impl CompletionQueue {
         };
         let broken =
             |_| Error::Call { action: "poll a completion queue", cause: io::Error::other("it is broken") };
-        Ok(&space[..usize::try_from(count).map_err(broken)?])
+        let taken = &mut space[..usize::try_from(count).map_err(broken)?];
+        if self.device.is_soft_roce {
+            for completion in taken.iter_mut().filter(|it| it.0.wc_flags & KERNEL_WITH_INVALIDATE != 0) {
+                completion.0.wc_flags |= IBV_WC_WITH_INV;
+            }
+        }
+        Ok(taken)
     }
 }
 

@@ -37,6 +37,7 @@ impl Drop for OpenList {
 /// The device that an [`crate::Endpoint`] runs on.
 pub struct Device {
     pub(crate) context: NonNull<ibv_context>,
+    pub(crate) is_soft_roce: bool,
     name: String,
     limits: Limits,
     shared_domain: Mutex<Weak<ProtectionDomain>>,
@@ -76,15 +77,23 @@ impl Device {
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         // SAFETY: as above.
         let has_verb = unsafe { (*context.as_ptr()).ops.alloc_mw.is_some() };
+        let is_soft_roce = attributes.vendor_id == SOFT_ROCE_VENDOR;
         let limits = Limits {
             queue_depth: attributes.max_qp_wr.max(0) as u32,
             completion_entries: attributes.max_cqe.max(0) as u32,
             reads_served: attributes.max_qp_rd_atom.clamp(0, 254) as u8,
             windows: has_verb && attributes.device_cap_flags & type_2 != 0,
-            windows_are_bounded: attributes.vendor_id != SOFT_ROCE_VENDOR,
+            windows_are_bounded: !is_soft_roce,
         };
         let name = inventory::text(name);
-        let device = Arc::new(Self { context, name, limits, shared_domain: Mutex::default(), _open: open });
+        let device = Arc::new(Self {
+            context,
+            is_soft_roce,
+            name,
+            limits,
+            shared_domain: Mutex::default(),
+            _open: open,
+        });
         known.push(Arc::downgrade(&device));
         Ok(device)
     }
