@@ -12,6 +12,7 @@ mod slab;
 pub use buffer::{IoBuf, Mapped};
 pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Report};
 pub use error::IoError;
+pub use pool::buffers_in_use;
 pub use prefetch::prefetch_line;
 pub use slab::Slab;
 
