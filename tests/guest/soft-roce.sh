@@ -36,7 +36,7 @@ guest_cargo_test() {
   program=$(cargo_test_program "$1")
   copy_to_guest "$program" cargo-test
   shift
-  guest "ulimit -l unlimited
+  PATIENCE=600 guest "ulimit -l unlimited
     FOREBAY_TEST_RDMA=$ROCE timeout 600 cargo-test --test-threads=1 --nocapture ${*@Q} 2>&1 | tee cargo-test.log
     grep -q 'ok. [1-9][0-9]* passed' cargo-test.log || fail 'no test ran'"
 }
@@ -107,9 +107,11 @@ in_guest_status_is() {
 
 # What the kernel holds for the service $1: its queue pairs, completion queues, regions and endpoints.
 in_guest_rdma_objects() {
-  local kind
+  local kind threads
+  # An object is listed under the thread that made it.
+  threads=$(ls -m "/proc/$(<"/tmp/services/$1/pid")/task")
   for kind in qp cq mr cm_id; do
-    rdma -j resource show $kind | jq -j --argjson pid "$(<"/tmp/services/$1/pid")" \
-      "\"$kind=\\([.[] | select(.pid == \$pid)] | length) \""
+    rdma -j resource show $kind | jq -j --argjson threads "[$threads]" \
+      "\"$kind=\\([.[] | select(.pid | IN(\$threads[]))] | length) \""
   done
 }

@@ -1,0 +1,131 @@
+//! A process's target and initiator, on real reactors.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use forebay_backends::Ram;
+use forebay_block::{Device, IoBuf, IoError};
+use forebay_fabrics::{
+    ConnectError, Endpoint, Initiator, InitiatorOptions, PathAddress, SubsystemConfig, Target, TargetOptions,
+    Transport,
+};
+use forebay_net::{Interface, Route, Sockets};
+use forebay_qos::Limits;
+use forebay_reactor::{Reactor, Threads, allowed_cores};
+use forebay_volume::{Export, Tenant, Volume};
+use uuid::Uuid;
+
+pub const NQN: &str = "nqn.2026-12.io.forebay:train";
+pub const HOST: &str = "nqn.2020-01.com.example:host";
+/// The ends of the guest's link.
+pub const NEAR: &str = "roce0";
+pub const FAR: &str = "roce1";
+/// Only a test that fails waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Runs a test by itself, since the counts of leaks are the process's.
+pub fn alone() -> Option<MutexGuard<'static, ()>> {
+    static ALONE: Mutex<()> = Mutex::new(());
+    if std::env::var_os("FOREBAY_TEST_RDMA").is_none()
+        || !std::path::Path::new("/sys/class/net").join(FAR).exists()
+    {
+        println!("SKIPPED: it needs the soft-RoCE devices that tests/guest/run sets up");
+        return None;
+    }
+    Some(ALONE.lock().unwrap_or_else(|poison| poison.into_inner()))
+}
+
+pub fn address(interface: &str, port: u16) -> SocketAddr {
+    let any = SocketAddr::from(([0; 4], 0));
+    SocketAddr::new(interface.parse::<Interface>().unwrap().source_for(any).unwrap().ip(), port)
+}
+
+fn endpoint(address: SocketAddr) -> Endpoint {
+    Endpoint { transport: Transport::Rdma, ..address.into() }
+}
+
+/// Waits until `current` gives `wanted`.
+#[track_caller]
+pub fn settles<T: PartialEq + std::fmt::Debug>(mut current: impl FnMut() -> T, wanted: T) {
+    let started = Instant::now();
+    while current() != wanted {
+        assert!(started.elapsed() < PATIENCE, "{:?} is not {wanted:?}", current());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub struct Node {
+    pub target: Arc<Target>,
+    initiator: Arc<Initiator>,
+    interface: Interface,
+    pub threads: Threads,
+}
+
+impl Node {
+    /// Serves a namespace in RAM on port 4420 of `interface`.
+    pub fn start(interface: &str) -> Self {
+        let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_micros(200)).unwrap();
+        let target =
+            Arc::new(Target::new(threads.handles().clone(), Arc::new(Sockets), TargetOptions::default()));
+        let (tenant, volume) =
+            (Tenant::new("train", Limits::default()), Volume::new("corpus", Uuid::from_u128(1)));
+        volume.bring_online(Ram::new(1 << 20).unwrap());
+        tenant.set_exports([(1, Export { volume, read_only: false })].into());
+        let (owned, listener) = (target.clone(), endpoint(address(interface, 4420)));
+        threads.block_on(|_| async move {
+            owned
+                .set_subsystems(vec![SubsystemConfig { nqn: NQN.into(), tenant, hosts: vec![HOST.into()] }])
+                .await;
+            owned.set_listeners(vec![listener.into()]).await;
+        });
+        settles(|| target.report().listeners[0].bound.as_ref().err().cloned(), None);
+        let initiator = Arc::new(Initiator::new(threads.handles().clone(), Arc::new(Sockets), HOST));
+        Self { target, initiator, interface: interface.parse().unwrap(), threads }
+    }
+
+    pub fn try_connect(&self, to: SocketAddr, keep_alive: Duration) -> Result<Arc<dyn Device>, ConnectError> {
+        let options = InitiatorOptions {
+            keep_alive,
+            fast_io_fail: Some(Duration::from_millis(10)),
+            route: Route { tos: None, interface: Some(self.interface) },
+            ..InitiatorOptions::default()
+        };
+        let (initiator, paths) =
+            (self.initiator.clone(), [PathAddress { endpoint: endpoint(to), nqn: NQN.into(), nsid: 1 }]);
+        self.threads.block_on(move |_| async move { initiator.connect(&paths, options).await })
+    }
+
+    /// Tries until it works, since a slow machine may miss a short `keep_alive`.
+    pub fn connect(&self, to: SocketAddr, keep_alive: Duration) -> Arc<dyn Device> {
+        let mut device = None;
+        settles(|| self.try_connect(to, keep_alive).map(|it| device = Some(it)), Ok(()));
+        device.unwrap()
+    }
+}
+
+/// Writes and reads back the `lane`th part of the device. Odd lanes' data is too long for a capsule.
+pub async fn round_trip(
+    reactor: &Reactor,
+    device: &Arc<dyn Device>,
+    lane: u64,
+    stamp: u8,
+) -> Result<(), IoError> {
+    let (channel, offset, len) = (device.clone().channel(reactor), lane << 16, 4096 << (lane % 2));
+    let mut buf = IoBuf::copy_of(&vec![stamp; len]);
+    channel.write(offset, &mut buf, true).await?;
+    buf.fill(!stamp);
+    channel.read(offset, &mut buf).await?;
+    assert!(*buf == *vec![stamp; len], "lane {lane} read other bytes than it wrote");
+    Ok(())
+}
+
+pub fn use_windows(choice: Option<&str>) {
+    // SAFETY: Rust code locks the environment, and rdma-core is at rest while nothing is connected.
+    unsafe {
+        match choice {
+            Some(choice) => std::env::set_var("FOREBAY_RDMA_WINDOWS", choice),
+            None => std::env::remove_var("FOREBAY_RDMA_WINDOWS"),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! One end of a connection that does exactly what a test tells it to, blocking.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use forebay_rdma_sys::*;
+
+use crate::node::PATIENCE;
+
+const RECEIVE: u64 = 1;
+const RECEIVE_BYTES: usize = 128;
+/// Where the memory that the peer may use starts.
+const DATA: usize = 16 << 10;
+
+pub struct Raw {
+    pair: QueuePair,
+    region: MemoryRegion,
+    memory: Box<[u8]>,
+    completions: Arc<CompletionQueue>,
+    received: Option<Vec<u8>>,
+    pub endpoint: Endpoint,
+}
+
+impl Raw {
+    pub fn new(endpoint: Endpoint) -> Self {
+        let device = endpoint.device().unwrap();
+        let (domain, completions) =
+            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 8).unwrap());
+        let pair = QueuePair::new(
+            &endpoint,
+            &domain,
+            &completions,
+            Capacity { sends: 4, receives: 1, inline_bytes: 0 },
+        );
+        let mut memory = vec![0; 2 * DATA].into_boxed_slice();
+        let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        // SAFETY: the region is dropped first, and the tests use the memory only between transfers.
+        let region =
+            unsafe { MemoryRegion::register(&domain, memory.as_mut_ptr() as u64, memory.len(), access) };
+        let this = Self {
+            pair: pair.unwrap(),
+            region: region.unwrap(),
+            memory,
+            completions,
+            received: None,
+            endpoint,
+        };
+        this.post_receive();
+        this
+    }
+
+    fn post_receive(&self) {
+        // SAFETY: as in `new`.
+        unsafe { self.pair.post_receive(RECEIVE, self.region.part(0, RECEIVE_BYTES as u32)) }.unwrap();
+    }
+
+    pub fn event(&self) -> Event {
+        self.endpoint.wait_event(PATIENCE).unwrap().unwrap()
+    }
+
+    /// Puts `bytes` where the peer can reach them.
+    pub fn expose(&mut self, bytes: &[u8]) -> Remote {
+        self.memory[DATA..][..bytes.len()].copy_from_slice(bytes);
+        Remote { address: self.region.address() + DATA as u64, rkey: self.region.rkey() }
+    }
+
+    fn next_completion(&mut self) -> Result<u64, WorkError> {
+        let (mut space, started) = ([Completion::default()], Instant::now());
+        while self.completions.poll(&mut space).unwrap().is_empty() {
+            assert!(started.elapsed() < PATIENCE);
+            std::thread::yield_now();
+        }
+        space[0].result()?;
+        if let Some(len) = space[0].received_bytes() {
+            self.received = Some(self.memory[..len].into());
+            self.post_receive();
+        }
+        Ok(space[0].id())
+    }
+
+    fn run(&mut self, action: Action<'_>) -> Result<(), WorkError> {
+        // SAFETY: as in `new`.
+        unsafe { self.pair.post([Work::new(0, action).signalled(true)]) }.unwrap();
+        while self.next_completion()? == RECEIVE {}
+        Ok(())
+    }
+
+    pub fn send(&mut self, capsule: &[u8]) -> Result<(), WorkError> {
+        self.memory[RECEIVE_BYTES..][..capsule.len()].copy_from_slice(capsule);
+        let head = self.region.part(RECEIVE_BYTES, capsule.len() as u32);
+        self.run(Action::Send { head, tail: Local::default(), invalidate: None })
+    }
+
+    pub fn receive(&mut self) -> Vec<u8> {
+        while self.received.is_none() {
+            self.next_completion().unwrap();
+        }
+        self.received.take().unwrap()
+    }
+
+    pub fn read(&mut self, from: Remote, len_bytes: u32) -> Result<(), WorkError> {
+        self.run(Action::Read { from, into: self.region.part(DATA, len_bytes) })
+    }
+
+    pub fn write(&mut self, to: Remote, len_bytes: u32) -> Result<(), WorkError> {
+        self.run(Action::Write { from: self.region.part(DATA, len_bytes), to })
+    }
+}
