@@ -121,13 +121,13 @@ test_rdma_and_tcp_paths_stand_in_for_each_other() {
       eventually eval "! kill -0 $load || in_guest_status_is dpu \"$writes > $before + 30\""
     }
     goes_on
-    ip link set roce0 down
-    in_guest_rdma_paths_are "connecting; live, optimized"
-    goes_on
-    in_guest_add_roce
-    in_guest_rdma_paths_are "live, optimized; live, optimized"
     in_guest_rdma_serve "$rdma\""
     in_guest_rdma_paths_are "live, optimized; connecting"
+    goes_on
+    in_guest_rdma_serve "$rdma\", $tcp\""
+    in_guest_rdma_paths_are "live, optimized; live, optimized"
+    ip link set roce0 down
+    in_guest_rdma_paths_are "connecting; live, optimized"
     goes_on
     touch enough
     wait $load

@@ -42,6 +42,12 @@ guest_cargo_test() {
 }
 
 in_guest_add_roce() {
+  # A device that tried to send while its interface was down makes no more connections.
+  if [[ -e /sys/class/infiniband/rxe0 ]] && ! in_guest_roce_is_up; then
+    rdma link delete rxe0
+    rdma link delete rxe1
+    ip link delete roce0
+  fi
   if [[ ! -e /sys/class/infiniband/rxe0 ]]; then
     modprobe -a crc32_generic veth rdma_rxe rdma_ucm nvme-rdma nvmet-rdma
     ip link add roce0 mtu 4400 type veth peer name roce1 mtu 4400
@@ -54,13 +60,11 @@ in_guest_add_roce() {
       rdma link add rxe$end type rxe netdev roce$end
     done
   fi
-  ip link set roce0 up
-  ip link set roce1 up
   eventually in_guest_roce_is_up
 }
 
 in_guest_roce_is_up() {
-  [[ $(rdma link show | grep -c 'state ACTIVE') == 2 ]]
+  [[ $(rdma link show | grep -c 'state ACTIVE') == 2 && $(rdma resource show qp) != *'GSI state ERR'* ]]
 }
 
 # Starts the service $1 in /tmp/services/$1, which has a `volume.key`, with any further arguments.

@@ -65,8 +65,14 @@ fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
-fn set_link(state: &str) {
-    assert!(Command::new("ip").args(["link", "set", FAR, state]).status().unwrap().success());
+/// A dead link loses every packet. Soft-RoCE may never connect again after its interface was down.
+fn set_link_dead(is_dead: bool) {
+    for interface in [NEAR, FAR] {
+        let (verb, rule): (_, &[_]) =
+            if is_dead { ("add", &["netem", "loss", "100%"]) } else { ("del", &[]) };
+        let status = Command::new("tc").args(["qdisc", verb, "dev", interface, "root"]).args(rule).status();
+        assert!(status.unwrap().success());
+    }
 }
 
 #[test]
@@ -85,14 +91,14 @@ fn dying_peers_and_dead_links_give_errors_and_leak_nothing() {
         let reports = start_load(&node, &node.connect(address(FAR, 4420), keep_alive));
         let first = reports.recv_timeout(PATIENCE).unwrap();
         assert!(first.is_ok() || cuts_link, "round {round}: {first:?}");
-        let peer = cuts_link.then_some(peer).inspect(|_| set_link("down"));
+        let peer = cuts_link.then_some(peer).inspect(|_| set_link_dead(true));
         let rest = std::iter::from_fn(|| reports.recv_timeout(PATIENCE).ok());
         let errors: Vec<_> = [first].into_iter().chain(rest).filter_map(Result::err).collect();
         assert_eq!(errors, [IoError::Unreachable; LANES as usize], "round {round}");
         settles(|| node.target.report().connections, 0);
         if peer.is_some() {
             drop(peer);
-            set_link("up");
+            set_link_dead(false);
         }
         let listener = Census { endpoints: 1, ..Census::default() };
         settles(|| (census(), buffers_in_use()), (listener, 0));
