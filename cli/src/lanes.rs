@@ -43,6 +43,11 @@ pub struct LaneOptions {
 }
 
 impl LaneOptions {
+    /// Whether any flag concerns the link to a service.
+    pub fn insists(&self) -> bool {
+        self.link.is_some() || self.path.is_some() || self.nic.is_some() || self.host_rings
+    }
+
     pub fn needs_rdma(&self) -> bool {
         self.link == Some(LinkChoice::Rdma) || self.path == Some(PathChoice::Direct) || self.nic.is_some()
     }

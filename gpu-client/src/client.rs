@@ -59,7 +59,7 @@ impl Client {
         control: &str,
         tenant: &str,
         options: &Options,
-        open: impl FnOnce(Request) -> Result<Attachment, forebay_host_shim::Error>,
+        open: impl Fn(Request) -> Result<Attachment, forebay_host_shim::Error>,
     ) -> Result<Self, Error> {
         let shared_memory = options.link != Some(Link::Rdma)
             && options.path != Some(DataPath::Direct)
@@ -83,8 +83,24 @@ impl Client {
         };
         let (queues, depth, nic) = (options.queues, options.depth, options.nic.as_deref());
         let near = engine.gpu().map(|gpu| gpu.pci_address.as_str());
-        let attachment = open(Request { control, tenant, queues, depth, rdma, shared_memory, nic, near })?;
-        let rings = Rings::new(&engine, attachment, options)?;
+        let link = |rdma| {
+            Rings::new(
+                &engine,
+                open(Request { control, tenant, queues, depth, rdma, shared_memory, nic, near })?,
+                options,
+            )
+        };
+        let rings = match link(rdma) {
+            Err(Error::Attach(cause @ forebay_host_shim::Error::Rdma(_))) if shared_memory => {
+                let mut rings = link(false)?;
+                rings.staged_reason = Some(cause.to_string());
+                rings
+            }
+            rings => rings?,
+        };
+        if let Some(reason) = &rings.staged_reason {
+            tracing::warn!("the data path is staged, since {reason}");
+        }
         let layout = rings.attachment.layout;
         let state = Allocation::new(&engine, state::len_bytes(layout))?;
         let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
@@ -202,6 +218,7 @@ impl Client {
     /// Poisons the attachment: calls that are waiting fail with `ABORTED`, and then all later ones.
     pub fn abort(&self) {
         self.0.abort();
+        self.0.rings.sever();
     }
 
     /// Fails if the attachment is poisoned.
@@ -261,6 +278,10 @@ impl Client {
     pub(crate) fn remove_region(&self, region: u32) -> Result<(), Error> {
         let mut regions = self.0.regions.lock();
         regions.remove(&region);
+        // A poisoned attachment may have commands left in the service, which would find the region's next user.
+        if self.check().is_err() {
+            self.0.rings.sever();
+        }
         let cleared = self.set_region(&regions, region, 0, 0);
         self.0.rings.release_buffer(region);
         cleared

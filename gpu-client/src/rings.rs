@@ -56,9 +56,6 @@ impl Rings {
         };
         rings.set_up(options)?;
         rings.staged_reason.take_if(|_| options.path.is_some());
-        if let Some(reason) = &rings.staged_reason {
-            tracing::warn!("the data path is staged, since {reason}");
-        }
         Ok(rings)
     }
 
@@ -134,10 +131,23 @@ impl Rings {
     /// The memory must stay allocated until it has been released.
     pub unsafe fn register_buffer(&self, region: u32, address: u64, len_bytes: usize) -> Result<(), Error> {
         if let Some(link) = self.direct_link().filter(|_| len_bytes > 0) {
+            // The order of a payload and its completion was settled for this GPU's memory.
+            if !self.engine.owns(address) {
+                return Err(Error::InvalidArgument(
+                    "a direct path takes only buffers in the memory of its own GPU".into(),
+                ));
+            }
             // SAFETY: the caller's promise.
             unsafe { link.register(region, exported(&self.engine, address, len_bytes))? };
         }
         Ok(())
+    }
+
+    /// On a direct path, keeps commands that are still in the service from the application's memory.
+    pub fn sever(&self) {
+        if let Some(link) = self.direct_link() {
+            link.sever();
+        }
     }
 
     pub fn release_buffer(&self, region: u32) {

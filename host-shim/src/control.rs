@@ -23,6 +23,10 @@ impl Control {
         call(&self.0, async |mut client| client.start(request).await).map(drop)
     }
 
+    pub fn withdraw(&self, request: WithdrawRequest) -> Result<(), Error> {
+        call(&self.0, async |mut client| client.withdraw(request).await).map(drop)
+    }
+
     pub fn namespaces(&self, tenant: &str) -> Result<Vec<Namespace>, Error> {
         let request = NamespacesRequest { tenant: tenant.into() };
         Ok(call(&self.0, async |mut client| client.namespaces(request).await)?.namespaces)

@@ -87,6 +87,9 @@ pub trait OneSided: Send + Sync {
 
     /// Call it once the zeroed rings, and any staging memory, are registered.
     fn start(&self, orders_writes: bool) -> Result<(), Error>;
+
+    /// Ends the service's access to everything, and with it the attachment.
+    fn sever(&self);
 }
 
 impl Attachment {
@@ -120,18 +123,9 @@ impl Attachment {
                 memory: SharedMemory::receive(&control.0.link_path(), &link.token, layout)?,
                 fallback,
             },
-            attach_response::Link::Rdma(link) => match rdma::Rdma::connect(&control, offer.id, link, request)
-            {
-                Ok(rdma) => Link::OneSided(Box::new(rdma)),
-                Err(error) if request.shared_memory => {
-                    let mut attachment = Self::open(&Request { rdma: false, ..request.clone() })?;
-                    if let Link::Shared { fallback, .. } = &mut attachment.link {
-                        *fallback = Some(error.to_string());
-                    }
-                    return Ok(attachment);
-                }
-                Err(error) => return Err(error),
-            },
+            attach_response::Link::Rdma(link) => {
+                Link::OneSided(Box::new(rdma::Rdma::connect(&control, offer.id, link, request)?))
+            }
         };
         let tenant = request.tenant.to_owned();
         Ok(Self {

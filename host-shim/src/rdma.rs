@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use forebay_control::v1::{RdmaLink, RemoteMemory, SetRegionRequest, StartRequest};
+use forebay_control::v1::{RdmaLink, RemoteMemory, SetRegionRequest, StartRequest, WithdrawRequest};
 use forebay_rdma_sys::{
     Access, Capacity, CompletionQueue, DeviceInfo, Endpoint, Event, MemoryRegion, ProtectionDomain,
     QueuePair, Route,
@@ -17,36 +18,44 @@ use crate::{Error, Memory, OneSided, PATIENCE, Request, nic};
 
 /// The protection domain is this attachment's alone, so no other peer can use its keys.
 pub(crate) struct Rdma {
-    control: Control,
-    id: u64,
-    key: Vec<u8>,
     connections: Vec<(QueuePair, Endpoint)>,
     regions: Mutex<BTreeMap<u32, MemoryRegion>>,
     domain: Arc<ProtectionDomain>,
+    severed: AtomicBool,
+    offer: Offer,
+}
+
+/// Unless it is started, it is given back, so that it does not count against the tenant's caps.
+struct Offer {
+    control: Control,
+    id: u64,
+    key: Vec<u8>,
+    started: AtomicBool,
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        if !*self.started.get_mut() {
+            let _ = self.control.withdraw(WithdrawRequest { id: self.id, key: self.key.clone() });
+        }
+    }
 }
 
 impl Rdma {
-    pub fn connect(control: &Control, id: u64, offer: RdmaLink, request: &Request) -> Result<Self, Error> {
-        let peer = offer
-            .address
-            .parse()
-            .map_err(|_| Error::Refused(format!("{:?} is no address", offer.address)))?;
+    pub fn connect(control: &Control, id: u64, link: RdmaLink, request: &Request) -> Result<Self, Error> {
+        let offer = Offer { control: control.clone(), id, key: link.key, started: false.into() };
+        let peer =
+            link.address.parse().map_err(|_| Error::Refused(format!("{:?} is no address", link.address)))?;
         let (route, first) = find_route(peer, request)?;
         let device = first.device()?;
         let (domain, completions) = (ProtectionDomain::new(&device)?, CompletionQueue::new(&device, 1)?);
-        let mut this = Self {
-            control: control.clone(),
-            id,
-            key: offer.key,
-            connections: Vec::new(),
-            regions: Mutex::default(),
-            domain,
-        };
-        for endpoint in std::iter::once(Ok(first)).chain((1..offer.connections).map(|_| resolve(peer, route)))
+        let mut this =
+            Self { connections: Vec::new(), regions: Mutex::default(), domain, severed: false.into(), offer };
+        for endpoint in std::iter::once(Ok(first)).chain((1..link.connections).map(|_| resolve(peer, route)))
         {
             let endpoint = endpoint?;
             let queue_pair = QueuePair::new(&endpoint, &this.domain, &completions, Capacity::default())?;
-            endpoint.connect(&offer.token)?;
+            endpoint.connect(&link.token)?;
             this.connections.push((queue_pair, endpoint.clone()));
             expect(&endpoint, peer, |event| matches!(event, Event::Established(_)))?;
         }
@@ -54,7 +63,11 @@ impl Rdma {
     }
 
     fn announce(&self, region: u32, memory: Option<RemoteMemory>) -> Result<(), Error> {
-        self.control.set_region(SetRegionRequest { id: self.id, key: self.key.clone(), region, memory })
+        if self.severed.load(Ordering::Relaxed) {
+            return Err(Error::Rdma("the RDMA link has ended; attach again".into()));
+        }
+        let Offer { control, id, key, .. } = &self.offer;
+        control.set_region(SetRegionRequest { id: *id, key: key.clone(), region, memory })
     }
 }
 
@@ -140,19 +153,30 @@ impl OneSided for Rdma {
 
     fn release(&self, region: u32) {
         let registered = self.regions.lock().remove(&region);
-        if registered.is_some() {
-            // Told first, the service fails a command that names the region, rather than the whole link.
-            let _ = self.announce(region, None);
+        // Told first, the service fails a command that names the region, rather than the whole link. One
+        // that does not answer is not waited for again.
+        if registered.is_some() && matches!(self.announce(region, None), Err(Error::NoAnswer)) {
+            self.sever();
         }
     }
 
     fn start(&self, orders_writes: bool) -> Result<(), Error> {
-        self.control.start(StartRequest { id: self.id, key: self.key.clone(), orders_writes })
+        let Offer { control, id, key, started } = &self.offer;
+        control.start(StartRequest { id: *id, key: key.clone(), orders_writes })?;
+        // Relaxed, like `severed`: the flags announce no other memory.
+        started.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn sever(&self) {
+        if !self.severed.swap(true, Ordering::Relaxed) {
+            self.connections.iter().for_each(|(_, endpoint)| endpoint.disconnect());
+        }
     }
 }
 
 impl Drop for Rdma {
     fn drop(&mut self) {
-        self.connections.iter().for_each(|(_, endpoint)| endpoint.disconnect());
+        self.sever();
     }
 }

@@ -64,6 +64,7 @@ impl Server {
                 layout,
                 attachment: Mutex::default(),
             };
+            let namespaces = namespaces.clone();
             let (link, namespaces) =
                 (shim::Link::OneSided(Box::new(nic)), Box::new(move || Ok(namespaces.clone())));
             Ok(shim::Attachment { id: 0, tenant: "t".into(), layout, link, namespaces })
@@ -156,11 +157,15 @@ impl OneSided for Nic {
             Some(Attachment::start(&self.reactors, &self.tenant, self.layout, link));
         Ok(())
     }
+
+    fn sever(&self) {
+        self.memory.regions.lock().unwrap().clear();
+    }
 }
 
 impl Drop for Nic {
     fn drop(&mut self) {
-        self.memory.regions.lock().unwrap().clear();
+        self.sever();
     }
 }
 

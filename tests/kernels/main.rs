@@ -49,6 +49,7 @@ const HOST_STOPPED: Cases = cases![faults::io_goes_on_while_the_launching_proces
 const LINK: Cases = cases![
     rdma::only_the_holder_of_an_offer_can_use_it,
     rdma::a_bad_key_or_address_ends_only_that_attachment,
+    rdma::an_abort_takes_the_commands_in_the_service_with_it,
     rdma::a_tenant_that_requires_a_direct_path_gets_no_other,
     rdma::deaths_and_cuts_leak_nothing,
 ];

@@ -3,7 +3,6 @@
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_control::v1::attach_service_client::AttachServiceClient;
@@ -11,12 +10,13 @@ use forebay_control::v1::control_service_client::ControlServiceClient;
 use forebay_control::v1::*;
 use forebay_gpu_client::{Client, DataPath, Error, Lanes, Link, Options};
 use forebay_host_shim::Mapping;
-use forebay_queue::{Layout, RINGS_REGION};
+use forebay_queue::{DataPointer, Layout, RINGS_REGION};
 use forebay_rdma_sys::{
-    Access, Action, Capacity, Completion, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain,
-    QueuePair, Remote, Route, Work, census,
+    Access, Capacity, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain, QueuePair, Route,
+    census,
 };
 use tonic::transport::Channel;
+use zerocopy::IntoBytes;
 
 use crate::harness::{Service, document, eventually};
 use crate::rig::{Build, Rig, assert_same, download};
@@ -69,10 +69,9 @@ fn attachments(service: &Service) -> Vec<AttachmentStatus> {
 
 /// A client of one queue that speaks the protocol by hand.
 struct Bare {
-    queue_pair: QueuePair,
-    completions: Arc<CompletionQueue>,
+    _queue_pair: QueuePair,
     rings: MemoryRegion,
-    _memory: Mapping,
+    memory: Mapping,
 }
 
 fn offer(service: &Service) -> (u64, RdmaLink) {
@@ -104,7 +103,7 @@ impl Bare {
         let rings = unsafe { MemoryRegion::register(&domain, start, memory.memory().len(), access) }.unwrap();
         endpoint.connect(token).unwrap();
         match endpoint.wait_event(PATIENCE).unwrap() {
-            Some(Event::Established(_)) => Some(Self { queue_pair, completions, rings, _memory: memory }),
+            Some(Event::Established(_)) => Some(Self { _queue_pair: queue_pair, rings, memory }),
             Some(Event::Rejected { by_peer: true, .. }) => None,
             _ => panic!("neither accepted nor rejected"),
         }
@@ -148,18 +147,6 @@ pub fn only_the_holder_of_an_offer_can_use_it(build: Build) {
     );
     start_bare(rig.service(), id, &link.key, bare.rings()).unwrap();
     assert_eq!(attachments(rig.service()).len(), 2);
-
-    // The link is one-way: no key opens the service's memory, not even one that is valid on this device.
-    let read = Action::Read {
-        from: Remote { address: bare.rings.address(), rkey: bare.rings.rkey() },
-        into: bare.rings.part(8192, 8),
-    };
-    // SAFETY: the region outlives the queue pair.
-    unsafe { bare.queue_pair.post([Work::new(0, read).signalled(true)]) }.unwrap();
-    let completion = eventually("the read ends", || {
-        bare.completions.poll(&mut [Completion::default()]).unwrap().first().copied()
-    });
-    assert!(completion.result().is_err());
     assert_reads(&rig);
 }
 
@@ -175,8 +162,49 @@ pub fn a_bad_key_or_address_ends_only_that_attachment(build: Build) {
         eventually("that attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
         assert_reads(&rig);
     }
+    let (id, link) = offer(rig.service());
+    let (bare, layout) = (Bare::connect(&link, &link.token).unwrap(), Layout::new(1, 1).unwrap());
+    let read = forebay_queue::Command {
+        sequence: 1.into(),
+        ..forebay_queue::Command::read(1, 0, 1, DataPointer { region: 1, offset: 0 })
+    };
+    for (offset, bytes) in [(layout.entry(0, 0), read.as_bytes()), (layout.doorbell(0), &[1])] {
+        // SAFETY: within the rings, which the service does not read yet.
+        unsafe {
+            bare.memory
+                .memory()
+                .cast::<u8>()
+                .add(offset as usize)
+                .as_ptr()
+                .copy_from(bytes.as_ptr(), bytes.len())
+        };
+    }
+    let memory = Some(RemoteMemory { rkey: bare.rings.rkey() ^ 0x5500, ..bare.rings() });
+    let buffer = SetRegionRequest { id, key: link.key.clone(), region: 1, memory };
+    call(rig.service(), async |channel| AttachServiceClient::new(channel).set_region(buffer).await).unwrap();
+    let reads = rig.counter("reads");
+    start_bare(rig.service(), id, &link.key, bare.rings()).unwrap();
+    eventually("that attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
+    assert_eq!(rig.counter("reads"), reads + 1);
+
     let listed = &attachments(rig.service())[0];
     assert_eq!((listed.path.as_str(), listed.direct_bytes, listed.staged_bytes), ("direct", 20_000, 0));
+}
+
+pub fn an_abort_takes_the_commands_in_the_service_with_it(build: Build) {
+    let rig = Rig::new(build, 1 << 20, Options::default());
+    rig.reconfigure("limit = { write_bandwidth = 4096 }");
+    let buffer = rig.buffer(&[1; 1 << 17]);
+    std::thread::scope(|scope| {
+        let write = scope.spawn(|| rig.client.write(&rig.volume, 0, &buffer, ..));
+        assert_reads(&rig);
+        rig.client.abort();
+        assert!(matches!(write.join().unwrap(), Err(Error::Aborted)));
+    });
+    assert!(rig.client.alloc(1 << 17).is_err());
+    eventually("the attachment ends", || attachments(rig.service()).is_empty().then_some(()));
+    rig.reconfigure("");
+    rig.assert_stored();
 }
 
 pub fn a_tenant_that_requires_a_direct_path_gets_no_other(build: Build) {

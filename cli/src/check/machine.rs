@@ -178,7 +178,10 @@ fn placement(gpu: &GpuInfo, devices: &[DeviceInfo]) -> Option<Finding> {
 
 fn memlock() -> Finding {
     use rustix::thread::{CapabilitySet, capabilities};
-    let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    // The capability counts only in the first user namespace, which maps every user.
+    let uncontained = fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
+    let exempt =
+        uncontained && capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     match getrlimit(Resource::Memlock).current.filter(|_| !exempt) {
         None => Finding::good("locked memory", "unlimited"),
         Some(limit) if limit >= MEMLOCK_BYTES => {

@@ -50,7 +50,8 @@ impl Finding {
 pub fn run(args: Args) -> Result<()> {
     let (mut findings, best) = machine::survey((!args.lanes.cpu).then(|| args.lanes.gpu.unwrap_or(0)));
     findings.push(Finding::good("best path", best));
-    let proof = args.control.is_given().then(|| prove(&args)).transpose();
+    let wants_proof = args.volume.is_some() || args.tenant.is_some() || args.lanes.insists();
+    let proof = (args.control.is_given() || wants_proof).then(|| prove(&args)).transpose();
     match &proof {
         Ok(Some(proof)) => findings.push(Finding::good("service", proof)),
         Ok(None) => {
@@ -97,27 +98,32 @@ fn prove(args: &Args) -> Result<String> {
     let (client, volume) = attach(args.lanes.options())?;
     let (span, unit) = (volume.size_bytes().min(4 << 20), volume.block_size().into());
 
-    let read = |client: &Client| {
-        // A read that delivered nothing must not pass for one of zeros.
-        let mut bytes = vec![client.id() as u8 % 255 + 1; span as usize];
-        let mut buffer = client.alloc(bytes.len())?;
+    let read = |client: &Client, fill| {
+        let (mut bytes, mut buffer) = (vec![fill; span as usize], client.alloc(span as usize)?);
         buffer.upload(0, &bytes)?;
         client.read(&volume, 0, &mut buffer, ..)?;
         buffer.download(0, &mut bytes).map(|()| bytes)
     };
-    let bytes = read(&client)?;
-    // A tenant that requires a direct path cannot have the second opinion.
-    let other = (client.data_path() == DataPath::Direct)
-        .then(|| attach(args.lanes.options().path(DataPath::Staged)).ok())
-        .flatten();
-    if let Some((other, _)) = &other {
-        ensure!(read(other)? == bytes, "the direct and the staged path read different bytes");
-    }
+    // A byte that did not arrive would keep what the buffer held before.
+    let bytes = read(&client, 0x55)?;
+    ensure!(
+        read(&client, 0xaa)? == bytes,
+        "reads complete, but their data does not arrive or keeps changing"
+    );
+    let compared = match (client.data_path() == DataPath::Direct)
+        .then(|| attach(args.lanes.options().path(DataPath::Staged)))
+    {
+        None => String::new(),
+        Some(Err(error)) => format!(", with no staged path to compare ({error})"),
+        Some(Ok((staged, _))) => {
+            ensure!(read(&staged, 0)? == bytes, "the direct and the staged path read different bytes");
+            ", and the staged path read the same".into()
+        }
+    };
     let mut load = Load::new(&client, &volume, span, unit)?;
     load.survey()?;
     let run =
         load.measure(&args.control, false, load.default_threads().min(1024), Duration::from_millis(500))?;
-    let compared = if other.is_some() { ", and the staged path read the same" } else { "" };
     let blank = if bytes.iter().all(|byte| *byte == 0) {
         " (they are all zeros, which proves less than data would)"
     } else {

@@ -6,7 +6,7 @@ pub(crate) mod shared_memory;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use forebay_control::v1::{AttachmentStatus, LinkKind};
@@ -59,6 +59,8 @@ struct Entry {
 struct Registry {
     last_id: u64,
     entries: BTreeMap<u64, Entry>,
+    /// Where the RDMA link listens, while it does.
+    rdma_address: Option<SocketAddr>,
 }
 
 impl Registry {
@@ -79,8 +81,6 @@ fn same_secret(ours: &Secret, given: &[u8]) -> bool {
 #[derive(Default)]
 pub(crate) struct Attachments {
     registry: Mutex<Registry>,
-    /// Where the RDMA link listens, if it is offered.
-    rdma_address: OnceLock<SocketAddr>,
 }
 
 impl Attachments {

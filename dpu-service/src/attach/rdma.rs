@@ -4,9 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::ensure;
-use forebay_control::v1::{LinkKind, SetRegionRequest, StartRequest};
+use forebay_control::v1::{LinkKind, SetRegionRequest, StartRequest, WithdrawRequest};
 use forebay_queue::{RINGS_REGION, STAGING_REGION};
 use forebay_rdma_sys::{Listener, Request};
 use forebay_rings::Attachment;
@@ -23,30 +24,48 @@ pub(crate) fn listen(service: &Arc<Service>, address: SocketAddr) -> anyhow::Res
         !address.ip().is_unspecified(),
         "clients are given this address, so it must be that of one device"
     );
-    let listener = Listener::bind(address)?;
-    let descriptor = listener.as_fd().try_clone_to_owned()?;
-    // SAFETY: an owned descriptor stays open, and the same, for as long as it is registered.
-    let readable = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
-        .map_err(io::Error::from)?;
-    service.attachments.rdma_address.get_or_init(|| listener.local_addr());
-    let service = service.clone();
+    let (first, service) = (bind(service, address)?, service.clone());
     tokio::spawn(async move {
+        let mut listener = first;
         loop {
-            let next = |_: &_| listener.try_request()?.ok_or(io::ErrorKind::WouldBlock.into());
-            match readable
-                .async_io(Interest::READABLE, next)
-                .await
-                .and_then(|request| accept(&service, request))
-            {
-                Ok(()) => {}
-                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
-                    return tracing::error!("the RDMA link takes no more clients until a restart: {error}");
+            let error = take_requests(&service, listener).await;
+            tracing::error!("the RDMA link takes no clients until its address is back: {error}");
+            service.attachments.registry().rdma_address = None;
+            listener = loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                if let Ok(listener) = bind(&service, address) {
+                    break listener;
                 }
-                Err(error) => tracing::warn!("cannot accept an RDMA connection: {error}"),
-            }
+            };
         }
     });
     Ok(())
+}
+
+fn bind(service: &Service, address: SocketAddr) -> io::Result<Listener> {
+    let listener = Listener::bind(address)?;
+    service.attachments.registry().rdma_address = Some(listener.local_addr());
+    Ok(listener)
+}
+
+/// Ends when the listener has lost its device or its address.
+async fn take_requests(service: &Service, listener: Listener) -> io::Error {
+    let register = |descriptor| {
+        // SAFETY: an owned descriptor stays open, and the same, for as long as it is registered.
+        unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }.map_err(io::Error::from)
+    };
+    let readable = match listener.as_fd().try_clone_to_owned().and_then(register) {
+        Ok(readable) => readable,
+        Err(error) => return error,
+    };
+    loop {
+        let next = |_: &_| listener.try_request()?.ok_or(io::ErrorKind::WouldBlock.into());
+        match readable.async_io(Interest::READABLE, next).await.and_then(|request| accept(service, request)) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => return error,
+            Err(error) => tracing::warn!("cannot accept an RDMA connection: {error}"),
+        }
+    }
 }
 
 /// Only the holder of a token gets a queue pair, and only as many as it was offered.
@@ -63,13 +82,24 @@ fn accept(service: &Service, Request { endpoint, private_data }: Request) -> io:
     Ok(())
 }
 
-/// The caller's own entry, once all its queue pairs are there.
-fn connected<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> Result<&'a mut Entry, Error> {
+fn owned<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> Result<&'a mut Entry, Error> {
     let owns = |client: &Client| {
         client.link == LinkKind::Rdma && client.caller.uid == uid && same_secret(&client.key, key)
     };
-    let entry =
-        registry.entries.get_mut(&id).filter(|entry| owns(&entry.client)).ok_or(Error::NoAttachment)?;
+    registry.entries.get_mut(&id).filter(|entry| owns(&entry.client)).ok_or(Error::NoAttachment)
+}
+
+pub(super) fn withdraw(service: &Service, uid: u32, request: WithdrawRequest) -> Result<(), Error> {
+    let mut registry = service.attachments.registry();
+    if owned(&mut registry, uid, request.id, &request.key)?.running.is_none() {
+        registry.entries.remove(&request.id);
+    }
+    Ok(())
+}
+
+/// The caller's own entry, once all its queue pairs are there.
+fn connected<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> Result<&'a mut Entry, Error> {
+    let entry = owned(registry, uid, id, key)?;
     if entry.claims_left > 0 || entry.regions.is_empty() {
         Err(Error::CannotLink("connect the queue pairs first"))
     } else {

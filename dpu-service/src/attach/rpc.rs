@@ -49,7 +49,7 @@ impl AttachService for Attach {
             request.queues
         };
         let layout = Layout::new(queues, depth).map_err(Error::from)?;
-        let rdma_address = self.0.attachments.rdma_address.get();
+        let rdma_address = self.0.attachments.registry().rdma_address;
         let kind = choose_link(&request, rdma_address.is_some(), access.requires_direct)?;
         let (Client { id, token, key, .. }, connections) =
             offer(&self.0, caller, access.tenant, layout, kind)?;
@@ -76,6 +76,14 @@ impl AttachService for Attach {
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartResponse>, Status> {
         rdma::start(&self.0, caller(&request)?.uid, request.into_inner())?;
         Ok(Response::new(StartResponse {}))
+    }
+
+    async fn withdraw(
+        &self,
+        request: Request<WithdrawRequest>,
+    ) -> Result<Response<WithdrawResponse>, Status> {
+        rdma::withdraw(&self.0, caller(&request)?.uid, request.into_inner())?;
+        Ok(Response::new(WithdrawResponse {}))
     }
 
     async fn namespaces(

@@ -188,6 +188,18 @@ impl Engine for Gpu {
         }
     }
 
+    fn owns(&self, address: u64) -> bool {
+        use sys::CUpointer_attribute::*;
+        let attribute = |which| {
+            let mut value = 0u32;
+            // SAFETY: both attributes are 32 bits wide.
+            let query = || unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), which, address) };
+            self.call("look a pointer up", query).ok().map(|()| value)
+        };
+        attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE) == Some(sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
+            && attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) == Some(self.context.ordinal() as u32)
+    }
+
     fn quiesce(&self) {
         // SAFETY: waiting has no precondition.
         let _ = self.call("wait for kernels", || unsafe { sys::cuCtxSynchronize() });

@@ -48,6 +48,11 @@ pub(crate) trait Engine: Send + Sync {
         None
     }
 
+    /// Whether an address is in the lanes' own memory, rather than the host's or another GPU's.
+    fn owns(&self, _address: u64) -> bool {
+        true
+    }
+
     /// Waits for kernels that the application has launched by itself.
     fn quiesce(&self) {}
 
