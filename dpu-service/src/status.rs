@@ -29,6 +29,7 @@ pub(crate) fn status(service: &Service) -> StatusResponse {
             .map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name], &controllers))
             .collect(),
         volumes: document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect(),
+        buffers_in_use: forebay_block::buffers_in_use() as u64,
         attachments: service.attachments.report(),
     }
 }

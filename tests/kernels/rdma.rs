@@ -1,5 +1,5 @@
 //! What is particular to the RDMA link. `FOREBAY_TEST_RDMA_PEER` may name a second device, and
-//! `FOREBAY_TEST_RDMA_CUT` its network interface, which the tests then take down and up.
+//! `FOREBAY_TEST_RDMA_CUT` its network interface, which the tests then cut and mend.
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
@@ -241,11 +241,6 @@ fn holdings(pid: u64) -> [usize; 5] {
     ]
 }
 
-fn resident_bytes(pid: u64) -> usize {
-    let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap();
-    statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
-}
-
 /// In each round a client is reading when it is killed, or its link is cut. In the last ones the service is.
 pub fn deaths_and_cuts_leak_nothing(_: Build) {
     let mut service = Service::new();
@@ -271,18 +266,23 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
     if cut.is_none() {
         crate::harness::skip("taking the RDMA link down, since FOREBAY_TEST_RDMA_CUT names no interface");
     }
-    let set_link = |interface: &str, state| {
-        assert!(Command::new("ip").args(["link", "set", interface, state]).status().unwrap().success())
+    // Soft-RoCE may never connect again after its interface was down, so a dead link loses every packet.
+    let tc = |verb, interface: &str, rule: &[&str]| {
+        assert!(
+            Command::new("tc")
+                .args(["qdisc", verb, "dev", interface, "root"])
+                .args(rule)
+                .status()
+                .unwrap()
+                .success()
+        );
     };
     let mut settled = None;
     for round in 0..100 {
         if let Some((nic, interface)) = cut.as_ref().filter(|_| round % 40 == 20) {
-            eventually("the device is up", || {
-                forebay_host_shim::nic::usable().ok()?.iter().any(|device| device.name == *nic).then_some(())
-            });
-            read_until(Options::default().nic(nic), &mut || set_link(interface, "down"));
+            read_until(Options::default().nic(nic), &mut || tc("add", interface, &["netem", "loss", "100%"]));
             eventually("the service gives the client up", || attachments(&service).is_empty().then_some(()));
-            set_link(interface, "up");
+            tc("del", interface, &[]);
         } else {
             let mut reader = service.command(&[
                 "bench",
@@ -305,21 +305,16 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
             reader.kill().and_then(|()| reader.wait()).unwrap();
         }
         eventually("the attachment is gone", || status(&service).attachments.is_empty().then_some(()));
-        if round == 10 {
-            settled = Some((
-                eventually("its queue pair is gone", || {
-                    Some(holdings(pid)).filter(|held| held[..3] == [0; 3])
-                }),
-                resident_bytes(pid),
-            ));
-        }
+        eventually("its buffers are back", || (status(&service).buffers_in_use == 0).then_some(()));
+        settled.get_or_insert_with(|| {
+            eventually("its queue pair is gone", || Some(holdings(pid)).filter(|held| held[..3] == [0; 3]))
+        });
     }
-    let (held, resident) = settled.unwrap();
+    let held = settled.unwrap();
     assert_eq!(held[3], 1, "the listener is counted");
     eventually("the service holds no more than it did", || {
         holdings(pid).iter().zip(held).all(|(now, then)| *now <= then).then_some(())
     });
-    assert!(resident_bytes(pid) < resident + (2 << 20), "{resident} bytes grew to {}", resident_bytes(pid));
     for _ in 0..3 {
         read_until(Options::default(), &mut || service.kill());
         start(&mut service);
