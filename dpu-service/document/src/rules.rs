@@ -76,7 +76,11 @@ impl Document {
             let places = match &volume.backend {
                 Backend::Ram => Vec::new(),
                 Backend::File(_) => vec![volume.backend.to_string()],
-                Backend::Remote(paths) => paths.iter().map(ToString::to_string).collect(),
+                // Either transport leads to the same namespace.
+                Backend::Remote(paths) => paths
+                    .iter()
+                    .map(|it| format!("{}/{}/{}", it.endpoint.authority(), it.nqn, it.nsid))
+                    .collect(),
             };
             let start = volume.offset_bytes;
             let end = volume

@@ -174,8 +174,8 @@ fn paths_have_a_transport_and_a_route() {
     let Volume { backend, fabric, .. } = &read(SAMPLE).unwrap().volumes["models"];
     assert!(backend.to_string().contains(", nvme+rdma://b.example.com:4420/"));
     assert_eq!((fabric.tos, fabric.host_iface.as_deref()), (Some(104), Some("p0")));
-    assert_refused("tos = 104", "tos = 256", 38, "255");
-    assert_refused("\"p0\"", "\"p 0\"", 38, "1 to 15 characters");
+    assert_refused("tos = 104", "tos = 256", 28, "255");
+    assert_refused("\"p0\"", "\"p 0\"", 28, "1 to 15 characters");
 }
 
 #[test]
