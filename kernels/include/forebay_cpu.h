@@ -57,7 +57,7 @@ constexpr unsigned RESIDENT_THREADS = 64;
 
 // Lanes that are in one call together.
 struct Meeting {
-  const void* client = nullptr;
+  std::pair<const void*, int> call;
   unsigned mask = 0;
   std::atomic<bool> closed{false};
   std::atomic<unsigned> arrivals{0};
@@ -110,8 +110,9 @@ class Group {
  public:
   unsigned mask = 1, lane = 0;
 
-  explicit Group(const void* client) {
-    if (WARP_WIDTH > 1 && current_block) gather(client);
+  // As on a GPU, only lanes at the same place in the code come together.
+  explicit Group(const void* client, int line = __builtin_LINE()) {
+    if (WARP_WIDTH > 1 && current_block) gather({client, line});
   }
   unsigned ballot(bool vote) const {
     if (!meeting) return unsigned(vote) << lane;
@@ -128,12 +129,12 @@ class Group {
   mutable unsigned rounds = 0;
 
   // The first lane to arrive holds the door for a moment.
-  void gather(const void* client) {
+  void gather(std::pair<const void*, int> call) {
     lane = current_thread % 32;
     std::unique_lock lock(current_block->mutex);
     auto& forming = current_block->forming[current_thread / 32];
-    bool first = !forming || forming->client != client;
-    if (first) (forming = std::make_shared<Meeting>())->client = client;
+    bool first = !forming || forming->call != call;
+    if (first) (forming = std::make_shared<Meeting>())->call = call;
     meeting = forming;
     meeting->mask |= 1u << lane;
     lock.unlock();
