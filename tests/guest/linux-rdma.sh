@@ -2,7 +2,7 @@
 
 test_rdma_verbs_move_bytes_only_where_they_may() {
   use_soft_roce
-  guest_cargo_test "-p forebay-rdma --test verbs"
+  guest_cargo_test "--workspace --test verbs"
 }
 
 # Starts the service `storage` with these listeners and an encrypted volume, for Linux and for `dpu`.
@@ -154,5 +154,5 @@ test_rdma_listeners_and_paths_say_what_is_wrong() {
 
 test_rdma_survives_bad_and_dying_peers_without_leaks() {
   use_soft_roce
-  guest_cargo_test "-p forebay-fabrics --test rdma"
+  guest_cargo_test "--workspace --test rdma"
 }

@@ -5,7 +5,7 @@
 #   test_example() {
 #     use_soft_roce
 #     guest 'in_guest_start one; in_guest_forebay one status'
-#     guest_cargo_test "-p forebay-rdma --test verbs"
+#     guest_cargo_test "--workspace --test verbs"
 #   }
 
 ROCE=198.51.100.1 ROCE_PEER=198.51.100.2
