@@ -9,6 +9,7 @@ use std::future::poll_fn;
 use std::io;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use forebay_block::IoBuf;
 use forebay_queue::{DataPointer, RINGS_REGION};
@@ -18,6 +19,9 @@ use forebay_reactor::{Op, Reactor, Readiness};
 
 use super::{Connection, Regions, SENDS};
 use crate::{Link, LinkDown, LinkOp, Place};
+
+/// A device's own retries can outlast any deadline, and would hold the tenant's buffers meanwhile.
+const SILENCE: Duration = Duration::from_secs(15);
 
 enum Request {
     Word { to: Remote, word: [u8; 8] },
@@ -112,9 +116,14 @@ impl Pump {
     /// Ends when the client disconnects, or the link has been dropped and has nothing left to send.
     async fn run(&self, reactor: &Reactor) -> io::Result<()> {
         let endpoint = Readiness::new(reactor, self.connection.endpoint.clone())?;
+        let mut silent_since = None;
         while poll_fn(|cx| self.poll_work(&endpoint, cx)).await? {
             self.post()?;
-            self.reap()?;
+            if self.reap()? || self.state.borrow().posted == 0 {
+                silent_since = None;
+            } else if reactor.now() - *silent_since.get_or_insert_with(|| reactor.now()) > SILENCE {
+                return Err(io::Error::other(format!("the client has not answered for {SILENCE:?}")));
+            }
             if self.state.borrow().posted > 0 {
                 reactor.next_poll().await;
             }
@@ -163,14 +172,17 @@ impl Pump {
         Ok(unsafe { self.connection.queue_pair.post(work) }?)
     }
 
-    fn reap(&self) -> io::Result<()> {
-        for completion in self.connection.completions.poll(&mut [Completion::default(); 8])? {
+    /// Says whether anything has completed.
+    fn reap(&self) -> io::Result<bool> {
+        let mut space = [Completion::default(); 8];
+        let completions = self.connection.completions.poll(&mut space)?;
+        for completion in completions {
             completion.result().map_err(io::Error::other)?;
             let mut state = self.state.borrow_mut();
             let count = completion.id() + 1 - state.completed;
             state.finish(count as usize, Ok(()));
         }
-        Ok(())
+        Ok(!completions.is_empty())
     }
 }
 
