@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use forebay_gpu_client::{Client, Lanes, Options};
 use serde_json::Value;
 
-use crate::harness::{Outcome, Service, binary, document, eventually};
+use crate::harness::{Outcome, Service, document, eventually};
 
 fn service() -> Service {
     Service::with(&document(&[
@@ -176,12 +176,12 @@ fn another_user_attaches_only_as_a_tenant_that_lists_it() {
             "\nuids = [1234]\n",
             1,
         ));
-    fs::copy(binary(), service.path("forebay")).unwrap();
+    let program = service.copy_binary();
     for folder in ["", "state"] {
         fs::set_permissions(service.path(folder), fs::Permissions::from_mode(0o755)).unwrap();
     }
     let get = |uid, args: &[&str]| {
-        let mut command = Command::new(service.path("forebay"));
+        let mut command = Command::new(&program);
         command
             .args(["get", "data", "-", "--length", "3"])
             .args(args)

@@ -97,6 +97,13 @@ impl Service {
         self.folder.path().join(name)
     }
 
+    /// Copies the program into the folder, where other users can run it. Another process does the
+    /// writing: a descriptor of ours could leak into a child, and keep the copy from being run.
+    pub fn copy_binary(&self) -> PathBuf {
+        Outcome::of(Command::new("cp").arg(binary()).arg(self.path("forebay"))).ok();
+        self.path("forebay")
+    }
+
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).unwrap();
     }

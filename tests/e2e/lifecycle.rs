@@ -97,10 +97,9 @@ fn another_user_reaches_the_socket_but_may_not_administer() {
     }
     let service = Service::with("[tenants.t]\nuids = [65534]\n");
     fs::set_permissions(service.path(""), Permissions::from_mode(0o755)).unwrap();
-    // Copied by another process, or a test that forks meanwhile would hold the copy open for writing.
-    Outcome::of(Command::new("cp").arg(binary()).arg(service.path("forebay"))).ok();
+    let program = service.copy_binary();
     for args in [&["status"][..], &["export"], &["apply", "start.toml"], &["format", "a", "--yes"]] {
-        let mut command = Command::new(service.path("forebay"));
+        let mut command = Command::new(&program);
         command.args(args).env("FOREBAY_CONTROL", service.socket()).current_dir(service.path(""));
         Outcome::of(command.uid(65534).gid(65534)).refused(&["only root and the service's own user"]);
     }
