@@ -85,21 +85,25 @@ fn main() {
             Trial::test(format!("{suite}::{name}"), run).with_ignored_flag(ignored)
         }));
     }
-    let no_nvrtc = compile_cubin("", 90).err();
+    // Only its absence excuses NVRTC, and not even that where a toolkit was named.
+    let no_nvrtc = std::env::var_os("CUDA_HOME").is_none()
+        && compile_cubin("", 90).is_err_and(|error| error.to_string().contains("is not installed"));
     let nvrtc = Trial::test("nvrtc::every_kernel_compiles", || {
         for source in [forebay_kernels::BUILTIN_SOURCE, rig::SOURCE, commands::EXAMPLE] {
             compile_cubin(source, 90)?;
         }
         Ok(())
     });
-    trials.push(nvrtc.with_ignored_flag(no_nvrtc.is_some()));
+    trials.push(nvrtc.with_ignored_flag(no_nvrtc));
 
     let mut arguments = Arguments::from_args();
     if !arguments.list && arguments.filter.is_none() {
         no_gpu.inspect(|reason| harness::skip(&format!("the kernel tests on a GPU, since {reason}")));
-        no_nvrtc.inspect(|reason| {
-            harness::skip(&format!("compiling with NVRTC, since {}", reason.to_string().replace('\n', " ")))
-        });
+        if no_nvrtc {
+            harness::skip(
+                "compiling the kernels with NVRTC, since it is not installed and CUDA_HOME is not set",
+            );
+        }
         if no_rdma {
             harness::skip(
                 "the kernel tests over RDMA on this machine, since FOREBAY_TEST_RDMA names no device (the guest runs them)",

@@ -1,7 +1,7 @@
 //! Compiles kernels with NVRTC, which is loaded at run time.
 
 use std::ffi::{CStr, CString};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use cudarc::nvrtc::{result, sys};
@@ -15,19 +15,27 @@ pub(super) fn load() -> Result<(), String> {
     let present = || unsafe { sys::is_culib_present() };
     let from_toolkit = || {
         let home = std::env::var_os("CUDA_HOME").map_or("/usr/local/cuda".into(), PathBuf::from);
-        let names = ["lib64/libnvrtc.so", "lib/libnvrtc.so.13", "lib/libnvrtc.so.12"];
-        // SAFETY: as above. It stays loaded, so that a search by name finds it.
-        names
-            .iter()
-            .find_map(|name| unsafe { libloading::Library::new(home.join(name)) }.ok())
-            .map(std::mem::forget)
+        ["lib64", "lib"].iter().any(|folder| load_from(&home.join(folder)) && present())
     };
-    match FOUND.get_or_init(|| present() || (from_toolkit().is_some() && present())) {
+    match FOUND.get_or_init(|| present() || from_toolkit()) {
         true => Ok(()),
         false => {
             Err("NVRTC (libnvrtc.so) is not installed; install CUDA 12 or later, or set CUDA_HOME".into())
         }
     }
+}
+
+/// Loads NVRTC and its builtins for good, so that a search by name finds them. NVRTC itself looks for
+/// its builtins on the loader's path alone.
+fn load_from(folder: &Path) -> bool {
+    let load = |prefix: &str| {
+        let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let mut named =
+            files.filter(|file| file.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
+        // SAFETY: NVIDIA's libraries, whose initialisers ask nothing of us.
+        named.any(|file| unsafe { libloading::Library::new(file.path()) }.map(std::mem::forget).is_ok())
+    };
+    load("libnvrtc-builtins.so.") && load("libnvrtc.so.")
 }
 
 struct Program(sys::nvrtcProgram);
