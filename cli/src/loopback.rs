@@ -1,12 +1,13 @@
 //! Private services in a temporary folder, for `demo` and `bench`. They and the folder go when this
 //! process ends, also by a signal.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,6 +24,9 @@ use crate::client::Control;
 pub const TENANT: &str = "demo";
 pub const VOLUME: &str = "data";
 const START_TIME: Duration = Duration::from_secs(30);
+
+/// The words that start this program, unless they are just its executable.
+pub static RELAUNCH: OnceLock<Vec<OsString>> = OnceLock::new();
 
 /// What must not be left behind.
 struct Traces {
@@ -137,7 +141,7 @@ impl Loopback {
         let address = Address::unix(self.folder.join(name).join("control.sock"))
             .context("set TMPDIR to a shorter path")?;
         let core_list = cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = this_program()?;
         command.args(["serve", "--state-dir", name, "--apply", &file, "--cores", &core_list]).args(flags);
         // Its own process group, so that Ctrl-C reaches only us and nothing fails half-way.
         command.current_dir(&self.folder).process_group(0).stdin(Stdio::null()).stdout(Stdio::null());
@@ -173,6 +177,15 @@ impl Drop for Loopback {
 pub fn rdma_address() -> Result<IpAddr> {
     let found = forebay_host_shim::nic::usable()?.iter().flat_map(forebay_host_shim::nic::addresses).next();
     found.context("no RoCE device of this machine is up with an IP address; `forebay check` says more")
+}
+
+fn this_program() -> Result<Command> {
+    let Some((program, args)) = RELAUNCH.get().and_then(|words| words.split_first()) else {
+        return Ok(Command::new(std::env::current_exe()?));
+    };
+    let mut command = Command::new(program);
+    command.args(args);
+    Ok(command)
 }
 
 fn lock(traces: &Mutex<Traces>) -> MutexGuard<'_, Traces> {

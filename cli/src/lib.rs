@@ -1,4 +1,4 @@
-//! `forebay`: one module for each command.
+//! `forebay`: one module for each command. It is a library so that the Python package can hold it too.
 
 mod apply;
 mod bench;
@@ -20,6 +20,7 @@ mod status;
 mod takeover;
 mod top;
 
+use std::ffi::OsString;
 use std::io;
 use std::process::ExitCode;
 
@@ -64,8 +65,11 @@ enum Command {
     Bench(bench::Args),
 }
 
-fn main() -> ExitCode {
-    let result = match Command::parse() {
+/// Runs the command line `args`. Where this process is an interpreter, `relaunch` holds the words that start
+/// the program again.
+pub fn main(args: impl IntoIterator<Item = OsString>, relaunch: &[OsString]) -> ExitCode {
+    loopback::RELAUNCH.get_or_init(|| relaunch.into());
+    let result = match Command::parse_from(args) {
         Command::Serve(options) => forebay_service::run(options),
         Command::Key(command) => key::run(command),
         Command::Apply(args) => apply::run(args),
