@@ -104,11 +104,8 @@ fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> 
         return Err(Error::RelativeFolder(request.folder.chars().take(256).collect()));
     }
     // A document has one folder for all its commands.
-    let mut others = document.volumes.iter().filter(|(name, _)| *name != task.name);
-    let exec_dir = others.find_map(|(_, volume)| match volume.cipher.key()? {
-        Secret::Exec { folder, .. } => Some(folder.as_path()),
-        Secret::File(_) => None,
-    });
+    let old = document.volumes[task.name].cipher.key().expect("it is a GCM volume");
+    let exec_dir = document.secrets().filter(|it| !std::ptr::eq(*it, old)).find_map(Secret::exec_dir);
     let secret = Secret::parse(&request.key, folder, exec_dir.unwrap_or(folder))
         .map_err(|reason| task.refuse(format!("the new key: {reason}")))?;
     let cipher = &mut document.volumes.get_mut(task.name).expect("found").cipher;

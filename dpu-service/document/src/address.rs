@@ -170,6 +170,14 @@ impl Secret {
         }
         Ok(Self::Exec { words, folder: exec_dir.into() })
     }
+
+    /// Where its command runs, if it has one.
+    pub fn exec_dir(&self) -> Option<&Path> {
+        match self {
+            Self::Exec { folder, .. } => Some(folder),
+            Self::File(_) => None,
+        }
+    }
 }
 
 impl fmt::Display for Secret {

@@ -43,10 +43,17 @@ impl Document {
     fn objects(&self) -> BTreeMap<(&'static str, String), Fields> {
         let listeners = self.listeners.iter().map(|it| (("listener", it.to_string()), Fields::new()));
         let pools = self.pools.iter().map(|(name, it)| (("pool", name.clone()), it.fields()));
-        let tenants =
-            self.tenants.iter().map(|(name, it)| (("tenant", name.clone()), tenant_fields(name, it)));
+        let tenants = self.tenants.iter().map(|(name, it)| {
+            (
+                ("tenant", name.clone()),
+                [tenant_fields(name, it), vec![("exec_dir", exec_dir(it.secrets()))]].concat(),
+            )
+        });
         let volumes = self.volumes.iter().map(|(name, it)| {
-            (("volume", name.clone()), [volume_fields(it), vec![("exec_dir", exec_dir(it))]].concat())
+            (
+                ("volume", name.clone()),
+                [volume_fields(it), vec![("exec_dir", exec_dir(it.secrets()))]].concat(),
+            )
         });
         let target = (("target", "settings".into()), target_fields(&self.target));
         listeners.chain([target]).chain(pools).chain(tenants).chain(volumes).collect()

@@ -23,6 +23,12 @@ impl Fault {
         Self::new(child(&child("volumes", name), field), message)
     }
 
+    /// A fault in entry `index` of a tenant's `hosts`, or in one of its fields.
+    pub fn in_host(tenant: &str, index: usize, field: Option<&str>, message: impl fmt::Display) -> Self {
+        let host = format!("{}.hosts[{index}]", child("tenants", tenant));
+        Self::new(field.map_or(host.clone(), |field| child(&host, field)), message)
+    }
+
     pub(crate) fn in_tenant(name: &str, field: &str, message: impl fmt::Display) -> Self {
         Self::new(child(&child("tenants", name), field), message)
     }

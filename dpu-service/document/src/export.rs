@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::error::child;
+use crate::security::export_requirements;
 use crate::units::{format_duration, format_size};
 use crate::{AnaState, Backend, Document, Fabric, Host, Limit, Secret, Target, Tenant, Volume};
 
@@ -18,7 +19,7 @@ impl Display for Document {
         if let Some(target) = inline(target_fields(target)) {
             writeln!(f, "target = {target}")?;
         }
-        if let Some(folder) = volumes.values().find_map(exec_dir) {
+        if let Some(folder) = exec_dir(self.secrets()) {
             writeln!(f, "exec_dir = {folder}")?;
         }
         let pools = pools.iter().map(|(name, it)| (child("pools", name), it.fields()));
@@ -32,12 +33,9 @@ impl Display for Document {
     }
 }
 
-/// Where the volume's key command runs, in TOML. All commands of one document share the folder.
-pub(crate) fn exec_dir(volume: &Volume) -> Option<String> {
-    match volume.cipher.key()? {
-        Secret::Exec { folder, .. } => Some(quoted(folder.display())),
-        Secret::File(_) => None,
-    }
+/// Where the secrets' commands run, in TOML. All commands of one document share the folder.
+pub(crate) fn exec_dir<'a>(mut secrets: impl Iterator<Item = &'a Secret>) -> Option<String> {
+    secrets.find_map(Secret::exec_dir).map(|folder| quoted(folder.display()))
 }
 
 pub(crate) fn target_fields(Target { ana_state, controller_ids }: &Target) -> Fields {
@@ -48,12 +46,13 @@ pub(crate) fn target_fields(Target { ana_state, controller_ids }: &Target) -> Fi
 }
 
 pub(crate) fn tenant_fields(name: &str, tenant: &Tenant) -> Fields {
-    let Tenant { nqn, hosts, uids, requires_direct, limit, burst, terms } = tenant;
+    let Tenant { nqn, hosts, uids, requires_direct, requires_tls, requires_dhchap, limit, burst, terms } =
+        tenant;
     let fields = vec![
         ("nqn", (*nqn != Tenant::default_nqn(name)).then(|| quoted(nqn))),
-        ("hosts", list(hosts.iter().map(|Host { nqn }| quoted(nqn)))),
+        ("hosts", list(hosts.iter().map(Host::export))),
         ("uids", list(uids.iter().map(u32::to_string))),
-        ("require", list(requires_direct.then(|| quoted("direct")).into_iter())),
+        ("require", list(export_requirements([*requires_direct, *requires_tls, *requires_dhchap]))),
         ("limit", inline(limit_fields(limit))),
         ("burst", (*burst != Tenant::DEFAULT_BURST).then(|| time(*burst))),
     ];
@@ -128,8 +127,9 @@ fn fabric_fields(fabric: &Fabric) -> Fields {
         discover,
         tos,
         host_iface,
+        keys,
     } = fabric;
-    vec![
+    let fields = vec![
         ("keep_alive", keep_alive.map(time)),
         ("io_timeout", io_timeout.map(time)),
         ("reconnect_delay", reconnect_delay.map(time)),
@@ -140,7 +140,8 @@ fn fabric_fields(fabric: &Fabric) -> Fields {
         ("discover", discover.map(|on| on.to_string())),
         ("tos", tos.map(|tos| tos.to_string())),
         ("host_iface", host_iface.as_ref().map(quoted)),
-    ]
+    ];
+    [fields, keys.fields()].concat()
 }
 
 pub(crate) fn quoted(text: impl Display) -> String {

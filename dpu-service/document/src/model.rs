@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use crate::{Backend, Endpoint, Pool, Secret, Terms};
+use crate::{Backend, Endpoint, FabricKeys, Host, Pool, Secret, Terms};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Document {
@@ -55,6 +55,10 @@ pub struct Tenant {
     pub uids: Vec<u32>,
     /// Whether attachments whose path is staged are refused.
     pub requires_direct: bool,
+    /// Whether hosts are refused without TLS, and so on NVMe/RDMA.
+    pub requires_tls: bool,
+    /// Whether each host must have a `dhchap_key`. One that has always has to prove it.
+    pub requires_dhchap: bool,
     pub limit: Limit,
     /// How much unused quota may be saved up.
     pub burst: Duration,
@@ -67,12 +71,6 @@ impl Tenant {
     pub(crate) fn default_nqn(name: &str) -> String {
         format!("nqn.2026-12.io.forebay:{name}")
     }
-}
-
-/// A host that may connect over NVMe-oF.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Host {
-    pub nqn: String,
 }
 
 /// Operations or bytes a second; `None` is unlimited.
@@ -184,4 +182,5 @@ pub struct Fabric {
     pub tos: Option<u8>,
     /// The network interface that connections leave by.
     pub host_iface: Option<String>,
+    pub keys: FabricKeys,
 }

@@ -23,7 +23,6 @@ const TENANT: Fields = Fields {
     known: &["nqn", "hosts", "uids", "require", "limit", "burst", "class", "weight", "reserve", "caps"],
     unsupported: &["clients"],
 };
-const HOST: Fields = Fields { known: &["nqn"], unsupported: &["tls_key", "dhchap_key", "dhchap_ctrl_key"] };
 const LIMIT: Fields = Fields {
     known: &[
         "iops",
@@ -69,8 +68,11 @@ const FABRIC: Fields = Fields {
         "discover",
         "tos",
         "host_iface",
+        "tls_key",
+        "dhchap_key",
+        "dhchap_ctrl_key",
     ],
-    unsupported: &["tls_key", "dhchap_key", "dhchap_ctrl_key"],
+    unsupported: &[],
 };
 
 /// Those that NVMe allows.
@@ -90,7 +92,9 @@ pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault>
         listeners: table.or_default("listeners", |value| value.list(MAX_LISTENERS, listener))?,
         target: table.or_default("target", target)?,
         pools: table.or_default("pools", |value| named(value, MAX_POOLS, |_, value| Pool::read(value)))?,
-        tenants: table.or_default("tenants", |value| named(value, MAX_TENANTS, tenant))?,
+        tenants: table.or_default("tenants", |value| {
+            named(value, MAX_TENANTS, |name, value| tenant(name, value, folder, exec_dir))
+        })?,
         volumes: table.or_default("volumes", |value| {
             named(value, MAX_VOLUMES, |_, value| volume(value, folder, exec_dir))
         })?,
@@ -137,17 +141,19 @@ fn named<T>(
     entries.iter().map(read).collect()
 }
 
-fn tenant(name: &str, value: &Value) -> Result<Tenant, Fault> {
+fn tenant(name: &str, value: &Value, folder: &Path, exec_dir: &Path) -> Result<Tenant, Fault> {
     let table = value.table(&TENANT)?;
     let burst = table.optional("burst", |value| value.quantity(parse_duration, BURST, format_duration))?;
+    let host = |value: &Value| Host::read(value, folder, exec_dir);
+    let [requires_direct, requires_tls, requires_dhchap] = security::read_requirements(&table)?;
     Ok(Tenant {
         nqn: table.optional("nqn", nqn)?.unwrap_or_else(|| Tenant::default_nqn(name)),
         hosts: table.or_default("hosts", |value| value.list(MAX_LIST_LEN, host))?,
         uids: table
             .or_default("uids", |value| value.list(MAX_LIST_LEN, |uid| uid.integer(0..=u32::MAX - 1)))?,
-        requires_direct: !table
-            .or_default("require", |value| value.list(MAX_LIST_LEN, requirement))?
-            .is_empty(),
+        requires_direct,
+        requires_tls,
+        requires_dhchap,
         limit: table.or_default("limit", limit)?,
         burst: burst.unwrap_or(Tenant::DEFAULT_BURST),
         terms: Terms::read(&table)?,
@@ -156,14 +162,6 @@ fn tenant(name: &str, value: &Value) -> Result<Tenant, Fault> {
 
 fn nqn(value: &Value) -> Result<String, Fault> {
     value.parse(|text| check_nqn(text).map(|()| text.into()))
-}
-
-fn host(value: &Value) -> Result<Host, Fault> {
-    let nqn = match value.is_table() {
-        true => nqn(value.table(&HOST)?.required("nqn", "a Linux host has its own in /etc/nvme/hostnqn")?)?,
-        false => nqn(value)?,
-    };
-    Ok(Host { nqn })
 }
 
 fn limit(value: &Value) -> Result<Limit, Fault> {
@@ -208,7 +206,7 @@ fn volume(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Volume, Fault
         read_only: table.or_default("read_only", Value::boolean)?,
         scratch: table.or_default("scratch", Value::boolean)?,
         shared: table.or_default("shared", Value::boolean)?,
-        fabric: table.or_default("fabric", fabric)?,
+        fabric: table.or_default("fabric", |value| fabric(value, folder, exec_dir))?,
         pool: table.optional("pool", name)?,
     })
 }
@@ -264,7 +262,7 @@ fn cipher(volume: &Table, folder: &Path, exec_dir: &Path) -> Result<Cipher, Faul
     Ok(cipher)
 }
 
-fn fabric(value: &Value) -> Result<Fabric, Fault> {
+fn fabric(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Fabric, Fault> {
     let table = value.table(&FABRIC)?;
     let time =
         |field| table.optional(field, |value| value.quantity(parse_duration, TIME_OUT, format_duration));
@@ -279,13 +277,6 @@ fn fabric(value: &Value) -> Result<Fabric, Fault> {
         discover: table.optional("discover", Value::boolean)?,
         tos: table.optional("tos", |value| value.integer(0..=255))?.map(|tos| tos as u8),
         host_iface: table.optional("host_iface", |value| value.parse(crate::address::parse_interface))?,
-    })
-}
-
-fn requirement(value: &Value) -> Result<(), Fault> {
-    value.parse(|text| match text.trim().to_lowercase().as_str() {
-        "direct" => Ok(()),
-        "tls" | "dhchap" => Err(format!("{text:?} is not supported by this version")),
-        _ => Err(format!("{text:?} cannot be required; \"direct\" can")),
+        keys: FabricKeys::read(&table, folder, exec_dir)?,
     })
 }

@@ -16,6 +16,7 @@ impl Document {
             check_storage(name, volume)?;
         }
         self.check_identifiers()?;
+        self.check_security()?;
         self.check_scheduling()?;
         self.check_slices(|_, size_bytes| size_bytes)
     }

@@ -23,6 +23,7 @@ pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
         discover,
         tos,
         ref host_iface,
+        keys: _,
     } = *fabric;
     let interface = host_iface.as_deref().map(str::parse).transpose();
     let default = InitiatorOptions::default();
