@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use crate::engine::{self, Allocation, Engine};
 use crate::options::DEADLINES;
+use crate::poison::Poison;
 use crate::rings::Rings;
 use crate::{Argument, DataPath, Error, GpuInfo, Link, Module, Options, Shape, Volume};
 
@@ -22,7 +23,8 @@ pub struct Client(Arc<Inner>);
 
 struct Inner {
     rings: Rings,
-    state: Allocation,
+    state: Arc<Allocation>,
+    poison: Poison,
     builtin: Module,
     no_gpu: Option<String>,
     regions: Mutex<BTreeSet<u32>>,
@@ -31,18 +33,10 @@ struct Inner {
     results: Mutex<Vec<Allocation>>,
 }
 
-impl Inner {
-    fn abort(&self) {
-        // It fails only once the GPU's context is lost, and then no kernel runs.
-        let _ =
-            self.state.upload(state::POISON, u64::from(Status::ABORTED_BY_HOST.do_not_retry().0).as_bytes());
-    }
-}
-
 impl Drop for Inner {
     fn drop(&mut self) {
         // Kernels that the application launched itself must have stopped before their memory goes.
-        self.abort();
+        self.poison.set();
         self.rings.engine.quiesce();
     }
 }
@@ -90,7 +84,7 @@ impl Client {
                 options,
             )
         };
-        let rings = match link(rdma) {
+        let mut rings = match link(rdma) {
             Err(Error::Attach(cause @ forebay_host_shim::Error::Rdma(_))) if shared_memory => {
                 let mut rings = link(false)?;
                 rings.staged_reason = Some(cause.to_string());
@@ -102,10 +96,12 @@ impl Client {
             tracing::warn!("the data path is staged, since {reason}");
         }
         let layout = rings.attachment.layout;
-        let state = Allocation::new(&engine, state::len_bytes(layout))?;
+        let state = Arc::new(Allocation::new(&engine, state::len_bytes(layout))?);
+        let poison = rings.keep(state.clone())?;
         let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
         let (regions, volumes, results) = Default::default();
-        let client = Self(Arc::new(Inner { rings, state, builtin, no_gpu, regions, volumes, results }));
+        let client =
+            Self(Arc::new(Inner { rings, state, poison, builtin, no_gpu, regions, volumes, results }));
         client.patch(head)?;
         client.volumes()?;
         // SAFETY: the kernel takes the client and the result.
@@ -124,9 +120,9 @@ impl Client {
         self.0.state.address()
     }
 
-    /// The number under which `forebay status` lists the attachment.
+    /// The number under which `forebay status` lists the attachment. A resumption changes it.
     pub fn id(&self) -> u64 {
-        self.attachment().id
+        self.attachment().keeper.id()
     }
 
     /// The GPU, or `None` on CPU lanes.
@@ -217,19 +213,13 @@ impl Client {
 
     /// Poisons the attachment: calls that are waiting fail with `ABORTED`, and then all later ones.
     pub fn abort(&self) {
-        self.0.abort();
+        self.0.poison.set();
         self.0.rings.sever();
     }
 
     /// Fails if the attachment is poisoned.
     pub fn check(&self) -> Result<(), Error> {
-        let mut poison = 0u64;
-        self.0.state.download(state::POISON, poison.as_mut_bytes())?;
-        match Status(poison as u16).kind() {
-            Status::SUCCESS => Ok(()),
-            Status::HOST_PATH_ERROR => Err(Error::TimedOut),
-            _ => Err(Error::Aborted),
-        }
+        self.0.poison.check()
     }
 
     /// Launches a kernel that takes the client, then `args`, then a pointer for its status.

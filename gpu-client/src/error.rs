@@ -29,4 +29,7 @@ pub enum Error {
     TimedOut,
     #[error("the attachment was aborted, or the service ended it; attach again")]
     Aborted,
+    /// Likewise: after a restart or a lost link, the service would not take the rings back.
+    #[error("the attachment could not be resumed, since {0}")]
+    NotResumed(String),
 }

@@ -19,6 +19,7 @@ mod engine;
 mod error;
 mod module;
 mod options;
+mod poison;
 mod rings;
 mod transfer;
 mod volume;

@@ -7,6 +7,7 @@ use forebay_host_shim::{Attachment, Link, Mapping, Memory, OneSided};
 use forebay_queue::{RINGS_REGION, STAGING_REGION};
 
 use crate::engine::{Allocation, Engine};
+use crate::poison::{AbortWord, Poison};
 use crate::{DataPath, Error, Options, RingMemory};
 
 /// Host memory that kernels can reach. It must be dropped before its mapping.
@@ -33,7 +34,7 @@ pub(crate) struct Rings {
     pinned: Option<Pinned>,
     pub attachment: Attachment,
     host: Option<Mapping>,
-    gpu: Option<Allocation>,
+    gpu: Option<Arc<Allocation>>,
     pub engine: Arc<dyn Engine>,
     /// The addresses that kernels use. A direct path has no staging.
     pub address: u64,
@@ -86,7 +87,7 @@ impl Rings {
             }
         };
         if direct && options.rings == RingMemory::Gpu {
-            self.address = self.gpu.insert(Allocation::new(engine, ring_bytes as usize)?).address();
+            self.address = self.gpu.insert(Arc::new(Allocation::new(engine, ring_bytes as usize)?)).address();
             // SAFETY: the link is dropped before the allocation.
             unsafe { link.register(RINGS_REGION, exported(engine, self.address, ring_bytes as usize))? };
             return Ok(link.start(engine.gpu().is_some_and(|gpu| gpu.orders_writes))?);
@@ -110,6 +111,18 @@ impl Rings {
         }
         // Payloads and completions keep their order only within one memory.
         Ok(link.start(!direct)?)
+    }
+
+    /// Has the shim resume the rings whenever their link ends, until the kernels' `state` is poisoned.
+    pub fn keep(&mut self, state: Arc<Allocation>) -> Result<Poison, Error> {
+        let abort_word = match &self.pinned {
+            Some(pinned) => AbortWord::Host(pinned.memory.as_ptr().expose_provenance() as u64),
+            None => AbortWord::Gpu(self.gpu.clone().expect("the rings are in one memory or the other")),
+        };
+        // SAFETY: the keeper is dropped before either kind of mapping.
+        let poison = unsafe { Poison::new(state, abort_word) };
+        self.attachment.keeper.start(poison.clone())?;
+        Ok(poison)
     }
 
     pub fn link_name(&self) -> String {

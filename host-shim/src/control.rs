@@ -1,8 +1,11 @@
 //! The shim's gRPC calls, made blocking.
 
+use std::time::{Duration, Instant};
+
 use forebay_control::Address;
 use forebay_control::v1::attach_service_client::AttachServiceClient;
 use forebay_control::v1::*;
+use tonic::Code;
 use tonic::transport::Channel;
 
 use crate::{Error, PATIENCE};
@@ -12,30 +15,52 @@ pub(crate) struct Control(pub Address);
 
 impl Control {
     pub fn attach(&self, request: AttachRequest) -> Result<AttachResponse, Error> {
-        call(&self.0, async |mut client| client.attach(request).await)
+        call(&self.0, Error::Refused, async |mut client| client.attach(request).await)
     }
 
     pub fn set_region(&self, request: SetRegionRequest) -> Result<(), Error> {
-        call(&self.0, async |mut client| client.set_region(request).await).map(drop)
+        call(&self.0, gone, async |mut client| client.set_region(request).await).map(drop)
     }
 
     pub fn start(&self, request: StartRequest) -> Result<(), Error> {
-        call(&self.0, async |mut client| client.start(request).await).map(drop)
+        call(&self.0, gone, async |mut client| client.start(request).await).map(drop)
     }
 
     pub fn withdraw(&self, request: WithdrawRequest) -> Result<(), Error> {
-        call(&self.0, async |mut client| client.withdraw(request).await).map(drop)
+        call(&self.0, gone, async |mut client| client.withdraw(request).await).map(drop)
+    }
+
+    pub fn probe(&self, request: ProbeRequest) -> Result<(), Error> {
+        call(&self.0, gone, async |mut client| client.probe(request).await).map(drop)
     }
 
     pub fn namespaces(&self, tenant: &str) -> Result<Vec<Namespace>, Error> {
         let request = NamespacesRequest { tenant: tenant.into() };
-        Ok(call(&self.0, async |mut client| client.namespaces(request).await)?.namespaces)
+        Ok(call(&self.0, Error::Refused, async |mut client| client.namespaces(request).await)?.namespaces)
+    }
+}
+
+fn gone(_message: String) -> Error {
+    Error::Gone
+}
+
+/// Repeats a step of an attachment for a while, if the service is out of reach: it may be restarting.
+pub(crate) fn patiently<T>(mut step: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    let started = Instant::now();
+    loop {
+        match step() {
+            Err(Error::Connect(_) | Error::Interrupted(_)) if started.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            result => return result,
+        }
     }
 }
 
 /// Runs on a thread of its own, since the caller may be inside a Tokio runtime.
 fn call<T: Send>(
     control: &Address,
+    not_found: fn(String) -> Error,
     rpc: impl AsyncFnOnce(AttachServiceClient<Channel>) -> tonic::Result<tonic::Response<T>> + Send,
 ) -> Result<T, Error> {
     let body = || {
@@ -43,7 +68,17 @@ fn call<T: Send>(
             tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Runtime)?;
         let exchange = async {
             let reply = rpc(AttachServiceClient::new(control.connect().await?)).await;
-            reply.map(tonic::Response::into_inner).map_err(|status| Error::Refused(status.message().into()))
+            reply.map(tonic::Response::into_inner).map_err(|status| {
+                let kind = match status.code() {
+                    Code::NotFound => not_found,
+                    Code::ResourceExhausted => Error::NotNow,
+                    Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal => {
+                        Error::Interrupted
+                    }
+                    _ => Error::Refused,
+                };
+                kind(status.message().into())
+            })
         };
         runtime.block_on(async {
             tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Err(Error::NoAnswer))

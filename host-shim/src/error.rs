@@ -10,6 +10,13 @@ pub enum Error {
     Connect(#[from] forebay_control::ConnectError),
     #[error("the service refused: {0}")]
     Refused(String),
+    /// A refusal that may not last.
+    #[error("the service refused: {0}")]
+    NotNow(String),
+    #[error("the call to the service was cut off: {0}")]
+    Interrupted(String),
+    #[error("the service no longer has the attachment; attach again")]
+    Gone,
     #[error("the service did not answer within {:?}; check that it is running", crate::PATIENCE)]
     NoAnswer,
     #[error("cannot get the rings over {0:?}; a container needs the control socket's whole folder")]
@@ -18,6 +25,12 @@ pub enum Error {
     Rdma(String),
     #[error("cannot start the control connection")]
     Runtime(#[source] io::Error),
+}
+
+impl Error {
+    pub(crate) fn unusable() -> Self {
+        Self::Refused("it offers rings that this client cannot use; upgrade the client".into())
+    }
 }
 
 impl From<forebay_rdma_sys::Error> for Error {

@@ -1,27 +1,32 @@
 //! Attaches to a service and sets up its rings; takes no part in I/O.
 //!
-//! Once an attachment has started, nothing here runs until it is called again: there is no thread and no
-//! heartbeat. The service notices the end of the process by its socket or its queue pairs closing.
+//! An attachment needs no heartbeat: the service notices the end of the process by its socket or its queue
+//! pairs closing. The [`Keeper`] acts only when the link ends.
 
 mod control;
 mod error;
+mod keeper;
 mod mapping;
 pub mod nic;
 mod rdma;
+mod route;
 mod shared_memory;
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_control::v1::{AttachRequest, LinkKind, attach_response};
+use forebay_control::v1::{AttachRequest, AttachResponse, LinkKind, attach_response};
 use forebay_queue::Layout;
 
 pub use error::Error;
 pub use forebay_control::v1::Namespace;
+pub use keeper::{Keeper, Owner};
 pub use mapping::Mapping;
 pub use shared_memory::SharedMemory;
 
-use crate::control::Control;
+use crate::control::{Control, patiently};
+use crate::keeper::{Plan, Resumable};
 
 /// How long any step of attaching or detaching may take.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -45,8 +50,8 @@ pub struct Request<'a> {
 
 /// One client's rings in a service. Dropping it detaches.
 pub struct Attachment {
-    /// The number under which `forebay status` lists it.
-    pub id: u64,
+    /// First, so that its thread ends before the link does.
+    pub keeper: Keeper,
     pub tenant: String,
     pub layout: Layout,
     pub link: Link,
@@ -62,7 +67,7 @@ pub enum Link {
         fallback: Option<String>,
     },
     /// The client makes its rings, and registers them and its buffers.
-    OneSided(Box<dyn OneSided>),
+    OneSided(Arc<dyn OneSided>),
 }
 
 /// Memory for the service to reach.
@@ -105,35 +110,38 @@ impl Attachment {
             Some(error) => Some(error.to_string()),
             None => request.rdma.then(|| "the service offers no RDMA link".into()),
         };
-        let offer = control.attach(AttachRequest {
+        let asked = AttachRequest {
             tenant: request.tenant.into(),
             ring_versions: vec![forebay_queue::VERSION],
             queues: request.queues,
             depth: request.depth,
             links: wanted.into_iter().filter_map(|(wanted, kind)| wanted.then_some(kind.into())).collect(),
-        })?;
-        let unusable =
-            || Error::Refused("it offers rings that this client cannot use; upgrade the client".into());
-        let layout = Layout::new(offer.queues, offer.depth)
+            resume_ticket: Vec::new(),
+        };
+        let AttachResponse { id, ring_version, queues, depth, link, resume_ticket } =
+            control.attach(asked.clone())?;
+        let layout = Layout::new(queues, depth)
             .ok()
-            .filter(|_| offer.ring_version == forebay_queue::VERSION)
-            .ok_or_else(unusable)?;
-        let link = match offer.link.ok_or_else(unusable)? {
-            attach_response::Link::SharedMemory(link) => Link::Shared {
-                memory: SharedMemory::receive(&control.0.link_path(), &link.token, layout)?,
-                fallback,
-            },
+            .filter(|_| ring_version == forebay_queue::VERSION)
+            .ok_or_else(Error::unusable)?;
+        let (kind, resumable, link): (_, Arc<dyn Resumable>, _) = match link.ok_or_else(Error::unusable)? {
+            attach_response::Link::SharedMemory(link) => {
+                let memory = SharedMemory::receive(&control.0.link_path(), &link.token, layout)?;
+                (LinkKind::SharedMemory, memory.socket.clone(), Link::Shared { memory, fallback })
+            }
             attach_response::Link::Rdma(link) => {
-                Link::OneSided(Box::new(rdma::Rdma::connect(&control, offer.id, link, request)?))
+                let rdma = Arc::new(rdma::Rdma::connect(&control, id, link, request)?);
+                (LinkKind::Rdma, rdma.clone(), Link::OneSided(rdma))
             }
         };
+        let again = AttachRequest { queues, depth, links: vec![kind.into()], resume_ticket, ..asked };
         let tenant = request.tenant.to_owned();
         Ok(Self {
-            id: offer.id,
+            keeper: Keeper::new(id, Plan { control: control.clone(), request: again, link: resumable }),
             tenant: tenant.clone(),
             layout,
             link,
-            namespaces: Box::new(move || control.namespaces(&tenant)),
+            namespaces: Box::new(move || patiently(|| control.namespaces(&tenant))),
         })
     }
 }

@@ -4,25 +4,39 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use forebay_control::v1::{RdmaLink, RemoteMemory, SetRegionRequest, StartRequest, WithdrawRequest};
+use forebay_control::v1::{
+    ProbeRequest, RdmaLink, RemoteMemory, SetRegionRequest, StartRequest, WithdrawRequest, attach_response,
+};
 use forebay_rdma_sys::{
-    Access, Capacity, CompletionQueue, DeviceInfo, Endpoint, Event, MemoryRegion, ProtectionDomain,
-    QueuePair, Route,
+    Access, Capacity, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain, QueuePair, Route,
 };
 use parking_lot::Mutex;
 
-use crate::control::Control;
-use crate::{Error, Memory, OneSided, PATIENCE, Request, nic};
+use crate::control::{Control, patiently};
+use crate::keeper::Resumable;
+use crate::route::{expect, find_route, resolve};
+use crate::{Error, Memory, OneSided, Request};
 
-/// The protection domain is this attachment's alone, so no other peer can use its keys.
+/// The protection domain is this attachment's alone, so no other peer can use its keys. It and its regions
+/// outlast the queue pairs, which each resumption makes anew.
 pub(crate) struct Rdma {
-    connections: Vec<(QueuePair, Endpoint)>,
-    regions: Mutex<BTreeMap<u32, MemoryRegion>>,
+    /// `None` once severed. It is never held across a call to the service.
+    connections: Mutex<Option<Vec<(QueuePair, Endpoint)>>>,
+    books: Mutex<Books>,
     domain: Arc<ProtectionDomain>,
-    severed: AtomicBool,
-    offer: Offer,
+    route: Route,
+    control: Control,
+}
+
+/// What the service knows, or must be told when it resumes.
+#[derive(Default)]
+struct Books {
+    regions: BTreeMap<u32, MemoryRegion>,
+    /// `None` while there is no link.
+    offer: Option<Offer>,
+    /// Known from the first start on.
+    orders_writes: Option<bool>,
 }
 
 /// Unless it is started, it is given back, so that it does not count against the tenant's caps.
@@ -30,96 +44,80 @@ struct Offer {
     control: Control,
     id: u64,
     key: Vec<u8>,
-    started: AtomicBool,
+    started: bool,
+}
+
+impl Offer {
+    fn announce(&self, region: u32, registered: Option<&MemoryRegion>) -> Result<(), Error> {
+        let memory = registered.map(|registered| RemoteMemory {
+            address: registered.address(),
+            length_bytes: registered.len_bytes() as u64,
+            rkey: registered.rkey(),
+        });
+        self.control.set_region(SetRegionRequest { id: self.id, key: self.key.clone(), region, memory })
+    }
+
+    fn start(&mut self, orders_writes: bool) -> Result<(), Error> {
+        self.control.start(StartRequest { id: self.id, key: self.key.clone(), orders_writes })?;
+        self.started = true;
+        Ok(())
+    }
 }
 
 impl Drop for Offer {
     fn drop(&mut self) {
-        if !*self.started.get_mut() {
+        if !self.started {
             let _ = self.control.withdraw(WithdrawRequest { id: self.id, key: self.key.clone() });
         }
     }
 }
 
+fn severed() -> Error {
+    Error::Rdma("the RDMA link has ended; attach again".into())
+}
+
+fn accept_offer(control: &Control, id: u64, link: &RdmaLink) -> Result<(Offer, SocketAddr), Error> {
+    let offer = Offer { control: control.clone(), id, key: link.key.clone(), started: false };
+    let peer =
+        link.address.parse().map_err(|_| Error::Refused(format!("{:?} is no address", link.address)))?;
+    Ok((offer, peer))
+}
+
 impl Rdma {
     pub fn connect(control: &Control, id: u64, link: RdmaLink, request: &Request) -> Result<Self, Error> {
-        let offer = Offer { control: control.clone(), id, key: link.key, started: false.into() };
-        let peer =
-            link.address.parse().map_err(|_| Error::Refused(format!("{:?} is no address", link.address)))?;
+        let (offer, peer) = accept_offer(control, id, &link)?;
         let (route, first) = find_route(peer, request)?;
-        let device = first.device()?;
-        let (domain, completions) = (ProtectionDomain::new(&device)?, CompletionQueue::new(&device, 1)?);
-        let mut this =
-            Self { connections: Vec::new(), regions: Mutex::default(), domain, severed: false.into(), offer };
-        for endpoint in std::iter::once(Ok(first)).chain((1..link.connections).map(|_| resolve(peer, route)))
-        {
-            let endpoint = endpoint?;
-            let queue_pair = QueuePair::new(&endpoint, &this.domain, &completions, Capacity::default())?;
-            endpoint.connect(&link.token)?;
-            this.connections.push((queue_pair, endpoint.clone()));
-            expect(&endpoint, peer, |event| matches!(event, Event::Established(_)))?;
-        }
-        Ok(this)
-    }
-
-    fn announce(&self, region: u32, memory: Option<RemoteMemory>) -> Result<(), Error> {
-        if self.severed.load(Ordering::Relaxed) {
-            return Err(Error::Rdma("the RDMA link has ended; attach again".into()));
-        }
-        let Offer { control, id, key, .. } = &self.offer;
-        control.set_region(SetRegionRequest { id: *id, key: key.clone(), region, memory })
-    }
-}
-
-/// Through the device that was named; or else the one nearest to the GPU that can reach the peer; or else
-/// as the routing table says.
-fn find_route(peer: SocketAddr, request: &Request) -> Result<(Route, Endpoint), Error> {
-    let from = |device: &DeviceInfo| {
-        let source = nic::addresses(device).into_iter().find(|address| address.is_ipv4() == peer.is_ipv4());
-        Route { source: source.map(|address| SocketAddr::new(address, 0)), tos: None }
-    };
-    let mut devices = nic::usable()?;
-    if let Some(name) = request.nic {
-        let unusable =
-            |why| Error::Rdma(format!("RDMA device {name:?} {why}; `forebay check` lists the devices"));
-        let route = from(
-            devices
-                .iter()
-                .find(|device| device.name == name)
-                .ok_or_else(|| unusable("does not exist or is down"))?,
-        );
-        let endpoint = resolve(peer, route)?;
-        return if endpoint.device()?.name() == name {
-            Ok((route, endpoint))
-        } else {
-            Err(unusable("is not on the route to the service"))
+        let this = Self {
+            connections: Some(Vec::new()).into(),
+            books: Books { offer: Some(offer), ..Books::default() }.into(),
+            domain: ProtectionDomain::new(&first.device()?)?,
+            // Later connections must go through the same device, whatever the routing table says by then.
+            route: Route { source: first.local_addr().map(|ours| SocketAddr::new(ours.ip(), 0)), ..route },
+            control: control.clone(),
         };
+        drop(first);
+        this.connect_all(peer, &link).map(|()| this)
     }
-    let distance =
-        |device: &DeviceInfo| request.near.map_or(nic::Distance::Unknown, |gpu| nic::distance(device, gpu));
-    devices.retain(|device| distance(device) != nic::Distance::Unknown);
-    devices.sort_by_key(distance);
-    let nearest = devices
-        .iter()
-        .map(from)
-        .filter(|route| route.source.is_some())
-        .find_map(|route| Some((route, resolve(peer, route).ok()?)));
-    nearest.map_or_else(|| Ok((Route::default(), resolve(peer, Route::default())?)), Ok)
-}
 
-fn resolve(peer: SocketAddr, route: Route) -> Result<Endpoint, Error> {
-    let endpoint = Endpoint::resolve(peer, route)?;
-    expect(&endpoint, peer, |event| matches!(event, Event::Resolved)).map(|()| endpoint)
-}
+    fn connect_all(&self, peer: SocketAddr, link: &RdmaLink) -> Result<(), Error> {
+        let completions = CompletionQueue::new(self.domain.device(), 1)?;
+        for _ in 0..link.connections {
+            let endpoint = resolve(peer, self.route)?;
+            let queue_pair = QueuePair::new(&endpoint, &self.domain, &completions, Capacity::default())?;
+            endpoint.connect(&link.token)?;
+            expect(&endpoint, peer, |event| matches!(event, Event::Established(_)))?;
+            self.connections.lock().as_mut().ok_or_else(severed)?.push((queue_pair, endpoint));
+        }
+        Ok(())
+    }
 
-fn expect(endpoint: &Endpoint, peer: SocketAddr, wanted: fn(&Event) -> bool) -> Result<(), Error> {
-    let cause = match endpoint.wait_event(PATIENCE)? {
-        Some(event) if wanted(&event) => return Ok(()),
-        Some(Event::Failed(error)) => error.to_string(),
-        Some(_) => "it refused the connection".into(),
-        None => format!("it did not answer within {PATIENCE:?}"),
-    };
-    Err(Error::Rdma(format!("cannot reach the service over RDMA at {peer}: {cause}")))
+    fn endpoints(&self) -> Vec<Endpoint> {
+        self.connections.lock().iter().flatten().map(|(_, endpoint)| endpoint.clone()).collect()
+    }
+
+    fn is_severed(&self) -> bool {
+        self.connections.lock().is_none()
+    }
 }
 
 impl OneSided for Rdma {
@@ -143,35 +141,91 @@ impl OneSided for Rdma {
             || unsafe { MemoryRegion::register(&self.domain, address, len_bytes, access) },
             Ok,
         )?;
-        self.announce(
-            region,
-            Some(RemoteMemory { address, length_bytes: len_bytes as u64, rkey: registered.rkey() }),
-        )?;
-        self.regions.lock().insert(region, registered);
-        Ok(())
+        self.books.lock().regions.insert(region, registered);
+        let announce = || {
+            let books = self.books.lock();
+            if self.is_severed() {
+                return Err(severed());
+            }
+            // Without a link, or with one whose end has yet to be noticed, the resumption announces it.
+            let Some(offer) = &books.offer else { return Ok(()) };
+            match offer.announce(region, books.regions.get(&region)) {
+                Err(Error::Gone) if offer.started => Ok(()),
+                announced => announced,
+            }
+        };
+        patiently(announce).inspect_err(|_| drop(self.books.lock().regions.remove(&region)))
     }
 
     fn release(&self, region: u32) {
-        let registered = self.regions.lock().remove(&region);
+        let mut books = self.books.lock();
+        let Some(_registered) = books.regions.remove(&region) else { return };
         // Told first, the service fails a command that names the region, rather than the whole link. One
         // that does not answer is not waited for again.
-        if registered.is_some() && matches!(self.announce(region, None), Err(Error::NoAnswer)) {
-            self.sever();
+        if let Some(offer) = books.offer.as_ref().filter(|_| !self.is_severed())
+            && matches!(offer.announce(region, None), Err(Error::NoAnswer))
+        {
+            books.offer = None;
         }
     }
 
     fn start(&self, orders_writes: bool) -> Result<(), Error> {
-        let Offer { control, id, key, started } = &self.offer;
-        control.start(StartRequest { id: *id, key: key.clone(), orders_writes })?;
-        // Relaxed, like `severed`: the flags announce no other memory.
-        started.store(true, Ordering::Relaxed);
-        Ok(())
+        let mut books = self.books.lock();
+        books.orders_writes = Some(orders_writes);
+        books.offer.as_mut().ok_or(Error::Gone)?.start(orders_writes)
     }
 
     fn sever(&self) {
-        if !self.severed.swap(true, Ordering::Relaxed) {
-            self.connections.iter().for_each(|(_, endpoint)| endpoint.disconnect());
+        self.connections.lock().take().iter().flatten().for_each(|(_, endpoint)| endpoint.disconnect());
+    }
+}
+
+impl Resumable for Rdma {
+    fn signals(&self) -> Vec<Arc<dyn AsFd>> {
+        self.endpoints().into_iter().map(|endpoint| Arc::new(endpoint) as _).collect()
+    }
+
+    fn has_ended(&self, probe: bool) -> bool {
+        // After it is established, an endpoint hears only of its end.
+        if self.is_severed()
+            || self.endpoints().iter().any(|endpoint| !matches!(endpoint.try_event(), Ok(None)))
+        {
+            return true;
         }
+        let request = self
+            .books
+            .lock()
+            .offer
+            .as_ref()
+            .map(|offer| ProbeRequest { id: offer.id, key: offer.key.clone() });
+        request.is_none_or(|request| probe && matches!(self.control.probe(request), Err(Error::Gone)))
+    }
+
+    fn let_go(&self) {
+        let connections = self.connections.lock().as_mut().map(std::mem::take);
+        connections.into_iter().flatten().for_each(|(_queue_pair, endpoint)| endpoint.disconnect());
+        self.books.lock().offer = None;
+    }
+
+    fn resume(&self, id: u64, link: attach_response::Link) -> Result<(), Error> {
+        let attach_response::Link::Rdma(link) = link else { return Err(Error::unusable()) };
+        let (mut offer, peer) = accept_offer(&self.control, id, &link)?;
+        let resume = || {
+            self.connect_all(peer, &link)?;
+            let mut books = self.books.lock();
+            books
+                .regions
+                .iter()
+                .try_for_each(|(region, registered)| offer.announce(*region, Some(registered)))?;
+            offer.start(books.orders_writes.unwrap_or(false))?;
+            books.offer = Some(offer);
+            Ok(())
+        };
+        // A queue pair that failed meanwhile earns a refusal too. One that lasts, the next Attach repeats.
+        resume().inspect_err(|_| self.let_go()).map_err(|error| match error {
+            Error::Refused(reason) => Error::NotNow(reason),
+            error => error,
+        })
     }
 }
 

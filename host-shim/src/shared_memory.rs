@@ -1,19 +1,33 @@
 //! The client's end of the shared-memory link.
 
-use std::io::{self, IoSliceMut, Write};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use forebay_control::v1::attach_response;
 use forebay_queue::Layout;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use parking_lot::Mutex;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
 
+use crate::keeper::Resumable;
 use crate::{Error, Mapping, PATIENCE};
 
 /// The attachment lasts as long as this. Dropping it waits for the service to drain.
 pub struct SharedMemory {
-    stream: UnixStream,
+    pub(crate) socket: Arc<Socket>,
     mapping: Mapping,
+}
+
+pub(crate) struct Socket {
+    path: PathBuf,
+    stream: Mutex<Arc<UnixStream>>,
+    memory: OwnedFd,
 }
 
 impl SharedMemory {
@@ -24,44 +38,78 @@ impl SharedMemory {
 
     /// Trades `token` for the memory.
     pub(crate) fn receive(path: &Path, token: &[u8], layout: Layout) -> Result<Self, Error> {
-        let exchange = || {
-            let mut stream = UnixStream::connect(path)?;
-            stream.set_read_timeout(Some(PATIENCE))?;
-            stream.write_all(token)?;
-            let mut text = [0; 512];
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-            let receive = || {
-                rustix::net::recvmsg(
-                    &stream,
-                    &mut [IoSliceMut::new(&mut text)],
-                    &mut ancillary,
-                    RecvFlags::CMSG_CLOEXEC,
-                )
-            };
-            let len = rustix::io::retry_on_intr(receive)?.bytes;
-            let fd = ancillary.drain().find_map(|message| match message {
-                RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-                _ => None,
-            });
-            match fd {
-                Some(fd) => Ok(Ok(Self {
-                    stream,
-                    mapping: Mapping::of_file(&fd, layout.ring_bytes() + layout.staging_bytes())?,
-                })),
-                None if len > 1 => Ok(Err(Error::Refused(String::from_utf8_lossy(&text[..len]).into()))),
-                None => Err(io::ErrorKind::UnexpectedEof.into()),
-            }
-        };
-        exchange().map_err(|error| Error::Link(path.into(), error))?
+        let (stream, memory) = exchange(path, token, None)?;
+        let mapping = Mapping::of_file(&memory, layout.ring_bytes() + layout.staging_bytes())
+            .map_err(|error| Error::Link(path.into(), error))?;
+        Ok(Self {
+            socket: Arc::new(Socket { path: path.into(), stream: Arc::new(stream).into(), memory }),
+            mapping,
+        })
     }
 }
 
-impl Drop for SharedMemory {
+/// Sends the token, with the memory if we have it already, and takes the service's answer.
+fn exchange(path: &Path, token: &[u8], memory: Option<BorrowedFd>) -> Result<(UnixStream, OwnedFd), Error> {
+    let talk = || {
+        let stream = UnixStream::connect(path)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if memory.is_some() {
+            ancillary.push(SendAncillaryMessage::ScmRights(memory.as_slice()));
+        }
+        rustix::net::sendmsg(&stream, &[IoSlice::new(token)], &mut ancillary, SendFlags::NOSIGNAL)?;
+
+        let mut text = [0; 512];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let receive = || {
+            rustix::net::recvmsg(
+                &stream,
+                &mut [IoSliceMut::new(&mut text)],
+                &mut ancillary,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
+        let len = rustix::io::retry_on_intr(receive)?.bytes;
+        let fd = ancillary.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        match fd {
+            Some(fd) => Ok(Ok((stream, fd))),
+            None if len > 1 => Ok(Err(Error::NotNow(String::from_utf8_lossy(&text[..len]).into()))),
+            None => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    };
+    talk().map_err(|error| Error::Link(path.into(), error))?
+}
+
+impl Resumable for Socket {
+    fn signals(&self) -> Vec<Arc<dyn AsFd>> {
+        vec![self.stream.lock().clone()]
+    }
+
+    /// The service sends nothing more, so the socket is readable only at its end.
+    fn has_ended(&self, _probe: bool) -> bool {
+        rustix::net::recv(&**self.stream.lock(), &mut [0; 1], RecvFlags::DONTWAIT).err()
+            != Some(rustix::io::Errno::AGAIN)
+    }
+
+    fn resume(&self, _id: u64, link: attach_response::Link) -> Result<(), Error> {
+        let attach_response::Link::SharedMemory(link) = link else { return Err(Error::unusable()) };
+        let (stream, _) = exchange(&self.path, &link.token, Some(self.memory.as_fd()))?;
+        *self.stream.lock() = Arc::new(stream);
+        Ok(())
+    }
+}
+
+impl Drop for Socket {
     fn drop(&mut self) {
         // If the service is gone or stuck there is nobody to tell, and its mapping is its own.
-        if self.stream.shutdown(std::net::Shutdown::Write).is_ok() {
-            let _ = io::copy(&mut self.stream, &mut io::sink());
+        let mut stream = &**self.stream.get_mut();
+        if stream.shutdown(std::net::Shutdown::Write).is_ok() {
+            let _ = io::copy(&mut stream, &mut io::sink());
         }
     }
 }

@@ -66,8 +66,14 @@ impl Server {
             };
             let namespaces = namespaces.clone();
             let (link, namespaces) =
-                (shim::Link::OneSided(Box::new(nic)), Box::new(move || Ok(namespaces.clone())));
-            Ok(shim::Attachment { id: 0, tenant: "t".into(), layout, link, namespaces })
+                (shim::Link::OneSided(Arc::new(nic)), Box::new(move || Ok(namespaces.clone())));
+            Ok(shim::Attachment {
+                keeper: shim::Keeper::default(),
+                tenant: "t".into(),
+                layout,
+                link,
+                namespaces,
+            })
         };
         Client::attach_by("", "t", options, open).unwrap()
     }

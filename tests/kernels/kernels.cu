@@ -105,6 +105,26 @@ extern "C" __global__ void read_until_failure(Client* client, u32 nsid, u8* data
   while (statuses[i] != forebay::TIMED_OUT && statuses[i] != forebay::ABORTED);
 }
 
+// Thread i writes a new pattern over its `len` bytes of the volume, reads it back and compares, until the
+// volume's word at `stop_offset` is zero. Its part of `data` is two such lengths and a word.
+extern "C" __global__ void churn(Client* client, u32 nsid, u32 len, u64 stop_offset, u8* data, u32* rounds, Status* statuses) {
+  u32 i = thread_index(), round = 0;
+  u8 *out = data + u64(i) * (2 * len + 8), *in = out + len;
+  u64* go = (u64*)(in + len);
+  Status status = forebay::OK;
+  do {
+    round++;
+    for (u32 at = 0; at < len; at++) out[at] = u8(i + 7 * round + at);
+    status = forebay::write(client, nsid, u64(i) * len, out, len);
+    if (status == forebay::OK && (i + round) % 16 == 0) status = forebay::flush(client, nsid);
+    if (status == forebay::OK) status = forebay::read(client, nsid, u64(i) * len, in, len);
+    for (u32 at = 0; at < len && status == forebay::OK; at++) status = in[at] != out[at];
+    if (status == forebay::OK) status = forebay::read(client, nsid, stop_offset, go, 8);
+  } while (status == forebay::OK && *go);
+  rounds[i] = round;
+  statuses[i] = status;
+}
+
 // Waits for a word to appear in block 0 of the volume, and copies it to block 1.
 extern "C" __global__ void echo(Client* client, u32 nsid, u64* word, Status* status) {
   while ((*status = forebay::read(client, nsid, 0, word, 8)) == forebay::OK && *word == 0) {}

@@ -11,6 +11,7 @@ mod faults;
 #[path = "../e2e/harness.rs"]
 mod harness;
 mod rdma;
+mod restarts;
 mod rig;
 
 use forebay_gpu_client::{DataPath, GpuInfo, RingMemory, compile_cubin};
@@ -45,25 +46,35 @@ const FAULTS: Cases = cases![
     faults::every_waiter_fails_by_its_deadline_when_the_service_is_killed,
     faults::abort_and_revocation_end_every_call,
 ];
+const RESTARTS: Cases = cases![
+    restarts::a_kernel_sees_only_a_pause_when_the_service_restarts,
+    restarts::what_a_restart_has_taken_away_is_an_error,
+];
+/// What decides these is the same on both links.
+const RESUMPTION: Cases = cases![
+    restarts::a_kernel_waits_for_a_volume_that_comes_back_late,
+    restarts::a_write_that_has_timed_out_is_never_taken_up,
+];
 const HOST_STOPPED: Cases = cases![faults::io_goes_on_while_the_launching_process_is_stopped,];
 const LINK: Cases = cases![
     rdma::only_the_holder_of_an_offer_can_use_it,
     rdma::a_bad_key_or_address_ends_only_that_attachment,
     rdma::an_abort_takes_the_commands_in_the_service_with_it,
     rdma::a_tenant_that_requires_a_direct_path_gets_no_other,
+    restarts::a_kernel_outlasts_the_loss_of_the_control_socket,
     rdma::deaths_and_cuts_leak_nothing,
 ];
 
 const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
-    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS]),
+    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION]),
     ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS]),
     ("cpu_copied", Threads::Cpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
-    ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, HOST_STOPPED]),
+    ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, HOST_STOPPED]),
     ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
     ("gpu_copied_host_rings", Threads::Gpu, Route::CopyEngine(RingMemory::Host), &[BASIC, DATA]),
-    ("rdma", Threads::Cpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, LINK]),
+    ("rdma", Threads::Cpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, RESTARTS, LINK]),
     ("rdma_staged", Threads::Cpu, Route::Rdma(DataPath::Staged), &[BASIC]),
-    ("gpu_rdma", Threads::Gpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS]),
+    ("gpu_rdma", Threads::Gpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, RESTARTS]),
     ("gpu_rdma_staged", Threads::Gpu, Route::Rdma(DataPath::Staged), &[BASIC]),
 ];
 

@@ -28,7 +28,7 @@ pub fn address() -> Option<IpAddr> {
     Some(std::env::var("FOREBAY_TEST_RDMA").ok()?.parse().expect("FOREBAY_TEST_RDMA is an IP address"))
 }
 
-fn start(service: &mut Service) {
+pub fn start(service: &mut Service) {
     let link = std::net::SocketAddr::new(address().unwrap(), 0).to_string();
     service.start_with(&["--rdma-link", &link, "--host-nqn", HOST_NQN]);
 }
@@ -81,6 +81,7 @@ fn offer(service: &Service) -> (u64, RdmaLink) {
         queues: 1,
         depth: 1,
         links: vec![LinkKind::Rdma.into()],
+        ..AttachRequest::default()
     };
     let offer =
         call(service, async |channel| AttachServiceClient::new(channel).attach(request).await).unwrap();
@@ -137,16 +138,16 @@ fn assert_reads(rig: &Rig) {
 
 pub fn only_the_holder_of_an_offer_can_use_it(build: Build) {
     let rig = Rig::new(build, 1 << 16, Options::default());
-    let (id, link) = offer(rig.service());
+    let (id, link) = offer(&rig.service());
     assert!(Bare::connect(&link, &[]).is_none() && Bare::connect(&link, &link.key).is_none());
     let bare = Bare::connect(&link, &link.token).unwrap();
     assert!(Bare::connect(&link, &link.token).is_none());
     assert_eq!(
-        start_bare(rig.service(), id, &link.token, bare.rings()).unwrap_err().code(),
+        start_bare(&rig.service(), id, &link.token, bare.rings()).unwrap_err().code(),
         tonic::Code::NotFound
     );
-    start_bare(rig.service(), id, &link.key, bare.rings()).unwrap();
-    assert_eq!(attachments(rig.service()).len(), 2);
+    start_bare(&rig.service(), id, &link.key, bare.rings()).unwrap();
+    assert_eq!(attachments(&rig.service()).len(), 2);
     assert_reads(&rig);
 }
 
@@ -154,15 +155,15 @@ pub fn a_bad_key_or_address_ends_only_that_attachment(build: Build) {
     let rig = Rig::new(build, 1 << 16, Options::default());
     let faults: [fn(&mut RemoteMemory); 2] = [|rings| rings.rkey ^= 0x5500, |rings| rings.address += 1 << 30];
     for fault in faults {
-        let (id, link) = offer(rig.service());
+        let (id, link) = offer(&rig.service());
         let bare = Bare::connect(&link, &link.token).unwrap();
         let mut rings = bare.rings();
         fault(&mut rings);
-        start_bare(rig.service(), id, &link.key, rings).unwrap();
-        eventually("that attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
+        start_bare(&rig.service(), id, &link.key, rings).unwrap();
+        eventually("that attachment ends", || (attachments(&rig.service()).len() == 1).then_some(()));
         assert_reads(&rig);
     }
-    let (id, link) = offer(rig.service());
+    let (id, link) = offer(&rig.service());
     let (bare, layout) = (Bare::connect(&link, &link.token).unwrap(), Layout::new(1, 1).unwrap());
     let read = forebay_queue::Command {
         sequence: 1.into(),
@@ -181,13 +182,13 @@ pub fn a_bad_key_or_address_ends_only_that_attachment(build: Build) {
     }
     let memory = Some(RemoteMemory { rkey: bare.rings.rkey() ^ 0x5500, ..bare.rings() });
     let buffer = SetRegionRequest { id, key: link.key.clone(), region: 1, memory };
-    call(rig.service(), async |channel| AttachServiceClient::new(channel).set_region(buffer).await).unwrap();
+    call(&rig.service(), async |channel| AttachServiceClient::new(channel).set_region(buffer).await).unwrap();
     let reads = rig.counter("reads");
-    start_bare(rig.service(), id, &link.key, bare.rings()).unwrap();
-    eventually("that attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
+    start_bare(&rig.service(), id, &link.key, bare.rings()).unwrap();
+    eventually("that attachment ends", || (attachments(&rig.service()).len() == 1).then_some(()));
     assert_eq!(rig.counter("reads"), reads + 1);
 
-    let listed = &attachments(rig.service())[0];
+    let listed = &attachments(&rig.service())[0];
     assert_eq!((listed.path.as_str(), listed.direct_bytes, listed.staged_bytes), ("direct", 20_000, 0));
 }
 
@@ -202,7 +203,7 @@ pub fn an_abort_takes_the_commands_in_the_service_with_it(build: Build) {
         assert!(matches!(write.join().unwrap(), Err(Error::Aborted)));
     });
     assert!(rig.client.alloc(1 << 17).is_err());
-    eventually("the attachment ends", || attachments(rig.service()).is_empty().then_some(()));
+    eventually("the attachment ends", || attachments(&rig.service()).is_empty().then_some(()));
     rig.reconfigure("");
     rig.assert_stored();
 }
@@ -214,7 +215,7 @@ pub fn a_tenant_that_requires_a_direct_path_gets_no_other(build: Build) {
     };
     let staged = attach(Options::default().path(DataPath::Staged)).unwrap();
     rig.reconfigure("require = ['direct']");
-    eventually("the staged attachment ends", || (attachments(rig.service()).len() == 1).then_some(()));
+    eventually("the staged attachment ends", || (attachments(&rig.service()).len() == 1).then_some(()));
     assert!(matches!(staged.flush(&rig.volume), Err(Error::Aborted)));
     for options in [Options::default().path(DataPath::Staged), Options::default().link(Link::SharedMemory)] {
         assert!(attach(options).err().unwrap().to_string().contains("requires a direct path"));

@@ -1,19 +1,29 @@
 //! A service with an encrypted volume of known contents, and a client with the test kernels.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::OnceLock;
+use std::sync::{OnceLock, RwLock, RwLockReadGuard};
 
 use forebay_gpu_client::{
     Argument, Buffer, Client, DataPath, Lanes, Link, Module, Options, RingMemory, Shape, Volume,
 };
+use rustix::process::Signal;
 use zerocopy::IntoBytes;
 
 use crate::harness::{Service, eventually};
 use crate::{copy_engine, rdma};
 
 pub const SOURCE: &str = include_str!("kernels.cu");
-const KERNELS: [&str; 8] =
-    ["read_each", "one_call", "diverge", "overtake", "fill_slots", "batch", "read_until_failure", "echo"];
+const KERNELS: [&str; 9] = [
+    "read_each",
+    "one_call",
+    "diverge",
+    "overtake",
+    "fill_slots",
+    "batch",
+    "read_until_failure",
+    "churn",
+    "echo",
+];
 
 // The statuses of forebay.cuh.
 pub const INVALID_OPCODE: u32 = 0x4001;
@@ -92,13 +102,13 @@ pub fn words(buffer: &Buffer) -> Vec<u32> {
 }
 
 enum Server {
-    Process { service: Service, backend: String, _storage: Option<Service> },
+    Process { service: RwLock<Service>, backend: String, _storage: Option<Service> },
     InProcess(copy_engine::Server),
 }
 
 impl Server {
-    fn start(route: Route, size_bytes: usize) -> Self {
-        let (mut service, mut backend, mut storage) = (Service::new(), "ram:".to_owned(), None);
+    fn start(route: Route, size_bytes: usize, local_backend: &str) -> Self {
+        let (mut service, mut backend, mut storage) = (Service::new(), local_backend.to_owned(), None);
         match route {
             Route::CopyEngine(_) => return Self::InProcess(copy_engine::Server::start(size_bytes)),
             Route::Shared => service.start(),
@@ -108,7 +118,7 @@ impl Server {
         if storage.is_some() {
             service.run(&["format", "data", "--yes"]).ok();
         }
-        Self::Process { service, backend, _storage: storage.map(|(storage, _)| storage) }
+        Self::Process { service: service.into(), backend, _storage: storage.map(|(storage, _)| storage) }
     }
 
     fn attach(&self, build: Build, options: Options) -> Client {
@@ -120,7 +130,8 @@ impl Server {
         };
         match self {
             Self::Process { service, .. } => {
-                Client::attach(service.socket().to_str().unwrap(), "t", options).unwrap()
+                let socket = service.read().unwrap().socket();
+                Client::attach(socket.to_str().unwrap(), "t", options).unwrap()
             }
             Self::InProcess(server) => server.attach(&options),
         }
@@ -148,7 +159,12 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(build: Build, size_bytes: usize, options: Options) -> Self {
-        let (server, model) = (Server::start(build.route, size_bytes), noise(1, size_bytes));
+        Self::on("ram:", build, size_bytes, options)
+    }
+
+    /// On the RDMA link, the back end is another service whatever `local_backend` says.
+    pub fn on(local_backend: &str, build: Build, size_bytes: usize, options: Options) -> Self {
+        let (server, model) = (Server::start(build.route, size_bytes, local_backend), noise(1, size_bytes));
         let (witness, volume) = server.witness();
         let mut contents = witness.alloc(size_bytes).unwrap();
         contents.upload(0, &model).unwrap();
@@ -158,11 +174,26 @@ impl Rig {
         Self { client, volume, model, server, build, module }
     }
 
-    pub fn service(&self) -> &Service {
+    fn process(&self) -> &RwLock<Service> {
         let Server::Process { service, .. } = &self.server else {
             panic!("the case needs a service process")
         };
         service
+    }
+
+    pub fn service(&self) -> RwLockReadGuard<'_, Service> {
+        self.process().read().unwrap()
+    }
+
+    /// Ends the service by `signal`, calls `meanwhile`, and starts it again.
+    pub fn restart(&self, signal: Signal, meanwhile: impl FnOnce(&Service)) {
+        let mut service = self.process().write().unwrap();
+        assert_eq!(service.end_by(signal).success(), signal == Signal::TERM);
+        meanwhile(&service);
+        match self.build.route {
+            Route::Rdma(_) => rdma::start(&mut service),
+            _ => service.start(),
+        }
     }
 
     pub fn second_client(&self, options: Options) -> Client {
@@ -210,7 +241,7 @@ impl Rig {
 
     pub fn counter(&self, name: &str) -> u64 {
         match &self.server {
-            Server::Process { service, .. } => service.volume("data")["counters"][name].as_u64().unwrap(),
+            Server::Process { .. } => self.service().volume("data")["counters"][name].as_u64().unwrap(),
             Server::InProcess(server) => server.counter(name),
         }
     }

@@ -17,10 +17,26 @@ use crate::queues::Queues;
 pub enum End {
     #[error("it was detached")]
     Detached,
+    #[error("it was suspended")]
+    Suspended,
     #[error("the client's memory can no longer be reached")]
     LinkDown,
     #[error("queue {queue} is mangled: {fault}")]
     Mangled { queue: u32, fault: &'static str },
+}
+
+impl End {
+    /// Whether kernels are left to wait, for another attachment to finish their commands.
+    pub(crate) fn is_resumable(self) -> bool {
+        matches!(self, Self::Suspended | Self::LinkDown)
+    }
+}
+
+/// What an attachment must know to serve rings that an earlier one has left.
+#[derive(Clone, Debug, Default)]
+pub struct Resumption {
+    /// Volumes whose contents went with an earlier process. Commands to them fail, rather than find zeros.
+    pub lost_nsids: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,6 +97,18 @@ impl Attachment {
         layout: Layout,
         link: impl Fn(&Reactor) -> Rc<dyn Link> + Send + Sync + 'static,
     ) -> Self {
+        Self::resume(reactors, tenant, layout, None, link)
+    }
+
+    /// Like [`Self::start`], but with a `resumption` the rings may be in use. Their earlier attachment must
+    /// have drained, or its process have ended.
+    pub fn resume(
+        reactors: &[Handle],
+        tenant: &Arc<Tenant>,
+        layout: Layout,
+        resumption: Option<Resumption>,
+        link: impl Fn(&Reactor) -> Rc<dyn Link> + Send + Sync + 'static,
+    ) -> Self {
         /// Keeps small attachments from all landing on the first reactor.
         static NEXT_REACTOR: AtomicUsize = AtomicUsize::new(0);
         let shares = Self::shares(reactors.len(), layout);
@@ -96,9 +124,10 @@ impl Attachment {
             let counters = Arc::new(Counters::default());
             let (tenant, link, ending, ours) =
                 (tenant.clone(), link.clone(), ending.clone(), counters.clone());
-            let ended = ending.0.subscribe();
+            let (ended, resumption) = (ending.0.subscribe(), resumption.clone());
             reactors[(first + share as usize) % reactors.len()].send(move |reactor| {
-                Queues::start(reactor, tenant.io(reactor), link(reactor), layout, ids, ours, ending, ended);
+                let (tenant, link) = (tenant.io(reactor), link(reactor));
+                Queues::start(reactor, tenant, link, layout, ids, resumption, ours, ending, ended);
             });
             counters
         };
@@ -120,6 +149,11 @@ impl Attachment {
     /// Sets the client's abort flag and takes no more commands. Those that a device has still finish.
     pub fn detach(&self) {
         self.ending.end(End::Detached);
+    }
+
+    /// Like [`Self::detach`], but kernels learn nothing of it: what has not succeeded stays in the rings.
+    pub fn suspend(&self) {
+        self.ending.end(End::Suspended);
     }
 
     /// Waits until the attachment has ended and none of its commands is left in the service.

@@ -1,6 +1,7 @@
 //! Runs one command from a ring. Each is a task on its queue's reactor.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use forebay_block::IoBuf;
 use forebay_nvme::Status;
@@ -24,8 +25,11 @@ struct Moved {
 
 /// Says about how many bytes the command will move.
 pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 {
-    let checked =
-        command.request().and_then(|request| Ok((request, queues.tenant.namespace(command.nsid.get())?)));
+    let checked = command.request().and_then(|request| Ok((request, queues.namespace(command.nsid.get())?)));
+    if matches!(checked, Err(Status::NAMESPACE_NOT_READY)) && queues.reactor.now() < queues.patient_until {
+        start_later(queues.clone(), queue, command);
+        return 0;
+    }
     if let Ok((Request::Read(transfer), namespace)) = &checked {
         // The whole batch is fetched before any of it runs, which gives memory the time to answer.
         namespace.prefetch(transfer.lba.saturating_mul(namespace.geometry().block_size.into()));
@@ -45,12 +49,25 @@ pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 
             Ok((request, namespace)) => Op::new(modify(&ours, queue, namespace, request)).await,
             Err(status) => Err(*status),
         };
+        if result.is_err() && ours.is_left_to_resume() {
+            return;
+        }
         let status = result.as_ref().err().copied().unwrap_or(Status::SUCCESS);
         let Moved { bytes, delivered } = result.unwrap_or_default();
         ours.counters.count(region, bytes as u64);
         completions::complete(&ours, Completion { queue, slot, sequence, status }, delivered);
     });
     estimate
+}
+
+#[cold]
+fn start_later(queues: Rc<Queues>, queue: usize, command: Command) {
+    queues.reactor.clone().spawn(async move {
+        queues.reactor.sleep(Duration::from_millis(50)).await;
+        if !queues.has_ended() {
+            start(&queues, queue, command);
+        }
+    });
 }
 
 /// Checks a read or write, and waits for its turn. Gives its length too.

@@ -9,8 +9,9 @@ mod completions;
 mod link;
 mod queues;
 pub mod rdma;
+mod recovery;
 mod shared_memory;
 
-pub use attachment::{Attachment, End, Traffic};
+pub use attachment::{Attachment, End, Resumption, Traffic};
 pub use link::{Link, LinkDown, LinkOp, Place};
 pub use shared_memory::SharedMemory;

@@ -11,15 +11,16 @@ use std::task::Poll;
 use std::time::Duration;
 
 use forebay_block::IoBuf;
+use forebay_nvme::Status;
 use forebay_queue::{Command, Layout};
 use forebay_reactor::{Instant, Reactor};
-use forebay_volume::TenantIo;
+use forebay_volume::{Namespace, TenantIo};
 use tokio::sync::{Notify, watch};
 use zerocopy::FromBytes;
 
 use crate::attachment::{Counters, Ending};
 use crate::completions::Completions;
-use crate::{End, Link, LinkDown, Place, command};
+use crate::{End, Link, LinkDown, Place, Resumption, command, recovery};
 
 /// The most commands taken in one turn, so that a busy client cannot starve the reactor's others.
 const BUDGET: u32 = 64;
@@ -45,16 +46,24 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    fn mangled(&self, fault: &'static str) -> End {
+    pub fn mangled(&self, fault: &'static str) -> End {
         End::Mangled { queue: self.id, fault }
     }
 
     /// Moves past the next entry, and marks its slot as busy.
     fn take(&self, command: &Command) -> Result<(), End> {
-        self.head.set(self.head.get() + 1);
+        self.head.set(self.head.get().wrapping_add(1));
         if command.sequence.get() != self.head.get() {
             return Err(self.mangled("an entry's sequence number does not match its position"));
         }
+        self.occupy(command)
+    }
+
+    pub fn skip_to(&self, head: u64) {
+        self.head.set(head);
+    }
+
+    pub fn occupy(&self, command: &Command) -> Result<(), End> {
         match self.busy.borrow_mut().get_mut(usize::from(command.slot.get())) {
             Some(busy @ false) => *busy = true,
             _ => return Err(self.mangled("an entry names a slot that is in use or does not exist")),
@@ -76,6 +85,9 @@ pub(crate) struct Queues {
     pub queues: Vec<Queue>,
     pub completions: Completions,
     pub counters: Arc<Counters>,
+    lost_nsids: Vec<u32>,
+    /// Until when commands wait for a volume that is not online.
+    pub patient_until: Instant,
     ending: Ending,
     /// Dropping this, with the last command, is what tells the attachment that we have drained.
     ended: watch::Receiver<Option<End>>,
@@ -91,6 +103,7 @@ impl Queues {
         link: Rc<dyn Link>,
         layout: Layout,
         ids: Range<u32>,
+        resumption: Option<Resumption>,
         counters: Arc<Counters>,
         ending: Ending,
         ended: watch::Receiver<Option<End>>,
@@ -103,6 +116,7 @@ impl Queues {
             progress: Cell::new(0),
             progressed: Cell::new(false),
         };
+        let resumes = resumption.is_some();
         let this = Rc::new(Self {
             reactor: reactor.clone(),
             tenant,
@@ -111,16 +125,35 @@ impl Queues {
             queues: ids.map(queue).collect(),
             completions: Completions::default(),
             counters,
+            lost_nsids: resumption.unwrap_or_default().lost_nsids,
+            patient_until: if resumes { reactor.now() + recovery::PATIENCE } else { Instant::ZERO },
             ending,
             ended,
             stopped: Cell::new(false),
             stop: Notify::new(),
         });
         reactor.spawn(async move {
-            let Err(reason) = this.serve().await;
+            let Err(reason) = this.serve(resumes).await;
             this.end(reason);
-            this.link.post(Layout::ABORT, 1);
+            if !this.is_left_to_resume() {
+                this.link.post(Layout::ABORT, 1);
+            }
         });
+    }
+
+    pub fn namespace(&self, nsid: u32) -> Result<Rc<Namespace>, Status> {
+        if self.lost_nsids.contains(&nsid) {
+            return Err(Status::INVALID_NAMESPACE.do_not_retry());
+        }
+        self.tenant.namespace(nsid)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.stopped.get()
+    }
+
+    pub fn is_left_to_resume(&self) -> bool {
+        self.ended.borrow().is_some_and(End::is_resumable)
     }
 
     /// Ends the whole attachment.
@@ -150,7 +183,10 @@ impl Queues {
         admitted
     }
 
-    async fn serve(self: &Rc<Self>) -> Result<std::convert::Infallible, End> {
+    async fn serve(self: &Rc<Self>, resumes: bool) -> Result<std::convert::Infallible, End> {
+        if resumes {
+            recovery::recover(self).await?;
+        }
         let mut doorbells = IoBuf::new(4 * self.queues.len());
         let (mut first, mut next_report, mut last_command) = (0, Instant::ZERO, Instant::ZERO);
         loop {

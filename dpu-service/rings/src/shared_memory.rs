@@ -10,10 +10,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use forebay_block::IoBuf;
 use forebay_queue::{DataPointer, Layout, STAGING_REGION};
 use forebay_reactor::Op;
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{FsWord, MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::{Link, LinkOp, Place};
+
+/// A client that could shrink the file would make our next access a SIGBUS.
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+const TMPFS_MAGIC: FsWord = 0x0102_1994;
 
 pub struct SharedMemory {
     start: NonNull<u8>,
@@ -29,19 +33,31 @@ unsafe impl Sync for SharedMemory {}
 impl SharedMemory {
     /// Makes zeroed memory for `layout`, and the descriptor to give the client.
     pub fn create(layout: Layout) -> io::Result<(Arc<Self>, OwnedFd)> {
+        let fd = rustix::fs::memfd_create("forebay-rings", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&fd, layout.ring_bytes() + layout.staging_bytes())?;
+        rustix::fs::fcntl_add_seals(&fd, SEALS)?;
+        Ok((Self::adopt(layout, &fd)?, fd))
+    }
+
+    /// Maps memory that [`Self::create`] made, in this process or an earlier one. `fd` may be anything.
+    pub fn adopt(layout: Layout, fd: &OwnedFd) -> io::Result<Arc<Self>> {
         let (ring_bytes, staging_bytes) = (layout.ring_bytes(), layout.staging_bytes());
         let len = ring_bytes + staging_bytes;
-        let fd = rustix::fs::memfd_create("forebay-rings", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&fd, len)?;
-        // A client that could shrink the file would make our next access a SIGBUS.
-        rustix::fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        // The seals first: only memfds have them, so no file system of the client's gets to stall us. One of
+        // huge pages could run out of them, which is a SIGBUS too.
+        if !rustix::fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SEALS))
+            || rustix::fs::fstatfs(fd)?.f_type != TMPFS_MAGIC
+            || rustix::fs::fstat(fd)?.st_size as u64 != len
+        {
+            return Err(io::Error::other("the memory is not a sealed memfd of the rings' size"));
+        }
         // The client faults the pages in, so they count against its memory rather than ours.
         let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
         // SAFETY: a new mapping at an address that the kernel picks.
         let start =
-            unsafe { rustix::mm::mmap(std::ptr::null_mut(), len as usize, protection, flags, &fd, 0)? };
+            unsafe { rustix::mm::mmap(std::ptr::null_mut(), len as usize, protection, flags, fd, 0)? };
         let start = NonNull::new(start.cast()).expect("mmap gives no null address");
-        Ok((Arc::new(Self { start, ring_bytes, staging_bytes }), fd))
+        Ok(Arc::new(Self { start, ring_bytes, staging_bytes }))
     }
 
     /// A link for the calling reactor.
@@ -92,11 +108,19 @@ impl Link for SharedLink {
 
     fn read<'a>(&'a self, from: Place, buf: &'a mut IoBuf) -> LinkOp<'a> {
         let source = self.memory().address(from, buf.len());
-        if let Place::Rings(_) = from {
-            for (index, word) in buf.as_chunks_mut().0.iter_mut().enumerate() {
-                // SAFETY: in the mapping, and the layout aligns everything to four bytes or more.
-                let shared = unsafe { AtomicU32::from_ptr(source.cast().add(index).as_ptr()) };
-                *word = shared.load(Ordering::Relaxed).to_ne_bytes();
+        if let Place::Rings(offset) = from {
+            if (offset | buf.len() as u64).is_multiple_of(8) {
+                for (index, word) in buf.as_chunks_mut().0.iter_mut().enumerate() {
+                    // SAFETY: in the mapping, and aligned as just checked.
+                    let shared = unsafe { AtomicU64::from_ptr(source.cast().add(index).as_ptr()) };
+                    *word = shared.load(Ordering::Relaxed).to_ne_bytes();
+                }
+            } else {
+                for (index, word) in buf.as_chunks_mut().0.iter_mut().enumerate() {
+                    // SAFETY: in the mapping, and the layout aligns everything to four bytes or more.
+                    let shared = unsafe { AtomicU32::from_ptr(source.cast().add(index).as_ptr()) };
+                    *word = shared.load(Ordering::Relaxed).to_ne_bytes();
+                }
             }
             // Pairs with the client's fence before it rings: what the doorbell covers is now visible.
             fence(Ordering::Acquire);

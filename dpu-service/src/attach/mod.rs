@@ -1,23 +1,27 @@
 //! The clients that are attached, or have been offered rings. Runs on Tokio.
 
 pub(crate) mod rdma;
+mod resume;
 mod rpc;
 pub(crate) mod shared_memory;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use forebay_control::v1::{AttachmentStatus, LinkKind};
 use forebay_queue::Layout;
+use forebay_reactor::Reactor;
 use forebay_rings::rdma::{Connection, Regions};
-use forebay_rings::{Attachment, End};
+use forebay_rings::{Attachment, End, Link, Resumption};
 use forebay_volume::{Claim, Holdings, Tenant};
 use uuid::Uuid;
 
 pub(crate) use rpc::server;
 
+use self::resume::Ticket;
 use crate::audit::Caller;
 use crate::{Error, Service};
 
@@ -42,6 +46,8 @@ struct Client {
     token: Secret,
     /// Authorizes later calls.
     key: Secret,
+    ticket: Ticket,
+    resumption: Option<Resumption>,
     _claim: Arc<Claim>,
 }
 
@@ -61,6 +67,7 @@ struct Registry {
     entries: BTreeMap<u64, Entry>,
     /// Where the RDMA link listens, while it does.
     rdma_address: Option<SocketAddr>,
+    stopping: bool,
 }
 
 impl Registry {
@@ -71,6 +78,23 @@ impl Registry {
         entry.claims_left -= 1;
         Some(entry)
     }
+
+    /// Starts serving a client whose offer still stands.
+    fn start(
+        &mut self,
+        service: &Service,
+        id: u64,
+        link: impl Fn(&Reactor) -> Rc<dyn Link> + Send + Sync + 'static,
+    ) -> Result<Arc<Attachment>, Error> {
+        if self.stopping {
+            return Err(Error::Stopping);
+        }
+        let Entry { client, running, .. } = self.entries.get_mut(&id).ok_or(Error::NoAttachment)?;
+        let resumption = client.resumption.clone();
+        let attachment =
+            Attachment::resume(service.reactors(), &client.tenant, client.layout, resumption, link);
+        Ok(running.insert(Arc::new(attachment)).clone())
+    }
 }
 
 /// Takes the same time wherever they differ.
@@ -78,9 +102,16 @@ fn same_secret(ours: &Secret, given: &[u8]) -> bool {
     Secret::try_from(given).is_ok_and(|given| u128::from_ne_bytes(given) ^ u128::from_ne_bytes(*ours) == 0)
 }
 
-#[derive(Default)]
 pub(crate) struct Attachments {
     registry: Mutex<Registry>,
+    /// Tells this process from the service's earlier ones.
+    run: Uuid,
+}
+
+impl Default for Attachments {
+    fn default() -> Self {
+        Self { registry: Mutex::default(), run: Uuid::new_v4() }
+    }
 }
 
 impl Attachments {
@@ -116,10 +147,11 @@ impl Attachments {
         self.running().into_iter().map(report).collect()
     }
 
-    /// Aborts every client's calls, and waits for the commands that the volumes already have.
+    /// Waits for the commands that the volumes already have, and leaves the rest to the next process.
     pub async fn shut_down(&self) {
+        self.registry().stopping = true;
         let running = self.running();
-        running.iter().for_each(|(_, attachment)| attachment.detach());
+        running.iter().for_each(|(_, attachment)| attachment.suspend());
         for (_, attachment) in running {
             attachment.drained().await;
         }
@@ -133,6 +165,7 @@ fn offer(
     tenant: Arc<Tenant>,
     layout: Layout,
     link: LinkKind,
+    resumed: Option<(Ticket, Resumption)>,
 ) -> Result<(Client, u32), Error> {
     let mut registry = service.attachments.registry();
     if registry.entries.values().filter(|entry| Arc::ptr_eq(&entry.client.tenant, &tenant)).count()
@@ -152,7 +185,10 @@ fn offer(
     })?);
     registry.last_id += 1;
     let (id, [token, key]) = (registry.last_id, [(); 2].map(|()| Uuid::new_v4().into_bytes()));
-    let client = Client { id, caller, tenant, layout, link, staged: true, token, key, _claim };
+    let (ticket, resumption) = resumed.unzip();
+    let ticket = ticket.unwrap_or_else(|| Ticket::new(service));
+    let client =
+        Client { id, caller, tenant, layout, link, staged: true, token, key, ticket, resumption, _claim };
     let entry = Entry {
         client: client.clone(),
         claims_left,
@@ -182,16 +218,22 @@ fn check_right(service: &Service, client: &Client) -> Result<(), Error> {
 async fn supervise(service: &Service, client: &Client, attachment: &Attachment, left: impl Future) {
     let (id, tenant, mut applied) = (client.id, client.tenant.name(), service.applied());
     let revoked = async { while check_right(service, client).is_ok() && applied.changed().await.is_ok() {} };
-    tracing::debug!(id, ?tenant, uid = client.caller.uid, "attached");
-    tokio::select! {
-        _ = left => {}
-        _ = attachment.drained() => {}
-        () = revoked => tracing::info!(id, ?tenant, "detaching a client that the document no longer allows"),
+    match client.resumption {
+        Some(_) => tracing::info!(id, ?tenant, "resumed an attachment"),
+        None => tracing::debug!(id, ?tenant, uid = client.caller.uid, "attached"),
     }
-    attachment.detach();
+    tokio::select! {
+        // It has stopped its kernels itself, or will be back.
+        _ = left => attachment.suspend(),
+        _ = attachment.drained() => {}
+        () = revoked => {
+            tracing::info!(id, ?tenant, "detaching a client that the document no longer allows");
+            attachment.detach();
+        }
+    }
     match attachment.drained().await {
         // On the RDMA link, disconnecting is how a client detaches. The link logs its own faults.
-        End::Detached | End::LinkDown => tracing::debug!(id, "detached"),
+        End::Detached | End::Suspended | End::LinkDown => tracing::debug!(id, "detached"),
         end => tracing::warn!(id, ?tenant, "an attachment has ended: {end}"),
     }
     service.attachments.registry().entries.remove(&id);

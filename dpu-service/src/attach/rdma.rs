@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::ensure;
-use forebay_control::v1::{LinkKind, SetRegionRequest, StartRequest, WithdrawRequest};
+use forebay_control::v1::{LinkKind, ProbeRequest, SetRegionRequest, StartRequest, WithdrawRequest};
 use forebay_queue::{RINGS_REGION, STAGING_REGION};
 use forebay_rdma_sys::{Listener, Request};
 use forebay_rings::Attachment;
@@ -97,6 +97,10 @@ pub(super) fn withdraw(service: &Service, uid: u32, request: WithdrawRequest) ->
     Ok(())
 }
 
+pub(super) fn probe(service: &Service, uid: u32, request: ProbeRequest) -> Result<(), Error> {
+    owned(&mut service.attachments.registry(), uid, request.id, &request.key).map(drop)
+}
+
 /// The caller's own entry, once all its queue pairs are there.
 fn connected<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> Result<&'a mut Entry, Error> {
     let entry = owned(registry, uid, id, key)?;
@@ -141,15 +145,13 @@ pub(super) fn start(service: &Arc<Service>, uid: u32, request: StartRequest) -> 
         registry.entries.remove(&request.id);
         return Err(refusal);
     }
-    let connections = Mutex::new(std::mem::take(&mut entry.connections));
-    let attachment =
-        Arc::new(Attachment::start(service.reactors(), &entry.client.tenant, layout, move |reactor| {
-            let connection =
-                connections.lock().expect("nothing panics here").pop().expect("there is one for each share");
-            connection.link(reactor, request.orders_writes)
-        }));
-    entry.running = Some(attachment.clone());
-    let (service, client) = (service.clone(), entry.client.clone());
+    let (connections, client) = (Mutex::new(std::mem::take(&mut entry.connections)), entry.client.clone());
+    let attachment = registry.start(service, request.id, move |reactor| {
+        let connection =
+            connections.lock().expect("nothing panics here").pop().expect("there is one for each share");
+        connection.link(reactor, request.orders_writes)
+    })?;
+    let service = service.clone();
     tokio::spawn(
         async move { supervise(&service, &client, &attachment, std::future::pending::<()>()).await },
     );

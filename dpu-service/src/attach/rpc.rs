@@ -8,7 +8,7 @@ use forebay_control::v1::*;
 use forebay_queue::Layout;
 use tonic::{Request, Response, Status};
 
-use super::{Client, NEEDS_DIRECT, offer, rdma};
+use super::{Client, NEEDS_DIRECT, offer, rdma, resume};
 use crate::rpc::caller;
 use crate::{Error, Service};
 
@@ -50,9 +50,17 @@ impl AttachService for Attach {
         };
         let layout = Layout::new(queues, depth).map_err(Error::from)?;
         let rdma_address = self.0.attachments.registry().rdma_address;
+        let resumes = !request.resume_ticket.is_empty();
+        if resumes && rdma_address.is_none() && request.links().eq([LinkKind::Rdma]) {
+            return Err(Status::unavailable("the RDMA link is not listening"));
+        }
         let kind = choose_link(&request, rdma_address.is_some(), access.requires_direct)?;
-        let (Client { id, token, key, .. }, connections) =
-            offer(&self.0, caller, access.tenant, layout, kind)?;
+        let resumed = match resumes {
+            true => Some(resume::redeem(&self.0, &access.tenant, &request.resume_ticket).await?),
+            false => None,
+        };
+        let (Client { id, token, key, ticket, .. }, connections) =
+            offer(&self.0, caller, access.tenant, layout, kind, resumed)?;
         let link = Some(match rdma_address.filter(|_| kind == LinkKind::Rdma) {
             Some(address) => Link::Rdma(RdmaLink {
                 address: address.to_string(),
@@ -62,7 +70,8 @@ impl AttachService for Attach {
             }),
             None => Link::SharedMemory(SharedMemoryLink { token: token.into() }),
         });
-        Ok(Response::new(AttachResponse { id, ring_version: forebay_queue::VERSION, queues, depth, link }))
+        let (ring_version, resume_ticket) = (forebay_queue::VERSION, ticket.to_bytes());
+        Ok(Response::new(AttachResponse { id, ring_version, queues, depth, link, resume_ticket }))
     }
 
     async fn set_region(
@@ -84,6 +93,11 @@ impl AttachService for Attach {
     ) -> Result<Response<WithdrawResponse>, Status> {
         rdma::withdraw(&self.0, caller(&request)?.uid, request.into_inner())?;
         Ok(Response::new(WithdrawResponse {}))
+    }
+
+    async fn probe(&self, request: Request<ProbeRequest>) -> Result<Response<ProbeResponse>, Status> {
+        rdma::probe(&self.0, caller(&request)?.uid, request.into_inner())?;
+        Ok(Response::new(ProbeResponse {}))
     }
 
     async fn namespaces(

@@ -1,0 +1,95 @@
+//! Picks up queues that an earlier attachment left, from the client's memory alone. Runs on their reactor.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use forebay_block::IoBuf;
+use forebay_queue::{Command, Layout};
+use zerocopy::FromBytes;
+
+use crate::queues::Queues;
+use crate::{End, Place, command};
+
+/// For how long after a resumption commands wait for a volume that has yet to come online.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Starts again each command that was rung and has no completion. Nothing else may be serving the rings,
+/// but kernels may be using them.
+pub(crate) async fn recover(queues: &Rc<Queues>) -> Result<(), End> {
+    let layout = queues.layout;
+    let read = async |offset, len_bytes| {
+        let mut buf = IoBuf::new(len_bytes);
+        queues.link.read(Place::Rings(offset), &mut buf).await.map(|()| buf)
+    };
+    if read(Layout::ABORT, 8).await?.iter().any(|byte| *byte != 0) {
+        return Err(End::Detached);
+    }
+    let depth = layout.depth() as usize;
+    for (index, queue) in queues.queues.iter().enumerate() {
+        // In this order. A command that the doorbell covers then stays as it is until we complete it, so
+        // only slots that are of no interest can tear.
+        let doorbell = read(layout.doorbell(queue.id), 4).await?;
+        let completions = read(layout.completion(queue.id, 0), 8 * depth).await?;
+        let held = read(layout.held(queue.id, 0), 64 * depth).await?;
+        let held = <[Command]>::ref_from_bytes(&held).expect("whole entries, of no alignment");
+        let doorbell = u32::from_le_bytes(doorbell.as_chunks().0[0]);
+        let (head, unfinished) = survey(doorbell, completions.as_chunks().0, held)
+            .ok_or(queue.mangled("its held commands do not match its doorbell"))?;
+        queue.skip_to(head);
+        for command in unfinished {
+            queue.occupy(&command)?;
+            command::start(queues, index, command);
+        }
+        queues.reactor.yield_now().await;
+    }
+    Ok(())
+}
+
+/// How many commands have been rung, and the unfinished ones among them, oldest first.
+fn survey(doorbell: u32, completions: &[[u8; 8]], held: &[Command]) -> Option<(u64, Vec<Command>)> {
+    // The doorbell has only the low half of the count. The newest command is at most a ring past it.
+    let newest = held.iter().map(|command| command.sequence.get()).max()?;
+    let unrung = (newest as u32).wrapping_sub(doorbell);
+    let head = newest.checked_sub(unrung.into()).filter(|_| unrung as usize <= held.len())?;
+    let is_unfinished = |(command, word): &(&Command, &[u8; 8])| {
+        let sequence = command.sequence.get();
+        (1..=head).contains(&sequence) && u64::from_le_bytes(**word) >> 16 != sequence << 16 >> 16
+    };
+    let mut unfinished: Vec<_> =
+        held.iter().zip(completions).filter(is_unfinished).map(|(command, _)| *command).collect();
+    unfinished.sort_by_key(|command| command.sequence.get());
+    Some((head, unfinished))
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_nvme::Status;
+
+    use super::*;
+
+    /// Each slot is its command's sequence number and its completion's.
+    fn surveyed(doorbell: u32, slots: [(u64, u64); 4]) -> Option<(u64, Vec<u64>)> {
+        let held = slots.map(|(sequence, _)| Command { sequence: sequence.into(), ..Command::flush(1) });
+        let words = slots.map(|(_, done)| forebay_queue::completion(done, Status::SUCCESS).to_le_bytes());
+        let (head, unfinished) = survey(doorbell, &words, &held)?;
+        Some((head, unfinished.iter().map(|command| command.sequence.get()).collect()))
+    }
+
+    #[test]
+    fn only_what_was_rung_and_not_completed_is_taken_up() {
+        assert_eq!(surveyed(0, [(0, 0); 4]), Some((0, vec![])));
+        assert_eq!(surveyed(90, [(90, 88), (3, 0), (91, 89), (7, 7)]), Some((90, vec![3, 90])));
+        assert_eq!(surveyed(90, [(89, 88), (0, 0), (0, 0), (0, 0)]), None);
+        assert_eq!(surveyed(90, [(95, 88), (0, 0), (0, 0), (0, 0)]), None);
+    }
+
+    #[test]
+    fn counts_past_the_doorbell_and_the_completion_word_are_rebuilt() {
+        for wrap in [1 << 32, 1 << 48] {
+            let slots = [(wrap + 1, 5), (wrap - 1, 6), (9, 8), (wrap - 2, wrap - 2)];
+            assert_eq!(surveyed(u32::MAX, slots), Some((wrap - 1, vec![9, wrap - 1])));
+            let slots = [(wrap + 1, wrap + 1), (wrap + 2, 6), (0, 0), (0, 0)];
+            assert_eq!(surveyed(2, slots), Some((wrap + 2, vec![wrap + 2])));
+        }
+    }
+}

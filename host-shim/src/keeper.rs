@@ -1,0 +1,146 @@
+//! The shim's one thread. It sleeps while the link holds, and brings the rings back to the service once the
+//! link has ended.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use forebay_control::v1::{AttachRequest, attach_response};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+
+use crate::Error;
+use crate::control::Control;
+
+/// The pause between tries doubles from the first to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(500)];
+/// How often a link that cannot tell by itself asks whether the service still has it.
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Whoever runs the kernels.
+pub trait Owner: Send + 'static {
+    /// Whether kernels have been told that the attachment is over. Their unfinished writes must then never
+    /// be taken up again.
+    fn is_over(&self) -> bool;
+
+    /// The service will not have the rings back, for this reason.
+    fn give_up(&self, reason: &Error);
+}
+
+/// A link that can be made again.
+pub(crate) trait Resumable: Send + Sync {
+    /// What becomes readable when the link may have ended.
+    fn signals(&self) -> Vec<Arc<dyn AsFd>>;
+
+    /// With `probe` it may also ask the service.
+    fn has_ended(&self, probe: bool) -> bool;
+
+    /// Takes the old link's access away, if it has any left.
+    fn let_go(&self) {}
+
+    fn resume(&self, id: u64, link: attach_response::Link) -> Result<(), Error>;
+}
+
+pub(crate) struct Plan {
+    pub control: Control,
+    /// Asks for the same rings again.
+    pub request: AttachRequest,
+    pub link: Arc<dyn Resumable>,
+}
+
+/// The default keeps nothing. Dropping it ends the thread.
+#[derive(Default)]
+pub struct Keeper {
+    id: Arc<AtomicU64>,
+    plan: Option<Plan>,
+    thread: Option<(JoinHandle<()>, Arc<OwnedFd>)>,
+}
+
+impl Keeper {
+    pub(crate) fn new(id: u64, plan: Plan) -> Self {
+        Self { id: Arc::new(id.into()), plan: Some(plan), thread: None }
+    }
+
+    /// The number under which `forebay status` lists the attachment. A resumption changes it.
+    pub fn id(&self) -> u64 {
+        self.id.load(Ordering::Relaxed)
+    }
+
+    /// Call it once the attachment has started. Without it, the attachment ends with its link.
+    pub fn start(&mut self, owner: impl Owner) -> Result<(), Error> {
+        let Some(plan) = self.plan.take() else { return Ok(()) };
+        let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
+        let stop = Arc::new(stop.map_err(|errno| Error::Runtime(errno.into()))?);
+        let (id, theirs) = (self.id.clone(), stop.clone());
+        let thread = std::thread::Builder::new().name("forebay-keeper".into()).spawn(move || {
+            plan.keep(&owner, &id, theirs.as_fd());
+        });
+        self.thread = Some((thread.map_err(Error::Runtime)?, stop));
+        Ok(())
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        if let Some((thread, stop)) = self.thread.take() {
+            let _ = rustix::io::write(&stop, &1u64.to_ne_bytes());
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Plan {
+    /// `None` is the only end: it has been stopped, or there is nothing left to keep.
+    fn keep(&self, owner: &impl Owner, id: &AtomicU64, stop: BorrowedFd) -> Option<()> {
+        let mut pause = PAUSES[0];
+        loop {
+            let linked = Instant::now();
+            while !self.link.has_ended(!wait(stop, &self.link.signals(), PROBE_INTERVAL)?) {}
+            self.link.let_go();
+            // A link that fails as soon as it is made is not made any faster for that.
+            if linked.elapsed() > PROBE_INTERVAL {
+                pause = PAUSES[0];
+            }
+            let resumed = loop {
+                wait(stop, &[], pause)?;
+                pause = (2 * pause).min(PAUSES[1]);
+                match self.resume(owner) {
+                    Ok(resumed) => break resumed?,
+                    Err(error @ Error::Refused(_)) => {
+                        owner.give_up(&error);
+                        return None;
+                    }
+                    Err(error) => tracing::debug!("cannot resume the attachment yet: {error}"),
+                }
+            };
+            id.store(resumed, Ordering::Relaxed);
+            tracing::info!("the service has resumed the attachment");
+        }
+    }
+
+    /// Gives the new number, unless the attachment is over.
+    fn resume(&self, owner: &impl Owner) -> Result<Option<u64>, Error> {
+        if owner.is_over() {
+            return Ok(None);
+        }
+        let offer = self.control.attach(self.request.clone())?;
+        let fits = offer.ring_version == forebay_queue::VERSION
+            && (offer.queues, offer.depth) == (self.request.queues, self.request.depth);
+        let link = offer.link.filter(|_| fits).ok_or_else(Error::unusable)?;
+        // The answer may have taken as long as the deadline.
+        if owner.is_over() {
+            return Ok(None);
+        }
+        self.link.resume(offer.id, link).map(|()| Some(offer.id))
+    }
+}
+
+/// Whether one of `signals` became readable within `time`; `None` once `stop` is.
+fn wait(stop: BorrowedFd, signals: &[Arc<dyn AsFd>], time: Duration) -> Option<bool> {
+    let all = std::iter::once(stop).chain(signals.iter().map(|signal| signal.as_fd()));
+    let mut polled: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    let time = Timespec::try_from(time).expect("a few seconds");
+    let ready = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&time))).unwrap_or(0);
+    polled[0].revents().is_empty().then_some(ready > 0)
+}
