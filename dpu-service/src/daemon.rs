@@ -24,7 +24,7 @@ use crate::live::Live;
 use crate::service::own_uid;
 use crate::state::StateDir;
 use crate::volumes::Batch;
-use crate::{Options, Service, apply, attach, retry, rpc, socket};
+use crate::{Options, Service, apply, attach, crash, retry, rpc, socket};
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
@@ -65,10 +65,15 @@ pub fn run(options: Options) -> Result<()> {
             socket::clear(address.path()).await?;
             socket::clear(&address.link_path()).await?;
         }
+        let crashed = crash::note_start(&service).await?;
         match request.zip(options.apply) {
             Some((request, path)) => {
                 let caller = Caller { uid: own_uid(), pid: Some(std::process::id() as i32) };
-                apply::apply(&service, caller, request).await.with_context(|| context(&path))?;
+                let applied = apply::apply(&service, caller, request).await;
+                if applied.is_err() && !crashed {
+                    crash::note_stop(&service);
+                }
+                applied.with_context(|| context(&path))?;
             }
             None => apply::resume(&service).await?,
         }
@@ -160,5 +165,6 @@ async fn drain(service: &Service) -> Result<()> {
     if let Some(error) = closed.into_iter().chain([released]).find_map(Result::err) {
         bail!("a volume could not be flushed: {error}");
     }
+    crash::note_stop(service);
     Ok(())
 }

@@ -7,6 +7,7 @@
 mod apply;
 mod attach;
 mod audit;
+mod crash;
 mod daemon;
 mod error;
 mod format;

@@ -13,6 +13,18 @@ const FILE: &str = "backend = 'file:a.img'; size = '1MiB'; cipher = 'none'";
 const RAM: &str = "backend = 'ram:'; size = '1MiB'; cipher = 'none'";
 
 #[test]
+fn only_a_start_after_a_crash_waits_for_old_controllers() {
+    let mut service = Service::with("[tenants.t]");
+    let warnings = |service: &Service| service.log().matches("did not stop in order").count();
+    service.stop();
+    service.start();
+    assert_eq!(warnings(&service), 0);
+    service.kill();
+    service.start();
+    assert_eq!(warnings(&service), 1);
+}
+
+#[test]
 fn identifiers_and_configuration_survive_any_kind_of_stop() {
     let mut service = Service::with(&document(&[("b", RAM), ("a", FILE)]));
     let (export, host_nqn) = (service.export(), service.status()["host_nqn"].clone());

@@ -258,14 +258,24 @@ impl Admin {
 
     /// When the controller, whose queues we have just closed, must have given up its commands.
     pub fn expiry(&self) -> Instant {
-        let grace = GRACE.max(Duration::from_millis(self.identity.cqt.get().into()));
         match self.vendor_data() {
             Some(_) => {
-                self.acknowledged.get() + self.keep_alive * (1 + u32::from(self.unacknowledged.get())) + grace
+                self.acknowledged.get()
+                    + self.keep_alive * (1 + u32::from(self.unacknowledged.get()))
+                    + self.grace()
             }
-            // Others count any command as a sign of life, or look at their timer only once per period.
-            None => self.reactor.now() + self.keep_alive_as_timed() * 2 + grace,
+            None => self.reactor.now() + self.longest_life(),
         }
+    }
+
+    /// How long a controller like this one can outlive its host, if nothing else is known. Other targets
+    /// count any command as a sign of life, or look at their timer only once per period.
+    pub fn longest_life(&self) -> Duration {
+        self.keep_alive_as_timed() * 2 + self.grace()
+    }
+
+    fn grace(&self) -> Duration {
+        GRACE.max(Duration::from_millis(self.identity.cqt.get().into()))
     }
 
     /// A controller rounds the keep-alive time up to its timer's steps, which may be as long as 10 s.

@@ -15,8 +15,8 @@ mod path;
 mod supervisor;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crc_fast::CrcAlgorithm;
@@ -24,7 +24,7 @@ use forebay_block::{Device, IoBuf};
 use forebay_net::{Network, Route};
 use forebay_nvme::tcp::Digests;
 use forebay_nvme::{Command, Completion};
-use forebay_reactor::{Handle, Op, Reactor};
+use forebay_reactor::{Handle, Instant, Op, Reactor};
 use uuid::Uuid;
 
 pub use options::InitiatorOptions;
@@ -89,6 +89,8 @@ struct Host {
     network: Arc<dyn Network>,
     nqn: String,
     id: [u8; 16],
+    /// By when an earlier process of this host had crashed, if one did.
+    crashed: OnceLock<Instant>,
 }
 
 impl Host {
@@ -124,9 +126,15 @@ impl Initiator {
             Uuid::from_u64_pair(hash(CrcAlgorithm::Crc64Nvme), hash(CrcAlgorithm::Crc64Xz))
         });
         Self {
-            host: Arc::new(Host { reactors, network, nqn, id: id.into_bytes() }),
+            host: Arc::new(Host { reactors, network, nqn, id: id.into_bytes(), crashed: OnceLock::new() }),
             devices: AtomicUsize::new(0),
         }
+    }
+
+    /// Says that this host's last process did not close its controllers. Targets may still have writes of
+    /// it, so ours wait until those controllers must have expired. Call it before connecting.
+    pub fn follow_crash(&self, now: Instant) {
+        let _ = self.host.crashed.set(now);
     }
 
     /// Tries every path once, and gives a device if any is up. From then on each path reconnects by

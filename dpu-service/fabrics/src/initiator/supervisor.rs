@@ -182,6 +182,7 @@ impl Home {
         let facts = self.negotiate(path, admin, description.geometry.block_size).await?;
         let association = Association::new(facts, namespace::ana_state(admin, group).await?);
         path.note(&format!("connected to controller {}, {}", admin.cntlid, association.ana_state().name()));
+        self.outwait_crash(path, admin);
         path.record().state = State::Live(association.clone());
         self.admins.borrow_mut().push(admin.clone());
         self.core.counters.connects.fetch_add(1, Ordering::Relaxed);
@@ -191,6 +192,19 @@ impl Home {
             cause = association.ended() => Err(cause.into()),
             Err(cause) = self.relay_events(admin, &association), if has_events => Err(cause.into()),
             failure = self.refresh(path, admin, &association, description) => failure,
+        }
+    }
+
+    /// Fences the controllers of a process that crashed. Their tokens went with it, so only time can.
+    fn outwait_crash(&self, path: &Path, admin: &Admin) {
+        let expiry = self.core.host.crashed.get().map(|crashed| *crashed + admin.longest_life());
+        if let Some(expiry) = expiry.filter(|expiry| *expiry > self.reactor.now()) {
+            path.note("writes wait until the controllers of the process that crashed have expired");
+            let (hold, reactor) = (self.core.holds.hold(), self.reactor.clone());
+            self.reactor.spawn(async move {
+                reactor.sleep_until(expiry).await;
+                drop(hold);
+            });
         }
     }
 

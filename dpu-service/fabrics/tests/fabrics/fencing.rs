@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use forebay_block::Device;
 use forebay_doubles::net::Route;
-use forebay_fabrics::InitiatorOptions;
+use forebay_fabrics::{Initiator, InitiatorOptions};
 use forebay_nvme::admin::Fence;
 use forebay_nvme::identify::{self, Cns};
 use forebay_nvme::nvm::{DatasetManagement, DatasetRange};
@@ -108,6 +108,34 @@ fn across_targets_writes_wait_out_the_keep_alive_time_and_a_grace() {
         assert_eq!([counter(&device, "fenced_by_command"), counter(&device, "fenced_by_time")], [0, 1]);
     }
     overtake(0, Held::AtTheDevice, false, Duration::from_secs(4));
+}
+
+#[test]
+fn a_write_of_a_process_that_crashed_does_not_land_on_its_successors() {
+    let survives = |knows_of_the_crash: bool| {
+        let world = World::new(0);
+        let _node = world.node(ram(), &[1, 2]);
+        let crashed = RawHost::new(&world, 1, NQN, HOST);
+        let mut queue = crashed.io_queue(1);
+        world.net.set_route(address(1), Route::BlackHole);
+        queue.send(blocks(Opcode::WRITE, 1, 0, 1), &[1; BLOCK], BLOCK);
+
+        let successor = Initiator::new(world.reactors[0].peers().clone(), Arc::new(world.net.clone()), HOST);
+        if knows_of_the_crash {
+            successor.follow_crash(world.now());
+        }
+        let device =
+            world.run(async move { successor.connect(&[path(2)], Default::default()).await }).unwrap();
+        let channel = device.clone().channel(&world.reactors[0]);
+        let write = world.start(async move { channel.write(0, &mut pattern(2, BLOCK), true).await });
+        world.read(&device, 0, BLOCK).unwrap();
+        world.sim.run_for(ms(1000));
+        world.net.set_route(address(1), Route::Open);
+        world.finish(write).unwrap();
+        world.sim.run_for(ms(1000));
+        world.read(&device, 0, BLOCK).unwrap() == *pattern(2, BLOCK)
+    };
+    assert_eq!([survives(false), survives(true)], [false, true]);
 }
 
 #[test]
