@@ -711,4 +711,35 @@ FOREBAY_FN u64 now_ns() { return detail::clock_ns(); }
 
 }  // namespace forebay
 
+// ---- Queues of the C API ----------------------------------------------------------------------------
+
+struct forebay_command;
+
+// What forebay_queue_create makes.
+struct forebay_queue {
+  forebay::Client* client;
+  forebay::u64 depth;
+};
+
+namespace forebay {
+
+// Like `run_batch`, for a queue and the commands of forebay.h. Each `thread` below `count` runs its own
+// `command` and gets its status; the others get OK. A count above the queue's depth runs nothing.
+FOREBAY_FN Status queue_io(const forebay_queue* queue, const forebay_command* command, u64 thread, u64 count) {
+  using namespace detail;
+  __syncthreads();
+  Group group(queue->client);
+  Job job = refuse(count > least(queue->depth, u64(block_size())) ? INVALID_FIELD : OK);
+  if (job.status == OK && thread < count) {
+    Command copy;
+    memcpy(&copy, command, sizeof copy);
+    job = plan(queue->client, copy);
+  }
+  Status status = run(queue->client, group, job);
+  __syncthreads();
+  return status;
+}
+
+}  // namespace forebay
+
 #undef FOREBAY_FN

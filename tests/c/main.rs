@@ -1,0 +1,119 @@
+//! The C API as a user meets it: installed in a prefix, found by pkg-config, and called from C, C++ and CUDA.
+//! Also the example that launches a kernel from Rust.
+
+#[path = "../../gpu-client/examples/count_lines.rs"]
+#[allow(dead_code, reason = "its main only parses arguments")]
+mod count_lines;
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../e2e/harness.rs"]
+mod harness;
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use forebay_gpu_client::GpuInfo;
+use harness::{Outcome, Service, document, skip};
+
+const HEADERS: [&str; 3] =
+    ["gpu-client/c/include/forebay.h", "kernels/include/forebay.cuh", "kernels/include/forebay_cpu.h"];
+
+/// `FOREBAY_SOURCE` names the checkout, for a test program that was built elsewhere.
+fn source(path: &str) -> PathBuf {
+    let root = std::env::var_os("FOREBAY_SOURCE");
+    root.map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), PathBuf::from).join(path)
+}
+
+/// A service whose folder is also a prefix with the library in it. Gives the compiler's flags for that.
+fn install() -> (Service, Vec<String>) {
+    let service = Service::with(&document(&[("v", "backend = 'ram:'; size = '1MiB'; key = 'file:k.key'")]));
+    let [prefix, lib, include] = ["", "lib", "include"].map(|name| service.path(name));
+    [&lib, &include].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    let built = std::env::current_exe().unwrap().with_file_name("libforebay_c.so");
+    ["libforebay.so", "libforebay.so.1"].iter().for_each(|name| symlink(&built, lib.join(name)).unwrap());
+    for header in HEADERS.map(source) {
+        fs::copy(&header, include.join(header.file_name().unwrap())).unwrap();
+    }
+    let template = fs::read_to_string(source("gpu-client/c/forebay.pc.in")).unwrap();
+    let filled =
+        template.replace("@PREFIX@", prefix.to_str().unwrap()).replace("@LIBDIR@", lib.to_str().unwrap());
+    service.write("forebay.pc", filled.replace("@VERSION@", env!("CARGO_PKG_VERSION")));
+    let mut query = Command::new("pkg-config");
+    query.args(["--cflags", "--libs", "forebay"]).env("PKG_CONFIG_PATH", &prefix);
+    let flags = if query.output().is_ok() {
+        Outcome::of(&mut query).ok()
+    } else {
+        skip("finding the C library with pkg-config, since that is not installed");
+        format!("-I{} -L{} -lforebay", include.display(), lib.display())
+    };
+    (service, flags.split_whitespace().map(String::from).collect())
+}
+
+fn built(service: &Service, compiler: &mut Command, flags: &[String]) -> Command {
+    Outcome::of(compiler.args(flags).arg("-o").arg(service.path("program"))).ok();
+    let mut program = Command::new(service.path("program"));
+    let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let folders = [service.path("lib")].into_iter().chain(std::env::split_paths(&others));
+    program
+        .env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap())
+        .env("FOREBAY_CONTROL", service.socket());
+    program
+}
+
+#[test]
+fn the_header_is_plain_c() {
+    let (service, flags) = install();
+    service.write(
+        "main.c",
+        "#include <forebay.h>\nint main(void) { forebay_options o = FOREBAY_OPTIONS_INIT; forebay_client* c;\n\
+         o.gpu = FOREBAY_CPU_LANES; if (forebay_attach(NULL, \"t\", &o, &c)) return 1; forebay_detach(c); return 0; }\n",
+    );
+    let mut compiler = Command::new("cc");
+    compiler.args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]).arg(service.path("main.c"));
+    Outcome::of(&mut built(&service, &mut compiler, &flags)).ok();
+}
+
+#[test]
+fn every_call_works_or_says_why_not() {
+    let (service, flags) = install();
+    let mut compiler = Command::new("c++");
+    compiler.args(["-std=c++17", "-pthread"]).arg(source("tests/c/calls.cpp"));
+    assert_eq!(
+        Outcome::of(&mut built(&service, &mut compiler, &flags)).ok().trim(),
+        env!("CARGO_PKG_VERSION")
+    );
+    let stored = service.run(&["get", "v", "-", "--length", "160KiB"]).ok();
+    assert!(stored.bytes().eq((1..=40).flat_map(|number| [number; 4096])));
+}
+
+#[test]
+fn the_nvcc_example_reads_its_blocks() {
+    let toolkit = std::env::var_os("CUDA_HOME").map_or("/usr/local/cuda".into(), PathBuf::from);
+    if !toolkit.join("bin/nvcc").exists() {
+        return skip("building the C API's nvcc example, since CUDA_HOME has no nvcc");
+    }
+    let (service, flags) = install();
+    let text: String = (0..32768).map(|line| format!("{line:07}\n")).collect();
+    service.write("text", &text);
+    service.run(&["put", "v", "text"]).ok();
+    let mut compiler = Command::new(toolkit.join("bin/nvcc"));
+    compiler.args(["-std=c++17", "--Werror", "all-warnings", "-L"]).arg(toolkit.join("lib"));
+    let mut program = built(&service, compiler.arg(source("gpu-client/c/examples/read_blocks.cu")), &flags);
+    let outcome = Outcome::of(program.args(["t", "v"]));
+    match GpuInfo::probe(0) {
+        Err(reason) if std::env::var_os("FOREBAY_REQUIRE_GPU").is_none() => {
+            outcome.refused(&["no GPU can be used"]);
+            skip(&format!("running the C API's nvcc example, since {reason}"));
+        }
+        _ => assert!(outcome.ok() == text),
+    }
+}
+
+#[test]
+fn the_rust_example_counts_lines() {
+    let (service, _) = install();
+    service.write("text", "a line\n".repeat(100_000));
+    service.run(&["put", "v", "text"]).ok();
+    assert_eq!(count_lines::count_lines(service.socket().to_str().unwrap(), "t", "v").unwrap(), 100_000);
+}
