@@ -97,7 +97,9 @@ impl Client {
         }
         let layout = rings.attachment.layout;
         let state = Arc::new(Allocation::new(&engine, state::len_bytes(layout))?);
-        let poison = rings.keep(state.clone())?;
+        let poison = Poison::new(state.clone());
+        let theirs = poison.clone();
+        rings.attachment.keeper.start(move |refusal| theirs.give_up(refusal))?;
         let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
         let (regions, volumes, results) = Default::default();
         let client =

@@ -1,9 +1,7 @@
-//! Whether an attachment is over, as its kernels see it. The shim's thread asks too.
+//! Whether an attachment is over, as its kernels see it. The shim's thread can end it too.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use forebay_host_shim::Owner;
 use forebay_kernels::state;
 use forebay_nvme::Status;
 use zerocopy::IntoBytes;
@@ -11,25 +9,15 @@ use zerocopy::IntoBytes;
 use crate::Error;
 use crate::engine::Allocation;
 
-/// Where the rings start, with the word that the service sets when it ends the attachment.
-#[derive(Clone)]
-pub(crate) enum AbortWord {
-    Host(u64),
-    Gpu(Arc<Allocation>),
-}
-
 #[derive(Clone)]
 pub(crate) struct Poison {
     state: Arc<Allocation>,
-    abort_word: AbortWord,
     refusal: Arc<OnceLock<String>>,
 }
 
 impl Poison {
-    /// # Safety
-    /// Host rings must stay mapped for as long as this is an [`Owner`].
-    pub unsafe fn new(state: Arc<Allocation>, abort_word: AbortWord) -> Self {
-        Self { state, abort_word, refusal: Arc::default() }
+    pub fn new(state: Arc<Allocation>) -> Self {
+        Self { state, refusal: Arc::default() }
     }
 
     pub fn set(&self) {
@@ -47,25 +35,12 @@ impl Poison {
             _ => Err(self.refusal.get().cloned().map_or(Error::Aborted, Error::NotResumed)),
         }
     }
-}
 
-impl Owner for Poison {
-    fn is_over(&self) -> bool {
-        let mut word = 0u64;
-        match &self.abort_word {
-            AbortWord::Host(address) => {
-                let shared = std::ptr::with_exposed_provenance_mut(*address as usize);
-                // SAFETY: the promise of `new`. Relaxed: the word announces no other memory.
-                word = unsafe { AtomicU64::from_ptr(shared) }.load(Ordering::Relaxed);
-            }
-            // If this fails, so does the check below.
-            AbortWord::Gpu(rings) => drop(rings.download(0, word.as_mut_bytes())),
+    /// The service will not have the rings back. An earlier cause stands.
+    pub fn give_up(&self, refusal: forebay_host_shim::Error) {
+        if self.check().is_ok() {
+            let _ = self.refusal.set(refusal.to_string());
+            self.set();
         }
-        word != 0 || self.check().is_err()
-    }
-
-    fn give_up(&self, reason: &forebay_host_shim::Error) {
-        let _ = self.refusal.set(reason.to_string());
-        self.set();
     }
 }

@@ -2,12 +2,12 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use forebay_host_shim::{Attachment, Link, Mapping, Memory, OneSided};
 use forebay_queue::{RINGS_REGION, STAGING_REGION};
 
 use crate::engine::{Allocation, Engine};
-use crate::poison::{AbortWord, Poison};
 use crate::{DataPath, Error, Options, RingMemory};
 
 /// Host memory that kernels can reach. It must be dropped before its mapping.
@@ -34,7 +34,7 @@ pub(crate) struct Rings {
     pinned: Option<Pinned>,
     pub attachment: Attachment,
     host: Option<Mapping>,
-    gpu: Option<Arc<Allocation>>,
+    gpu: Option<Allocation>,
     pub engine: Arc<dyn Engine>,
     /// The addresses that kernels use. A direct path has no staging.
     pub address: u64,
@@ -87,7 +87,7 @@ impl Rings {
             }
         };
         if direct && options.rings == RingMemory::Gpu {
-            self.address = self.gpu.insert(Arc::new(Allocation::new(engine, ring_bytes as usize)?)).address();
+            self.address = self.gpu.insert(Allocation::new(engine, ring_bytes as usize)?).address();
             // SAFETY: the link is dropped before the allocation.
             unsafe { link.register(RINGS_REGION, exported(engine, self.address, ring_bytes as usize))? };
             return Ok(link.start(engine.gpu().is_some_and(|gpu| gpu.orders_writes))?);
@@ -111,18 +111,6 @@ impl Rings {
         }
         // Payloads and completions keep their order only within one memory.
         Ok(link.start(!direct)?)
-    }
-
-    /// Has the shim resume the rings whenever their link ends, until the kernels' `state` is poisoned.
-    pub fn keep(&mut self, state: Arc<Allocation>) -> Result<Poison, Error> {
-        let abort_word = match &self.pinned {
-            Some(pinned) => AbortWord::Host(pinned.memory.as_ptr().expose_provenance() as u64),
-            None => AbortWord::Gpu(self.gpu.clone().expect("the rings are in one memory or the other")),
-        };
-        // SAFETY: the keeper is dropped before either kind of mapping.
-        let poison = unsafe { Poison::new(state, abort_word) };
-        self.attachment.keeper.start(poison.clone())?;
-        Ok(poison)
     }
 
     pub fn link_name(&self) -> String {
@@ -156,10 +144,15 @@ impl Rings {
         Ok(())
     }
 
-    /// On a direct path, keeps commands that are still in the service from the application's memory.
+    /// Keeps commands from the application's memory, and from being taken up again after a restart.
     pub fn sever(&self) {
-        if let Some(link) = self.direct_link() {
-            link.sever();
+        match (self.direct_link(), &self.pinned) {
+            (Some(link), _) => link.sever(),
+            (None, Some(rings)) => {
+                // SAFETY: the rings are mapped, and start with the abort word. Relaxed: it orders nothing.
+                unsafe { AtomicU64::from_ptr(rings.memory.as_ptr().cast()) }.store(1, Ordering::Relaxed)
+            }
+            (None, None) => unreachable!("the rings of a staged path are pinned"),
         }
     }
 

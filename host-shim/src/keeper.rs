@@ -18,16 +18,6 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(
 /// How often a link that cannot tell by itself asks whether the service still has it.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Whoever runs the kernels.
-pub trait Owner: Send + 'static {
-    /// Whether kernels have been told that the attachment is over. Their unfinished writes must then never
-    /// be taken up again.
-    fn is_over(&self) -> bool;
-
-    /// The service will not have the rings back, for this reason.
-    fn give_up(&self, reason: &Error);
-}
-
 /// A link that can be made again.
 pub(crate) trait Resumable: Send + Sync {
     /// What becomes readable when the link may have ended.
@@ -36,8 +26,10 @@ pub(crate) trait Resumable: Send + Sync {
     /// With `probe` it may also ask the service.
     fn has_ended(&self, probe: bool) -> bool;
 
-    /// Takes the old link's access away, if it has any left.
-    fn let_go(&self) {}
+    /// Takes the old link's access away, if it has any left. Says whether another is wanted.
+    fn let_go(&self) -> bool {
+        true
+    }
 
     fn resume(&self, id: u64, link: attach_response::Link) -> Result<(), Error>;
 }
@@ -54,7 +46,13 @@ pub(crate) struct Plan {
 pub struct Keeper {
     id: Arc<AtomicU64>,
     plan: Option<Plan>,
-    thread: Option<(JoinHandle<()>, Arc<OwnedFd>)>,
+    thread: Option<Thread>,
+}
+
+struct Thread {
+    handle: JoinHandle<()>,
+    stop: Arc<OwnedFd>,
+    pid: u32,
 }
 
 impl Keeper {
@@ -68,49 +66,53 @@ impl Keeper {
     }
 
     /// Call it once the attachment has started. Without it, the attachment ends with its link.
-    pub fn start(&mut self, owner: impl Owner) -> Result<(), Error> {
+    /// `give_up` learns why, if the service will not have the rings back.
+    pub fn start(&mut self, give_up: impl FnOnce(Error) + Send + 'static) -> Result<(), Error> {
         let Some(plan) = self.plan.take() else { return Ok(()) };
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
         let stop = Arc::new(stop.map_err(|errno| Error::Runtime(errno.into()))?);
         let (id, theirs) = (self.id.clone(), stop.clone());
         let thread = std::thread::Builder::new().name("forebay-keeper".into()).spawn(move || {
-            plan.keep(&owner, &id, theirs.as_fd());
+            if let Some(refusal) = plan.keep(&id, theirs.as_fd()) {
+                give_up(refusal);
+            }
         });
-        self.thread = Some((thread.map_err(Error::Runtime)?, stop));
+        self.thread = Some(Thread { handle: thread.map_err(Error::Runtime)?, stop, pid: std::process::id() });
         Ok(())
     }
 }
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        if let Some((thread, stop)) = self.thread.take() {
-            let _ = rustix::io::write(&stop, &1u64.to_ne_bytes());
-            let _ = thread.join();
+        match self.thread.take() {
+            Some(Thread { handle, stop, pid }) if pid == std::process::id() => {
+                let _ = rustix::io::write(&stop, &1u64.to_ne_bytes());
+                let _ = handle.join();
+            }
+            // After a fork, the thread is the parent's.
+            inherited => std::mem::forget(inherited),
         }
     }
 }
 
 impl Plan {
-    /// `None` is the only end: it has been stopped, or there is nothing left to keep.
-    fn keep(&self, owner: &impl Owner, id: &AtomicU64, stop: BorrowedFd) -> Option<()> {
+    /// Ends with the service's refusal, or with `None` once nobody wants the rings any more.
+    fn keep(&self, id: &AtomicU64, stop: BorrowedFd) -> Option<Error> {
         let mut pause = PAUSES[0];
         loop {
             let linked = Instant::now();
             while !self.link.has_ended(!wait(stop, &self.link.signals(), PROBE_INTERVAL)?) {}
-            self.link.let_go();
             // A link that fails as soon as it is made is not made any faster for that.
             if linked.elapsed() > PROBE_INTERVAL {
                 pause = PAUSES[0];
             }
             let resumed = loop {
+                self.link.let_go().then_some(())?;
                 wait(stop, &[], pause)?;
                 pause = (2 * pause).min(PAUSES[1]);
-                match self.resume(owner) {
-                    Ok(resumed) => break resumed?,
-                    Err(error @ Error::Refused(_)) => {
-                        owner.give_up(&error);
-                        return None;
-                    }
+                match self.resume() {
+                    Ok(resumed) => break resumed,
+                    Err(refusal @ Error::Refused(_)) => return Some(refusal),
                     Err(error) => tracing::debug!("cannot resume the attachment yet: {error}"),
                 }
             };
@@ -119,20 +121,13 @@ impl Plan {
         }
     }
 
-    /// Gives the new number, unless the attachment is over.
-    fn resume(&self, owner: &impl Owner) -> Result<Option<u64>, Error> {
-        if owner.is_over() {
-            return Ok(None);
-        }
+    /// Gives the new number.
+    fn resume(&self) -> Result<u64, Error> {
         let offer = self.control.attach(self.request.clone())?;
         let fits = offer.ring_version == forebay_queue::VERSION
             && (offer.queues, offer.depth) == (self.request.queues, self.request.depth);
         let link = offer.link.filter(|_| fits).ok_or_else(Error::unusable)?;
-        // The answer may have taken as long as the deadline.
-        if owner.is_over() {
-            return Ok(None);
-        }
-        self.link.resume(offer.id, link).map(|()| Some(offer.id))
+        self.link.resume(offer.id, link).map(|()| offer.id)
     }
 }
 

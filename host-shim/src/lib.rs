@@ -21,7 +21,7 @@ use forebay_queue::Layout;
 
 pub use error::Error;
 pub use forebay_control::v1::Namespace;
-pub use keeper::{Keeper, Owner};
+pub use keeper::Keeper;
 pub use mapping::Mapping;
 pub use shared_memory::SharedMemory;
 

@@ -166,6 +166,7 @@ impl OneSided for Rdma {
             && matches!(offer.announce(region, None), Err(Error::NoAnswer))
         {
             books.offer = None;
+            self.endpoints().iter().for_each(Endpoint::disconnect);
         }
     }
 
@@ -201,31 +202,25 @@ impl Resumable for Rdma {
         request.is_none_or(|request| probe && matches!(self.control.probe(request), Err(Error::Gone)))
     }
 
-    fn let_go(&self) {
+    fn let_go(&self) -> bool {
         let connections = self.connections.lock().as_mut().map(std::mem::take);
         connections.into_iter().flatten().for_each(|(_queue_pair, endpoint)| endpoint.disconnect());
         self.books.lock().offer = None;
+        !self.is_severed()
     }
 
     fn resume(&self, id: u64, link: attach_response::Link) -> Result<(), Error> {
         let attach_response::Link::Rdma(link) = link else { return Err(Error::unusable()) };
         let (mut offer, peer) = accept_offer(&self.control, id, &link)?;
-        let resume = || {
-            self.connect_all(peer, &link)?;
-            let mut books = self.books.lock();
-            books
-                .regions
-                .iter()
-                .try_for_each(|(region, registered)| offer.announce(*region, Some(registered)))?;
-            offer.start(books.orders_writes.unwrap_or(false))?;
-            books.offer = Some(offer);
-            Ok(())
-        };
-        // A queue pair that failed meanwhile earns a refusal too. One that lasts, the next Attach repeats.
-        resume().inspect_err(|_| self.let_go()).map_err(|error| match error {
-            Error::Refused(reason) => Error::NotNow(reason),
-            error => error,
-        })
+        self.connect_all(peer, &link)?;
+        let mut books = self.books.lock();
+        books
+            .regions
+            .iter()
+            .try_for_each(|(region, registered)| offer.announce(*region, Some(registered)))?;
+        offer.start(books.orders_writes.unwrap_or(false))?;
+        books.offer = Some(offer);
+        Ok(())
     }
 }
 

@@ -53,12 +53,16 @@ fn exchange(path: &Path, token: &[u8], memory: Option<BorrowedFd>) -> Result<(Un
     let talk = || {
         let stream = UnixStream::connect(path)?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        let send = |bytes, ancillary: &mut SendAncillaryBuffer| {
+            rustix::net::sendmsg(&stream, &[IoSlice::new(bytes)], ancillary, SendFlags::NOSIGNAL)
+        };
+        send(token, &mut SendAncillaryBuffer::default())?;
         if memory.is_some() {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut ancillary = SendAncillaryBuffer::new(&mut space);
             ancillary.push(SendAncillaryMessage::ScmRights(memory.as_slice()));
+            send(&[0], &mut ancillary)?;
         }
-        rustix::net::sendmsg(&stream, &[IoSlice::new(token)], &mut ancillary, SendFlags::NOSIGNAL)?;
 
         let mut text = [0; 512];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -33,6 +33,7 @@ constexpr Status UNREGISTERED_BUFFER = 0x4016;
 constexpr Status WRITE_PROTECTED = 0x4020;
 constexpr Status OUT_OF_RANGE = 0x4080;
 constexpr Status CAPACITY_EXCEEDED = 0x4081;
+constexpr Status NOT_READY = 0x0082;
 constexpr Status MEDIA_ERROR = 0x4281;
 // These two poison the attachment: every later call fails, and a write's outcome is unknown.
 constexpr Status TIMED_OUT = 0x4370;
@@ -329,7 +330,8 @@ struct Watch {
     u64 now = clock_ns(), interval = least(client->deadline_ns / 32, 20000000ull);
     if (now - sampled < interval) return OK;
     sampled = now;
-    Status status = acquire_shared(client->abort) ? ABORTED : OK;
+    u64 abort = acquire_shared(client->abort);
+    Status status = !abort ? OK : abort == TIMED_OUT ? TIMED_OUT : ABORTED;
     u64 seen = acquire_shared(client->progress + 8 * queue) + (for_slots ? load_relaxed(&client->activity) : 0);
     if (seen != progress) {
       if (!for_slots) store_relaxed(&client->activity, now);
@@ -338,6 +340,9 @@ struct Watch {
     } else if (status == OK && now - moved >= client->deadline_ns - 3 * interval) {
       // Early by what sampling can hide, so that no waiter outlives the deadline.
       status = TIMED_OUT;
+      // A service that resumes the rings must not take up what we are giving up on.
+      store_relaxed(client->abort, u64(status));
+      fence_shared();
     }
     if (status != OK) store_relaxed(&client->poison, u64(status));
     return status;

@@ -62,6 +62,7 @@ const LINK: Cases = cases![
     rdma::an_abort_takes_the_commands_in_the_service_with_it,
     rdma::a_tenant_that_requires_a_direct_path_gets_no_other,
     restarts::a_kernel_outlasts_the_loss_of_the_control_socket,
+    restarts::a_kernel_outlasts_a_cut_of_its_link,
     rdma::deaths_and_cuts_leak_nothing,
 ];
 

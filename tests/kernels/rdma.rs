@@ -18,7 +18,7 @@ use forebay_rdma_sys::{
 use tonic::transport::Channel;
 use zerocopy::IntoBytes;
 
-use crate::harness::{Service, document, eventually};
+use crate::harness::{Outcome, Service, document, eventually};
 use crate::rig::{Build, Rig, assert_same, download};
 
 const HOST_NQN: &str = "nqn.2026-12.io.forebay:test-dpu";
@@ -242,6 +242,36 @@ fn holdings(pid: u64) -> [usize; 5] {
     ]
 }
 
+/// The second device's way to the first.
+pub struct Cable {
+    pub nic: String,
+    interface: String,
+}
+
+impl Cable {
+    pub fn find() -> Option<Self> {
+        let [Ok(nic), Ok(interface)] = ["FOREBAY_TEST_RDMA_PEER", "FOREBAY_TEST_RDMA_CUT"].map(std::env::var)
+        else {
+            crate::harness::skip("taking the RDMA link down, since FOREBAY_TEST_RDMA_CUT names no interface");
+            return None;
+        };
+        Some(Self { nic, interface })
+    }
+
+    /// Soft-RoCE may never connect again after its interface was down, so a dead link loses every packet.
+    pub fn cut(&self) {
+        self.tc("add", &["netem", "loss", "100%"]);
+    }
+
+    pub fn mend(&self) {
+        self.tc("del", &[]);
+    }
+
+    fn tc(&self, verb: &str, rule: &[&str]) {
+        Outcome::of(Command::new("tc").args(["qdisc", verb, "dev", &self.interface, "root"]).args(rule)).ok();
+    }
+}
+
 /// In each round a client is reading when it is killed, or its link is cut. In the last ones the service is.
 pub fn deaths_and_cuts_leak_nothing(_: Build) {
     let mut service = Service::new();
@@ -263,27 +293,13 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
         });
         assert!(matches!(error, Error::TimedOut), "{error}");
     };
-    let cut = std::env::var("FOREBAY_TEST_RDMA_PEER").ok().zip(std::env::var("FOREBAY_TEST_RDMA_CUT").ok());
-    if cut.is_none() {
-        crate::harness::skip("taking the RDMA link down, since FOREBAY_TEST_RDMA_CUT names no interface");
-    }
-    // Soft-RoCE may never connect again after its interface was down, so a dead link loses every packet.
-    let tc = |verb, interface: &str, rule: &[&str]| {
-        assert!(
-            Command::new("tc")
-                .args(["qdisc", verb, "dev", interface, "root"])
-                .args(rule)
-                .status()
-                .unwrap()
-                .success()
-        );
-    };
+    let cable = Cable::find();
     let mut settled = None;
     for round in 0..100 {
-        if let Some((nic, interface)) = cut.as_ref().filter(|_| round % 40 == 20) {
-            read_until(Options::default().nic(nic), &mut || tc("add", interface, &["netem", "loss", "100%"]));
+        if let Some(cable) = cable.as_ref().filter(|_| round % 40 == 20) {
+            read_until(Options::default().nic(&cable.nic), &mut || cable.cut());
             eventually("the service gives the client up", || attachments(&service).is_empty().then_some(()));
-            tc("del", interface, &[]);
+            cable.mend();
         } else {
             let mut reader = service.command(&[
                 "bench",

@@ -8,13 +8,17 @@ use forebay_gpu_client::{Error, Options, Shape};
 use rustix::process::Signal;
 
 use crate::harness::eventually;
+use crate::rdma;
 use crate::rig::*;
 
 const SIZE: usize = 1 << 20;
 
+fn options(deadline_secs: u64) -> Options {
+    Options::default().queues(2).depth(8).deadline(Duration::from_secs(deadline_secs))
+}
+
 fn rig(build: Build, deadline_secs: u64) -> Rig {
-    let options = Options::default().queues(2).depth(8).deadline(Duration::from_secs(deadline_secs));
-    Rig::on("file:data.img", build, SIZE, options)
+    Rig::on("file:data.img", build, SIZE, options(deadline_secs))
 }
 
 /// Runs verified writes and reads, from more threads than there are slots, for as long as `action` takes.
@@ -89,6 +93,18 @@ pub fn a_kernel_outlasts_the_loss_of_the_control_socket(build: Build) {
     });
 }
 
+pub fn a_kernel_outlasts_a_cut_of_its_link(build: Build) {
+    let Some(cable) = rdma::Cable::find() else { return };
+    churn(Rig::new(build, SIZE, options(600).nic(&cable.nic)), build, |rig| {
+        keeps_writing(rig);
+        cable.cut();
+        eventually("the service lets go", || {
+            rig.service().status()["attachments"].get(0).is_none().then_some(())
+        });
+        cable.mend();
+    });
+}
+
 pub fn what_a_restart_has_taken_away_is_an_error(build: Build) {
     let rig = rig(build, 600);
     let (lent, mut early) = (rig.client.volume("lent").unwrap(), rig.client.alloc(4096).unwrap());
@@ -122,8 +138,10 @@ pub fn a_write_that_has_timed_out_is_never_taken_up(build: Build) {
     rig.restart(Signal::KILL, |_| {
         assert!(matches!(rig.client.write(&rig.volume, 0, &buffer, ..), Err(Error::TimedOut)));
     });
-    // Several times the shim's longest pause.
-    std::thread::sleep(Duration::from_secs(2));
-    assert!(rig.service().status()["attachments"].as_array().unwrap().is_empty());
+    eventually("the rings are back", || rig.service().log().contains("resumed").then_some(()));
+    eventually("the service lets go", || {
+        rig.service().status()["attachments"].get(0).is_none().then_some(())
+    });
+    assert!(matches!(rig.client.check(), Err(Error::TimedOut)));
     rig.assert_stored();
 }

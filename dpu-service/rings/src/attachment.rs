@@ -27,7 +27,7 @@ pub enum End {
 
 impl End {
     /// Whether kernels are left to wait, for another attachment to finish their commands.
-    pub(crate) fn is_resumable(self) -> bool {
+    pub fn is_resumable(self) -> bool {
         matches!(self, Self::Suspended | Self::LinkDown)
     }
 }

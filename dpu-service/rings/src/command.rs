@@ -1,7 +1,6 @@
 //! Runs one command from a ring. Each is a task on its queue's reactor.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use forebay_block::IoBuf;
 use forebay_nvme::Status;
@@ -26,8 +25,9 @@ struct Moved {
 /// Says about how many bytes the command will move.
 pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 {
     let checked = command.request().and_then(|request| Ok((request, queues.namespace(command.nsid.get())?)));
-    if matches!(checked, Err(Status::NAMESPACE_NOT_READY)) && queues.reactor.now() < queues.patient_until {
-        start_later(queues.clone(), queue, command);
+    if matches!(checked, Err(Status::NAMESPACE_NOT_READY))
+        && queues.absentees.park(queue, command, queues.reactor.now())
+    {
         return 0;
     }
     if let Ok((Request::Read(transfer), namespace)) = &checked {
@@ -58,16 +58,6 @@ pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 
         completions::complete(&ours, Completion { queue, slot, sequence, status }, delivered);
     });
     estimate
-}
-
-#[cold]
-fn start_later(queues: Rc<Queues>, queue: usize, command: Command) {
-    queues.reactor.clone().spawn(async move {
-        queues.reactor.sleep(Duration::from_millis(50)).await;
-        if !queues.has_ended() {
-            start(&queues, queue, command);
-        }
-    });
 }
 
 /// Checks a read or write, and waits for its turn. Gives its length too.

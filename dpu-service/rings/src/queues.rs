@@ -20,10 +20,11 @@ use zerocopy::FromBytes;
 
 use crate::attachment::{Counters, Ending};
 use crate::completions::Completions;
+use crate::recovery::Absentees;
 use crate::{End, Link, LinkDown, Place, Resumption, command, recovery};
 
 /// The most commands taken in one turn, so that a busy client cannot starve the reactor's others.
-const BUDGET: u32 = 64;
+pub(crate) const BUDGET: u32 = 64;
 /// Likewise for their payloads. The first command of a turn is always taken.
 const BUDGET_BYTES: u64 = 512 << 10;
 /// The most queues whose entries are fetched together.
@@ -73,6 +74,10 @@ impl Queue {
 
     pub fn release(&self, slot: u16) {
         self.busy.borrow_mut()[usize::from(slot)] = false;
+        self.note_progress();
+    }
+
+    pub fn note_progress(&self) {
         self.progressed.set(true);
     }
 }
@@ -85,9 +90,7 @@ pub(crate) struct Queues {
     pub queues: Vec<Queue>,
     pub completions: Completions,
     pub counters: Arc<Counters>,
-    lost_nsids: Vec<u32>,
-    /// Until when commands wait for a volume that is not online.
-    pub patient_until: Instant,
+    pub absentees: Absentees,
     ending: Ending,
     /// Dropping this, with the last command, is what tells the attachment that we have drained.
     ended: watch::Receiver<Option<End>>,
@@ -125,8 +128,9 @@ impl Queues {
             queues: ids.map(queue).collect(),
             completions: Completions::default(),
             counters,
-            lost_nsids: resumption.unwrap_or_default().lost_nsids,
-            patient_until: if resumes { reactor.now() + recovery::PATIENCE } else { Instant::ZERO },
+            absentees: resumption
+                .map(|resumption| Absentees::new(resumption, reactor.now()))
+                .unwrap_or_default(),
             ending,
             ended,
             stopped: Cell::new(false),
@@ -142,7 +146,7 @@ impl Queues {
     }
 
     pub fn namespace(&self, nsid: u32) -> Result<Rc<Namespace>, Status> {
-        if self.lost_nsids.contains(&nsid) {
+        if self.absentees.lost_nsids.contains(&nsid) {
             return Err(Status::INVALID_NAMESPACE.do_not_retry());
         }
         self.tenant.namespace(nsid)
@@ -185,6 +189,10 @@ impl Queues {
 
     async fn serve(self: &Rc<Self>, resumes: bool) -> Result<std::convert::Infallible, End> {
         if resumes {
+            let this = self.clone();
+            self.reactor.spawn(async move {
+                recovery::await_volumes(&this).await.unwrap_or_else(|end| this.end(end))
+            });
             recovery::recover(self).await?;
         }
         let mut doorbells = IoBuf::new(4 * self.queues.len());

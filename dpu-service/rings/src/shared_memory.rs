@@ -43,7 +43,7 @@ impl SharedMemory {
     pub fn adopt(layout: Layout, fd: &OwnedFd) -> io::Result<Arc<Self>> {
         let (ring_bytes, staging_bytes) = (layout.ring_bytes(), layout.staging_bytes());
         let len = ring_bytes + staging_bytes;
-        // The seals first: only memfds have them, so no file system of the client's gets to stall us. One of
+        // The seals first: only memfds have them, so no file system of the client's is asked anything. One of
         // huge pages could run out of them, which is a SIGBUS too.
         if !rustix::fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SEALS))
             || rustix::fs::fstatfs(fd)?.f_type != TMPFS_MAGIC

@@ -68,6 +68,7 @@ struct Registry {
     /// Where the RDMA link listens, while it does.
     rdma_address: Option<SocketAddr>,
     stopping: bool,
+    ended_for_good: resume::Ended,
 }
 
 impl Registry {
@@ -231,10 +232,15 @@ async fn supervise(service: &Service, client: &Client, attachment: &Attachment, 
             attachment.detach();
         }
     }
-    match attachment.drained().await {
+    let end = attachment.drained().await;
+    match end {
         // On the RDMA link, disconnecting is how a client detaches. The link logs its own faults.
         End::Detached | End::Suspended | End::LinkDown => tracing::debug!(id, "detached"),
         end => tracing::warn!(id, ?tenant, "an attachment has ended: {end}"),
     }
-    service.attachments.registry().entries.remove(&id);
+    let mut registry = service.attachments.registry();
+    registry.entries.remove(&id);
+    if !end.is_resumable() {
+        registry.ended_for_good.add(&client.ticket);
+    }
 }

@@ -1,5 +1,6 @@
 //! Lets a client bring its rings back after its link has ended, to this process or a later one.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use forebay_document::Backend;
@@ -11,6 +12,7 @@ use super::{Secret, same_secret};
 use crate::{Error, Service};
 
 const TICKET_VERSION: u8 = 1;
+const REMEMBERED_ENDS: usize = 1024;
 
 /// What a client keeps in order to resume. It grants nothing: the caller is authorized afresh, and one who
 /// forges a ticket changes only how its own rings are served.
@@ -43,6 +45,17 @@ impl Ticket {
     }
 }
 
+/// The latest rings whose abort word is set. Their clients are told so, rather than left to try for ever.
+#[derive(Default)]
+pub(super) struct Ended(VecDeque<Secret>);
+
+impl Ended {
+    pub fn add(&mut self, ticket: &Ticket) {
+        self.0.truncate(REMEMBERED_ENDS - 1);
+        self.0.push_front(ticket.rings);
+    }
+}
+
 /// Checks a ticket, and waits until no earlier attachment serves its rings.
 pub(super) async fn redeem(
     service: &Service,
@@ -56,6 +69,9 @@ pub(super) async fn redeem(
         ticket.ok_or(Error::CannotLink("these rings were served by another service; attach again"))?;
     let earlier = {
         let mut registry = service.attachments.registry();
+        if registry.ended_for_good.0.contains(&ticket.rings) {
+            return Err(Error::CannotLink("the attachment has been aborted; attach again"));
+        }
         let is_earlier = |client: &super::Client| {
             Arc::ptr_eq(&client.tenant, tenant) && same_secret(&client.ticket.rings, &ticket.rings)
         };

@@ -8,14 +8,17 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use forebay_control::v1::LinkKind;
-use forebay_rings::{Attachment, SharedMemory};
+use forebay_queue::Layout;
+use forebay_rings::SharedMemory;
 use futures_util::{Stream, StreamExt};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 
 use super::{Client, OFFER_TIME, Secret, check_right, supervise};
 use crate::Service;
@@ -28,64 +31,81 @@ pub(crate) async fn accept(service: Arc<Service>, connections: impl Stream<Item 
     }
 }
 
-async fn serve(service: Arc<Service>, connection: Connection) {
-    let claimed = claim(&service, &connection.stream).await;
-    // From here on the limit on attachments bounds it, rather than that on a user's connections.
-    let mut stream = { connection }.stream;
-    let Some((client, brought)) = claimed else {
-        let _ = stream.write_all(b"the offer of rings is unknown or has expired; attach again").await;
+async fn serve(service: Arc<Service>, mut connection: Connection) {
+    let Some(client) = claim(&service, &mut connection.stream).await else {
+        let _ =
+            connection.stream.write_all(b"the offer of rings is unknown or has expired; attach again").await;
         return;
     };
-    match start(&service, &client, brought) {
-        Ok((attachment, memory)) => {
+    let (stream, memory) = match client.resumption {
+        None => ({ connection }.stream, SharedMemory::create(client.layout)),
+        Some(_) => {
+            let Some((connection, memory)) = adopt(connection, client.layout).await else { return };
+            (connection.stream, memory)
+        }
+    };
+    // From here on the limit on attachments bounds it, rather than that on a user's connections.
+    keep(&service, &client, stream, memory).await;
+}
+
+async fn claim(service: &Service, stream: &mut UnixStream) -> Option<Client> {
+    let (uid, mut token) = (stream.peer_cred().ok()?.uid(), Secret::default());
+    tokio::time::timeout(OFFER_TIME, stream.read_exact(&mut token)).await.ok()?.ok()?;
+    let may_claim = |client: &Client| client.link == LinkKind::SharedMemory && client.caller.uid == uid;
+    service.attachments.registry().claim(&token, may_claim).map(|entry| entry.client.clone())
+}
+
+type Memory = io::Result<(Arc<SharedMemory>, OwnedFd)>;
+
+/// Takes the memory of a client that resumes. It may send any descriptor, and closing one can take as long
+/// as its owner likes. So this has a thread to itself, which holds one of that user's connections meanwhile.
+async fn adopt(connection: Connection, layout: Layout) -> Option<(Connection, Memory)> {
+    let receive = move |stream: &UnixStream| {
+        let patience = Timespec::try_from(OFFER_TIME).expect("a minute");
+        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&patience)))?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        rustix::net::recvmsg(
+            stream,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut ancillary,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
+        let fd = ancillary.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+            _ => None,
+        });
+        let fd = fd.ok_or_else(|| io::Error::other("a client that resumes must send its memory"))?;
+        Ok((SharedMemory::adopt(layout, &fd)?, fd))
+    };
+    let (done, adopted) = oneshot::channel();
+    let work = move || {
+        let memory = receive(&connection.stream);
+        drop(done.send((connection, memory)));
+    };
+    std::thread::Builder::new().spawn(work).ok()?;
+    adopted.await.ok()
+}
+
+async fn keep(service: &Service, client: &Client, mut stream: UnixStream, memory: Memory) {
+    let start = || {
+        check_right(service, client)?;
+        let (memory, fd) = memory?;
+        anyhow::Ok((service.attachments.registry().start(service, client.id, move |_| memory.link())?, fd))
+    };
+    match start() {
+        Ok((attachment, fd)) => {
             let left = async {
-                send_memory(&stream, memory).await?;
+                send_memory(&stream, fd).await?;
                 stream.read_u8().await
             };
-            supervise(&service, &client, &attachment, left).await;
+            supervise(service, client, &attachment, left).await;
         }
         Err(error) => {
             service.attachments.registry().entries.remove(&client.id);
             let _ = stream.write_all(format!("cannot set up the rings: {error}").as_bytes()).await;
         }
     }
-}
-
-/// Gives the client whose token this is, and the memory that came with it.
-async fn claim(service: &Service, stream: &UnixStream) -> Option<(Client, Option<OwnedFd>)> {
-    let (uid, mut token) = (stream.peer_cred().ok()?.uid(), Secret::default());
-    let receive = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(
-            stream,
-            &mut [IoSliceMut::new(&mut token)],
-            &mut ancillary,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
-        Ok(ancillary.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-            _ => None,
-        }))
-    };
-    let brought =
-        tokio::time::timeout(OFFER_TIME, stream.async_io(Interest::READABLE, receive)).await.ok()?.ok()?;
-    let may_claim = |client: &Client| client.link == LinkKind::SharedMemory && client.caller.uid == uid;
-    service.attachments.registry().claim(&token, may_claim).map(|entry| (entry.client.clone(), brought))
-}
-
-fn start(
-    service: &Service,
-    client: &Client,
-    brought: Option<OwnedFd>,
-) -> anyhow::Result<(Arc<Attachment>, OwnedFd)> {
-    check_right(service, client)?;
-    let (memory, fd) = match (&client.resumption, brought) {
-        (None, None) => SharedMemory::create(client.layout)?,
-        (Some(_), Some(fd)) => (SharedMemory::adopt(client.layout, &fd)?, fd),
-        _ => anyhow::bail!("a client sends its memory when it resumes, and only then"),
-    };
-    Ok((service.attachments.registry().start(service, client.id, move |_| memory.link())?, fd))
 }
 
 async fn send_memory(stream: &UnixStream, fd: OwnedFd) -> io::Result<()> {

@@ -79,7 +79,8 @@ const char* forebay_last_error(void);
 /* `control` is unix:PATH or HOST:PORT; NULL takes it from FOREBAY_CONTROL. `options` may be NULL. */
 int forebay_attach(const char* control, const char* tenant, const forebay_options* options, forebay_client** client);
 
-/* Fails the calls of running kernels and waits for those, then releases all queues and buffers. NULL is ignored. */
+/* Fails the calls of running kernels and waits for those, then releases all queues and buffers. NULL is ignored.
+ * It cannot wait for CPU lanes: end those first. */
 void forebay_detach(forebay_client* client);
 
 /* FOREBAY_PATH_DIRECT or FOREBAY_PATH_STAGED, or a negative errno. */

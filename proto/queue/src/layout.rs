@@ -44,7 +44,7 @@ impl Layout {
     /// The staging memory that belongs to each slot of a staged attachment.
     pub const STAGING_PER_SLOT: u64 = 4096;
 
-    /// A 64-bit word that the service sets when it ends the attachment.
+    /// A 64-bit word that either side sets when it ends the attachment for good.
     pub const ABORT: u64 = 0;
 
     pub fn new(queues: u32, depth: u32) -> Result<Self, ShapeError> {

@@ -50,13 +50,15 @@ pub(super) struct Core {
     losses: AtomicU64,
     /// How many of the losses a flush has failed for.
     reported_losses: AtomicU64,
-    /// How many of them a flush of every controller has followed.
+    /// One more than how many of them a flush of every controller has followed. Zero after a crash, since
+    /// the process that crashed may have written through any.
     swept_losses: AtomicU64,
 }
 
 impl Core {
     pub fn new(host: Arc<Host>, options: InitiatorOptions) -> Self {
         Self {
+            swept_losses: u64::from(host.crashed.get().is_none()).into(),
             host,
             options,
             namespace: OnceLock::new(),
@@ -67,7 +69,6 @@ impl Core {
             changes: watch::Sender::new(()),
             losses: 0.into(),
             reported_losses: 0.into(),
-            swept_losses: 0.into(),
         }
     }
 
@@ -120,11 +121,11 @@ impl Core {
     /// The number of reported losses, if not all of them have been swept.
     pub fn unswept_losses(&self) -> Option<u64> {
         let reported = self.reported_losses.load(Ordering::SeqCst);
-        (reported > self.swept_losses.load(Ordering::SeqCst)).then_some(reported)
+        (reported >= self.swept_losses.load(Ordering::SeqCst)).then_some(reported)
     }
 
     pub fn note_swept(&self, losses: u64) {
-        self.swept_losses.fetch_max(losses, Ordering::SeqCst);
+        self.swept_losses.fetch_max(losses + 1, Ordering::SeqCst);
     }
 
     /// Each path that cannot carry I/O, and why.

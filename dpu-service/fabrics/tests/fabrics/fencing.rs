@@ -139,6 +139,19 @@ fn a_write_of_a_process_that_crashed_does_not_land_on_its_successors() {
 }
 
 #[test]
+fn the_first_flush_after_a_crash_reaches_the_target() {
+    let world = World::new(0);
+    let node = world.node(ram(), &[1]);
+    let successor = Initiator::new(world.reactors[0].peers().clone(), Arc::new(world.net.clone()), HOST);
+    successor.follow_crash(world.now());
+    let device = world.run(async move { successor.connect(&[path(1)], Default::default()).await }).unwrap();
+    for _ in 0..2 {
+        world.flush(&device).unwrap();
+        assert_eq!(node.tenant.exports()[&1].volume.stats().metadata_ops, 1);
+    }
+}
+
+#[test]
 fn the_target_itself_holds_back_a_host_that_retries_at_once() {
     let (world, store) = (World::new(0), Gated::new(ram()));
     let _node = world.node(store.clone(), &[1, 2]);
