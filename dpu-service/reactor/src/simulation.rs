@@ -1,6 +1,6 @@
 //! Reactors that take turns on the calling thread, in a seeded order and on a virtual clock.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,14 +24,28 @@ impl Clock for VirtualClock {
 /// Time passes only when every reactor is idle. Dropping the simulation crashes all its services.
 pub struct Simulation {
     clock: Arc<VirtualClock>,
-    reactors: std::cell::RefCell<Vec<Reactor>>,
+    reactors: RefCell<Vec<Reactor>>,
     seed: u64,
     random: Cell<u64>,
+    cpu: Rc<Cell<Duration>>,
+    /// The reactors that are using CPU time, and until when.
+    busy: RefCell<Vec<(Reactor, Instant)>>,
 }
 
 impl Simulation {
     pub fn new(seed: u64) -> Self {
-        Self { clock: Arc::default(), reactors: Vec::new().into(), seed, random: Cell::new(seed) }
+        let (clock, reactors, cpu, busy) = Default::default();
+        Self { clock, reactors, seed, random: Cell::new(seed), cpu, busy }
+    }
+
+    /// What a task adds to this is CPU time: its reactor gets no further turn until that has passed.
+    pub fn cpu(&self) -> Rc<Cell<Duration>> {
+        self.cpu.clone()
+    }
+
+    fn busy_until(&self, reactor: &Reactor) -> Option<Instant> {
+        let is_same = |other: &Reactor| std::ptr::eq(other.handle(), reactor.handle());
+        self.busy.borrow().iter().find(|(other, _)| is_same(other)).map(|(_, until)| *until)
     }
 
     /// Adds the reactors of one service, which are each other's peers.
@@ -86,17 +100,28 @@ impl Simulation {
         self.random.set(self.random.get().wrapping_add(0x9e37_79b9_7f4a_7c15));
         let mixed = (self.random.get() ^ (self.random.get() >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let first = ((mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb) >> 32) as usize;
+        self.busy.borrow_mut().retain(|(_, until)| *until > self.clock.now());
+        let is_free = |reactor: &Reactor| self.busy_until(reactor).is_none();
         let turn = |offset: usize| {
             let reactor = self.reactors.borrow()[(first + offset) % count].clone();
-            reactor.turn()
+            let worked = is_free(&reactor) && reactor.turn();
+            if !self.cpu.get().is_zero() {
+                self.busy.borrow_mut().push((reactor, self.clock.now() + self.cpu.take()));
+            }
+            worked
         };
         (0..count).any(turn)
-            || self.reactors.borrow().iter().any(|reactor| !reactor.handle().inbox.is_empty())
+            || self
+                .reactors
+                .borrow()
+                .iter()
+                .any(|reactor| is_free(reactor) && !reactor.handle().inbox.is_empty())
     }
 
     /// Moves the clock to the next event, unless there is none up to `limit`.
     fn advance(&self, limit: Instant) -> bool {
-        let next = self.reactors.borrow().iter().filter_map(Reactor::wake_time).min();
+        let wake_time = |reactor: &Reactor| self.busy_until(reactor).or_else(|| reactor.wake_time());
+        let next = self.reactors.borrow().iter().filter_map(wake_time).min();
         let Some(next) = next.filter(|next| *next <= limit) else { return false };
         self.clock.0.fetch_max(next.as_nanos(), Ordering::Relaxed);
         true
