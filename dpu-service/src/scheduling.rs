@@ -47,10 +47,12 @@ pub(crate) fn terms(spec: forebay_document::Terms) -> Terms {
         forebay_document::Class::Standard => Class::Standard,
         forebay_document::Class::Bulk => Class::Bulk,
     };
+    let default = Terms::default();
+    let pinned_bytes = pinned_bytes.or(default.caps.pinned_bytes);
     Terms {
         share: Share { class, weight, reserve: rates(reserve) },
         caps: Caps { connections: connections.map(u64::from), queues: queues.map(u64::from), pinned_bytes },
-        pooled_bytes: pooled_bytes.map_or(Terms::default().pooled_bytes, |bytes| bytes as u32),
+        pooled_bytes: pooled_bytes.map_or(default.pooled_bytes, |bytes| bytes as u32),
     }
 }
 

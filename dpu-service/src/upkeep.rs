@@ -1,5 +1,5 @@
-//! Rotating, scrubbing and erasing a GCM volume that is online. Each holds the turn, so that the volume
-//! is not closed under it.
+//! Rotating, scrubbing and erasing a GCM volume that is online. Each holds the turn or the volume, so that
+//! the volume is not closed under it.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -11,6 +11,7 @@ use forebay_control::v1::*;
 use forebay_document::{Cipher, Document, MAX_NAME_BYTES, Secret};
 use forebay_volume::Background;
 use serde_json::json;
+use tokio::sync::oneshot;
 
 use crate::audit::Caller;
 use crate::keys::Keys;
@@ -123,19 +124,24 @@ pub(crate) async fn scrub(service: &Service, request: ScrubRequest) -> Result<Sc
     let volume = service.live().volumes[task.name].volume.clone();
     let (size_bytes, mut found) =
         (gcm.info().size_bytes, Scrubbed { position: request.position, ..Scrubbed::default() });
-    let scrubbed = volume.clone();
+    let (is_held, held) = oneshot::channel();
     let step = |reactor| async move {
-        let background = Background::new(&reactor, &scrubbed);
-        let leave = async |len_bytes| background.piece(len_bytes).await;
-        gcm.scheduled_scrub_step(&reactor, &mut found, leave).await.map(|_| found)
+        let background = Background::new(&reactor, &volume);
+        let hold = background.hold().ok_or("it has gone offline")?;
+        let _ = is_held.send(());
+        let leave = async |len_bytes| hold.piece(len_bytes).await;
+        gcm.scheduled_scrub_step(&reactor, &mut found, leave).await.map_err(|error| error.to_string())?;
+        drop((hold, gcm));
+        background.pay(found.checked_bytes).await;
+        Ok::<_, String>(found)
     };
+    // The step waits for the pool, which must not hold up an apply.
+    let (found, ()) = tokio::join!(service.on_reactor(step), async move {
+        let _ = held.await;
+        drop(turn);
+    });
     let Scrubbed { position, checked_bytes, damaged_blocks, damaged, mended_copies } =
-        service.on_reactor(step).await.map_err(|error| task.refuse(error))?;
-    // Not under the turn: a pool with little to spare must not hold up an apply.
-    drop(turn);
-    service
-        .on_reactor(move |reactor| async move { Background::new(&reactor, &volume).pay(checked_bytes).await })
-        .await;
+        found.map_err(|error| task.refuse(error))?;
     let damaged = damaged
         .into_iter()
         .map(|bytes| ByteRange { offset_bytes: bytes.start, length_bytes: bytes.end - bytes.start });

@@ -110,7 +110,7 @@ fn growth_and_other_changes_give_a_connected_host_no_error() {
 fn a_lowered_limit_throttles_a_connected_host() {
     let service = Service::with(&served(PLAIN));
     under_load(host(&service), |_| {
-        service.apply(&served(PLAIN).replace("hosts", "limit = { iops = 10 }\nburst = 0\nhosts")).ok();
+        service.apply(&served(PLAIN).replace("hosts", "limit = { iops = 64 }\nburst = 0\nhosts")).ok();
         eventually("it is throttled", || {
             (service.status()["tenants"][0]["counters"]["throttled"] != 0).then_some(())
         });

@@ -51,7 +51,10 @@ fn terms_are_read_exported_and_compared() {
 fn over_booking_is_refused_with_the_sums() {
     let sums = "300000 for \"serve\" + 200001 for \"train\" = 500001, and the capacity is 500000";
     assert_refused("200000", "200001", 2, sums);
-    assert_refused("10GB/s", "49MB/s", 2, "= 50MB/s, and the capacity is 49MB/s");
+    let sums =
+        "60MB/s for \"serve\" + 50MB/s for \"train\" = 110MB/s, and the capacity is 100MB/s; \"serve\" books";
+    assert_refused("10GB/s", "100MB/s", 2, sums);
+    read(&SAMPLE.replace("10GB/s", "100MB/s").replace("\"300k\"", "300000, bandwidth = '50MB/s'")).unwrap();
 }
 
 #[test]
@@ -59,8 +62,25 @@ fn a_promise_that_cannot_be_kept_is_refused() {
     assert_refused("iops = 500000, ", "", 11, "has no `iops` in its `capacity`");
     assert_refused("pool = \"array\"", "", 5, "none of the tenant's volumes has a `pool`");
     assert_refused("50MB/s", "201MB/s", 11, "more than the tenant's limit of 200MB/s");
-    assert_refused("iops = 250000", "metadata_ops = 9", 10, "at least 10 for a tenant with `hosts`");
+    assert_refused("iops = 250000", "metadata_ops = 15", 10, "at least 16 for a tenant with `hosts`");
+    assert_refused(
+        "iops = 250000",
+        "read_iops = 90000, write_iops = 90000",
+        11,
+        "180000 for reads and writes",
+    );
+    read(&SAMPLE.replace("iops = 250000", "read_iops = 90000")).unwrap();
     assert_refused("iops = 250000", "read_bandwidth = \"100kB/s\"", 10, "at least 128KiB/s");
+}
+
+#[test]
+fn the_floor_grows_with_the_connections_that_hosts_may_have() {
+    let listeners =
+        "listeners = ['nvme+tcp://127.0.0.1:1', 'nvme+tcp://127.0.0.1:2', 'nvme+tcp://127.0.0.1:3']";
+    let text = format!("{listeners}\n{SAMPLE}").replace("iops = 250000", "write_iops = 47");
+    let error = read(&text).unwrap_err();
+    assert!(error.message.contains("at least 48") && error.message.contains("16 for each of 3"), "{error}");
+    read(&text.replace("connections = 4", "connections = 2")).unwrap();
 }
 
 #[test]

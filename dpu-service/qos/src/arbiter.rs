@@ -12,9 +12,9 @@ use forebay_reactor::{Instant, Reactor};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::Member;
 use crate::fair::{FairQueue, Pick};
 use crate::share::Amount;
+use crate::{Member, Rates};
 
 /// How often a waiting flow looks for itself: after a change of settings, or if the reactor that has
 /// the alarm is held up.
@@ -74,6 +74,11 @@ impl<S: Supply> Arbiter<S> {
     /// Reads or changes the supply. Those who wait notice within [`RECHECK`].
     pub fn with<T>(&self, access: impl FnOnce(&mut S) -> T) -> T {
         access(&mut self.state.lock().supply)
+    }
+
+    /// Sets what reservations are parts of.
+    pub fn set_capacity(&self, capacity: Rates) {
+        self.state.lock().queue.set_capacity(capacity);
     }
 
     /// Changes the supply, and serves those who wait.

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use crate::share::Amount;
-use crate::{Limits, Rates};
+use crate::Limits;
 
 /// What one controller lets its host have outstanding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,36 +16,30 @@ impl Backlog {
     /// The time in which all of a tenant's controllers must drain.
     pub const DRAIN: Duration = Duration::from_secs(10);
 
-    /// How long a full backlog of the slowest kind of command takes, even while debt is being paid off.
+    /// How long a full backlog of the slowest kind of command waits for the limits.
     pub fn drain_time(self, limits: &Limits) -> Duration {
-        let iops = [limits.iops, limits.read_iops, limits.write_iops, limits.metadata_ops];
-        let bandwidth = [limits.bandwidth, limits.read_bandwidth, limits.write_bandwidth];
-        let slowest = Rates {
-            iops: iops.into_iter().flatten().min(),
-            bandwidth: bandwidth.into_iter().flatten().min(),
-        };
         let ops = u64::from(self.queues) * u64::from(self.depth);
-        let amount = Amount { ops, bytes: ops * u64::from(self.transfer_bytes) };
-        slowest.span_of(amount).unwrap_or_default() * 5 / 4
+        let bytes = ops * u64::from(self.transfer_bytes);
+        limits.drain_time([ops, ops, ops, bytes, bytes, bytes, ops])
     }
 
-    /// Shrinks it by halves until `controllers` of its kind drain in time, or it is the least that works.
+    /// Shrinks it by halves until it drains within `time`, or is the least that a host can be held to.
     ///
-    /// Depth goes last, since Linux keeps the depth of its first connection when it reconnects.
+    /// Linux keeps the depth of its first connection when it reconnects, whatever it is told then. So depth
+    /// goes last, and no lower than Linux's default.
     #[must_use]
-    pub fn fitted(mut self, limits: &Limits, controllers: u32) -> Self {
+    pub fn fitted(mut self, limits: &Limits, time: Duration) -> Self {
         type Step = (fn(&mut Backlog) -> &mut u32, u32);
-        const STEPS: [Step; 6] = [
+        const STEPS: [Step; 5] = [
             (|it| &mut it.queues, 8),
-            (|it| &mut it.depth, 128),
             (|it| &mut it.transfer_bytes, 128 << 10),
             (|it| &mut it.queues, 1),
             // NVMe cannot say 4 KiB: that value of MDTS means no limit.
             (|it| &mut it.transfer_bytes, 8 << 10),
-            (|it| &mut it.depth, 4),
+            (|it| &mut it.depth, 128),
         ];
         for (field, least) in STEPS {
-            while *field(&mut self) > least && self.drain_time(limits) > Self::DRAIN / controllers.max(1) {
+            while *field(&mut self) > least && self.drain_time(limits) > time {
                 let mut smaller = self;
                 *field(&mut smaller) /= 2;
                 // Shorter transfers are no help against a limit on operations.

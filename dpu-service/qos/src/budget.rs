@@ -9,17 +9,39 @@ use parking_lot::Mutex;
 
 use crate::limits::METERS;
 use crate::meter::Meter;
-use crate::{Cost, Limits};
+use crate::{Backlog, Cost, Limits};
 
 /// A reactor takes this much of a rate at a time, so that it seldom touches the shared lock.
 pub(crate) const LEASE: Duration = Duration::from_micros(50);
 /// Timers fire a little late. Without this much carry-over, each late wake would lose quota.
 const MIN_BURST: Duration = Duration::from_millis(1);
+/// For this long, a host's command waits for its turn like any other.
+const HOST_PATIENCE: Duration = Duration::from_secs(5);
+/// How often after a change of limits hosts may be found to have more waiting than can drain in time.
+/// Linux sends its old commands again after a reconnect, before it has taken note of a smaller size.
+const SPARE_OVERDRAFTS: u32 = 2;
 
 #[derive(Default)]
 struct State {
     limits: Limits,
     meters: [Option<Meter>; METERS],
+    /// The generation that brought each of them.
+    since: [u64; METERS],
+    spare_overdrafts: u32,
+}
+
+/// What one command has been charged.
+#[derive(Clone, Copy)]
+pub(crate) struct Charge {
+    pub generation: u64,
+    /// When each meter lets it start.
+    starts: [Instant; METERS],
+}
+
+impl Charge {
+    pub fn start(&self) -> Instant {
+        self.starts.into_iter().max().unwrap_or_default()
+    }
 }
 
 /// Tokens that one reactor has bought and not yet spent.
@@ -37,6 +59,17 @@ pub struct Budget {
     state: Mutex<State>,
     generation: AtomicU64,
     overdrafts: AtomicU64,
+    /// The tokens of all hosts' commands that wait. They guard nothing, so their accesses are relaxed.
+    hosts_waiting: [AtomicU64; METERS],
+}
+
+/// Counts a host's command as waiting, until it is dropped.
+pub(crate) struct HostWait<'a>(&'a Budget, Cost);
+
+impl Drop for HostWait<'_> {
+    fn drop(&mut self) {
+        self.0.count_waiting(self.1, AtomicU64::fetch_sub);
+    }
 }
 
 impl Budget {
@@ -56,23 +89,51 @@ impl Budget {
         if state.limits == limits {
             return;
         }
-        for (meter, rate) in state.meters.iter_mut().zip(limits.rates()) {
-            if meter.map(|meter| meter.rate) != rate {
-                *meter = rate.map(Meter::new);
+        // Relaxed, as are the loads: whoever sees the new number takes the lock before it spends.
+        let generation = self.generation.fetch_add(1, Ordering::Relaxed) + 1;
+        for (index, rate) in limits.rates().into_iter().enumerate() {
+            if state.meters[index].map(|meter| meter.rate) != rate {
+                (state.meters[index], state.since[index]) = (rate.map(Meter::new), generation);
             }
         }
-        state.limits = limits;
-        // Relaxed, as are the loads: whoever sees the new number takes the lock before it spends.
-        self.generation.fetch_add(1, Ordering::Relaxed);
+        (state.limits, state.spare_overdrafts) = (limits, SPARE_OVERDRAFTS);
     }
 
-    /// Lets the commands that are waiting now pass on debt, which later ones pay off with a fifth of the
-    /// rate.
+    /// Lets the hosts' commands that are waiting now pass on debt, which later ones pay off with a fifth of
+    /// the rate.
     pub fn overdraw(&self, now: Instant) {
         self.state.lock().meters.iter_mut().flatten().for_each(|meter| meter.lend(0, now));
-        // Relaxed: the numbers guard nothing, and a gate that sees one before the other is early by a command.
+        // Relaxed: the number guards nothing.
         self.overdrafts.fetch_add(1, Ordering::Relaxed);
-        self.generation.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn host_waits(&self, cost: Cost) -> HostWait<'_> {
+        self.count_waiting(cost, AtomicU64::fetch_add);
+        HostWait(self, cost)
+    }
+
+    fn count_waiting(&self, cost: Cost, change: fn(&AtomicU64, u64, Ordering) -> u64) {
+        for (count, tokens) in self.hosts_waiting.iter().zip(cost.tokens()).filter(|it| it.1 > 0) {
+            change(count, tokens, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether a host's command that has been charged and has `waited` goes now, ahead of its turn. It does
+    /// once it has waited for as long as all that hosts have waiting takes. So it drains in the time that
+    /// Connect allowed for, whatever else is in the lines, and hosts gain no more than the limits by it.
+    pub(crate) fn is_overdue(&self, waited: Duration, now: Instant) -> bool {
+        if waited < HOST_PATIENCE {
+            return false;
+        }
+        let mut state = self.state.lock();
+        let waiting = self.hosts_waiting.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let is_overdue = waited >= state.limits.drain_time(waiting);
+        if !is_overdue && waited >= Backlog::DRAIN && state.spare_overdrafts > 0 {
+            state.spare_overdrafts -= 1;
+            drop(state);
+            self.overdraw(now);
+        }
+        is_overdue
     }
 
     pub(crate) fn overdrafts(&self) -> u64 {
@@ -89,22 +150,46 @@ impl Budget {
         self.generation.load(Ordering::Relaxed)
     }
 
-    /// Charges `cost`, and returns the time before which the command must not start.
-    pub(crate) fn charge(&self, lease: &mut Lease, cost: Cost, now: impl Fn() -> Instant) -> Instant {
-        let generation = self.generation();
-        if lease.generation != generation {
-            *lease = Lease { generation, ..Lease::default() };
+    #[inline]
+    pub(crate) fn charge(&self, lease: &mut Lease, cost: Cost, now: impl Fn() -> Instant) -> Charge {
+        self.spend(lease, cost.tokens(), now)
+    }
+
+    /// Charges a waiting command on the meters that have been replaced since `old`, and on no others.
+    pub(crate) fn revise(&self, lease: &mut Lease, cost: Cost, old: Charge, now: Instant) -> Charge {
+        let state = self.state.lock();
+        let (generation, is_new) = (self.generation(), state.since.map(|since| since > old.generation));
+        drop(state);
+        let owed = std::array::from_fn(|meter| if is_new[meter] { cost.tokens()[meter] } else { 0 });
+        let new = self.spend(lease, owed, || now);
+        let starts = std::array::from_fn(|meter| if is_new[meter] { new } else { old }.starts[meter]);
+        Charge { generation, starts }
+    }
+
+    #[inline]
+    fn spend(&self, lease: &mut Lease, owed: [u64; METERS], now: impl Fn() -> Instant) -> Charge {
+        if lease.generation != self.generation() {
+            self.renew(lease);
         }
-        let owed = cost.tokens();
         if owed.iter().zip(&lease.tokens).any(|(owed, held)| owed > held) {
             self.top_up(lease, &owed, now());
         }
-        let mut start = Instant::ZERO;
+        let mut starts = [Instant::ZERO; METERS];
         for meter in (0..METERS).filter(|meter| owed[*meter] > 0) {
             lease.tokens[meter] -= owed[meter];
-            start = start.max(lease.usable_at[meter]);
+            starts[meter] = lease.usable_at[meter];
         }
-        start
+        Charge { generation: lease.generation, starts }
+    }
+
+    /// Drops the tokens of meters that have been replaced.
+    #[cold]
+    fn renew(&self, lease: &mut Lease) {
+        let state = self.state.lock();
+        for meter in (0..METERS).filter(|meter| state.since[*meter] > lease.generation) {
+            (lease.tokens[meter], lease.usable_at[meter]) = (0, Instant::ZERO);
+        }
+        lease.generation = self.generation();
     }
 
     fn top_up(&self, lease: &mut Lease, owed: &[u64; METERS], now: Instant) {
@@ -140,6 +225,6 @@ mod tests {
         let (budget, mut lease) = (Budget::new(limits), Lease::default());
         let now = Instant::ZERO + Duration::from_secs(3600);
         let read = Cost::Transfer { direction: Direction::Read, len_bytes: 4096 };
-        assert_eq!((0..500).filter(|_| budget.charge(&mut lease, read, || now) <= now).count(), 100);
+        assert_eq!((0..500).filter(|_| budget.charge(&mut lease, read, || now).start() <= now).count(), 100);
     }
 }

@@ -68,6 +68,12 @@ impl Flow {
         self.turnstile.note(self.class == Class::Latency, now);
     }
 
+    /// Finds out whether higher classes are still present, for work that tells the window nothing of its own.
+    pub fn look_around(&self, now: Instant) {
+        self.pool.note(Class::Bulk, now);
+        self.turnstile.note(false, now);
+    }
+
     /// Whether lower classes have yet to learn that this one is present.
     pub fn is_unnoticed(&self) -> bool {
         self.class < self.pool.top() || (self.class == Class::Latency && !self.turnstile.is_engaged())
@@ -80,22 +86,19 @@ impl Flow {
 
     /// Whether each call to the back end needs a [`Self::piece`].
     pub fn must_yield(&self) -> bool {
-        self.class > self.pool.top() || self.is_paced()
+        self.class > self.pool.top() || self.must_slice()
     }
 
-    /// Whether those calls must also keep within [`SLICE_BYTES`].
+    /// Whether those calls must keep within [`SLICE_BYTES`], and work on the reactor needs a
+    /// [`Self::pace`]. That goes for all reactors of a latency tenant's pool: one that is away for a long
+    /// copy leaves its part of the window unused, and then sends all of it at once.
     pub fn must_slice(&self) -> bool {
-        self.is_paced() || (self.class != Class::Latency && self.pool.top() == Class::Latency)
-    }
-
-    /// Whether work on the reactor needs a [`Self::pace`].
-    pub fn is_paced(&self) -> bool {
-        self.turnstile.is_engaged() && self.class != Class::Latency
+        self.class != Class::Latency && (self.turnstile.is_engaged() || self.pool.top() == Class::Latency)
     }
 
     /// Waits for a turn of the reactor that has time for work on `len_bytes`.
     pub async fn pace(&self, len_bytes: usize) {
-        if self.is_paced()
+        if self.must_slice()
             && let Some(ticket) = self.turnstile.enter(&self.reactor, len_bytes)
         {
             self.waiting.on(&ticket).await;
@@ -107,10 +110,8 @@ impl Flow {
         let mut piece = Piece { window: &self.window, bytes: 0, ticket: None };
         if self.class > self.pool.top() {
             piece.bytes = len_bytes as u64;
-            piece.ticket = self.window.enter(Amount { ops: is_first_of_command.into(), bytes: piece.bytes });
-            if let Some(ticket) = &piece.ticket {
-                self.waiting.on(ticket).await;
-            }
+            let amount = Amount { ops: is_first_of_command.into(), bytes: piece.bytes };
+            self.waiting.on(piece.ticket.insert(self.window.enter(amount))).await;
         }
         self.pace(len_bytes).await;
         piece
@@ -127,8 +128,8 @@ pub struct Piece<'a> {
 
 impl Drop for Piece<'_> {
     fn drop(&mut self) {
-        if self.bytes > 0 && self.ticket.as_ref().is_none_or(Ticket::has_passed) {
-            self.window.leave(self.bytes);
+        if let Some(ticket) = &self.ticket {
+            self.window.leave(ticket, self.bytes);
         }
     }
 }

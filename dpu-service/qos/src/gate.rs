@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use forebay_reactor::{Instant, Op, Reactor};
 
-use crate::budget::Lease;
+use crate::budget::{Charge, Lease};
 use crate::line::{Line, Waiting};
 use crate::{Budget, Cost, Direction};
 
@@ -17,16 +17,9 @@ const RECHECK: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy)]
 struct Want {
     cost: Cost,
+    arrived: Instant,
     /// The budget's count when the command arrived.
     overdrafts: u64,
-}
-
-/// What the first of a line has been charged.
-#[derive(Clone, Copy)]
-struct Charge {
-    number: u64,
-    generation: u64,
-    start: Instant,
 }
 
 /// Commands of one kind pass in order. Only the first is charged, which bounds what is sold ahead.
@@ -40,6 +33,7 @@ struct Inner {
     reactor: Reactor,
     budget: Arc<Budget>,
     lease: RefCell<Lease>,
+    is_for_hosts: bool,
     /// Reads, writes and the rest queue apart, so that a limit on one does not hold up the others.
     lanes: [Lane; 3],
 }
@@ -51,9 +45,15 @@ pub struct Gate {
 
 impl Gate {
     pub fn new(reactor: &Reactor, budget: Arc<Budget>) -> Self {
-        let inner =
-            Inner { reactor: reactor.clone(), budget, lease: RefCell::default(), lanes: Default::default() };
-        Self { inner: Rc::new(inner), waiting: Rc::default() }
+        Self { inner: Inner::new(reactor, budget, false), waiting: Rc::default() }
+    }
+
+    /// A gate to the same budget for commands that time out if they wait for too long. They wait apart
+    /// from this gate's, and for no longer than their [`crate::Backlog`] takes.
+    #[must_use]
+    pub fn for_hosts(&self) -> Self {
+        let inner = Inner::new(self.reactor(), self.inner.budget.clone(), true);
+        Self { inner, waiting: self.waiting.clone() }
     }
 
     pub(crate) fn reactor(&self) -> &Reactor {
@@ -71,20 +71,21 @@ impl Gate {
         let kind = match cost {
             Cost::Transfer { direction: Direction::Read, .. } => 0,
             Cost::Transfer { direction: Direction::Write, .. } => 1,
-            Cost::Metadata => 2,
+            Cost::Metadata { .. } => 2,
         };
         let lane = &self.inner.lanes[kind];
         if !lane.is_served.get() {
-            let charge = self.inner.charge(lane, cost);
-            if charge.start == Instant::ZERO || charge.start <= self.reactor().now() {
+            let charge = self.inner.charge(cost);
+            if charge.start() == Instant::ZERO || charge.start() <= self.reactor().now() {
                 return Duration::ZERO;
             }
             lane.is_served.set(true);
-            self.reactor().spawn(self.inner.clone().serve(kind, charge));
+            self.reactor().spawn(self.inner.clone().serve(kind, lane.line.front_number(), charge));
         }
         Op::new(async move {
-            let arrived = self.reactor().now();
-            self.waiting.on(&lane.line.join(Want { cost, overdrafts: self.inner.budget.overdrafts() })).await;
+            let (budget, arrived) = (&self.inner.budget, self.reactor().now());
+            let _counted = self.inner.is_for_hosts.then(|| budget.host_waits(cost));
+            self.waiting.on(&lane.line.join(Want { cost, arrived, overdrafts: budget.overdrafts() })).await;
             self.reactor().now() - arrived
         })
         .await
@@ -92,28 +93,35 @@ impl Gate {
 }
 
 impl Inner {
-    fn charge(&self, lane: &Lane, cost: Cost) -> Charge {
-        let generation = self.budget.generation();
-        let start = self.budget.charge(&mut self.lease.borrow_mut(), cost, || self.reactor.now());
-        Charge { number: lane.line.front_number(), generation, start }
+    fn new(reactor: &Reactor, budget: Arc<Budget>, is_for_hosts: bool) -> Rc<Self> {
+        let (lease, lanes) = Default::default();
+        Rc::new(Self { reactor: reactor.clone(), budget, lease, is_for_hosts, lanes })
     }
 
-    async fn serve(self: Rc<Self>, kind: usize, mut charge: Charge) {
-        let lane = &self.lanes[kind];
+    #[inline]
+    fn charge(&self, cost: Cost) -> Charge {
+        self.budget.charge(&mut self.lease.borrow_mut(), cost, || self.reactor.now())
+    }
+
+    /// `charge` is that of the command whose number in the line is `charged`.
+    async fn serve(self: Rc<Self>, kind: usize, mut charged: u64, mut charge: Charge) {
+        let (lane, budget) = (&self.lanes[kind], &self.budget);
         let mut now = self.reactor.now();
-        while let Some(Want { cost, overdrafts }) = lane.line.front() {
-            let is_charged = charge.number == lane.line.front_number();
-            if overdrafts != self.budget.overdrafts() {
+        while let Some(Want { cost, arrived, overdrafts }) = lane.line.front() {
+            let is_charged = charged == lane.line.front_number();
+            if self.is_for_hosts && overdrafts != budget.overdrafts() {
                 if !is_charged {
-                    self.budget.lend(cost, now);
+                    budget.lend(cost, now);
                 }
                 lane.line.pass_front();
-            } else if !is_charged || charge.generation != self.budget.generation() {
-                charge = self.charge(lane, cost);
-            } else if charge.start <= now {
+            } else if !is_charged {
+                (charged, charge) = (lane.line.front_number(), self.charge(cost));
+            } else if charge.generation != budget.generation() {
+                charge = budget.revise(&mut self.lease.borrow_mut(), cost, charge, now);
+            } else if charge.start() <= now || (self.is_for_hosts && budget.is_overdue(now - arrived, now)) {
                 lane.line.pass_front();
             } else {
-                self.reactor.sleep_until(charge.start.min(now + RECHECK)).await;
+                self.reactor.sleep_until(charge.start().min(now + RECHECK)).await;
                 now = self.reactor.now();
             }
         }

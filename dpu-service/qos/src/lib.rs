@@ -5,7 +5,7 @@
 //! 1. The tenant's limits: one [`Budget`], which each reactor draws on through its [`Gate`].
 //! 2. The capacity of its volume's [`Pool`], shared out by reservation, class and weight.
 //! 3. While a higher class uses the pool, a window that bounds what is in flight at the back end.
-//! 4. While a latency tenant uses the reactor, a turnstile that bounds the work of one turn.
+//! 4. While a latency tenant uses the reactor or the pool, a turnstile that bounds the work of one turn.
 //!
 //! A [`Flow`] takes a command through the last three. Reactors draw on shared state in batches, so
 //! the rate at which they take its locks does not grow with the rate of commands.

@@ -3,6 +3,8 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use crate::share::time_for;
+
 /// Rates a second; `None` is unlimited. A command must fit every limit that applies to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
@@ -14,7 +16,8 @@ pub struct Limits {
     pub bandwidth: Option<NonZeroU64>,
     pub read_bandwidth: Option<NonZeroU64>,
     pub write_bandwidth: Option<NonZeroU64>,
-    /// Flushes, trims, write-zeroes and admin commands, which count against no other limit.
+    /// Flushes, trims, write-zeroes and admin commands, which count against no other limit. Without it,
+    /// there may be as many of those as the other limits allow writes of 4 KiB.
     pub metadata_ops: Option<NonZeroU64>,
     /// How much unused quota may be saved up.
     pub burst: Duration,
@@ -31,8 +34,21 @@ impl Limits {
             self.bandwidth,
             self.read_bandwidth,
             self.write_bandwidth,
-            self.metadata_ops,
+            self.metadata_ops.or_else(|| self.small_writes()),
         ]
+    }
+
+    fn small_writes(&self) -> Option<NonZeroU64> {
+        let bandwidth = [self.bandwidth, self.write_bandwidth].into_iter().flatten().min();
+        let blocks = bandwidth.and_then(|bytes| NonZeroU64::new(bytes.get().div_ceil(4096)));
+        [self.iops, self.write_iops, blocks].into_iter().flatten().min()
+    }
+
+    /// How long it takes to earn `tokens` of each meter, with a fifth of each rate going elsewhere: to pay
+    /// off debt, or to the tenant's rings.
+    pub(crate) fn drain_time(&self, tokens: [u64; METERS]) -> Duration {
+        let spans = tokens.into_iter().zip(self.rates()).filter_map(|(tokens, rate)| time_for(tokens, rate));
+        spans.max().unwrap_or_default() * 5 / 4
     }
 }
 
@@ -45,8 +61,14 @@ pub enum Direction {
 /// The price of one command of a host, however the service splits it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cost {
-    Transfer { direction: Direction, len_bytes: u64 },
-    Metadata,
+    Transfer {
+        direction: Direction,
+        len_bytes: u64,
+    },
+    /// One operation, unless it clears more than hosts are asked to in one command.
+    Metadata {
+        ops: u64,
+    },
 }
 
 impl Cost {
@@ -57,7 +79,7 @@ impl Cost {
             Self::Transfer { direction: Direction::Write, len_bytes } => {
                 [1, 0, 1, len_bytes, 0, len_bytes, 0]
             }
-            Self::Metadata => [0, 0, 0, 0, 0, 0, 1],
+            Self::Metadata { ops } => [0, 0, 0, 0, 0, 0, ops],
         }
     }
 }

@@ -78,6 +78,11 @@ impl<T> Ticket<'_, T> {
         self.number.checked_sub(self.line.first.get()).map(|place| place as usize)
     }
 
+    /// Its place among all that have ever been in the line.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
     pub fn has_passed(&self) -> bool {
         self.place().is_none()
     }

@@ -18,6 +18,9 @@ use crate::{Class, Member, Rates, Share};
 
 /// How long a class counts as present after a command of its own.
 pub(crate) const PRESENCE: Duration = Duration::from_secs(2);
+/// A class whose commands are further apart, up to this, counts as present for twice their gap. Else each
+/// would find the back end full, and the window would never learn its size.
+const LONGEST_GAP: Duration = Duration::from_secs(30);
 /// The window learns from one command in this time at most.
 const OBSERVATION_GAP: Duration = Duration::from_micros(50);
 
@@ -31,6 +34,8 @@ pub struct Pool {
     /// The highest class that is present.
     top: AtomicU8,
     present_until: [AtomicU64; 3],
+    /// When each of those was set.
+    noted_at: [AtomicU64; 3],
     next_observation: OwnLine,
     pub(crate) capacity: Arbiter<Capacity>,
     pub(crate) window: Arbiter<Window>,
@@ -45,6 +50,7 @@ impl Default for Pool {
             generation: AtomicU64::new(0),
             top: AtomicU8::new(Class::Bulk as u8),
             present_until: Default::default(),
+            noted_at: Default::default(),
             next_observation: OwnLine::default(),
             capacity: Arbiter::default(),
             window: Arbiter::default(),
@@ -62,6 +68,8 @@ impl Pool {
 
     /// Takes effect at once, also for commands that are waiting.
     pub fn set_capacity(&self, rates: Rates) {
+        self.capacity.set_capacity(rates);
+        self.window.set_capacity(rates);
         self.capacity.with(|capacity| {
             if capacity.rates != rates {
                 *capacity = Capacity::new(rates);
@@ -102,8 +110,12 @@ impl Pool {
     }
 
     pub(crate) fn note(&self, class: Class, now: Instant) {
-        if !self.is_present(class, now + PRESENCE / 2) {
-            self.present_until[class as usize].store((now + PRESENCE).as_nanos(), Relaxed);
+        let (until, noted_at) = (&self.present_until[class as usize], &self.noted_at[class as usize]);
+        let (is_new, gap) = (until.load(Relaxed) == 0, now - Instant::from_nanos(noted_at.load(Relaxed)));
+        if is_new || gap >= PRESENCE / 2 {
+            let span = if is_new || gap > LONGEST_GAP { PRESENCE } else { 2 * gap };
+            noted_at.store(now.as_nanos(), Relaxed);
+            until.store((now + span).as_nanos(), Relaxed);
         }
         let top = || Class::ALL.into_iter().find(|it| self.is_present(*it, now)).unwrap_or(Class::Bulk);
         if top() != self.top() {

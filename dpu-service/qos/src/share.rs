@@ -25,14 +25,30 @@ pub struct Rates {
     pub bandwidth: Option<NonZeroU64>,
 }
 
+/// How long `tokens` take at `rate` a second, if there is one.
+pub(crate) fn time_for(tokens: u64, rate: Option<NonZeroU64>) -> Option<Duration> {
+    let nanos = (u128::from(tokens) * 1_000_000_000).div_ceil(rate?.get().into());
+    Some(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
+}
+
 impl Rates {
     /// How long `amount` takes at these rates, unless there are none.
     pub(crate) fn span_of(self, amount: Amount) -> Option<Duration> {
-        let span = |tokens: u64, rate: Option<NonZeroU64>| {
-            let nanos = (u128::from(tokens) * 1_000_000_000).div_ceil(rate?.get().into());
-            Some(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
+        time_for(amount.ops, self.iops).max(time_for(amount.bytes, self.bandwidth))
+    }
+
+    /// What a reservation of these rates holds of a pool. Where it names one rate, it holds the same part
+    /// of the other, and it holds nothing of a rate that the capacity lacks.
+    pub(crate) fn booked_in(self, capacity: Self) -> Self {
+        let same_part = |part: Option<NonZeroU64>, whole: Option<NonZeroU64>, of: Option<NonZeroU64>| {
+            let rate = u128::from(part?.get()) * u128::from(of?.get()) / u128::from(whole?.get());
+            NonZeroU64::new(rate.clamp(1, u64::MAX.into()) as u64)
         };
-        span(amount.ops, self.iops).max(span(amount.bytes, self.bandwidth))
+        let Self { iops, bandwidth } = capacity;
+        Self {
+            iops: iops.and(self.iops).or(same_part(self.bandwidth, bandwidth, iops)),
+            bandwidth: bandwidth.and(self.bandwidth).or(same_part(self.iops, iops, bandwidth)),
+        }
     }
 }
 

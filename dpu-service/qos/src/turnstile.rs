@@ -1,5 +1,5 @@
 //! Bounds the copying and ciphering that lower classes start in one turn of a reactor, while a latency
-//! tenant uses that reactor. Runs on its thread.
+//! tenant uses that reactor or their pool. Runs on its thread.
 
 use std::cell::Cell;
 use std::rc::Rc;

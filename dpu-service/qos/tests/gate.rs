@@ -79,7 +79,8 @@ fn reads_writes_and_metadata_wait_apart_and_follow_new_limits() {
     };
     let budget = Arc::new(Budget::new(limits(1)));
     let gate = Rc::new(Gate::new(reactor, budget.clone()));
-    let costs = [transfer(Direction::Read, 4096), transfer(Direction::Write, 4096), Cost::Metadata];
+    let costs =
+        [transfer(Direction::Read, 4096), transfer(Direction::Write, 4096), Cost::Metadata { ops: 1 }];
     let [reads, writes, others] = costs.map(|cost| backlog(reactor, &gate, cost, 4));
     simulation.run_for(Duration::from_secs(1));
     assert_near(reads.get(), 1000);

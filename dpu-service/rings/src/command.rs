@@ -6,7 +6,7 @@ use forebay_block::IoBuf;
 use forebay_nvme::Status;
 use forebay_queue::{Command, DataPointer, Request, Transfer};
 use forebay_reactor::Op;
-use forebay_volume::{Direction, Grant, Namespace};
+use forebay_volume::{Clearing, Direction, Grant, Namespace};
 
 use crate::completions::{self, Completion};
 use crate::queues::Queues;
@@ -102,7 +102,9 @@ async fn modify(
     namespace: &Namespace,
     request: &Request,
 ) -> Result<Moved, Status> {
-    let admit_metadata = async || queues.unless_ended(queue, namespace.admit_metadata()).await.ok_or(ABORTED);
+    let admit_clearing = async |kind, len_bytes| {
+        queues.unless_ended(queue, namespace.admit_clearing(kind, len_bytes)).await.ok_or(ABORTED)
+    };
     match *request {
         Request::Read(_) => unreachable!("reads do not modify"),
         Request::Write { ref transfer, fua } => {
@@ -116,14 +118,19 @@ async fn modify(
             grant.write(&mut buf, fua).await?;
             return Ok(Moved { bytes, delivered: None });
         }
-        Request::Flush => admit_metadata().await?.flush().await?,
+        Request::Flush => {
+            queues.unless_ended(queue, namespace.admit_metadata()).await.ok_or(ABORTED)?.flush().await?
+        }
         Request::WriteZeroes { lba, blocks, deallocate, fua } => {
             let (offset, len_bytes) = namespace.locate(lba, blocks.into())?;
-            admit_metadata().await?.write_zeroes(offset, len_bytes, deallocate, fua).await?;
+            admit_clearing(Clearing::Zeroes, len_bytes)
+                .await?
+                .write_zeroes(offset, len_bytes, deallocate, fua)
+                .await?;
         }
         Request::Trim { lba, blocks } => {
             let range = namespace.locate(lba, blocks.into())?;
-            admit_metadata().await?.discard(&[range]).await?;
+            admit_clearing(Clearing::Trim, range.1).await?.discard(&[range]).await?;
         }
     }
     Ok(Moved::default())

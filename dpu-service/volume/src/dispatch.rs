@@ -15,6 +15,9 @@ use crate::{Grant, Namespace};
 
 /// Slices end at multiples of their size on the volume, so both ends of a transfer may be short ones.
 const MAX_SLICES: usize = MAX_IO_BYTES.div_ceil(SLICE_BYTES) + 1;
+/// The slices of an encrypted write start in strides of this many. Neighbours share a page of GCM's tags,
+/// so they would wait for each other, and then reach the back end all at once.
+const STRIDE: usize = (256 << 10) / SLICE_BYTES;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Call {
@@ -102,9 +105,11 @@ impl Dispatch<'_> {
         let mut running = slices.each_mut().map(|(start, slice)| {
             (!slice.is_empty()).then(|| Op::new(self.piece(*start, slice, *start == offset)))
         });
-        let mut result = Ok(());
+        let is_spread = self.namespace.is_encrypted && matches!(self.call, Call::Write { .. });
+        let (stride, mut result) = (if is_spread { STRIDE } else { 1 }, Ok(()));
         poll_fn(|cx| {
-            for place in &mut running {
+            for index in (0..stride).flat_map(|first| (first..MAX_SLICES).step_by(stride)) {
+                let place = &mut running[index];
                 if let Some(Poll::Ready(outcome)) = place.as_mut().map(|op| Pin::new(op).poll(cx)) {
                     (*place, result) = (None, result.and(outcome));
                 }

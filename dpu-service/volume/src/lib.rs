@@ -17,10 +17,10 @@ mod tenant;
 mod transfer;
 mod volume;
 
-pub use background::Background;
+pub use background::{Background, Hold};
 pub use forebay_qos::{Backlog, Claim, Direction, Holdings, OverCap};
 pub use latency::{Histogram, Latencies};
-pub use metadata::MetadataGrant;
+pub use metadata::{AdminGrant, Clearing, MetadataGrant};
 pub use namespace::Namespace;
 pub use stats::Stats;
 pub use tenant::{Export, Tenant, TenantIo, Terms};

@@ -2,9 +2,41 @@
 
 use forebay_block::{Channel, IoError};
 use forebay_nvme::Status;
+use forebay_qos::SLICE_BYTES;
 
 use crate::Namespace;
 use crate::lease::Lease;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clearing {
+    Zeroes,
+    Trim,
+}
+
+impl Clearing {
+    /// How much one operation of `metadata_ops` pays for. Hosts are asked to clear no more in one command.
+    pub const fn bytes_per_op(self) -> u64 {
+        match self {
+            Self::Zeroes => 64 << 20,
+            Self::Trim => 1 << 30,
+        }
+    }
+}
+
+/// While a higher class is present, the device gets ranges in steps of these sizes, each of which counts as a
+/// slice. Zeroes that keep their space may have to be written.
+const KEEPING_STEP_BYTES: u64 = 1 << 20;
+const FREEING_STEP_BYTES: u64 = 16 << 20;
+
+/// Leave to run one command that is for no single namespace.
+pub struct AdminGrant(pub(crate) ());
+
+impl AdminGrant {
+    /// Leave for the command's part in one of them.
+    pub fn on<'a>(&self, namespace: &'a Namespace) -> MetadataGrant<'a> {
+        MetadataGrant { namespace, lease: Lease::default() }
+    }
+}
 
 /// Leave to run one command that moves no data.
 pub struct MetadataGrant<'a> {
@@ -32,22 +64,24 @@ impl<'a> MetadataGrant<'a> {
         deallocate: bool,
         fua: bool,
     ) -> Result<(), Status> {
-        let clear = async |channel: &dyn Channel, offset, len_bytes| {
-            channel.write_zeroes(offset, len_bytes, deallocate).await?;
-            if fua { channel.flush().await } else { Ok(()) }
+        let clear = async |channel: &dyn Channel, start, len| {
+            channel.write_zeroes(start, len, deallocate).await?;
+            if fua && start + len == offset + len_bytes { channel.flush().await } else { Ok(()) }
         };
-        self.clear(&[(offset, len_bytes)], clear).await
+        let step_bytes = if deallocate { FREEING_STEP_BYTES } else { KEEPING_STEP_BYTES };
+        self.clear(&[(offset, len_bytes)], step_bytes, clear).await
     }
 
     /// Deallocates runs of whole blocks, each an offset and a length. All are checked before any goes.
     pub async fn discard(self, ranges: &[(u64, u64)]) -> Result<(), Status> {
-        self.clear(ranges, async |channel: &dyn Channel, offset, len| channel.discard(offset, len).await)
-            .await
+        let clear = async |channel: &dyn Channel, offset, len| channel.discard(offset, len).await;
+        self.clear(ranges, FREEING_STEP_BYTES, clear).await
     }
 
     async fn clear(
         self,
         ranges: &[(u64, u64)],
+        step_bytes: u64,
         clear: impl AsyncFn(&dyn Channel, u64, u64) -> Result<(), IoError>,
     ) -> Result<(), Status> {
         let namespace = self.namespace;
@@ -57,16 +91,21 @@ impl<'a> MetadataGrant<'a> {
                 return Err(Status::INVALID_FIELD.do_not_retry());
             }
         }
-        let entered = namespace.enter().await?;
-        let mut result = Ok(());
-        for &(offset, len_bytes) in ranges.iter().filter(|range| range.1 > 0) {
-            let body = async || {
-                self.lease.check()?;
-                clear(&*entered.channel, offset, len_bytes).await
-            };
-            result = namespace.volume().writes.with(offset..offset + len_bytes, false, body).await;
-            if result.is_err() {
-                break;
+        let (flow, mut result) = (&namespace.flow, Ok(()));
+        for &(offset, len_bytes) in ranges {
+            let (mut start, end) = (offset, offset + len_bytes);
+            while start < end && result.is_ok() {
+                let entered = namespace.enter().await?;
+                flow.look_around(namespace.admission.reactor.now());
+                let stop =
+                    if flow.must_yield() { end.min((start / step_bytes + 1) * step_bytes) } else { end };
+                let body = async || {
+                    let _room = flow.piece((stop - start).min(SLICE_BYTES as u64) as usize, false).await;
+                    self.lease.check()?;
+                    clear(&*entered.channel, start, stop - start).await
+                };
+                result = namespace.volume().writes.with(start..stop, false, body).await;
+                start = stop;
             }
         }
         if self.lease.stopped(&result) {

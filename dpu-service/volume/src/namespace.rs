@@ -19,7 +19,7 @@ use crate::lease::Lease;
 use crate::stats::Shard;
 use crate::tenant::Admission;
 use crate::volume::{Entered, Port};
-use crate::{Export, Grant, MAX_TRANSFER_BYTES, MetadataGrant, Volume};
+use crate::{Clearing, Export, Grant, MAX_TRANSFER_BYTES, MetadataGrant, Volume};
 
 pub struct Namespace {
     export: Export,
@@ -95,9 +95,9 @@ impl Namespace {
         let Admission { reactor, gate, memory, sampler, .. } = &*self.admission;
         let sampled = sampler.take(reactor, &self.flow, len_bytes);
         let mut waited = gate.admit(Cost::Transfer { direction, len_bytes: charged }).await;
-        let memory = match memory.try_acquire_many(charged as u32) {
+        let memory = match memory.permits.try_acquire_many(charged as u32) {
             Ok(permit) => permit,
-            Err(_) => Op::new(memory.acquire_many(charged as u32)).await.expect("never closed"),
+            Err(_) => Op::new(memory.permits.acquire_many(charged as u32)).await.expect("never closed"),
         };
         waited += self.flow.admit(charged).await;
         self.count_wait(waited);
@@ -116,7 +116,16 @@ impl Namespace {
 
     /// Waits for the tenant's quota of commands that move no data.
     pub async fn admit_metadata(&self) -> MetadataGrant<'_> {
-        self.count_wait(self.admission.gate.admit(Cost::Metadata).await);
+        self.admit_ops(1).await
+    }
+
+    /// The same for one that clears `len_bytes` in all.
+    pub async fn admit_clearing(&self, kind: Clearing, len_bytes: u64) -> MetadataGrant<'_> {
+        self.admit_ops(len_bytes.div_ceil(kind.bytes_per_op()).max(1)).await
+    }
+
+    async fn admit_ops(&self, ops: u64) -> MetadataGrant<'_> {
+        self.count_wait(self.admission.gate.admit(Cost::Metadata { ops }).await);
         MetadataGrant { namespace: self, lease: Lease::default() }
     }
 

@@ -15,7 +15,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::latency::{Recorder, Sampler};
 use crate::stats::{Shard, Shards};
-use crate::{Latencies, Namespace, Stats, Volume};
+use crate::{AdminGrant, Latencies, Namespace, Stats, Volume};
 
 /// A tenant's contract, apart from its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,9 @@ pub struct Terms {
 
 impl Default for Terms {
     fn default() -> Self {
-        Self { share: Share::default(), caps: Caps::default(), pooled_bytes: 32 << 20 }
+        // Room for fifteen attachments of the largest size.
+        let caps = Caps { pinned_bytes: Some(4 << 30), ..Caps::default() };
+        Self { share: Share::default(), caps, pooled_bytes: 32 << 20 }
     }
 }
 
@@ -58,10 +60,13 @@ pub struct Tenant {
     stats: Shards,
     latencies: Shards<Recorder>,
     views: PerReactor<TenantIo>,
+    host_views: PerReactor<TenantIo>,
 }
 
 impl Tenant {
     pub fn new(name: impl Into<String>, limits: Limits) -> Arc<Self> {
+        let ledger = Arc::<Ledger>::default();
+        ledger.set_caps(Terms::default().caps);
         Arc::new(Self {
             name: name.into(),
             budget: Arc::new(Budget::new(limits)),
@@ -71,10 +76,11 @@ impl Tenant {
                 terms: Mutex::default(),
                 version: AtomicU64::new(1),
             }),
-            ledger: Arc::default(),
+            ledger,
             latencies: Shards::default(),
             stats: Shards::default(),
             views: PerReactor::default(),
+            host_views: PerReactor::default(),
         })
     }
 
@@ -90,7 +96,7 @@ impl Tenant {
         self.budget.set_limits(limits);
     }
 
-    /// Lets the commands that its limits hold back now pass on debt.
+    /// Lets the hosts' commands that its limits hold back now pass on debt.
     pub fn overdraw(&self, now: Instant) {
         self.budget.overdraw(now);
     }
@@ -142,25 +148,37 @@ impl Tenant {
         self.shared.exports.subscribe()
     }
 
-    /// The tenant's view on `reactor`, which all its queues there share.
+    /// The tenant's view on `reactor`, which all its rings there share.
     pub fn io(&self, reactor: &Reactor) -> Rc<TenantIo> {
         self.views.get_or_init(reactor, || {
-            let admission = Admission {
-                reactor: reactor.clone(),
-                gate: Gate::new(reactor, self.budget.clone()),
-                memory: Semaphore::new(0),
-                sampler: Sampler::default(),
-                latencies: self.latencies.of_reactor(reactor.index()),
-                stats: self.stats.of_reactor(reactor.index()),
-            };
-            Rc::new(TenantIo {
-                shared: self.shared.clone(),
-                admission: Rc::new(admission),
-                version: Cell::new(0),
-                member: Cell::new(self.shared.member),
-                pooled_bytes: Cell::new(0),
-                namespaces: RefCell::default(),
-            })
+            let memory = Memory { permits: Semaphore::new(0), size_bytes: Cell::new(0) };
+            self.view(reactor, Gate::new(reactor, self.budget.clone()), Rc::new(memory))
+        })
+    }
+
+    /// The same for NVMe-oF hosts, whose commands time out and so must not wait behind those of rings.
+    pub fn host_io(&self, reactor: &Reactor) -> Rc<TenantIo> {
+        self.host_views.get_or_init(reactor, || {
+            let rings = &self.io(reactor).admission;
+            self.view(reactor, rings.gate.for_hosts(), rings.memory.clone())
+        })
+    }
+
+    fn view(&self, reactor: &Reactor, gate: Gate, memory: Rc<Memory>) -> Rc<TenantIo> {
+        let admission = Admission {
+            reactor: reactor.clone(),
+            gate,
+            memory,
+            sampler: Sampler::default(),
+            latencies: self.latencies.of_reactor(reactor.index()),
+            stats: self.stats.of_reactor(reactor.index()),
+        };
+        Rc::new(TenantIo {
+            shared: self.shared.clone(),
+            admission: Rc::new(admission),
+            version: Cell::new(0),
+            member: Cell::new(self.shared.member),
+            namespaces: RefCell::default(),
         })
     }
 }
@@ -169,10 +187,16 @@ impl Tenant {
 pub(crate) struct Admission {
     pub reactor: Reactor,
     pub gate: Gate,
-    pub memory: Semaphore,
+    pub memory: Rc<Memory>,
     pub sampler: Sampler,
     pub stats: Arc<Shard>,
     pub latencies: Arc<Recorder>,
+}
+
+/// What a tenant may have in flight on one reactor.
+pub(crate) struct Memory {
+    pub permits: Semaphore,
+    size_bytes: Cell<u32>,
 }
 
 /// A tenant on one reactor.
@@ -181,7 +205,6 @@ pub struct TenantIo {
     admission: Rc<Admission>,
     version: Cell<u64>,
     member: Cell<Member>,
-    pooled_bytes: Cell<u32>,
     namespaces: RefCell<BTreeMap<u32, Rc<Namespace>>>,
 }
 
@@ -214,19 +237,20 @@ impl TenantIo {
         member.share = terms.share;
         self.member.set(member);
         let new = terms.pooled_bytes.max(MAX_IO_BYTES as u32);
-        let old = self.pooled_bytes.replace(new);
-        self.admission.memory.add_permits(new.saturating_sub(old) as usize);
+        let old = self.admission.memory.size_bytes.replace(new);
+        self.admission.memory.permits.add_permits(new.saturating_sub(old) as usize);
         if new < old {
-            let admission = self.admission.clone();
+            let memory = self.admission.memory.clone();
             self.admission.reactor.spawn(async move {
-                admission.memory.acquire_many(old - new).await.expect("never closed").forget();
+                memory.permits.acquire_many(old - new).await.expect("never closed").forget();
             });
         }
     }
 
-    /// Waits until `metadata_ops` allows an admin command.
-    pub async fn admit_admin(&self) {
-        self.admission.gate.admit(Cost::Metadata).await;
+    /// Waits until `metadata_ops` allows an admin command, or one for several namespaces.
+    pub async fn admit_admin(&self) -> AdminGrant {
+        self.admission.gate.admit(Cost::Metadata { ops: 1 }).await;
+        AdminGrant(())
     }
 
     /// Whether the scheduler is holding back any of the tenant's commands on this reactor.

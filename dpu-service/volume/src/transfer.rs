@@ -46,13 +46,13 @@ impl<'g> Grant<'g> {
     }
 
     /// Runs a front end's `copy` between `buf` and its client: whole, or in steps while a latency tenant
-    /// shares the reactor. `copy` gets each step's offset in `buf`.
+    /// shares the reactor or the pool. `copy` gets each step's offset in `buf`.
     pub async fn copy<E>(
         &self,
         buf: &mut IoBuf,
         mut copy: impl AsyncFnMut(usize, &mut IoBuf) -> Result<(), E>,
     ) -> Result<(), E> {
-        if !self.namespace.flow.is_paced() || buf.len() <= TURN_BYTES {
+        if !self.namespace.flow.must_slice() || buf.len() <= TURN_BYTES {
             return copy(0, buf).await;
         }
         let mut rest = std::mem::take(buf);

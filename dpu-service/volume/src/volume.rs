@@ -150,6 +150,7 @@ impl Volume {
                 channel: RefCell::new(channel),
                 in_flight: Cell::new(0),
                 drained: Notify::new(),
+                shutting: Notify::new(),
             })
         };
         Some(match *self.paused.borrow() {
@@ -176,6 +177,7 @@ pub(crate) struct Port {
     channel: RefCell<Option<Rc<dyn Channel>>>,
     in_flight: Cell<u32>,
     drained: Notify,
+    shutting: Notify,
 }
 
 impl Port {
@@ -191,6 +193,7 @@ impl Port {
 
     async fn shut(&self) {
         let _channel = self.channel.take();
+        self.shutting.notify_waiters();
         while self.in_flight.get() > 0 {
             self.drained.notified().await;
         }
@@ -201,6 +204,15 @@ impl Port {
 pub(crate) struct Entered {
     pub channel: Rc<dyn Channel>,
     port: Rc<Port>,
+}
+
+impl Entered {
+    /// Waits until a pause or a closing waits for this.
+    pub async fn is_awaited(&self) {
+        if self.port.is_open() {
+            self.port.shutting.notified().await;
+        }
+    }
 }
 
 impl Drop for Entered {

@@ -63,7 +63,7 @@ async fn dispatch<E: Exchange>(
     ) = (controller.subsystem(), command.opcode)
     {
         let admitted = async {
-            subsystem.tenant.io(&queue.reactor).admit_admin().await;
+            subsystem.tenant.host_io(&queue.reactor).admit_admin().await;
             Ok(())
         };
         request.ticket.interruptible(true, admitted).await?;
@@ -191,9 +191,10 @@ async fn shut_down(reactor: &forebay_reactor::Reactor, controller: &Controller) 
     controller.drained().await;
     let mut durable = true;
     if let Some(subsystem) = controller.subsystem().filter(|_| controller.has_written()) {
-        let tenant = subsystem.tenant.io(reactor);
+        let tenant = subsystem.tenant.host_io(reactor);
+        let grant = tenant.admit_admin().await;
         for namespace in subsystem.namespaces().keys().filter_map(|nsid| tenant.namespace(*nsid).ok()) {
-            durable &= namespace.admit_metadata().await.flush().await.is_ok();
+            durable &= grant.on(&namespace).flush().await.is_ok();
         }
     }
     let status = &mut controller.settings().status;

@@ -11,7 +11,7 @@ use zerocopy::FromBytes;
 use super::controller::{Controller, Role};
 use super::io::IoContext;
 use super::queue::{Binding, Reply, Request};
-use super::sizing::Allowance;
+use super::sizing::{Allowance, OVER_CAP};
 use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, discovery};
 use crate::address::is_nqn;
 
@@ -38,7 +38,7 @@ impl Refusal {
 
 impl From<OverCap> for Refusal {
     fn from(_: OverCap) -> Self {
-        Self::new(Status::CONNECT_BUSY, "its tenant has all the connections or queues that `caps` allows")
+        Self::new(Status::CONNECT_BUSY, OVER_CAP)
     }
 }
 
@@ -122,7 +122,8 @@ fn create_controller(
         }
     };
     let allowance = match &role {
-        Role::Io { subsystem, .. } => Allowance::claim(&registry, subsystem)?,
+        Role::Io { subsystem, .. } => Allowance::claim(&registry, subsystem)
+            .map_err(|cause| Refusal::new(Status::CONNECT_BUSY, cause))?,
         Role::Discovery(_) => Allowance::DISCOVERY,
     };
     let ids =

@@ -6,6 +6,7 @@ use forebay_nvme::identify::{
     NvmController, OptionalCommands, VendorData,
 };
 use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text};
+use forebay_volume::Clearing;
 use zerocopy::IntoBytes;
 
 use super::admin::{INVALID_FIELD, VERSION};
@@ -18,8 +19,8 @@ use crate::{Transport, rdma};
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const PAGE_BYTES: usize = 4096;
 /// What hosts are asked to put in one Write Zeroes or one range of a discard, so that neither takes long.
-const ZEROES_BYTES: usize = 64 << 20;
-const DISCARD_BLOCKS: u32 = 1 << 18;
+const ZEROES_BYTES: usize = Clearing::Zeroes.bytes_per_op() as usize;
+const DISCARD_BLOCKS: u32 = (Clearing::Trim.bytes_per_op() / 4096) as u32;
 const DISCARD_RANGES: u8 = 64;
 /// In SGLS.
 const KEYED_DESCRIPTOR: u32 = 1 << 2;
@@ -128,11 +129,11 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         // Optimized, non-optimized and inaccessible. Each namespace is for good the group of its NSID.
         anacap: 0b100_0111,
         anagrpmax: MAX_NSID.into(),
-        nanagrpid: MAX_NSID.into(),
+        nanagrpid: controller.allowance.namespaces.into(),
         sqes: 0x66,
         cqes: 0x44,
         nn: MAX_NSID.into(),
-        mnan: MAX_NSID.into(),
+        mnan: controller.allowance.namespaces.into(),
         oncs: commands.into_bits().into(),
         // A volatile cache, and Flush takes the NSID of all namespaces.
         vwc: 0b111,

@@ -7,7 +7,7 @@ use forebay_block::IoBuf;
 use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
 use forebay_nvme::{ALL_NAMESPACES, Opcode, Status};
 use forebay_reactor::{Op, Reactor};
-use forebay_volume::{Direction, MAX_TRANSFER_BYTES, MetadataGrant, Namespace, TenantIo};
+use forebay_volume::{Clearing, Direction, MAX_TRANSFER_BYTES, MetadataGrant, Namespace, TenantIo};
 use zerocopy::FromBytes;
 
 use super::admin::INVALID_FIELD;
@@ -28,7 +28,7 @@ pub(super) struct IoContext {
 
 impl IoContext {
     pub fn new(reactor: &Reactor, subsystem: &Arc<Subsystem>, holds: &Arc<Holds>) -> Self {
-        let tenant = subsystem.tenant.io(reactor);
+        let tenant = subsystem.tenant.host_io(reactor);
         Self {
             subsystem: subsystem.clone(),
             holds: holds.clone(),
@@ -168,11 +168,16 @@ impl Scope<'_> {
     async fn other<E: Exchange>(self, request: &mut Request<E>) -> Result<Reply, Status> {
         match request.command.opcode {
             Opcode::FLUSH if self.nsid == ALL_NAMESPACES => {
+                let grant = Self::admit(&request.ticket, self.io.tenant.admit_admin()).await?;
                 for &nsid in self.io.subsystem.namespaces().keys() {
-                    Self { nsid, ..self }.flush(&request.ticket).await?;
+                    let scope = Self { nsid, ..self };
+                    scope.flush(grant.on(&*scope.namespace()?)).await?;
                 }
             }
-            Opcode::FLUSH => self.flush(&request.ticket).await?,
+            Opcode::FLUSH => {
+                let namespace = self.namespace()?;
+                self.flush(Self::admit(&request.ticket, namespace.admit_metadata()).await?).await?;
+            }
             Opcode::WRITE_ZEROES => {
                 self.write_zeroes(&request.ticket, Blocks::parse(&request.command)).await?
             }
@@ -181,6 +186,7 @@ impl Scope<'_> {
             | Opcode::RESERVATION_REPORT
             | Opcode::RESERVATION_ACQUIRE
             | Opcode::RESERVATION_RELEASE => {
+                Self::admit(&request.ticket, self.io.tenant.admit_admin()).await?;
                 let uuid = self.namespace()?.volume().uuid();
                 return reservation_commands::execute(request, self.controller, &self.io.subsystem, uuid)
                     .await;
@@ -190,13 +196,11 @@ impl Scope<'_> {
         Ok(Reply::default())
     }
 
-    async fn admit<'n>(ticket: &Ticket, namespace: &'n Namespace) -> Result<MetadataGrant<'n>, Status> {
-        ticket.interruptible(true, async { Ok(namespace.admit_metadata().await) }).await
+    async fn admit<G>(ticket: &Ticket, admission: impl Future<Output = G>) -> Result<G, Status> {
+        ticket.interruptible(true, async { Ok(admission.await) }).await
     }
 
-    async fn flush(self, ticket: &Ticket) -> Result<(), Status> {
-        let namespace = self.namespace()?;
-        let grant = Self::admit(ticket, &namespace).await?;
+    async fn flush(self, grant: MetadataGrant<'_>) -> Result<(), Status> {
         self.check_reservation(Direction::Write)?;
         grant.flush().await
     }
@@ -205,7 +209,9 @@ impl Scope<'_> {
         let namespace = self.namespace()?;
         let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
         let is_wanted = || self.is_wanted(ticket);
-        let grant = Self::admit(ticket, &namespace).await?.only_while(&is_wanted);
+        let grant = Self::admit(ticket, namespace.admit_clearing(Clearing::Zeroes, len_bytes))
+            .await?
+            .only_while(&is_wanted);
         self.store(ticket, grant.write_zeroes(offset, len_bytes, blocks.deallocate, self.is_forced(blocks)))
             .await
     }
@@ -213,12 +219,13 @@ impl Scope<'_> {
     async fn discard<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
         let namespace = self.namespace()?;
         let DatasetManagement { ranges, deallocate } = DatasetManagement::parse(&request.command);
-        let grant = Self::admit(&request.ticket, &namespace).await?;
         let data = request.receive_parameters(ranges * size_of::<DatasetRange>()).await?;
         let mut ranges = heapless::Vec::<_, { DatasetManagement::MAX_RANGES }>::new();
         for range in <[DatasetRange]>::ref_from_bytes(&data).expect("a whole number of ranges") {
             ranges.extend([namespace.locate(range.lba.get(), range.blocks.get().into())?]);
         }
+        let len_bytes = ranges.iter().filter(|_| deallocate).map(|range| range.1).sum();
+        let grant = Self::admit(&request.ticket, namespace.admit_clearing(Clearing::Trim, len_bytes)).await?;
         // The other attributes are hints, which may be ignored.
         if !deallocate {
             return Ok(());

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_volume::{Backlog, Claim, Holdings, MAX_TRANSFER_BYTES, OverCap};
+use forebay_volume::{Backlog, Claim, Holdings, MAX_TRANSFER_BYTES, Tenant};
 
 use super::controller::Controller;
 use super::registry::Registry;
 use super::subsystem::Subsystem;
-use super::{MAX_IO_QUEUES, MAX_QUEUE_ENTRIES, Shared};
+use super::{MAX_IO_QUEUES, MAX_NSID, MAX_QUEUE_ENTRIES, Shared};
 
 const FULL: Backlog = Backlog {
     queues: MAX_IO_QUEUES as u32,
@@ -18,23 +18,48 @@ const FULL: Backlog = Backlog {
 /// How long the commands that pass on debt get to finish, before their controller ends.
 const GRACE: Duration = Duration::from_secs(1);
 
+pub(super) const OVER_CAP: &str = "its tenant has all the connections or queues that `caps` allows";
+const OVER_LIMIT: &str = "its tenant's limits are too low for one more controller";
+
 /// What a controller got at Connect.
 pub(super) struct Allowance {
     pub backlog: Backlog,
+    /// The most that it says it can have.
+    pub namespaces: u32,
     _connection: Option<Claim>,
 }
 
 impl Allowance {
-    pub const DISCOVERY: Self = Self { backlog: FULL, _connection: None };
+    pub const DISCOVERY: Self = Self { backlog: FULL, namespaces: MAX_NSID, _connection: None };
 
-    pub fn claim(registry: &Registry, subsystem: &Subsystem) -> Result<Self, OverCap> {
-        let tenant = &subsystem.tenant;
-        let connection = tenant.ledger().claim(Holdings { connections: 1, ..Holdings::default() })?;
-        let controllers = expected(registry, subsystem, live(subsystem).len() + 1);
-        let share = tenant.terms().caps.queues.map_or(u64::MAX, |cap| cap / u64::from(controllers));
+    /// Sizes a new controller, or says why there is no room for one. Others may have to reconnect to make it.
+    pub fn claim(registry: &Registry, subsystem: &Arc<Subsystem>) -> Result<Self, &'static str> {
+        let (tenant, limits) = (&subsystem.tenant, subsystem.tenant.limits());
+        let connection = tenant.ledger().claim(Holdings { connections: 1, ..Holdings::default() });
+        let connection = connection.map_err(|_| OVER_CAP)?;
+        let is_ours = |it: &Arc<Controller>| it.subsystem().is_some_and(|it| Arc::ptr_eq(it, subsystem));
+        let others: Vec<_> = registry.live_controllers().filter(is_ours).collect();
+        let (expected, present) = (expected(registry, subsystem), others.len() as u32 + 1);
+        if present > expected && !bears(tenant, present) {
+            return Err(OVER_LIMIT);
+        }
+        let count = expected.max(present);
+        let share = tenant.terms().caps.queues.map_or(u64::MAX, |cap| cap / u64::from(count));
         let queues = share.min(tenant.ledger().room().queues).clamp(1, FULL.queues.into()) as u32;
-        let backlog = Backlog { queues, ..FULL }.fitted(&tenant.limits(), controllers);
-        Ok(Self { backlog, _connection: Some(connection) })
+        let fit = |time| Backlog { queues, ..FULL }.fitted(&limits, time);
+
+        let (even, left) =
+            (Backlog::DRAIN / count, Backlog::DRAIN.saturating_sub(drain_time(tenant, &others)));
+        // One that was not expected leaves room for more of its kind.
+        let mut backlog = fit(even.min(if present > expected { left / 2 } else { left }));
+        if backlog.drain_time(&limits) > left {
+            others.iter().filter(|it| can_shrink(tenant, it, even)).for_each(|controller| controller.end());
+            backlog = fit(even);
+        }
+        // Linux gives up ANA unless one transfer holds the longest log: a header, and a group for each namespace.
+        let namespaces = ((backlog.transfer_bytes - 16) / (32 + 4)).min(MAX_NSID);
+        let namespaces = if count_namespaces(tenant) <= namespaces { namespaces } else { MAX_NSID };
+        Ok(Self { backlog, namespaces, _connection: Some(connection) })
     }
 
     /// How many commands an I/O queue of `entries` takes. Linux keeps the depth of its first connection
@@ -44,38 +69,64 @@ impl Allowance {
     }
 }
 
-fn live(subsystem: &Subsystem) -> Vec<Arc<Controller>> {
-    subsystem.controllers().into_iter().filter(|controller| !controller.has_ended()).collect()
+/// Every listed host may connect through every listener. The first must leave room for the others.
+fn expected(registry: &Registry, subsystem: &Subsystem) -> u32 {
+    let cap = subsystem.tenant.terms().caps.connections.unwrap_or(u64::MAX);
+    ((subsystem.host_count() * registry.ports.len()) as u64).min(cap).max(1) as u32
 }
 
-/// Every listed host may connect through every listener. The first must leave room for the others.
-fn expected(registry: &Registry, subsystem: &Subsystem, present: usize) -> u32 {
-    (subsystem.host_count() * registry.ports.len()).max(present).max(1) as u32
+fn count_namespaces(tenant: &Tenant) -> u32 {
+    tenant.exports().range(1..=MAX_NSID).count() as u32
+}
+
+/// Whether `count` controllers of the least size drain in time. The document's rules see to it for those
+/// that are expected.
+fn bears(tenant: &Tenant, count: u32) -> bool {
+    let limits = tenant.limits();
+    FULL.fitted(&limits, Duration::ZERO).drain_time(&limits) <= Backlog::DRAIN / count
+}
+
+/// A host may have taken fewer queues than it was offered.
+fn backlog_of(controller: &Controller) -> Backlog {
+    Backlog { queues: controller.settings().io_queue_limit.into(), ..controller.allowance.backlog }
+}
+
+fn drain_time(tenant: &Tenant, controllers: &[Arc<Controller>]) -> Duration {
+    let limits = tenant.limits();
+    controllers.iter().map(|controller| backlog_of(controller).drain_time(&limits)).sum()
+}
+
+/// Whether the controller takes longer than `time` to drain, and a smaller one would be quicker.
+fn can_shrink(tenant: &Tenant, controller: &Controller, time: Duration) -> bool {
+    let backlog = backlog_of(controller);
+    backlog.fitted(&tenant.limits(), time) != backlog
 }
 
 /// Where limits have been lowered so far that a tenant's backlog no longer drains in time, lets it drain
-/// on debt, and ends the controllers that are too large. Their hosts reconnect, and get smaller ones.
+/// on debt, and ends the controllers that are too large or too many. Their hosts reconnect, and get
+/// smaller ones. So do those that have come to have more namespaces than they can describe.
 pub(super) fn review(shared: &Shared) {
     let registry = shared.registry.lock();
     for subsystem in registry.subsystems.values() {
-        let (limits, mut controllers) = (subsystem.tenant.limits(), live(subsystem));
-        // A host may have taken fewer queues than it was offered.
-        let backlog =
-            |it: &Controller| Backlog { queues: it.settings().io_queue_limit.into(), ..it.allowance.backlog };
-        if controllers.iter().map(|it| backlog(it).drain_time(&limits)).sum::<Duration>() <= Backlog::DRAIN {
+        let (tenant, mut controllers) = (subsystem.tenant.clone(), subsystem.controllers());
+        let namespaces = count_namespaces(&tenant);
+        controllers.iter().filter(|it| namespaces > it.allowance.namespaces).for_each(|it| it.end());
+        controllers.retain(|controller| !controller.has_ended());
+        if drain_time(&tenant, &controllers) <= Backlog::DRAIN {
             continue;
         }
-        let count = expected(&registry, subsystem, controllers.len());
-        controllers.retain(|it| backlog(it).fitted(&limits, count) != backlog(it));
-        if controllers.is_empty() {
+        let (expected, present) = (expected(&registry, subsystem), controllers.len() as u32);
+        let count = (expected..=present).rfind(|count| bears(&tenant, *count)).unwrap_or(expected);
+        let mut ending = controllers.split_off(count.min(present) as usize);
+        ending.extend(controllers.into_iter().filter(|it| can_shrink(&tenant, it, Backlog::DRAIN / count)));
+        if ending.is_empty() {
             continue;
         }
-        let tenant = subsystem.tenant.clone();
         tracing::warn!(tenant = tenant.name(), "its hosts must reconnect, with queues that fit its limits");
         drop(shared.reactors[0].call(move |reactor| async move {
             tenant.overdraw(reactor.now());
             reactor.sleep(GRACE).await;
-            controllers.iter().for_each(|controller| controller.end());
+            ending.iter().for_each(|controller| controller.end());
         }));
     }
 }

@@ -6,7 +6,7 @@ const KEPT: usize = 256;
 /// The bound is worked out again after this many new samples.
 const REFRESH: usize = 16;
 /// A command is slow beyond this multiple of the 95th percentile of those that were alone.
-const TOLERANCE: f64 = 1.45;
+const TOLERANCE: f64 = 1.35;
 /// On a back end that answers in microseconds, less than this is noise.
 const MIN_MARGIN: Duration = Duration::from_micros(20);
 

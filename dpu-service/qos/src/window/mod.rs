@@ -27,6 +27,12 @@ const SLOW_SHARE: f64 = 0.005;
 /// After this many good commands in a row the limit is far away, and the window grows by `SPRINT` at each.
 const SPRINT_AFTER: u32 = 750;
 const SPRINT: f64 = 0.03;
+/// Where commands are further apart than this, each stands for one in each such span of its gap. Else
+/// a nearly idle tenant would take hours to open the window.
+const SPARSE: Duration = Duration::from_millis(50);
+const MAX_WEIGHT: f64 = 40.0;
+/// Such a command grows the window no further than would bring its latency to this part of the bound.
+const AIM: f64 = 0.92;
 /// How long what lower classes issued before the window applied may still be at the back end.
 const SETTLING: Duration = Duration::from_millis(50);
 /// A probe closes the window, to measure the idle back end. It lasts for 16 commands, within these bounds.
@@ -45,6 +51,8 @@ pub(crate) struct Window {
     /// When the last of it came back.
     emptied: Instant,
     control: Option<Control>,
+    /// What has been learnt of the two higher classes, for when they are next the highest.
+    resting: [Option<Control>; 2],
 }
 
 struct Control {
@@ -57,25 +65,23 @@ struct Control {
     settled: Instant,
     /// Commands that started before this say nothing of the present size.
     changed: Instant,
+    last_observed: Instant,
     probe_end: Instant,
     probe_samples: u32,
     next_probe: Instant,
 }
 
 impl Window {
-    /// Starts afresh for another highest class. Nothing is below bulk, which so opens the window.
+    /// Turns to another highest class. Nothing is below bulk, which so opens the window.
     pub fn protect(&mut self, class: Class, now: Instant) {
-        self.control = (class != Class::Bulk).then(|| Control {
-            protects: class,
-            size_bytes: MIN_BYTES * if class == Class::Latency { 2.0 } else { 64.0 },
-            baseline: Baseline::default(),
-            was_full: false,
-            good_streak: SPRINT_AFTER,
+        if let Some(control) = self.control.take() {
+            let place = control.protects as usize;
+            self.resting[place] = Some(control);
+        }
+        self.control = self.resting.get_mut(class as usize).map(|resting| Control {
             settled: now + SETTLING,
-            changed: now,
-            probe_end: now,
-            probe_samples: 0,
-            next_probe: now,
+            last_observed: now,
+            ..resting.take().unwrap_or_else(|| Control::new(class))
         });
     }
 
@@ -97,38 +103,64 @@ impl Window {
             return;
         };
         let (latency, was_alone) = (now - started, self.out_bytes == 0 && self.emptied <= started);
-        control.baseline.record(latency, was_alone);
+        let gap = now - std::mem::replace(&mut control.last_observed, now);
+        // A probe would end before the next command came. Those beside one slice are the nearest to alone.
+        let is_too_sparse = gap > PROBE.1 / 2 + latency;
+        let is_least = control.size_bytes < 2.0 * MIN_BYTES;
+        control.baseline.record(latency, was_alone || (is_too_sparse && is_least));
         if was_alone {
             control.probe_samples += 1;
             if control.probe_samples >= PROBE_SAMPLES {
                 control.probe_end = control.probe_end.min(now);
             }
-        } else if now >= control.next_probe {
-            let span = (16 * control.baseline.bound()).clamp(PROBE.0, PROBE.1);
+            return;
+        }
+        // The margin is for the whole window, which goes out at once when a probe ends.
+        if started >= control.changed.max(control.probe_end + 2 * control.baseline.bound()) {
+            control.adapt(latency, gap, now);
+        }
+        if now >= control.next_probe && !is_too_sparse {
+            let span = (16 * control.baseline.bound()).max(2 * gap).clamp(PROBE.0, PROBE.1);
             (control.probe_end, control.probe_samples) = (now + span, 0);
             control.next_probe = now + span * PROBE_SPACING;
-        } else if started >= control.changed.max(control.probe_end + 2 * control.baseline.bound()) {
-            // The margin is for the whole window, which goes out at once when a probe ends.
-            control.adapt(latency, now);
         }
     }
 }
 
 impl Control {
-    fn adapt(&mut self, latency: Duration, now: Instant) {
-        let factor = if latency > self.baseline.bound() {
+    fn new(protects: Class) -> Self {
+        Self {
+            protects,
+            size_bytes: MIN_BYTES * if protects == Class::Latency { 2.0 } else { 64.0 },
+            baseline: Baseline::default(),
+            was_full: false,
+            good_streak: SPRINT_AFTER,
+            settled: Instant::ZERO,
+            changed: Instant::ZERO,
+            last_observed: Instant::ZERO,
+            probe_end: Instant::ZERO,
+            probe_samples: 0,
+            next_probe: Instant::ZERO,
+        }
+    }
+
+    /// Follows a command that completed `gap` after the last.
+    fn adapt(&mut self, latency: Duration, gap: Duration, now: Instant) {
+        let bound = self.baseline.bound();
+        let growth = if latency > bound {
             (self.good_streak, self.changed) = (0, now);
-            1.0 - CUT
-        } else if !std::mem::take(&mut self.was_full) {
-            1.0
-        } else if self.good_streak >= SPRINT_AFTER {
-            1.0 + SPRINT
-        } else {
-            self.good_streak += 1;
+            -CUT
+        } else if std::mem::take(&mut self.was_full) {
             // Growth and cuts cancel where just this share of the commands is slow.
-            1.0 + CUT * (SLOW_SHARE + self.baseline.slow_share())
+            let creep = CUT * (SLOW_SHARE + self.baseline.slow_share());
+            let step = if self.good_streak >= SPRINT_AFTER { SPRINT } else { creep };
+            let weight = gap.div_duration_f64(SPARSE).clamp(1.0, MAX_WEIGHT);
+            self.good_streak = self.good_streak.saturating_add(weight as u32);
+            (step * weight).min(AIM * bound.div_duration_f64(latency) - 1.0).max(step)
+        } else {
+            0.0
         };
-        self.size_bytes = (self.size_bytes * factor).clamp(MIN_BYTES, MAX_BYTES);
+        self.size_bytes = (self.size_bytes * (1.0 + growth)).clamp(MIN_BYTES, MAX_BYTES);
     }
 }
 
@@ -138,6 +170,8 @@ impl Supply for Window {
         let fits = self.out_bytes == 0 || (self.out_bytes + want.need.bytes) as f64 <= control.size_bytes;
         control.was_full |= !fits;
         let room_at = if fits { control.probe_end } else { Instant::NEVER };
+        // Reservations that are served beyond the window can keep it full for ever.
+        let room_at = if pick.is_starved { now } else { room_at };
         room_at.min(pick.reserved_since.map_or(Instant::NEVER, |since| since + OVERDUE))
     }
 

@@ -2,13 +2,15 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_backends::Ram;
-use forebay_block::IoBuf;
+use forebay_block::{Device, IoBuf};
 use forebay_doubles::drive::Drive;
-use forebay_qos::{Class, Rates, Share, TURN_BYTES};
+use forebay_qos::{Class, Flow, Gate, Member, Rates, SLICE_BYTES, Share, TURN_BYTES};
 use forebay_volume::Direction::{Read, Write};
+use forebay_volume::{Background, Setting};
 
 use crate::rig::*;
 
@@ -33,6 +35,31 @@ fn a_latency_reader_hardly_notices_a_bulk_writer_on_drives_of_any_depth() {
         let most = if capacity > 0.0 { capacity } else { speed };
         let (slowdown, kept) = contend(&rig, Class::Latency, class(Class::Bulk), most);
         assert!(slowdown <= 1.5 && kept >= 0.7, "{speed} B/s, {delay_us} µs: {slowdown}, {kept}");
+    }
+}
+
+#[test]
+fn the_writers_copies_on_any_reactor_leave_the_drive_busy() {
+    // The usual drive and a copy at 5 GB/s, all five times slower.
+    let mut rig = Rig { copy_speed: 1, ..Rig::new(1, 2, Rates::default()) };
+    rig.drive = Drive::new(400_000_000, Duration::from_micros(500));
+    let (slowdown, kept) = contend(&rig, Class::Latency, class(Class::Bulk), 4e8);
+    assert!(slowdown <= 1.45 && kept >= 0.85, "{slowdown}, {kept}");
+}
+
+#[test]
+fn a_nearly_idle_latency_tenant_is_protected_and_leaves_the_drive_to_the_writer() {
+    for pause_ms in [300, 1100, 3000] {
+        let mut rig = Rig::new(1, 1, Rates::default());
+        // It takes 20 slices in flight to fill.
+        rig.drive = Drive::new(16 << 20, 40 * SECOND / 1000);
+        let writes = rig.load(&rig.tenant(class(Class::Bulk)), Write, MIB, &[8]);
+        rig.pause = Duration::from_millis(pause_ms);
+        let reads = rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
+        rig.simulation.run_for(45 * SECOND);
+        let [rate, _] = rig.measure(10 * SECOND, [&writes, &reads]);
+        let slowdown = reads.longest().as_secs_f64() / 0.04;
+        assert!(slowdown <= 1.5 && rate >= 0.8 * 16.0, "{pause_ms} ms: {slowdown}, {rate}");
     }
 }
 
@@ -80,14 +107,132 @@ fn bulk_is_never_starved_and_keeps_its_reservation() {
     }
 }
 
+/// A latency reader on a drive where even one slice makes a read slow, and a bulk writer that has reserved
+/// `reserved` bytes a second.
+fn crowded(capacity: Rates, reserved: u64) -> (Rig, Rc<Load>, Rc<Load>) {
+    let mut rig = Rig::new(1, 1, capacity);
+    rig.drive = Drive::new(50_000_000, SECOND / 1000);
+    let reads = rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
+    let writer = rig.tenant(Share { reserve: rates(0, reserved), ..class(Class::Bulk) });
+    let writes = rig.load(&writer, Write, 32 << 10, &[16]);
+    (rig, reads, writes)
+}
+
+#[test]
+fn a_reservation_beyond_the_window_starves_nobody() {
+    for reserved in [30_000_000, 40_000_000, 500_000_000] {
+        let (rig, _, writes) = crowded(rates(0, 1_000_000_000), reserved);
+        let others = rig.load(&rig.tenant(class(Class::Bulk)), Write, 32 << 10, &[4]);
+        let [writes, others] = rig.measure(SECOND, [&writes, &others]);
+        assert!(others >= writes / 35.0, "{reserved}: {others} beside {writes}");
+        assert!(writes * 32_768.0 >= 0.95 * reserved.min(45_000_000) as f64, "{reserved}: {writes}");
+    }
+}
+
+#[test]
+fn a_reservation_counts_for_nothing_in_a_pool_without_a_capacity() {
+    let longest = [0, 500_000_000].map(|reserved| {
+        let (rig, reads, _) = crowded(Rates::default(), reserved);
+        rig.measure(SECOND / 2, [&reads]);
+        reads.longest()
+    });
+    assert_eq!(longest[0], longest[1]);
+}
+
+#[test]
+fn background_work_that_waits_for_the_window_does_not_hold_up_a_pause() {
+    let (rig, ..) = crowded(rates(0, 1_000_000_000), 500_000_000);
+    let (reactor, volume) = (rig.reactors[0].clone(), rig.tenant(weight(1)).exports()[&1].volume.clone());
+    let (background, moved) = (Background::new(&reactor, &volume), Rc::new(Cell::new(0)));
+    let (counted, clock) = (moved.clone(), reactor.clone());
+    reactor.spawn(async move {
+        let hold = background.hold().unwrap();
+        while counted.get() < 8 * MIB {
+            let (_room, len_bytes) = hold.piece(MIB / 4).await;
+            clock.sleep(SECOND / 1000).await;
+            counted.set(counted.get() + len_bytes);
+        }
+    });
+    rig.simulation.run_for(SECOND / 2);
+    let (before, started) = (moved.get(), reactor.now());
+    rig.simulation.block_on(&reactor, async move { volume.pause().await });
+    assert!((1..8 * MIB).contains(&before) && moved.get() >= 8 * MIB, "{before}");
+    assert!(reactor.now() - started < SECOND / 25);
+}
+
+#[test]
+fn trims_and_zeroes_yield_in_steps_and_clear_just_their_range() {
+    let rig = Rig::new(1, 1, Rates::default());
+    rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
+    let (ram, reactor): (Arc<dyn Device>, _) = (Ram::new(SIZE).unwrap(), rig.reactors[0].clone());
+    let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.over(ram.clone()));
+    let (namespace, store) = (tenant.io(&reactor).namespace(1).unwrap(), ram.channel(&reactor));
+    rig.simulation.run_for(SECOND / 1000);
+    rig.simulation.block_on(&rig.reactors[0], async move {
+        let edges = [0, 4096, 16 << 20, SIZE - 8192, SIZE - 4096];
+        for (is_trim, steps) in [(true, 4), (false, 64)] {
+            for offset in edges {
+                store.write(offset, &mut IoBuf::copy_of(&[1; 4096]), false).await.unwrap();
+            }
+            let (grant, started) = (namespace.admit_metadata().await, reactor.now());
+            match is_trim {
+                true => grant.discard(&[(4096, SIZE - 8192)]).await.unwrap(),
+                false => grant.write_zeroes(4096, SIZE - 8192, false, false).await.unwrap(),
+            }
+            assert_within((reactor.now() - started).as_secs_f64(), f64::from(steps) * 100e-6, 5.0);
+            for (offset, byte) in edges.into_iter().zip([1, 0, 0, 0, 1]) {
+                let mut buf = IoBuf::new(4096);
+                store.read(offset, &mut buf).await.unwrap();
+                assert!(*buf == [byte; 4096], "at {offset}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_command_that_hangs_holds_up_no_others_of_its_tenant() {
+    let (rig, _, others) = crowded(Rates::default(), 0);
+    others.stop.set(true);
+    let reactor = &rig.reactors[0];
+    let (gate, pool) = (Gate::new(reactor, Arc::default()), rig.pool.clone());
+    let flow = Rc::new(Flow::new(&gate, pool, Member::new(class(Class::Bulk))));
+    rig.simulation.run_for(SECOND / 10);
+    for _ in 0..32 {
+        let flow = flow.clone();
+        reactor.spawn(async move {
+            let _room = flow.piece(SLICE_BYTES, true).await;
+            std::future::pending::<()>().await;
+        });
+    }
+    let (clock, done) = (reactor.clone(), Rc::new(Cell::new(0)));
+    let counted = done.clone();
+    reactor.spawn(async move {
+        loop {
+            let _room = flow.piece(SLICE_BYTES, true).await;
+            clock.sleep(SECOND / 1000).await;
+            counted.set(counted.get() + 1);
+        }
+    });
+    rig.simulation.run_for(SECOND);
+    let before = done.get();
+    rig.simulation.run_for(SECOND);
+    assert!(before > 0 && done.get() - before >= 950, "{before}, {}", done.get());
+}
+
 #[test]
 fn a_back_end_that_hangs_does_not_keep_the_window_from_the_others() {
     let rig = Rig::new(1, 1, Rates::default());
     rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
     let hung = Drive::new(1 << 30, 3600 * SECOND).hollow(SIZE);
-    rig.load(&rig.tenant_on(class(Class::Bulk), hung), Write, MIB, &[8]);
+    let stuck = rig.tenant_on(class(Class::Bulk), hung);
+    rig.load(&stuck, Write, MIB, &[40]);
     let writes = rig.load(&rig.tenant(class(Class::Bulk)), Write, MIB, &[8]);
     assert!(rig.measure(SECOND / 2, [&writes])[0] * MIB as f64 > 1.4e9);
+
+    // Kernels wait for as long as their commands are said to be throttled.
+    writes.stop.set(true);
+    rig.simulation.run_for(SECOND * 6 / 10);
+    assert!(!stuck.io(&rig.reactors[0]).is_throttling());
 }
 
 #[test]
@@ -95,6 +240,7 @@ fn sliced_commands_keep_their_bytes_at_any_alignment_and_count_once() {
     let rig = Rig::new(1, 1, Rates::default());
     rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
     let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.over(Ram::new(SIZE).unwrap()));
+    tenant.exports()[&1].volume.set_setting(Setting { pool: rig.pool.clone(), is_encrypted: true });
     let namespace = tenant.io(&rig.reactors[0]).namespace(1).unwrap();
     let pattern: Vec<u8> = (0..MIB + 4).map(|at| (at % 251) as u8).collect();
     let cases = [(0, MIB), (4096, MIB), (65_535, MIB), (61_440, 69_632), (100, 70_000)];

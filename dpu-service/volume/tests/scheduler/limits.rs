@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forebay_qos::{Backlog, Caps, Class, Limits, Rates};
 use forebay_volume::Direction::{Read, Write};
-use forebay_volume::{Export, Histogram, Holdings, Terms, Volume};
+use forebay_volume::{Clearing, Export, Histogram, Holdings, Terms, Volume};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -55,6 +55,67 @@ fn a_whole_volume_discard_ignores_a_write_limit_and_a_flood_has_its_own() {
 }
 
 #[test]
+fn clearing_is_limited_as_small_writes_are_and_by_its_length() {
+    for (limits, kind, len_bytes, expected) in [
+        (limits(100, 0), Clearing::Zeroes, 64 << 20, 1.0),
+        (limits(1000, 50 * 4096), Clearing::Trim, 1 << 30, 2.0),
+        (limits(100, 0), Clearing::Zeroes, 256 << 20, 4.0),
+        (Limits { metadata_ops: NonZeroU64::new(1000), ..limits(1, 0) }, Clearing::Trim, 30 << 30, 3.0),
+    ] {
+        let rig = Rig::new(1, 1, Rates::default());
+        let tenant = rig.tenant(weight(1));
+        tenant.set_limits(limits);
+        let namespace = tenant.io(&rig.reactors[0]).namespace(1).unwrap();
+        rig.simulation.block_on(&rig.reactors[0], async move {
+            for _ in 0..100 {
+                namespace.admit_clearing(kind, len_bytes).await;
+            }
+        });
+        assert_within(rig.reactors[0].now().as_nanos() as f64 / 1e9, expected, 1.0);
+    }
+}
+
+#[test]
+fn a_change_of_one_limit_costs_nothing_of_another() {
+    let rig = Rig::new(1, 4, Rates::default());
+    let tenant = rig.tenant(weight(1));
+    let load = rig.load(&tenant, Read, MIB, &[2, 2, 2, 2]);
+    for change in 0..100 {
+        tenant.set_limits(Limits { burst: Duration::from_micros(change), ..limits(1000 + change, 2 << 20) });
+        rig.simulation.run_for(SECOND / 10);
+    }
+    assert_within(load.latencies.borrow().len() as f64, 20.0, 5.0);
+}
+
+#[test]
+fn a_hosts_backlog_drains_in_time_whatever_else_the_tenant_has_waiting() {
+    for (ring_depths, host_depths) in [([500, 500, 500], [128, 0, 0]), ([0, 0, 0], [126, 1, 1])] {
+        let mut rig = Rig::new(1, 3, Rates::default());
+        let tenant = rig.tenant(weight(1));
+        tenant.set_limits(limits(0, 128 << 10));
+        let rings = rig.load(&tenant, Read, 64 << 10, &ring_depths);
+        rig.as_host = true;
+        let host = rig.load(&tenant, Read, 8 << 10, &host_depths);
+        rig.simulation.run_for(100 * SECOND);
+        assert!(host.longest() <= Backlog::DRAIN + SECOND / 10, "{:?}", host.longest());
+        assert_within(tenant.stats().read_bytes as f64, f64::from(100 << 17), 10.0);
+        assert!(ring_depths[0] == 0 || rings.latencies.borrow().len() >= 30);
+    }
+}
+
+#[test]
+fn a_host_that_queues_more_than_it_may_gains_only_after_a_change_of_limits() {
+    let rig = Rig { as_host: true, ..Rig::new(1, 1, Rates::default()) };
+    let tenant = rig.tenant(weight(1));
+    tenant.set_limits(limits(0, 1 << 20));
+    let host = rig.load(&tenant, Read, MIB, &[100]);
+    rig.simulation.run_for(Backlog::DRAIN + SECOND);
+    assert!(host.latencies.borrow().len() >= 100);
+    rig.simulation.run_for(Backlog::DRAIN);
+    assert_within(rig.measure(200 * SECOND, [&host])[0], 0.8, 2.0);
+}
+
+#[test]
 fn one_quota_covers_all_volumes_and_reactors_however_uneven_the_load() {
     let rig = Rig::new(1, 3, Rates::default());
     let (tenant, second) = (rig.tenant(weight(1)), Volume::new("w", uuid::Uuid::nil()));
@@ -75,7 +136,7 @@ fn one_quota_covers_all_volumes_and_reactors_however_uneven_the_load() {
 
 #[test]
 fn an_overdraft_drains_the_backlog_at_once_and_a_fifth_of_the_rate_pays_for_it() {
-    let rig = Rig::new(1, 2, Rates::default());
+    let rig = Rig { as_host: true, ..Rig::new(1, 2, Rates::default()) };
     let tenant = rig.tenant(weight(1));
     tenant.set_limits(limits(100, 0));
     let backlog = rig.load(&tenant, Read, 4096, &[100, 100]);
@@ -101,17 +162,18 @@ proptest! {
         (ops_shift, bytes_shift) in (0..24u32, 0..24u32),
         controllers in 1..=16u32,
     ) {
-        let limits = limits(83 << ops_shift, 700_000 << bytes_shift);
+        let limits = limits((16 * u64::from(controllers)) << ops_shift, (u64::from(controllers) << 17) << bytes_shift);
         let most = Backlog { queues: 128, depth: 256, transfer_bytes: 1 << 20 };
-        let fitted = most.fitted(&limits, controllers);
+        let fitted = most.fitted(&limits, Backlog::DRAIN / controllers);
         let took = fitted.drain_time(&limits) * controllers;
-        prop_assert!(took <= Backlog::DRAIN && (fitted == most || 2 * took > Backlog::DRAIN), "{:?}", fitted);
+        prop_assert!(took <= Backlog::DRAIN + Duration::from_micros(1) && (fitted == most || 2 * took > Backlog::DRAIN - Duration::from_micros(1)), "{:?}", fitted);
     }
 }
 
 #[test]
 fn caps_refuse_what_does_not_fit_and_count_what_is_given_up() {
     let tenant = Rig::new(1, 1, Rates::default()).tenant(weight(1));
+    assert_eq!(tenant.ledger().room().pinned_bytes, 4 << 30);
     tenant.set_terms(Terms { caps: Caps { queues: Some(10), ..Caps::default() }, ..Terms::default() });
     let claim = |queues| tenant.ledger().claim(Holdings { connections: 1, queues, pinned_bytes: 0 });
     let first = claim(8).unwrap();

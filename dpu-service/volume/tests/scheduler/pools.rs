@@ -52,6 +52,28 @@ fn what_one_leaves_unused_goes_to_the_others_and_comes_back_at_once() {
 }
 
 #[test]
+fn a_reservation_of_one_rate_holds_the_same_part_of_the_pool_at_any_size() {
+    for (reserve, len_bytes, most) in [(rates(2000, 0), MIB, 100.0), (rates(0, 20 << 20), 4096, 10_000.0)] {
+        let rig = Rig::new(1, 1, rates(10_000, 100 << 20));
+        let shares = [Share { reserve, ..weight(1) }, weight(10_000)];
+        let loads = shares.map(|share| rig.load(&rig.tenant(share), Read, len_bytes, &[8]));
+        let found = rig.measure(2 * SECOND, loads.each_ref());
+        assert_within(found[0], 0.2 * most, 5.0);
+        assert_within(found[1], 0.8 * most, 2.0);
+    }
+}
+
+#[test]
+fn a_pool_that_is_booked_in_full_starves_nobody() {
+    let rig = Rig::new(1, 1, rates(3300, 0));
+    let shares = [Share { reserve: rates(3300, 0), ..weight(1) }, class(Class::Bulk)];
+    let loads = shares.map(|share| rig.load(&rig.tenant(share), Read, 4096, &[8]));
+    let found = rig.measure(SECOND, loads.each_ref());
+    assert_within(found[0], 3200.0, 1.0);
+    assert_within(found[1], 100.0, 5.0);
+}
+
+#[test]
 fn both_rates_of_a_capacity_are_caps() {
     for (len_bytes, expected) in [(4096, 10_000.0), (MIB, 100.0)] {
         let rig = Rig::new(1, 2, rates(10_000, 100 << 20));
@@ -104,7 +126,7 @@ fn background_work_takes_a_bulk_share_and_costs_no_tenant_its_quota() {
     let clock = rig.reactors[0].clone();
     let took = rig.simulation.block_on(&rig.reactors[0], async move {
         for _ in 0..5 {
-            assert_eq!(background.piece(MIB / 4).await.1, MIB / 4);
+            assert_eq!(background.hold().unwrap().piece(MIB / 4).await.1, MIB / 4);
             background.pay(8 << 20).await;
         }
         clock.now().as_nanos() as f64 / 1e9

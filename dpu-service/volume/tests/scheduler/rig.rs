@@ -37,6 +37,12 @@ pub struct Rig {
     pub reactors: Vec<Reactor>,
     pub pool: Arc<Pool>,
     pub drive: Arc<Drive>,
+    /// If not zero, the loads' writes cost their reactor a copy at so many bytes a nanosecond.
+    pub copy_speed: u64,
+    /// How long the loads wait between commands.
+    pub pause: Duration,
+    /// Whether the loads come from hosts rather than rings.
+    pub as_host: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +52,10 @@ pub struct Load {
 }
 
 impl Load {
+    pub fn longest(&self) -> Duration {
+        self.latencies.borrow().iter().copied().max().expect("a command has completed")
+    }
+
     pub fn p99(&self) -> Duration {
         let mut latencies = self.latencies.borrow_mut();
         latencies.sort();
@@ -58,7 +68,8 @@ impl Rig {
         let (simulation, pool) = (Simulation::new(seed), Arc::<Pool>::default());
         pool.set_capacity(capacity);
         let drive = Drive::new(2_000_000_000, Duration::from_micros(100));
-        Self { reactors: simulation.add_service(reactors), simulation, pool, drive }
+        let reactors = simulation.add_service(reactors);
+        Self { reactors, simulation, pool, drive, copy_speed: 0, pause: Duration::ZERO, as_host: false }
     }
 
     pub fn tenant(&self, share: Share) -> Arc<Tenant> {
@@ -82,21 +93,34 @@ impl Rig {
         len_bytes: usize,
         depths: &[usize],
     ) -> Rc<Load> {
-        let load = Rc::new(Load::default());
+        let (load, &Self { copy_speed, pause, .. }) = (Rc::new(Load::default()), self);
         for (reactor, depth) in self.reactors.iter().zip(depths) {
             for _ in 0..*depth {
-                let (io, load, clock) = (tenant.io(reactor), load.clone(), reactor.clone());
+                let io = if self.as_host { tenant.host_io(reactor) } else { tenant.io(reactor) };
+                let (load, clock, cpu) = (load.clone(), reactor.clone(), self.simulation.cpu());
                 reactor.spawn(async move {
                     while !load.stop.get() {
                         let (namespace, started) = (io.namespace(1).unwrap(), clock.now());
                         let grant = namespace.admit(direction, 0, len_bytes).await.unwrap();
                         let mut buf = IoBuf::new(len_bytes);
+                        if direction == Direction::Write && copy_speed > 0 {
+                            let copy = async |_, step: &mut IoBuf| {
+                                cpu.set(cpu.get() + Duration::from_nanos(step.len() as u64 / copy_speed));
+                                Ok::<(), ()>(())
+                            };
+                            grant.copy(&mut buf, copy).await.unwrap();
+                            clock.yield_now().await;
+                        }
                         match direction {
                             Direction::Read => grant.read(&mut buf).await.unwrap(),
                             Direction::Write => grant.write(&mut buf, false).await.unwrap(),
                         }
                         assert_eq!(buf.len(), len_bytes);
                         load.latencies.borrow_mut().push(clock.now() - started);
+                        drop(grant);
+                        if !pause.is_zero() {
+                            clock.sleep(pause).await;
+                        }
                     }
                 });
             }
