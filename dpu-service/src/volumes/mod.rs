@@ -8,6 +8,7 @@ pub(crate) mod cipher;
 mod problem;
 mod remote;
 mod slot;
+pub(crate) mod stand_in;
 mod store;
 mod supplies;
 

@@ -70,7 +70,7 @@ impl Store {
 
     pub fn device(&self) -> Arc<dyn Device> {
         match &self.kind {
-            Kind::Ram(ram) => ram.clone(),
+            Kind::Ram(ram) => super::stand_in::for_ram(ram.clone()),
             Kind::File { file, .. } => file.clone(),
             Kind::Remote(device) => device.clone(),
         }

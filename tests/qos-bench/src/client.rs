@@ -1,16 +1,14 @@
 //! The client's end of the rings: keeps a queue full, and times what completes. Runs on client threads.
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use forebay_host_shim::{Attachment, Link, Namespace, Request};
 use forebay_queue::{Command, DataPointer, Layout, STAGING_REGION};
-use forebay_volume::Direction;
-use rustix::mm::{MapFlags, ProtFlags};
 
 const BLOCK: u64 = 4096;
 /// How long the service gets to finish the last commands.
@@ -19,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// Random I/O of one size, at `depth` on each of `queues`.
 #[derive(Clone, Copy)]
 pub struct Load {
-    pub direction: Direction,
+    pub is_write: bool,
     pub len_bytes: u64,
     pub queues: u32,
     pub depth: u32,
@@ -27,34 +25,55 @@ pub struct Load {
 
 impl Load {
     pub const fn reads(len_bytes: u64, queues: u32, depth: u32) -> Self {
-        Self { direction: Direction::Read, len_bytes, queues, depth }
+        Self { is_write: false, len_bytes, queues, depth }
+    }
+
+    pub const fn writes(len_bytes: u64, queues: u32, depth: u32) -> Self {
+        Self { is_write: true, len_bytes, queues, depth }
     }
 
     /// Rings are made deeper than the load where its transfers need their staging memory.
-    pub fn layout(self) -> Result<Layout> {
+    fn layout(self) -> Result<Layout> {
         let slots = (u64::from(self.depth) * self.len_bytes / Layout::STAGING_PER_SLOT) as u32;
         Ok(Layout::new(self.queues, slots.next_power_of_two().min(Layout::MAX_DEPTH))?)
     }
 }
 
-/// The rings of one attachment.
-pub struct Mapping {
+/// The rings of one attachment, and the volume that they are for.
+pub struct Rings {
     start: NonNull<u8>,
     layout: Layout,
+    volume: Namespace,
+    /// Owns the memory.
+    _attachment: Attachment,
 }
 
-// SAFETY: the memory is reached only through atomics.
-unsafe impl Send for Mapping {}
+// SAFETY: once attached, the memory is reached only through atomics.
+unsafe impl Send for Rings {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl Sync for Rings {}
 
-impl Mapping {
-    pub fn new(fd: &OwnedFd, layout: Layout) -> Result<Self> {
-        let (len, protection) = (layout.ring_bytes() as usize, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new mapping at an address that the kernel picks.
-        let start =
-            unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, protection, MapFlags::SHARED, fd, 0)? };
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap gives no null address"), layout })
+impl Rings {
+    /// Attaches through the host shim, for `load` on the first volume that the tenant has.
+    pub fn attach(control: &str, tenant: &str, load: Load) -> Result<Self> {
+        let (queues, depth) = load.layout().map(|layout| (layout.queues(), layout.depth()))?;
+        let request = Request {
+            control,
+            tenant,
+            queues,
+            depth,
+            rdma: false,
+            shared_memory: true,
+            nic: None,
+            near: None,
+        };
+        let attachment = Attachment::open(&request)?;
+        let Link::Shared { memory, .. } = &attachment.link else { bail!("the link is not shared memory") };
+        let (start, layout) = (memory.mapping().memory().cast::<u8>(), attachment.layout);
+        // SAFETY: staging follows the rings in the mapping, and no command refers to it yet.
+        unsafe { start.add(layout.ring_bytes() as usize).write_bytes(0xa5, layout.staging_bytes() as usize) };
+        let volume = (attachment.namespaces)()?.into_iter().next().context("the tenant has no volume")?;
+        Ok(Self { start, layout, volume, _attachment: attachment })
     }
 
     fn word(&self, offset: u64) -> &AtomicU64 {
@@ -70,22 +89,16 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: all references to the memory borrow `self`.
-        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.layout.ring_bytes() as usize) };
-    }
-}
-
 pub struct Queue {
-    rings: Arc<Mapping>,
+    rings: Arc<Rings>,
     id: u32,
     load: Load,
-    volume_bytes: u64,
     /// For each slot that is in use, its command's sequence number and when that was submitted.
     slots: Vec<Option<(u64, Instant)>>,
     tail: u64,
     random: u64,
+    /// Whether it goes through the volume in order, once.
+    is_filling: bool,
     /// Completions within the measured span.
     pub counted: u64,
     /// Their latencies, at depth 1 only.
@@ -93,10 +106,16 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(rings: Arc<Mapping>, id: u32, load: Load, volume_bytes: u64, seed: u64) -> Self {
+    pub fn new(rings: Arc<Rings>, id: u32, load: Load, seed: u64) -> Self {
         let slots = vec![None; load.depth as usize];
         let latencies = Vec::with_capacity(if load.depth == 1 { 1 << 20 } else { 0 });
-        Self { rings, id, load, volume_bytes, slots, tail: 0, random: seed, counted: 0, latencies }
+        Self { rings, id, load, slots, tail: 0, random: seed, is_filling: false, counted: 0, latencies }
+    }
+
+    /// Writes all of the volume, with the first queue of `rings`.
+    pub fn fill(rings: Arc<Rings>, load: Load) -> Result<()> {
+        let (mut queue, now) = (Self { is_filling: true, ..Self::new(rings, 0, load, 0) }, Instant::now());
+        drive(&mut [&mut queue], &(now..now + 10 * PATIENCE), true)
     }
 
     pub fn submitted(&self) -> u64 {
@@ -104,15 +123,20 @@ impl Queue {
     }
 
     fn submit(&mut self, slot: u32) -> u64 {
-        let (Load { direction, len_bytes, .. }, layout) = (self.load, self.rings.layout);
+        let (Load { is_write, len_bytes, .. }, layout) = (self.load, self.rings.layout);
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        let lba = (self.random >> 33) % (self.volume_bytes / len_bytes) * len_bytes / BLOCK;
+        let place = if self.is_filling { self.tail } else { self.random >> 33 };
+        let lba = place % (self.rings.volume.size_bytes / len_bytes) * len_bytes / BLOCK;
         // Commands share buffers where the queue's staging is too small for all.
         let staging = u64::from(layout.depth()) * Layout::STAGING_PER_SLOT;
         let offset = u64::from(self.id) * staging + u64::from(slot) * len_bytes % staging;
-        let build = if direction == Direction::Read { Command::read } else { Command::write };
-        let command =
-            build(1, lba, (len_bytes / BLOCK) as u32, DataPointer { region: STAGING_REGION, offset });
+        let build = if is_write { Command::write } else { Command::read };
+        let command = build(
+            self.rings.volume.nsid,
+            lba,
+            (len_bytes / BLOCK) as u32,
+            DataPointer { region: STAGING_REGION, offset },
+        );
         let command = Command { slot: (slot as u16).into(), sequence: (self.tail + 1).into(), ..command };
         let words: [u64; 8] = zerocopy::transmute!(command);
         for (offset, word) in (layout.entry(self.id, self.tail)..).step_by(8).zip(words) {
@@ -140,7 +164,8 @@ impl Queue {
                     self.latencies.extend((self.load.depth == 1).then(|| now() - submitted));
                 }
             }
-            self.slots[slot as usize] = (now() < span.end).then(|| (self.submit(slot), now()));
+            let is_full = self.is_filling && self.tail * self.load.len_bytes >= self.rings.volume.size_bytes;
+            self.slots[slot as usize] = (now() < span.end && !is_full).then(|| (self.submit(slot), now()));
         }
         if self.tail != old_tail {
             // Pairs with the fence after the service's read of the doorbells.

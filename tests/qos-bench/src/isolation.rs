@@ -2,63 +2,78 @@
 //! and the same drive.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use forebay_backends::{File, FileOptions, Slice};
-use forebay_block::Device;
-use forebay_cipher::{Gcm, GcmOptions, Key, Role};
-use forebay_doubles::drive::Drive;
-use forebay_qos::{Class, Rates, Share};
-use forebay_volume::Direction;
+use forebay_cipher::Key;
 
 use crate::client::Load;
 use crate::report::{Bound, Gate, Report, Tail};
-use crate::rig::{KIB, MIB, Outcome, Rig};
+use crate::rig::{KIB, MIB, Outcome, Rig, tenant};
+use crate::service::{Ram, text_of};
 
 const READS: Load = Load::reads(4 * KIB, 1, 1);
 /// A queue on each reactor, so that the reader's is never its own.
-const WRITES: Load =
-    Load { direction: Direction::Write, len_bytes: MIB, queues: REACTORS, depth: 64 / REACTORS };
+const WRITES: Load = Load::writes(MIB, REACTORS, 64 / REACTORS);
 const REACTORS: u32 = 2;
-const VOLUME_BYTES: u64 = 512 * MIB;
+const PLAIN: &str = "backend = 'ram:'\ncipher = 'none'";
 
+#[derive(Clone, Copy)]
 struct Case<'a> {
     name: &'a str,
-    classes: [Class; 2],
+    ram: Ram,
+    /// The fields of both volumes, but for their size.
+    volume: &'a str,
+    has_classes: bool,
     is_gate: bool,
+    is_brief: bool,
 }
 
-impl<'a> Case<'a> {
-    fn with_classes(name: &'a str) -> Self {
-        Self { name, classes: [Class::Latency, Class::Bulk], is_gate: false }
+impl Case<'_> {
+    fn modelled(is_brief: bool) -> Self {
+        Self {
+            name: "modelled drive",
+            ram: Ram::HollowDrive,
+            volume: PLAIN,
+            has_classes: true,
+            is_gate: false,
+            is_brief,
+        }
     }
 
-    fn without_classes(name: &'a str) -> Self {
-        Self { name, classes: [Class::Standard; 2], is_gate: false }
+    /// A service of its own, with both volumes written all over. It has no classes yet, so the writer
+    /// runs alone as it would with no scheduler.
+    fn start(&self) -> Result<Rig> {
+        let rig = Rig::start(REACTORS as usize, self.ram, self.is_brief)?;
+        Key::generate().write_new_file(&rig.service.folder.path().join("volume.key"))?;
+        rig.service.apply(&self.document(false))?;
+        ["reader", "writer"].into_iter().try_for_each(|tenant| rig.fill(tenant))?;
+        Ok(rig)
+    }
+
+    /// The volumes share the drive, or are the two halves of a file.
+    fn document(&self, has_classes: bool) -> String {
+        let size_bytes = if self.is_brief { 16 * MIB } else { 512 * MIB };
+        let table = |name, class, offset_bytes: u64| {
+            let terms = if has_classes { format!("class = '{class}'") } else { String::new() };
+            let offset = if self.volume.contains("'ram:'") {
+                String::new()
+            } else {
+                format!("offset = {offset_bytes}")
+            };
+            tenant(name, &terms, &format!("{}\nsize = {size_bytes}\n{offset}", self.volume))
+        };
+        table("reader", "latency", 0) + &table("writer", "bulk", size_bytes)
     }
 
     /// Returns the reader's outcomes, alone and beside the writer.
-    fn run(
-        &self,
-        report: &mut Report,
-        rig: &mut Rig,
-        devices: &[Arc<dyn Device>; 2],
-    ) -> Result<[Outcome; 2]> {
-        rig.pool = Arc::default();
-        let [reader, writer] = [0, 1].map(|index| {
-            rig.tenant(
-                &devices[index],
-                Rates::default(),
-                Share { class: self.classes[index], ..Share::default() },
-            )
-        });
+    fn run(&self, report: &mut Report) -> Result<[Outcome; 2]> {
+        let (rig, reader, writer) = (self.start()?, "reader", "writer");
         let seconds = |count: u64| Duration::from_secs(if self.is_gate { 2 * count } else { count });
-        // The writer goes first, or the reader would still count as present.
-        let writer_alone = rig.measure(&[(&writer, WRITES)], seconds(1))?.remove(0);
-        let alone = rig.measure(&[(&reader, READS)], seconds(1))?.remove(0);
-        let mut both = rig.measure(&[(&reader, READS), (&writer, WRITES)], seconds(3))?;
+        let writer_alone = rig.measure(&[(writer, WRITES)], seconds(1))?.remove(0);
+        rig.service.apply(&self.document(self.has_classes))?;
+        let alone = rig.measure(&[(reader, READS)], seconds(1))?.remove(0);
+        let mut both = rig.measure(&[(reader, READS), (writer, WRITES)], seconds(2))?;
         let (writes, beside) = (both.remove(1), both.remove(0));
 
         let bound = |bound| if self.is_gate { bound } else { Bound::None };
@@ -70,6 +85,9 @@ impl<'a> Case<'a> {
         let [kept, full] = [writes, writer_alone].map(|outcome| outcome.iops * MIB as f64 / 1e6);
         let (case, detail) = (format!("{}: writer keeps", self.name), format!("{kept:.0} MB/s of {full:.0}"));
         report.add(Gate::Isolation, &case, (100.0 * kept / full, "%"), bound(Bound::AtLeast(70.0)), detail);
+        if let (Ram::Itself, true) = (self.ram, self.has_classes) {
+            report.machine += &format!("; disk: {}", rig.service.status()?.volumes[0].engine);
+        }
         Ok([alone, beside])
     }
 }
@@ -80,52 +98,27 @@ fn tail(case: &str, outcome: &Outcome) -> Tail {
     Tail { case: case.into(), points: points.filter(|point| point.1.is_finite()).collect() }
 }
 
-fn drive() -> Arc<Drive> {
-    Drive::new(2_000_000_000, Duration::from_micros(100))
-}
-
-fn hollow_pair() -> [Arc<dyn Device>; 2] {
-    let drive = drive();
-    [(); 2].map(|()| drive.hollow(VOLUME_BYTES))
-}
-
-pub fn gate(report: &mut Report) -> Result<()> {
-    let mut rig = Rig::start(REACTORS as usize, Rates::default())?;
-    let case = Case { is_gate: true, ..Case::with_classes("modelled drive") };
-    let [alone, beside] = case.run(report, &mut rig, &hollow_pair())?;
+pub fn gate(report: &mut Report, is_brief: bool) -> Result<()> {
+    let [alone, beside] = Case { is_gate: true, ..Case::modelled(is_brief) }.run(report)?;
     report.tails.extend([tail("alone", &alone), tail("beside bulk", &beside)]);
     Ok(())
 }
 
-pub fn variants(report: &mut Report, disk: &Path) -> Result<()> {
-    let mut rig = Rig::start(REACTORS as usize, Rates::default())?;
-    let [_, beside] = Case::without_classes("classes off").run(report, &mut rig, &hollow_pair())?;
+pub fn variants(report: &mut Report, disk: &Path, is_brief: bool) -> Result<()> {
+    let modelled = Case::modelled(is_brief);
+    let [_, beside] = Case { name: "classes off", has_classes: false, ..modelled }.run(report)?;
     report.tails.push(tail("classes off", &beside));
 
-    let drive = drive();
-    let encrypted = [encrypted(&rig, &drive)?, encrypted(&rig, &drive)?];
-    let [_, beside] = Case::with_classes("GCM").run(report, &mut rig, &encrypted)?;
+    let volume = "backend = 'ram:'\nkey = 'file:volume.key'";
+    let [_, beside] = Case { name: "GCM", ram: Ram::Drive, volume, ..modelled }.run(report)?;
     report.tails.push(tail("beside bulk, GCM", &beside));
 
     let folder = tempfile::tempdir_in(disk).with_context(|| format!("cannot make a folder in {disk:?}"))?;
-    let options = FileOptions { create_bytes: Some(2 * VOLUME_BYTES), ..FileOptions::default() };
-    let file = rig.fill(File::open(&folder.path().join("disk.img"), &options)?)?;
-    report.machine += &format!("; disk: {}", file.report().engine);
-    let half = |index| Slice::new(file.clone(), index * VOLUME_BYTES, Some(VOLUME_BYTES));
-    let halves: [Arc<dyn Device>; 2] = [half(0)?, half(1)?];
-    for case in [Case::with_classes("real disk"), Case::without_classes("real disk, classes off")] {
-        case.run(report, &mut rig, &halves)?;
+    let backend = format!("file:{}", text_of(&folder.path().canonicalize()?.join("disk.img"))?);
+    // A JSON string is a TOML string too.
+    let volume = &format!("backend = {}\ncipher = 'none'", serde_json::to_string(&backend)?);
+    for (name, has_classes) in [("real disk", true), ("real disk, classes off", false)] {
+        Case { name, ram: Ram::Itself, volume, has_classes, ..modelled }.run(report)?;
     }
     Ok(())
-}
-
-/// A GCM volume on `drive`, written all over.
-fn encrypted(rig: &Rig, drive: &Arc<Drive>) -> Result<Arc<dyn Device>> {
-    let device = drive.over(rig.ram(VOLUME_BYTES)?);
-    let volume = rig.threads.block_on(|reactor| async move {
-        let key = Key::generate();
-        Gcm::format(&reactor, &device, &key, uuid::Uuid::new_v4(), None).await?;
-        Gcm::open(&reactor, device, &key, &GcmOptions::new(Role::Writer("benchmark".into()))).await
-    })?;
-    rig.fill(volume)
 }

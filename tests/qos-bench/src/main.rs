@@ -1,5 +1,5 @@
-//! Measures what `docs/qos.md` promises: the service's data path on pinned reactors and the real clock,
-//! with client threads that fill its rings as kernels do.
+//! Measures what `docs/qos.md` promises, on a running service: documents applied over gRPC, clients attached
+//! through the host shim, and threads that fill their rings as kernels do.
 
 mod client;
 mod isolation;
@@ -8,6 +8,7 @@ mod plot;
 mod report;
 mod rig;
 mod scale;
+mod service;
 mod shares;
 
 use std::fs;
@@ -44,6 +45,9 @@ struct Args {
     /// A folder on the real disk, with room for 1 GiB [default: OUT]
     #[arg(long, value_name = "DIR")]
     disk: Option<PathBuf>,
+    /// Measure for a twentieth of the time, on small volumes. This shows only that the benchmark runs
+    #[arg(long)]
+    brief: bool,
 }
 
 fn run(args: &Args) -> Result<bool> {
@@ -51,11 +55,13 @@ fn run(args: &Args) -> Result<bool> {
     let mut report = Report::new(rig::describe_machine()?);
     for part in Part::value_variants().iter().filter(|it| args.only.is_empty() || args.only.contains(it)) {
         match part {
-            Part::Limits => limits::run(&mut report),
-            Part::Shares => shares::run(&mut report),
-            Part::Isolation => isolation::gate(&mut report),
-            Part::Variants => isolation::variants(&mut report, args.disk.as_ref().unwrap_or(&args.out)),
-            Part::Scale => scale::run(&mut report),
+            Part::Limits => limits::run(&mut report, args.brief),
+            Part::Shares => shares::run(&mut report, args.brief),
+            Part::Isolation => isolation::gate(&mut report, args.brief),
+            Part::Variants => {
+                isolation::variants(&mut report, args.disk.as_ref().unwrap_or(&args.out), args.brief)
+            }
+            Part::Scale => scale::run(&mut report, args.brief),
         }?;
     }
     let json = serde_json::to_string_pretty(&report)?;
@@ -68,7 +74,12 @@ fn run(args: &Args) -> Result<bool> {
 }
 
 fn main() -> ExitCode {
-    match run(&Args::parse()) {
+    let mut args = std::env::args_os().skip(1);
+    let outcome = match args.next().is_some_and(|first| first == service::CHILD) {
+        true => service::serve(args).map(|()| true),
+        false => run(&Args::parse()),
+    };
+    match outcome {
         Ok(held) => ExitCode::from(u8::from(!held)),
         Err(error) => {
             eprintln!("forebay-qos-bench: {error:#}");

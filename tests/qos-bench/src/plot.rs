@@ -115,7 +115,7 @@ pub fn svg(report: &Report) -> String {
     canvas.deviations(
         "Shares: the rate against the weight's share or the reservation",
         percentages(Gate::Shares),
-        40.0,
+        10.0,
     );
     canvas.deviations("Scale: total IOPS against one tenant's", percentages(Gate::Scale), 30.0);
     let note = format!("Shaded: what the gate allows. {}", report.machine);

@@ -1,27 +1,28 @@
-//! A running data path, and measurements of loads on it.
+//! A running service, and measurements of loads on it.
 
-use std::num::NonZeroU64;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use forebay_backends::Ram;
-use forebay_block::{Device, IoBuf};
-use forebay_qos::{Limits, Pool, Rates, Share};
-use forebay_reactor::{Threads, allowed_cores, pin_to};
-use forebay_rings::{Attachment, SharedMemory};
-use forebay_volume::{Export, Setting, Tenant, Terms, Volume};
+use forebay_control::v1::Counters;
+use forebay_reactor::{allowed_cores, pin_to};
 
-use crate::client::{self, Load, Mapping, Queue};
+use crate::client::{self, Load, Queue, Rings};
+use crate::service::{Ram, Service};
 
 pub const KIB: u64 = 1024;
 pub const MIB: u64 = 1024 * KIB;
 /// Longer than any burst that a tenant has saved up lasts.
-const WARM_UP: Duration = Duration::from_millis(700);
+const WARM_UP: Duration = Duration::from_millis(500);
 
-pub fn rates(iops: u64, bandwidth: u64) -> Rates {
-    Rates { iops: NonZeroU64::new(iops), bandwidth: NonZeroU64::new(bandwidth) }
+/// A document's text for a tenant with `terms`, and for its one volume.
+pub fn tenant(name: &str, terms: &str, volume: &str) -> String {
+    format!("[tenants.{name}]\n{terms}\n[volumes.{name}]\ntenant = '{name}'\n{volume}\n")
 }
+
+/// The fields of a small volume in memory.
+pub const SMALL: &str = "backend = 'ram:'\nsize = '1MiB'\ncipher = 'none'";
 
 pub fn describe_machine() -> Result<String> {
     let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -34,6 +35,8 @@ pub fn describe_machine() -> Result<String> {
 /// What one load got.
 pub struct Outcome {
     pub iops: f64,
+    /// The part of its commands that the service says it throttled.
+    pub throttled: f64,
     /// In ascending order; only of a load at depth 1.
     latencies: Vec<Duration>,
 }
@@ -46,85 +49,65 @@ impl Outcome {
 }
 
 pub struct Rig {
-    pub threads: Threads,
-    pub pool: Arc<Pool>,
+    pub service: Service,
+    pub reactors: usize,
     client_cores: Vec<usize>,
+    is_brief: bool,
 }
 
 impl Rig {
-    /// Starts up to `reactors`, on at most half of the cores. They never sleep, as with `--idle-poll 0`.
-    pub fn start(reactors: usize, capacity: Rates) -> Result<Self> {
+    /// Starts a service with up to `reactors`, on at most half of the cores.
+    pub fn start(reactors: usize, ram: Ram, is_brief: bool) -> Result<Self> {
         let mut cores = allowed_cores()?;
         ensure!(cores.len() >= 2, "the benchmark needs 2 cores, and 12 to mean anything");
         // From the far end, since the first cores tend to take the interrupts.
         cores.reverse();
         let client_cores = cores.split_off(reactors.min(cores.len() / 2));
-        let pool = Arc::<Pool>::default();
-        pool.set_capacity(capacity);
-        Ok(Self { threads: Threads::start(&cores, Duration::ZERO)?, pool, client_cores })
+        Ok(Self { service: Service::start(&cores, ram)?, reactors: cores.len(), client_cores, is_brief })
     }
 
-    /// Writes all of a device, so that no read finds a hole and no write has to make room.
-    pub fn fill(&self, device: Arc<dyn Device>) -> Result<Arc<dyn Device>> {
-        self.threads.block_on(|reactor| async move {
-            let (channel, mut buf) = (device.clone().channel(&reactor), IoBuf::new(MIB as usize));
-            buf.iter_mut()
-                .zip(0u32..)
-                .for_each(|(byte, at)| *byte = (at.wrapping_mul(0x9e37_79b9) >> 24) as u8);
-            for offset in (0..device.geometry().size_bytes / MIB).map(|index| index * MIB) {
-                channel.write(offset, &mut buf, false).await?;
-            }
-            channel.flush().await?;
-            Ok(device)
-        })
+    /// Writes all of a tenant's volume, so that no read finds a hole and no write has to make room.
+    pub fn fill(&self, tenant: &str) -> Result<()> {
+        let load = Load::writes(MIB, 1, 4);
+        Queue::fill(Rings::attach(&self.service.address, tenant, load)?.into(), load)
     }
 
-    pub fn ram(&self, size_bytes: u64) -> Result<Arc<dyn Device>> {
-        self.fill(Ram::new(size_bytes)?)
+    fn counters(&self) -> Result<BTreeMap<String, Counters>> {
+        let tenants = self.service.status()?.tenants.into_iter();
+        Ok(tenants.map(|tenant| (tenant.name, tenant.counters.unwrap_or_default())).collect())
     }
 
-    /// A tenant with one volume in the rig's pool.
-    pub fn tenant(&self, device: &Arc<dyn Device>, limit: Rates, share: Share) -> Arc<Tenant> {
-        let burst = Duration::from_millis(100);
-        let limits = Limits { iops: limit.iops, bandwidth: limit.bandwidth, burst, ..Limits::default() };
-        let (tenant, volume) = (Tenant::new("tenant", limits), Volume::new("volume", uuid::Uuid::new_v4()));
-        volume.set_setting(Setting { pool: self.pool.clone(), ..Setting::default() });
-        volume.bring_online(device.clone());
-        tenant.set_terms(Terms { share, ..Terms::default() });
-        tenant.set_exports([(1, Export { volume, read_only: false })].into());
-        tenant
-    }
-
-    /// Runs the loads side by side, each of another tenant, and measures `span` after a warm-up.
-    pub fn measure(&self, loads: &[(&Arc<Tenant>, Load)], span: Duration) -> Result<Vec<Outcome>> {
-        let commands = |tenant: &Tenant| tenant.stats().reads + tenant.stats().writes;
+    /// Runs the loads side by side, each of another tenant, and measures `span` after a warm-up. It fails
+    /// unless the service has counted just these commands and bytes, for every tenant that it has.
+    pub fn measure(&self, loads: &[(impl AsRef<str>, Load)], span: Duration) -> Result<Vec<Outcome>> {
+        let (before, span) = (self.counters()?, if self.is_brief { span / 20 } else { span });
         let mut clients = Vec::new();
-        for (index, &(tenant, load)) in loads.iter().enumerate() {
-            let layout = load.layout()?;
-            let (memory, fd) = SharedMemory::create(layout)?;
-            let rings = Arc::new(Mapping::new(&fd, layout)?);
-            let size_bytes = tenant.exports()[&1].volume.geometry().expect("it is online").size_bytes;
-            let queue =
-                |id| Queue::new(rings.clone(), id, load, size_bytes, (index as u64) << 16 | u64::from(id));
-            let queues: Vec<_> = (0..load.queues).map(queue).collect();
-            let attachment =
-                Attachment::start(self.threads.handles(), tenant, layout, move |_| memory.link());
-            clients.push((attachment, queues, commands(tenant)));
+        for (index, (tenant, load)) in loads.iter().enumerate() {
+            let rings = Arc::new(Rings::attach(&self.service.address, tenant.as_ref(), *load)?);
+            let queue = |id| Queue::new(rings.clone(), id, *load, (index as u64) << 16 | u64::from(id));
+            clients.push((0..load.queues).map(queue).collect::<Vec<_>>());
         }
-        self.drive(clients.iter_mut().flat_map(|(_, queues, _)| queues), span)?;
+        self.drive(clients.iter_mut().flatten(), span)?;
 
-        let mut outcomes = Vec::new();
-        for ((attachment, queues, before), (tenant, _)) in clients.into_iter().zip(loads) {
-            attachment.detach();
-            self.threads.block_on(|_| async move { attachment.drained().await });
-            let (sent, served) =
-                (queues.iter().map(Queue::submitted).sum::<u64>(), commands(tenant) - before);
-            ensure!(sent == served, "{sent} commands were sent, but the service counted {served}");
+        let (mut after, mut outcomes) = (self.counters()?, Vec::new());
+        for (queues, (tenant, load)) in clients.into_iter().zip(loads) {
+            let (old, new) = (&before[tenant.as_ref()], after.remove(tenant.as_ref()).unwrap_or_default());
+            let sent = queues.iter().map(Queue::submitted).sum::<u64>();
+            let (served, bytes) = match load.is_write {
+                true => (new.writes - old.writes, new.written_bytes - old.written_bytes),
+                false => (new.reads - old.reads, new.read_bytes - old.read_bytes),
+            };
+            ensure!(
+                (served, bytes) == (sent, sent * load.len_bytes),
+                "{sent} commands were sent, but the service counted {served} with {bytes} bytes"
+            );
             let iops = queues.iter().map(|queue| queue.counted).sum::<u64>() as f64 / span.as_secs_f64();
+            let throttled = (new.throttled - old.throttled) as f64 / sent as f64;
             let mut latencies: Vec<_> = queues.into_iter().flat_map(|queue| queue.latencies).collect();
             latencies.sort_unstable();
-            outcomes.push(Outcome { iops, latencies });
+            outcomes.push(Outcome { iops, throttled, latencies });
         }
+        ensure!(after.iter().all(|(name, new)| *new == before[name]), "an idle tenant's counters have moved");
         Ok(outcomes)
     }
 
