@@ -37,6 +37,12 @@ pub struct PathReport {
     pub state: String,
     /// Recent errors and changes of state, oldest first.
     pub events: Vec<String>,
+    /// Whether it can do its work now.
+    pub usable: bool,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    /// Commands that failed on it, whether or not another try succeeded.
+    pub errors: u64,
 }
 
 /// What `forebay status` shows of a device. A wrapper adds to the report of what it wraps.

@@ -172,9 +172,10 @@ pub(crate) async fn format(
 /// Gives the device, and the same again as a GCM volume if it is one.
 pub(super) async fn open(
     service: &Service,
+    volume: &forebay_volume::Volume,
     prepared: &Prepared,
 ) -> Result<(Arc<dyn Device>, Option<Arc<Gcm>>), Problem> {
-    let mut slice = prepared.placement.slice()?;
+    let mut slice = volume.metered(prepared.placement.slice()?);
     // GCM writes again what a lost controller may have lost. The others can only look.
     if prepared.placement.store.is_remote() && !prepared.cipher.has_header() {
         slice = ReadBack::new(slice);

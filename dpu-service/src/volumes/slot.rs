@@ -84,7 +84,7 @@ impl Slot {
                     Problem::unreachable(format!("unflushed writes may be lost: {error}"))
                 })?;
             }
-            cipher::open(service, &prepared).await
+            cipher::open(service, &self.volume, &prepared).await
         };
         let (device, gcm) = match opening.await {
             Ok(opened) => opened,

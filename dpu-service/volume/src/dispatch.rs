@@ -65,6 +65,7 @@ pub(crate) async fn run(
         namespace.flow.observe(issued, now);
         let (throttle, back_end) = (sample.waited + (issued - ready), (now - issued).saturating_sub(cipher));
         namespace.admission.latencies.record(sample.weight, throttle, cipher, back_end);
+        namespace.latencies.record(sample.weight, throttle + cipher + back_end);
     }
     Ok(())
 }

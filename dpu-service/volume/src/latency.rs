@@ -106,6 +106,30 @@ impl Recorder {
     }
 }
 
+/// One reactor's histogram of one volume.
+#[repr(align(128))]
+pub(crate) struct Totals([Counter; BUCKETS]);
+
+impl Default for Totals {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Counter::default()))
+    }
+}
+
+impl Totals {
+    pub fn record(&self, weight: u32, time: Duration) {
+        self.0[bucket_of(time)].add(weight.into());
+    }
+
+    pub fn sum(all: &[Arc<Self>]) -> Histogram {
+        histogram(|bucket| all.iter().map(|it| it.0[bucket].get()).sum())
+    }
+}
+
+fn histogram(count: impl Fn(usize) -> u64) -> Histogram {
+    (0..BUCKETS).map(|bucket| (nanos_of(bucket), count(bucket))).filter(|it| it.1 > 0).collect()
+}
+
 /// For times in nanoseconds, to within 7 % or 64 ns, an estimate of how many commands took that long.
 pub type Histogram = BTreeMap<u64, u64>;
 
@@ -124,8 +148,7 @@ pub struct Latencies {
 impl Latencies {
     pub(crate) fn sum(recorders: &[Arc<Recorder>]) -> Self {
         let [total, throttle, cipher, back_end] = std::array::from_fn(|part| {
-            let count = |bucket: usize| recorders.iter().map(|it| it.0[part][bucket].get()).sum();
-            (0..BUCKETS).map(|bucket| (nanos_of(bucket), count(bucket))).filter(|it| it.1 > 0).collect()
+            histogram(|bucket| recorders.iter().map(|it| it.0[part][bucket].get()).sum())
         });
         Self { total, throttle, cipher, back_end }
     }

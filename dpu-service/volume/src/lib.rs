@@ -7,9 +7,11 @@
 
 mod background;
 mod dispatch;
+mod failures;
 mod latency;
 mod lease;
 mod metadata;
+mod meter;
 mod namespace;
 mod range_lock;
 mod stats;
@@ -21,8 +23,9 @@ pub use background::{Background, Hold};
 pub use forebay_qos::{Backlog, Claim, Direction, Holdings, OverCap};
 pub use latency::{Histogram, Latencies};
 pub use metadata::{AdminGrant, Clearing, MetadataGrant};
+pub use meter::{Meter, Tally};
 pub use namespace::Namespace;
-pub use stats::Stats;
+pub use stats::{Counter, Stats};
 pub use tenant::{Export, Tenant, TenantIo, Terms};
 pub use transfer::Grant;
 pub use volume::{Setting, Volume};

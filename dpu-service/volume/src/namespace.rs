@@ -14,7 +14,7 @@ use forebay_nvme::Status;
 use forebay_qos::{Cost, Direction, Flow, Member};
 use forebay_reactor::Op;
 
-use crate::latency::Sample;
+use crate::latency::{Sample, Totals};
 use crate::lease::Lease;
 use crate::stats::Shard;
 use crate::tenant::Admission;
@@ -30,12 +30,14 @@ pub struct Namespace {
     /// Of the volume's setting from which the two fields above were made.
     setting_version: u64,
     stats: Arc<Shard>,
+    pub(crate) latencies: Arc<Totals>,
 }
 
 impl Namespace {
     pub(crate) fn open(export: Export, admission: Rc<Admission>, member: Member) -> Option<Self> {
         let port = export.volume.port(&admission.reactor)?;
         let stats = export.volume.stats.of_reactor(admission.reactor.index());
+        let latencies = export.volume.latencies.of_reactor(admission.reactor.index());
         let (setting_version, setting) = (export.volume.setting_version(), export.volume.setting());
         let flow = Flow::new(&admission.gate, setting.pool, member);
         Some(Self {
@@ -46,6 +48,7 @@ impl Namespace {
             is_encrypted: setting.is_encrypted,
             setting_version,
             stats,
+            latencies,
         })
     }
 

@@ -25,7 +25,7 @@ pub struct Stats {
 
 /// Written by one reactor only, so it needs no atomic addition.
 #[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
+pub struct Counter(AtomicU64);
 
 impl Counter {
     pub fn add(&self, amount: u64) {

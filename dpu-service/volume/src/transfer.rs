@@ -79,7 +79,7 @@ impl<'g> Grant<'g> {
             let result = self.issue(&*entered.channel, Call::Read, &mut whole).await;
             result.map(|()| buf.copy_from_slice(&whole[self.bytes.clone()]))
         };
-        self.namespace.account(result, Status::UNRECOVERED_READ_ERROR, |shard| {
+        self.namespace.account(self.noted(result), Status::UNRECOVERED_READ_ERROR, |shard| {
             shard.reads.add(1);
             shard.read_bytes.add(self.bytes.len() as u64);
         })
@@ -98,10 +98,14 @@ impl<'g> Grant<'g> {
         if self.lease.stopped(&result) {
             return Err(Status::INTERNAL_PATH_ERROR);
         }
-        self.namespace.account(result, Status::WRITE_FAULT, |shard| {
+        self.namespace.account(self.noted(result), Status::WRITE_FAULT, |shard| {
             shard.writes.add(1);
             shard.written_bytes.add(self.bytes.len() as u64);
         })
+    }
+
+    fn noted(&self, result: Result<(), IoError>) -> Result<(), IoError> {
+        result.inspect_err(|error| self.namespace.volume().note_failure(self.direction, *error))
     }
 
     /// Writes `bytes` together with the rest of the blocks at their two ends.

@@ -12,9 +12,11 @@ use parking_lot::RwLock;
 use tokio::sync::{Notify, watch};
 use uuid::Uuid;
 
-use crate::Stats;
+use crate::failures::Failures;
+use crate::latency::Totals;
 use crate::range_lock::RangeLock;
 use crate::stats::Shards;
+use crate::{Histogram, Meter, Stats};
 
 /// A volume is online while it has a device. Commands to an offline one fail as "not ready".
 pub struct Volume {
@@ -28,6 +30,9 @@ pub struct Volume {
     setting_version: AtomicU64,
     pub(crate) writes: RangeLock,
     pub(crate) stats: Shards,
+    pub(crate) latencies: Shards<Totals>,
+    pub(crate) back_end: Arc<Meter>,
+    pub(crate) failures: Failures,
     pub(crate) error_log: RateLimit,
 }
 
@@ -59,6 +64,9 @@ impl Volume {
             setting_version: AtomicU64::new(0),
             writes: RangeLock::default(),
             stats: Shards::default(),
+            latencies: Shards::default(),
+            back_end: Arc::default(),
+            failures: Failures::default(),
             error_log: RateLimit::default(),
         })
     }
@@ -81,6 +89,11 @@ impl Volume {
 
     pub fn stats(&self) -> Stats {
         self.stats.sum()
+    }
+
+    /// Of all tenants together, as [`crate::Latencies::total`].
+    pub fn latencies(&self) -> Histogram {
+        Totals::sum(&self.latencies.all())
     }
 
     /// Applies to the commands that arrive from now on.

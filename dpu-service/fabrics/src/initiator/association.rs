@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use forebay_nvme::admin::Fence;
 use forebay_nvme::log::AnaState;
+use forebay_volume::Meter;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
@@ -38,6 +39,8 @@ enum Fencing {
 
 pub(super) struct Association {
     pub facts: Facts,
+    /// Its path's.
+    pub meter: Arc<Meter>,
     /// Asks the path's task to look at the namespace and its ANA state again.
     pub in_doubt: Notify,
     ana_state: AtomicU8,
@@ -53,9 +56,10 @@ pub(super) struct Association {
 // The epochs and `has_ended` are sequentially consistent: `end` sees a write's mark, or that write sees
 // the end.
 impl Association {
-    pub fn new(facts: Facts, ana_state: AnaState) -> Arc<Self> {
+    pub fn new(facts: Facts, meter: Arc<Meter>, ana_state: AnaState) -> Arc<Self> {
         Arc::new(Self {
             facts,
+            meter,
             in_doubt: Notify::new(),
             ana_state: ana_state.0.into(),
             has_ended: false.into(),

@@ -10,6 +10,7 @@ use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
 use forebay_nvme::{Command, Opcode, Status};
 use forebay_reactor::{Instant, Op, Reactor};
+use forebay_volume::Tally;
 use futures_util::future::{join, join_all};
 use zerocopy::IntoBytes;
 
@@ -76,6 +77,9 @@ impl RemoteChannel {
         let in_flight = InFlight::enter(lane);
         let result = lane.queue.submit(command, buf).await;
         drop(in_flight);
+        if !result.as_ref().is_ok_and(|completion| completion.status().is_success()) {
+            lane.tally.errors.add(1);
+        }
         let status = match result {
             Ok(completion) => completion.status(),
             Err(lost) => {
@@ -143,7 +147,11 @@ impl RemoteChannel {
                     return self.in_two(offset, buf, facts.limits.transfer_bytes, effect).await;
                 }
                 match self.attempt(&lane, blocks.command(opcode, facts.nsid), buf, effect).await {
-                    Ok(()) => return Ok(()),
+                    Ok(()) => {
+                        let Tally { read_bytes, written_bytes, .. } = &*lane.tally;
+                        if effect == Effect::None { read_bytes } else { written_bytes }.add(buf.len() as u64);
+                        return Ok(());
+                    }
                     Err(failure) => Op::new(self.before_retry(failure, &mut retries)).await?,
                 }
             }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use forebay_block::IoError;
 use forebay_nvme::fabrics::Connect;
 use forebay_reactor::{Instant, Reactor};
+use forebay_volume::Tally;
 use tokio::sync::Notify;
 
 use super::association::Association;
@@ -17,6 +18,7 @@ use super::{QueuePair, QueueSetup, admin};
 pub(super) struct Lane {
     pub association: Arc<Association>,
     pub queue: Box<dyn QueuePair>,
+    pub tally: Arc<Tally>,
     pub in_flight: Cell<u32>,
     /// After a path error the lane is the last choice until then.
     pub shunned_until: Cell<Option<Instant>>,
@@ -77,7 +79,9 @@ impl Lanes {
                 Err(_) => return "an I/O queue did not connect in time".into(),
             };
             let (in_flight, shunned_until) = Default::default();
-            let lane = Rc::new(Lane { association: association.clone(), queue, in_flight, shunned_until });
+            let tally = association.meter.on(&self.reactor);
+            let lane =
+                Rc::new(Lane { association: association.clone(), queue, tally, in_flight, shunned_until });
             self.open.borrow_mut().push(lane.clone());
             self.note_change();
             lane.queue.closed().await

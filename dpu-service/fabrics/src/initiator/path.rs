@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use forebay_block::PathReport;
+use forebay_volume::Meter;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::association::Association;
@@ -50,6 +51,7 @@ pub(super) struct Record {
 pub(super) struct Path {
     pub address: PathAddress,
     pub role: Role,
+    pub meter: Arc<Meter>,
     record: Mutex<Record>,
 }
 
@@ -57,7 +59,7 @@ impl Path {
     pub fn new(address: PathAddress, role: Role, reactors: Range<usize>) -> Arc<Self> {
         let record =
             Record { state: State::Connecting, reactors, sources: BTreeSet::new(), events: VecDeque::new() };
-        Arc::new(Self { address, role, record: Mutex::new(record) })
+        Arc::new(Self { address, role, meter: Arc::default(), record: Mutex::new(record) })
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
@@ -101,6 +103,7 @@ impl Path {
     }
 
     pub fn report(&self) -> PathReport {
+        let usable = self.trouble().is_none();
         let record = self.record();
         let state = match &record.state {
             State::Live(association) if !association.has_ended() => {
@@ -119,6 +122,14 @@ impl Path {
             Role::Discovery => format!("{} (discovery)", self.address.endpoint),
             _ => self.address.to_string(),
         };
-        PathReport { address, state, events: record.events.iter().map(describe).collect() }
+        PathReport {
+            address,
+            state,
+            events: record.events.iter().map(describe).collect(),
+            usable,
+            read_bytes: self.meter.sum(|it| &it.read_bytes),
+            written_bytes: self.meter.sum(|it| &it.written_bytes),
+            errors: self.meter.sum(|it| &it.errors),
+        }
     }
 }

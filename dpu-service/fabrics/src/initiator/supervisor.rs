@@ -180,7 +180,8 @@ impl Home {
         let has_events = admin.enable_notices(notices).await?;
         let (description, group) = self.examine(path, admin).await?;
         let facts = self.negotiate(path, admin, description.geometry.block_size).await?;
-        let association = Association::new(facts, namespace::ana_state(admin, group).await?);
+        let association =
+            Association::new(facts, path.meter.clone(), namespace::ana_state(admin, group).await?);
         path.note(&format!("connected to controller {}, {}", admin.cntlid, association.ana_state().name()));
         self.outwait_crash(path, admin);
         path.record().state = State::Live(association.clone());

@@ -1,0 +1,108 @@
+//! Counts what a volume asks of its back end, beneath any cipher. Each reactor counts for itself.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Mapped, Report};
+use forebay_reactor::Reactor;
+
+use crate::Volume;
+use crate::stats::{Counter, Shards};
+
+/// One reactor's share of the traffic to a back end, or over one path to it.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Tally {
+    pub read_bytes: Counter,
+    pub written_bytes: Counter,
+    pub errors: Counter,
+}
+
+#[derive(Default)]
+pub struct Meter(Shards<Tally>);
+
+impl Meter {
+    pub fn on(&self, reactor: &Reactor) -> Arc<Tally> {
+        self.0.of_reactor(reactor.index())
+    }
+
+    pub fn sum(&self, counter: fn(&Tally) -> &Counter) -> u64 {
+        self.0.all().iter().map(|tally| counter(tally).get()).sum()
+    }
+}
+
+impl Volume {
+    /// Has `device` count towards [`Self::back_end_bytes`].
+    pub fn metered(&self, device: Arc<dyn Device>) -> Arc<dyn Device> {
+        Arc::new(Metered { device, meter: self.back_end.clone() })
+    }
+
+    /// Those read and those written, whether or not that succeeded. Memory that is read in place is left out.
+    pub fn back_end_bytes(&self) -> (u64, u64) {
+        (self.back_end.sum(|it| &it.read_bytes), self.back_end.sum(|it| &it.written_bytes))
+    }
+}
+
+struct Metered {
+    device: Arc<dyn Device>,
+    meter: Arc<Meter>,
+}
+
+impl Device for Metered {
+    fn geometry(&self) -> Geometry {
+        self.device.geometry()
+    }
+
+    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
+        Rc::new(Counting { channel: self.device.clone().channel(reactor), tally: self.meter.on(reactor) })
+    }
+
+    fn report(&self) -> Report {
+        self.device.report()
+    }
+
+    fn loss_count(&self) -> u64 {
+        self.device.loss_count()
+    }
+
+    fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
+        self.device.clone().close(reactor)
+    }
+}
+
+struct Counting {
+    channel: Rc<dyn Channel>,
+    tally: Arc<Tally>,
+}
+
+impl Channel for Counting {
+    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        self.tally.read_bytes.add(buf.len() as u64);
+        self.channel.read(offset, buf)
+    }
+
+    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
+        self.tally.written_bytes.add(buf.len() as u64);
+        self.channel.write(offset, buf, fua)
+    }
+
+    fn flush(&self) -> IoOp<'_> {
+        self.channel.flush()
+    }
+
+    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {
+        self.channel.write_zeroes(offset, len_bytes, deallocate)
+    }
+
+    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
+        self.channel.discard(offset, len_bytes)
+    }
+
+    fn mapped(&self, offset: u64, len_bytes: usize) -> Option<Mapped<'_>> {
+        self.channel.mapped(offset, len_bytes)
+    }
+
+    fn prefetch(&self, offset: u64) {
+        self.channel.prefetch(offset);
+    }
+}
