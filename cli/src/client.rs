@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use forebay_control::v1::control_service_client::ControlServiceClient;
 use forebay_control::v1::{StatusRequest, StatusResponse};
-use forebay_control::{Address, MAX_MESSAGE_BYTES};
+use forebay_control::{Address, MAX_MESSAGE_BYTES, TlsFiles};
 use forebay_gpu_client::{Client as Attached, Options, Volume};
 use forebay_service::TlsOptions;
 use tonic::transport::Channel;
@@ -13,8 +13,8 @@ pub type Client = ControlServiceClient<Channel>;
 
 #[derive(clap::Args)]
 pub struct Control {
-    /// The service's control socket, such as unix:DIR/control.sock
-    #[arg(long, env = "FOREBAY_CONTROL", value_name = "unix:PATH")]
+    /// The service's control address, such as unix:DIR/control.sock
+    #[arg(long, env = "FOREBAY_CONTROL", value_name = "unix:PATH|HOST:PORT")]
     control: Option<Address>,
     #[command(flatten)]
     tls: TlsOptions,
@@ -33,29 +33,31 @@ impl Control {
         self.call(async |client| client.status(StatusRequest {}).await)
     }
 
-    /// Attaches as `tenant`, or else as the owner of `volume`, whom only an admin can look up.
+    /// Attaches as `tenant`, or else as the owner of `volume` or, for a tenant that reads it, as that.
     pub fn attach(&self, tenant: Option<&str>, volume: &str, options: Options) -> Result<(Attached, Volume)> {
         let owner = || {
-            let status = self.status().map_err(|error| match Refusal::is_denial(&error) {
-                true => anyhow!("name your tenant with --tenant"),
-                false => error,
-            })?;
+            let status = self.status()?;
             let found = status.volumes.into_iter().find(|found| found.name == volume);
             found
                 .map(|found| found.tenant)
                 .with_context(|| format!("there is no volume {volume:?}; `forebay status` lists them"))
         };
         let tenant = tenant.map_or_else(owner, |tenant| Ok(tenant.into()))?;
-        let client = Attached::attach(&self.address()?.to_string(), &tenant, options)?;
+        let client = self.attach_as(&tenant, options)?;
         let volume = client.volume(volume)?;
         Ok((client, volume))
     }
 
-    pub fn address(&self) -> Result<&Address> {
-        self.tls.check()?;
-        self.control
-            .as_ref()
-            .context("name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock")
+    pub fn attach_as(&self, tenant: &str, mut options: Options) -> Result<Attached> {
+        if let Some(TlsFiles { cert, key, ca }) = self.tls.files() {
+            options = options.tls(cert, key, ca);
+        }
+        Ok(Attached::attach(&self.address()?.to_string(), tenant, options)?)
+    }
+
+    pub fn address(&self) -> Result<Address> {
+        let address = self.control.clone().map(|address| address.with_tls(self.tls.files()));
+        address.context("name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock")
     }
 
     /// Connects and makes one call. A refusal by the service is a [`Refusal`].
@@ -81,10 +83,3 @@ impl Control {
 #[derive(Debug, thiserror::Error)]
 #[error("{}", .0.message())]
 pub struct Refusal(pub Status);
-
-impl Refusal {
-    /// Whether `error` says that the call needs an admin.
-    pub fn is_denial(error: &anyhow::Error) -> bool {
-        error.downcast_ref::<Self>().is_some_and(|refusal| refusal.0.code() == tonic::Code::PermissionDenied)
-    }
-}

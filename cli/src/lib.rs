@@ -2,6 +2,7 @@
 
 mod apply;
 mod bench;
+mod cert;
 mod check;
 mod client;
 mod copy;
@@ -39,6 +40,9 @@ enum Command {
     /// Manage key files
     #[command(subcommand)]
     Key(key::Command),
+    /// Make certificates for control over TCP
+    #[command(subcommand)]
+    Cert(cert::Command),
     /// Make the service match a document
     Apply(apply::Args),
     /// Print the service's current document
@@ -72,6 +76,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, relaunch: &[OsString]) -> 
     let result = match Command::parse_from(args) {
         Command::Serve(options) => forebay_service::run(options),
         Command::Key(command) => key::run(command),
+        Command::Cert(command) => cert::run(command),
         Command::Apply(args) => apply::run(args),
         Command::Export(args) => export::run(args),
         Command::Format(args) => format::run(args),

@@ -7,7 +7,7 @@ use forebay_gpu_client::{Buffer, Client, Error, Shape, Status, Volume};
 use forebay_kernels::load::{CHECK, Plan, RECORD, Tally, WRITE};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::client::{Control, Refusal};
+use crate::client::Control;
 use crate::output;
 
 /// The CPU build runs this many threads at once, and a timed run needs all of them to.
@@ -29,8 +29,6 @@ pub struct Measurement {
     pub p99_microseconds: f64,
     /// The share of their time that the threads spent waiting in calls.
     pub waiting: f64,
-    /// Whether the service's own count agreed. Only an admin can ask for it.
-    pub confirmed_by_service: bool,
 }
 
 impl Measurement {
@@ -146,12 +144,10 @@ impl<'a> Load<'a> {
         let before = self.served_bytes(control)?;
         let (tally, elapsed) = self.launch(plan, threads)?;
         let (operations, seconds) = (tally.operations, elapsed.as_secs_f64());
-        let served = self.served_bytes(control)?.zip(before).map(|(after, before)| after - before);
+        let served = self.served_bytes(control)?.wrapping_sub(before);
         let bytes = operations * self.unit_bytes;
         ensure!(operations > 0, "the kernel did no I/O");
-        if let Some(served) = served {
-            ensure!(served == bytes, "the kernel counted {bytes} bytes, but the service {served}");
-        }
+        ensure!(served == bytes, "the kernel counted {bytes} bytes, but the service {served}");
         if write {
             self.sweep("verifying", CHECK)?;
         }
@@ -165,17 +161,13 @@ impl<'a> Load<'a> {
             p50_microseconds: tally.latency_ns(0.5) / 1e3,
             p99_microseconds: tally.latency_ns(0.99) / 1e3,
             waiting: tally.waited_ns as f64 / 1e9 / seconds / f64::from(threads),
-            confirmed_by_service: served.is_some(),
         })
     }
 
-    fn served_bytes(&self, control: &Control) -> Result<Option<u64>> {
-        let attachments = match control.status() {
-            Err(error) if Refusal::is_denial(&error) => return Ok(None),
-            status => status?.attachments,
-        };
+    fn served_bytes(&self, control: &Control) -> Result<u64> {
+        let attachments = control.status()?.attachments;
         match attachments.iter().find(|attachment| attachment.id == self.client.id()) {
-            Some(ours) => Ok(Some(ours.direct_bytes + ours.staged_bytes)),
+            Some(ours) => Ok(ours.direct_bytes + ours.staged_bytes),
             None => bail!("the service has ended the attachment"),
         }
     }

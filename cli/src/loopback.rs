@@ -138,8 +138,8 @@ impl Loopback {
 
     fn start(&self, name: &str, document: &str, cores: Vec<usize>, flags: &[&str]) -> Result<Node> {
         let (file, log) = (format!("{name}.toml"), self.folder.join(format!("{name}.log")));
-        let address = Address::unix(self.folder.join(name).join("control.sock"))
-            .context("set TMPDIR to a shorter path")?;
+        let socket = self.folder.join(name).join("control.sock");
+        let address = Address::unix(&socket).context("set TMPDIR to a shorter path")?;
         let core_list = cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
         let mut command = this_program()?;
         command.args(["serve", "--state-dir", name, "--apply", &file, "--cores", &core_list]).args(flags);
@@ -156,7 +156,7 @@ impl Loopback {
             pid
         };
         let started = Instant::now();
-        while std::os::unix::net::UnixStream::connect(address.path()).is_err() {
+        while std::os::unix::net::UnixStream::connect(&socket).is_err() {
             let exited = lock(&self.traces).children.last_mut().expect("just pushed").try_wait()?.is_some();
             if exited || started.elapsed() > START_TIME {
                 bail!("the {name} service did not start: {}", fs::read_to_string(&log)?.trim());

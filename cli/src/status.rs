@@ -27,12 +27,16 @@ pub fn run(args: Args) -> Result<()> {
 fn lines(status: &StatusResponse) -> Vec<String> {
     let StatusResponse { version, health, generation, pid, cores, host_nqn, .. } = status;
     let uptime = HumanDuration(Duration::from_secs(status.uptime_seconds));
-    let mut lines = vec![
-        format!(
-            "Forebay {version} is {health}: generation {generation}, pid {pid}, up {uptime}, cores {cores:?}"
-        ),
-        format!("Host NQN: {host_nqn}"),
-    ];
+    // A tenant is told neither the generation nor the addresses.
+    let generation = if host_nqn.is_empty() { String::new() } else { format!("generation {generation}, ") };
+    let mut lines =
+        vec![format!("Forebay {version} is {health}: {generation}pid {pid}, up {uptime}, cores {cores:?}")];
+    let control = status.control_addresses.join(", ");
+    for (label, text) in
+        [("Host NQN", host_nqn), ("Control over TCP", &control), ("Metrics", &status.metrics_address)]
+    {
+        lines.extend((!text.is_empty()).then(|| format!("{label}: {text}")));
+    }
     lines.extend(table(
         ["LISTENER", "HEALTH", "BOUND"],
         status.listeners.iter().map(|it| {
@@ -64,7 +68,7 @@ fn lines(status: &StatusResponse) -> Vec<String> {
             [name, tenant, nsid.to_string(), state, health, size, cipher, reads, writes, errors]
         }),
     ));
-    lines.extend(status.volumes.iter().flat_map(details));
+    lines.extend(status.volumes.iter().filter(|it| !it.backend.is_empty()).flat_map(details));
     lines.extend(table(
         ["CONTROLLER", "TENANT", "HOST", "PEER", "I/O QUEUES"],
         status.tenants.iter().flat_map(|tenant| {
@@ -80,13 +84,12 @@ fn lines(status: &StatusResponse) -> Vec<String> {
         }),
     ));
     lines.extend(table(
-        ["ATTACHMENT", "TENANT", "UID", "PID", "LINK", "PATH", "QUEUES", "COMMANDS", "DIRECT", "STAGED"],
+        ["ATTACHMENT", "TENANT", "CLIENT", "LINK", "PATH", "QUEUES", "COMMANDS", "DIRECT", "STAGED"],
         status.attachments.iter().map(|it| {
             [
                 it.id.to_string(),
                 it.tenant.clone(),
-                it.uid.to_string(),
-                it.pid.to_string(),
+                it.client_names.first().cloned().unwrap_or_else(|| format!("uid {}, pid {}", it.uid, it.pid)),
                 it.link.clone(),
                 it.path.clone(),
                 format!("{} x {}", it.queues, it.depth),

@@ -9,9 +9,9 @@ use forebay_document::{Action, Document, Fault, Lines, MAX_DOCUMENT_BYTES};
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::audit::Caller;
+use crate::caller::{Caller, Role};
+use crate::error::clip;
 use crate::keys::Keys;
-
 use crate::live::Live;
 use crate::state::State;
 use crate::volumes::{Batch, Prepared, Problem, Slot, Supplies, cipher};
@@ -23,52 +23,76 @@ const UUID_LINE_BYTES: usize = 48;
 /// The volumes that are new, changed or waiting, and how far each has come.
 type Steps = BTreeMap<String, Result<Prepared, Problem>>;
 
-/// Do not drop this future early: it would stop between steps that belong together.
+/// Who asks for a change, and on what terms.
+#[derive(Clone, Copy)]
+pub(crate) struct Order<'a> {
+    pub caller: &'a Caller,
+    /// Its name in the audit log.
+    pub action: &'a str,
+    pub dry_run: bool,
+    pub if_generation: Option<u64>,
+    pub take_over: bool,
+}
+
 pub(crate) async fn apply(
     service: &Service,
-    caller: Caller,
+    caller: &Caller,
     request: ApplyRequest,
 ) -> Result<ApplyResponse, Error> {
-    let applying = async {
-        if !Path::new(&request.folder).is_absolute() {
-            return Err(Error::RelativeFolder(request.folder.chars().take(256).collect()));
+    let ApplyRequest { document, folder, dry_run, if_generation, take_over } = request;
+    let read = |_: &Document| {
+        if !folder.is_empty() && Path::new(&folder).is_relative() {
+            return Err(Error::RelativeFolder(clip(&folder)));
         }
-        let (document, lines) = forebay_document::parse(&request.document, Path::new(&request.folder))?;
-        reconcile(service, document, &lines, &request).await
+        Ok(forebay_document::parse(&document, Path::new(&folder))?)
     };
-    let result = applying.await;
-    match &result {
-        _ if request.dry_run => {}
-        Ok(reply) if reply.changes.is_empty() && reply.taken_from.is_empty() => {}
-        Ok(ApplyResponse { changes, generation, taken_from, .. }) => {
-            tracing::info!(generation, changes = changes.len(), "applied a document");
-            service.audit.done(caller, "apply", json!({ "generation": generation, "changes": changes }));
-            if !taken_from.is_empty() {
-                service.audit.done(caller, "takeover", json!({ "taken_from": taken_from }));
-            }
-        }
-        Err(error) => service.audit.refused(caller, "apply", error),
-    }
-    result
+    let order = Order { caller, action: "apply", dry_run, if_generation, take_over };
+    Ok(change(service, order, read).await?.0)
 }
 
 /// Opens what the saved state describes. Whatever fails waits, and is tried again.
 pub(crate) async fn resume(service: &Service) -> Result<(), Error> {
-    let document = service.live().state.document.clone();
-    reconcile(service, document, &Lines::default(), &ApplyRequest::default()).await.map(drop)
+    let caller = &Caller::own();
+    let order = Order { caller, action: "start", dry_run: false, if_generation: None, take_over: false };
+    change(service, order, |saved| Ok((saved.clone(), Lines::default()))).await.map(drop)
+}
+
+/// Applies the document that `edit` makes of the current one, and gives it with its identifiers.
+///
+/// Do not drop this future early: it would stop between steps that belong together.
+pub(crate) async fn change(
+    service: &Service,
+    order: Order<'_>,
+    edit: impl FnOnce(&Document) -> Result<(Document, Lines), Error>,
+) -> Result<(ApplyResponse, Document), Error> {
+    let Order { caller, action, dry_run, .. } = order;
+    let result = reconcile(service, order, edit).await;
+    let (mut reply, document) = result.inspect_err(|error| service.audit.refused(caller, action, error))?;
+    if dry_run {
+        // It has run the document's commands.
+        service.audit.noted(caller, "dry run", json!({ "of": action, "changes": reply.changes.len() }));
+    } else if !reply.taken_from.is_empty() {
+        service.audit.done(caller, "takeover", json!({ "taken_from": reply.taken_from }));
+    }
+    if caller.role(&document).ok() != Some(Role::Admin) {
+        reply
+            .warnings
+            .push(format!("with this [access], {caller} is no admin; the Unix socket still has one"));
+    }
+    Ok((reply, document))
 }
 
 async fn reconcile(
     service: &Service,
-    document: Document,
-    lines: &Lines,
-    &ApplyRequest { dry_run, if_generation, take_over, .. }: &ApplyRequest,
-) -> Result<ApplyResponse, Error> {
+    Order { caller, action, dry_run, if_generation, take_over }: Order<'_>,
+    edit: impl FnOnce(&Document) -> Result<(Document, Lines), Error>,
+) -> Result<(ApplyResponse, Document), Error> {
     let turn = service.turn().await?;
     let live = service.live();
     live.state.check_generation(if_generation)?;
+    let (document, lines) = edit(&live.state.document)?;
     let refuse = |fault| Error::Document(lines.locate(fault));
-    let mut next = identity::successor(&live.state, document, lines).map_err(refuse)?;
+    let mut next = identity::successor(&live.state, document, &lines).map_err(refuse)?;
     next.document.check_slices(cipher::stored_bytes).map_err(refuse)?;
     check_export_size(&next.document)?;
 
@@ -77,8 +101,7 @@ async fn reconcile(
     let preparing = async {
         let reserved = service.listeners.reserve(&live.state, &mut next).await.map_err(refuse)?;
         let steps = prepare(service, &live, &mut next, &mut batch).await.map_err(refuse)?;
-        let changes: Vec<_> =
-            live.state.document.changes_to(&next.document).into_iter().map(describe).collect();
+        let changes = live.state.document.changes_to(&next.document);
         if !dry_run {
             // Last of all that can refuse, since a file is not made shorter again.
             for (name, Prepared { placement, .. }) in
@@ -90,12 +113,19 @@ async fn reconcile(
                     .await
                     .map_err(|problem| refuse(fault(name, problem)))?;
             }
-            next.generation += u64::from(!changes.is_empty());
-            if next != live.state {
+            if !changes.is_empty() {
+                next.generation += 1;
+                let in_full = changes
+                    .iter()
+                    .map(|it| v1::Change { details: [&*it.details, &*it.fields].concat(), ..describe(it) });
+                turn.save_change(&next, caller, action, json!({ "changes": in_full.collect::<Vec<_>>() }))
+                    .await?;
+                tracing::info!(generation = next.generation, changes = changes.len(), "applied a document");
+            } else if next != live.state {
                 service.state_dir.save(&next).await?;
             }
         }
-        Ok((reserved, steps, changes))
+        Ok((reserved, steps, changes.iter().map(describe).collect()))
     };
     let (reserved, steps, changes) = match preparing.await {
         Ok(prepared) if !dry_run => prepared,
@@ -105,7 +135,7 @@ async fn reconcile(
                 let problems =
                     steps.iter().filter_map(|(name, step)| Some(warning(name, step.as_ref().err()?)));
                 let (warnings, taken_from) = (problems.collect(), taken_from(&steps));
-                ApplyResponse { changes, warnings, generation: next.generation, taken_from }
+                (ApplyResponse { changes, warnings, generation: next.generation, taken_from }, next.document)
             });
         }
     };
@@ -124,9 +154,9 @@ async fn reconcile(
             warnings.push(format!("listener {endpoint} is down: {reason}"));
         }
     }
-    let generation = after.state.generation;
+    let (generation, document) = (after.state.generation, after.state.document.clone());
     turn.publish(after);
-    Ok(ApplyResponse { changes, warnings, generation, taken_from })
+    Ok((ApplyResponse { changes, warnings, generation, taken_from }, document))
 }
 
 fn taken_from(steps: &Steps) -> BTreeMap<String, String> {
@@ -258,11 +288,16 @@ fn warning(name: &str, problem: &Problem) -> String {
     format!("volume {name:?} is {}: {}", problem.state, problem.reason)
 }
 
-fn describe(change: forebay_document::Change) -> v1::Change {
+pub(crate) fn describe(change: &forebay_document::Change) -> v1::Change {
     let action = match change.action {
         Action::Add => "add",
         Action::Update => "update",
         Action::Remove => "remove",
     };
-    v1::Change { action: action.into(), kind: change.kind.into(), name: change.name, details: change.details }
+    v1::Change {
+        action: action.into(),
+        kind: change.kind.into(),
+        name: change.name.clone(),
+        details: change.details.clone(),
+    }
 }

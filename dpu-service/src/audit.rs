@@ -1,66 +1,224 @@
 //! The audit log: a line of JSON for each change and each refusal, in the state folder.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::{Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
-/// At this size the log becomes `audit.log.1`, in place of the one before.
-const ROTATE_BYTES: u64 = 16 << 20;
-/// Anybody can cause denials, and must not be able to flush changes out of the log with them.
-const DENIAL_SPACING: Duration = Duration::from_secs(1);
+use crate::Error;
+use crate::caller::Caller;
 
-/// Who made a call.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub(crate) struct Caller {
-    pub uid: u32,
-    pub pid: Option<i32>,
-}
+const LOG: &str = "audit.log";
+/// Takes what anybody can cause once the log is half full, so that no flood pushes changes out.
+const OVERFLOW: &str = "audit.overflow.log";
+/// The entry of a change that is being saved.
+const PENDING: &str = "audit.pending";
+/// At this size a log gets `.1` added to its name, in place of the one before.
+const ROTATE_BYTES: u64 = 16 << 20;
+/// How many of the entries that anybody can cause are written at once, and then each second.
+const BURST: u32 = 1000;
+const RATE: u32 = 10;
 
 pub(crate) struct Audit {
-    path: PathBuf,
-    /// When the last denial was written, and how many have been left out since.
-    denials: Mutex<(Option<Instant>, u64)>,
+    folder: PathBuf,
+    counts: Mutex<Counts>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub refused: u64,
+    pub denied: u64,
+    pub unwritten: u64,
+    /// Of [`BURST`].
+    spent: u32,
+    left_out: u64,
+}
+
+/// The entry of a change, which a start after a crash completes if the change was saved.
+pub(crate) struct Pending<'a> {
+    audit: &'a Audit,
+    line: String,
+}
+
+impl Pending<'_> {
+    pub fn commit(self) {
+        self.audit.write_durably(&self.line);
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.audit.folder.join(PENDING));
+    }
+}
+
+fn entry(caller: &Caller, action: &str, outcome: &str, details: Value) -> String {
+    let (time, caller) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), caller.to_json());
+    json!({ "time": time, "caller": caller, "action": action, "outcome": outcome, "details": details })
+        .to_string()
+        + "\n"
+}
+
+fn reason(error: &Error) -> Value {
+    json!({ "reason": error.message() })
 }
 
 impl Audit {
-    pub fn new(state_dir: &Path) -> Self {
-        Self { path: state_dir.join("audit.log"), denials: Mutex::default() }
-    }
-
-    pub fn done(&self, caller: Caller, action: &str, details: Value) {
-        self.record(caller, action, "done", details);
-    }
-
-    pub fn refused(&self, caller: Caller, action: &str, error: &crate::Error) {
-        self.record(caller, action, "refused", json!({ "reason": error.to_string() }));
-    }
-
-    pub fn denied(&self, caller: Caller, action: &str, error: &crate::Error) {
-        let mut denials = self.denials.lock().expect("nothing panics here");
-        if denials.0.is_some_and(|last| last.elapsed() < DENIAL_SPACING) {
-            denials.1 += 1;
-            return;
+    /// `generation` is that of the saved state.
+    pub fn open(state_dir: &Path, generation: u64) -> Self {
+        let audit = Self { folder: state_dir.into(), counts: Mutex::default() };
+        if let Ok(line) = fs::read_to_string(state_dir.join(PENDING)) {
+            let saved =
+                serde_json::from_str(&line).is_ok_and(|it: Value| it["details"]["generation"] == generation);
+            let pending = Pending { audit: &audit, line };
+            if saved && !fs::read(state_dir.join(LOG)).is_ok_and(|log| log.ends_with(pending.line.as_bytes()))
+            {
+                audit.write(LOG, &pending.line);
+            }
         }
-        let (_, left_out) = std::mem::replace(&mut *denials, (Some(Instant::now()), 0));
-        self.record(caller, action, "denied", json!({ "reason": error.to_string(), "left_out": left_out }));
+        audit
     }
 
-    fn record(&self, caller: Caller, action: &str, outcome: &str, details: Value) {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let entry = json!({ "time": time, "caller": caller, "action": action, "outcome": outcome, "details": details });
-        if let Err(error) = self.append(&format!("{entry}\n")) {
-            tracing::error!("cannot write to {:?} ({error}): {entry}", self.path);
+    fn lock(&self) -> MutexGuard<'_, Counts> {
+        self.counts.lock().expect("nothing panics here")
+    }
+
+    pub fn counts(&self) -> Counts {
+        *self.lock()
+    }
+
+    /// Hold the turn for as long as the result.
+    pub fn prepare(&self, caller: &Caller, action: &str, generation: u64, mut details: Value) -> Pending<'_> {
+        details["generation"] = generation.into();
+        let line = entry(caller, action, "done", details);
+        // If this fails, so will the saving.
+        let draft = crate::state::private().truncate(true).open(self.folder.join(PENDING));
+        let _ = draft.and_then(|mut file| file.write_all(line.as_bytes()));
+        Pending { audit: self, line }
+    }
+
+    /// For what an admin did that raises no generation.
+    pub fn done(&self, caller: &Caller, action: &str, details: Value) {
+        self.write_durably(&entry(caller, action, "done", details));
+    }
+
+    /// For what an admin asked in vain.
+    pub fn refused(&self, caller: &Caller, action: &str, error: &Error) {
+        self.lock().refused += 1;
+        self.write(LOG, &entry(caller, action, "refused", reason(error)));
+    }
+
+    /// For what anybody may have done.
+    pub fn noted(&self, caller: &Caller, action: &str, details: Value) {
+        self.write_sparingly(|| entry(caller, action, "noted", details));
+    }
+
+    /// For what anybody may have asked in vain.
+    pub fn turned_away(&self, caller: &Caller, action: &str, error: &Error) {
+        let is_denial = matches!(error, Error::Denied(_) | Error::Unauthenticated(_));
+        match is_denial {
+            true => self.lock().denied += 1,
+            false => self.lock().refused += 1,
+        }
+        self.write_sparingly(|| {
+            entry(caller, action, if is_denial { "denied" } else { "refused" }, reason(error))
+        });
+    }
+
+    /// Call it once a second.
+    pub fn tick(&self) {
+        let left_out = {
+            let mut counts = self.lock();
+            counts.spent = counts.spent.saturating_sub(RATE);
+            std::mem::take(&mut counts.left_out)
+        };
+        if left_out > 0 {
+            self.noted(&Caller::own(), "leave out", json!({ "entries": left_out }));
         }
     }
 
-    fn append(&self, line: &str) -> io::Result<()> {
-        if self.path.metadata().is_ok_and(|found| found.len() >= ROTATE_BYTES) {
-            fs::rename(&self.path, self.path.with_extension("log.1"))?;
+    fn write_sparingly(&self, line: impl FnOnce() -> String) {
+        {
+            let mut counts = self.lock();
+            if counts.spent >= BURST {
+                counts.left_out += 1;
+                return;
+            }
+            counts.spent += 1;
         }
-        crate::state::private().append(true).open(&self.path)?.write_all(line.as_bytes())
+        self.write(if self.len_bytes(LOG) < ROTATE_BYTES / 2 { LOG } else { OVERFLOW }, &line());
+    }
+
+    fn write_durably(&self, line: &str) {
+        if let Some(file) = self.write(LOG, line) {
+            tokio::task::spawn_blocking(move || file.sync_data());
+        }
+    }
+
+    fn len_bytes(&self, name: &str) -> u64 {
+        self.folder.join(name).metadata().map_or(0, |found| found.len())
+    }
+
+    fn write(&self, name: &str, line: &str) -> Option<File> {
+        let path = self.folder.join(name);
+        let append = || {
+            if self.len_bytes(name) >= ROTATE_BYTES {
+                fs::rename(&path, path.with_added_extension("1"))?;
+            }
+            let mut file = crate::state::private().append(true).open(&path)?;
+            let before = file.metadata()?.len();
+            // Half a line would spoil the next one too.
+            file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(before)))?;
+            io::Result::Ok(file)
+        };
+        let appended = append().inspect_err(|error| {
+            self.lock().unwritten += 1;
+            tracing::error!("cannot write to {path:?} ({error}): {}", line.trim_end());
+        });
+        appended.ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lines(folder: &Path, name: &str) -> Vec<Value> {
+        let text = fs::read_to_string(folder.join(name)).unwrap_or_default();
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[test]
+    fn after_a_crash_a_change_is_logged_once_if_it_was_saved() {
+        for (saved, logged, expected) in [(false, false, 0), (true, false, 1), (true, true, 1)] {
+            let folder = tempfile::tempdir().unwrap();
+            let audit = Audit::open(folder.path(), 6);
+            let pending = audit.prepare(&Caller::own(), "apply", 7, json!({}));
+            if logged {
+                audit.write(LOG, &pending.line);
+            }
+            std::mem::forget(pending);
+            Audit::open(folder.path(), 6 + u64::from(saved));
+            Audit::open(folder.path(), 7);
+            assert_eq!(lines(folder.path(), LOG).len(), expected);
+        }
+    }
+
+    #[test]
+    fn a_flood_of_denials_is_counted_and_cannot_rotate_the_log() {
+        let folder = tempfile::tempdir().unwrap();
+        File::create(folder.path().join(LOG)).unwrap().set_len(ROTATE_BYTES / 2).unwrap();
+        let (audit, caller) = (Audit::open(folder.path(), 0), Caller::own());
+        (0..BURST + 5).for_each(|_| audit.turned_away(&caller, "call", &caller.denied("may not")));
+        audit.tick();
+        let overflow = lines(folder.path(), OVERFLOW);
+        assert_eq!((overflow.len(), audit.len_bytes(LOG)), (BURST as usize + 1, ROTATE_BYTES / 2));
+        assert_eq!(
+            (&overflow[BURST as usize]["details"]["entries"], audit.counts().denied),
+            (&5.into(), 1005)
+        );
     }
 }

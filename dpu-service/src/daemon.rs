@@ -9,22 +9,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Parser;
-use forebay_control::Address;
 use forebay_control::v1::ApplyRequest;
 use forebay_document::MAX_DOCUMENT_BYTES;
 use forebay_reactor::Threads;
 use futures_util::future::join_all;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tonic::transport::Server;
 use tracing_subscriber::EnvFilter;
 
-use crate::audit::Caller;
+use crate::caller::Caller;
+use crate::doors::Doors;
 use crate::live::Live;
-use crate::service::own_uid;
+use crate::options::LogFormat;
 use crate::state::StateDir;
+use crate::tls::{self, Tls};
 use crate::volumes::Batch;
-use crate::{Options, Service, apply, attach, crash, retry, rpc, socket};
+use crate::{Options, Service, apply, attach, crash, retry};
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
@@ -38,11 +38,11 @@ pub fn main() -> ExitCode {
 
 /// Serves until SIGTERM or SIGINT. It fails if the start is refused, or if the last flush fails.
 pub fn run(options: Options) -> Result<()> {
-    options.check()?;
-    let (cores, control) = (options.cores()?, options.control()?);
+    let (cores, (sockets, ports)) = (options.cores()?, options.control()?);
+    let tls = options.tls.files().map(Tls::load).transpose()?;
     let context = |path: &Path| format!("{path:?} is refused");
     let request = options.apply.as_deref().map(read_document).transpose()?;
-    start_logging();
+    start_logging(options.log_format);
     // A core file would hold keys and plaintext. Unlike RLIMIT_CORE, this also stops a dump to a pipe.
     set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn core dumps off")?;
     let limit = getrlimit(Resource::Nofile).maximum;
@@ -53,7 +53,7 @@ pub fn run(options: Options) -> Result<()> {
     let state = state_dir.load()?;
     let threads = Threads::start(&cores, options.idle_poll).context("cannot start the reactors")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (path, reactors) = (control[0].path().into(), threads.handles().clone());
+    let (path, reactors) = (sockets[0].clone(), threads.handles().clone());
     let service = Service::new(state_dir, state, options.host_nqn, path, cores, reactors);
     let result = runtime.block_on(async {
         let mut signals = Signals::install()?;
@@ -61,15 +61,15 @@ pub fn run(options: Options) -> Result<()> {
             attach::rdma::listen(&service, address)
                 .with_context(|| format!("cannot offer --rdma-link {address}"))?;
         }
-        for address in &control {
-            socket::clear(address.path()).await?;
-            socket::clear(&address.link_path()).await?;
+        if let Some((tls, loaded)) = tls {
+            service.tls.get_or_init(|| tls);
+            tokio::spawn(tls::follow(service.clone(), loaded, signal(SignalKind::hangup())?));
         }
+        let doors = Doors::claim(sockets, &ports, options.metrics.as_ref()).await?;
         let crashed = crash::note_start(&service).await?;
         match request.zip(options.apply) {
             Some((request, path)) => {
-                let caller = Caller { uid: own_uid(), pid: Some(std::process::id() as i32) };
-                let applied = apply::apply(&service, caller, request).await;
+                let applied = apply::apply(&service, &Caller::own(), request).await;
                 if applied.is_err() && !crashed {
                     crash::note_stop(&service);
                 }
@@ -77,7 +77,7 @@ pub fn run(options: Options) -> Result<()> {
             }
             None => apply::resume(&service).await?,
         }
-        let served = serve(&service, &control, &mut signals).await;
+        let served = serve(&service, doors, &mut signals).await;
         let drained = tokio::select! {
             drained = drain(&service) => drained,
             () = signals.next() => Err(anyhow!("stopped by a second signal; unflushed writes may be lost")),
@@ -111,11 +111,15 @@ pub fn read_document(path: &Path) -> Result<ApplyRequest> {
     Ok(ApplyRequest { document, folder, ..ApplyRequest::default() })
 }
 
-fn start_logging() {
+fn start_logging(format: LogFormat) {
     let filter = EnvFilter::try_from_env("FOREBAY_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(io::stderr);
     // Reporting a closed stderr, on stderr, would panic.
-    logger.with_ansi(io::stderr().is_terminal()).log_internal_errors(false).init();
+    let logger = logger.log_internal_errors(false);
+    match format {
+        LogFormat::Text => logger.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => logger.json().flatten_event(true).init(),
+    }
 }
 
 struct Signals([Signal; 2]);
@@ -135,17 +139,8 @@ impl Signals {
 }
 
 /// The sockets exist for just as long as this runs.
-async fn serve(service: &Arc<Service>, control: &[Address], signals: &mut Signals) -> Result<()> {
-    let routes = rpc::routes(service);
-    let mut sockets = Vec::new();
-    for address in control {
-        let (file, connections) = socket::bind(&address.link_path())?;
-        tokio::spawn(attach::shared_memory::accept(service.clone(), connections));
-        sockets.push(file);
-        let (file, connections) = socket::bind(address.path())?;
-        tokio::spawn(Server::builder().add_routes(routes.clone()).serve_with_incoming(connections));
-        sockets.push(file);
-    }
+async fn serve(service: &Arc<Service>, doors: Doors, signals: &mut Signals) -> Result<()> {
+    let _open = doors.open(service)?;
     tokio::spawn(retry::run(service.clone()));
     tracing::info!(control = ?service.control_path(), cores = ?service.cores, "ready");
     signals.next().await;

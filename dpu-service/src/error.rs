@@ -23,9 +23,14 @@ pub enum Error {
     Upkeep { action: &'static str, volume: String, reason: String },
     #[error("there is no tenant {0:?}")]
     NoTenant(String),
-    /// It does not tell a stranger whether the tenant exists.
-    #[error("user {uid} may not attach as tenant {tenant:?}; the tenant must exist and list it in `uids`")]
-    NotListed { tenant: String, uid: u32 },
+    #[error("there is no {kind} {name:?}")]
+    NoObject { kind: &'static str, name: String },
+    #[error("there is a {kind} {name:?} already")]
+    Exists { kind: &'static str, name: String },
+    #[error("{kind} {name:?} is needed by volume {volume:?}; change or delete that first")]
+    InUse { kind: &'static str, name: String, volume: String },
+    #[error("{0}")]
+    Invalid(String),
     #[error("the service speaks only version {} of the ring layout", forebay_queue::VERSION)]
     RingVersion,
     #[error(transparent)]
@@ -38,8 +43,16 @@ pub enum Error {
     CannotLink(&'static str),
     #[error("there is no such attachment; it has ended or expired")]
     NoAttachment,
-    #[error("only root and the service's own user may do this")]
-    NotAdmin,
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
+    Unauthenticated(String),
+    #[error("the caller has as many {0} at a time as it may")]
+    TooMany(&'static str),
+    #[error("the reader has fallen behind and missed events; watch anew, and read the state again")]
+    FellBehind,
+    #[error("the RDMA link is not listening")]
+    NoRdmaLink,
     #[error("the service is stopping")]
     Stopping,
 }
@@ -47,21 +60,38 @@ pub enum Error {
 impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::Document(_) | Error::RelativeFolder(_) => Code::InvalidArgument,
+            Error::Document(_) | Error::RelativeFolder(_) | Error::Invalid(_) => Code::InvalidArgument,
             Error::Stale { .. } => Code::Aborted,
             Error::Save { .. } => Code::Internal,
-            Error::NoVolume(_) | Error::NoTenant(_) => Code::NotFound,
-            Error::CannotFormat { .. } | Error::Upkeep { .. } => Code::FailedPrecondition,
-            Error::NotListed { .. } | Error::NotAdmin => Code::PermissionDenied,
+            Error::NoVolume(_) | Error::NoTenant(_) | Error::NoObject { .. } => Code::NotFound,
+            Error::Exists { .. } => Code::AlreadyExists,
+            Error::CannotFormat { .. } | Error::Upkeep { .. } | Error::InUse { .. } => {
+                Code::FailedPrecondition
+            }
+            Error::Denied(_) => Code::PermissionDenied,
+            Error::Unauthenticated(_) => Code::Unauthenticated,
             Error::RingVersion | Error::CannotLink(_) => Code::FailedPrecondition,
             Error::NoAttachment => Code::NotFound,
             Error::RingShape(_) => Code::InvalidArgument,
-            Error::TooManyAttachments(_) | Error::OverCap(_) => Code::ResourceExhausted,
-            Error::Stopping => Code::Unavailable,
+            Error::TooManyAttachments(_) | Error::OverCap(_) | Error::TooMany(_) | Error::FellBehind => {
+                Code::ResourceExhausted
+            }
+            Error::Stopping | Error::NoRdmaLink => Code::Unavailable,
         };
-        // The message travels in a header, and clients drop a reply whose headers exceed 8 KiB.
-        let mut message = error.to_string();
-        message.truncate(message.floor_char_boundary(2048));
-        Self::new(code, message)
+        Self::new(code, error.message())
     }
+}
+
+impl Error {
+    /// It travels in a header, and clients drop a reply whose headers exceed 8 KiB.
+    pub(crate) fn message(&self) -> String {
+        let mut message = self.to_string();
+        message.truncate(message.floor_char_boundary(2048));
+        message
+    }
+}
+
+/// As much of a caller's text as a message repeats.
+pub(crate) fn clip(text: &str) -> String {
+    text.chars().take(256).collect()
 }

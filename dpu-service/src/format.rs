@@ -4,7 +4,7 @@ use forebay_control::v1::{FormatRequest, FormatResponse};
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::audit::Caller;
+use crate::caller::Caller;
 use crate::keys::Keys;
 use crate::live::Live;
 use crate::retry::open_waiting;
@@ -13,7 +13,7 @@ use crate::{Error, Service};
 
 pub(crate) async fn format(
     service: &Service,
-    caller: Caller,
+    caller: &Caller,
     request: FormatRequest,
 ) -> Result<FormatResponse, Error> {
     let result = format_waiting(service, &request).await;
@@ -33,7 +33,7 @@ async fn format_waiting(service: &Service, request: &FormatRequest) -> Result<Fo
     let turn = service.turn().await?;
     let live = service.live();
     live.state.check_generation(request.if_generation)?;
-    let unknown = || Error::NoVolume(name.chars().take(2 * forebay_document::MAX_NAME_BYTES).collect());
+    let unknown = || Error::NoVolume(crate::error::clip(name));
     let spec = live.state.document.volumes.get(name).ok_or_else(unknown)?;
     if !spec.cipher.has_header() {
         return Err(refuse("its cipher has no header, so it needs no formatting".into()));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use forebay_control::Address;
+use forebay_control::{Address, ConnectError, HostPort, TlsFiles};
 use forebay_document::units::{parse_cores, parse_duration};
 
 /// Polling reactors are poor neighbours, so taking more cores than this is left to `--cores`.
@@ -21,8 +21,8 @@ pub struct Options {
     /// Apply this document before listening
     #[arg(long, value_name = "FILE")]
     pub(crate) apply: Option<PathBuf>,
-    /// Where to take control calls; may be repeated [default: unix:DIR/control.sock]
-    #[arg(long, value_name = "unix:PATH")]
+    /// Where to take control calls; may be repeated. Unless one is a Unix socket, unix:DIR/control.sock is added
+    #[arg(long, value_name = "unix:PATH|HOST:PORT")]
     control: Vec<Address>,
     /// The cores that run the data path, such as 0-3,8 [default: half of them, at most 4]
     #[arg(long, value_name = "LIST", value_parser = parse_cores)]
@@ -36,47 +36,57 @@ pub struct Options {
     /// The NQN under which to connect to targets [default: made once and kept in DIR]
     #[arg(long, value_name = "NQN", value_parser = nqn)]
     pub(crate) host_nqn: Option<String>,
-    #[arg(long, value_name = "HOST:PORT", hide = true)]
-    metrics: Option<String>,
+    /// Serve Prometheus metrics here, over plain HTTP; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) metrics: Option<HostPort>,
+    /// The form of the log on standard error
+    #[arg(long, value_name = "FORM", value_enum, default_value_t)]
+    pub(crate) log_format: LogFormat,
     #[command(flatten)]
-    tls: TlsOptions,
+    pub(crate) tls: TlsOptions,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default)]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
 // The flags for control over TCP, which the service and its clients share. A doc comment here would
 // become the help of every command that takes them.
 #[derive(clap::Args, Debug, Default)]
 pub struct TlsOptions {
-    #[arg(long, value_name = "FILE", hide = true)]
+    /// For control over TCP: our certificate, in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
     tls_cert: Option<PathBuf>,
-    #[arg(long, value_name = "FILE", hide = true)]
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    #[arg(long, value_name = "FILE", hide = true)]
+    /// The authorities that vouch for the other end, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
 }
 
 impl TlsOptions {
-    /// Refuses the flags, so that nobody believes a connection to be protected by them.
-    pub fn check(&self) -> Result<()> {
-        let flags =
-            [("--tls-cert", &self.tls_cert), ("--tls-key", &self.tls_key), ("--tls-ca", &self.tls_ca)];
-        match flags.iter().find(|(_, value)| value.is_some()) {
-            Some((flag, _)) => bail!("{flag} is not supported by this version"),
-            None => Ok(()),
-        }
+    pub fn files(&self) -> Option<TlsFiles> {
+        Some(TlsFiles { cert: self.tls_cert.clone()?, key: self.tls_key.clone()?, ca: self.tls_ca.clone()? })
     }
 }
 
 impl Options {
-    pub(crate) fn check(&self) -> Result<()> {
-        ensure!(self.metrics.is_none(), "--metrics is not supported by this version");
-        self.tls.check()
-    }
-
-    /// There is at least one.
-    pub(crate) fn control(&self) -> Result<Vec<Address>> {
-        match self.control.is_empty() {
-            true => Ok(vec![Address::unix(self.state_dir.join("control.sock"))?]),
-            false => Ok(self.control.clone()),
+    /// The Unix sockets, of which there is at least one, and the TCP addresses.
+    pub(crate) fn control(&self) -> Result<(Vec<PathBuf>, Vec<HostPort>)> {
+        let mut sockets: Vec<_> = self.control.iter().filter_map(|it| Some(it.path()?.into())).collect();
+        if sockets.is_empty() {
+            sockets.extend(Address::unix(self.state_dir.join("control.sock"))?.path().map(PathBuf::from));
+        }
+        let ports: Vec<_> = self.control.iter().filter_map(Address::tcp).cloned().collect();
+        match ports.first() {
+            Some(at) if self.tls.files().is_none() => {
+                bail!("{}; `forebay cert new` makes a trial set", ConnectError::NeedsTls(at.clone()))
+            }
+            _ => Ok((sockets, ports)),
         }
     }
 

@@ -1,58 +1,129 @@
-//! The gRPC services on a control socket, and who may call them.
+//! The gRPC services of a control address, and `ControlService` itself. Runs on Tokio.
 
+use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_control::v1::control_service_server::{ControlService, ControlServiceServer};
 use forebay_control::v1::*;
 use forebay_document::MAX_DOCUMENT_BYTES;
+use futures_util::Stream;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::body::Body;
+use tonic::codegen::http;
 use tonic::service::Routes;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::UdsConnectInfo;
-use tonic::{Request, Response, Status};
+use tonic::transport::Server;
+use tonic::{Code, Request, Response, Status};
 use tonic_health::server::health_reporter;
+use tower::ServiceExt;
 
-use crate::audit::Caller;
-use crate::service::own_uid;
-use crate::{Error, Service, apply, attach, format, health, scheduling, status, upkeep};
+use crate::caller::{Caller, Role};
+use crate::connection::Connection;
+use crate::watch::{self, Watch};
+use crate::{Error, Service, apply, attach, config, format, guard, health, scheduling, status, upkeep, view};
 
-/// Health and reflection are open to all who can reach the socket.
-pub(crate) fn routes(service: &Arc<Service>) -> Routes {
-    let control = ControlServiceServer::new(Control(service.clone()))
-        .max_decoding_message_size(MAX_DOCUMENT_BYTES + (64 << 10));
-    let guarded = service.clone();
-    let (reporter, health) = health_reporter();
-    tokio::spawn(health::run(service.clone(), reporter));
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(forebay_control::DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
-    Routes::new(InterceptedService::new(control, move |request| admit_admin(&guarded, request)))
-        .add_service(attach::server(service))
-        .add_service(health)
-        .add_service(reflection().build_v1().expect("the descriptors are our own"))
-        .add_service(reflection().build_v1alpha().expect("the descriptors are our own"))
+/// The largest message from an admin, and from anybody else.
+const MAX_REQUEST_BYTES: [usize; 2] = [MAX_DOCUMENT_BYTES + (64 << 10), 4096];
+const MAX_CALLS_PER_CONNECTION: u32 = 64;
+/// Over TCP: how long a peer may be silent before it is asked for a sign of life, and then dropped.
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(crate) struct Api {
+    service: Arc<Service>,
+    /// For each of [`MAX_REQUEST_BYTES`].
+    routes: [Routes; 2],
 }
 
-/// The process at the other end of the socket, as the kernel vouches for it.
-pub(crate) fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
-    let peer = request.extensions().get::<UdsConnectInfo>().and_then(|connection| connection.peer_cred);
-    let peer = peer.ok_or_else(|| Status::unauthenticated("the caller's user is unknown"))?;
-    Ok(Caller { uid: peer.uid(), pid: peer.pid() })
-}
-
-/// Runs before any method, and before its message is read.
-fn admit_admin(service: &Service, request: Request<()>) -> Result<Request<()>, Status> {
-    let caller = caller(&request)?;
-    if caller.uid != 0 && caller.uid != own_uid() {
-        service.audit.denied(caller, "control", &Error::NotAdmin);
-        return Err(Error::NotAdmin.into());
+impl Api {
+    pub fn start(service: &Arc<Service>) -> Self {
+        let (reporter, health) = health_reporter();
+        tokio::spawn(health::run(service.clone(), reporter));
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(forebay_control::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let reflection_v1 = reflection().build_v1().expect("the descriptors are our own");
+        let reflection_alpha = reflection().build_v1alpha().expect("the descriptors are our own");
+        let routes = MAX_REQUEST_BYTES.map(|most| {
+            Routes::new(ControlServiceServer::new(Control(service.clone())).max_decoding_message_size(most))
+                .add_service(config::server(service).max_decoding_message_size(most))
+                .add_service(attach::server(service))
+                .add_service(health.clone().max_decoding_message_size(most))
+                .add_service(reflection_v1.clone().max_decoding_message_size(most))
+                .add_service(reflection_alpha.clone().max_decoding_message_size(most))
+                .prepare()
+        });
+        Self { service: service.clone(), routes }
     }
-    Ok(request)
+
+    pub async fn serve<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
+        self,
+        connections: impl Stream<Item = io::Result<Connection<S>>>,
+        over_tcp: bool,
+    ) {
+        let server = Server::builder()
+            .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+            .http2_keepalive_interval(over_tcp.then_some(KEEP_ALIVE))
+            .http2_keepalive_timeout(Some(KEEP_ALIVE));
+        let answer = tower::service_fn(move |request| self.clone().answer(request));
+        if let Err(error) = server.serve_with_incoming(answer, connections).await {
+            tracing::error!("a control address has failed: {error}");
+        }
+    }
+
+    async fn answer(self, mut request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
+        let Some(caller) = request.extensions().get().cloned() else {
+            return Ok(unknown_caller().into_http());
+        };
+        let method = request.uri().path().to_owned();
+        let role = match guard::admit(&self.service, &caller, &method, guard::need(&method)) {
+            Ok(role) => role,
+            Err(error) => return Ok(Status::from(error).into_http()),
+        };
+        let [for_admins, for_others] = self.routes;
+        let routes = if role == Some(Role::Admin) { for_admins } else { for_others };
+        if let Some(role) = role {
+            request.extensions_mut().insert(role);
+        }
+        let response = routes.oneshot(request).await?;
+        // A request that is too large reaches no method that could log its refusal.
+        if let Some(status) =
+            Status::from_header_map(response.headers()).filter(|it| it.code() == Code::OutOfRange)
+        {
+            self.service.audit.turned_away(&caller, &method, &Error::Invalid(status.message().into()));
+        }
+        Ok(response)
+    }
+}
+
+fn unknown_caller() -> Status {
+    Status::unauthenticated("the caller is unknown")
+}
+
+pub(crate) fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
+    request.extensions().get().cloned().ok_or_else(unknown_caller)
+}
+
+/// That which the caller had when the call came in.
+pub(crate) fn role<T>(request: &Request<T>) -> Option<&Role> {
+    request.extensions().get()
+}
+
+/// Puts the refusal of a call that is not only for admins into the audit log.
+pub(crate) fn audited<T>(
+    service: &Service,
+    caller: &Caller,
+    action: &str,
+    result: Result<T, Error>,
+) -> Result<T, Error> {
+    result.inspect_err(|error| service.audit.turned_away(caller, action, error))
 }
 
 /// Runs a change to its end, even if the caller hangs up.
-async fn detached<T: Send + 'static>(
+pub(crate) async fn detached<T: Send + 'static>(
     change: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Result<Response<T>, Status> {
     let result = tokio::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?;
@@ -65,7 +136,7 @@ struct Control(Arc<Service>);
 impl ControlService for Control {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { apply::apply(&service, caller, request.into_inner()).await }).await
+        detached(async move { apply::apply(&service, &caller, request.into_inner()).await }).await
     }
 
     async fn export(&self, _: Request<ExportRequest>) -> Result<Response<ExportResponse>, Status> {
@@ -76,31 +147,64 @@ impl ControlService for Control {
         }))
     }
 
-    async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        Ok(Response::new(status::status(&self.0)))
+    async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
+        let all = status::status(&self.0);
+        Ok(Response::new(match view::narrowed(role(&request)) {
+            Some(own) => view::status(all, &self.0.live().state.document, own),
+            None => all,
+        }))
     }
 
-    async fn activity(&self, _: Request<ActivityRequest>) -> Result<Response<ActivityResponse>, Status> {
-        Ok(Response::new(scheduling::activity(&self.0)))
+    async fn activity(
+        &self,
+        request: Request<ActivityRequest>,
+    ) -> Result<Response<ActivityResponse>, Status> {
+        let all = scheduling::activity(&self.0);
+        Ok(Response::new(match view::narrowed(role(&request)) {
+            Some(own) => view::activity(all, own),
+            None => all,
+        }))
+    }
+
+    type WatchEventsStream = Watch<WatchEventsResponse>;
+
+    async fn watch_events(
+        &self,
+        request: Request<WatchEventsRequest>,
+    ) -> Result<Response<Self::WatchEventsStream>, Status> {
+        let caller = caller(&request)?;
+        let stream = watch::events(self.0.clone(), caller.clone());
+        Ok(Response::new(audited(&self.0, &caller, "watch events", stream)?))
+    }
+
+    type WatchStatisticsStream = Watch<WatchStatisticsResponse>;
+
+    async fn watch_statistics(
+        &self,
+        request: Request<WatchStatisticsRequest>,
+    ) -> Result<Response<Self::WatchStatisticsStream>, Status> {
+        let caller = caller(&request)?;
+        let stream = watch::statistics(self.0.clone(), caller.clone(), request.into_inner());
+        Ok(Response::new(audited(&self.0, &caller, "watch statistics", stream)?))
     }
 
     async fn format(&self, request: Request<FormatRequest>) -> Result<Response<FormatResponse>, Status> {
         let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { format::format(&service, caller, request.into_inner()).await }).await
+        detached(async move { format::format(&service, &caller, request.into_inner()).await }).await
     }
 
     async fn rotate(&self, request: Request<RotateRequest>) -> Result<Response<RotateResponse>, Status> {
         let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { upkeep::rotate(&service, caller, request.into_inner()).await }).await
+        detached(async move { upkeep::rotate(&service, &caller, request.into_inner()).await }).await
     }
 
     async fn scrub(&self, request: Request<ScrubRequest>) -> Result<Response<ScrubResponse>, Status> {
-        let service = self.0.clone();
-        detached(async move { upkeep::scrub(&service, request.into_inner()).await }).await
+        let (service, caller) = (self.0.clone(), caller(&request)?);
+        detached(async move { upkeep::scrub(&service, &caller, request.into_inner()).await }).await
     }
 
     async fn erase(&self, request: Request<EraseRequest>) -> Result<Response<EraseResponse>, Status> {
         let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { upkeep::erase(&service, caller, request.into_inner()).await }).await
+        detached(async move { upkeep::erase(&service, &caller, request.into_inner()).await }).await
     }
 }

@@ -1,21 +1,30 @@
 //! The running service, as the control plane's tasks share it.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use forebay_control::v1::ConfigurationChanged;
+use forebay_control::v1::watch_events_response::Event;
 use forebay_fabrics::Initiator;
 use forebay_net::Sockets;
 use forebay_reactor::{Handle, Reactor};
 use forebay_volume::Tenant;
 use tokio::sync::{Mutex, MutexGuard, watch};
 
-use crate::Error;
 use crate::attach::Attachments;
-use crate::audit::{Audit, Caller};
+use crate::audit::Audit;
+use crate::caller::Caller;
+use crate::connection::MAX_CONNECTIONS;
+use crate::error::clip;
 use crate::listeners::Listeners;
 use crate::live::Live;
+use crate::seats::Seats;
 use crate::state::{State, StateDir};
+use crate::tls::Tls;
+use crate::watch::{Watchers, announce};
+use crate::{Error, apply};
 
 pub struct Service {
     pub(crate) state_dir: StateDir,
@@ -28,6 +37,12 @@ pub struct Service {
     pub(crate) listeners: Listeners,
     pub(crate) initiator: Initiator,
     pub(crate) attachments: Attachments,
+    pub(crate) connections: Seats<String>,
+    pub(crate) watchers: Watchers,
+    /// Set at the start, if there is any.
+    pub(crate) tls: OnceLock<Tls>,
+    /// Set once the service listens.
+    pub(crate) ports: OnceLock<Ports>,
     control_path: PathBuf,
     reactors: Arc<[Handle]>,
     live: watch::Sender<Arc<Live>>,
@@ -36,7 +51,14 @@ pub struct Service {
     turn: Mutex<bool>,
 }
 
-/// What a local client that may attach gets.
+/// Where the control plane listens on TCP.
+#[derive(Clone, Default)]
+pub(crate) struct Ports {
+    pub control: Vec<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
+}
+
+/// What a client that may attach gets.
 pub struct Access {
     pub tenant: Arc<Tenant>,
     /// Those it owns and those it may read, online or not, in the order of their names.
@@ -61,9 +83,31 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Turn<'_> {
+    /// Saves a state of a new generation, together with its entry in the audit log.
+    pub async fn save_change(
+        &self,
+        state: &State,
+        caller: &Caller,
+        action: &str,
+        details: serde_json::Value,
+    ) -> Result<(), Error> {
+        let entry = self.service.audit.prepare(caller, action, state.generation, details);
+        self.service.state_dir.save(state).await?;
+        entry.commit();
+        Ok(())
+    }
+
     pub fn publish(&self, live: Live) {
         let generation = live.state.generation;
-        self.service.live.send_replace(Arc::new(live));
+        let before = self.service.live.send_replace(Arc::new(live));
+        if before.state.generation != generation {
+            announce(self.service, || {
+                let changes = before.state.document.changes_to(&self.service.live().state.document);
+                Event::Configuration(ConfigurationChanged {
+                    changes: changes.iter().map(apply::describe).collect(),
+                })
+            });
+        }
         self.service.applied.send_if_modified(|last| std::mem::replace(last, generation) != generation);
     }
 
@@ -90,7 +134,7 @@ impl Service {
         };
         let host_nqn = host_nqn.unwrap_or(own_nqn);
         Arc::new(Self {
-            audit: Audit::new(state_dir.path()),
+            audit: Audit::open(state_dir.path(), state.generation),
             state_dir,
             initiator: Initiator::new(reactors.clone(), Arc::new(Sockets), host_nqn.clone()),
             host_nqn,
@@ -99,6 +143,10 @@ impl Service {
             started: Instant::now(),
             listeners: Listeners::new(&reactors),
             attachments: Attachments::default(),
+            connections: Seats::new(MAX_CONNECTIONS),
+            watchers: Watchers::default(),
+            tls: OnceLock::new(),
+            ports: OnceLock::new(),
             control_path,
             reactors,
             applied: watch::Sender::new(state.generation),
@@ -107,22 +155,22 @@ impl Service {
         })
     }
 
-    /// Decides whether the local user `uid` may attach as `tenant`.
+    /// Decides whether `caller` may attach as `tenant`.
     ///
     /// Ask again after each signal of [`Self::applied`]. A tenant that was dropped and added again is
     /// another `Arc`, and the old one has no volumes.
-    pub fn authorize(&self, tenant: &str, uid: u32) -> Result<Access, Error> {
+    pub(crate) fn authorize(&self, tenant: &str, caller: &Caller) -> Result<Access, Error> {
         let live = self.live();
         let document = &live.state.document;
-        let name: String = tenant.chars().take(2 * forebay_document::MAX_NAME_BYTES).collect();
-        match document.tenants.get(tenant) {
-            Some(listed) if uid == own_uid() || listed.uids.contains(&uid) => {}
-            None if uid == own_uid() => return Err(Error::NoTenant(name)),
-            _ => {
-                let error = Error::NotListed { tenant: name, uid };
-                self.audit.denied(Caller { uid, pid: None }, "attach", &error);
-                return Err(error);
-            }
+        if !caller.may_attach(document, tenant) {
+            // It does not tell a stranger whether the tenant exists.
+            let list = if matches!(caller, Caller::User { .. }) { "uids" } else { "clients" };
+            return Err(Error::Denied(format!(
+                "{caller} may not attach as tenant {:?}; the tenant must exist and list it in `{list}`",
+                clip(tenant)
+            )));
+        } else if !document.tenants.contains_key(tenant) {
+            return Err(Error::NoTenant(clip(tenant)));
         }
         let visible =
             document.volumes.iter().filter(|(_, volume)| volume.tenants().any(|name| name == tenant));
@@ -146,7 +194,7 @@ impl Service {
         &self.reactors
     }
 
-    /// The first control socket's path, as it was given.
+    /// The first Unix control socket's path, as it was given.
     pub fn control_path(&self) -> &Path {
         &self.control_path
     }
@@ -169,10 +217,6 @@ impl Service {
     }
 }
 
-pub(crate) fn own_uid() -> u32 {
-    rustix::process::geteuid().as_raw()
-}
-
 /// Runs blocking work off the control plane's thread.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("the runtime outlives its callers")
@@ -184,6 +228,7 @@ mod tests {
     use forebay_reactor::{Threads, allowed_cores};
 
     use super::*;
+    use crate::caller::own_uid;
 
     #[tokio::test]
     async fn only_listed_users_attach_and_only_owners_get_scratch() {
@@ -198,14 +243,15 @@ mod tests {
              readers = ['reader']\nbackend = 'ram:'\nsize = '1MiB'\ncipher = 'none'\nscratch = true"
         );
         let request = ApplyRequest { document: document.into(), folder: "/".into(), ..Default::default() };
-        crate::apply::apply(&service, Caller { uid: own_uid(), pid: None }, request).await.unwrap();
+        crate::apply::apply(&service, &Caller::own(), request).await.unwrap();
         assert!(applied.has_changed().unwrap());
 
-        assert!(service.authorize("owner", own_uid()).unwrap().volumes[0].scratch);
+        assert!(service.authorize("owner", &Caller::own()).unwrap().volumes[0].scratch);
+        let guest = &Caller::User { uid: guest, pid: None };
         let access = service.authorize("reader", guest).unwrap();
         assert!(!access.volumes[0].scratch && access.tenant.exports()[&access.volumes[0].nsid].read_only);
         for tenant in ["owner", "nobody"] {
-            assert!(matches!(service.authorize(tenant, guest), Err(Error::NotListed { .. })));
+            assert!(matches!(service.authorize(tenant, guest), Err(Error::Denied(_))));
         }
     }
 }

@@ -1,24 +1,19 @@
 //! A control socket: its life in the file system, and the connections that it admits.
 
-use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::Stream;
 use rustix::fs::{Access, access};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{UnixListener, UnixStream};
-use tonic::transport::server::{Connected, UdsConnectInfo};
 
-/// So that no user can take all of the service's descriptors.
-const MAX_CONNECTIONS_PER_USER: usize = 256;
+use crate::Service;
+use crate::caller::Caller;
+use crate::connection::{Connection, next_client};
 
 /// Makes sure that a socket can be bound at `path` later. One that a dead service left is removed.
 pub(crate) async fn clear(path: &Path) -> Result<()> {
@@ -55,7 +50,10 @@ impl Drop for SocketFile {
 }
 
 /// Anybody may connect: each call checks its caller's uid.
-pub(crate) fn bind(path: &Path) -> Result<(SocketFile, impl Stream<Item = io::Result<Connection>> + use<>)> {
+pub(crate) fn bind(
+    service: &Arc<Service>,
+    path: &Path,
+) -> Result<(SocketFile, impl Stream<Item = io::Result<Connection>> + use<>)> {
     let bind = || {
         let listener = UnixListener::bind(path)?;
         let file = SocketFile { path: path.into(), inode: fs::symlink_metadata(path)?.ino() };
@@ -64,89 +62,15 @@ pub(crate) fn bind(path: &Path) -> Result<(SocketFile, impl Stream<Item = io::Re
     };
     let (file, listener) = bind().with_context(|| format!("cannot make the control socket {path:?}"))?;
     let connections =
-        futures_util::stream::unfold((listener, Seats::default()), |(listener, mut seats)| async {
+        futures_util::stream::unfold((service.clone(), listener), |(service, listener)| async {
             loop {
-                match listener.accept().await {
-                    Ok((stream, _)) => {
-                        if let Some(seat) = stream.peer_cred().ok().and_then(|peer| seats.take(peer.uid())) {
-                            return Some((Ok(Connection { stream, _seat: seat }), (listener, seats)));
-                        }
-                    }
-                    // Out of descriptors, most likely, and trying again at once would spin.
-                    Err(error) => {
-                        tracing::warn!("cannot accept a control connection: {error}");
-                        tokio::time::sleep(Duration::from_secs(1)).await;
-                    }
+                let (stream, _) = next_client(|| listener.accept()).await;
+                let Ok(peer) = stream.peer_cred() else { continue };
+                let caller = Caller::User { uid: peer.uid(), pid: peer.pid() };
+                if let Some(connection) = Connection::admit(&service, stream, caller) {
+                    return Some((Ok(connection), (service, listener)));
                 }
             }
         });
     Ok((file, connections))
-}
-
-/// Counts each user's connections, each of which holds a clone of the user's `Arc`.
-#[derive(Default)]
-struct Seats(HashMap<u32, Arc<()>>);
-
-impl Seats {
-    fn take(&mut self, uid: u32) -> Option<Arc<()>> {
-        self.0.retain(|_, seats| Arc::strong_count(seats) > 1);
-        let seats = self.0.entry(uid).or_default();
-        (Arc::strong_count(seats) <= MAX_CONNECTIONS_PER_USER).then(|| seats.clone())
-    }
-}
-
-pub(crate) struct Connection {
-    pub stream: UnixStream,
-    _seat: Arc<()>,
-}
-
-impl Connected for Connection {
-    type ConnectInfo = UdsConnectInfo;
-
-    fn connect_info(&self) -> UdsConnectInfo {
-        self.stream.connect_info()
-    }
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_user_at_the_limit_keeps_out_nobody_else() {
-        let mut seats = Seats::default();
-        let mut taken: Vec<_> = std::iter::from_fn(|| seats.take(1000)).collect();
-        assert_eq!(taken.len(), MAX_CONNECTIONS_PER_USER);
-        assert!(seats.take(0).is_some());
-        taken.pop();
-        assert!(seats.take(1000).is_some());
-    }
 }

@@ -140,7 +140,11 @@ impl StateDir {
             format == FORMAT,
             "{path:?} has format {format}, and this version reads format {FORMAT}; run the version that wrote it"
         );
-        serde_json::from_slice(&bytes).with_context(damaged)
+        serde_json::from_slice(&bytes).with_context(|| {
+            format!(
+                "{path:?} is damaged, or uses a feature of a later version; run that version, or restore it"
+            )
+        })
     }
 
     /// A crash at any point leaves the old state or the new one.

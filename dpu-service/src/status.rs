@@ -7,13 +7,14 @@ use forebay_fabrics::ControllerReport;
 use forebay_volume::{Stats, Tenant};
 
 use crate::Service;
-
+use crate::live::Live;
 use crate::volumes::Slot;
 
 pub(crate) fn status(service: &Service) -> StatusResponse {
     let live = service.live();
     let document = &live.state.document;
     let controllers = service.listeners.controllers();
+    let ports = service.ports.get().cloned().unwrap_or_default();
     StatusResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
@@ -28,18 +29,32 @@ pub(crate) fn status(service: &Service) -> StatusResponse {
             .iter()
             .map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name], &controllers))
             .collect(),
-        volumes: document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect(),
+        volumes: volumes(&live),
         buffers_in_use: forebay_block::buffers_in_use() as u64,
         attachments: service.attachments.report(),
+        control_addresses: ports.control.iter().map(ToString::to_string).collect(),
+        metrics_address: ports.metrics.map(|address| address.to_string()).unwrap_or_default(),
     }
 }
 
-pub(crate) fn is_healthy(service: &Service) -> bool {
+pub(crate) fn volumes(live: &Live) -> Vec<v1::VolumeStatus> {
+    live.state.document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect()
+}
+
+pub(crate) fn health_of_all(service: &Service) -> Vec<v1::ObjectHealth> {
     let live = service.live();
-    let listeners = service.listeners.report(&live.state).into_iter().map(|(_, _, health)| health);
-    listeners
-        .chain(live.volumes.values().map(|slot| report(slot).health))
-        .all(|health| health == Health::Healthy)
+    let listeners = service.listeners.report(&live.state).into_iter();
+    let listeners = listeners.map(|(endpoint, _, health)| ("listener", endpoint.to_string(), health));
+    let volumes = live.volumes.iter().map(|(name, slot)| ("volume", name.clone(), report(slot).health));
+    let object = |(kind, name, health): (&str, String, Health)| {
+        let (health, reason) = words(health);
+        v1::ObjectHealth { kind: kind.into(), name, health, reason }
+    };
+    listeners.chain(volumes).map(object).collect()
+}
+
+pub(crate) fn is_healthy(service: &Service) -> bool {
+    health_of_all(service).iter().all(|it| it.health == "healthy")
 }
 
 fn listener((endpoint, bound, health): (&Endpoint, String, Health)) -> v1::ListenerStatus {
@@ -78,7 +93,8 @@ fn controller(report: &ControllerReport) -> v1::ControllerStatus {
 }
 
 fn report(slot: &Slot) -> Report {
-    slot.volume.device().map(|device| device.report()).unwrap_or_else(|| {
+    let of_device = slot.volume.device().map(|device| device.report());
+    of_device.map(|it| Report { health: slot.volume.health(it.health), ..it }).unwrap_or_else(|| {
         let reason = slot.problem().map_or("it is being reconfigured", |problem| &problem.reason);
         Report { health: Health::Failed(reason.into()), ..Report::default() }
     })
@@ -91,7 +107,12 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
         address: path.address,
         state: path.state,
         events: path.events,
+        usable: path.usable,
+        read_bytes: path.read_bytes,
+        written_bytes: path.written_bytes,
+        errors: path.errors,
     };
+    let (backend_read_bytes, backend_written_bytes) = slot.volume.back_end_bytes();
     v1::VolumeStatus {
         name: slot.volume.name().into(),
         tenant: spec.tenant.clone(),
@@ -111,6 +132,8 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
         paths: report.paths.into_iter().map(path).collect(),
         counters: Some(counters(slot.volume.stats())),
         device_counters: report.counters.into_iter().map(|(name, count)| (name.into(), count)).collect(),
+        backend_read_bytes,
+        backend_written_bytes,
     }
 }
 

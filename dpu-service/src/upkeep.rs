@@ -8,12 +8,13 @@ use std::sync::Arc;
 use forebay_block::Device;
 use forebay_cipher::{Gcm, Scrubbed};
 use forebay_control::v1::*;
-use forebay_document::{Cipher, Document, MAX_NAME_BYTES, Secret};
+use forebay_document::{Cipher, Document, Secret};
 use forebay_volume::Background;
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use crate::audit::Caller;
+use crate::caller::Caller;
+use crate::error::clip;
 use crate::keys::Keys;
 use crate::live::Live;
 use crate::volumes::{Batch, Problem};
@@ -32,7 +33,7 @@ impl Task<'_> {
     }
 
     fn find(self, live: &Live) -> Result<Arc<Gcm>, Error> {
-        let unknown = || Error::NoVolume(self.name.chars().take(2 * MAX_NAME_BYTES).collect());
+        let unknown = || Error::NoVolume(clip(self.name));
         let cipher = &live.state.document.volumes.get(self.name).ok_or_else(unknown)?.cipher;
         let slot = &live.volumes[self.name];
         match (slot.gcm(), slot.problem().filter(|_| cipher.has_header())) {
@@ -53,7 +54,7 @@ impl Task<'_> {
         }
     }
 
-    fn audit(self, service: &Service, caller: Caller, result: &Result<impl serde::Serialize, Error>) {
+    fn audit(self, service: &Service, caller: &Caller, result: &Result<impl serde::Serialize, Error>) {
         match result {
             Ok(reply) => {
                 service.audit.done(caller, self.action, json!({ "volume": self.name, "result": reply }))
@@ -67,7 +68,7 @@ impl Task<'_> {
 /// that the state names.
 pub(crate) async fn rotate(
     service: &Service,
-    caller: Caller,
+    caller: &Caller,
     request: RotateRequest,
 ) -> Result<RotateResponse, Error> {
     let task = Task { action: "rotate", name: &request.volume };
@@ -82,7 +83,8 @@ pub(crate) async fn rotate(
         let added = service.on_reactor(|reactor| async move { adding.add_key(&reactor, &key).await }).await;
         added.map_err(|error| task.refuse(error))?;
         after.state.generation += 1;
-        service.state_dir.save(&after.state).await?;
+        let details = json!({ "volume": task.name, "key": secret.to_string() });
+        turn.save_change(&after.state, caller, task.action, details).await?;
         let generation = after.state.generation;
         turn.publish(after);
         let dropped = service.on_reactor(|reactor| async move { gcm.drop_old_key(&reactor).await }).await;
@@ -94,15 +96,13 @@ pub(crate) async fn rotate(
         tracing::info!(volume = task.name, "rotated the key");
         Ok(RotateResponse { key: secret.to_string(), generation })
     };
-    let result = rotating.await;
-    task.audit(service, caller, &result);
-    result
+    rotating.await.inspect_err(|error| service.audit.refused(caller, task.action, error))
 }
 
 fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> Result<Secret, Error> {
     let folder = Path::new(&request.folder);
     if !folder.is_absolute() {
-        return Err(Error::RelativeFolder(request.folder.chars().take(256).collect()));
+        return Err(Error::RelativeFolder(clip(&request.folder)));
     }
     // A document has one folder for all its commands.
     let old = document.volumes[task.name].cipher.key().expect("it is a GCM volume");
@@ -117,7 +117,20 @@ fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> 
     Ok(secret)
 }
 
-pub(crate) async fn scrub(service: &Service, request: ScrubRequest) -> Result<ScrubResponse, Error> {
+pub(crate) async fn scrub(
+    service: &Service,
+    caller: &Caller,
+    request: ScrubRequest,
+) -> Result<ScrubResponse, Error> {
+    let result = scrub_step(service, &request).await;
+    // A step changes something only if it mends.
+    if !result.as_ref().is_ok_and(|reply| reply.mended_copies == 0) {
+        Task { action: "scrub", name: &request.volume }.audit(service, caller, &result);
+    }
+    result
+}
+
+async fn scrub_step(service: &Service, request: &ScrubRequest) -> Result<ScrubResponse, Error> {
     let task = Task { action: "scrub", name: &request.volume };
     let turn = service.turn().await?;
     let gcm = task.find(&service.live())?;
@@ -157,7 +170,7 @@ pub(crate) async fn scrub(service: &Service, request: ScrubRequest) -> Result<Sc
 
 pub(crate) async fn erase(
     service: &Service,
-    caller: Caller,
+    caller: &Caller,
     request: EraseRequest,
 ) -> Result<EraseResponse, Error> {
     let task = Task { action: "erase", name: &request.volume };

@@ -76,17 +76,23 @@ impl Client {
             names: forebay_kernels::BUILTIN.map(|(name, _)| name.into()).into(),
         };
         let (queues, depth, nic) = (options.queues, options.depth, options.nic.as_deref());
+        let tls = options.tls.as_ref();
         let near = engine.gpu().map(|gpu| gpu.pci_address.as_str());
         let link = |rdma| {
             Rings::new(
                 &engine,
-                open(Request { control, tenant, queues, depth, rdma, shared_memory, nic, near })?,
+                open(Request { control, tls, tenant, queues, depth, rdma, shared_memory, nic, near })?,
                 options,
             )
         };
         let mut rings = match link(rdma) {
             Err(Error::Attach(cause @ forebay_host_shim::Error::Rdma(_))) if shared_memory => {
-                let mut rings = link(false)?;
+                let mut rings = link(false).map_err(|error| match error {
+                    Error::Attach(other) => {
+                        forebay_host_shim::Error::Rdma(format!("{cause}; and {other}")).into()
+                    }
+                    error => error,
+                })?;
                 rings.staged_reason = Some(cause.to_string());
                 rings
             }

@@ -1,7 +1,10 @@
 //! The choices of an attachment.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::time::Duration;
+
+use forebay_host_shim::TlsFiles;
 
 pub(crate) const DEADLINES: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(86_400);
@@ -63,6 +66,7 @@ pub struct Options {
     pub(crate) path: Option<DataPath>,
     pub(crate) rings: RingMemory,
     pub(crate) nic: Option<String>,
+    pub(crate) tls: Option<TlsFiles>,
 }
 
 impl Default for Options {
@@ -76,6 +80,7 @@ impl Default for Options {
             path: None,
             rings: RingMemory::Gpu,
             nic: None,
+            tls: None,
         }
     }
 }
@@ -102,6 +107,15 @@ impl Options {
     /// The RDMA device, such as `mlx5_0`. By default it is the nearest to the GPU that reaches the service.
     pub fn nic(self, name: &str) -> Self {
         Self { nic: Some(name.into()), ..self }
+    }
+
+    /// For a service at `HOST:PORT`: the client's certificate, its key, and the authorities that vouch for
+    /// the service, in PEM. They are read anew for each connection.
+    pub fn tls(self, cert: impl AsRef<Path>, key: impl AsRef<Path>, ca: impl AsRef<Path>) -> Self {
+        // The process may have changed its folder by the time that it resumes.
+        let [cert, key, ca] = [cert.as_ref(), key.as_ref(), ca.as_ref()]
+            .map(|path| std::path::absolute(path).unwrap_or(path.into()));
+        Self { tls: Some(TlsFiles { cert, key, ca }), ..self }
     }
 
     /// From 1 to 1,024. The default, 0, lets the service fit them to its cores.

@@ -19,7 +19,9 @@ pub enum Error {
     Gone,
     #[error("the service did not answer within {:?}; check that it is running", crate::PATIENCE)]
     NoAnswer,
-    #[error("cannot get the rings over {0:?}; a container needs the control socket's whole folder")]
+    #[error(
+        "cannot get the rings over {0:?}; shared memory takes the service's own machine, and in a container the control socket's whole folder"
+    )]
     Link(PathBuf, #[source] io::Error),
     #[error("{0}")]
     Rdma(String),

@@ -16,10 +16,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forebay_control::Address;
 use forebay_control::v1::{AttachRequest, AttachResponse, LinkKind, attach_response};
 use forebay_queue::Layout;
 
 pub use error::Error;
+pub use forebay_control::TlsFiles;
 pub use forebay_control::v1::Namespace;
 pub use keeper::Keeper;
 pub use mapping::Mapping;
@@ -34,8 +36,10 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// What a client asks for.
 #[derive(Clone, Debug)]
 pub struct Request<'a> {
-    /// `unix:PATH` or a path.
+    /// `unix:PATH`, a path, or `HOST:PORT`.
     pub control: &'a str,
+    /// For `HOST:PORT`. The files are read anew for each call, so they may be renewed under an attachment.
+    pub tls: Option<&'a TlsFiles>,
     pub tenant: &'a str,
     /// Zero leaves either to the service.
     pub queues: u32,
@@ -99,7 +103,7 @@ pub trait OneSided: Send + Sync {
 
 impl Attachment {
     pub fn open(request: &Request) -> Result<Self, Error> {
-        let control = Control(request.control.parse()?);
+        let control = Control(request.control.parse::<Address>()?.with_tls(request.tls.cloned()));
         let no_rdma = request.rdma.then(nic::check_any).and_then(Result::err);
         let wanted = [
             (request.rdma && no_rdma.is_none(), LinkKind::Rdma),
@@ -126,7 +130,8 @@ impl Attachment {
             .ok_or_else(Error::unusable)?;
         let (kind, resumable, link): (_, Arc<dyn Resumable>, _) = match link.ok_or_else(Error::unusable)? {
             attach_response::Link::SharedMemory(link) => {
-                let memory = SharedMemory::receive(&control.0.link_path(), &link.token, layout)?;
+                let path = control.0.path().map_or(link.socket.into(), forebay_control::link_path);
+                let memory = SharedMemory::receive(&path, &link.token, layout)?;
                 (LinkKind::SharedMemory, memory.socket.clone(), Link::Shared { memory, fallback })
             }
             attach_response::Link::Rdma(link) => {

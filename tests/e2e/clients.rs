@@ -189,6 +189,7 @@ fn another_user_attaches_only_as_a_tenant_that_lists_it() {
         Outcome::of(command.uid(uid))
     };
     assert_eq!(get(1234, &["--tenant", "t"]).ok(), "\0\0\0");
-    get(1234, &[]).refused(&["--tenant"]);
+    assert_eq!(get(1234, &[]).ok(), "\0\0\0");
+    get(1235, &[]).refused(&["user 1235 has no role"]);
     get(1235, &["--tenant", "t"]).refused(&["user 1235 may not attach"]);
 }

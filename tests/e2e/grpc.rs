@@ -27,7 +27,7 @@ async fn refusals_have_standard_codes() {
     for (request, code) in [
         (ApplyRequest { document: b"[tenant.u]".into(), ..good.clone() }, Code::InvalidArgument),
         (ApplyRequest { document: vec![b'x'; (4 << 20) + 1], ..good.clone() }, Code::InvalidArgument),
-        (ApplyRequest { folder: String::new(), ..good.clone() }, Code::InvalidArgument),
+        (ApplyRequest { folder: "here".into(), ..good.clone() }, Code::InvalidArgument),
         (ApplyRequest { if_generation: Some(0), ..good.clone() }, Code::Aborted),
     ] {
         assert_eq!(client.apply(request).await.unwrap_err().code(), code);

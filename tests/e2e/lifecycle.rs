@@ -85,15 +85,31 @@ fn a_refused_start_says_why_and_leaves_no_socket() {
     serve(&["--cores", "1023"]).refused(&["core 1023"]);
     serve(&["--host-nqn", "me"]).refused(&["not an NQN"]);
     serve(&["--control", "k.key"]).refused(&["is not a socket"]);
-    for flags in [["--metrics", "127.0.0.1:0"], ["--control", "127.0.0.1:0"], ["--tls-cert", "k.key"]] {
-        serve(&flags).refused(&["not supported by this version"]);
-    }
+    serve(&["--metrics", ":9470"]).refused(&["is not HOST:PORT"]);
     for (state, words) in [("{\"format\": 2}", "has format 2"), ("{\"form", "is damaged")] {
         service.write("state/state.json", state);
         serve(&[]).refused(&[words]);
         assert_eq!(fs::read_to_string(service.path("state/state.json")).unwrap(), state);
     }
     assert!(!service.socket().exists());
+}
+
+#[test]
+fn a_saved_state_keeps_its_format() {
+    let (mut service, saved) = (Service::new(), include_str!("state-1.json"));
+    let path = service.path("state/state.json");
+    fs::create_dir(service.path("state")).unwrap();
+    service.write("state/state.json", saved);
+    service.start();
+    assert_eq!((&service.volume("a")["nsid"], &service.status()["health"]), (&2.into(), &"healthy".into()));
+    service.stop();
+    assert_eq!(fs::read_to_string(&path).unwrap(), saved);
+
+    // A change adds nothing that the version which wrote the state could not read.
+    service.start();
+    service.apply(&service.export().replace("20000", "30000")).ok();
+    let changed = saved.replace("20000", "30000").replace("\"generation\": 4", "\"generation\": 5");
+    assert_eq!(fs::read_to_string(&path).unwrap(), changed.trim_end());
 }
 
 #[test]
@@ -110,7 +126,7 @@ fn another_user_reaches_the_socket_but_may_not_administer() {
     let service = Service::with("[tenants.t]\nuids = [65534]\n");
     fs::set_permissions(service.path(""), Permissions::from_mode(0o755)).unwrap();
     let program = service.copy_binary();
-    for args in [&["status"][..], &["export"], &["apply", "start.toml"], &["format", "a", "--yes"]] {
+    for args in [&["export"][..], &["apply", "start.toml"], &["format", "a", "--yes"]] {
         let mut command = Command::new(&program);
         command.args(args).env("FOREBAY_CONTROL", service.socket()).current_dir(service.path(""));
         Outcome::of(command.uid(65534).gid(65534)).refused(&["only root and the service's own user"]);

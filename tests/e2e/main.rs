@@ -10,4 +10,5 @@ mod harness;
 mod host;
 mod lifecycle;
 mod qos;
+mod tls;
 mod upkeep;

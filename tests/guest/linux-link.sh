@@ -44,3 +44,30 @@ test_link_runs_the_demo_and_the_check() {
       equal 'the path' \$(in_guest_forebay dpu bench v --path \$path --nic rxe1 --threads 4 --time 200ms --json | jq -r .path) \$path
     done"
 }
+
+# As on a DPU: the client has only a tenant's certificate and the service's address.
+test_link_takes_a_tenant_by_its_certificate() {
+  use_soft_roce
+  guest "ulimit -l unlimited
+    mkdir -p /tmp/services/dpu && cd /tmp/services/dpu
+    forebay cert new tls --host $ROCE --tenant t >access.toml
+    in_guest_start dpu --rdma-link $ROCE:0 --control $ROCE:7470 \
+      --tls-cert tls/service.pem --tls-key tls/service.key --tls-ca tls/ca.pem
+    printf '[volumes.v]\ntenant = \"t\"\nbackend = \"ram:\"\nsize = \"512KiB\"\nkey = \"file:volume.key\"\n' |
+      cat access.toml - | in_guest_apply dpu
+    as_tenant='--control $ROCE:7470 --tls-cert tls/tenant-t.pem --tls-key tls/tenant-t.key --tls-ca tls/ca.pem'
+    head -c 100000 /usr/bin/bash >file
+    forebay put v file \$as_tenant
+    forebay get v - --length 100000 \$as_tenant | cmp - file
+    equal 'the attachments' \"\$(jq -r 'select(.action == \"attach\") | [.caller.names[0], .details.link, .details.path] | join(\" \")' state/audit.log | uniq)\" 'tenant-t RDMA direct'
+
+    # Another machine, which has no RDMA device that reaches the service.
+    ip netns add far
+    trap 'ip netns delete far' EXIT
+    ip link add near type veth peer name far netns far
+    ip address add 203.0.113.1/24 dev near && ip link set near up
+    ip -n far address add 203.0.113.2/24 dev far && ip -n far link set far up
+    ip -n far route add default via 203.0.113.1
+    nsenter --net=/run/netns/far forebay check --link shared-memory \$as_tenant &>far.log && fail 'it attached'
+    grep 'shared memory does not reach another machine' far.log"
+}

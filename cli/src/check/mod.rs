@@ -81,8 +81,7 @@ fn prove(args: &Args) -> Result<String> {
     let volume = match (&args.volume, &args.tenant) {
         (Some(volume), _) => Some(volume.clone()),
         (None, Some(tenant)) => {
-            let volumes = Client::attach(&args.control.address()?.to_string(), tenant, args.lanes.options())?
-                .volumes()?;
+            let volumes = args.control.attach_as(tenant, args.lanes.options())?.volumes()?;
             volumes.iter().find(|volume| volume.size_bytes() > 0).map(|volume| volume.name().into())
         }
         (None, None) => args

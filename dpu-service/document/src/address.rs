@@ -34,7 +34,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub(crate) fn parse_listener(text: &str) -> Result<Self, String> {
+    pub fn parse_listener(text: &str) -> Result<Self, String> {
         let (transport, authority) = after_transport(text)
             .ok_or("a listener looks like nvme+tcp://HOST:PORT or nvme+rdma://HOST:PORT")?;
         Self::parse(transport, authority.trim_end_matches('/'))
@@ -218,6 +218,9 @@ pub(crate) fn resolve(path: &str, folder: &Path) -> Result<PathBuf, String> {
         return Err("~ is not expanded; write the whole path".into());
     }
     let whole: PathBuf = folder.join(path).components().collect();
+    if whole.is_relative() {
+        return Err("the path must be absolute, since there is no folder for it to start at".into());
+    }
     // The export must be readable again, so the folder is held to the rules for values.
     match whole.to_str() {
         Some(text) if text.len() > crate::MAX_STRING_BYTES - "file:".len() => {

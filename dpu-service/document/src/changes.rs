@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Document;
-use crate::export::{Fields, exec_dir, target_fields, tenant_fields, volume_fields};
+use crate::export::{Fields, assignments, exec_dir, target_fields, tenant_fields, volume_fields};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -16,11 +16,13 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
     pub action: Action,
-    /// `listener`, `pool`, `tenant` or `volume`.
+    /// `listener`, `pool`, `tenant`, `volume`, `access` or `target`.
     pub kind: &'static str,
     pub name: String,
     /// For an update, a line such as `size: "1GiB" -> "2GiB"` for each field that differs.
     pub details: Vec<String>,
+    /// For an addition, a line such as `size = "1GiB"` for each field that is set.
+    pub fields: Vec<String>,
 }
 
 impl Document {
@@ -35,7 +37,9 @@ impl Document {
                 (None, _) => (Action::Add, Vec::new()),
                 (_, None) => (Action::Remove, Vec::new()),
             };
-            Some(Change { action, kind: key.0, name: key.1.clone(), details })
+            let added = new.get(key).filter(|_| action == Action::Add);
+            let fields = assignments(added.cloned().unwrap_or_default()).collect();
+            Some(Change { action, kind: key.0, name: key.1.clone(), details, fields })
         };
         keys.into_iter().filter_map(change).collect()
     }
@@ -56,7 +60,8 @@ impl Document {
             )
         });
         let target = (("target", "settings".into()), target_fields(&self.target));
-        listeners.chain([target]).chain(pools).chain(tenants).chain(volumes).collect()
+        let access = (("access", "settings".into()), self.access.fields());
+        listeners.chain([target, access]).chain(pools).chain(tenants).chain(volumes).collect()
     }
 }
 

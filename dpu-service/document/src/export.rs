@@ -7,14 +7,14 @@ use std::time::Duration;
 use crate::error::child;
 use crate::security::export_requirements;
 use crate::units::{format_duration, format_size};
-use crate::{AnaState, Backend, Document, Fabric, Host, Limit, Secret, Target, Tenant, Volume};
+use crate::{Access, AnaState, Backend, Document, Fabric, Host, Limit, Secret, Target, Tenant, Volume};
 
 /// Each field's name and its value in TOML, or `None` where it has its default.
 pub(crate) type Fields = Vec<(&'static str, Option<String>)>;
 
 impl Display for Document {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { listeners, target, pools, tenants, volumes } = self;
+        let Self { listeners, target, access, pools, tenants, volumes } = self;
         writeln!(f, "listeners = {}", list(listeners.iter().map(quoted)).as_deref().unwrap_or("[]"))?;
         if let Some(target) = inline(target_fields(target)) {
             writeln!(f, "target = {target}")?;
@@ -22,10 +22,11 @@ impl Display for Document {
         if let Some(folder) = exec_dir(self.secrets()) {
             writeln!(f, "exec_dir = {folder}")?;
         }
+        let access = (*access != Access::default()).then(|| ("access".into(), access.fields()));
         let pools = pools.iter().map(|(name, it)| (child("pools", name), it.fields()));
         let tenants = tenants.iter().map(|(name, it)| (child("tenants", name), tenant_fields(name, it)));
         let volumes = volumes.iter().map(|(name, it)| (child("volumes", name), volume_fields(it)));
-        for (path, fields) in pools.chain(tenants).chain(volumes) {
+        for (path, fields) in access.into_iter().chain(pools).chain(tenants).chain(volumes) {
             writeln!(f, "\n[{path}]")?;
             assignments(fields).try_for_each(|line| writeln!(f, "{line}"))?;
         }
@@ -46,12 +47,23 @@ pub(crate) fn target_fields(Target { ana_state, controller_ids }: &Target) -> Fi
 }
 
 pub(crate) fn tenant_fields(name: &str, tenant: &Tenant) -> Fields {
-    let Tenant { nqn, hosts, uids, requires_direct, requires_tls, requires_dhchap, limit, burst, terms } =
-        tenant;
+    let Tenant {
+        nqn,
+        hosts,
+        uids,
+        clients,
+        requires_direct,
+        requires_tls,
+        requires_dhchap,
+        limit,
+        burst,
+        terms,
+    } = tenant;
     let fields = vec![
         ("nqn", (*nqn != Tenant::default_nqn(name)).then(|| quoted(nqn))),
         ("hosts", list(hosts.iter().map(Host::export))),
         ("uids", list(uids.iter().map(u32::to_string))),
+        ("clients", list(clients.iter().map(quoted))),
         ("require", list(export_requirements([*requires_direct, *requires_tls, *requires_dhchap]))),
         ("limit", inline(limit_fields(limit))),
         ("burst", (*burst != Tenant::DEFAULT_BURST).then(|| time(*burst))),
@@ -152,7 +164,7 @@ fn time(time: Duration) -> String {
     quoted(format_duration(time))
 }
 
-fn assignments(fields: Fields) -> impl Iterator<Item = String> {
+pub(crate) fn assignments(fields: Fields) -> impl Iterator<Item = String> {
     fields.into_iter().filter_map(|(name, value)| Some(format!("{name} = {}", value?)))
 }
 
@@ -160,7 +172,7 @@ fn joined(items: impl Iterator<Item = String>) -> Option<String> {
     Some(items.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
 }
 
-fn list(items: impl Iterator<Item = String>) -> Option<String> {
+pub(crate) fn list(items: impl Iterator<Item = String>) -> Option<String> {
     joined(items).map(|items| format!("[{items}]"))
 }
 

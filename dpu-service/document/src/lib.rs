@@ -4,6 +4,7 @@
 //! export, which parses back to an equal document from any folder. Whoever finds a fault later, such as
 //! a wrong key, names the field in a [`Fault`] and has [`Lines`] find its line.
 
+mod access;
 mod address;
 mod changes;
 mod error;
@@ -19,6 +20,7 @@ pub mod units;
 
 use std::path::Path;
 
+pub use access::{Access, client_name};
 pub use address::{Backend, Endpoint, RemotePath, Secret, Transport, check_nqn};
 pub use changes::{Action, Change};
 pub use error::{Error, Fault, Lines};
@@ -32,7 +34,7 @@ pub const MAX_LISTENERS: usize = 64;
 pub const MAX_POOLS: usize = 4096;
 pub const MAX_TENANTS: usize = 4096;
 pub const MAX_VOLUMES: usize = 4096;
-/// For each of `hosts`, `uids` and `readers`.
+/// For each of `hosts`, `uids`, `clients`, `readers`, `admins` and `viewers`.
 pub const MAX_LIST_LEN: usize = 1024;
 pub const MAX_PATHS: usize = 16;
 pub const MAX_NSID: u32 = 4096;
@@ -41,7 +43,8 @@ pub const MAX_STRING_BYTES: usize = 4096;
 /// For each of a volume's `size` and `offset`.
 pub const MAX_VOLUME_BYTES: u64 = 1 << 60;
 
-/// Reads a document as it was saved. Relative paths in it start at `folder`, which is absolute.
+/// Reads a document as it was saved. Relative paths in it start at `folder`, which is absolute. If that
+/// is empty, they are refused.
 pub fn parse(bytes: &[u8], folder: &Path) -> Result<(Document, Lines), Error> {
     let text = text::decode(bytes)?;
     let tree = text::parse_toml(&text)?;

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use crate::{Backend, Endpoint, FabricKeys, Host, Pool, Secret, Terms};
+use crate::{Access, Backend, Endpoint, FabricKeys, Host, Pool, Secret, Terms};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Document {
     pub listeners: Vec<Endpoint>,
     pub target: Target,
+    pub access: Access,
     pub pools: BTreeMap<String, Pool>,
     pub tenants: BTreeMap<String, Tenant>,
     pub volumes: BTreeMap<String, Volume>,
@@ -53,6 +54,8 @@ pub struct Tenant {
     pub hosts: Vec<Host>,
     /// Who may attach locally, besides the service's own user.
     pub uids: Vec<u32>,
+    /// Who may attach by certificate.
+    pub clients: Vec<String>,
     /// Whether attachments whose path is staged are refused.
     pub requires_direct: bool,
     /// Whether hosts are refused without TLS, and so on NVMe/RDMA.

@@ -14,14 +14,13 @@ use crate::table::{Fields, Table, Value};
 use crate::units::{format_duration, format_size, parse_bandwidth, parse_count, parse_duration, parse_size};
 use crate::*;
 
-const DOCUMENT: Fields = Fields {
-    known: &["listeners", "target", "exec_dir", "pools", "tenants", "volumes"],
-    unsupported: &["access"],
-};
-const TARGET: Fields = Fields { known: &["ana_state", "controller_ids"], unsupported: &[] };
+const DOCUMENT: Fields =
+    Fields { known: &["listeners", "target", "exec_dir", "access", "pools", "tenants", "volumes"] };
+const TARGET: Fields = Fields { known: &["ana_state", "controller_ids"] };
 const TENANT: Fields = Fields {
-    known: &["nqn", "hosts", "uids", "require", "limit", "burst", "class", "weight", "reserve", "caps"],
-    unsupported: &["clients"],
+    known: &[
+        "nqn", "hosts", "uids", "clients", "require", "limit", "burst", "class", "weight", "reserve", "caps",
+    ],
 };
 const LIMIT: Fields = Fields {
     known: &[
@@ -33,7 +32,6 @@ const LIMIT: Fields = Fields {
         "write_bandwidth",
         "metadata_ops",
     ],
-    unsupported: &[],
 };
 const VOLUME: Fields = Fields {
     known: &[
@@ -54,7 +52,6 @@ const VOLUME: Fields = Fields {
         "fabric",
         "pool",
     ],
-    unsupported: &[],
 };
 const FABRIC: Fields = Fields {
     known: &[
@@ -72,7 +69,6 @@ const FABRIC: Fields = Fields {
         "dhchap_key",
         "dhchap_ctrl_key",
     ],
-    unsupported: &[],
 };
 
 /// Those that NVMe allows.
@@ -86,11 +82,12 @@ const TIME_OUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration:
 pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault> {
     let table = Table::new("", tree, &DOCUMENT)?;
     let exec_dir = table.optional("exec_dir", |value| value.parse(|path| resolve(path, folder)))?;
-    let exec_dir = exec_dir.as_deref().unwrap_or(folder);
+    let exec_dir = exec_dir.as_deref().unwrap_or(if folder.is_absolute() { folder } else { Path::new("/") });
     let listener = |value: &Value| value.parse(Endpoint::parse_listener);
     Ok(Document {
         listeners: table.or_default("listeners", |value| value.list(MAX_LISTENERS, listener))?,
         target: table.or_default("target", target)?,
+        access: table.or_default("access", Access::read)?,
         pools: table.or_default("pools", |value| named(value, MAX_POOLS, |_, value| Pool::read(value)))?,
         tenants: table.or_default("tenants", |value| {
             named(value, MAX_TENANTS, |name, value| tenant(name, value, folder, exec_dir))
@@ -151,6 +148,7 @@ fn tenant(name: &str, value: &Value, folder: &Path, exec_dir: &Path) -> Result<T
         hosts: table.or_default("hosts", |value| value.list(MAX_LIST_LEN, host))?,
         uids: table
             .or_default("uids", |value| value.list(MAX_LIST_LEN, |uid| uid.integer(0..=u32::MAX - 1)))?,
+        clients: table.or_default("clients", access::clients)?,
         requires_direct,
         requires_tls,
         requires_dhchap,

@@ -11,6 +11,7 @@ impl Document {
     /// [`crate::parse`] has done this. Do it again after changing a document, as by assigning NSIDs.
     pub fn check(&self) -> Result<(), Fault> {
         self.check_subsystems()?;
+        self.check_access()?;
         for (name, volume) in &self.volumes {
             self.check_tenants_of(name, volume)?;
             check_storage(name, volume)?;

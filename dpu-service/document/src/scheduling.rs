@@ -11,10 +11,9 @@ use crate::table::{Fields, Table, Value, suggestion};
 use crate::units::{format_size, parse_bandwidth, parse_count, parse_size};
 use crate::{Document, Fault, Limit, Tenant};
 
-const POOL: Fields = Fields { known: &["capacity"], unsupported: &[] };
-const RATES: Fields = Fields { known: &["iops", "bandwidth"], unsupported: &[] };
-const CAPS: Fields =
-    Fields { known: &["connections", "queues", "pinned_memory", "pooled_memory"], unsupported: &[] };
+const POOL: Fields = Fields { known: &["capacity"] };
+const RATES: Fields = Fields { known: &["iops", "bandwidth"] };
+const CAPS: Fields = Fields { known: &["connections", "queues", "pinned_memory", "pooled_memory"] };
 
 const WEIGHT: RangeInclusive<u32> = 1..=10_000;
 const COUNT: RangeInclusive<u32> = 1..=1_000_000;

@@ -6,7 +6,7 @@ use crate::export::{Fields as Exported, inline, quoted};
 use crate::table::{Fields, Table, Value};
 use crate::{Backend, Document, Fault, MAX_LIST_LEN, Secret, Tenant, Transport, Volume, check_nqn};
 
-const HOST: Fields = Fields { known: &["nqn", "tls_key", "dhchap_key", "dhchap_ctrl_key"], unsupported: &[] };
+const HOST: Fields = Fields { known: &["nqn", "tls_key", "dhchap_key", "dhchap_ctrl_key"] };
 
 /// What one host and one subsystem share.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

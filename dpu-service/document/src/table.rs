@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 
 use toml::de::{DeTable, DeValue};
 
-use crate::address::UNSUPPORTED;
 use crate::error::child;
 use crate::{Fault, MAX_STRING_BYTES};
 
@@ -140,8 +139,6 @@ fn entries<'a>(path: &str, table: &'a DeTable<'a>) -> Vec<(&'a str, Value<'a>)> 
 /// The fields that a kind of table may have.
 pub(crate) struct Fields {
     pub known: &'static [&'static str],
-    /// Reserved for features that this version lacks. Ignoring one would break a promise in silence.
-    pub unsupported: &'static [&'static str],
 }
 
 /// A table that has no unknown field.
@@ -156,14 +153,11 @@ impl<'a> Table<'a> {
         let Some((key, value)) = entries.iter().find(|(key, _)| !fields.known.contains(key)) else {
             return Ok(Self { path: path.into(), entries });
         };
-        if fields.unsupported.contains(key) {
-            return Err(value.fault(UNSUPPORTED));
-        }
         let hint = match *key {
             "listeners" | "target" => {
                 "it belongs at the top of the document, before the first [table]".into()
             }
-            _ => suggestion(key, fields.known.iter().chain(fields.unsupported).copied())
+            _ => suggestion(key, fields.known.iter().copied())
                 .unwrap_or_else(|| format!("the fields here are {}", fields.known.join(", "))),
         };
         Err(value.fault(format!("unknown field; {hint}")))

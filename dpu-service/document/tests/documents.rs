@@ -181,8 +181,6 @@ fn paths_have_a_transport_and_a_route() {
 #[test]
 fn features_of_later_versions_are_refused_by_name() {
     const WORDS: &str = "not supported by this version";
-    assert_refused("uids = [1000]", "clients = []", 5, WORDS);
-    assert_refused("[tenants.train]", "[access]", 3, WORDS);
     assert_refused("file:./corpus.img", "spdk:0000:01:00.0/1", 16, WORDS);
 }
 

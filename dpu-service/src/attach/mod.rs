@@ -11,19 +11,21 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use forebay_control::v1::{AttachmentStatus, LinkKind};
+use forebay_control::v1::watch_events_response::Event;
+use forebay_control::v1::{AttachmentChanged, AttachmentStatus, LinkKind};
 use forebay_queue::Layout;
 use forebay_reactor::Reactor;
 use forebay_rings::rdma::{Connection, Regions};
 use forebay_rings::{Attachment, End, Link, Resumption};
 use forebay_volume::{Claim, Holdings, Tenant};
+use serde_json::json;
 use uuid::Uuid;
 
 pub(crate) use rpc::server;
 
 use self::resume::Ticket;
-use crate::audit::Caller;
-use crate::{Error, Service};
+use crate::caller::Caller;
+use crate::{Error, Service, watch};
 
 const MAX_PER_TENANT: usize = 64;
 /// How long a client has to take up an offer.
@@ -51,6 +53,30 @@ struct Client {
     _claim: Arc<Claim>,
 }
 
+impl Client {
+    fn status(&self, attachment: &Attachment) -> AttachmentStatus {
+        let (uid, pid) = match self.caller {
+            Caller::User { uid, pid } => (uid, pid.unwrap_or_default() as u32),
+            _ => (0, 0),
+        };
+        let traffic = attachment.traffic();
+        AttachmentStatus {
+            id: self.id,
+            tenant: self.tenant.name().into(),
+            uid,
+            pid,
+            link: if self.link == LinkKind::Rdma { "RDMA" } else { "shared memory" }.into(),
+            path: if self.staged { "staged" } else { "direct" }.into(),
+            queues: self.layout.queues(),
+            depth: self.layout.depth(),
+            commands: traffic.commands,
+            direct_bytes: traffic.direct_bytes,
+            staged_bytes: traffic.staged_bytes,
+            client_names: self.caller.names().into(),
+        }
+    }
+}
+
 struct Entry {
     client: Client,
     /// How many more times the token may be used.
@@ -69,6 +95,8 @@ struct Registry {
     rdma_address: Option<SocketAddr>,
     stopping: bool,
     ended_for_good: resume::Ended,
+    /// The direct and the staged bytes of each tenant's attachments that have ended.
+    ended_bytes: BTreeMap<String, [u64; 2]>,
 }
 
 impl Registry {
@@ -129,23 +157,19 @@ impl Attachments {
     }
 
     pub fn report(&self) -> Vec<AttachmentStatus> {
-        let report = |(client, attachment): (Client, Arc<Attachment>)| {
-            let traffic = attachment.traffic();
-            AttachmentStatus {
-                id: client.id,
-                tenant: client.tenant.name().into(),
-                uid: client.caller.uid,
-                pid: client.caller.pid.unwrap_or_default() as u32,
-                link: if client.link == LinkKind::Rdma { "RDMA" } else { "shared memory" }.into(),
-                path: if client.staged { "staged" } else { "direct" }.into(),
-                queues: client.layout.queues(),
-                depth: client.layout.depth(),
-                commands: traffic.commands,
-                direct_bytes: traffic.direct_bytes,
-                staged_bytes: traffic.staged_bytes,
-            }
-        };
-        self.running().into_iter().map(report).collect()
+        self.running().iter().map(|(client, attachment)| client.status(attachment)).collect()
+    }
+
+    /// Direct and staged, since the start. Any thread may ask.
+    pub fn bytes_by_tenant(&self) -> BTreeMap<String, [u64; 2]> {
+        let registry = self.registry();
+        let mut bytes = registry.ended_bytes.clone();
+        for Entry { client, running, .. } in registry.entries.values() {
+            let Some(traffic) = running.as_ref().map(|attachment| attachment.traffic()) else { continue };
+            let [direct, staged] = bytes.entry(client.tenant.name().into()).or_default();
+            (*direct, *staged) = (*direct + traffic.direct_bytes, *staged + traffic.staged_bytes);
+        }
+        bytes
     }
 
     /// Waits for the commands that the volumes already have, and leaves the rest to the next process.
@@ -208,7 +232,7 @@ fn offer(
 
 /// Whether the document of the moment still lets the client attach as it has.
 fn check_right(service: &Service, client: &Client) -> Result<(), Error> {
-    let access = service.authorize(client.tenant.name(), client.caller.uid)?;
+    let access = service.authorize(client.tenant.name(), &client.caller)?;
     if !Arc::ptr_eq(&access.tenant, &client.tenant) {
         return Err(Error::NoAttachment);
     }
@@ -221,8 +245,9 @@ async fn supervise(service: &Service, client: &Client, attachment: &Attachment, 
     let revoked = async { while check_right(service, client).is_ok() && applied.changed().await.is_ok() {} };
     match client.resumption {
         Some(_) => tracing::info!(id, ?tenant, "resumed an attachment"),
-        None => tracing::debug!(id, ?tenant, uid = client.caller.uid, "attached"),
+        None => tracing::debug!(id, ?tenant, caller = %client.caller, "attached"),
     }
+    note(service, client, attachment, false);
     tokio::select! {
         // It has stopped its kernels itself, or will be back.
         _ = left => attachment.suspend(),
@@ -238,9 +263,23 @@ async fn supervise(service: &Service, client: &Client, attachment: &Attachment, 
         End::Detached | End::Suspended | End::LinkDown => tracing::debug!(id, "detached"),
         end => tracing::warn!(id, ?tenant, "an attachment has ended: {end}"),
     }
-    let mut registry = service.attachments.registry();
+    note(service, client, attachment, true);
+    let (mut registry, traffic, live) =
+        (service.attachments.registry(), attachment.traffic(), service.live());
     registry.entries.remove(&id);
     if !end.is_resumable() {
         registry.ended_for_good.add(&client.ticket);
     }
+    let [direct, staged] = registry.ended_bytes.entry(tenant.into()).or_default();
+    (*direct, *staged) = (*direct + traffic.direct_bytes, *staged + traffic.staged_bytes);
+    registry.ended_bytes.retain(|tenant, _| live.tenants.contains_key(tenant));
+}
+
+/// Tells the audit log and the watchers that an attachment has started or ended.
+fn note(service: &Service, client: &Client, attachment: &Attachment, ended: bool) {
+    let status = client.status(attachment);
+    let details =
+        json!({ "id": status.id, "tenant": status.tenant, "link": status.link, "path": status.path });
+    service.audit.noted(&client.caller, if ended { "detach" } else { "attach" }, details);
+    watch::announce(service, || Event::Attachment(AttachmentChanged { attachment: Some(status), ended }));
 }

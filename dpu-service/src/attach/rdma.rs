@@ -16,6 +16,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::{Client, Entry, Registry, check_right, same_secret, supervise};
+use crate::caller::Caller;
 use crate::{Error, Service};
 
 /// Takes connections for as long as the runtime lives.
@@ -82,28 +83,38 @@ fn accept(service: &Service, Request { endpoint, private_data }: Request) -> io:
     Ok(())
 }
 
-fn owned<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> Result<&'a mut Entry, Error> {
+fn owned<'a>(
+    registry: &'a mut Registry,
+    caller: &Caller,
+    id: u64,
+    key: &[u8],
+) -> Result<&'a mut Entry, Error> {
     let owns = |client: &Client| {
-        client.link == LinkKind::Rdma && client.caller.uid == uid && same_secret(&client.key, key)
+        client.link == LinkKind::Rdma && client.caller.is(caller) && same_secret(&client.key, key)
     };
     registry.entries.get_mut(&id).filter(|entry| owns(&entry.client)).ok_or(Error::NoAttachment)
 }
 
-pub(super) fn withdraw(service: &Service, uid: u32, request: WithdrawRequest) -> Result<(), Error> {
+pub(super) fn withdraw(service: &Service, caller: &Caller, request: WithdrawRequest) -> Result<(), Error> {
     let mut registry = service.attachments.registry();
-    if owned(&mut registry, uid, request.id, &request.key)?.running.is_none() {
+    if owned(&mut registry, caller, request.id, &request.key)?.running.is_none() {
         registry.entries.remove(&request.id);
     }
     Ok(())
 }
 
-pub(super) fn probe(service: &Service, uid: u32, request: ProbeRequest) -> Result<(), Error> {
-    owned(&mut service.attachments.registry(), uid, request.id, &request.key).map(drop)
+pub(super) fn probe(service: &Service, caller: &Caller, request: ProbeRequest) -> Result<(), Error> {
+    owned(&mut service.attachments.registry(), caller, request.id, &request.key).map(drop)
 }
 
 /// The caller's own entry, once all its queue pairs are there.
-fn connected<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> Result<&'a mut Entry, Error> {
-    let entry = owned(registry, uid, id, key)?;
+fn connected<'a>(
+    registry: &'a mut Registry,
+    caller: &Caller,
+    id: u64,
+    key: &[u8],
+) -> Result<&'a mut Entry, Error> {
+    let entry = owned(registry, caller, id, key)?;
     if entry.claims_left > 0 || entry.regions.is_empty() {
         Err(Error::CannotLink("connect the queue pairs first"))
     } else {
@@ -111,9 +122,9 @@ fn connected<'a>(registry: &'a mut Registry, uid: u32, id: u64, key: &[u8]) -> R
     }
 }
 
-pub(super) fn set_region(service: &Service, uid: u32, request: SetRegionRequest) -> Result<(), Error> {
+pub(super) fn set_region(service: &Service, caller: &Caller, request: SetRegionRequest) -> Result<(), Error> {
     let mut registry = service.attachments.registry();
-    let entry = connected(&mut registry, uid, request.id, &request.key)?;
+    let entry = connected(&mut registry, caller, request.id, &request.key)?;
     if entry.running.is_some() && matches!(request.region, RINGS_REGION | STAGING_REGION) {
         return Err(Error::CannotLink("the rings and the staging memory cannot change after the start"));
     }
@@ -128,9 +139,9 @@ pub(super) fn set_region(service: &Service, uid: u32, request: SetRegionRequest)
     }
 }
 
-pub(super) fn start(service: &Arc<Service>, uid: u32, request: StartRequest) -> Result<(), Error> {
+pub(super) fn start(service: &Arc<Service>, caller: &Caller, request: StartRequest) -> Result<(), Error> {
     let mut registry = service.attachments.registry();
-    let entry = connected(&mut registry, uid, request.id, &request.key)?;
+    let entry = connected(&mut registry, caller, request.id, &request.key)?;
     let layout = entry.client.layout;
     if entry.connections.len() != Attachment::shares(service.reactors().len(), layout) as usize {
         return Err(Error::CannotLink(

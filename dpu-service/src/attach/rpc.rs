@@ -9,7 +9,8 @@ use forebay_queue::Layout;
 use tonic::{Request, Response, Status};
 
 use super::{Client, NEEDS_DIRECT, offer, rdma, resume};
-use crate::rpc::caller;
+use crate::caller::Caller;
+use crate::rpc::{audited, caller};
 use crate::{Error, Service};
 
 /// Enough commands in flight to fill a PCIe 5 link from a dozen cores, in 2 MiB of staging for each.
@@ -32,58 +33,73 @@ fn within_caps(tenant: &forebay_volume::Tenant, wanted: u32, depth: u32) -> u32 
     (1..=wanted).rfind(|queues| Layout::new(*queues, depth).is_ok_and(fits)).unwrap_or(1)
 }
 
+async fn attach(
+    service: &Arc<Service>,
+    caller: &Caller,
+    request: AttachRequest,
+) -> Result<AttachResponse, Error> {
+    let access = service.authorize(&request.tenant, caller)?;
+    if !request.ring_versions.contains(&forebay_queue::VERSION) {
+        return Err(Error::RingVersion);
+    }
+    let depth = if request.depth == 0 { DEFAULT_DEPTH } else { request.depth };
+    let fitting = (Layout::MAX_SLOTS / depth).clamp(1, Layout::MAX_QUEUES);
+    let default_queues = (DEFAULT_QUEUES_PER_REACTOR * service.reactors().len() as u32).min(fitting);
+    let queues =
+        if request.queues == 0 { within_caps(&access.tenant, default_queues, depth) } else { request.queues };
+    let layout = Layout::new(queues, depth)?;
+    let rdma_address = service.attachments.registry().rdma_address;
+    let resumes = !request.resume_ticket.is_empty();
+    if resumes && rdma_address.is_none() && request.links().eq([LinkKind::Rdma]) {
+        return Err(Error::NoRdmaLink);
+    }
+    let kind = choose_link(&request, caller, rdma_address.is_some(), access.requires_direct)?;
+    let resumed = match resumes {
+        true => Some(resume::redeem(service, &access.tenant, &request.resume_ticket).await?),
+        false => None,
+    };
+    let (Client { id, token, key, ticket, .. }, connections) =
+        offer(service, caller.clone(), access.tenant, layout, kind, resumed)?;
+    let link = Some(match rdma_address.filter(|_| kind == LinkKind::Rdma) {
+        Some(address) => Link::Rdma(RdmaLink {
+            address: address.to_string(),
+            token: token.into(),
+            connections,
+            key: key.into(),
+        }),
+        None => {
+            Link::SharedMemory(SharedMemoryLink { token: token.into(), socket: link_socket(service, caller) })
+        }
+    });
+    let (ring_version, resume_ticket) = (forebay_queue::VERSION, ticket.to_bytes());
+    Ok(AttachResponse { id, ring_version, queues, depth, link, resume_ticket })
+}
+
+/// For a client that has no control socket to find it by.
+fn link_socket(service: &Service, caller: &Caller) -> String {
+    let path = std::path::absolute(forebay_control::link_path(service.control_path()));
+    path.ok().filter(|_| matches!(caller, Caller::Certificate(_))).unwrap_or_default().display().to_string()
+}
+
 #[tonic::async_trait]
 impl AttachService for Attach {
     async fn attach(&self, request: Request<AttachRequest>) -> Result<Response<AttachResponse>, Status> {
         let (caller, request) = (caller(&request)?, request.into_inner());
-        let access = self.0.authorize(&request.tenant, caller.uid)?;
-        if !request.ring_versions.contains(&forebay_queue::VERSION) {
-            return Err(Error::RingVersion.into());
-        }
-        let depth = if request.depth == 0 { DEFAULT_DEPTH } else { request.depth };
-        let fitting = (Layout::MAX_SLOTS / depth).clamp(1, Layout::MAX_QUEUES);
-        let default_queues = (DEFAULT_QUEUES_PER_REACTOR * self.0.reactors().len() as u32).min(fitting);
-        let queues = if request.queues == 0 {
-            within_caps(&access.tenant, default_queues, depth)
-        } else {
-            request.queues
-        };
-        let layout = Layout::new(queues, depth).map_err(Error::from)?;
-        let rdma_address = self.0.attachments.registry().rdma_address;
-        let resumes = !request.resume_ticket.is_empty();
-        if resumes && rdma_address.is_none() && request.links().eq([LinkKind::Rdma]) {
-            return Err(Status::unavailable("the RDMA link is not listening"));
-        }
-        let kind = choose_link(&request, rdma_address.is_some(), access.requires_direct)?;
-        let resumed = match resumes {
-            true => Some(resume::redeem(&self.0, &access.tenant, &request.resume_ticket).await?),
-            false => None,
-        };
-        let (Client { id, token, key, ticket, .. }, connections) =
-            offer(&self.0, caller, access.tenant, layout, kind, resumed)?;
-        let link = Some(match rdma_address.filter(|_| kind == LinkKind::Rdma) {
-            Some(address) => Link::Rdma(RdmaLink {
-                address: address.to_string(),
-                token: token.into(),
-                connections,
-                key: key.into(),
-            }),
-            None => Link::SharedMemory(SharedMemoryLink { token: token.into() }),
-        });
-        let (ring_version, resume_ticket) = (forebay_queue::VERSION, ticket.to_bytes());
-        Ok(Response::new(AttachResponse { id, ring_version, queues, depth, link, resume_ticket }))
+        Ok(Response::new(audited(&self.0, &caller, "attach", attach(&self.0, &caller, request).await)?))
     }
 
     async fn set_region(
         &self,
         request: Request<SetRegionRequest>,
     ) -> Result<Response<SetRegionResponse>, Status> {
-        rdma::set_region(&self.0, caller(&request)?.uid, request.into_inner())?;
+        let caller = &caller(&request)?;
+        audited(&self.0, caller, "set region", rdma::set_region(&self.0, caller, request.into_inner()))?;
         Ok(Response::new(SetRegionResponse {}))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartResponse>, Status> {
-        rdma::start(&self.0, caller(&request)?.uid, request.into_inner())?;
+        let caller = &caller(&request)?;
+        audited(&self.0, caller, "start", rdma::start(&self.0, caller, request.into_inner()))?;
         Ok(Response::new(StartResponse {}))
     }
 
@@ -91,12 +107,14 @@ impl AttachService for Attach {
         &self,
         request: Request<WithdrawRequest>,
     ) -> Result<Response<WithdrawResponse>, Status> {
-        rdma::withdraw(&self.0, caller(&request)?.uid, request.into_inner())?;
+        let caller = &caller(&request)?;
+        audited(&self.0, caller, "withdraw", rdma::withdraw(&self.0, caller, request.into_inner()))?;
         Ok(Response::new(WithdrawResponse {}))
     }
 
     async fn probe(&self, request: Request<ProbeRequest>) -> Result<Response<ProbeResponse>, Status> {
-        rdma::probe(&self.0, caller(&request)?.uid, request.into_inner())?;
+        let caller = &caller(&request)?;
+        audited(&self.0, caller, "probe", rdma::probe(&self.0, caller, request.into_inner()))?;
         Ok(Response::new(ProbeResponse {}))
     }
 
@@ -104,7 +122,9 @@ impl AttachService for Attach {
         &self,
         request: Request<NamespacesRequest>,
     ) -> Result<Response<NamespacesResponse>, Status> {
-        let access = self.0.authorize(&request.get_ref().tenant, caller(&request)?.uid)?;
+        let caller = &caller(&request)?;
+        let access =
+            audited(&self.0, caller, "namespaces", self.0.authorize(&request.get_ref().tenant, caller))?;
         let exports = access.tenant.exports();
         let namespaces = access.volumes.into_iter().filter_map(|volume| {
             let export = exports.get(&volume.nsid)?;
@@ -123,7 +143,13 @@ impl AttachService for Attach {
 }
 
 /// The first of the client's links that the service has and the tenant allows.
-fn choose_link(request: &AttachRequest, has_rdma: bool, requires_direct: bool) -> Result<LinkKind, Error> {
+fn choose_link(
+    request: &AttachRequest,
+    caller: &Caller,
+    has_rdma: bool,
+    requires_direct: bool,
+) -> Result<LinkKind, Error> {
+    let is_remote = matches!(caller, Caller::Certificate(holder) if !holder.is_local);
     let unstated = request.links.is_empty().then_some(LinkKind::SharedMemory);
     let mut refusal = Error::CannotLink("the service has none of the links that the client can use");
     for kind in request.links().chain(unstated) {
@@ -131,6 +157,12 @@ fn choose_link(request: &AttachRequest, has_rdma: bool, requires_direct: bool) -
             LinkKind::Rdma if !has_rdma => {
                 Error::CannotLink("the service offers no RDMA link; start it with --rdma-link")
             }
+            LinkKind::SharedMemory if is_remote => Error::CannotLink(match has_rdma {
+                true => {
+                    "shared memory does not reach another machine, and the client cannot use the RDMA link; `forebay check` there says why"
+                }
+                false => "shared memory does not reach another machine; start the service with --rdma-link",
+            }),
             LinkKind::SharedMemory if requires_direct => NEEDS_DIRECT,
             LinkKind::Unspecified => refusal,
             _ => return Ok(kind),

@@ -22,7 +22,8 @@ use tokio::sync::oneshot;
 
 use super::{Client, OFFER_TIME, Secret, check_right, supervise};
 use crate::Service;
-use crate::socket::Connection;
+use crate::caller::Caller;
+use crate::connection::Connection;
 
 pub(crate) async fn accept(service: Arc<Service>, connections: impl Stream<Item = io::Result<Connection>>) {
     let mut connections = pin!(connections);
@@ -32,7 +33,7 @@ pub(crate) async fn accept(service: Arc<Service>, connections: impl Stream<Item 
 }
 
 async fn serve(service: Arc<Service>, mut connection: Connection) {
-    let Some(client) = claim(&service, &mut connection.stream).await else {
+    let Some(client) = claim(&service, &mut connection).await else {
         let _ =
             connection.stream.write_all(b"the offer of rings is unknown or has expired; attach again").await;
         return;
@@ -48,10 +49,14 @@ async fn serve(service: Arc<Service>, mut connection: Connection) {
     keep(&service, &client, stream, memory).await;
 }
 
-async fn claim(service: &Service, stream: &mut UnixStream) -> Option<Client> {
-    let (uid, mut token) = (stream.peer_cred().ok()?.uid(), Secret::default());
+async fn claim(service: &Service, Connection { stream, caller, .. }: &mut Connection) -> Option<Client> {
+    let mut token = Secret::default();
     tokio::time::timeout(OFFER_TIME, stream.read_exact(&mut token)).await.ok()?.ok()?;
-    let may_claim = |client: &Client| client.link == LinkKind::SharedMemory && client.caller.uid == uid;
+    // A certificate names no user, so there the token alone decides.
+    let may_claim = |client: &Client| {
+        client.link == LinkKind::SharedMemory
+            && (client.caller.is(caller) || matches!(client.caller, Caller::Certificate(_)))
+    };
     service.attachments.registry().claim(&token, may_claim).map(|entry| entry.client.clone())
 }
 

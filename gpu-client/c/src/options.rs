@@ -70,7 +70,7 @@ pub(crate) unsafe fn read(raw: *const RawOptions) -> Result<Options, Failure> {
     }
     match (cert, key, ca) {
         (None, None, None) => Ok(options),
-        (Some(_), Some(_), Some(_)) => Err(invalid("control over TCP is not supported by this version")),
+        (Some(cert), Some(key), Some(ca)) => Ok(options.tls(cert, key, ca)),
         _ => Err(invalid("give all of tls_cert, tls_key and tls_ca, or none")),
     }
 }

@@ -1,8 +1,10 @@
 //! The gRPC contract, package `forebay.v1`, and the way to reach a service.
 
 mod connect;
+mod tls;
 
-pub use connect::{Address, ConnectError};
+pub use connect::{Address, ConnectError, HostPort, link_path};
+pub use tls::{Credentials, Pem, TlsError, TlsFiles};
 
 /// Generated from `proto/forebay/v1` by `build.rs`.
 pub mod v1 {

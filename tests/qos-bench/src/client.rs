@@ -58,6 +58,7 @@ impl Rings {
     pub fn attach(control: &str, tenant: &str, load: Load) -> Result<Self> {
         let (queues, depth) = load.layout().map(|layout| (layout.queues(), layout.depth()))?;
         let request = Request {
+            tls: None,
             control,
             tenant,
             queues,

@@ -83,7 +83,13 @@ impl Service {
         };
         let control =
             ControlServiceClient::new(channel).max_decoding_message_size(forebay_control::MAX_MESSAGE_BYTES);
-        Ok(Self { control, runtime, _child: child, address: text_of(address.path())?, folder })
+        Ok(Self {
+            control,
+            runtime,
+            _child: child,
+            address: text_of(address.path().expect("it is a socket"))?,
+            folder,
+        })
     }
 
     pub fn apply(&self, document: &str) -> Result<()> {

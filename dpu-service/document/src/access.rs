@@ -1,0 +1,69 @@
+//! The roles of client certificates: the model, its reader, its export and its rule.
+
+use std::collections::HashMap;
+
+use crate::error::child;
+use crate::export::{self, list, quoted};
+use crate::table::{Fields, Value};
+use crate::{Document, Fault, MAX_LIST_LEN};
+
+const ACCESS: Fields = Fields { known: &["admins", "viewers"] };
+const MAX_CLIENT_BYTES: usize = 2048;
+
+/// Names in client certificates, as [`client_name`] gives them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Access {
+    pub admins: Vec<String>,
+    pub viewers: Vec<String>,
+}
+
+/// The form in which names are compared: a URI as it is, and any other in lower case.
+pub fn client_name(name: &str) -> String {
+    if name.contains("://") { name.into() } else { name.to_ascii_lowercase() }
+}
+
+pub(crate) fn clients(value: &Value) -> Result<Vec<String>, Fault> {
+    let name = |text: &str| match text.split_once(['=', ':']) {
+        _ if !(1..=MAX_CLIENT_BYTES).contains(&text.len()) => {
+            Err(format!("a certificate's name has 1 to {MAX_CLIENT_BYTES} bytes"))
+        }
+        _ if text.contains('*') => Err("wildcards are not expanded; list each name".into()),
+        Some(("CN" | "/CN" | "DNS" | "URI", bare)) => Err(format!("give the name alone: {:?}", bare.trim())),
+        _ => Ok(client_name(text)),
+    };
+    value.list(MAX_LIST_LEN, |value| value.parse(name))
+}
+
+impl Access {
+    pub(crate) fn read(value: &Value) -> Result<Self, Fault> {
+        let table = value.table(&ACCESS)?;
+        Ok(Self {
+            admins: table.or_default("admins", clients)?,
+            viewers: table.or_default("viewers", clients)?,
+        })
+    }
+
+    pub(crate) fn fields(&self) -> export::Fields {
+        let Self { admins, viewers } = self;
+        vec![("admins", list(admins.iter().map(quoted))), ("viewers", list(viewers.iter().map(quoted)))]
+    }
+}
+
+impl Document {
+    pub(crate) fn check_access(&self) -> Result<(), Fault> {
+        let Access { admins, viewers } = &self.access;
+        let lists = [("access.admins".into(), admins), ("access.viewers".into(), viewers)];
+        let of_tenants =
+            self.tenants.iter().map(|(name, it)| (child(&child("tenants", name), "clients"), &it.clients));
+        let mut places = HashMap::new();
+        for (path, names) in lists.into_iter().chain(of_tenants) {
+            for (index, name) in names.iter().enumerate() {
+                if let Some(other) = places.insert(name, path.clone()) {
+                    let message = format!("{name:?} is also in {other}, and a certificate has one role");
+                    return Err(Fault::new(format!("{path}[{index}]"), message));
+                }
+            }
+        }
+        Ok(())
+    }
+}

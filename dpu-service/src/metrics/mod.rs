@@ -1,0 +1,70 @@
+//! The HTTP server of `--metrics`. Runs on Tokio, and writes each page on a blocking thread.
+
+mod families;
+mod page;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::encoding::prometheus_text;
+use tokio::net::TcpListener;
+use tokio::sync::Mutex;
+
+use crate::connection::next_client;
+use crate::seats::Seats;
+use crate::service::blocking;
+use crate::{Service, status};
+
+const MAX_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS_PER_IP: usize = 16;
+const REQUEST_TIME: Duration = Duration::from_secs(5);
+/// A connection carries one request, and lasts no longer than this.
+const CONNECTION_TIME: Duration = Duration::from_secs(30);
+
+/// So that scrapes take one core at most.
+static TURN: Mutex<()> = Mutex::const_new(());
+
+pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
+    let (all, each) = (Seats::new(MAX_CONNECTIONS), Seats::new(MAX_CONNECTIONS_PER_IP));
+    loop {
+        let (stream, peer) = next_client(|| listener.accept()).await;
+        let Some(seats) = each.take(peer.ip()).zip(all.take(())) else { continue };
+        let service = service.clone();
+        let answer = hyper::service::service_fn(move |request| answer(service.clone(), request));
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(REQUEST_TIME)
+            .keep_alive(false)
+            .max_buf_size(16 << 10)
+            .serve_connection(TokioIo::new(stream), answer);
+        tokio::spawn(async move {
+            let _seats = seats;
+            let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
+        });
+    }
+}
+
+async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+    let (status, body) = match (matches!(*request.method(), Method::GET | Method::HEAD), request.uri().path())
+    {
+        (true, "/metrics") => {
+            let turn = TURN.lock().await;
+            let page = blocking(move || {
+                let _turn = turn;
+                families::gather(&service).text()
+            });
+            (StatusCode::OK, page.await)
+        }
+        (true, "/health") if status::is_healthy(&service) => (StatusCode::OK, "healthy\n".into()),
+        (true, "/health") => (StatusCode::SERVICE_UNAVAILABLE, "degraded\n".into()),
+        _ => (StatusCode::NOT_FOUND, "there is only GET /metrics and GET /health\n".into()),
+    };
+    let response = Response::builder().status(status).header(CONTENT_TYPE, prometheus_text::CONTENT_TYPE);
+    Ok(response.body(body).expect("the header is our own"))
+}

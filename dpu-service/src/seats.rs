@@ -1,0 +1,42 @@
+//! Limits on what each party holds at a time, so that none can take all descriptors or memory.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+
+/// Is free again when dropped.
+pub(crate) type Seat = Arc<()>;
+
+pub(crate) struct Seats<K> {
+    most_each: usize,
+    /// Each seat is a clone of its party's `Arc`.
+    taken: Mutex<HashMap<K, Seat>>,
+}
+
+impl<K: Eq + Hash> Seats<K> {
+    pub fn new(most_each: usize) -> Self {
+        Self { most_each, taken: Mutex::default() }
+    }
+
+    pub fn take(&self, party: K) -> Option<Seat> {
+        let mut taken = self.taken.lock().expect("nothing panics here");
+        taken.retain(|_, seats| Arc::strong_count(seats) > 1);
+        let seats = taken.entry(party).or_default();
+        (Arc::strong_count(seats) <= self.most_each).then(|| seats.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_party_at_the_limit_keeps_out_nobody_else() {
+        let seats = Seats::new(5);
+        let mut taken: Vec<_> = std::iter::from_fn(|| seats.take(1000)).collect();
+        assert_eq!(taken.len(), 5);
+        assert!(seats.take(0).is_some());
+        taken.pop();
+        assert!(seats.take(1000).is_some());
+    }
+}
