@@ -1,0 +1,88 @@
+"""SIGKILL at each system call with which an apply touches a file."""
+
+import os
+import re
+import shutil
+import signal
+import tomllib
+from collections import Counter
+
+from harness import BINARY, Case, Service, attempt, eventually, need, skip, volume
+
+KEY = "key = 'file:k.key'"
+OLD = "[tenants.t]\n" + volume("kept", backend="file:kept.img", rest=KEY) + volume("dropped")
+NEW = "[tenants.t]\nweight = 2\n" + volume("kept", backend="file:kept.img", rest=KEY).replace("1MiB", "2MiB")
+NEW += volume("added", backend="file:added.img", rest=KEY)
+FILES = ["state", "state/state.json.new", "state/audit.pending", "state/audit.log", "kept.img", "added.img"]
+CALLS = "openat,write,ftruncate,fsync,fdatasync,rename,renameat,unlink,unlinkat"
+
+
+class Crashes(Case):
+    def setUp(self):
+        need("strace")
+        if attempt("strace", "true").returncode != 0 or os.geteuid() != 0:
+            skip("killing an apply at each system call, since that takes root and ptrace")
+        self.service = service = Service(self).start(OLD)
+        self.folder = service.folder
+        (self.folder / "new.toml").write_text(NEW)
+        service.run("put", "kept", "k.key")
+        service.process.terminate()
+        self.assertEqual(service.process.wait(), 0)
+        shutil.copytree(self.folder / "state", self.folder / "saved")
+        shutil.copy(self.folder / "kept.img", self.folder / "saved.img")
+
+    def apply_traced(self, files, *options):
+        """Applies the new document to the old state, and tells whether the service lived."""
+        folder, service = self.folder, self.service
+        service.kill()
+        shutil.rmtree(folder / "state")
+        shutil.copytree(folder / "saved", folder / "state")
+        shutil.copy(folder / "saved.img", folder / "kept.img")
+        (folder / "added.img").unlink(missing_ok=True)
+        paths = [f"--trace-path={folder / name}" for name in files]
+        # As a grandchild, the tracer leaves the service's process ID to us.
+        tracer = ["strace", "-D", "-fy", "-o", "trace", f"--trace={CALLS}", *paths, *options]
+        service.launch("--apply=new.toml", under=tracer)
+        eventually("it is up or dead", lambda: service.is_listening() or service.process.poll())
+        lived = service.process.poll() is None
+        service.kill()
+        self.assertEqual(service.process.returncode, -signal.SIGKILL)
+        return lived
+
+    def test_a_kill_at_any_point_leaves_the_old_or_the_new_configuration(self):
+        self.assertTrue(self.apply_traced(FILES))
+        trace = (self.folder / "trace").read_text()
+        # strace counts each thread's calls on their own.
+        calls = Counter(re.findall(rf'^(\d+) +(\w+)\(.*?["<]{self.folder}/(.+?)[">]', trace, re.MULTILINE))
+        points = {(name, call, nth + 1) for (_, call, name), count in calls.items() for nth in range(count)}
+        outcomes = Counter()
+        for name, call, nth in sorted(points):
+            with self.subTest(file=name, call=call, nth=nth):
+                if not self.apply_traced([name], f"--inject={call}:signal=KILL:when={nth}"):
+                    outcomes[self.check_recovery()] += 1
+        self.assertTrue(outcomes[1] >= 5 and outcomes[2] >= 3, (outcomes, points))
+
+    def check_recovery(self):
+        service = self.service.start()
+        client = service.client()
+        export = client.Export()
+        document = tomllib.loads(export.document)
+        found = (set(document["volumes"]), document["volumes"]["kept"]["size"], document["tenants"]["t"])
+        expected = {1: ({"kept", "dropped"}, "1MiB", {}), 2: ({"kept", "added"}, "2MiB", {"weight": 2})}
+        self.assertEqual(found, expected[export.generation])
+        self.assertEqual(client.Status().health, "healthy")
+        logged = [it["details"]["generation"] for it in service.audit() if it["outcome"] == "done"]
+        self.assertEqual(logged, list(range(1, export.generation + 1)))
+
+        # A file that the killed apply had made, but not yet sized or formatted, is like any other.
+        added = self.folder / "added.img"
+        if added.exists() and added.stat().st_size == 0:
+            added.unlink()
+        service.run("apply", "new.toml")
+        attempt(BINARY, "format", "added", "--yes", f"--control={service.socket}")
+        self.assertEqual(client.Status().health, "healthy")
+        key = (self.folder / "k.key").read_text()
+        self.assertEqual(service.run("get", "kept", "-", f"--length={len(key)}"), key)
+        client.channel.close()
+        service.kill()
+        return export.generation
