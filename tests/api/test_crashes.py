@@ -1,11 +1,12 @@
 """SIGKILL at each system call with which an apply touches a file."""
 
-import os
 import re
 import shutil
 import signal
+import sys
 import tomllib
 from collections import Counter
+from pathlib import Path
 
 from harness import BINARY, Case, Service, attempt, eventually, need, skip, volume
 
@@ -15,13 +16,16 @@ NEW = "[tenants.t]\nweight = 2\n" + volume("kept", backend="file:kept.img", rest
 NEW += volume("added", backend="file:added.img", rest=KEY)
 FILES = ["state", "state/state.json.new", "state/audit.pending", "state/audit.log", "kept.img", "added.img"]
 CALLS = "openat,write,ftruncate,fsync,fdatasync,rename,renameat,unlink,unlinkat"
+CAP_SYS_PTRACE = 1 << 19
 
 
 class Crashes(Case):
     def setUp(self):
         need("strace")
-        if attempt("strace", "true").returncode != 0 or os.geteuid() != 0:
-            skip("killing an apply at each system call, since that takes root and ptrace")
+        # The service forbids dumps, so only a privileged tracer can read its paths.
+        capabilities = int(re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1], 16)
+        if not capabilities & CAP_SYS_PTRACE or attempt("strace", "true").returncode != 0:
+            skip("killing an apply at each system call, since that takes CAP_SYS_PTRACE")
         self.service = service = Service(self).start(OLD)
         self.folder = service.folder
         (self.folder / "new.toml").write_text(NEW)
@@ -61,6 +65,7 @@ class Crashes(Case):
                 if not self.apply_traced([name], f"--inject={call}:signal=KILL:when={nth}"):
                     outcomes[self.check_recovery()] += 1
         self.assertTrue(outcomes[1] >= 5 and outcomes[2] >= 3, (outcomes, points))
+        print(f"\nof {outcomes.total()} kills, {outcomes[1]} left the old configuration", file=sys.stderr)
 
     def check_recovery(self):
         service = self.service.start()
