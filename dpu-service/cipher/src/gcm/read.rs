@@ -57,9 +57,13 @@ impl Lane {
 
     async fn read_cached(&self, run: Run, out: &mut [u8]) -> Result<bool, IoError> {
         let cache = &self.volume.cache;
-        let any_data = |any, block| cache.get(block).map(|seen| any || !seen.slot.has_no_data());
-        let Some(any_data) = run.blocks().try_fold(false, any_data) else { return Ok(false) };
-        let stored = self.fetch(run, any_data).await?;
+        let count = |count, block| cache.get(block).map(|seen| count + usize::from(!seen.slot.has_no_data()));
+        let Some(with_data) = run.blocks().try_fold(0, count) else { return Ok(false) };
+        // No tag would fail if a writer that has replaced us had filled the others.
+        if with_data < run.count && !self.volume.read_only {
+            self.confirm_tenure().await?;
+        }
+        let stored = self.fetch(run, with_data > 0).await?;
         let mut sealer = self.sealer.borrow_mut();
         Ok(run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate().all(|(index, (block, out))| {
             cache
@@ -89,11 +93,11 @@ impl Lane {
     }
 
     async fn verify_as_writer(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+        self.confirm_tenure().await?;
         if !self.volume.regions.is_ready(run.region()) {
             out.fill(0);
             return Ok(0);
         }
-        self.confirm_tenure().await?;
         let claim = Claim::take(&self.volume, run.page(), run.mask()).await;
         let early = self.load_with_data(&claim, run).await?;
         let (durable_at, in_doubt) = claim.with(|page| (page.durable_at(run), page.in_doubt(run)));

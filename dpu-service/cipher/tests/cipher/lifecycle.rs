@@ -113,6 +113,21 @@ fn a_replaced_writer_that_comes_back_changes_nothing() {
 }
 
 #[test]
+fn a_replaced_writer_does_not_give_zeros_for_what_its_successor_wrote() {
+    // A block whose marker it has cached, and one in a region that it never set up.
+    for block in [1, 2048] {
+        let (disk, old) = Service::new().create(16 << 20);
+        old.write(0, 1, 1).and(old.flush()).unwrap();
+        old.service.simulation.run_for(Duration::from_secs(3));
+        assert_eq!(old.read(block, 1).unwrap(), [0]);
+        let new = open(&disk, 1, GcmOptions::new(Role::Takeover("b".into()))).unwrap();
+        new.write(block, 1, 3).and(new.flush()).unwrap();
+        old.service.simulation.run_for(Duration::from_secs(2));
+        assert_eq!(old.read(block, 1), Err(IoError::Fenced), "block {block}");
+    }
+}
+
+#[test]
 fn a_reader_sees_whatever_the_writer_flushes() {
     let (disk, volume) = Service::new().create(SIZE);
     let follower = open(&disk, 1, reader()).unwrap();
