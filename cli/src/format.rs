@@ -1,36 +1,30 @@
 //! `forebay format`.
 
-use std::io::{self, BufRead, Read};
-
-use anyhow::{Result, ensure};
-use forebay_control::v1::FormatRequest;
+use anyhow::Result;
+use forebay_control::v1::{FormatRequest, FormatResponse};
 use forebay_document::units::format_size;
 use indicatif::HumanBytes;
 
 use crate::client::Control;
-use crate::output::{print_json, print_lines, printable};
+use crate::confirm::{Confirmation, Dialogue};
 
 #[derive(clap::Args)]
 pub struct Args {
     volume: String,
-    /// Do not ask for confirmation
-    #[arg(long, short)]
-    yes: bool,
-    /// Print what was formatted as JSON
-    #[arg(long, requires = "yes")]
-    json: bool,
+    #[command(flatten)]
+    confirmation: Confirmation,
     #[command(flatten)]
     control: Control,
 }
 
-pub fn run(Args { volume, yes, json, control }: Args) -> Result<()> {
-    let call = |dry_run, if_generation| {
-        let request = FormatRequest { volume: volume.clone(), dry_run, if_generation };
+pub fn run(Args { volume, confirmation, control }: Args) -> Result<()> {
+    let call = |if_generation: Option<u64>| {
+        let request =
+            FormatRequest { volume: volume.clone(), dry_run: if_generation.is_none(), if_generation };
         control.call(async |client| client.format(request).await)
     };
-    let found = call(true, None)?;
-    if !json {
-        print_lines([
+    let describe = |found: &FormatResponse| {
+        let lines = vec![
             format!("Volume:    {volume}"),
             format!("Back end:  {}", found.backend),
             format!(
@@ -39,17 +33,14 @@ pub fn run(Args { volume, yes, json, control }: Args) -> Result<()> {
                 format_size(found.offset_bytes)
             ),
             format!("Contents:  {}", found.contents),
-        ])?;
-    }
-    if !yes {
-        eprint!("Formatting makes what is there unreadable. Type yes to format {}: ", printable(&volume));
-        let mut answer = String::new();
-        io::stdin().lock().take(64).read_line(&mut answer)?;
-        ensure!(
-            answer.trim().eq_ignore_ascii_case("yes"),
-            "nothing was formatted; answer yes, or pass --yes"
-        );
-    }
-    let formatted = call(false, Some(found.generation))?;
-    if json { print_json(&formatted) } else { print_lines([format!("Formatted {volume}; it is online.")]) }
+        ];
+        (found.generation, lines)
+    };
+    let dialogue = Dialogue {
+        question: format!("Formatting makes what is there unreadable. Type yes to format {volume}"),
+        answer: "yes",
+        refusal: "nothing was formatted; answer yes",
+        success: format!("Formatted {volume}; it is online."),
+    };
+    confirmation.run(call, describe, dialogue)
 }

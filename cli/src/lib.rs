@@ -5,6 +5,7 @@ mod bench;
 mod cert;
 mod check;
 mod client;
+mod confirm;
 mod copy;
 mod demo;
 mod erase;
