@@ -147,12 +147,14 @@ test_fio_verifies_what_it_wrote() {
 }
 
 test_ext4_survives_writing_and_trimming() {
-  serve
+  serve "" 16GiB
   guest '
     in_guest_connect
     mkfs.ext4 -q $disk
     mount $disk /mnt
+    for worker in 1 2 3 4; do (mkdir -p /mnt/$worker/{1..40} && touch /mnt/$worker/{1..40}/{a,b} && sync) & done
     cp -r /usr/sbin /mnt/kept
+    wait
     head -c 8M /dev/urandom >/mnt/deleted
     sync /mnt/deleted
     rm /mnt/deleted
@@ -162,8 +164,10 @@ test_ext4_survives_writing_and_trimming() {
     e2fsck -fn $disk
     mount $disk /mnt
     diff -r --no-dereference /usr/sbin /mnt/kept
+    equal "the files of the workers" "$(find /mnt/[1-4] -type f | wc -l)" 320
     umount /mnt
     in_guest_no_warnings'
+  status_is '.volumes[0].device_counters.tag_failures == 0'
 }
 
 test_namespaces_come_grow_and_go_while_connected() {

@@ -82,6 +82,16 @@ pub fn divergent_callers_move_exactly_their_bytes(build: Build) {
     rig.assert_stored();
 }
 
+/// What is stored is then anybody's guess, but it must be what its tags say.
+pub fn buffers_that_overlap_and_change_in_flight_damage_no_block(build: Build) {
+    let rig = Rig::new(build, MIB, Options::default());
+    let (len, data, statuses) = (8192u32, rig.buffer(&noise(3, 8192)), rig.results(8));
+    rig.launch("scribble", Shape::new(2, 4), &[&1u32, &len, &data.address(), &statuses.address()]);
+    assert_eq!(words(&statuses), [0; 8]);
+    let whole = rig.client.alloc(8 * len as usize).unwrap();
+    assert_eq!(one_call(&rig, READ, 1, 0, whole.address(), 8 * u64::from(len)), 0);
+}
+
 pub fn any_length_and_alignment_moves_exactly_its_bytes(build: Build) {
     const GUARD: usize = 64;
     let largest = match build.route {

@@ -130,3 +130,21 @@ extern "C" __global__ void echo(Client* client, u32 nsid, u64* word, Status* sta
   while ((*status = forebay::read(client, nsid, 0, word, 8)) == forebay::OK && *word == 0) {}
   if (*status == forebay::OK) *status = forebay::write(client, nsid, 4096, word, 8);
 }
+
+// All threads share `len` bytes of `data`. Each writes them to its own place while it changes them, and then
+// reads that place back into them.
+extern "C" __global__ void scribble(Client* client, u32 nsid, u32 len, u8* data, Status* statuses) {
+  u32 i = thread_index();
+  Status status = forebay::OK;
+  for (u32 round = 0; round < 8; round++) {
+    forebay::Ticket ticket;
+    auto command = forebay::prepare(client, forebay::WRITE, nsid, u64(i) * len, data, len);
+    while (forebay::submit(client, command, ticket) == forebay::BUSY) __nanosleep(1000);
+    for (u32 at = i; !forebay::test(client, ticket); at += 61) {
+      ((volatile u8*)data)[at % len] = u8(at);
+      __nanosleep(1000);
+    }
+    status |= ticket.status | forebay::read(client, nsid, u64(i) * len, data, len);
+  }
+  statuses[i] = status;
+}

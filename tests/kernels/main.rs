@@ -33,6 +33,7 @@ const BASIC: Cases = cases![
 const DATA: Cases = cases![
     calls::any_number_of_threads_share_tiny_rings,
     calls::any_length_and_alignment_moves_exactly_its_bytes,
+    calls::buffers_that_overlap_and_change_in_flight_damage_no_block,
     calls::trimmed_and_zeroed_blocks_read_as_zeros,
     calls::a_bad_call_fails_and_touches_nothing,
     calls::buffers_come_and_go_while_a_kernel_runs,

@@ -13,7 +13,7 @@ use crate::harness::{Service, eventually};
 use crate::{copy_engine, rdma};
 
 pub const SOURCE: &str = include_str!("kernels.cu");
-const KERNELS: [&str; 9] = [
+const KERNELS: [&str; 10] = [
     "read_each",
     "one_call",
     "diverge",
@@ -23,6 +23,7 @@ const KERNELS: [&str; 9] = [
     "read_until_failure",
     "churn",
     "echo",
+    "scribble",
 ];
 
 // The statuses of forebay.cuh.
