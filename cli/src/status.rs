@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use forebay_control::v1::{Counters, Limits, StatusResponse, VolumeStatus};
+use forebay_control::v1::{Counters, Limits, Protection, StatusResponse, VolumeStatus};
 use forebay_document::units::format_size;
 use indicatif::{HumanBytes, HumanDuration};
 
@@ -70,7 +70,7 @@ fn lines(status: &StatusResponse) -> Vec<String> {
     ));
     lines.extend(status.volumes.iter().filter(|it| !it.backend.is_empty()).flat_map(details));
     lines.extend(table(
-        ["CONTROLLER", "TENANT", "HOST", "PEER", "I/O QUEUES"],
+        ["CONTROLLER", "TENANT", "HOST", "PEER", "I/O QUEUES", "PROTECTION"],
         status.tenants.iter().flat_map(|tenant| {
             tenant.controllers.iter().map(|it| {
                 [
@@ -79,9 +79,14 @@ fn lines(status: &StatusResponse) -> Vec<String> {
                     it.host_nqn.clone(),
                     it.peer.clone(),
                     it.io_queues.to_string(),
+                    it.protection.as_ref().map(protection).unwrap_or_default(),
                 ]
             })
         }),
+    ));
+    lines.extend(table(
+        ["LOCKED HOST", "TENANT", "REASON"],
+        status.locked_hosts.iter().map(|it| [it.nqn.clone(), it.tenant.clone(), it.reason.clone()]),
     ));
     lines.extend(table(
         ["ATTACHMENT", "TENANT", "CLIENT", "LINK", "PATH", "QUEUES", "COMMANDS", "DIRECT", "STAGED"],
@@ -100,6 +105,11 @@ fn lines(status: &StatusResponse) -> Vec<String> {
         }),
     ));
     lines
+}
+
+fn protection(Protection { tls, dhchap }: &Protection) -> String {
+    let channel = if tls.is_empty() { "plaintext".into() } else { format!("TLS 1.3 ({tls})") };
+    if dhchap.is_empty() { channel } else { format!("{channel}, DH-HMAC-CHAP ({dhchap})") }
 }
 
 fn traffic(counters: Counters) -> [String; 3] {
@@ -134,6 +144,7 @@ fn details(volume: &VolumeStatus) -> Vec<String> {
     }
     for path in &volume.paths {
         lines.push(format!("  path {}: {}", path.address, path.state));
+        lines.extend(path.protection.iter().map(|it| format!("    protection: {}", protection(it))));
         lines.extend(path.events.iter().map(|event| format!("    {event}")));
     }
     lines

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use forebay_control::v1::ApplyRequest;
 
 use crate::apply;
@@ -12,9 +12,12 @@ use crate::client::Control;
 pub struct Args {
     /// The document, such as the dead service's export, or - for standard input
     file: PathBuf,
-    /// Confirm that the old writer is powered off. If it still writes, data is destroyed
+    /// Also take volumes whose old writer no reservation can fence. If it still writes, data is destroyed
     #[arg(long)]
     force: bool,
+    /// Show what would be taken from whom, but change nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -22,11 +25,17 @@ pub struct Args {
     control: Control,
 }
 
-pub fn run(Args { file, force, json, control }: Args) -> Result<()> {
-    let request = ApplyRequest { take_over: true, dry_run: !force, ..forebay_service::read_document(&file)? };
-    apply::report(&apply::send(&control, &file, request)?, !force, json)?;
-    if !force {
-        bail!("nothing fences the old writer, so make sure that it is powered off, and then pass --force");
+pub fn run(Args { file, force, dry_run, json, control }: Args) -> Result<()> {
+    let request = ApplyRequest { take_over: true, force, dry_run, ..forebay_service::read_document(&file)? };
+    let reply = apply::send(&control, &file, request)?;
+    apply::report(&reply, dry_run, json)?;
+    if !dry_run {
+        let waiting = control.status()?.volumes.into_iter().filter(|volume| volume.state != "online");
+        let names: Vec<_> = waiting.map(|volume| volume.name).collect();
+        ensure!(
+            names.is_empty(),
+            "the document is applied, but {names:?} are not online; see to that, and run this again"
+        );
     }
     Ok(())
 }

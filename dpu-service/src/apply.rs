@@ -13,8 +13,9 @@ use crate::caller::{Caller, Role};
 use crate::error::clip;
 use crate::keys::Keys;
 use crate::live::Live;
+use crate::secrets::Fetched;
 use crate::state::State;
-use crate::volumes::{Batch, Prepared, Problem, Slot, Supplies, cipher};
+use crate::volumes::{Batch, Prepared, Problem, Slot, Supplies, Takeover, cipher};
 use crate::{Error, Service, identity};
 
 /// Room for the UUID that a volume gets when it first opens.
@@ -31,7 +32,7 @@ pub(crate) struct Order<'a> {
     pub action: &'a str,
     pub dry_run: bool,
     pub if_generation: Option<u64>,
-    pub take_over: bool,
+    pub takeover: Takeover,
 }
 
 pub(crate) async fn apply(
@@ -39,21 +40,23 @@ pub(crate) async fn apply(
     caller: &Caller,
     request: ApplyRequest,
 ) -> Result<ApplyResponse, Error> {
-    let ApplyRequest { document, folder, dry_run, if_generation, take_over } = request;
+    let ApplyRequest { document, folder, dry_run, if_generation, take_over, force } = request;
+    let takeover = Takeover::new(take_over, force);
     let read = |_: &Document| {
         if !folder.is_empty() && Path::new(&folder).is_relative() {
             return Err(Error::RelativeFolder(clip(&folder)));
         }
         Ok(forebay_document::parse(&document, Path::new(&folder))?)
     };
-    let order = Order { caller, action: "apply", dry_run, if_generation, take_over };
+    let order = Order { caller, action: "apply", dry_run, if_generation, takeover };
     Ok(change(service, order, read).await?.0)
 }
 
 /// Opens what the saved state describes. Whatever fails waits, and is tried again.
 pub(crate) async fn resume(service: &Service) -> Result<(), Error> {
     let caller = &Caller::own();
-    let order = Order { caller, action: "start", dry_run: false, if_generation: None, take_over: false };
+    let order =
+        Order { caller, action: "start", dry_run: false, if_generation: None, takeover: Takeover::Refused };
     change(service, order, |saved| Ok((saved.clone(), Lines::default()))).await.map(drop)
 }
 
@@ -72,7 +75,8 @@ pub(crate) async fn change(
         // It has run the document's commands.
         service.audit.noted(caller, "dry run", json!({ "of": action, "changes": reply.changes.len() }));
     } else if !reply.taken_from.is_empty() {
-        service.audit.done(caller, "takeover", json!({ "taken_from": reply.taken_from }));
+        let force = order.takeover == Takeover::Forced;
+        service.audit.done(caller, "takeover", json!({ "taken_from": reply.taken_from, "force": force }));
     }
     if caller.role(&document).ok() != Some(Role::Admin) {
         reply
@@ -84,7 +88,7 @@ pub(crate) async fn change(
 
 async fn reconcile(
     service: &Service,
-    Order { caller, action, dry_run, if_generation, take_over }: Order<'_>,
+    Order { caller, action, dry_run, if_generation, takeover }: Order<'_>,
     edit: impl FnOnce(&Document) -> Result<(Document, Lines), Error>,
 ) -> Result<(ApplyResponse, Document), Error> {
     let turn = service.turn().await?;
@@ -96,8 +100,9 @@ async fn reconcile(
     next.document.check_slices(cipher::stored_bytes).map_err(refuse)?;
     check_export_size(&next.document)?;
 
+    let fetched = Fetched::new(&live, &next.document).await.map_err(refuse)?;
     let mut batch = Batch::new(service, &live, dry_run);
-    batch.take_over = take_over;
+    batch.takeover = takeover;
     let preparing = async {
         let reserved = service.listeners.reserve(&live.state, &mut next).await.map_err(refuse)?;
         let steps = prepare(service, &live, &mut next, &mut batch).await.map_err(refuse)?;
@@ -134,16 +139,18 @@ async fn reconcile(
             return abandoned.map(|(_, steps, changes)| {
                 let problems =
                     steps.iter().filter_map(|(name, step)| Some(warning(name, step.as_ref().err()?)));
-                let (warnings, taken_from) = (problems.collect(), taken_from(&steps));
+                let (warnings, taken_from) = (problems.chain(fetched.warnings).collect(), taken_from(&steps));
                 (ApplyResponse { changes, warnings, generation: next.generation, taken_from }, next.document)
             });
         }
     };
 
-    service.listeners.revoke(&live, &next).await;
-    let mut after = Live { state: next, ..Live::clone(&live) };
+    service.listeners.revoke(&live, &next, &fetched.secrets).await;
+    let mut after = Live { state: next, secrets: fetched.secrets.clone(), ..Live::clone(&live) };
     let mut taken_from = taken_from(&steps);
     let mut warnings = commit(service, &mut after, steps).await;
+    fetched.give_to_back_ends(&after);
+    warnings.extend(fetched.warnings);
     taken_from.retain(|name, _| after.volumes[name].problem().is_none());
     if let Err(error) = batch.finish(&after).await {
         warnings.push(format!("a back end that is no longer used could not be flushed: {error}"));

@@ -1,14 +1,17 @@
 //! Fetching keys from files and commands. Runs on Tokio, and holds up no other volume.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use forebay_cipher::{Key, KeyError};
-use forebay_document::Secret;
+use forebay_cipher::Key;
+use forebay_document::{FabricKeys, Secret};
+use forebay_fabrics::{ChapSecret, Credentials, SecretError, TlsKey};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
@@ -22,16 +25,64 @@ const TIME_OUT: Duration = Duration::from_secs(10);
 /// How many fetches run at once.
 static TURNS: Semaphore = Semaphore::const_new(32);
 
-type Fetched = Result<Arc<Key>, Problem>;
+/// For a secret of any kind, as it is stored.
+const MAX_BYTES: usize = Key::MAX_ENCODED_BYTES;
 
-/// The keys of one round of opening volumes. Each is fetched once, and wiped when the round is over.
+/// Up to one byte more than the limit.
+type Text = Zeroizing<Vec<u8>>;
+type Fetched = Result<Arc<Text>, Problem>;
+
+/// The secrets of one round of opening volumes or admitting hosts. Each is fetched once, and wiped when
+/// the round is over.
 #[derive(Default)]
 pub(crate) struct Keys(Mutex<HashMap<String, Arc<OnceCell<Fetched>>>>);
 
 impl Keys {
-    pub async fn get(&self, secret: &Secret) -> Fetched {
+    /// A volume's key.
+    pub async fn get(&self, secret: &Secret) -> Result<Arc<Key>, Problem> {
+        self.parsed(secret, Key::parse).await
+    }
+
+    /// A problem names the field that is at fault.
+    pub async fn credentials(&self, keys: &FabricKeys) -> Result<Credentials, Problem> {
+        let (tls, host, controller) = tokio::join!(
+            self.optional("tls_key", &keys.tls_key, TlsKey::parse),
+            self.optional("dhchap_key", &keys.dhchap_key, ChapSecret::parse),
+            self.optional("dhchap_ctrl_key", &keys.dhchap_ctrl_key, ChapSecret::parse),
+        );
+        // A mistake comes first, so that a secret that is late does not hide it.
+        let problems = [tls.as_ref().err(), host.as_ref().err(), controller.as_ref().err()];
+        if let Some(mistake) = problems.into_iter().flatten().find(|problem| problem.refuses) {
+            return Err(mistake.clone());
+        }
+        Ok(Credentials { tls: tls?, host: host?, controller: controller? })
+    }
+
+    async fn optional<T>(
+        &self,
+        field: &'static str,
+        secret: &Option<Secret>,
+        parse: fn(&[u8]) -> Result<T, SecretError>,
+    ) -> Result<Option<Arc<T>>, Problem> {
+        let Some(secret) = secret else { return Ok(None) };
+        self.parsed(secret, parse).await.map(Some).map_err(|problem| Problem { field, ..problem })
+    }
+
+    async fn parsed<T, E: Display>(
+        &self,
+        secret: &Secret,
+        parse: fn(&[u8]) -> Result<T, E>,
+    ) -> Result<Arc<T>, Problem> {
         let cell = self.0.lock().expect("nothing panics here").entry(secret.to_string()).or_default().clone();
-        cell.get_or_init(|| fetch(secret, TIME_OUT)).await.clone()
+        let text = cell.get_or_init(|| fetch(secret, TIME_OUT)).await.clone()?;
+        let source = match secret {
+            Secret::File(path) => format!("{path:?}"),
+            Secret::Exec { words, .. } => format!("from {:?}", words[0]),
+        };
+        if text.len() > MAX_BYTES {
+            return Err(Problem::bad_key(format!("{source}: the key is longer than {MAX_BYTES} bytes")));
+        }
+        parse(&text).map(Arc::new).map_err(|error| Problem::bad_key(format!("{source}: {error}")))
     }
 }
 
@@ -47,17 +98,24 @@ async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {
     tokio::time::timeout(time_out, fetching).await.map_err(late)?.map(Arc::new)
 }
 
-async fn read(path: &Path) -> Result<Key, Problem> {
+/// With room to spare, so that no reallocation leaves a copy behind.
+fn blank() -> Text {
+    Zeroizing::new(Vec::with_capacity(2 * MAX_BYTES))
+}
+
+async fn read(path: &Path) -> Result<Text, Problem> {
     let path = path.to_owned();
     let read = move || {
         // Opening a pipe could block this thread for good.
         if path.metadata().is_ok_and(|found| !found.is_file()) {
             return Err(Problem::bad_key(format!("{path:?} is not a regular file")));
         }
-        Key::read_file(&path).map_err(|error| match error {
-            KeyError::Read { .. } => Problem::key_unavailable(error),
-            _ => Problem::bad_key(format!("{path:?}: {error}")),
-        })
+        let mut text = blank();
+        let read = File::open(&path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut text));
+        read.map_err(|error| {
+            Problem::key_unavailable(format!("cannot read the key file {path:?}: {error}"))
+        })?;
+        Ok(text)
     };
     blocking(read).await
 }
@@ -75,7 +133,7 @@ impl Drop for Group {
 
 /// Errors name the program but not its arguments. Its standard error is discarded: a script that traces
 /// itself would put the key into our log.
-async fn run(words: &[String], folder: &Path) -> Result<Key, Problem> {
+async fn run(words: &[String], folder: &Path) -> Result<Text, Problem> {
     let (program, arguments) = words.split_first().expect("a document has no empty command");
     let failed = |what: String| Problem::key_unavailable(format!("the key command {program:?} {what}"));
     let mut command = Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
@@ -89,11 +147,10 @@ async fn run(words: &[String], folder: &Path) -> Result<Key, Problem> {
     // Declared after `child`, so that it is dropped while the process ID is still ours.
     let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
 
-    // With room to spare, so that no reallocation leaves a copy behind.
-    let mut output = Zeroizing::new(Vec::with_capacity(2 * Key::MAX_ENCODED_BYTES));
-    let mut stdout = child.stdout.take().expect("it is piped").take(Key::MAX_ENCODED_BYTES as u64 + 1);
+    let mut output = blank();
+    let mut stdout = child.stdout.take().expect("it is piped").take(MAX_BYTES as u64 + 1);
     stdout.read_to_end(&mut output).await.map_err(|error| failed(format!("cannot be read: {error}")))?;
-    if output.len() <= Key::MAX_ENCODED_BYTES {
+    if output.len() <= MAX_BYTES {
         let status = child.wait().await;
         group.0 = None;
         let status = status.map_err(|error| failed(format!("was lost: {error}")))?;
@@ -104,37 +161,37 @@ async fn run(words: &[String], folder: &Path) -> Result<Key, Problem> {
             return Err(failed("printed nothing".into()));
         }
     }
-    Key::parse(&output).map_err(|error| Problem::bad_key(format!("from {program:?}: {error}")))
+    Ok(output)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    async fn shell(script: &str, time_out: Duration) -> Fetched {
-        let words = ["sh", "-c", script].map(String::from).into();
-        fetch(&Secret::Exec { words, folder: "/".into() }, time_out).await
+    fn shell(script: &str) -> Secret {
+        Secret::Exec { words: ["sh", "-c", script].map(String::from).into(), folder: "/".into() }
+    }
+
+    async fn get(script: &str) -> Result<Arc<Key>, Problem> {
+        Keys::default().get(&shell(script)).await
     }
 
     #[tokio::test]
     async fn a_command_that_hangs_is_given_up_on() {
-        let problem = shell("sleep 600", Duration::from_millis(50)).await.unwrap_err();
+        let problem = fetch(&shell("sleep 600"), Duration::from_millis(50)).await.unwrap_err();
         assert!(!problem.refuses && problem.reason.contains("did not arrive"), "{problem:?}");
     }
 
     #[tokio::test]
     async fn a_key_counts_only_if_its_command_succeeds() {
         let print = format!("echo {}", "5e".repeat(64));
-        assert_eq!(
-            *shell(&print, TIME_OUT).await.unwrap(),
-            Key::parse(&[b"5e"; 64].map(|pair| *pair).concat()).unwrap()
-        );
-        let problem = shell(&format!("{print}; {print} >&2; exit 3"), TIME_OUT).await.unwrap_err();
+        assert_eq!(*get(&print).await.unwrap(), Key::parse(&[b"5e"; 64].map(|pair| *pair).concat()).unwrap());
+        let problem = get(&format!("{print}; {print} >&2; exit 3")).await.unwrap_err();
         assert!(problem.reason.contains("exit status: 3") && !problem.reason.contains("5e5e"), "{problem:?}");
     }
 
     #[tokio::test]
     async fn endless_output_is_cut_off_and_refused() {
-        assert!(shell("yes", TIME_OUT).await.unwrap_err().refuses);
+        assert!(get("yes").await.unwrap_err().refuses);
     }
 }

@@ -29,6 +29,7 @@ mod retry;
 mod rpc;
 mod scheduling;
 mod seats;
+mod secrets;
 mod service;
 mod socket;
 mod state;

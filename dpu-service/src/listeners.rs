@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::Health;
-use forebay_document::{AnaState, Endpoint, Fault, Transport};
+use forebay_document::{AnaState, Document, Endpoint, Fault, Transport};
 use forebay_fabrics::{
-    self as fabrics, Access, ControllerReport, ListenerConfig, SubsystemConfig, Target, TargetOptions,
+    self as fabrics, Access, ControllerReport, HostConfig, ListenerConfig, SubsystemConfig, Target,
+    TargetOptions,
 };
 use forebay_net::Sockets;
 use forebay_reactor::Handle;
 use tokio::net::TcpListener;
 
 use crate::live::Live;
+use crate::secrets::Secrets;
 use crate::state::State;
 
 const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);
@@ -76,12 +78,16 @@ impl Listeners {
         Ok(Reserved { _sockets: sockets })
     }
 
-    /// Cuts off the hosts that `next` drops, before they can see what else it brings.
-    pub async fn revoke(&self, live: &Live, next: &State) {
+    /// Cuts off the hosts that `next` drops or asks more of, before they can see what else it brings.
+    pub async fn revoke(&self, live: &Live, next: &State, secrets: &Secrets) {
         let mut staying = subsystems(live);
         staying.retain_mut(|subsystem| {
             let Some(tenant) = next.document.tenants.get(subsystem.tenant.name()) else { return false };
-            subsystem.hosts.retain(|nqn| tenant.hosts.iter().any(|host| host.nqn == *nqn));
+            let listed = std::mem::replace(
+                &mut subsystem.hosts,
+                hosts(&next.document, secrets, subsystem.tenant.name()),
+            );
+            subsystem.hosts.retain(|host| listed.iter().any(|old| old.nqn == host.nqn));
             tenant.nqn == subsystem.nqn
         });
         if !live.tenants.is_empty() {
@@ -89,9 +95,13 @@ impl Listeners {
         }
     }
 
+    pub async fn set_subsystems(&self, live: &Live) {
+        self.0.set_subsystems(subsystems(live)).await;
+    }
+
     /// Subsystems come first, so that no host that connects is told that its own does not exist.
     pub async fn update(&self, live: &Live, reserved: Reserved) {
-        self.0.set_subsystems(subsystems(live)).await;
+        self.set_subsystems(live).await;
         let document = &live.state.document;
         self.0.set_controller_ids(document.target.controller_ids.clone());
         let access = match document.target.ana_state {
@@ -163,11 +173,24 @@ async fn bind(endpoint: &Endpoint, port: u16) -> io::Result<(u16, Box<dyn Send +
     Ok((listener.local_addr().port(), Box::new(listener)))
 }
 
+fn hosts(document: &Document, secrets: &Secrets, tenant: &str) -> Vec<HostConfig> {
+    let spec = &document.tenants[tenant];
+    let host = |host: &forebay_document::Host| HostConfig {
+        nqn: host.nqn.clone(),
+        credentials: secrets.of(tenant, host),
+        requires_tls: spec.requires_tls,
+    };
+    spec.hosts.iter().map(host).collect()
+}
+
 fn subsystems(live: &Live) -> Vec<SubsystemConfig> {
     let subsystem = |(name, tenant): (&String, &Arc<_>)| {
-        let spec = &live.state.document.tenants[name];
-        let hosts = spec.hosts.iter().map(|host| host.nqn.clone()).collect();
-        SubsystemConfig { nqn: spec.nqn.clone(), tenant: Arc::clone(tenant), hosts }
+        let hosts = hosts(&live.state.document, &live.secrets, name);
+        SubsystemConfig {
+            nqn: live.state.document.tenants[name].nqn.clone(),
+            tenant: Arc::clone(tenant),
+            hosts,
+        }
     };
     live.tenants.iter().map(subsystem).collect()
 }

@@ -7,6 +7,7 @@ use forebay_qos::Limits;
 use forebay_volume::{Export, Tenant};
 
 use crate::scheduling::{Pools, terms};
+use crate::secrets::Secrets;
 use crate::state::State;
 use crate::volumes::{Problem, Slot, Store};
 
@@ -15,6 +16,7 @@ use crate::volumes::{Problem, Slot, Store};
 pub(crate) struct Live {
     pub state: State,
     pub pools: Pools,
+    pub secrets: Arc<Secrets>,
     pub tenants: BTreeMap<String, Arc<Tenant>>,
     pub volumes: BTreeMap<String, Slot>,
 }
@@ -26,7 +28,7 @@ impl Live {
             (name.clone(), Slot::waiting(name, spec.uuid, Problem::unreachable("it has not been opened yet")))
         };
         let volumes = state.document.volumes.iter().map(closed).collect();
-        Self { state, pools: Pools::default(), tenants: BTreeMap::new(), volumes }
+        Self { state, pools: Pools::default(), secrets: Arc::default(), tenants: BTreeMap::new(), volumes }
     }
 
     /// The back ends that online volumes use, with repeats.

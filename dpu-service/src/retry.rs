@@ -1,4 +1,4 @@
-//! Tries again the volumes that wait, until they work.
+//! Tries again the volumes and hosts that wait, until they work.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,6 +27,7 @@ struct Schedule {
 /// Each volume gets a task of its own, so that one slow key or target delays no other.
 pub(crate) async fn run(service: Arc<Service>) {
     let mut tasks = JoinSet::new();
+    tasks.spawn(crate::secrets::retry(service.clone()));
     let mut schedules: HashMap<String, Schedule> = HashMap::new();
     for tick in 0u64.. {
         tokio::time::sleep(TICK).await;

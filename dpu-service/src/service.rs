@@ -136,7 +136,12 @@ impl Service {
         Arc::new(Self {
             audit: Audit::open(state_dir.path(), state.generation),
             state_dir,
-            initiator: Initiator::new(reactors.clone(), Arc::new(Sockets), host_nqn.clone()),
+            initiator: Initiator::with_id(
+                reactors.clone(),
+                Arc::new(Sockets),
+                host_nqn.clone(),
+                state.service_id,
+            ),
             host_nqn,
             writer_name,
             cores,

@@ -1,6 +1,6 @@
 //! The reply to `Status`. It reads a snapshot and counters, and waits for nothing.
 
-use forebay_block::{Health, Report};
+use forebay_block::{Health, Protection, Report};
 use forebay_control::v1::{self, StatusResponse};
 use forebay_document::{Endpoint, Volume};
 use forebay_fabrics::ControllerReport;
@@ -34,6 +34,7 @@ pub(crate) fn status(service: &Service) -> StatusResponse {
         attachments: service.attachments.report(),
         control_addresses: ports.control.iter().map(ToString::to_string).collect(),
         metrics_address: ports.metrics.map(|address| address.to_string()).unwrap_or_default(),
+        locked_hosts: live.secrets.locked().map(locked_host).collect(),
     }
 }
 
@@ -46,15 +47,26 @@ pub(crate) fn health_of_all(service: &Service) -> Vec<v1::ObjectHealth> {
     let listeners = service.listeners.report(&live.state).into_iter();
     let listeners = listeners.map(|(endpoint, _, health)| ("listener", endpoint.to_string(), health));
     let volumes = live.volumes.iter().map(|(name, slot)| ("volume", name.clone(), report(slot).health));
+    let hosts = live.secrets.hosts().map(|((tenant, nqn), locked)| {
+        ("host", format!("{tenant} {nqn}"), locked.cloned().map_or(Health::Healthy, Health::Failed))
+    });
     let object = |(kind, name, health): (&str, String, Health)| {
         let (health, reason) = words(health);
         v1::ObjectHealth { kind: kind.into(), name, health, reason }
     };
-    listeners.chain(volumes).map(object).collect()
+    listeners.chain(volumes).chain(hosts).map(object).collect()
 }
 
 pub(crate) fn is_healthy(service: &Service) -> bool {
     health_of_all(service).iter().all(|it| it.health == "healthy")
+}
+
+fn locked_host(((tenant, nqn), reason): (&(String, String), &String)) -> v1::LockedHost {
+    v1::LockedHost { tenant: tenant.clone(), nqn: nqn.clone(), reason: reason.clone() }
+}
+
+fn protection(Protection { tls, dhchap }: Protection) -> v1::Protection {
+    v1::Protection { tls, dhchap }
 }
 
 fn listener((endpoint, bound, health): (&Endpoint, String, Health)) -> v1::ListenerStatus {
@@ -89,6 +101,7 @@ fn controller(report: &ControllerReport) -> v1::ControllerStatus {
         host_nqn: report.host_nqn.clone(),
         peer: report.peer.to_string(),
         io_queues: report.io_queues as u32,
+        protection: Some(protection(report.protection.clone())),
     }
 }
 
@@ -106,6 +119,7 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
     let path = |path: forebay_block::PathReport| v1::PathStatus {
         address: path.address,
         state: path.state,
+        protection: path.protection.map(protection),
         events: path.events,
         usable: path.usable,
         read_bytes: path.read_bytes,

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::harness::{Service, eventually, volume};
 use crate::host::{HOST_NQN, Host, path};
 
-const DPU_NQN: &str = "nqn.2020-01.test:dpu";
+pub const DPU_NQN: &str = "nqn.2020-01.test:dpu";
 pub const GCM: &str = "backend = 'file:a.img'; size = '4MiB'; key = 'file:k.key'";
 pub const PLAIN: &str = "backend = 'file:a.img'; size = '16MiB'; cipher = 'none'";
 
@@ -19,7 +19,7 @@ pub fn served(fields: &str) -> String {
     format!("{listeners}\n[tenants.t]\nhosts = ['{HOST_NQN}', '{DPU_NQN}']\n{}", volume("a", fields))
 }
 
-fn dpu(document: &str) -> Service {
+pub fn dpu(document: &str) -> Service {
     let mut service = Service::new();
     service.write("start.toml", document);
     service.start_with(&["--apply", "start.toml", "--host-nqn", DPU_NQN]);

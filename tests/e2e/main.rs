@@ -10,5 +10,6 @@ mod harness;
 mod host;
 mod lifecycle;
 mod qos;
+mod security;
 mod tls;
 mod upkeep;

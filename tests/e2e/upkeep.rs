@@ -8,7 +8,7 @@ use forebay_block::IoError;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 use serde_json::{Value, json};
 
-use crate::fabrics::{GCM, PLAIN, host, served, text, under_load};
+use crate::fabrics::{GCM, PLAIN, dpu, host, served, text, under_load};
 use crate::harness::{Outcome, Service};
 use crate::host::path;
 
@@ -172,12 +172,10 @@ fn a_spare_replaces_a_dead_writer_which_is_kept_out_when_it_returns() {
     let [old_name, new_name] = [&old, &spare].map(|it| it.status()["host_nqn"].as_str().unwrap().to_owned());
     old.kill();
     spare.run(&["apply", "export.toml"]).refused(&[&old_name, "forebay takeover"]);
-    let unforced = spare.run(&["takeover", "export.toml"]);
-    assert!(unforced.stdout.contains(&old_name), "{unforced:?}");
-    unforced.refused(&["powered off", "--force"]);
+    assert!(spare.run(&["takeover", "export.toml", "--dry-run"]).ok().contains(&old_name));
     assert_eq!(spare.status()["volumes"], json!([]));
 
-    spare.run(&["takeover", "export.toml", "--force"]).ok();
+    spare.run(&["takeover", "export.toml"]).ok();
     assert_text(&spare, 0);
     host(&spare).write(0, &text(1), true).unwrap();
     assert!(fs::read_to_string(spare.path("state/audit.log")).unwrap().contains(&old_name));
@@ -195,10 +193,56 @@ fn a_spare_replaces_a_dead_writer_which_is_kept_out_when_it_returns() {
 fn a_writer_that_was_replaced_while_idle_finds_out_before_it_writes() {
     let (_storage, old, spare) = fleet();
     let stale = host(&old);
-    spare.run(&["takeover", "export.toml", "--force"]).ok();
+    spare.run(&["takeover", "export.toml"]).ok();
     assert_eq!(stale.write(0, &text(2), true), Err(IoError::Fenced));
     assert_eq!(old.volume("a")["health"], "failed");
     assert_text(&spare, 0);
+}
+
+#[test]
+fn a_frozen_writer_is_fenced_at_the_target_even_from_a_spare_with_its_name() {
+    let storage = Service::with(&served(PLAIN));
+    let old = dpu(&served(&format!("backend = '{}'; key = 'file:k.key'", path(&storage, 0, "t", 1))));
+    old.run(&["format", "a", "--yes"]).ok();
+    let (stale, mut spare) = (host(&old), dpu("listeners = []"));
+    spare.write("export.toml", old.export());
+    stale.write(0, &text(0), true).unwrap();
+    old.signal(Signal::STOP);
+    std::thread::scope(|scope| {
+        let late = scope.spawn(|| stale.write(0, &text(2), true));
+        let taken = spare.run(&["takeover", "export.toml"]);
+        old.signal(Signal::CONT);
+        taken.ok();
+        assert_eq!(late.join().unwrap(), Err(IoError::Fenced));
+    });
+    assert_text(&spare, 0);
+    host(&spare).write(0, &text(1), true).unwrap();
+
+    // Nobody else can write beneath the volume until its new writer has closed it.
+    let beneath = || host(&storage).write(15 << 20, &text(0), true);
+    assert_eq!(beneath(), Err(IoError::Fenced));
+    spare.stop();
+    beneath().unwrap();
+}
+
+#[test]
+fn a_takeover_that_no_reservation_can_make_safe_needs_force() {
+    let (mut writer, heir) = (with_text(GCM), Service::with("listeners = []"));
+    heir.write("export.toml", writer.export());
+    writer.kill();
+    let (storage, mut old, spare) = fleet();
+    old.kill();
+    let _neighbour = dpu(&served(&format!(
+        "backend = '{}'; offset = '15MiB'; cipher = 'none'",
+        path(&storage, 0, "t", 1)
+    )));
+    for (service, obstacle) in [(&heir, "has no reservations"), (&spare, "would also stop other hosts")] {
+        service.run(&["takeover", "export.toml"]).refused(&[obstacle, "powered off", "--force"]);
+        assert_eq!(service.status()["volumes"], json!([]));
+        service.run(&["takeover", "export.toml", "--force"]).ok();
+        assert_text(service, 0);
+    }
+    host(&storage).write(15 << 20, &text(0), true).unwrap();
 }
 
 #[test]

@@ -30,11 +30,22 @@ pub enum Health {
     Failed(String),
 }
 
+/// How a connection over NVMe-oF is protected. What it lacks is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Protection {
+    /// The cipher suite.
+    pub tls: String,
+    /// The hash, the group, and whether both ends proved themselves.
+    pub dhchap: String,
+}
+
 /// One route to a remote namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PathReport {
     pub address: String,
     pub state: String,
+    /// While it is connected.
+    pub protection: Option<Protection>,
     /// Recent errors and changes of state, oldest first.
     pub events: Vec<String>,
     /// Whether it can do its work now.

@@ -10,7 +10,7 @@ mod prefetch;
 mod slab;
 
 pub use buffer::{IoBuf, Mapped};
-pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Report};
+pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Protection, Report};
 pub use error::IoError;
 pub use pool::buffers_in_use;
 pub use prefetch::prefetch_line;

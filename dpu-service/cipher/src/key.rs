@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::{self, OpenOptions};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -27,8 +27,6 @@ pub enum KeyError {
     TooLong,
     #[error("the key is UTF-16 text; save it as UTF-8")]
     Utf16,
-    #[error("cannot read the key file {path:?}: {cause}")]
-    Read { path: PathBuf, cause: io::Error },
     #[error("{0:?} exists already; a key file is never overwritten")]
     Exists(PathBuf),
     #[error("cannot write the key file {path:?}: {cause}")]
@@ -77,15 +75,6 @@ impl Key {
             _ => return Err(KeyError::Malformed(encoded.len())),
         }
         Ok(key)
-    }
-
-    pub fn read_file(path: &Path) -> Result<Self, KeyError> {
-        // Room for all of it, so that no reallocation leaves a copy behind.
-        let mut encoded = Zeroizing::new(Vec::with_capacity(2 * Self::MAX_ENCODED_BYTES));
-        fs::File::open(path)
-            .and_then(|file| file.take(Self::MAX_ENCODED_BYTES as u64 + 1).read_to_end(&mut encoded))
-            .map_err(|cause| KeyError::Read { path: path.into(), cause })?;
-        Self::parse(&encoded)
     }
 
     /// Writes the key in hex to a file that does not exist yet, with mode 0600, and makes it durable.
@@ -171,7 +160,7 @@ mod tests {
         let (path, key) = (folder.path().join("key"), Key::generate());
         key.write_new_file(&path).unwrap();
         assert!(matches!(Key::generate().write_new_file(&path), Err(KeyError::Exists(_))));
-        assert_eq!(Key::read_file(&path).unwrap(), key);
+        assert_eq!(Key::parse(&fs::read(&path).unwrap()).unwrap(), key);
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
         assert_ne!(key.fingerprint(), Key::generate().fingerprint());
     }

@@ -11,15 +11,17 @@ mod holds;
 mod initiator;
 mod rdma;
 mod read_back;
+mod security;
 mod target;
 mod tcp;
 mod transport;
 
 pub use address::{AddressError, Endpoint, PathAddress};
-pub use initiator::{ConnectError, Initiator, InitiatorOptions, RemoteNamespace};
+pub use initiator::{ConnectError, Initiator, InitiatorOptions, Prospect, RemoteNamespace};
 pub use read_back::ReadBack;
+pub use security::{ChapSecret, Credentials, SecretError, TlsKey};
 pub use target::{
-    Access, ControllerReport, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
+    Access, ControllerReport, HostConfig, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
     TargetOptions, TargetReport,
 };
 pub use transport::Transport;

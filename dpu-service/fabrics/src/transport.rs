@@ -9,7 +9,8 @@ use forebay_net::{Accepted, Network};
 use forebay_nvme::log::TransportKind;
 use forebay_reactor::{Reactor, Readiness};
 
-use crate::initiator::{QueuePair, QueueSetup};
+use crate::initiator::{OpenError, Opened, QueueSetup};
+use crate::security::psk::Psk;
 use crate::target::Queue;
 use crate::{rdma, tcp};
 
@@ -43,10 +44,15 @@ impl Transport {
         network: &dyn Network,
         address: SocketAddr,
         setup: QueueSetup,
-    ) -> Result<Box<dyn QueuePair>, String> {
+        psk: Option<&Psk>,
+    ) -> Result<Opened, OpenError> {
         match self {
-            Self::Tcp => tcp::host::open(reactor, network, address, setup).await,
-            Self::Rdma => rdma::host::open(reactor, address, setup).await,
+            Self::Tcp => tcp::host::open(reactor, network, address, setup, psk).await,
+            Self::Rdma if psk.is_some() => Err(OpenError::Other("NVMe/RDMA has no TLS".into())),
+            Self::Rdma => {
+                let queue = rdma::host::open(reactor, address, setup).await.map_err(OpenError::Other)?;
+                Ok(Opened { queue, cipher_suite: String::new() })
+            }
         }
     }
 

@@ -1,19 +1,15 @@
 //! In steady state neither the target nor the initiator allocates for an I/O. This is a program of its
 //! own because it replaces the allocator.
 
+mod loopback;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_backends::Ram;
 use forebay_block::{Device, IoBuf};
-use forebay_fabrics::{
-    Initiator, InitiatorOptions, PathAddress, ReadBack, SubsystemConfig, Target, TargetOptions,
-};
-use forebay_net::Sockets;
+use forebay_fabrics::ReadBack;
 use forebay_reactor::{Threads, allowed_cores};
-use forebay_volume::{Export, Tenant, Volume};
 use futures_util::future::join_all;
 
 thread_local! {
@@ -41,31 +37,20 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn reads_and_writes_allocate_nothing() {
-    const NQN: &str = "nqn.2020-01.com.example:both";
+    allocate_nothing(None);
+}
+
+/// The TLS library takes its memory from our allocator too.
+#[test]
+fn nor_do_they_under_tls() {
+    allocate_nothing(Some(loopback::TLS_KEY));
+}
+
+fn allocate_nothing(tls_key: Option<&'static str>) {
     const ROUNDS: u64 = 250;
     let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_micros(200)).unwrap();
-    let allocations = threads.block_on(|reactor| async move {
-        let (tenant, volume) = (Tenant::new("t", Default::default()), Volume::new("v", uuid::Uuid::max()));
-        volume.bring_online(Ram::new(16 << 20).unwrap());
-        tenant.set_exports([(1, Export { volume, read_only: false })].into());
-        let target = Target::new(reactor.peers().clone(), Arc::new(Sockets), TargetOptions::default());
-        target
-            .set_subsystems(vec![SubsystemConfig { nqn: NQN.into(), tenant, hosts: vec![NQN.into()] }])
-            .await;
-        target
-            .set_listeners(vec![
-                "nvme+tcp://127.0.0.1:0".parse::<forebay_fabrics::Endpoint>().unwrap().into(),
-            ])
-            .await;
-        let endpoint = target.report().listeners[0].bound.as_ref().unwrap()[0].into();
-        let options = InitiatorOptions {
-            keep_alive: Duration::from_secs(600),
-            data_digest: true,
-            ..Default::default()
-        };
-        let initiator = Initiator::new(reactor.peers().clone(), Arc::new(Sockets), NQN);
-        let remote =
-            initiator.connect(&[PathAddress { endpoint, nqn: NQN.into(), nsid: 1 }], options).await.unwrap();
+    let allocations = threads.block_on(move |reactor| async move {
+        let (_target, remote) = loopback::connect(&reactor, tls_key, true).await;
         let channel = ReadBack::new(remote).channel(&reactor);
 
         let mut allocations = 0;

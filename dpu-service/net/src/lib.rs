@@ -54,7 +54,8 @@ pub trait Stream {
     /// Fills some of `bufs`, which are not all empty. Zero means that the peer has finished sending.
     fn poll_read(&self, cx: &mut Context<'_>, bufs: &mut [IoSliceMut<'_>]) -> Poll<io::Result<usize>>;
 
-    /// Takes at least a byte of `bufs`, which are not all empty.
+    /// Takes at least a byte of `bufs`, which are not all empty. If it is pending, the next call's bytes
+    /// must start with these: TLS has encrypted them by then.
     fn poll_write(&self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>>;
 
     /// Tells the peer that nothing follows what has been written.

@@ -23,7 +23,13 @@ macro_rules! changing {
         let ($service, caller, $request) = ($self.0.clone(), caller(&$request)?, $request.into_inner());
         let (if_generation, dry_run) = ($request.if_generation, $request.dry_run);
         detached(async move {
-            let $order = Order { caller: &caller, action: $action, if_generation, dry_run, take_over: false };
+            let $order = Order {
+                caller: &caller,
+                action: $action,
+                if_generation,
+                dry_run,
+                takeover: crate::volumes::Takeover::Refused,
+            };
             $run
         })
         .await

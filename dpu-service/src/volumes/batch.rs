@@ -12,7 +12,7 @@ use forebay_document::{Backend, Cipher, Volume, describe_overlap};
 use uuid::Uuid;
 
 use super::store::{Identity, backend_problem};
-use super::{Placement, Problem, Store, Supplies, cipher};
+use super::{Placement, Problem, Store, Supplies, Takeover, cipher};
 use crate::Service;
 use crate::identity::{START_OVER, cannot_shrink, same_storage};
 use crate::live::Live;
@@ -27,6 +27,8 @@ pub(crate) struct Prepared {
     pub read_only: bool,
     /// The other service that it is to be taken over from.
     pub held_by: Option<String>,
+    /// Set if its back end is to be reserved, and others' commands aborted, before it opens.
+    pub(super) preempts: Option<Takeover>,
     /// Whether this storage has served this volume before, and so with the same cipher and key.
     pub(super) was_used: bool,
     pub(super) cipher: Cipher,
@@ -43,15 +45,21 @@ pub(crate) struct Batch<'a> {
     claims: BTreeMap<String, Placement>,
     /// Whether to stop short of creating files.
     dry_run: bool,
-    /// Whether to accept GCM volumes that another service holds for writing.
-    pub take_over: bool,
+    pub takeover: Takeover,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(service: &'a Service, live: &'a Live, dry_run: bool) -> Self {
         let online =
             live.volumes.iter().filter_map(|(name, slot)| Some((name.clone(), slot.placement()?.clone())));
-        Self { service, live, opened: Vec::new(), claims: online.collect(), dry_run, take_over: false }
+        Self {
+            service,
+            live,
+            opened: Vec::new(),
+            claims: online.collect(),
+            dry_run,
+            takeover: Takeover::Refused,
+        }
     }
 
     /// Frees the place of a volume that is to be dropped or prepared anew.
@@ -88,9 +96,10 @@ impl<'a> Batch<'a> {
         };
 
         let held_by = header.as_ref().and_then(|header| cipher::rival(self.service, spec, header));
-        if let Some(writer) = held_by.as_ref().filter(|_| !self.take_over) {
-            return Err(cipher::held_by(writer));
-        }
+        let preempts = header.is_some()
+            && !spec.read_only
+            && self.takeover.plan(self.service, &placement.store, held_by.as_deref()).await?;
+        let preempts = preempts.then_some(self.takeover);
 
         // A file is made longer only for data that is known to be this volume's.
         let before = self.live.state.document.volumes.get(name);
@@ -142,7 +151,17 @@ impl<'a> Batch<'a> {
         next.document.volumes.get_mut(name).expect("looked up above").uuid = Some(uuid);
         let was_used = next.used.insert(name.into(), usage).is_some();
         self.claims.insert(name.into(), placement.clone());
-        Ok(Prepared { placement, uuid, size_bytes, read_only, held_by, was_used, cipher, key: supplies.key })
+        Ok(Prepared {
+            placement,
+            uuid,
+            size_bytes,
+            read_only,
+            held_by,
+            preempts,
+            was_used,
+            cipher,
+            key: supplies.key,
+        })
     }
 
     /// The header cannot keep a second writer out if that is this service too.

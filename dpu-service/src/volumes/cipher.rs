@@ -11,7 +11,7 @@ use forebay_document::{Cipher, Volume};
 use forebay_fabrics::ReadBack;
 use uuid::Uuid;
 
-use super::{Prepared, Problem, Store};
+use super::{Prepared, Problem, Store, takeover};
 use crate::Service;
 
 /// How much of its back end a volume takes. A size that [`check_size`] refuses counts as it is.
@@ -67,8 +67,8 @@ pub(super) fn held_by(writer: &str) -> Problem {
     Problem::mistake(
         "backend",
         format!(
-            "the volume is held for writing by {writer:?}; drop it there, add `read_only = true` here or, if \
-             that service is powered off, run `forebay takeover`"
+            "the volume is held for writing by {writer:?}; drop it there, add `read_only = true` here or, to \
+             replace that service, run `forebay takeover`"
         ),
     )
 }
@@ -175,9 +175,10 @@ pub(super) async fn open(
     volume: &forebay_volume::Volume,
     prepared: &Prepared,
 ) -> Result<(Arc<dyn Device>, Option<Arc<Gcm>>), Problem> {
+    takeover::take_place(service, prepared).await?;
     let mut slice = volume.metered(prepared.placement.slice()?);
     // GCM writes again what a lost controller may have lost. The others can only look.
-    if prepared.placement.store.is_remote() && !prepared.cipher.has_header() {
+    if prepared.placement.store.namespace().is_some() && !prepared.cipher.has_header() {
         slice = ReadBack::new(slice);
     }
     let Some(key) = prepared.key.clone() else { return Ok((slice, None)) };

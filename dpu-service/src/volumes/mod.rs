@@ -11,9 +11,11 @@ mod slot;
 pub(crate) mod stand_in;
 mod store;
 mod supplies;
+mod takeover;
 
 pub(crate) use batch::{Batch, Prepared};
 pub(crate) use problem::Problem;
 pub(crate) use slot::Slot;
 pub(crate) use store::{Placement, Store};
 pub(crate) use supplies::Supplies;
+pub(crate) use takeover::Takeover;

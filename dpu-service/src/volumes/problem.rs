@@ -31,6 +31,11 @@ impl Problem {
         Self { refuses: false, ..Self::bad_key(reason) }
     }
 
+    /// Makes a problem of one of the secrets in `fabric` that of the volume.
+    pub fn in_fabric(self) -> Self {
+        Self { field: "fabric", reason: format!("{}: {}", self.field, self.reason), ..self }
+    }
+
     pub fn unformatted(name: &str) -> Self {
         let reason = format!("its back end has no GCM header; `forebay format {name}` writes one");
         Self { state: "unformatted", ..Self::unreachable(reason) }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use forebay_document::{Fabric, RemotePath};
-use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress, RemoteNamespace};
+use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress};
 use forebay_net::Route;
 use uuid::Uuid;
 
 use super::{Problem, Store};
 use crate::Service;
+use crate::keys::Keys;
 use crate::listeners::to_fabrics;
 
 pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
@@ -43,6 +44,7 @@ pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
 
 pub(super) async fn connect(
     service: &Service,
+    keys: &Keys,
     paths: &[RemotePath],
     fabric: &Fabric,
 ) -> Result<Arc<Store>, Problem> {
@@ -52,8 +54,9 @@ pub(super) async fn connect(
         nsid,
     };
     let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
-    match service.initiator.open(&addresses, options(fabric)?).await {
-        Ok(RemoteNamespace { device, identifier }) => Ok(Store::remote(device, name_of(identifier, paths))),
+    let credentials = keys.credentials(&fabric.keys).await.map_err(Problem::in_fabric)?;
+    match service.initiator.open(&addresses, options(fabric)?, credentials).await {
+        Ok(namespace) => Ok(Store::remote(name_of(namespace.identifier(), paths), namespace)),
         Err(error @ ConnectError::Unreachable(_)) => Err(Problem::unreachable(error)),
         Err(error) => Err(Problem::mistake("backend", error)),
     }

@@ -48,6 +48,7 @@ impl Slot {
         self.condition.as_ref().is_ok_and(|online| {
             prepared.was_used
                 && prepared.held_by.is_none()
+                && prepared.preempts.is_none()
                 && online.placement.store.continues_as(&prepared.placement.store)
                 && online.read_only == prepared.read_only
                 && self.volume.uuid() == prepared.uuid

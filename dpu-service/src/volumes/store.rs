@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice};
 use forebay_block::{Device, IoError};
+use forebay_fabrics::RemoteNamespace;
 use uuid::Uuid;
 
 use super::Problem;
@@ -41,7 +42,7 @@ impl Identity {
 enum Kind {
     Ram(Arc<Ram>),
     File { file: Arc<File>, path: PathBuf, access: Access },
-    Remote(Arc<dyn Device>),
+    Remote(RemoteNamespace),
 }
 
 pub(crate) struct Store {
@@ -64,20 +65,20 @@ impl Store {
         Ok(Arc::new(Self { identity, kind: Kind::File { file, path: path.into(), access } }))
     }
 
-    pub fn remote(device: Arc<dyn Device>, name: Uuid) -> Arc<Self> {
-        Arc::new(Self { identity: Identity::Remote(name), kind: Kind::Remote(device) })
+    pub fn remote(name: Uuid, namespace: RemoteNamespace) -> Arc<Self> {
+        Arc::new(Self { identity: Identity::Remote(name), kind: Kind::Remote(namespace) })
     }
 
     pub fn device(&self) -> Arc<dyn Device> {
         match &self.kind {
             Kind::Ram(ram) => super::stand_in::for_ram(ram.clone()),
             Kind::File { file, .. } => file.clone(),
-            Kind::Remote(device) => device.clone(),
+            Kind::Remote(namespace) => namespace.device(),
         }
     }
 
-    pub fn is_remote(&self) -> bool {
-        matches!(self.kind, Kind::Remote(_))
+    pub fn namespace(&self) -> Option<&RemoteNamespace> {
+        if let Kind::Remote(namespace) = &self.kind { Some(namespace) } else { None }
     }
 
     pub fn size_bytes(&self) -> u64 {

@@ -34,7 +34,7 @@ impl Supplies {
         };
         let remote = match &spec.backend {
             Backend::Remote(paths) if !can_stay_connected(live, name, spec) => {
-                Some(remote::connect(service, paths, &spec.fabric).await?)
+                Some(remote::connect(service, keys, paths, &spec.fabric).await?)
             }
             _ => None,
         };

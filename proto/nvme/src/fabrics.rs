@@ -17,11 +17,13 @@ open_enum! {
         PROPERTY_SET = 0x00,
         CONNECT = 0x01,
         PROPERTY_GET = 0x04,
+        AUTHENTICATION_SEND = 0x05,
+        AUTHENTICATION_RECEIVE = 0x06,
     }
 }
 
 impl FabricsKind {
-    fn command(self) -> Command {
+    pub(crate) fn command(self) -> Command {
         Command::new(Opcode::FABRICS, self.0.into())
     }
 }

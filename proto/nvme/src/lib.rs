@@ -49,6 +49,7 @@ macro_rules! wire_struct {
 }
 
 pub mod admin;
+pub mod auth;
 mod command;
 pub mod fabrics;
 pub mod identify;

@@ -164,6 +164,10 @@ wire_struct! {
 }
 
 impl DiscoveryEntry {
+    /// The first byte of `tsas`, on TCP.
+    pub const TLS_1_3: u8 = 2;
+    /// In `treq`.
+    pub const SECURE_CHANNEL_REQUIRED: u8 = 1;
     /// In `treq`.
     pub const SECURE_CHANNEL_NOT_REQUIRED: u8 = 2;
     /// In `treq`.

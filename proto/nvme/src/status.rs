@@ -52,6 +52,7 @@ statuses! {
     CONNECT_BUSY = 0x181, "controller busy";
     CONNECT_INVALID_PARAMETERS = 0x182, "invalid parameters";
     CONNECT_INVALID_HOST = 0x184, "host not allowed";
+    AUTHENTICATION_REQUIRED = 0x191, "authentication required";
     WRITE_FAULT = 0x280, "write fault";
     UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
     INTERNAL_PATH_ERROR = 0x300, "internal path error";

@@ -1,7 +1,7 @@
 //! Being the volume's one writer: noticing a takeover, changing the header, and stepping down.
 //!
 //! The checks here are a second line of defence. They cannot stop a write that is already on its way,
-//! which is why a takeover needs the old writer powered off.
+//! which is why a takeover needs the old writer fenced by a reservation, or powered off.
 
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -3,9 +3,10 @@
 
 use std::cell::Cell;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Protection};
 use forebay_nvme::admin::{AsyncEvent, Feature, GetLog, Identify, Notices};
 use forebay_nvme::fabrics::{
     ANY_CONTROLLER, BadParameter, Capabilities, Configuration, Connect, ConnectData, Connected,
@@ -18,8 +19,10 @@ use forebay_reactor::{Instant, Reactor};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::device::Core;
-use super::{Host, QueuePair, QueueSetup};
-use crate::{Endpoint, Transport};
+use super::protection::{self, Guard};
+use super::{Host, Opened, QueuePair, QueueSetup};
+use crate::security::psk::Psk;
+use crate::{Credentials, Endpoint, Transport};
 
 const ENTRIES: u8 = 32;
 const STATUS_POLL: Duration = Duration::from_millis(5);
@@ -41,26 +44,32 @@ pub(super) async fn complete(
     }
 }
 
-/// Makes a queue part of a controller, and returns the controller's ID.
+/// Makes a queue part of a controller.
 pub(super) async fn connect_queue(
     queue: &dyn QueuePair,
     host: &Host,
     connect: Connect,
     nqn: &str,
     cntlid: u16,
-) -> Result<u16, String> {
+) -> Result<Connected, String> {
     let (subnqn, hostnqn) = (Text::terminated(nqn), Text::terminated(&host.nqn));
-    let data = ConnectData { host_id: host.id, cntlid: cntlid.into(), subnqn, hostnqn, ..Default::default() };
+    let data = ConnectData {
+        host_id: host.id.into_bytes(),
+        cntlid: cntlid.into(),
+        subnqn,
+        hostnqn,
+        ..Default::default()
+    };
     let completion = complete(queue, connect.command(), &mut IoBuf::copy_of(data.as_bytes())).await?;
     let (status, result) = (completion.status(), completion.result.get() as u32);
     let connected = Connected::from_bits(result);
     match status.kind() {
-        Status::SUCCESS if connected.needs_authentication() || connected.needs_secure_channel() => {
-            Err("the target requires authentication".into())
+        Status::SUCCESS if connected.needs_secure_channel() => {
+            Err("the target requires secure channel concatenation, which is not supported; give it a fixed TLS key".into())
         }
-        Status::SUCCESS => Ok(connected.cntlid()),
+        Status::SUCCESS => Ok(connected),
         Status::CONNECT_INVALID_HOST => {
-            Err(format!("the target does not allow host {:?}; list it there", host.nqn))
+            Err(format!("the target does not allow host {:?}; list it there, and see whether it requires TLS", host.nqn))
         }
         Status::CONNECT_INVALID_PARAMETERS if BadParameter::from_bits(result) == BadParameter::SUBNQN => {
             Err(format!("the target has no subsystem {nqn:?}"))
@@ -76,6 +85,11 @@ pub(super) struct Admin {
     pub cntlid: u16,
     pub capabilities: Capabilities,
     pub identity: Box<identify::Controller>,
+    pub psk: Option<Arc<Psk>>,
+    /// As it was when the controller came up.
+    pub protection: Protection,
+    /// What it came up with.
+    credentials: Credentials,
     keep_alive: Duration,
     /// When the controller last restarted its keep-alive timer, at the latest.
     acknowledged: Cell<Instant>,
@@ -130,11 +144,19 @@ impl Admin {
             digests: options.digests(),
             timeout: options.io_timeout.max(options.connect_timeout()),
         };
-        let queue = core.host.open_queue(reactor, address, setup).await?;
+        let credentials = core.credentials.borrow().clone();
+        let (Opened { queue, cipher_suite }, psk) =
+            protection::open_admin(reactor, core, &credentials, (address, nqn), setup).await?;
         let keep_alive_ms = options.keep_alive.as_millis() as u32;
         let connect = Connect { entries: ENTRIES.into(), keep_alive_ms, ..Connect::default() };
+        let connected = connect_queue(&*queue, &core.host, connect, nqn, ANY_CONTROLLER).await?;
+        let authenticates = connected.needs_authentication();
+        let guard = Guard { reactor, core, queue: &*queue, nqn, is_admin: true, authenticates };
         let mut this = Self {
-            cntlid: connect_queue(&*queue, &core.host, connect, nqn, ANY_CONTROLLER).await?,
+            cntlid: connected.cntlid(),
+            psk,
+            protection: Protection { tls: cipher_suite, dhchap: guard.prove(&credentials).await? },
+            credentials,
             reactor: reactor.clone(),
             queue,
             address,
@@ -149,6 +171,13 @@ impl Admin {
         this.configure(ENABLED, |status| status.ready()).await?;
         *this.identity = this.identify(Cns::CONTROLLER, 0).await?;
         Ok(this)
+    }
+
+    /// Proves each new secret, until the controller must be given up. `proved` gets the new terms.
+    pub async fn follow_credentials(&self, core: &Core, nqn: &str, proved: impl Fn(String)) -> String {
+        let (reactor, authenticates) = (&self.reactor, !self.protection.dhchap.is_empty());
+        let guard = Guard { reactor, core, queue: &*self.queue, nqn, is_admin: true, authenticates };
+        guard.follow(self.credentials.clone(), proved).await
     }
 
     /// Sets CC, and waits for CSTS to follow.

@@ -16,6 +16,7 @@ use super::QueueSetup;
 use super::device::Core;
 use super::namespace::Limits;
 use crate::holds::{Hold, Holds};
+use crate::security::psk::Psk;
 
 /// What is settled when the controller comes up.
 pub(super) struct Facts {
@@ -26,6 +27,8 @@ pub(super) struct Facts {
     /// The reactors that it has queues for, from queue 1 on.
     pub reactors: Range<usize>,
     pub queue: QueueSetup,
+    /// The TLS key that its admin queue was accepted with.
+    pub psk: Option<Arc<Psk>>,
     pub limits: Limits,
     /// How another controller of the same target can end this one.
     pub fence: Option<Fence>,

@@ -1,7 +1,7 @@
 //! The remote namespace as a [`Device`], and the state that its tasks on all reactors share.
 
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
@@ -14,9 +14,10 @@ use super::channel::RemoteChannel;
 use super::lanes::Lanes;
 use super::namespace::Description;
 use super::path::{Path, Role};
+use super::reservation::Registration;
 use super::{Host, InitiatorOptions};
-use crate::Transport;
 use crate::holds::Holds;
+use crate::{Credentials, Transport};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Life {
@@ -38,6 +39,11 @@ pub(super) struct Counters {
 pub(super) struct Core {
     pub host: Arc<Host>,
     pub options: InitiatorOptions,
+    pub credentials: watch::Sender<Credentials>,
+    /// Which way of deriving the TLS key last worked.
+    pub psk_hint: AtomicUsize,
+    /// Set while the host is to be registered with the namespace as a writer.
+    pub registration: Mutex<Option<Arc<Registration>>>,
     /// Set by the first path that comes up.
     pub namespace: OnceLock<Description>,
     pub paths: Mutex<Vec<Arc<Path>>>,
@@ -56,11 +62,14 @@ pub(super) struct Core {
 }
 
 impl Core {
-    pub fn new(host: Arc<Host>, options: InitiatorOptions) -> Self {
+    pub fn new(host: Arc<Host>, options: InitiatorOptions, credentials: Credentials) -> Self {
         Self {
             swept_losses: u64::from(host.crashed.get().is_none()).into(),
             host,
             options,
+            credentials: watch::Sender::new(credentials),
+            psk_hint: 0.into(),
+            registration: Mutex::default(),
             namespace: OnceLock::new(),
             paths: Mutex::default(),
             holds: Arc::default(),
@@ -165,8 +174,12 @@ impl Remote {
         Self { core, lanes: PerReactor::default() }
     }
 
+    pub fn lanes_on(&self, reactor: &Reactor) -> Rc<Lanes> {
+        self.lanes.get_or_init(reactor, || Lanes::start(reactor, self.core.clone()))
+    }
+
     pub fn channel_on(self: Arc<Self>, reactor: &Reactor) -> RemoteChannel {
-        let lanes = self.lanes.get_or_init(reactor, || Lanes::start(reactor, self.core.clone()));
+        let lanes = self.lanes_on(reactor);
         RemoteChannel::new(self, lanes)
     }
 }
@@ -219,6 +232,7 @@ impl Device for Remote {
             let flushed = RemoteChannel::flush_device(&self, &reactor).await;
             // Whoever opens the namespace next must not be overtaken either.
             core.holds.cleared().await;
+            self.unregister(&reactor).await;
             core.advance_to(Life::Closing);
             core.life.closed().await;
             flushed

@@ -12,7 +12,10 @@ use tokio::sync::Notify;
 
 use super::association::Association;
 use super::device::Core;
+use super::protection::Guard;
+use super::reservation::Registrar;
 use super::{QueuePair, QueueSetup, admin};
+use crate::Credentials;
 
 /// An I/O queue to one controller.
 pub(super) struct Lane {
@@ -69,22 +72,26 @@ impl Lanes {
     /// A queue and its controller end together, whichever fails first.
     async fn run_lane(self: Rc<Self>, association: Arc<Association>) {
         let work = async {
-            let queue = match self
-                .reactor
-                .timeout(self.core.options.connect_timeout(), self.connect(&association))
-                .await
-            {
-                Ok(Ok(queue)) => queue,
-                Ok(Err(cause)) => return cause,
-                Err(_) => return "an I/O queue did not connect in time".into(),
-            };
+            let credentials = self.core.credentials.borrow().clone();
+            let connecting = self.connect(&association, &credentials);
+            let (queue, authenticates) =
+                match self.reactor.timeout(self.core.options.connect_timeout(), connecting).await {
+                    Ok(Ok(connected)) => connected,
+                    Ok(Err(cause)) => return cause,
+                    Err(_) => return "an I/O queue did not connect in time".into(),
+                };
             let (in_flight, shunned_until) = Default::default();
             let tally = association.meter.on(&self.reactor);
             let lane =
                 Rc::new(Lane { association: association.clone(), queue, tally, in_flight, shunned_until });
             self.open.borrow_mut().push(lane.clone());
             self.note_change();
-            lane.queue.closed().await
+            let guard = self.guard(&association, &*lane.queue, authenticates);
+            tokio::select! {
+                biased;
+                cause = lane.queue.closed() => cause,
+                cause = guard.follow(credentials, drop) => cause,
+            }
         };
         let cause = tokio::select! {
             biased;
@@ -97,10 +104,31 @@ impl Lanes {
         self.note_change();
     }
 
-    async fn connect(&self, association: &Association) -> Result<Box<dyn QueuePair>, String> {
+    fn guard<'a>(
+        &'a self,
+        association: &'a Association,
+        queue: &'a dyn QueuePair,
+        authenticates: bool,
+    ) -> Guard<'a> {
+        let (reactor, core, nqn) = (&self.reactor, &*self.core, &association.facts.nqn);
+        Guard { reactor, core, queue, nqn, is_admin: false, authenticates }
+    }
+
+    /// Also says whether the queue has authenticated.
+    async fn connect(
+        &self,
+        association: &Association,
+        credentials: &Credentials,
+    ) -> Result<(Box<dyn QueuePair>, bool), String> {
         let (facts, host) = (&association.facts, &self.core.host);
         let qid = (self.reactor.index() - facts.reactors.start + 1) as u16;
-        let queue = host.open_queue(&self.reactor, facts.address, QueueSetup { qid, ..facts.queue }).await?;
+        let opening = host.open_queue(
+            &self.reactor,
+            facts.address,
+            QueueSetup { qid, ..facts.queue },
+            facts.psk.as_deref(),
+        );
+        let queue = opening.await.map_err(|error| error.to_string())?.queue;
         let connect = Connect {
             qid,
             // One entry of a queue always stays empty.
@@ -108,8 +136,15 @@ impl Lanes {
             no_flow_control: true,
             ..Connect::default()
         };
-        admin::connect_queue(&*queue, host, connect, &facts.nqn, facts.cntlid).await?;
-        Ok(queue)
+        let connected = admin::connect_queue(&*queue, host, connect, &facts.nqn, facts.cntlid).await?;
+        self.guard(association, &*queue, connected.needs_authentication()).prove(credentials).await?;
+        // Before any write, so that a successor finds a registration to preempt. A path that is
+        // inaccessible refuses this, and must come up all the same.
+        let registration = self.core.registration.lock().clone();
+        if let Some(registration) = registration {
+            let _ = Registrar::new(&self.core, &*queue, facts).renew(&registration).await;
+        }
+        Ok((queue, connected.needs_authentication()))
     }
 
     /// The usable lane with the best ANA state and, among those, the fewest commands in flight. A write

@@ -12,11 +12,14 @@ mod lanes;
 mod namespace;
 mod options;
 mod path;
+mod protection;
+mod reservation;
 mod supervisor;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use crc_fast::CrcAlgorithm;
@@ -25,12 +28,15 @@ use forebay_net::{Network, Route};
 use forebay_nvme::tcp::Digests;
 use forebay_nvme::{Command, Completion};
 use forebay_reactor::{Handle, Instant, Op, Reactor};
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 pub use options::InitiatorOptions;
+pub use reservation::Prospect;
 
 use crate::address::is_nqn;
-use crate::{PathAddress, Transport};
+use crate::security::psk::Psk;
+use crate::{Credentials, PathAddress, Transport};
 use device::{Core, Remote};
 
 /// The most paths that one device has, listed or discovered.
@@ -72,6 +78,22 @@ pub(crate) trait QueuePair {
     fn closed(&self) -> Op<'_, String>;
 }
 
+/// A transport's new connection.
+pub(crate) struct Opened {
+    pub queue: Box<dyn QueuePair>,
+    /// Empty without TLS.
+    pub cipher_suite: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum OpenError {
+    /// That of TLS, which another key might get through.
+    #[error("{0}")]
+    Handshake(String),
+    #[error("{0}")]
+    Other(String),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConnectError {
     #[error("{0}")]
@@ -88,7 +110,9 @@ struct Host {
     reactors: Arc<[Handle]>,
     network: Arc<dyn Network>,
     nqn: String,
-    id: [u8; 16],
+    id: Uuid,
+    /// By the namespace's identity.
+    registrations: Mutex<BTreeMap<String, Weak<reservation::Registration>>>,
     /// By when an earlier process of this host had crashed, if one did.
     crashed: OnceLock<Instant>,
 }
@@ -99,16 +123,32 @@ impl Host {
         reactor: &Reactor,
         address: SocketAddr,
         setup: QueueSetup,
-    ) -> Result<Box<dyn QueuePair>, String> {
-        setup.transport.open(reactor, &*self.network, address, setup).await
+        psk: Option<&Psk>,
+    ) -> Result<Opened, OpenError> {
+        setup.transport.open(reactor, &*self.network, address, setup, psk).await
     }
 }
 
+#[derive(Clone)]
 pub struct RemoteNamespace {
-    pub device: Arc<dyn Device>,
+    remote: Arc<Remote>,
+}
+
+impl RemoteNamespace {
+    pub fn device(&self) -> Arc<dyn Device> {
+        self.remote.clone()
+    }
+
     /// Its UUID, else its NGUID, else its EUI-64, with the kind: `UUID 7d0c…`. Volumes' UUIDs are
     /// derived from this text, so its form must not change.
-    pub identifier: Option<String>,
+    pub fn identifier(&self) -> Option<String> {
+        self.remote.core.namespace.get()?.identifier()
+    }
+
+    /// Connected queues prove a new secret in place, and connect again for a new TLS key.
+    pub fn set_credentials(&self, credentials: Credentials) {
+        self.remote.core.credentials.send_replace(credentials);
+    }
 }
 
 pub struct Initiator {
@@ -125,10 +165,14 @@ impl Initiator {
         let id = named.unwrap_or_else(|| {
             Uuid::from_u64_pair(hash(CrcAlgorithm::Crc64Nvme), hash(CrcAlgorithm::Crc64Xz))
         });
-        Self {
-            host: Arc::new(Host { reactors, network, nqn, id: id.into_bytes(), crashed: OnceLock::new() }),
-            devices: AtomicUsize::new(0),
-        }
+        Self::with_id(reactors, network, nqn, id)
+    }
+
+    /// Reservations know a host by its identifier, so one that takes over another's NQN needs its own.
+    pub fn with_id(reactors: Arc<[Handle]>, network: Arc<dyn Network>, nqn: String, id: Uuid) -> Self {
+        let host =
+            Host { reactors, network, nqn, id, registrations: Mutex::default(), crashed: OnceLock::new() };
+        Self { host: Arc::new(host), devices: AtomicUsize::new(0) }
     }
 
     /// Says that this host's last process did not close its controllers. Targets may still have writes of
@@ -144,14 +188,15 @@ impl Initiator {
         paths: &[PathAddress],
         options: InitiatorOptions,
     ) -> Result<Arc<dyn Device>, ConnectError> {
-        self.open(paths, options).await.map(|namespace| namespace.device)
+        self.open(paths, options, Credentials::default()).await.map(|namespace| namespace.device())
     }
 
-    /// As [`Self::connect`], and also says which namespace the paths lead to.
+    /// As [`Self::connect`], with secrets, and with more to be had from the result.
     pub async fn open(
         &self,
         paths: &[PathAddress],
         options: InitiatorOptions,
+        credentials: Credentials,
     ) -> Result<RemoteNamespace, ConnectError> {
         options.check().map_err(ConnectError::Invalid)?;
         if !(1..=MAX_PATHS).contains(&paths.len()) {
@@ -162,13 +207,12 @@ impl Initiator {
             return Err(ConnectError::Invalid(format!("{nqn:?} is not an NQN")));
         }
         let home = self.devices.fetch_add(1, Ordering::Relaxed) % self.host.reactors.len();
-        let core = Arc::new(Core::new(self.host.clone(), options));
+        let core = Arc::new(Core::new(self.host.clone(), options, credentials));
         // Made first, so that its destructor ends the tasks however this call ends.
         let remote = Arc::new(Remote::new(core.clone()));
         let paths = paths.to_vec();
         let started = self.host.reactors[home].call(move |reactor| supervisor::start(reactor, core, paths));
         started.await.unwrap_or_else(|| Err(ConnectError::Unreachable("the service is stopping".into())))?;
-        let identifier = remote.core.namespace.get().and_then(namespace::Description::identifier);
-        Ok(RemoteNamespace { device: remote, identifier })
+        Ok(RemoteNamespace { remote })
     }
 }

@@ -12,14 +12,18 @@ use super::admin::Admin;
 /// Revisions, as the version field has them.
 const HAS_DESCRIPTORS: u32 = 0x0001_0300;
 const HAS_COMMAND_SET_DATA: u32 = 0x0002_0000;
+/// In RESCAP: Write Exclusive, and the same for all registrants.
+const TAKEOVER_KINDS: u8 = 1 << 1 | 1 << 5;
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Description {
     /// Equal on all paths to one namespace, and fit to show to an operator.
-    identity: String,
+    pub identity: String,
     /// Whether `identity` is the namespace's own identifier, and so one that no other has.
     is_unique: bool,
     pub geometry: Geometry,
+    /// Whether it has the kinds of reservation that a takeover uses.
+    can_be_reserved: bool,
 }
 
 impl Description {
@@ -54,7 +58,8 @@ impl Description {
         let is_unique = own.is_some();
         let identity = own
             .unwrap_or_else(|| format!("NSID {nsid} of {:?}, serial {:?}", controller.subnqn, controller.sn));
-        Ok((Self { identity, is_unique, geometry }, namespace.anagrpid.get()))
+        let can_be_reserved = namespace.rescap & TAKEOVER_KINDS == TAKEOVER_KINDS;
+        Ok((Self { identity, is_unique, geometry, can_be_reserved }, namespace.anagrpid.get()))
     }
 
     pub fn identifier(&self) -> Option<String> {
@@ -114,11 +119,12 @@ pub(super) struct Limits {
     /// Zero if the controller lacks the command.
     pub discard_blocks: u32,
     pub has_cache: bool,
+    pub has_reservations: bool,
 }
 
 impl Limits {
-    pub async fn fetch(admin: &Admin, block_size: u32) -> Self {
-        let controller = &admin.identity;
+    pub async fn fetch(admin: &Admin, namespace: &Description) -> Self {
+        let (controller, block_size) = (&admin.identity, namespace.geometry.block_size);
         let mut own = Box::<NvmController>::default();
         // Some controllers of this revision refuse the command, which then means no limits.
         if controller.ver.get() >= HAS_COMMAND_SET_DATA {
@@ -134,6 +140,7 @@ impl Limits {
             zeroes_blocks: if commands.write_zeroes() { zeroes_blocks } else { 0 },
             discard_blocks: if commands.dataset_management() { discard_blocks } else { 0 },
             has_cache: controller.vwc & 1 != 0,
+            has_reservations: commands.reservations() && namespace.can_be_reserved,
         }
     }
 }

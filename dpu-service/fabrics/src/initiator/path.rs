@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use forebay_block::PathReport;
+use forebay_block::{PathReport, Protection};
 use forebay_volume::Meter;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -40,6 +40,8 @@ pub(super) enum State {
 
 pub(super) struct Record {
     pub state: State,
+    /// That of its latest controller.
+    pub protection: Protection,
     /// The reactors that it carries I/O for.
     pub reactors: Range<usize>,
     /// The discovery controllers that list it.
@@ -57,8 +59,8 @@ pub(super) struct Path {
 
 impl Path {
     pub fn new(address: PathAddress, role: Role, reactors: Range<usize>) -> Arc<Self> {
-        let record =
-            Record { state: State::Connecting, reactors, sources: BTreeSet::new(), events: VecDeque::new() };
+        let (protection, sources, events) = Default::default();
+        let record = Record { state: State::Connecting, protection, reactors, sources, events };
         Arc::new(Self { address, role, meter: Arc::default(), record: Mutex::new(record) })
     }
 
@@ -122,9 +124,11 @@ impl Path {
             Role::Discovery => format!("{} (discovery)", self.address.endpoint),
             _ => self.address.to_string(),
         };
+        let protection = state.starts_with("live").then(|| record.protection.clone());
         PathReport {
             address,
             state,
+            protection,
             events: record.events.iter().map(describe).collect(),
             usable,
             read_bytes: self.meter.sum(|it| &it.read_bytes),

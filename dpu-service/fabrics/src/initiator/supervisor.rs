@@ -115,7 +115,7 @@ impl Home {
                 Ok(admin) => {
                     let admin = Rc::new(admin);
                     current.replace(Some(admin.clone()));
-                    let failure = self.use_controller(path, &admin).await;
+                    let failure = self.use_controller(path, &admin, nqn).await;
                     current.take();
                     failure
                 }
@@ -152,7 +152,14 @@ impl Home {
         }
     }
 
-    async fn use_controller(self: &Rc<Self>, path: &Arc<Path>, admin: &Rc<Admin>) -> Failure {
+    async fn use_controller(self: &Rc<Self>, path: &Arc<Path>, admin: &Rc<Admin>, nqn: &str) -> Failure {
+        path.record().protection = admin.protection.clone();
+        let proved = |terms: String| {
+            if !terms.is_empty() {
+                path.note("authenticated again, with new secrets");
+            }
+            path.record().protection.dhchap = terms;
+        };
         let work = async {
             match path.role {
                 Role::Discovery => discovery::follow(self, path, admin).await.map_err(Failure::Down),
@@ -163,6 +170,7 @@ impl Home {
             biased;
             Err(failure) = work => failure,
             cause = admin.keep_alive() => Failure::Down(cause),
+            cause = admin.follow_credentials(&self.core, nqn, proved) => Failure::Down(cause),
         };
         let (Failure::Down(cause) | Failure::Mismatch(cause)) = &failure;
         admin.queue.close(cause);
@@ -179,7 +187,7 @@ impl Home {
         let notices = Notices::new().with_namespace_changed(true).with_ana_changed(true);
         let has_events = admin.enable_notices(notices).await?;
         let (description, group) = self.examine(path, admin).await?;
-        let facts = self.negotiate(path, admin, description.geometry.block_size).await?;
+        let facts = self.negotiate(path, admin, &description).await?;
         let association =
             Association::new(facts, path.meter.clone(), namespace::ana_state(admin, group).await?);
         path.note(&format!("connected to controller {}, {}", admin.cntlid, association.ana_state().name()));
@@ -224,7 +232,7 @@ impl Home {
         self: &Rc<Self>,
         path: &Path,
         admin: &Admin,
-        block_size: u32,
+        description: &Description,
     ) -> Result<Facts, String> {
         let (controller, mut reactors) = (&admin.identity, path.record().reactors.clone());
         let request = Feature::NUMBER_OF_QUEUES.set((reactors.len() as u32 - 1) * 0x1_0001);
@@ -255,8 +263,9 @@ impl Home {
             controller_token: vendor.controller_token.get(),
         });
         let PathAddress { nqn, nsid, .. } = path.address.clone();
-        let limits = Limits::fetch(admin, block_size).await;
-        Ok(Facts { address: admin.address, nqn, nsid, cntlid: admin.cntlid, reactors, queue, limits, fence })
+        let limits = Limits::fetch(admin, description).await;
+        let (address, cntlid, psk) = (admin.address, admin.cntlid, admin.psk.clone());
+        Ok(Facts { address, nqn, nsid, cntlid, reactors, queue, psk, limits, fence })
     }
 
     async fn relay_events(&self, admin: &Admin, association: &Association) -> Result<Infallible, String> {

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use forebay_nvme::admin::{Abort, Fence, GetLog, Identify};
 use forebay_nvme::fabrics::{Capabilities, Configuration, ControllerStatus, FabricsKind, Property};
 use forebay_nvme::{Opcode, Status, Transfer};
+use forebay_reactor::Op;
 use forebay_volume::MAX_TRANSFER_BYTES;
 
 use super::controller::Controller;
 use super::queue::{Reply, Request};
-use super::{Exchange, Queue, connect, features, identify, logs};
+use super::{Exchange, Queue, authentication, connect, features, identify, logs};
 
 /// NVMe 2.0.
 pub(super) const VERSION: u32 = 0x0002_0000;
@@ -25,11 +26,17 @@ pub(super) async fn execute<E: Exchange>(mut request: Request<E>) {
         return connect::execute(&mut request).await;
     }
     let queue = request.ticket.queue.clone();
+    if let (Some(FabricsKind::AUTHENTICATION_SEND | FabricsKind::AUTHENTICATION_RECEIVE), Some(binding)) =
+        (request.command.fabrics_kind(), queue.binding.get())
+    {
+        return Op::new(authentication::execute(&mut request, &queue, binding)).await;
+    }
     let _turn = match request.command.transfer() {
         Transfer::ToHost => Some(queue.reply_turn.lock().await),
         _ => None,
     };
     let outcome = match queue.binding.get() {
+        Some(_) if !queue.gate.is_open() => Err(Status::AUTHENTICATION_REQUIRED.do_not_retry()),
         Some(binding) if binding.qid == 0 => dispatch(&mut request, &queue, &binding.controller).await,
         Some(_) => Err(Status::INVALID_OPCODE.do_not_retry()),
         None => Err(OUT_OF_SEQUENCE),
@@ -118,6 +125,11 @@ async fn fence(queue: &Queue, caller: &Controller, fence: Fence) -> Result<Reply
     });
     // A controller that is not there has drained.
     if let Some(old) = old {
+        // What the caller has proved holds for its own subsystem alone.
+        let is_protected = old.protection.tls.is_some() || old.protection.authenticates;
+        if is_protected && old.subsystem_nqn() != caller.subsystem_nqn() {
+            return Err(INVALID_FIELD);
+        }
         old.end();
         old.drained().await;
     }

@@ -10,10 +10,14 @@ use zerocopy::FromBytes;
 
 use super::controller::{Controller, Role};
 use super::io::IoContext;
+use super::protection::Protection;
 use super::queue::{Binding, Reply, Request};
 use super::sizing::{Allowance, OVER_CAP};
+use super::subsystem::Subsystem;
 use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, discovery};
 use crate::address::is_nqn;
+
+const UNLISTED: &str = "it is not in `hosts`";
 
 struct Refusal {
     status: Status,
@@ -24,6 +28,10 @@ struct Refusal {
 impl Refusal {
     fn new(status: Status, cause: &'static str) -> Self {
         Self { status, parameter: BadParameter::new(), cause }
+    }
+
+    fn host(cause: &'static str) -> Self {
+        Self::new(Status::CONNECT_INVALID_HOST.do_not_retry(), cause)
     }
 
     fn invalid(parameter: BadParameter, cause: &'static str) -> Self {
@@ -49,7 +57,7 @@ pub(super) async fn execute<E: Exchange>(request: &mut Request<E>) {
     };
     let queue = &request.ticket.queue;
     match bind(queue, Connect::parse(&request.command), &data) {
-        Ok(id) => request.finish(Ok(Reply::result(Connected::new().with_cntlid(id).into_bits()))).await,
+        Ok(connected) => request.finish(Ok(Reply::result(connected.into_bits()))).await,
         Err(Refusal { status, parameter, cause }) => {
             queue.log_fault(&format_args!(
                 "refused {:?} a connection to {:?}: {cause}",
@@ -60,8 +68,7 @@ pub(super) async fn execute<E: Exchange>(request: &mut Request<E>) {
     }
 }
 
-/// Returns the controller's ID.
-fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<u16, Refusal> {
+fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<Connected, Refusal> {
     if queue.binding.get().is_some() {
         return Err(Refusal::new(Status::COMMAND_SEQUENCE_ERROR.do_not_retry(), "the queue is connected"));
     }
@@ -73,6 +80,9 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<u16, Refu
     }
     let host_nqn = data.hostnqn.as_str().filter(|nqn| is_nqn(nqn));
     let host_nqn = host_nqn.ok_or(Refusal::invalid(BadParameter::HOSTNQN, "malformed host NQN"))?;
+    if queue.tls.get().is_some_and(|tls| !tls.names(host_nqn, data.subnqn.as_str())) {
+        return Err(Refusal::host("its TLS key is for another host or subsystem"));
+    }
     let (controller, _claim) = match connect.qid {
         0 => (create_controller(queue, connect, data, host_nqn)?, None),
         _ => join_controller(queue, connect, data, host_nqn).map(|(it, claim)| (it, Some(claim)))?,
@@ -93,7 +103,25 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<u16, Refu
         _claim,
     });
     queue.heard_from_host();
-    Ok(id)
+    Ok(Connected::new().with_cntlid(id).with_needs_authentication(!queue.gate.is_open()))
+}
+
+/// Checks that the host may use this connection, and says whether it must go on to authenticate.
+fn admit(queue: &Queue, subsystem: &Subsystem, host_nqn: &str) -> Result<bool, Refusal> {
+    let host = subsystem.host(host_nqn).ok_or(Refusal::host(UNLISTED))?;
+    if host.credentials.is_none() {
+        return Err(Refusal::new(Status::CONNECT_BUSY, "its secrets are unavailable"));
+    }
+    host.check_tls(queue.tls.get()).map_err(Refusal::host)?;
+    Ok(host.must_authenticate())
+}
+
+/// A host that is to authenticate stays a stranger until it has.
+fn welcome(queue: &Queue, authenticates: bool) {
+    match authenticates {
+        true => queue.gate.shut(queue.reactor.now()),
+        false => queue.connection.recognise(),
+    }
 }
 
 fn create_controller(
@@ -108,6 +136,7 @@ fn create_controller(
     let connection = &queue.connection;
     // Held to the end, so that a change of subsystems sees this controller or is seen by it.
     let mut registry = connection.shared.registry.lock();
+    let mut protection = Protection { tls: queue.tls.get().cloned(), authenticates: false };
     let (role, is_listed) = match data.subnqn.as_str() {
         Some(DISCOVERY_NQN) => {
             let listings = discovery::listings(&registry, host_nqn, connection.local);
@@ -117,8 +146,11 @@ fn create_controller(
         nqn => {
             let subsystem = nqn.and_then(|nqn| registry.subsystems.get(nqn)).cloned();
             let subsystem = subsystem.ok_or(Refusal::not_now(BadParameter::SUBNQN, "no such subsystem"))?;
-            let unlisted = Refusal::new(Status::CONNECT_INVALID_HOST.do_not_retry(), "it is not in `hosts`");
-            (Role::Io { holds: subsystem.holds_of(host_nqn).ok_or(unlisted)?, subsystem }, true)
+            protection.authenticates = admit(queue, &subsystem, host_nqn)?;
+            (
+                Role::Io { holds: subsystem.holds_of(host_nqn).ok_or(Refusal::host(UNLISTED))?, subsystem },
+                true,
+            )
         }
     };
     let allowance = match &role {
@@ -135,6 +167,7 @@ fn create_controller(
         (host_nqn, data.host_id),
         connect.keep_alive_ms,
         connection,
+        protection,
     ));
     registry.insert(&controller);
     drop(registry);
@@ -143,7 +176,7 @@ fn create_controller(
         subsystem.add_controller(&controller);
     }
     if is_listed {
-        connection.recognise();
+        welcome(queue, controller.protection.authenticates);
     }
     Ok(controller)
 }
@@ -168,9 +201,13 @@ fn join_controller(
     if entries > controller.allowance.backlog.depth {
         return Err(Refusal::invalid(BadParameter::SQSIZE, "the queue is deeper than the controller allows"));
     }
+    let authenticates = admit(queue, subsystem, host_nqn)?;
+    if controller.protection.tls.is_some() && queue.tls.get().is_none() {
+        return Err(Refusal::host("its controller has TLS, and this queue has not"));
+    }
     let claim = subsystem.tenant.ledger().claim(Holdings { queues: 1, ..Holdings::default() })?;
     let attached = controller.attach(qid, &connection.handle);
     attached.map_err(|status| Refusal::new(status, "the queue exists, or its controller is not running"))?;
-    connection.recognise();
+    welcome(queue, authenticates);
     Ok((controller, claim))
 }

@@ -17,6 +17,7 @@ use super::connections::Connection;
 use super::discovery::Listing;
 use super::events::Events;
 use super::listener::Port;
+use super::protection::Protection;
 use super::queue::QueueHandle;
 use super::sizing::Allowance;
 use super::subsystem::Subsystem;
@@ -62,6 +63,9 @@ pub(super) struct Controller {
     pub port: Arc<Port>,
     pub local: SocketAddr,
     peer: SocketAddr,
+    pub protection: Protection,
+    /// The terms on which its admin queue last authenticated, in words.
+    pub dhchap: Mutex<String>,
     pub events: Events,
     /// When the keep-alive timer runs out, in nanoseconds.
     expiry: AtomicU64,
@@ -79,6 +83,7 @@ impl Controller {
         host: (&str, HostId),
         keep_alive_ms: u32,
         admin: &Connection,
+        protection: Protection,
     ) -> Self {
         let io_queue_limit = allowance.backlog.queues as u16;
         Self {
@@ -91,6 +96,8 @@ impl Controller {
             port: admin.port.clone(),
             local: admin.local,
             peer: admin.peer,
+            protection,
+            dhchap: Mutex::default(),
             events: Events::default(),
             expiry: Instant::NEVER.as_nanos().into(),
             write_cache: true.into(),
@@ -181,6 +188,17 @@ impl Controller {
         self.io_queues().iter().for_each(QueueHandle::stop);
     }
 
+    /// Has each queue check that the secret which its host proved is still the one listed.
+    pub fn review_secrets(&self) {
+        let queues = self.queues.lock();
+        queues.admin.iter().chain(queues.io.values()).for_each(QueueHandle::review_secret);
+    }
+
+    /// Whether its host has yet to prove that it is the one it names.
+    pub fn is_unproved(&self) -> bool {
+        self.protection.authenticates && self.dhchap.lock().is_empty()
+    }
+
     /// Stops all queues, for good.
     pub fn end(&self) {
         if let Some(admin) = self.queues.lock().admin.take() {
@@ -207,6 +225,10 @@ impl Controller {
             host_nqn: self.host_nqn.clone(),
             peer: self.peer,
             io_queues: self.io_queues().len(),
+            protection: forebay_block::Protection {
+                tls: self.protection.tls.as_ref().map(|tls| tls.cipher_suite.clone()).unwrap_or_default(),
+                dhchap: self.dhchap.lock().clone(),
+            },
         }
     }
 }

@@ -29,6 +29,8 @@ pub(super) struct Listing {
     port_id: u16,
     transport: Transport,
     address: SocketAddr,
+    has_tls: bool,
+    requires_tls: bool,
 }
 
 /// The log's records for a host that reached us at `local`.
@@ -44,16 +46,19 @@ pub(super) fn listings(registry: &Registry, host_nqn: &str, local: SocketAddr) -
             }
         }
     }
-    let visible = registry.subsystems.values().filter(|subsystem| subsystem.admits(host_nqn));
+    let visible = registry.subsystems.values().filter_map(|it| Some((it, it.host(host_nqn)?)));
     visible
-        .flat_map(|subsystem| {
-            addresses.iter().map(|&(port, address)| Listing {
+        .flat_map(|(subsystem, host)| {
+            addresses.iter().map(move |&(port, address)| Listing {
                 nqn: subsystem.nqn.clone(),
                 port_id: port.id,
                 transport: port.endpoint.transport,
                 address,
+                has_tls: host.requires_tls || host.tls_key().is_some(),
+                requires_tls: host.requires_tls,
             })
         })
+        .filter(|listing| !(listing.requires_tls && listing.transport == Transport::Rdma))
         .collect()
 }
 
@@ -96,13 +101,19 @@ impl Listing {
         let mut tsas = [0; 256];
         if self.transport == Transport::Rdma {
             tsas[..ADDRESS_SUBTYPE.len()].copy_from_slice(&ADDRESS_SUBTYPE);
+        } else if self.has_tls {
+            tsas[0] = DiscoveryEntry::TLS_1_3;
         }
+        let channel = match self.requires_tls {
+            true => DiscoveryEntry::SECURE_CHANNEL_REQUIRED,
+            false => DiscoveryEntry::SECURE_CHANNEL_NOT_REQUIRED,
+        };
         DiscoveryEntry {
             trtype: self.transport.kind(),
             tsas,
             adrfam: if self.address.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 },
             subtype: SubsystemKind::NVM,
-            treq: DiscoveryEntry::SECURE_CHANNEL_NOT_REQUIRED | DiscoveryEntry::FLOW_CONTROL_OPTIONAL,
+            treq: channel | DiscoveryEntry::FLOW_CONTROL_OPTIONAL,
             portid: self.port_id.into(),
             cntlid: ANY_CONTROLLER.into(),
             asqsz: (MAX_QUEUE_ENTRIES as u16).into(),

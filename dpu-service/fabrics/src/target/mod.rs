@@ -1,6 +1,7 @@
 //! The target: subsystems, their controllers, and the listeners through which hosts reach them.
 
 mod admin;
+mod authentication;
 mod connect;
 mod connections;
 mod controller;
@@ -11,6 +12,7 @@ mod identify;
 mod io;
 mod listener;
 mod logs;
+mod protection;
 mod queue;
 mod registry;
 mod reservation;
@@ -30,7 +32,7 @@ use parking_lot::Mutex;
 
 pub(crate) use queue::{Exchange, Queue};
 
-use crate::Endpoint;
+use crate::{Credentials, Endpoint};
 use connections::Connections;
 use registry::Registry;
 
@@ -61,8 +63,24 @@ impl Default for TargetOptions {
 pub struct SubsystemConfig {
     pub nqn: String,
     pub tenant: Arc<Tenant>,
-    /// The NQNs of the only hosts that may discover it and connect.
-    pub hosts: Vec<String>,
+    /// The only hosts that may discover it and connect.
+    pub hosts: Vec<HostConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostConfig {
+    pub nqn: String,
+    /// With a TLS key it may use TLS, and with a host's secret it must authenticate. While they are
+    /// unavailable it is refused, in a way that hosts retry.
+    pub credentials: Option<Credentials>,
+    pub requires_tls: bool,
+}
+
+/// A host that is taken at its word.
+impl From<&str> for HostConfig {
+    fn from(nqn: &str) -> Self {
+        Self { nqn: nqn.into(), credentials: Some(Credentials::default()), requires_tls: false }
+    }
 }
 
 /// The ANA state that a listener's controllers report for namespaces that are online.
@@ -109,6 +127,7 @@ pub struct ControllerReport {
     pub host_nqn: String,
     pub peer: SocketAddr,
     pub io_queues: usize,
+    pub protection: forebay_block::Protection,
 }
 
 /// What the target's tasks on all reactors share.
@@ -133,8 +152,9 @@ impl Target {
         Self(Arc::new(Shared { reactors, network, options, registry, connections, peer_log }))
     }
 
-    /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, or if its
-    /// NQN now means another tenant; this returns once those controllers can change no more data.
+    /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, if its
+    /// NQN now means another tenant, or if it lacks the protection that its host must now have; this returns
+    /// once those controllers can change no more data.
     /// Call it also after a tenant's limits have changed: hosts that could queue too much must reconnect.
     pub async fn set_subsystems(&self, subsystems: Vec<SubsystemConfig>) {
         let ended = self.0.registry.lock().set_subsystems(&self.0, subsystems);
@@ -161,7 +181,11 @@ impl Target {
         let registry = self.0.registry.lock();
         TargetReport {
             listeners: registry.ports.iter().map(|port| port.report()).collect(),
-            controllers: registry.live_controllers().map(|controller| controller.report()).collect(),
+            controllers: registry
+                .live_controllers()
+                .filter(|it| !it.is_unproved())
+                .map(|it| it.report())
+                .collect(),
             connections: self.0.connections.count(),
         }
     }

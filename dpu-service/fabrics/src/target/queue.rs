@@ -17,9 +17,11 @@ use forebay_reactor::{Instant, Op, Reactor};
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 
 use super::admin;
+use super::authentication::{self, Gate};
 use super::connections::Connection;
 use super::controller::Controller;
 use super::io::{self, IoContext};
+use super::protection::Tls;
 
 /// How long a new connection has to get through Connect.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -39,6 +41,7 @@ pub(crate) trait Exchange: 'static {
 
 pub(super) enum Order {
     Stop,
+    ReviewSecret,
     Abort { cid: u16, aborted: oneshot::Sender<bool> },
     AbortNamespace { nsid: u32, settled: oneshot::Sender<()> },
 }
@@ -56,6 +59,10 @@ impl QueueHandle {
     /// Ends the queue and its connection.
     pub fn stop(&self) {
         let _ = self.0.send(Order::Stop);
+    }
+
+    pub fn review_secret(&self) {
+        let _ = self.0.send(Order::ReviewSecret);
     }
 
     /// Aborts a command that has not started, and says whether there was one.
@@ -128,6 +135,8 @@ pub(crate) struct Queue {
     pub(super) reactor: Reactor,
     pub(super) connection: Connection,
     pub(super) binding: OnceCell<Binding>,
+    pub(super) tls: OnceCell<Tls>,
+    pub(super) gate: Gate,
     orders: RefCell<Option<mpsc::UnboundedReceiver<Order>>>,
     slots: RefCell<Slots>,
     received: Cell<u64>,
@@ -149,6 +158,8 @@ impl Queue {
             reactor: reactor.clone(),
             connection,
             binding: OnceCell::new(),
+            tls: OnceCell::new(),
+            gate: Gate::default(),
             orders: RefCell::new(Some(orders)),
             slots: RefCell::default(),
             received: Cell::new(0),
@@ -167,7 +178,8 @@ impl Queue {
 
     /// Whether the queue belongs to a controller of a subsystem, and so to a listed host.
     pub fn is_trusted(&self) -> bool {
-        self.binding.get().is_some_and(|binding| binding.controller.subsystem().is_some())
+        self.gate.is_open()
+            && self.binding.get().is_some_and(|binding| binding.controller.subsystem().is_some())
     }
 
     /// Starts a command, unless the host has overrun the queue.
@@ -176,7 +188,7 @@ impl Queue {
         let Some(index) = self.take_slot(&command) else { return false };
         self.received.set(self.received.get() + 1);
         let request = Request { ticket: Ticket { queue: self.clone(), index }, command, exchange };
-        let is_io = self.binding.get().is_some_and(|binding| binding.io.is_some());
+        let is_io = self.gate.is_open() && self.binding.get().is_some_and(|binding| binding.io.is_some());
         let mut op = match is_io && command.fabrics_kind().is_none() {
             true => Op::new(io::execute(request)),
             false => Op::new(admin::execute(request)),
@@ -232,11 +244,16 @@ impl Queue {
                         self.slots.borrow_mut().all.iter_mut().filter(|slot| slot.nsid == nsid).for_each(Slot::abort);
                         self.settle(settled);
                     }
+                    Some(Order::ReviewSecret) => authentication::review(self),
                     Some(Order::Stop) | None => return,
                 },
                 () = self.deadline_moved.notified() => {}
-                () = self.reactor.sleep_until(self.deadline.get()) => {
-                    let missed = if self.binding.get().is_some() { "a Keep Alive" } else { "a Connect" };
+                () = self.reactor.sleep_until(self.deadline.get().min(self.gate.deadline())) => {
+                    let missed = match self.binding.get() {
+                        Some(_) if self.gate.deadline() <= self.deadline.get() => "proof of the host's secret",
+                        Some(_) => "a Keep Alive",
+                        None => "a Connect",
+                    };
                     return self.log_fault(&format_args!("{missed} did not arrive in time"));
                 }
             }

@@ -53,11 +53,14 @@ impl Registry {
         let is_shut_out = |controller: &Arc<Controller>| {
             controller.subsystem().is_some_and(|subsystem| {
                 !self.subsystems.get(&subsystem.nqn).is_some_and(|current| Arc::ptr_eq(current, subsystem))
-                    || !subsystem.admits(&controller.host_nqn)
+                    || !subsystem
+                        .host(&controller.host_nqn)
+                        .is_some_and(|host| host.accepts(&controller.protection))
             })
         };
         let ended: Vec<_> = self.controllers().filter(is_shut_out).collect();
         ended.iter().for_each(|controller| controller.end());
+        self.live_controllers().for_each(|controller| controller.review_secrets());
         self.discovery_changed();
         ended
     }

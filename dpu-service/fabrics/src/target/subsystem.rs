@@ -17,7 +17,7 @@ use super::controller::Controller;
 use super::events::Event;
 use super::listener::Port;
 use super::reservation::Reservations;
-use super::{MAX_NSID, Shared};
+use super::{HostConfig, MAX_NSID, Shared};
 use crate::holds::Holds;
 
 /// How often back ends are asked whether they can be reached.
@@ -61,12 +61,19 @@ struct Published {
     namespaces: Namespaces,
 }
 
+struct Listed {
+    config: Arc<HostConfig>,
+    /// The host's writes wait while a queue that it has lost still has writes at a device.
+    holds: Arc<Holds>,
+}
+
 pub(super) struct Subsystem {
     pub nqn: String,
     pub tenant: Arc<Tenant>,
     pub reservations: Reservations,
-    /// Each host's writes wait while a queue that it has lost still has writes at a device.
-    hosts: Mutex<BTreeMap<String, Arc<Holds>>>,
+    /// Anyone who claims a host's NQN can have us do Diffie-Hellman, so that is done for one at a time.
+    pub authentication_turn: tokio::sync::Mutex<()>,
+    hosts: Mutex<BTreeMap<String, Listed>>,
     controllers: Mutex<Vec<Weak<Controller>>>,
     published: Mutex<Published>,
 }
@@ -79,6 +86,7 @@ impl Subsystem {
             nqn,
             tenant,
             reservations: Reservations::default(),
+            authentication_turn: Default::default(),
             hosts: Mutex::default(),
             controllers: Mutex::default(),
             published: Mutex::new(Published { exports, namespaces: Arc::default() }),
@@ -99,23 +107,26 @@ impl Subsystem {
         }
     }
 
-    pub fn set_hosts(&self, nqns: Vec<String>) {
+    pub fn set_hosts(&self, configs: Vec<HostConfig>) {
         let mut hosts = self.hosts.lock();
-        *hosts =
-            nqns.into_iter().map(|nqn| hosts.remove_entry(&nqn).unwrap_or((nqn, Arc::default()))).collect();
+        let list = |config: HostConfig| {
+            let holds = hosts.get(&config.nqn).map(|listed| listed.holds.clone()).unwrap_or_default();
+            (config.nqn.clone(), Listed { config: Arc::new(config), holds })
+        };
+        *hosts = configs.into_iter().map(list).collect();
     }
 
     pub fn host_count(&self) -> usize {
         self.hosts.lock().len()
     }
 
-    pub fn admits(&self, host_nqn: &str) -> bool {
-        self.hosts.lock().contains_key(host_nqn)
+    pub fn host(&self, nqn: &str) -> Option<Arc<HostConfig>> {
+        self.hosts.lock().get(nqn).map(|listed| listed.config.clone())
     }
 
     /// What holds back the writes of a host, if it is listed.
     pub fn holds_of(&self, host_nqn: &str) -> Option<Arc<Holds>> {
-        self.hosts.lock().get(host_nqn).cloned()
+        self.hosts.lock().get(host_nqn).map(|listed| listed.holds.clone())
     }
 
     pub fn add_controller(&self, controller: &Arc<Controller>) {

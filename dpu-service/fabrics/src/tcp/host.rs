@@ -16,8 +16,9 @@ use tokio::sync::{Semaphore, watch};
 
 use super::receiver::{Pdu, Receiver};
 use super::sender::Sender;
-use super::{Fault, LINGER, digest, field, while_sending};
-use crate::initiator::{Lost, QueuePair, QueueSetup};
+use super::{Fault, LINGER, digest, field, tls, while_sending};
+use crate::initiator::{Lost, OpenError, Opened, QueuePair, QueueSetup};
+use crate::security::psk::Psk;
 
 /// A command times out after this many whole ticks of the connection's clock.
 const TIMEOUT_TICKS: u32 = 8;
@@ -73,11 +74,18 @@ pub(crate) async fn open(
     network: &dyn Network,
     address: SocketAddr,
     setup: QueueSetup,
-) -> Result<Box<dyn QueuePair>, String> {
+    psk: Option<&Psk>,
+) -> Result<Opened, OpenError> {
     let stream = network
         .connect_by(reactor, address, setup.route)
         .await
-        .map_err(|error| format!("cannot connect: {error}"))?;
+        .map_err(|error| OpenError::Other(format!("cannot connect: {error}")))?;
+    let tls::Secured { stream, cipher_suite } = match psk {
+        Some(psk) => tls::connect(reactor, stream, psk)
+            .await
+            .map_err(|error| OpenError::Handshake(error.to_string()))?,
+        None => tls::Secured { stream, cipher_suite: String::new() },
+    };
     let depth = usize::from(setup.depth);
     let queue = TcpQueue(Rc::new(Connection {
         setup,
@@ -97,10 +105,10 @@ pub(crate) async fn open(
     let mut initialized = queue.0.initialized.subscribe();
     tokio::select! {
         biased;
-        cause = queue.0.failed() => return Err(cause),
+        cause = queue.0.failed() => return Err(OpenError::Other(cause)),
         _ = initialized.wait_for(|done| *done) => {}
     }
-    Ok(Box::new(queue))
+    Ok(Opened { queue: Box::new(queue), cipher_suite })
 }
 
 impl QueuePair for TcpQueue {

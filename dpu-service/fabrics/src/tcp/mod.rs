@@ -4,6 +4,7 @@ pub(crate) mod host;
 mod receiver;
 mod sender;
 pub(crate) mod target;
+mod tls;
 
 use std::cell::RefCell;
 use std::future::poll_fn;

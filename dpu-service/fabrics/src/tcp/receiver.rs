@@ -62,6 +62,11 @@ impl<'a> Receiver<'a> {
         }
     }
 
+    /// Gives a new receiver the stream's first byte, which has been read on its behalf.
+    pub fn preload(&mut self, byte: u8) {
+        (self.staging[0], self.unread) = (byte, 0..1);
+    }
+
     /// The next PDU's header. Its data must be received before the next call. A termination request
     /// comes back as a fault.
     pub async fn next(&mut self) -> Result<Pdu, Fault> {

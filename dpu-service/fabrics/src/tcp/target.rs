@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 
 use super::receiver::{Pdu, Receiver};
 use super::sender::Sender;
-use super::{Fault, LINGER, field, while_sending};
+use super::{Fault, LINGER, field, tls, while_sending};
 use crate::target::{Exchange, Queue};
 
 /// A host that neither takes our output nor sends the data we asked for is dropped after one to two
@@ -53,6 +53,12 @@ struct Wire {
 
 /// Serves a connection to its end.
 pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<Queue>) {
+    let greeted = tokio::select! {
+        biased;
+        () = queue.supervise() => None,
+        greeted = greet(reactor, stream, &queue) => greeted,
+    };
+    let Some((stream, first_byte)) = greeted else { return queue.stop() };
     let wire = Rc::new(Wire {
         sender: RefCell::new(Sender::new()),
         room: Semaphore::new(MAX_TRANSFER_BYTES),
@@ -61,6 +67,7 @@ pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<
         solicited_total: Cell::new(0),
     });
     let mut receiver = Receiver::new(reactor, &*stream);
+    first_byte.into_iter().for_each(|byte| receiver.preload(byte));
     let sent = |buf: IoBuf, ()| wire.room.add_permits(buf.len());
     let work = async {
         tokio::select! {
@@ -101,6 +108,24 @@ pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<
         }
     };
     let _ = reactor.timeout(if queue.is_trusted() { LINGER } else { STRANGER_LINGER }, farewell).await;
+}
+
+/// Tells TLS from plaintext by the first byte. Gives the stream of PDUs, and that byte if it starts one.
+async fn greet(
+    reactor: &Reactor,
+    stream: Box<dyn Stream>,
+    queue: &Queue,
+) -> Option<(Box<dyn Stream>, Option<u8>)> {
+    let mut first = [0];
+    tls::read_exact(&*stream, &mut first).await.ok()?;
+    if first != [tls::HANDSHAKE_RECORD] {
+        return Some((stream, Some(first[0])));
+    }
+    let accepted = tls::accept(reactor, stream, |identity| queue.find_psks(identity)).await;
+    let (secured, psk) =
+        accepted.inspect_err(|error| queue.log_fault(&format_args!("no TLS handshake: {error}"))).ok()?;
+    queue.secured_by(psk, secured.cipher_suite);
+    Some((secured.stream, None))
 }
 
 impl Wire {

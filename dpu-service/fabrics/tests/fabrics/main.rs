@@ -14,4 +14,6 @@ mod quotas;
 mod raw;
 mod read_back;
 mod reservations;
+mod security;
+mod takeover;
 mod world;

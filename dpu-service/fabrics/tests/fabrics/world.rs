@@ -59,7 +59,7 @@ pub fn subsystem(nqn: &str, tenant: &Arc<Tenant>, hosts: &[&str]) -> SubsystemCo
     SubsystemConfig {
         nqn: nqn.into(),
         tenant: tenant.clone(),
-        hosts: hosts.iter().map(|host| host.to_string()).collect(),
+        hosts: hosts.iter().map(|host| (*host).into()).collect(),
     }
 }
 
@@ -164,13 +164,17 @@ impl World {
         self.run(async move { target.set_listeners(listeners).await });
     }
 
+    pub fn initiator(&self, host: &str) -> Initiator {
+        Initiator::new(self.reactors[0].peers().clone(), Arc::new(self.net.clone()), host)
+    }
+
     pub fn connect_as(
         &self,
         host: &str,
         paths: Vec<PathAddress>,
         options: InitiatorOptions,
     ) -> Result<Arc<dyn Device>, ConnectError> {
-        let initiator = Initiator::new(self.reactors[0].peers().clone(), Arc::new(self.net.clone()), host);
+        let initiator = self.initiator(host);
         self.run(async move { initiator.connect(&paths, options).await })
     }
 

@@ -1,0 +1,142 @@
+//! The host's end of one transaction. Errors are sentences for the path's record.
+
+use forebay_nvme::auth::{
+    Challenge, Explanation, Failure, Head, MessageKind, Negotiate, Offer, Reply, Success,
+};
+use forebay_reactor::Reactor;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{NO_GROUP, Question, Terms, ensure, take, take_bytes};
+use crate::security::dh::{GROUPS, Group, Private};
+use crate::security::hash::Hash;
+use crate::security::{Credentials, Parties, are_equal, random};
+
+/// The way to the controller.
+pub(crate) trait Messages {
+    async fn send(&self, message: &[u8]) -> Result<(), String>;
+
+    /// Zeros may follow the message.
+    async fn receive(&self) -> Result<Vec<u8>, String>;
+}
+
+enum Fault {
+    /// The controller is owed a message that says so.
+    Found(Explanation),
+    Other(String),
+}
+
+impl From<Explanation> for Fault {
+    fn from(explanation: Explanation) -> Self {
+        Self::Found(explanation)
+    }
+}
+
+impl From<String> for Fault {
+    fn from(cause: String) -> Self {
+        Self::Other(cause)
+    }
+}
+
+/// Proves the host and, if there is a secret for that, checks the controller. Gives the terms in words.
+pub(crate) async fn authenticate(
+    reactor: &Reactor,
+    messages: &impl Messages,
+    parties: Parties<'_>,
+    credentials: &Credentials,
+) -> Result<String, String> {
+    let transaction = u16::read_from_bytes(&random(2)).expect("two bytes");
+    let explanation = match transact(reactor, messages, parties, credentials, transaction).await {
+        Ok(description) => return Ok(description),
+        Err(Fault::Other(cause)) => return Err(cause),
+        Err(Fault::Found(explanation)) => explanation,
+    };
+    // The connection closes next, whether or not this arrives.
+    let _ = messages
+        .send(Failure::new(Head::new(MessageKind::FAILURE2, transaction), explanation).as_bytes())
+        .await;
+    Err(match explanation {
+        Explanation::FAILED => "the target failed to prove that it has the `dhchap_ctrl_key`".into(),
+        other => format!("DH-HMAC-CHAP failed: {}", other.text()),
+    })
+}
+
+async fn transact(
+    reactor: &Reactor,
+    messages: &impl Messages,
+    parties: Parties<'_>,
+    credentials: &Credentials,
+    transaction: u16,
+) -> Result<String, Fault> {
+    let missing = || "the target requires DH-HMAC-CHAP; give `fabric` a `dhchap_key`".to_owned();
+    let secret = credentials.host.as_ref().ok_or_else(missing)?;
+    let negotiate = Negotiate { head: Head::new(MessageKind::NEGOTIATE, transaction), sc_c: 0, offers: 1 };
+    messages.send(&[negotiate.as_bytes(), offer().as_bytes()].concat()).await?;
+
+    let message = receive(messages, Head::new(MessageKind::CHALLENGE, transaction)).await?;
+    let mut rest = &message[..];
+    let fixed: Challenge = take(&mut rest)?;
+    let hash = Hash::from_id(fixed.hash).filter(|hash| hash.len_bytes() == fixed.hash_len.into());
+    let (hash, group) = (hash.ok_or(Explanation::HASH_UNUSABLE)?, Group::from_id(fixed.group));
+    ensure(group.is_some() || fixed.group == NO_GROUP, Explanation::GROUP_UNUSABLE)?;
+    let (len, value_len) = (hash.len_bytes(), group.map_or(0, Group::len_bytes));
+    ensure(value_len == fixed.value_len.get().into(), Explanation::INCORRECT_PAYLOAD)?;
+    let theirs =
+        Question { challenge: take_bytes(&mut rest, len)?.to_vec().into(), sequence: fixed.sequence.get() };
+    let (mut terms, mut value) = (Terms { transaction, hash, group, shared: None }, Default::default());
+    if let Some(private) = group.map(Private::new) {
+        let shared = private.agree(reactor, take_bytes(&mut rest, value_len)?).await;
+        terms.shared = Some(shared.ok_or(Explanation::INCORRECT_PAYLOAD)?);
+        value = private.public(reactor).await;
+    }
+
+    let is_mutual = credentials.controller.is_some();
+    let ours = if is_mutual {
+        Question::new(hash)
+    } else {
+        Question { challenge: vec![0; len].into(), sequence: 0 }
+    };
+    let reply = Reply {
+        head: terms.head(MessageKind::REPLY),
+        hash_len: len as u8,
+        has_challenge: is_mutual.into(),
+        value_len: (value_len as u16).into(),
+        sequence: ours.sequence.into(),
+        ..Default::default()
+    };
+    let response = terms.host_response(secret, &theirs, parties);
+    messages.send(&[reply.as_bytes(), &response, &ours.challenge, &value].concat()).await?;
+
+    let message = receive(messages, terms.head(MessageKind::SUCCESS1)).await?;
+    if let Some(secret) = &credentials.controller {
+        let mut rest = &message[..];
+        ensure(take::<Success>(&mut rest)?.has_response != 0, Explanation::FAILED)?;
+        let expected = terms.controller_response(secret, &ours, parties);
+        ensure(are_equal(&expected, take_bytes(&mut rest, len)?), Explanation::FAILED)?;
+        messages
+            .send(Success { head: terms.head(MessageKind::SUCCESS2), ..Default::default() }.as_bytes())
+            .await?;
+    }
+    Ok(terms.describe(is_mutual))
+}
+
+/// Every hash and every group: the controller chooses.
+fn offer() -> Offer {
+    let (hash_count, group_count) = (Hash::ALL.len() as u8, 1 + GROUPS.len() as u8);
+    let mut offer = Offer { protocol: Offer::DH_HMAC_CHAP, hash_count, group_count, ..Default::default() };
+    offer.hashes.iter_mut().zip(Hash::ALL).for_each(|(id, hash)| *id = hash as u8);
+    offer.groups[1..].iter_mut().zip(&GROUPS).for_each(|(id, group)| *id = group.id);
+    offer
+}
+
+async fn receive(messages: &impl Messages, expected: Head) -> Result<Vec<u8>, Fault> {
+    let message = messages.receive().await?;
+    let Failure { head, explanation, .. } = take(&mut &message[..])?;
+    if head.kind == MessageKind::FAILURE1 {
+        return Err(format!("the target refused DH-HMAC-CHAP: {}", explanation.text()).into());
+    }
+    ensure(
+        (head.kind, head.transaction) == (expected.kind, expected.transaction),
+        Explanation::INCORRECT_MESSAGE,
+    )?;
+    Ok(message)
+}

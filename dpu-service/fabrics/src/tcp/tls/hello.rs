@@ -1,0 +1,69 @@
+//! Reads a ClientHello just far enough to learn which keys it offers: RFC 8446, 4.1.2 and 4.2.11. The
+//! library then gets the same bytes, and checks them.
+
+use std::io;
+
+use forebay_net::Stream;
+
+use super::{HANDSHAKE_RECORD, read_exact};
+
+/// With their headers. A greeting with a post-quantum key share takes an eighth of it.
+const MAX_RECORDS_BYTES: usize = 16 << 10;
+const MAX_IDENTITIES: usize = 8;
+/// More than two NQNs and a digest take.
+const MAX_IDENTITY_BYTES: usize = 600;
+const PRE_SHARED_KEY: [u8; 2] = [0, 41];
+
+pub(super) struct Hello {
+    /// All that has been read.
+    pub records: Vec<u8>,
+    pub identities: Vec<String>,
+}
+
+impl Hello {
+    /// Goes on from the first byte, which has been read.
+    pub async fn read(stream: &dyn Stream) -> io::Result<Self> {
+        let (mut records, mut message) = (Vec::new(), Vec::new());
+        loop {
+            let mut header = [HANDSHAKE_RECORD; 5];
+            read_exact(stream, &mut header[usize::from(records.is_empty())..]).await?;
+            records.extend(header);
+            let (start, len) = (records.len(), usize::from(u16::from_be_bytes([header[3], header[4]])));
+            if header[0] != HANDSHAKE_RECORD || start + len > MAX_RECORDS_BYTES {
+                return Err(io::Error::other("the host's greeting is malformed or too long"));
+            }
+            records.resize(start + len, 0);
+            read_exact(stream, &mut records[start..]).await?;
+            message.extend(&records[start..]);
+            if let Some(body) = message.get(1..).and_then(|mut rest| vector(&mut rest, 3)) {
+                return Ok(Self { identities: identities(body).unwrap_or_default(), records });
+            }
+        }
+    }
+}
+
+/// Takes a field that starts with its length, in so many bytes, off the front of `rest`.
+fn vector<'a>(rest: &mut &'a [u8], len_bytes: usize) -> Option<&'a [u8]> {
+    let len = rest.split_off(..len_bytes)?.iter().fold(0, |len, byte| len << 8 | usize::from(*byte));
+    rest.split_off(..len)
+}
+
+fn identities(body: &[u8]) -> Option<Vec<String>> {
+    // Past the version and the random bytes, and then the session, the suites and the compressions.
+    let mut rest = body.get(2 + 32..)?;
+    for len_bytes in [1, 2, 1] {
+        vector(&mut rest, len_bytes)?;
+    }
+    let mut extensions = vector(&mut rest, 2)?;
+    let mut offered = loop {
+        let (kind, mut data) = (extensions.split_off(..2)?, vector(&mut extensions, 2)?);
+        if kind == PRE_SHARED_KEY {
+            break vector(&mut data, 2)?;
+        }
+    };
+    let next = || {
+        let (identity, _ticket_age) = (vector(&mut offered, 2)?, offered.split_off(..4)?);
+        Some(String::from_utf8_lossy(&identity[..identity.len().min(MAX_IDENTITY_BYTES)]).into_owned())
+    };
+    Some(std::iter::from_fn(next).take(MAX_IDENTITIES).collect())
+}
