@@ -14,7 +14,7 @@ use rustix::fs::{AtFlags, CWD, linkat};
 use crate::client::Control;
 use crate::output;
 
-const CHUNK_BYTES: usize = 16 << 20;
+pub const CHUNK_BYTES: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct PutArgs {
@@ -97,7 +97,7 @@ pub fn get(GetArgs { common: args, length }: GetArgs) -> Result<()> {
     let length = length.unwrap_or(volume.size_bytes().saturating_sub(args.offset));
     args.check_fit(&volume, length)?;
     let unwritable = || format!("cannot write {:?}", args.file);
-    let copy = |sink: &mut dyn Write| {
+    deliver(&args.file, |sink| {
         let bar = output::progress("fetching", Some(length));
         let (mut buffer, mut chunk) = (client.alloc(CHUNK_BYTES)?, vec![0; CHUNK_BYTES]);
         for start in (0..length).step_by(CHUNK_BYTES) {
@@ -108,18 +108,22 @@ pub fn get(GetArgs { common: args, length }: GetArgs) -> Result<()> {
             bar.inc(len as u64);
         }
         sink.flush().with_context(unwritable)
-    };
-    let existing = fs::metadata(&args.file).ok();
-    if args.file == Path::new("-") || existing.as_ref().is_some_and(is_standard_output) {
+    })
+}
+
+/// Has `copy` write the file at `path`, or standard output for `-`.
+pub fn deliver(path: &Path, copy: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let unwritable = || format!("cannot write {path:?}");
+    let existing = fs::metadata(path).ok();
+    if path == Path::new("-") || existing.as_ref().is_some_and(is_standard_output) {
         return copy(&mut io::stdout().lock());
     }
     if existing.as_ref().is_some_and(|found| !found.is_file()) {
-        return copy(&mut File::options().write(true).open(&args.file).with_context(unwritable)?);
+        return copy(&mut File::options().write(true).open(path).with_context(unwritable)?);
     }
     // The copy goes to a file with no name first. So a failure or a signal leaves no plaintext behind,
     // and a file that was there stays as it was.
-    let path =
-        args.file.canonicalize().or_else(|_| std::path::absolute(&args.file)).with_context(unwritable)?;
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(unwritable)?;
     let mut draft =
         tempfile::tempfile_in(path.parent().with_context(unwritable)?).with_context(unwritable)?;
     copy(&mut draft)?;

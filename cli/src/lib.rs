@@ -10,6 +10,7 @@ mod copy;
 mod demo;
 mod erase;
 mod export;
+mod files;
 mod format;
 mod key;
 mod lanes;
@@ -66,6 +67,9 @@ enum Command {
     Put(copy::PutArgs),
     /// Copy bytes of a volume into a file
     Get(copy::GetArgs),
+    /// Keep named files in a volume
+    #[command(subcommand)]
+    Files(files::Command),
     /// Measure random I/O from kernels, with the data verified
     Bench(bench::Args),
 }
@@ -89,6 +93,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, relaunch: &[OsString]) -> 
         Command::Top(args) => top::run(args),
         Command::Put(args) => copy::put(args),
         Command::Get(args) => copy::get(args),
+        Command::Files(command) => files::run(command),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
         Command::Demo(args) => demo::run(args),

@@ -24,6 +24,12 @@ pub enum Error {
     /// A command failed. The attachment can be used on.
     #[error("I/O on volume {volume:?} failed: {status}")]
     Io { volume: String, status: Status },
+    /// Nothing has moved, and the attachment can be used on.
+    #[error("the index at position {position} is outside the {rows} rows of a table in volume {volume:?}")]
+    BadIndex { volume: String, position: u64, rows: u64 },
+    /// A launch was cut short, by [`Self::TimedOut`], [`Self::Aborted`] or a fault of the GPU.
+    #[error("I/O on volume {volume:?} failed: {cause}")]
+    Unfinished { volume: String, cause: Box<Error> },
     /// The attachment is poisoned, as it is after [`Self::Aborted`]: attach again.
     #[error("the service made no progress within the deadline; check that it is running, and attach again")]
     TimedOut,

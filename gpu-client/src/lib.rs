@@ -10,13 +10,16 @@
 //! # Ok::<(), forebay_gpu_client::Error>(())
 //! ```
 //!
+//! A [`Launcher`] puts ready-made kernels on your CUDA streams.
 //! [`Client::compile`] builds kernels of your own against `forebay.cuh`. Without a GPU, all of this runs
 //! on CPU lanes: threads that execute the same kernel source.
 
 mod buffer;
 mod client;
+mod disk;
 mod engine;
 mod error;
+mod launcher;
 mod module;
 mod options;
 mod poison;
@@ -26,10 +29,12 @@ mod volume;
 
 pub use buffer::Buffer;
 pub use client::Client;
+pub use disk::HostVolume;
 pub use engine::{GpuInfo, compile_cubin};
 pub use error::Error;
 pub use forebay_nvme::Status;
 pub use forebay_queue::{Command, DataPointer};
+pub use launcher::{Direction, Extent, Indices, Job, Launcher, Stream, Table, Work};
 pub use module::{Argument, Module, Shape};
 pub use options::{DataPath, Lanes, Link, Options, RingMemory};
 pub use volume::Volume;

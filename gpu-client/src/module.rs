@@ -2,8 +2,8 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::Error;
 use crate::engine::Kernels;
+use crate::{Error, Stream};
 
 /// A kernel's argument: a number, an address, or a `#[repr(C)]` structure of such.
 pub trait Argument {
@@ -41,6 +41,21 @@ impl Module {
     /// # Safety
     /// The arguments must be those that the kernel declares, and it must touch only memory that it may.
     pub unsafe fn launch(&self, name: &str, shape: Shape, args: &[&dyn Argument]) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(name, shape, args, None) }
+    }
+
+    /// Given a stream, a GPU does not wait.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], until the kernel has run.
+    pub(crate) unsafe fn start(
+        &self,
+        name: &str,
+        shape: Shape,
+        args: &[&dyn Argument],
+        stream: Option<Stream>,
+    ) -> Result<(), Error> {
         let Some(index) = self.names.iter().position(|known| known == name) else {
             return Err(Error::InvalidArgument(format!(
                 "no kernel {name:?} was compiled, only {:?}",
@@ -55,6 +70,6 @@ impl Module {
         }
         let mut pointers: Vec<_> = args.iter().map(|arg| arg.bytes().as_ptr().cast_mut().cast()).collect();
         // SAFETY: the caller's promise.
-        unsafe { self.kernels.launch(index, shape, &mut pointers) }
+        unsafe { self.kernels.launch(index, shape, &mut pointers, stream) }
     }
 }

@@ -446,33 +446,44 @@ FOREBAY_FN u64 slot_index(const Client* client, const Flight& flight) {
   return u64(flight.queue) * client->depth + flight.slot;
 }
 
+// A file's tensors often start on a multiple of 8 or 4 bytes, and no more.
+FOREBAY_FN void store_line(u8* to, const Line& line) {
+  if ((u64)to % 16 == 0) {
+    *(Line*)to = line;
+  } else if ((u64)to % 4 == 0) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) ((u32*)to)[i] = u32((i < 2 ? line.low : line.high) >> i % 2 * 32);
+  } else {
+    memcpy(to, &line, 16);
+  }
+}
+
 // The whole group copies between a buffer of any alignment and staging.
 template <bool FROM_STAGING> FOREBAY_FN void copy(const Group& group, u8* buffer, u8* staging, u32 len) {
   u32 rank = rank_in(group.mask, group), stride = count_bits(group.mask), lines = len / 16, at = rank;
-  bool aligned = (u64)buffer % 16 == 0;
+  bool source_aligned = FROM_STAGING || (u64)buffer % 16 == 0;
   const Line* from = (const Line*)(FROM_STAGING ? staging : buffer);
-  Line* to = (Line*)(FROM_STAGING ? buffer : staging);
+  u8* to = FROM_STAGING ? buffer : staging;
   // A round trip to the host takes a microsecond or two, so a lane has several loads under way at once.
   constexpr u32 BATCH = 4;
 #pragma unroll 1
-  for (; aligned && at + (BATCH - 1) * stride < lines; at += BATCH * stride) {
+  for (; source_aligned && at + (BATCH - 1) * stride < lines; at += BATCH * stride) {
     Line batch[BATCH];
 #pragma unroll
     for (u32 i = 0; i < BATCH; i++) batch[i] = load_line(from + at + i * stride);
 #pragma unroll
-    for (u32 i = 0; i < BATCH; i++) to[at + i * stride] = batch[i];
+    for (u32 i = 0; i < BATCH; i++) store_line(to + 16 * (at + i * stride), batch[i]);
   }
   // Staging is still moved in whole lines, because it is the side on which an access is dear.
 #pragma unroll 1
   for (; at < lines; at += stride) {
     Line line;
-    if (FROM_STAGING || aligned) line = load_line(from + at);
+    if (source_aligned) line = load_line(from + at);
     else memcpy(&line, buffer + 16 * at, 16);
-    if (!FROM_STAGING || aligned) to[at] = line;
-    else memcpy(buffer + 16 * at, &line, 16);
+    store_line(to + 16 * at, line);
   }
 #pragma unroll 1
-  for (at = 16 * lines + rank; at < len; at += stride) ((u8*)to)[at] = load_relaxed((const u8*)from + at);
+  for (at = 16 * lines + rank; at < len; at += stride) to[at] = load_relaxed((const u8*)from + at);
 }
 
 // Copies the payload of each lane that has a `buffer`, one after the other.

@@ -1,6 +1,7 @@
 //! The device header, the built-in kernels and their CPU build.
 
 pub mod load;
+pub mod moves;
 pub mod state;
 
 use std::ffi::c_void;
@@ -12,21 +13,30 @@ pub const HEADERS: [(&str, &str); 2] = [
 ];
 
 /// The source of the built-in kernels, for NVRTC.
-pub const BUILTIN_SOURCE: &str =
-    concat!(include_str!("../builtin/transfer.cu"), include_str!("../builtin/load.cu"));
+pub const BUILTIN_SOURCE: &str = concat!(
+    include_str!("../builtin/transfer.cu"),
+    include_str!("../builtin/load.cu"),
+    include_str!("../builtin/moves.cu")
+);
 
 /// What `FOREBAY_CPU_ENTRY` defines: runs a grid to its end, given a pointer to each argument. It returns
 /// false if it could not start the threads.
 pub type CpuEntry = unsafe extern "C" fn(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
 
 unsafe extern "C" {
+    fn forebay_launch_forebay_check_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_list(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_load(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_ping(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_transfer(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
 }
 
 /// The built-in kernels by name, with their CPU build.
-pub const BUILTIN: [(&str, CpuEntry); 3] = [
+pub const BUILTIN: [(&str, CpuEntry); 6] = [
+    ("forebay_check_rows", forebay_launch_forebay_check_rows),
+    ("forebay_list", forebay_launch_forebay_list),
+    ("forebay_rows", forebay_launch_forebay_rows),
     ("forebay_load", forebay_launch_forebay_load),
     ("forebay_ping", forebay_launch_forebay_ping),
     ("forebay_transfer", forebay_launch_forebay_transfer),

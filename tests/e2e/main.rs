@@ -5,6 +5,7 @@ mod ciphers;
 mod clients;
 mod demo;
 mod fabrics;
+mod files;
 mod grpc;
 mod harness;
 mod host;

@@ -10,6 +10,7 @@ mod faults;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../e2e/harness.rs"]
 mod harness;
+mod launcher;
 mod rdma;
 mod restarts;
 mod rig;
@@ -39,6 +40,7 @@ const DATA: Cases = cases![
     calls::buffers_come_and_go_while_a_kernel_runs,
     commands::submit_is_busy_while_no_slot_is_free,
     commands::the_example_sums_its_rows,
+    launcher::ready_made_kernels_move_exactly_their_bytes,
 ];
 /// These need a service that is a process of its own.
 const FAULTS: Cases = cases![

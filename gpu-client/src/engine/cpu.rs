@@ -10,7 +10,7 @@ use forebay_kernels::CpuEntry;
 use libloading::Library;
 
 use super::{Engine, GpuInfo, Kernels, Order};
-use crate::{Error, Shape};
+use crate::{Error, Shape, Stream};
 
 pub(super) struct Cpu;
 
@@ -114,7 +114,13 @@ struct Entries {
 }
 
 impl Kernels for Entries {
-    unsafe fn launch(&self, index: usize, shape: Shape, args: &mut [*mut c_void]) -> Result<(), Error> {
+    unsafe fn launch(
+        &self,
+        index: usize,
+        shape: Shape,
+        args: &mut [*mut c_void],
+        _: Option<Stream>,
+    ) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         match unsafe { self.entries[index](&shape.grid, &shape.block, args.as_mut_ptr()) } {
             true => Ok(()),

@@ -2,15 +2,18 @@
 //!
 //! It uses the device's primary context, as the CUDA runtime does, and each thread's own default stream.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::{CString, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
+use parking_lot::Mutex;
 
-use super::{Allocation, Engine, Kernels, Order, nvrtc};
-use crate::{Error, Shape};
+use super::{Allocation, Engine, Kernels, Mark, Order, mark, nvrtc};
+use crate::{Error, Shape, Stream};
 
 const STREAM_PER_THREAD: sys::CUstream = ptr::without_provenance_mut(2);
 
@@ -39,11 +42,50 @@ impl GpuInfo {
 }
 
 #[derive(Clone)]
-pub(super) struct Gpu {
+pub(super) struct Gpu(Arc<Device>);
+
+pub(super) struct Device {
     context: Arc<CudaContext>,
     /// Waits for no other stream.
     aside: Arc<CudaStream>,
     info: GpuInfo,
+    /// Dropping the others makes their context current. This comes last, to undo that.
+    leaving: Option<Visit>,
+}
+
+impl std::ops::Deref for Gpu {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        &self.0
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.leaving = Some(Visit::begin());
+    }
+}
+
+/// Gives the thread its context back, since that decides which device is the application's current one.
+struct Visit(usize);
+
+impl Visit {
+    fn begin() -> Self {
+        let mut context = ptr::null_mut();
+        // SAFETY: writes only its argument. If it fails, so does the call that follows.
+        unsafe { sys::cuCtxGetCurrent(&mut context) };
+        Self(context.expose_provenance())
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if self.0 != 0 {
+            // SAFETY: it was this thread's a moment ago.
+            unsafe { sys::cuCtxSetCurrent(ptr::with_exposed_provenance_mut(self.0)) };
+        }
+    }
 }
 
 fn describe(error: DriverError) -> String {
@@ -60,8 +102,10 @@ impl Gpu {
         if !unsafe { sys::is_culib_present() } {
             return Err("the NVIDIA driver (libcuda.so) is not installed".into());
         }
-        let context = CudaContext::new(ordinal as usize)
-            .map_err(|error| format!("GPU {ordinal}: {}", describe(error)))?;
+        let unusable = |error| format!("GPU {ordinal}: {}", describe(error));
+        cudarc::driver::result::init().map_err(unusable)?;
+        let _visit = Visit::begin();
+        let context = CudaContext::new(ordinal as usize).map_err(unusable)?;
         let name = context.name().map_err(describe)?;
         let (major, minor) = context.compute_capability().map_err(describe)?;
         if major < 7 {
@@ -91,12 +135,21 @@ impl Gpu {
         // SAFETY: it concerns only cudarc's own slices, of which we make none. With it, making a stream
         // would wait for running kernels.
         unsafe { context.disable_event_tracking() };
-        Ok(Self { aside: context.new_stream().map_err(describe)?, context, info })
+        let aside = context.new_stream().map_err(describe)?;
+        Ok(Self(Arc::new(Device { context, aside, info, leaving: None })))
     }
 
-    /// Makes driver calls with the context current.
-    fn call(&self, action: &'static str, calls: impl FnOnce() -> sys::CUresult) -> Result<(), Error> {
-        let result = self.context.bind_to_thread().and_then(|()| calls().result());
+    /// Makes driver calls with the context current, and so that they spoil no capture of another stream.
+    pub fn call(&self, action: &'static str, calls: impl FnOnce() -> sys::CUresult) -> Result<(), Error> {
+        let _visit = Visit::begin();
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: swaps the thread's mode with ours.
+        let mut swap_mode = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result();
+        let result = self
+            .context
+            .bind_to_thread()
+            .and_then(|()| swap_mode())
+            .and_then(|()| calls().result().and(swap_mode()));
         result.map_err(|error| Error::Lanes { action, cause: describe(error) })
     }
 
@@ -155,9 +208,11 @@ impl Engine for Gpu {
     unsafe fn pin(&self, memory: NonNull<[u8]>) -> Result<u64, Error> {
         let (start, flags, mut address) = (memory.as_ptr().cast(), sys::CU_MEMHOSTREGISTER_DEVICEMAP, 0);
         // SAFETY: the caller's promise.
-        self.call("pin the rings", || unsafe { sys::cuMemHostRegister_v2(start, memory.len(), flags) })?;
+        self.call("pin host memory", || unsafe { sys::cuMemHostRegister_v2(start, memory.len(), flags) })?;
         // SAFETY: the memory is registered now.
-        self.call("map the rings", || unsafe { sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0) })?;
+        self.call("map host memory", || unsafe {
+            sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0)
+        })?;
         Ok(address)
     }
 
@@ -205,17 +260,39 @@ impl Engine for Gpu {
         let _ = self.call("wait for kernels", || unsafe { sys::cuCtxSynchronize() });
     }
 
+    fn is_capturing(&self, stream: Stream) -> Result<bool, Error> {
+        Ok(mark::capturing_graph(self, stream)?.is_some())
+    }
+
+    fn mark(&self, stream: Stream) -> Result<Option<Box<dyn Mark>>, Error> {
+        mark::mark(self, stream).map(Some)
+    }
+
     unsafe fn unpin(&self, memory: NonNull<[u8]>) {
         // SAFETY: the caller's promise.
-        let _ = self.call("unpin the rings", || unsafe { sys::cuMemHostUnregister(memory.as_ptr().cast()) });
+        let _ =
+            self.call("unpin host memory", || unsafe { sys::cuMemHostUnregister(memory.as_ptr().cast()) });
     }
 
     fn builtin(&self) -> Result<Box<dyn Kernels>, Error> {
-        self.compile(forebay_kernels::BUILTIN_SOURCE, &forebay_kernels::BUILTIN.map(|(name, _)| name))
+        static CUBINS: Mutex<BTreeMap<u32, Vec<u8>>> = Mutex::new(BTreeMap::new());
+        let mut cubins = CUBINS.lock();
+        let cubin = match cubins.entry(self.info.capability) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(nvrtc::compile_cubin(forebay_kernels::BUILTIN_SOURCE, self.info.capability)?)
+            }
+        };
+        self.load(cubin, &forebay_kernels::BUILTIN.map(|(name, _)| name))
     }
 
     fn compile(&self, source: &str, names: &[&str]) -> Result<Box<dyn Kernels>, Error> {
-        let cubin = nvrtc::compile_cubin(source, self.info.capability)?;
+        self.load(&nvrtc::compile_cubin(source, self.info.capability)?, names)
+    }
+}
+
+impl Gpu {
+    fn load(&self, cubin: &[u8], names: &[&str]) -> Result<Box<dyn Kernels>, Error> {
         let mut module = ptr::null_mut();
         // SAFETY: NVRTC made the image.
         self.call("load the kernels", || unsafe {
@@ -249,10 +326,16 @@ unsafe impl Send for Loaded {}
 unsafe impl Sync for Loaded {}
 
 impl Kernels for Loaded {
-    unsafe fn launch(&self, index: usize, shape: Shape, args: &mut [*mut c_void]) -> Result<(), Error> {
+    unsafe fn launch(
+        &self,
+        index: usize,
+        shape: Shape,
+        args: &mut [*mut c_void],
+        stream: Option<Stream>,
+    ) -> Result<(), Error> {
         let (function, [gx, gy, gz], [bx, by, bz]) = (self.functions[index], shape.grid, shape.block);
         // SAFETY: the caller's promise.
-        self.gpu.run("run a kernel", Order::InTurn, |stream| unsafe {
+        let mut launch = |stream| unsafe {
             sys::cuLaunchKernel(
                 function,
                 gx,
@@ -266,13 +349,17 @@ impl Kernels for Loaded {
                 args.as_mut_ptr(),
                 ptr::null_mut(),
             )
-        })
+        };
+        match stream {
+            Some(stream) => self.gpu.call("launch a kernel", || launch(stream.raw())),
+            None => self.gpu.run("run a kernel", Order::InTurn, launch),
+        }
     }
 }
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        // SAFETY: ours, and launches borrow `self` until they have finished.
+        // SAFETY: ours, and launches borrow or hold `self` until they have finished.
         let _ = self.gpu.call("unload the kernels", || unsafe { sys::cuModuleUnload(self.module) });
     }
 }

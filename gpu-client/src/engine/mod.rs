@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod mark;
 mod nvrtc;
 
 use std::ffi::c_void;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 pub use cuda::GpuInfo;
 pub use nvrtc::compile_cubin;
 
-use crate::{Error, Lanes, Shape};
+use crate::{Error, Lanes, Shape, Stream};
 
 /// When a copy happens.
 #[derive(Clone, Copy)]
@@ -56,6 +57,15 @@ pub(crate) trait Engine: Send + Sync {
     /// Waits for kernels that the application has launched by itself.
     fn quiesce(&self) {}
 
+    fn is_capturing(&self, _stream: Stream) -> Result<bool, Error> {
+        Ok(false)
+    }
+
+    /// Marks the end of what a stream holds now, without waiting for it. CPU lanes leave nothing to wait for.
+    fn mark(&self, _stream: Stream) -> Result<Option<Box<dyn Mark>>, Error> {
+        Ok(None)
+    }
+
     /// Lets kernels reach host memory.
     ///
     /// # Safety
@@ -73,9 +83,27 @@ pub(crate) trait Engine: Send + Sync {
 
 /// Loaded kernels, in the order of the names that they were loaded by.
 pub(crate) trait Kernels: Send + Sync {
+    /// Waits for the kernel, unless it goes on a stream of a GPU.
+    ///
     /// # Safety
     /// `args` must point to what the kernel takes, and the kernel must be sound with them.
-    unsafe fn launch(&self, index: usize, shape: Shape, args: &mut [*mut c_void]) -> Result<(), Error>;
+    unsafe fn launch(
+        &self,
+        index: usize,
+        shape: Shape,
+        args: &mut [*mut c_void],
+        stream: Option<Stream>,
+    ) -> Result<(), Error>;
+}
+
+pub(crate) trait Mark: Send + Sync {
+    /// Whether the work before it has run, and cannot run again.
+    fn is_past(&self) -> Result<bool, Error>;
+
+    /// Whether the work was captured, and so runs at each replay for as long as its graph exists.
+    fn is_graph(&self) -> bool {
+        false
+    }
 }
 
 /// Also gives the reason, when CPU lanes stand in for a GPU.

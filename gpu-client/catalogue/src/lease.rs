@@ -1,0 +1,151 @@
+//! Lets writers take turns, with nothing but reads and writes. A thread keeps the holder's lease alive.
+//!
+//! A writer marks eight random cells of one block, and backs off as soon as it sees another's mark. Of two that
+//! try at once, at least one sees the other, unless both drew the same cells.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::format::{BLOCK, LEASE};
+use crate::{Disk, Error, random};
+
+const CELL_BYTES: usize = 16;
+const CELLS: usize = BLOCK as usize / CELL_BYTES;
+const TAG: [u8; 4] = *b"FBLS";
+const BEAT: Duration = Duration::from_millis(250);
+/// A holder is dead once this many looks, about 50 ms apart, have found the block unchanged. Counting looks
+/// rather than time gives more to a holder whose I/O is as slow as ours.
+const PATIENCE: u32 = 100;
+
+/// The tag, the writer's number and a count of its beats; or zeros.
+type Cell = [u8; CELL_BYTES];
+const VACANT: Cell = [0; CELL_BYTES];
+
+pub(crate) fn is_plausible(block: &[u8]) -> bool {
+    block.as_chunks().0.iter().all(|cell: &Cell| *cell == VACANT || cell.starts_with(&TAG))
+}
+
+#[derive(Clone)]
+struct Claim {
+    disk: Arc<dyn Disk>,
+    writer: u64,
+    places: [usize; 8],
+}
+
+fn read_cells(disk: &dyn Disk) -> io::Result<[Cell; CELLS]> {
+    let mut cells = [VACANT; CELLS];
+    disk.read(LEASE, cells.as_flattened_mut())?;
+    Ok(cells)
+}
+
+fn write_cell(disk: &dyn Disk, place: usize, cell: &[u8]) -> io::Result<()> {
+    disk.write(LEASE + (place * CELL_BYTES) as u64, cell)
+}
+
+impl Claim {
+    fn new(disk: &Arc<dyn Disk>) -> Self {
+        loop {
+            let places = random().to_le_bytes().map(usize::from);
+            if BTreeSet::from(places).len() == places.len() {
+                return Self { disk: disk.clone(), writer: random(), places };
+            }
+        }
+    }
+
+    fn mark(&self, place: usize, beat: u32) -> io::Result<()> {
+        write_cell(&*self.disk, place, &[&TAG[..], &self.writer.to_le_bytes(), &beat.to_le_bytes()].concat())
+    }
+
+    fn owns(&self, cell: &Cell) -> bool {
+        cell[4..12] == self.writer.to_le_bytes()
+    }
+
+    /// The places that still have our mark.
+    fn marks(&self) -> io::Result<Vec<usize>> {
+        let cells = read_cells(&*self.disk)?;
+        Ok(self.places.into_iter().filter(|place| self.owns(&cells[*place])).collect())
+    }
+
+    /// One of our places, while we hold the lease. A latecomer can wipe one mark before it backs off, and a
+    /// late beat can restore one after a waiter has cleared them all.
+    fn foothold(&self) -> io::Result<Option<usize>> {
+        Ok(self.marks()?.get(1).copied())
+    }
+
+    fn stake(&self) -> io::Result<bool> {
+        for place in self.places {
+            self.mark(place, 0)?;
+            if read_cells(&*self.disk)?.iter().any(|cell| *cell != VACANT && !self.owns(cell)) {
+                return Ok(false);
+            }
+        }
+        Ok(self.marks()?.len() == self.places.len())
+    }
+
+    fn withdraw(&self) -> io::Result<()> {
+        self.marks()?.into_iter().try_for_each(|place| write_cell(&*self.disk, place, &VACANT))
+    }
+}
+
+pub(crate) struct Lease {
+    claim: Claim,
+    heart: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl Lease {
+    pub fn take(disk: &Arc<dyn Disk>, keep_waiting: &mut dyn FnMut() -> bool) -> Result<Self, Error> {
+        let (mut before, mut unchanged) = ([VACANT; CELLS], 0);
+        loop {
+            let cells = read_cells(&**disk)?;
+            unchanged = if cells == before { unchanged + 1 } else { 0 };
+            before = cells;
+            if cells == [VACANT; CELLS] {
+                let mut lease = Self { claim: Claim::new(disk), heart: None };
+                if lease.claim.stake()? {
+                    lease.start_beating()?;
+                    return Ok(lease);
+                }
+            } else if unchanged >= PATIENCE || !is_plausible(cells.as_flattened()) && unchanged > 0 {
+                let mut stale = (0..CELLS).filter(|place| cells[*place] != VACANT);
+                stale.try_for_each(|place| write_cell(&**disk, place, &VACANT))?;
+            }
+            if !keep_waiting() {
+                return Err(Error::GaveUp(disk.name().into()));
+            }
+            std::thread::sleep(Duration::from_millis(35 + random() % 30));
+        }
+    }
+
+    fn start_beating(&mut self) -> io::Result<()> {
+        let (claim, (stop, stopped)) = (self.claim.clone(), mpsc::channel());
+        let thread = std::thread::Builder::new().name("forebay-lease".into()).spawn(move || {
+            for beat in (1..).take_while(|_| stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout)) {
+                // Whatever goes wrong here, the holder learns of it from `check`.
+                if let Ok(Some(place)) = claim.foothold() {
+                    let _ = claim.mark(place, beat);
+                }
+            }
+        })?;
+        self.heart = Some((stop, thread));
+        Ok(())
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.claim.foothold()?.map(drop).ok_or_else(|| Error::LostLease(self.claim.disk.name().into()))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.heart.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+        // If this fails, the lease runs out by itself.
+        let _ = self.claim.withdraw();
+    }
+}

@@ -1,0 +1,18 @@
+"""The `forebay` command."""
+
+import signal
+import sys
+
+from . import _native, _nvrtc
+
+
+def main() -> int:
+    # Python's own handler would run only after the command has finished.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.argv[1:2] in (["bench"], ["check"], ["demo"]):
+        _nvrtc.preload()
+    return 0 if _native.main(["forebay", *sys.argv[1:]], [sys.executable, "-m", "forebay"]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

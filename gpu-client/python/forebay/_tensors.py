@@ -1,0 +1,148 @@
+"""Finds the memory of a tensor of any framework, and the stream that work on it belongs on.
+
+PyTorch and NumPy are asked directly, since DLPack refuses their parameters and their rarer types.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _native
+
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_LEGACY_STREAM = 1
+
+
+class Memory(NamedTuple):
+    address: int
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: str
+    gpu: int | None
+    writable: bool
+    # The memory lives as long as this, and its views share it.
+    owner: object
+    # What else must be held while the memory is in use.
+    loan: object = None
+
+
+def parse_device(device: object) -> int | None:
+    """The ordinal of a GPU, or None for the CPU."""
+    if isinstance(device, int) and not isinstance(device, bool):
+        device = f"cuda:{device}"
+    found = re.fullmatch(r"cpu(?::0)?|(cuda)(?::([0-9]{1,4}))?", str(device))
+    if not found:
+        raise ValueError(f"the device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if not found[1]:
+        return None
+    return int(found[2]) if found[2] else current_gpu()
+
+
+def device_name(gpu: int | None) -> str:
+    return "cpu" if gpu is None else f"cuda:{gpu}"
+
+
+def current_gpu() -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+
+
+def stream_for(gpu: int | None, stream: Any = None, tensor: object = None) -> int:
+    """The handle of `stream`, or else of the current stream of the tensor's framework."""
+    if gpu is None:
+        return 0
+    if stream is None:
+        torch = sys.modules.get("torch")
+        if type(tensor).__module__.partition(".")[0] == "cupy":
+            stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
+        elif torch and torch.cuda.is_initialized():
+            stream = torch.cuda.current_stream(gpu)
+        else:
+            return 0
+    for attribute in ("cuda_stream", "ptr"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise TypeError(f"{stream!r} is not a CUDA stream")
+
+
+def view(tensor: Any, stream: object = None) -> Memory:
+    """Refuses what is not contiguous. The producer of a DLPack tensor orders its own work before `stream`."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        return _view_torch(tensor, torch)
+    if isinstance(tensor, np.ndarray):
+        return _view_numpy(tensor)
+    if hasattr(tensor, "__dlpack__"):
+        return _view_dlpack(tensor, stream)
+    try:
+        return _view_numpy(np.asarray(memoryview(tensor)))
+    except TypeError:
+        raise TypeError(f"expected a tensor, an array or a buffer, not {type(tensor).__name__}") from None
+
+
+def natural(value: Any, what: str) -> int:
+    number = operator.index(value)
+    if not 0 <= number < 1 << 63:
+        raise ValueError(f"{what} must be from 0 to 2**63 - 1, not {number}")
+    return number
+
+
+def _not_contiguous() -> ValueError:
+    return ValueError("the tensor is not contiguous")
+
+
+def _view_torch(tensor: Any, torch: Any) -> Memory:
+    device = tensor.device
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"the tensor is on the device {device}, which is neither the CPU nor a CUDA GPU")
+    if tensor.layout != torch.strided or tensor.is_nested or not tensor.is_contiguous():
+        raise _not_contiguous()
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("the tensor is a conjugated or negated view; resolve it first")
+    storage, size = tensor.untyped_storage(), tensor.element_size()
+    address, nbytes = tensor.data_ptr(), tensor.numel() * size
+    # Wrappers such as DTensor have none, and sharded training shrinks storage under a tensor.
+    if nbytes and (not address or tensor.storage_offset() * size + nbytes > storage.nbytes()):
+        raise ValueError("the tensor has no memory of its own")
+    gpu = device.index if device.type == "cuda" else None
+    return Memory(address, nbytes, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), gpu, True, storage)
+
+
+def _view_numpy(array: np.ndarray[Any, Any]) -> Memory:
+    if not array.flags.c_contiguous:
+        raise _not_contiguous()
+    if array.dtype.hasobject:
+        raise ValueError("the array holds Python objects")
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    dtype = array.dtype.name if array.dtype.isnative else array.dtype.str
+    return Memory(array.ctypes.data, array.nbytes, array.shape, dtype, None, array.flags.writeable, owner)
+
+
+def _view_dlpack(tensor: Any, stream: object) -> Memory:
+    kind, ordinal = tensor.__dlpack_device__()
+    if kind not in (_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED):
+        raise ValueError(f"the tensor is on DLPack's device type {kind}, which is neither the CPU nor a CUDA GPU")
+    gpu = int(ordinal) if kind == _DLPACK_CUDA else None
+    handle = None if gpu is None else stream_for(gpu, stream, tensor) or _LEGACY_STREAM
+    try:
+        capsule = tensor.__dlpack__(stream=handle, max_version=(1, 0))
+    except TypeError:
+        capsule = tensor.__dlpack__(stream=handle)
+    address, shape, strides, code, size, writable = _native.describe_capsule(capsule)
+    count = math.prod(shape)
+    for axis, stride in enumerate(strides or ()):
+        if count and shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]):
+            raise _not_contiguous()
+    dtype = f"{_DLPACK_KINDS.get(code, f'dlpack{code}_')}{8 * size}"
+    return Memory(address, count * size, tuple(shape), dtype, gpu, writable, tensor, capsule)

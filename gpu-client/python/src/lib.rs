@@ -1,0 +1,37 @@
+//! `forebay._native`: the client, the catalogue and the command line, for the Python package around it.
+//!
+//! It takes addresses on trust. The package gets them from tensors, and nothing else may call it.
+
+mod attachment;
+mod dlpack;
+mod errors;
+mod files;
+mod owned;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+    use std::process::ExitCode;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::attachment::{Attachment, Job, Registration, Volume};
+    #[pymodule_export]
+    use crate::dlpack::describe_capsule;
+    #[pymodule_export]
+    use crate::errors::{Error, NoGpuError};
+    #[pymodule_export]
+    use crate::files::Change;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs `forebay`, and says whether it succeeded.
+    #[pyfunction]
+    fn main(py: Python, args: Vec<OsString>, relaunch: Vec<OsString>) -> bool {
+        py.detach(|| forebay::main(args, &relaunch) == ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,86 @@
+"""The package as it is installed: its private service, its command and its examples."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import forebay
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import numpy as np, forebay
+service = forebay.loopback()
+client = service.attach()
+table = np.arange(40, dtype=np.float32).reshape(10, 4)
+client.write_from("data", table, 1 << 20)
+assert (client.gather("data", np.array([7, 2]), client.empty((2, 4), np.float32), 1 << 20) == table[[7, 2]]).all()
+client.save_safetensors("data", "m", {"t": table, "b": table > 3})
+assert (client.load_safetensors("data", "m", framework="numpy")["b"] == (table > 3)).all()
+print(service.control, client.device, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_numpy_is_enough_and_the_service_goes_with_its_process(device, ending):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    with subprocess.Popen([sys.executable, "-c", WITHOUT_TORCH], env=os.environ | hidden, **pipes) as process:
+        control, chosen = process.stdout.readline().split()
+        folder = Path(control.removeprefix("unix:")).parent
+        assert (chosen, folder.exists()) == (device, True)
+        if ending == "kill":
+            process.kill()
+    assert ending == "kill" or process.returncode == 0
+    while folder.exists():
+        time.sleep(0.05)
+
+
+COMPILE = """
+import ctypes, forebay._nvrtc
+forebay._nvrtc.preload()
+nvrtc, program = ctypes.CDLL("libnvrtc.so.13"), ctypes.c_void_p()
+assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), b"__global__ void nothing() {}", None, 0, None, None) == 0
+assert nvrtc.nvrtcCompileProgram(program, 0, None) == 0
+"""
+
+
+def test_nvrtc_is_found_in_nvidias_wheels():
+    roots = [*sys.path, *map(str, Path(os.environ.get("FOREBAY_CACHE", "/")).glob("cuda-*"))]
+    if not any(Path(root, "nvidia/cu13/lib/libnvrtc.so.13").exists() for root in roots):
+        pytest.skip("finding NVRTC in a wheel, since that of CUDA 13 is not installed")
+    subprocess.run([sys.executable, "-c", COMPILE], env={"PYTHONPATH": os.pathsep.join(roots)}, check=True)
+
+
+def test_a_refused_start_says_why():
+    with pytest.raises(forebay.Error, match="lots"):
+        forebay.loopback({"data": "lots"})
+    with pytest.raises(ValueError, match="cores"):
+        forebay.loopback(cores=0)
+
+
+def test_the_command_shares_the_catalogue_and_runs_the_demo(service, tmp_path):
+    def command(*args):
+        return subprocess.check_output([sys.executable, "-m", "forebay", *args], text=True)
+
+    (tmp_path / "note").write_text("hello")
+    command("files", "put", "files", tmp_path / "note", "--control", service.control)
+    with service.attach(device="cpu") as client:
+        file = client.files("files")["note"]
+        assert client.read_into(file, bytearray(4), 1) == b"ello"
+        with pytest.raises(ValueError, match="do not fit in file 'note'"):
+            client.read_into(file, bytearray(5), 1)
+    assert "note" in command("demo", tmp_path / "note")
+
+
+@pytest.mark.parametrize("example", ["embeddings.py", "kv_cache.py", "load_model.py"])
+def test_the_example_runs(example):
+    arguments = {"kv_cache.py": ["--random"]}.get(example, [])
+    assert "the same" in subprocess.check_output([sys.executable, EXAMPLES / example, *arguments], text=True)

@@ -1,0 +1,214 @@
+"""Loading and saving, against the safetensors library."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import forebay
+
+DTYPES = (
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "float4_e2m1fn_x2"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+
+
+@pytest.fixture
+def tensors(noise):
+    dtypes = {name: getattr(torch, name) for name in DTYPES}
+    made = {name: noise(3, 5, 7 * dtype.itemsize).view(dtype) for name, dtype in dtypes.items()}
+    made["bool"] = noise(9) > 127
+    return made | {"scalar": torch.tensor(1.5), "empty": torch.zeros(4, 0, 2), "größe": noise(700_003)}
+
+
+def assert_same(found, expected, device):
+    assert found.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert (found[key].dtype, found[key].shape, str(found[key].device)) == (tensor.dtype, tensor.shape, device), key
+        if tensor.numel():
+            ours, theirs = (it.reshape(-1).contiguous().view(torch.uint8).cpu() for it in (found[key], tensor))
+            assert torch.equal(ours, theirs), key
+
+
+def file_of(header, data=b"", length=None):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return (len(text) if length is None else length).to_bytes(8, "little") + text + data
+
+
+def entry(start=0, end=8, shape=(2,), dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+
+
+def test_every_type_loads_as_the_library_loads_it(client, device, tensors, tmp_path):
+    path = tmp_path / "m.safetensors"
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    expected = safetensors.torch.load_file(path)
+    client.put_files("files", path)
+    assert_same(client.load_safetensors("files", path.name), expected, device)
+    assert_same(client.load_safetensors("files", path.name, "cpu"), expected, "cpu")
+    client.write_from("data", path.read_bytes())
+    picked = client.load_safetensors("data", keys=["scalar", "int8"])
+    assert_same(picked, {key: expected[key] for key in ("scalar", "int8")}, device)
+    with pytest.raises(KeyError, match="absent"):
+        client.load_safetensors("data", keys=["absent"])
+    with pytest.raises(forebay.Error, match="holds a catalogue"):
+        client.load_safetensors("files")
+
+
+def test_unaligned_tensors_load(client, device, noise):
+    data = noise(200_003).numpy().tobytes()
+    for padding in range(4):
+        header = json.dumps({"b": entry(3, 200_003, [25_000], "I64"), "a": entry(0, 3, [3], "U8")}) + " " * padding
+        client.write_from("data", file := file_of(header.encode(), data))
+        assert_same(client.load_safetensors("data"), safetensors.torch.load(file), device)
+
+
+def test_the_library_reads_what_is_saved(client, device, tensors, tmp_path):
+    mixed = {key: tensor if key == "int8" else tensor.to(device) for key, tensor in tensors.items()}
+    client.save_safetensors("files", "run/step.safetensors", mixed | {"array": np.arange(3)}, {"step": "7"})
+    file = client.files("files")["run/step.safetensors"]
+    (path := tmp_path / "saved").write_bytes(client.read_into(file, bytearray(file.size_bytes)))
+    assert_same(safetensors.torch.load_file(path), tensors | {"array": torch.arange(3)}, "cpu")
+    assert safetensors.safe_open(path, "pt").metadata() == {"step": "7"}
+    client.save_safetensors("files", "nothing", {})
+    assert client.load_safetensors("files", "nothing") == {}
+    client.remove_files("files", "run")
+    assert list(client.files("files")) == ["nothing"]
+
+
+def test_a_refused_save_keeps_the_old_file(client, device):
+    old = {"w": torch.ones(4, 4, device=device)}
+    client.save_safetensors("small", "m", old)
+    for kind, words, tensors, metadata in [
+        (ValueError, "'w': the tensor is not contiguous", {"w": old["w"].T}, None),
+        (ValueError, "complex128", {"w": torch.zeros(1, dtype=torch.complex128)}, None),
+        (ValueError, ">f4", {"w": np.zeros(1, ">f4")}, None),
+        (ValueError, "metadata", old, {"step": 7}),
+        (forebay.Error, "no room", {"w": torch.zeros(1 << 18)}, None),
+    ]:
+        with pytest.raises(kind, match=words):
+            client.save_safetensors("small", "m", tensors, metadata)
+    assert_same(client.load_safetensors("small", "m"), old, device)
+
+
+def test_ranks_that_save_at_once_lose_nothing(service):
+    def save(rank):
+        with service.attach(device="cpu") as client:
+            client.save_safetensors("files", f"run/{rank}.safetensors", {f"w{rank}": np.full(50_000, rank)})
+
+    with ThreadPoolExecutor(4) as pool, service.attach(device="cpu") as client:
+        list(pool.map(save, range(4)))
+        loaded = client.load_safetensors("files", "run", framework="numpy")
+    assert {key: set(array) for key, array in loaded.items()} == {f"w{rank}": {rank} for rank in range(4)}
+
+
+def test_a_file_that_is_replaced_during_a_load_is_noticed(client, service):
+    client.save_safetensors("files", "m", {"w": torch.ones(8)})
+
+    def replace(_):
+        with service.attach(device="cpu") as other:
+            other.save_safetensors("files", "m", {"w": torch.zeros(8)})
+
+    with pytest.raises(forebay.Error, match="replaced or removed"):
+        client.load_safetensors("files", "m", ranks=2, split=replace)
+
+
+@pytest.mark.parametrize("split", [0, 1, -1, {"wide": 1}.get])
+def test_each_rank_gets_its_chunk(client, device, noise, split):
+    whole = {"wide": noise(5, 400_000), "cube": torch.randn(4, 7, 10), "row": torch.randn(2), "one": torch.tensor(1)}
+    client.write_from("data", safetensors.torch.save(whole | {"empty": torch.zeros(0, 6)}))
+    for rank in range(3):
+        expected = {}
+        for key, tensor in whole.items():
+            axis = split(key) if callable(split) else split
+            if axis is not None and -tensor.ndim <= axis < tensor.ndim:
+                tensor = [*tensor.chunk(3, axis), tensor.narrow(axis, 0, 0)][rank]
+            expected[key] = tensor
+        found = client.load_safetensors("data", rank=rank, ranks=3, split=split)
+        assert found.pop("empty").numel() == 0
+        assert_same(found, expected, device)
+
+
+def test_a_sharded_folder_follows_its_index(client, device, tmp_path):
+    shards = {"model-1.safetensors": {"a": torch.randn(9)}, "model-2.safetensors": {"b": torch.randn(3, 3)}}
+    for name, tensors in (shards | {"consolidated.safetensors": {"a": torch.zeros(1)}}).items():
+        safetensors.torch.save_file(tensors, tmp_path / name)
+
+    def load(index):
+        if index is not None:
+            (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        client.put_files("files", tmp_path, "m")
+        return client.load_safetensors("files", "m/")
+
+    with pytest.raises(forebay.Error, match="'a' in two files"):
+        load(None)
+    places = {key: name for name, tensors in shards.items() for key in tensors}
+    assert_same(load({"weight_map": places}), {key: shards[name][key] for key, name in places.items()}, device)
+    for index, words in [
+        ([], "not a JSON object"),
+        ({}, "no weight_map"),
+        ({"weight_map": {"a": "../x"}}, "is missing"),
+        ({"weight_map": {"a": "model-2.safetensors"}}, "is not in"),
+    ]:
+        with pytest.raises(forebay.Error, match=words):
+            load(index)
+    with pytest.raises(FileNotFoundError):
+        client.load_safetensors("files", "absent")
+
+
+BAD_FILES = {
+    "empty": b"",
+    "short": b"\x02\0\0",
+    "pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "header past the end": file_of({}, length=1000),
+    "huge header": file_of({}, length=(1 << 64) - 1),
+    "not JSON": file_of(b"{nope"),
+    "not UTF-8": file_of(b'{"\xff":1}'),
+    "nested": file_of(b"[" * 200_000),
+    "list": file_of([]),
+    "no entry": file_of({"a": 1}),
+    "truncated data": file_of({"a": entry()}, bytes(7)),
+    "extra data": file_of({"a": entry()}, bytes(9)),
+    "wrong size": file_of({"a": entry(shape=[3])}, bytes(8)),
+    "negative shape": file_of({"a": entry(shape=[-1, -2])}, bytes(8)),
+    "fractional shape": file_of({"a": entry(shape=[2.0])}, bytes(8)),
+    "overflowing shape": file_of({"a": entry(0, 0, [1 << 62, 1 << 62, 0])}),
+    "lying size": file_of({"a": entry(0, 1 << 50, [1 << 48])}, bytes(8)),
+    "backwards": file_of({"a": entry(8, 0)}, bytes(8)),
+    "hole": file_of({"a": entry(8, 16)}, bytes(16)),
+    "overlap": file_of({"a": entry(), "b": entry(4, 12)}, bytes(12)),
+    "unknown type": file_of({"a": entry(dtype="F33")}, bytes(8)),
+    "metadata": file_of({"__metadata__": {"a": 1}}),
+}
+
+
+def test_bad_files_are_refused_as_the_library_refuses_them(client, tmp_path):
+    for name, file in BAD_FILES.items():
+        (tmp_path / name).write_bytes(file)
+        with pytest.raises(safetensors.SafetensorError):
+            safetensors.torch.load(file)
+    client.put_files("files", tmp_path, "bad")
+    for name in BAD_FILES:
+        with pytest.raises(forebay.Error, match=f"'bad/{name}' in volume 'files' is not a proper safetensors file"):
+            client.load_safetensors("files", f"bad/{name}")
+    for name in ("empty", "lying size"):
+        client.write_from("small", BAD_FILES[name])
+        with pytest.raises(forebay.Error, match="the start of volume 'small' is not a proper"):
+            client.load_safetensors("small")
+
+
+def test_a_real_model_loads_through_an_encrypted_volume(device):
+    huggingface_hub = pytest.importorskip("huggingface_hub")
+    patterns = ["model.safetensors", "config.json"]
+    folder = huggingface_hub.snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=patterns)
+    with forebay.loopback({"models": "256MiB"}) as service, service.attach(device=device) as client:
+        client.put_files("models", folder, "minilm")
+        found = client.load_safetensors("models", "minilm")
+    assert len(found) > 100
+    assert_same(found, safetensors.torch.load_file(f"{folder}/model.safetensors"), device)

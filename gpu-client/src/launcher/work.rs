@@ -1,0 +1,150 @@
+//! What one launch moves, and its checked form for the kernels.
+
+use forebay_kernels::moves::{self, Part, ROUND_BYTES};
+use forebay_nvme::Status;
+
+use crate::{Buffer, Client, Error, Volume};
+
+/// A list's extents are cut into parts of at most 128 KiB, and each takes 32 bytes of pinned memory.
+const MAX_PARTS: usize = 1 << 22;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// A range of a volume, and the memory that it moves to or from. Neither need be aligned.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub offset: u64,
+    pub address: u64,
+    pub len_bytes: u64,
+}
+
+/// Rows in a volume, which start `stride` bytes apart.
+#[derive(Clone, Copy, Debug)]
+pub struct Table {
+    pub offset: u64,
+    pub rows: u64,
+    pub row_bytes: u64,
+    pub stride: u64,
+}
+
+/// The address of signed numbers in the kernels' memory, and their count.
+#[derive(Clone, Copy, Debug)]
+pub enum Indices {
+    I32(u64, u64),
+    I64(u64, u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Work<'a> {
+    /// The rows that `indices` name, or else all, which follow each other in memory from `address` on.
+    Rows { table: Table, indices: Option<Indices>, address: u64 },
+    /// With `summed`, the job gives a checksum of each extent. docs/formats.md defines it.
+    List { extents: &'a [Extent], summed: bool },
+}
+
+/// The registered buffers of one call, by address.
+pub(super) struct Regions(Vec<(u64, u64, u32)>);
+
+impl Regions {
+    pub fn new(client: &Client, buffers: &[&Buffer]) -> Result<Self, Error> {
+        let describe = |buffer: &&Buffer| {
+            buffer
+                .locate(client, ..)
+                .map(|(address, len)| (address, address + len, buffer.data_pointer(0).region))
+        };
+        let mut regions = buffers.iter().map(describe).collect::<Result<Vec<_>, _>>()?;
+        regions.sort_unstable();
+        Ok(Self(regions))
+    }
+
+    /// Zero if no buffer holds the whole range.
+    fn find(&self, address: u64, len_bytes: u64) -> u32 {
+        let before = &self.0[..self.0.partition_point(|(start, ..)| *start <= address)];
+        before
+            .iter()
+            .rfind(|(_, end, _)| address.saturating_add(len_bytes) <= *end)
+            .map_or(0, |found| found.2)
+    }
+}
+
+/// Lanes check only their own parts, and a bad call must do nothing at all.
+fn check_range(volume: &Volume, offset: u64, len_bytes: Option<u64>) -> Result<(), Error> {
+    match len_bytes.and_then(|len| offset.checked_add(len)) {
+        Some(end) if end <= volume.size_bytes() => Ok(()),
+        _ => Err(Error::Io { volume: volume.name().into(), status: Status::LBA_OUT_OF_RANGE.do_not_retry() }),
+    }
+}
+
+pub(super) fn rows(
+    volume: &Volume,
+    Table { offset, rows, row_bytes, stride }: Table,
+    indices: Option<Indices>,
+    address: u64,
+    regions: &Regions,
+) -> Result<moves::Rows, Error> {
+    let span = rows.checked_sub(1).map_or(Some(0), |last| last.checked_mul(stride)?.checked_add(row_bytes));
+    check_range(volume, offset, span)?;
+    let (indices, count, index_bytes) = match indices {
+        None => (0, rows, 0),
+        Some(Indices::I32(address, count)) => (address, count, 4),
+        Some(Indices::I64(address, count)) => (address, count, 8),
+    };
+    if index_bytes > 0 && count > 0 && (indices == 0 || !indices.is_multiple_of(index_bytes.into())) {
+        return Err(Error::InvalidArgument(format!("the indices are not aligned to {index_bytes} bytes")));
+    }
+    let too_many = || Error::InvalidArgument(format!("{count} rows of {row_bytes} bytes fit in no memory"));
+    let len_bytes = count.checked_mul(row_bytes).ok_or_else(too_many)?;
+    Ok(moves::Rows {
+        offset,
+        stride,
+        row_bytes,
+        // A negative index must never pass for a row.
+        table_rows: rows.min(i64::MAX as u64),
+        count,
+        parts_per_row: match row_bytes {
+            0..=ROUND_BYTES => row_bytes.min(1),
+            _ => (row_bytes + 4095).div_ceil(ROUND_BYTES),
+        },
+        data: address,
+        indices,
+        index_bytes,
+        region: regions.find(address, len_bytes),
+    })
+}
+
+/// Cuts extents into parts that meet on block boundaries. Also gives the number of parts of each.
+pub(super) fn parts(
+    volume: &Volume,
+    extents: &[Extent],
+    regions: &Regions,
+) -> Result<(Vec<Part>, Vec<u32>), Error> {
+    let (mut parts, mut counts) = (Vec::with_capacity(extents.len()), Vec::with_capacity(extents.len()));
+    for &Extent { offset, address, len_bytes } in extents {
+        check_range(volume, offset, Some(len_bytes))?;
+        let (region, end, before) = (regions.find(address, len_bytes), offset + len_bytes, parts.len());
+        let mut from = offset;
+        while from < end {
+            if parts.len() == MAX_PARTS {
+                return Err(Error::InvalidArgument(format!(
+                    "one launch moves at most {MAX_PARTS} parts of up to 128 KiB; split the list"
+                )));
+            }
+            let to = if end - from <= ROUND_BYTES { end } else { from / 4096 * 4096 + ROUND_BYTES };
+            parts.push(Part {
+                offset: from,
+                data: address + (from - offset),
+                len: (to - from) as u32,
+                region,
+                sum: 0,
+            });
+            from = to;
+        }
+        counts.push((parts.len() - before) as u32);
+    }
+    Ok((parts, counts))
+}

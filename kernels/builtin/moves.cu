@@ -1,0 +1,165 @@
+// The ready-made kernels that are ordered on a stream: rows, by position or by index, and lists of extents.
+//
+// A warp works in rounds, in which each of its first `lanes` lanes moves one part and the others help to copy.
+#include "forebay.cuh"
+
+namespace moves {
+
+using namespace forebay;
+using namespace forebay::detail;
+
+// The most that a warp moves in a round: the longest staged command, and one slot of the bounce pool.
+constexpr u32 ROUND_BYTES = 128 << 10;
+// Not an NVMe status.
+constexpr Status BAD_INDEX = 0x8001;
+
+struct Launch {
+  Client* client;
+  u64* failure;  // in host memory: zero, or a status below the position of the index that caused it
+  u8* bounce;    // on a direct path, the slots and then a lock word for each
+  u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed;
+};
+
+// Row i of the memory is row indices[i] of the table, or without indices row i.
+struct Rows {
+  u64 offset, stride, row_bytes, table_rows, count, parts_per_row;
+  u8* data;
+  const void* indices;
+  u32 index_bytes, region;
+};
+
+// Region 0 is memory that is not registered.
+struct Part {
+  u64 offset;
+  u8* data;
+  u32 len, region;
+  u64 sum;
+};
+
+__device__ inline u32 lane_in_warp() { return thread_in_block() % warp_width(); }
+
+// A negative index becomes a huge one.
+__device__ inline u64 row_at(const Rows& rows, u64 position) {
+  if (!rows.indices) return position;
+  return rows.index_bytes == 4 ? (long long)((const int*)rows.indices)[position] : ((const long long*)rows.indices)[position];
+}
+
+// Whoever holds a slot waits only for the service, and under its deadline.
+__device__ inline u32 take_bounce_slot(const Launch& launch, u32* locks) {
+  for (u32 slot = warp_in_grid() % launch.bounce_slots;; slot = (slot + 1) % launch.bounce_slots) {
+    // Pairs with release_bits in `move`: the slot's last user has finished copying.
+    if (!acquire_bits(locks + slot, 1)) return slot;
+    nap(2000);
+  }
+}
+
+template <bool FROM_POOL> __device__ inline void bounce(const Group& group, bool mine, const Part& part, u8* place) {
+  group.sync();
+  for (u32 lanes = group.ballot(mine); lanes; lanes &= lanes - 1) {
+    u32 lane = lowest_bit(lanes);
+    copy<FROM_POOL>(group, (u8*)group.from(lane, (u64)part.data), (u8*)group.from(lane, (u64)place), group.from(lane, part.len));
+  }
+  group.sync();
+}
+
+// One round. A staged path copies to and from any memory, so only a direct one needs the pool.
+__device__ inline Status move(const Launch& launch, const Group& group, const Part& part) {
+  bool bounces = launch.bounce && part.len && !part.region, any = group.ballot(bounces);
+  u32 *locks = nullptr, slot = 0, region = launch.bounce ? part.region : 1;
+  u8* place = part.data;
+  if (any) {
+    locks = (u32*)(launch.bounce + u64(launch.bounce_slots) * ROUND_BYTES);
+    slot = group.from(lowest_bit(group.mask), leads(group) ? take_bounce_slot(launch, locks) : 0);
+    if (bounces) {
+      place = launch.bounce + u64(slot) * ROUND_BYTES + lane_in_warp() * (ROUND_BYTES / launch.lanes & ~4095u);
+      region = launch.bounce_region;
+    }
+    bounce<false>(group, bounces && launch.opcode == WRITE, part, place);
+  }
+  Status status = run(launch.client, group, plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, place, part.len, 0, region));
+  if (any) {
+    bounce<true>(group, bounces && launch.opcode == READ && status == OK, part, place);
+    if (leads(group)) release_bits(locks + slot, 1);
+  }
+  return part.len ? status : OK;
+}
+
+// Calls `round` with the number of this lane's part, or with `count` or more if it has none, until one fails.
+template <class Round> __device__ inline void in_rounds(const Launch& launch, const Group& group, u64 count, Round round) {
+  u64 warps = u64(gridDim.x) * ((block_size() + warp_width() - 1) / warp_width());
+  for (u64 first = u64(warp_in_grid()) * launch.lanes; first < count; first += warps * launch.lanes) {
+    u64 failure = round(lane_in_warp() < launch.lanes ? first + lane_in_warp() : count);
+    if (failure) store_relaxed(launch.failure, failure);
+    if (group.ballot(failure != 0)) return;
+  }
+}
+
+// SplitMix64's output for the step `word`.
+__device__ inline u64 weight(u64 word) {
+  u64 bits = (word + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// Weighs each 32-bit word by its place in the volume, so the sums of parts add up however a range is cut.
+__device__ inline u64 checksum(const Group& group, u64 offset, const u8* data, u32 len) {
+  u32 rank = rank_in(group.mask, group), stride = count_bits(group.mask), words = (offset | (u64)data) % 4 ? 0 : len / 4;
+  u64 mine = 0, total = 0;
+#pragma unroll 8
+  for (u32 at = rank; at < words; at += stride) mine += ((const u32*)data)[at] * weight(offset / 4 + at);
+#pragma unroll 1
+  for (u32 at = 4 * words + rank; at < len; at += stride) mine += (u64(data[at]) << (offset + at) % 4 * 8) * weight((offset + at) / 4);
+  for (u32 lanes = group.mask; lanes; lanes &= lanes - 1) total += group.from(lowest_bit(lanes), mine);
+  return total;
+}
+
+}  // namespace moves
+
+// Runs before forebay_rows, so that a call with a bad index moves nothing.
+extern "C" __global__ void forebay_check_rows(moves::Launch launch, moves::Rows rows) {
+  using namespace moves;
+  for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < rows.count; at += u64(gridDim.x) * blockDim.x) {
+    if (row_at(rows, at) >= rows.table_rows) return store_relaxed(launch.failure, at << 16 | BAD_INDEX);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch launch, moves::Rows rows) {
+  using namespace moves;
+  Group group(launch.client);
+  if (rows.indices && group.ballot(u16(load_relaxed(launch.failure)) == BAD_INDEX)) return;
+  in_rounds(launch, group, rows.count * rows.parts_per_row, [&](u64 number) {
+    Part part{};
+    u64 position = number / rows.parts_per_row, failure = 0;
+    if (position < rows.count) {
+      u64 row = row_at(rows, position), start = rows.offset + row * rows.stride, from = start, to = start + rows.row_bytes;
+      // The parts of a long row meet on block boundaries.
+      if (rows.parts_per_row > 1) {
+        u64 edge = start / 4096 * 4096 + number % rows.parts_per_row * ROUND_BYTES;
+        from = edge < start ? start : least(edge, to);
+        to = least(edge + ROUND_BYTES, to);
+      }
+      // Another stream may have changed the index since it was checked.
+      if (row >= rows.table_rows) failure = position << 16 | BAD_INDEX;
+      else part = Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0};
+    }
+    Status status = move(launch, group, part);
+    return failure ? failure : status;
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1) forebay_list(moves::Launch launch, moves::Part* parts, forebay::u64 count) {
+  using namespace moves;
+  Group group(launch.client);
+  in_rounds(launch, group, count, [&](u64 number) {
+    Part part = number < count ? parts[number] : Part{};
+    Status status = move(launch, group, part);
+    group.sync();
+    for (u32 lanes = group.ballot(launch.summed && part.len && status == OK); lanes; lanes &= lanes - 1) {
+      u32 lane = lowest_bit(lanes);
+      u64 sum = checksum(group, group.from(lane, part.offset), (u8*)group.from(lane, (u64)part.data), group.from(lane, part.len));
+      if (lane == group.lane) parts[number].sum = sum;
+    }
+    return u64(status);
+  });
+}

@@ -1,0 +1,109 @@
+//! The ready-made kernels, on memory that is registered and on memory that is not.
+
+use forebay_gpu_client::{
+    Buffer, Direction, Error, Extent, Indices, Job, Launcher, Options, Stream, Table, Work,
+};
+use forebay_kernels::moves;
+use zerocopy::IntoBytes;
+
+use crate::rig::{Build, Rig, Threads, assert_same, download, noise};
+
+const VOLUME_BYTES: usize = 1 << 20;
+
+fn start(build: Build) -> (Rig, Launcher) {
+    let rig = Rig::new(build, VOLUME_BYTES, Options::default().queues(2).depth(32));
+    let warps = || rig.client.compile(&build.threads.source(moves::SOURCE), &moves::KERNELS).unwrap();
+    let launcher =
+        Launcher::with_module(&rig.client, (build.threads == Threads::CpuWarps).then(warps)).unwrap();
+    (rig, launcher)
+}
+
+/// The launcher takes a buffer that it is not told of for memory that is not registered.
+fn launch(
+    rig: &Rig,
+    launcher: &Launcher,
+    direction: Direction,
+    work: Work,
+    known: Option<&Buffer>,
+) -> Result<Job, Error> {
+    // SAFETY: each case keeps its buffers until the kernel has run, and stays within them.
+    unsafe { launcher.launch(Stream::default(), &rig.volume, direction, work, known.as_slice(), ()) }
+}
+
+/// As docs/formats.md defines it.
+fn checksum(offset: u64, bytes: &[u8]) -> u64 {
+    let weight = |word: u64| {
+        let bits = (word + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ bits >> 31
+    };
+    let terms = (offset..)
+        .zip(bytes)
+        .map(|(at, byte)| (u64::from(*byte) << (at % 4 * 8)).wrapping_mul(weight(at / 4)));
+    terms.fold(0, u64::wrapping_add)
+}
+
+pub fn ready_made_kernels_move_exactly_their_bytes(build: Build) {
+    let (mut rig, launcher) = start(build);
+    for (seed, registered, direction) in [
+        (2, true, Direction::Write),
+        (3, false, Direction::Write),
+        (4, true, Direction::Read),
+        (5, false, Direction::Read),
+    ] {
+        let mut memory = noise(seed, 300_000);
+        let buffer = rig.buffer(&memory);
+        let (address, known) = (buffer.address(), registered.then_some(&buffer));
+        let mut expect = |model: &mut [u8], offset: u64, at: u64, len: u64| {
+            let (stored, held) =
+                (&mut model[offset as usize..][..len as usize], &mut memory[at as usize..][..len as usize]);
+            if direction == Direction::Read {
+                held.copy_from_slice(stored)
+            } else {
+                stored.copy_from_slice(held)
+            }
+            checksum(offset, held)
+        };
+        for (row_bytes, stride, count, skip) in
+            [(3, 3, 70, 0), (520, 1000, 40, 8), (5000, 5000, 9, 1), (140_001, 150_000, 2, 4)]
+        {
+            let table = Table { offset: 4093 + seed, rows: count + 3, row_bytes, stride };
+            let chosen: Vec<_> = (0..count).map(|at| (count + 2 - at) as i32).collect();
+            let indices = rig.buffer(chosen.as_bytes());
+            let work = Work::Rows {
+                table,
+                indices: Some(Indices::I32(indices.address(), count)),
+                address: address + skip,
+            };
+            launch(&rig, &launcher, direction, work, known).unwrap().result().unwrap();
+            for (at, row) in (0..).zip(chosen) {
+                expect(&mut rig.model, table.offset + row as u64 * stride, skip + at * row_bytes, row_bytes);
+            }
+        }
+        let ranges = [(800_001, 5, 7), (810_000, 16, 0), (820_000, 20, 4096), (830_004, 5000, 140_002)];
+        let extents =
+            &ranges.map(|(offset, at, len_bytes)| Extent { offset, address: address + at, len_bytes });
+        let sums =
+            launch(&rig, &launcher, direction, Work::List { extents, summed: true }, known).unwrap().result();
+        assert_eq!(sums.unwrap(), ranges.map(|(offset, at, len)| expect(&mut rig.model, offset, at, len)));
+        assert_same(&download(&buffer), &memory, "the memory");
+    }
+
+    // A bad call moves nothing, and the failure of one that nobody watches is reported once.
+    let (source, indices) = (rig.buffer(&[1; 64]), rig.buffer([0i64, 1, -1, 2].as_bytes()));
+    let (table, address) = (Table { offset: 0, rows: 9, row_bytes: 16, stride: 16 }, source.address());
+    let work = Work::Rows { table, indices: Some(Indices::I64(indices.address(), 4)), address };
+    drop(launch(&rig, &launcher, Direction::Write, work, None).unwrap());
+    assert!(matches!(launcher.synchronize(|| true), Err(Error::BadIndex { position: 2, rows: 9, .. })));
+    assert!(launcher.synchronize(|| true).unwrap());
+    let extents = &[0, VOLUME_BYTES as u64 - 15].map(|offset| Extent { offset, address, len_bytes: 16 });
+    let refused = launch(&rig, &launcher, Direction::Write, Work::List { extents, summed: false }, None);
+    assert!(matches!(refused, Err(Error::Io { .. })));
+    rig.assert_stored();
+
+    rig.client.abort();
+    let aborted =
+        launch(&rig, &launcher, Direction::Read, Work::List { extents: &extents[..1], summed: false }, None);
+    assert!(matches!(aborted.unwrap().result(), Err(Error::Unfinished { volume, .. }) if volume == "data"));
+}
