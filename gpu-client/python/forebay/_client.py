@@ -32,17 +32,22 @@ def attach(
     queues: int = 0,
     depth: int = 0,
     deadline: float = 60.0,
+    tls: tuple[_Path, _Path, _Path] | None = None,
 ) -> Client:
     """Attaches to the service at `control`, such as "unix:/run/forebay/control.sock".
 
     `device` is "cpu" or a GPU. By default it is PyTorch's current GPU, or the first, or the CPU where no GPU
-    can be used. A call fails once the service has shown no progress for `deadline` seconds.
+    can be used. A call fails once the service has shown no progress for `deadline` seconds. For a service at
+    "HOST:PORT", `tls` has the files of the client's certificate, of its key and of the service's authorities.
     """
     if path not in (None, "direct", "staged"):
         raise ValueError(f"the path must be 'direct' or 'staged', not {path!r}")
     if not (0 <= queues <= 1024 and 0 <= depth <= 1024):
         raise ValueError("queues and depth must each be from 1 to 1,024, or 0 for the service's choice")
-    choices = Choices(None if path is None else path == "direct", nic, queues, depth, deadline)
+    if tls is not None and len(tls) != 3:
+        raise ValueError("tls must be three files: the certificate, its key and the authorities")
+    files = None if tls is None else tuple(map(os.fspath, tls))
+    choices = Choices(None if path is None else path == "direct", nic, queues, depth, deadline, files)
     ordinal = current_gpu() if device is None else parse_device(device)
 
     def open_lanes(gpu: int | None) -> Lanes:

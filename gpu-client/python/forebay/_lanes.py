@@ -41,6 +41,7 @@ class Choices(NamedTuple):
     queues: int
     depth: int
     deadline: float
+    tls: tuple[str, ...] | None
 
 
 class _Registered(NamedTuple):

@@ -1,5 +1,6 @@
 //! One attachment with its launcher. Whatever can take time runs without the GIL.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -112,6 +113,7 @@ struct Choices {
     queues: u32,
     depth: u32,
     deadline: f64,
+    tls: Option<(PathBuf, PathBuf, PathBuf)>,
 }
 
 #[pymethods]
@@ -124,6 +126,9 @@ impl Attachment {
         options = options.queues(choices.queues).depth(choices.depth).deadline(deadline);
         if let Some(direct) = choices.direct {
             options = options.path(if direct { DataPath::Direct } else { DataPath::Staged });
+        }
+        if let Some((cert, key, ca)) = &choices.tls {
+            options = options.tls(cert, key, ca);
         }
         if let Some(nic) = &choices.nic {
             options = options.nic(nic);

@@ -71,8 +71,8 @@ class Daemon:
         (folder / "volumes.toml").write_text("[tenants.t]\n[tenants.other]\n" + "".join(tables))
         self.start()
 
-    def start(self):
-        flags = ["--state-dir", self.folder, "--apply", self.folder / "volumes.toml"]
+    def start(self, *more_flags):
+        flags = ["--state-dir", self.folder, "--apply", self.folder / "volumes.toml", *more_flags]
         self.process = subprocess.Popen([sys.executable, "-m", "forebay", "serve", *flags])
         while True:
             assert self.process.poll() is None, "the service did not start"

@@ -1,5 +1,6 @@
 """The package as it is installed: its private service, its command and its examples."""
 
+import json
 import os
 import subprocess
 import sys
@@ -26,6 +27,10 @@ assert (client.load_safetensors("data", "m", framework="numpy")["b"] == (table >
 print(service.control, client.device, flush=True)
 sys.stdin.read()
 """
+
+
+def command(*args):
+    return subprocess.check_output([sys.executable, "-m", "forebay", *args], text=True)
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])
@@ -67,9 +72,6 @@ def test_a_refused_start_says_why():
 
 
 def test_the_command_shares_the_catalogue_and_runs_the_demo(service, tmp_path):
-    def command(*args):
-        return subprocess.check_output([sys.executable, "-m", "forebay", *args], text=True)
-
     (tmp_path / "note").write_text("hello")
     command("files", "put", "files", tmp_path / "note", "--control", service.control)
     with service.attach(device="cpu") as client:
@@ -78,6 +80,21 @@ def test_the_command_shares_the_catalogue_and_runs_the_demo(service, tmp_path):
         with pytest.raises(ValueError, match="do not fit in file 'note'"):
             client.read_into(file, bytearray(5), 1)
     assert "note" in command("demo", tmp_path / "note")
+
+
+def test_a_tenant_attaches_by_its_certificate(daemon):
+    tls, document = daemon.folder / "tls", daemon.folder / "volumes.toml"
+    access = command("cert", "new", tls, "--tenant", "t")
+    document.write_text(document.read_text().replace("[tenants.t]\n", access))
+    daemon.process.terminate()
+    daemon.process.wait()
+    flags = {"control": "127.0.0.1:0", "tls-cert": tls / "service.pem", "tls-key": tls / "service.key"}
+    daemon.start(*(f"--{name}={value}" for name, value in (flags | {"tls-ca": tls / "ca.pem"}).items()))
+    address = json.loads(command("status", "--json", "--control", daemon.control))["control_addresses"][0]
+    with forebay.attach(address, "t", tls=(tls / "tenant-t.pem", tls / "tenant-t.key", tls / "ca.pem")) as client:
+        assert client.read_into("data", bytearray(b"x")) == b"\0"
+    with pytest.raises(forebay.Error, match="certificate"):
+        forebay.attach(address, "t")
 
 
 @pytest.mark.parametrize("example", ["embeddings.py", "kv_cache.py", "load_model.py"])
