@@ -18,7 +18,12 @@ kernel_tests() {
 }
 
 test_link_carries_the_ring_tests() {
-  kernel_tests rdma --skip gpu --skip leak_nothing
+  kernel_tests rdma --skip gpu --skip leak_nothing --skip a_kernel_ --skip restart
+}
+
+test_link_resumes_under_a_running_kernel() {
+  kernel_tests rdma::a_kernel_ --skip gpu
+  kernel_tests rdma::what_a_restart --skip gpu
 }
 
 test_link_leaks_nothing_when_either_end_dies() {
