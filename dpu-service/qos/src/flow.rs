@@ -9,12 +9,18 @@ use forebay_reactor::{Instant, Op, Reactor};
 use crate::capacity::CapacityLease;
 use crate::line::{Ticket, Waiting};
 use crate::share::Amount;
-use crate::turnstile::Turnstile;
+use crate::turnstile::{Lane, Turnstile};
 use crate::window::WindowLease;
 use crate::{Class, Gate, Member, Pool};
 
 /// The most that lower classes hand to a cipher or back end at once while a latency tenant is present.
 pub const SLICE_BYTES: usize = 32 << 10;
+
+/// Where calls of one kind wait in order, for the window and then for the turnstile.
+struct Track {
+    window: Rc<WindowLease>,
+    lane: Rc<Lane>,
+}
 
 pub struct Flow {
     reactor: Reactor,
@@ -22,7 +28,9 @@ pub struct Flow {
     class: Class,
     waiting: Rc<Waiting>,
     capacity: Rc<CapacityLease>,
-    window: Rc<WindowLease>,
+    transfers: Track,
+    /// A clear takes its steps one after another. Among the transfers, each would wait out their whole backlog.
+    clears: Track,
     turnstile: Rc<Turnstile>,
 }
 
@@ -30,12 +38,15 @@ impl Flow {
     /// The commands that it holds back show in [`Gate::is_throttling`].
     pub fn new(gate: &Gate, pool: Arc<Pool>, member: Member) -> Self {
         let reactor = gate.reactor();
+        let track =
+            || Track { window: WindowLease::new(reactor, pool.clone(), member), lane: Lane::new(member) };
         Self {
             reactor: reactor.clone(),
             class: member.share.class,
             waiting: gate.waiting.clone(),
             capacity: CapacityLease::new(reactor, pool.clone(), member),
-            window: WindowLease::new(reactor, pool.clone(), member),
+            transfers: track(),
+            clears: track(),
             turnstile: pool.turnstile(reactor),
             pool,
         }
@@ -97,23 +108,36 @@ impl Flow {
     }
 
     /// Waits for a turn of the reactor that has time for work on `len_bytes`.
-    pub async fn pace(&self, len_bytes: usize) {
+    pub fn pace(&self, len_bytes: usize) -> impl Future<Output = ()> {
+        self.pace_on(&self.transfers, len_bytes)
+    }
+
+    /// Waits for leave to make one read or write at the back end. Keep it until the call has completed.
+    pub fn piece(&self, len_bytes: usize, is_first_of_command: bool) -> impl Future<Output = Piece<'_>> {
+        self.piece_on(&self.transfers, len_bytes, is_first_of_command)
+    }
+
+    /// The same for one step of a trim or write-zeroes, which counts as a slice at most.
+    pub fn clearing_step(&self, len_bytes: u64) -> impl Future<Output = Piece<'_>> {
+        self.piece_on(&self.clears, len_bytes.min(SLICE_BYTES as u64) as usize, false)
+    }
+
+    async fn pace_on(&self, track: &Track, len_bytes: usize) {
         if self.must_slice()
-            && let Some(ticket) = self.turnstile.enter(&self.reactor, len_bytes)
+            && let Some(ticket) = self.turnstile.enter(&self.reactor, &track.lane, len_bytes)
         {
             self.waiting.on(&ticket).await;
         }
     }
 
-    /// Waits for leave to make one call to the back end. Keep it until the call has completed.
-    pub async fn piece(&self, len_bytes: usize, is_first_of_command: bool) -> Piece<'_> {
-        let mut piece = Piece { window: &self.window, bytes: 0, ticket: None };
+    async fn piece_on<'a>(&self, track: &'a Track, len_bytes: usize, is_first_of_command: bool) -> Piece<'a> {
+        let mut piece = Piece { window: &track.window, bytes: 0, ticket: None };
         if self.class > self.pool.top() {
             piece.bytes = len_bytes as u64;
             let amount = Amount { ops: is_first_of_command.into(), bytes: piece.bytes };
-            self.waiting.on(piece.ticket.insert(self.window.enter(amount))).await;
+            self.waiting.on(piece.ticket.insert(track.window.enter(amount))).await;
         }
-        self.pace(len_bytes).await;
+        self.pace_on(track, len_bytes).await;
         piece
     }
 }

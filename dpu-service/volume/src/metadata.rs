@@ -2,7 +2,6 @@
 
 use forebay_block::{Channel, IoError};
 use forebay_nvme::Status;
-use forebay_qos::SLICE_BYTES;
 
 use crate::Namespace;
 use crate::lease::Lease;
@@ -100,7 +99,7 @@ impl<'a> MetadataGrant<'a> {
                 let stop =
                     if flow.must_yield() { end.min((start / step_bytes + 1) * step_bytes) } else { end };
                 let body = async || {
-                    let _room = flow.piece((stop - start).min(SLICE_BYTES as u64) as usize, false).await;
+                    let _room = flow.clearing_step(stop - start).await;
                     self.lease.check()?;
                     clear(&*entered.channel, start, stop - start).await
                 };

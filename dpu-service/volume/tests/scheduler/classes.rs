@@ -190,6 +190,66 @@ fn trims_and_zeroes_yield_in_steps_and_clear_just_their_range() {
 }
 
 #[test]
+fn a_clear_does_not_wait_out_its_tenants_writes_at_each_step() {
+    // In the reader's pool the writes wait for the window, and in another for the reactor.
+    for is_same_pool in [true, false] {
+        let mut rig = Rig { copy_speed: 1, ..Rig::new(1, 1, Rates::default()) };
+        rig.drive = Drive::new(if is_same_pool { 200_000_000 } else { u64::MAX }, SECOND / 10_000);
+        rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
+        if !is_same_pool {
+            rig.pool = rig.pool.sibling().into();
+        }
+        let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.hollow(1 << 30));
+        let (writes, reactor) = (rig.load(&tenant, Write, MIB, &[64]), rig.reactors[0].clone());
+        rig.simulation.run_for(SECOND / 5);
+        let namespace = tenant.io(&reactor).namespace(1).unwrap();
+        let took = rig.simulation.block_on(&rig.reactors[0], async move {
+            let started = reactor.now();
+            namespace.admit_metadata().await.discard(&[(0, 1 << 30)]).await.unwrap();
+            namespace.admit_metadata().await.write_zeroes(0, 64 << 20, false, false).await.unwrap();
+            reactor.now() - started
+        });
+        // Their 128 steps take less than one write, which waits for 63 others.
+        assert!(took < writes.longest() / 2, "{is_same_pool}: {took:?}, {:?}", writes.longest());
+    }
+}
+
+#[test]
+fn the_turns_of_a_latency_tenants_reactor_go_by_class_and_weight() {
+    let rig = Rig::new(1, 1, Rates::default());
+    let reactor = rig.reactors[0].clone();
+    let flow = |share| {
+        let gate = Gate::new(&reactor, Arc::default());
+        Rc::new(Flow::new(&gate, rig.pool.sibling().into(), Member::new(share)))
+    };
+    flow(class(Class::Latency)).note(reactor.now());
+    let [light, heavy] = [(1, 1024), (3, 256)].map(|(points, depth)| {
+        let (flow, passed) = (flow(Share { class: Class::Bulk, ..weight(points) }), Rc::new(Cell::new(0)));
+        for _ in 0..depth {
+            let (flow, passed) = (flow.clone(), passed.clone());
+            reactor.spawn(async move {
+                for _ in 0..8 {
+                    flow.pace(SLICE_BYTES).await;
+                    passed.set(passed.get() + 1);
+                }
+            });
+        }
+        passed
+    });
+    let reader = flow(class(Class::Standard));
+    rig.simulation.block_on(&rig.reactors[0], async move {
+        let slices = || light.get() + heavy.get();
+        while slices() < 2000 {
+            let before = slices();
+            reader.pace(4096).await;
+            assert!(slices() - before <= 2, "a read waited for {} slices", slices() - before);
+            reactor.yield_now().await;
+        }
+        assert_within(f64::from(heavy.get()) / f64::from(light.get()), 3.0, 5.0);
+    });
+}
+
+#[test]
 fn a_command_that_hangs_holds_up_no_others_of_its_tenant() {
     let (rig, _, others) = crowded(Rates::default(), 0);
     others.stop.set(true);
