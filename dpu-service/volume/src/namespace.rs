@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use forebay_block::{Geometry, IoError};
 use forebay_nvme::Status;
-use forebay_qos::{Cost, Direction, Flow, Member};
-use forebay_reactor::Op;
+use forebay_qos::{Allowance, Cost, Direction, Flow, Member};
 
 use crate::latency::{Sample, Totals};
 use crate::lease::Lease;
@@ -25,6 +24,7 @@ pub struct Namespace {
     export: Export,
     port: Rc<Port>,
     pub(crate) admission: Rc<Admission>,
+    memory: Allowance,
     pub(crate) flow: Flow,
     pub(crate) is_encrypted: bool,
     /// Of the volume's setting from which the two fields above were made.
@@ -34,7 +34,7 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    pub(crate) fn open(export: Export, admission: Rc<Admission>, member: Member) -> Option<Self> {
+    pub(crate) fn open(nsid: u32, export: Export, admission: Rc<Admission>, member: Member) -> Option<Self> {
         let port = export.volume.port(&admission.reactor)?;
         let stats = export.volume.stats.of_reactor(admission.reactor.index());
         let latencies = export.volume.latencies.of_reactor(admission.reactor.index());
@@ -43,6 +43,7 @@ impl Namespace {
         Some(Self {
             export,
             port,
+            memory: admission.memory.allowance(nsid, admission.front_end),
             admission,
             flow,
             is_encrypted: setting.is_encrypted,
@@ -79,7 +80,7 @@ impl Namespace {
         }
     }
 
-    /// Checks a transfer of any alignment, and waits for the tenant's limits, its memory and the pool.
+    /// Checks a transfer of any alignment, and waits for the tenant's limits, the pool and its memory.
     /// Take the command's buffer only after this, and keep the grant for as long as the buffer.
     pub async fn admit(
         &self,
@@ -95,14 +96,12 @@ impl Namespace {
         }
         let blocks = self.blocks_around(offset, len_bytes as u64)?;
         let charged = blocks.end - blocks.start;
-        let Admission { reactor, gate, memory, sampler, .. } = &*self.admission;
+        let Admission { reactor, gate, sampler, .. } = &*self.admission;
         let sampled = sampler.take(reactor, &self.flow, len_bytes);
         let mut waited = gate.admit(Cost::Transfer { direction, len_bytes: charged }).await;
-        let memory = match memory.permits.try_acquire_many(charged as u32) {
-            Ok(permit) => permit,
-            Err(_) => Op::new(memory.permits.acquire_many(charged as u32)).await.expect("never closed"),
-        };
         waited += self.flow.admit(charged).await;
+        // Last, so that commands which wait for one pool keep no memory from those for another.
+        let memory = self.memory.take(charged).await;
         self.count_wait(waited);
         let sample = sampled.map(|(arrived, weight)| Sample { weight, waited: reactor.now() - arrived });
         let skip = (offset - blocks.start) as usize;

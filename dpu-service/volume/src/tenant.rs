@@ -6,23 +6,25 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_block::MAX_IO_BYTES;
 use forebay_nvme::Status;
-use forebay_qos::{Budget, Caps, Cost, Gate, Ledger, Limits, Member, Share};
+use forebay_qos::{Budget, Caps, Cost, FrontEnd, Gate, Ledger, Limits, Member, Memory, Share};
 use forebay_reactor::{Instant, PerReactor, Reactor};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use crate::latency::{Recorder, Sampler};
 use crate::stats::{Shard, Shards};
 use crate::{AdminGrant, Latencies, Namespace, Stats, Volume};
+
+/// Any one volume's part of this holds the largest command.
+const MIN_POOLED_BYTES: u32 = 2 << 20;
 
 /// A tenant's contract, apart from its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub share: Share,
     pub caps: Caps,
-    /// The payload that it may have in flight on each reactor, and at least one command's. A tenant that
+    /// The payload that it may have in flight on each reactor, which is 2 MiB at least. A tenant that
     /// reaches it waits for its own commands, and for nobody else's.
     pub pooled_bytes: u32,
 }
@@ -151,8 +153,7 @@ impl Tenant {
     /// The tenant's view on `reactor`, which all its rings there share.
     pub fn io(&self, reactor: &Reactor) -> Rc<TenantIo> {
         self.views.get_or_init(reactor, || {
-            let memory = Memory { permits: Semaphore::new(0), size_bytes: Cell::new(0) };
-            self.view(reactor, Gate::new(reactor, self.budget.clone()), Rc::new(memory))
+            self.view(reactor, FrontEnd::Rings, Gate::new(reactor, self.budget.clone()), Rc::default())
         })
     }
 
@@ -160,13 +161,14 @@ impl Tenant {
     pub fn host_io(&self, reactor: &Reactor) -> Rc<TenantIo> {
         self.host_views.get_or_init(reactor, || {
             let rings = &self.io(reactor).admission;
-            self.view(reactor, rings.gate.for_hosts(), rings.memory.clone())
+            self.view(reactor, FrontEnd::Hosts, rings.gate.for_hosts(), rings.memory.clone())
         })
     }
 
-    fn view(&self, reactor: &Reactor, gate: Gate, memory: Rc<Memory>) -> Rc<TenantIo> {
+    fn view(&self, reactor: &Reactor, front_end: FrontEnd, gate: Gate, memory: Rc<Memory>) -> Rc<TenantIo> {
         let admission = Admission {
             reactor: reactor.clone(),
+            front_end,
             gate,
             memory,
             sampler: Sampler::default(),
@@ -186,17 +188,12 @@ impl Tenant {
 /// What all of a tenant's namespaces on one reactor share.
 pub(crate) struct Admission {
     pub reactor: Reactor,
+    pub front_end: FrontEnd,
     pub gate: Gate,
     pub memory: Rc<Memory>,
     pub sampler: Sampler,
     pub stats: Arc<Shard>,
     pub latencies: Arc<Recorder>,
-}
-
-/// What a tenant may have in flight on one reactor.
-pub(crate) struct Memory {
-    pub permits: Semaphore,
-    size_bytes: Cell<u32>,
 }
 
 /// A tenant on one reactor.
@@ -223,7 +220,7 @@ impl TenantIo {
         let export = self.shared.exports.borrow().get(&nsid).cloned();
         let export = export.ok_or(Status::INVALID_NAMESPACE.do_not_retry())?;
         let namespace = Rc::new(
-            Namespace::open(export, self.admission.clone(), self.member.get())
+            Namespace::open(nsid, export, self.admission.clone(), self.member.get())
                 .ok_or(Status::NAMESPACE_NOT_READY)?,
         );
         self.namespaces.borrow_mut().insert(nsid, namespace.clone());
@@ -236,15 +233,7 @@ impl TenantIo {
         let (terms, mut member) = (*self.shared.terms.lock(), self.member.get());
         member.share = terms.share;
         self.member.set(member);
-        let new = terms.pooled_bytes.max(MAX_IO_BYTES as u32);
-        let old = self.admission.memory.size_bytes.replace(new);
-        self.admission.memory.permits.add_permits(new.saturating_sub(old) as usize);
-        if new < old {
-            let memory = self.admission.memory.clone();
-            self.admission.reactor.spawn(async move {
-                memory.permits.acquire_many(old - new).await.expect("never closed").forget();
-            });
-        }
+        self.admission.memory.set_cap(terms.pooled_bytes.max(MIN_POOLED_BYTES).into());
     }
 
     /// Waits until `metadata_ops` allows an admin command, or one for several namespaces.

@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_nvme::Status;
-use forebay_qos::{Direction, TURN_BYTES};
+use forebay_qos::{Direction, Held, TURN_BYTES};
 use forebay_reactor::Op;
-use tokio::sync::SemaphorePermit;
 
 use crate::Namespace;
 use crate::dispatch::{self, Call};
@@ -22,7 +21,7 @@ pub struct Grant<'a> {
     pub(crate) bytes: Range<usize>,
     pub(crate) sample: Option<Sample>,
     pub(crate) lease: Lease<'a>,
-    pub(crate) _memory: SemaphorePermit<'a>,
+    pub(crate) _memory: Held<'a>,
 }
 
 impl<'g> Grant<'g> {

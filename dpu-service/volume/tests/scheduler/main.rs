@@ -2,5 +2,6 @@
 
 mod classes;
 mod limits;
+mod memory;
 mod pools;
 mod rig;

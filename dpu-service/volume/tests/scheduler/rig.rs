@@ -43,6 +43,8 @@ pub struct Rig {
     pub pause: Duration,
     /// Whether the loads come from hosts rather than rings.
     pub as_host: bool,
+    /// The namespace that the loads use.
+    pub nsid: u32,
 }
 
 #[derive(Default)]
@@ -69,7 +71,16 @@ impl Rig {
         pool.set_capacity(capacity);
         let drive = Drive::new(2_000_000_000, Duration::from_micros(100));
         let reactors = simulation.add_service(reactors);
-        Self { reactors, simulation, pool, drive, copy_speed: 0, pause: Duration::ZERO, as_host: false }
+        Self {
+            reactors,
+            simulation,
+            pool,
+            drive,
+            copy_speed: 0,
+            pause: Duration::ZERO,
+            as_host: false,
+            nsid: 1,
+        }
     }
 
     pub fn tenant(&self, share: Share) -> Arc<Tenant> {
@@ -77,12 +88,19 @@ impl Rig {
     }
 
     pub fn tenant_on(&self, share: Share, device: Arc<dyn Device>) -> Arc<Tenant> {
-        let (tenant, volume) = (Tenant::new("t", Limits::default()), Volume::new("v", uuid::Uuid::max()));
+        let tenant = Tenant::new("t", Limits::default());
+        tenant.set_terms(Terms { share, ..Terms::default() });
+        self.add_volume(&tenant, device);
+        tenant
+    }
+
+    /// Gives the tenant its next namespace, in the pool.
+    pub fn add_volume(&self, tenant: &Tenant, device: Arc<dyn Device>) {
+        let (mut exports, volume) = ((*tenant.exports()).clone(), Volume::new("v", uuid::Uuid::max()));
         volume.set_setting(Setting { pool: self.pool.clone(), is_encrypted: false });
         volume.bring_online(device);
-        tenant.set_terms(Terms { share, ..Terms::default() });
-        tenant.set_exports([(1, Export { volume, read_only: false })].into());
-        tenant
+        exports.insert(exports.len() as u32 + 1, Export { volume, read_only: false });
+        tenant.set_exports(exports);
     }
 
     /// Keeps `depths[n]` commands going on reactor `n`.
@@ -93,14 +111,14 @@ impl Rig {
         len_bytes: usize,
         depths: &[usize],
     ) -> Rc<Load> {
-        let (load, &Self { copy_speed, pause, .. }) = (Rc::new(Load::default()), self);
+        let (load, &Self { copy_speed, pause, nsid, .. }) = (Rc::new(Load::default()), self);
         for (reactor, depth) in self.reactors.iter().zip(depths) {
             for _ in 0..*depth {
                 let io = if self.as_host { tenant.host_io(reactor) } else { tenant.io(reactor) };
                 let (load, clock, cpu) = (load.clone(), reactor.clone(), self.simulation.cpu());
                 reactor.spawn(async move {
                     while !load.stop.get() {
-                        let (namespace, started) = (io.namespace(1).unwrap(), clock.now());
+                        let (namespace, started) = (io.namespace(nsid).unwrap(), clock.now());
                         let grant = namespace.admit(direction, 0, len_bytes).await.unwrap();
                         let mut buf = IoBuf::new(len_bytes);
                         if direction == Direction::Write && copy_speed > 0 {
