@@ -13,6 +13,9 @@ use crate::{Backlog, Cost, Limits};
 
 /// A reactor takes this much of a rate at a time, so that it seldom touches the shared lock.
 pub(crate) const LEASE: Duration = Duration::from_micros(50);
+/// Lanes that wait take turns. One with small commands buys as much in its turn as the largest that waits, up
+/// to this much of the rate.
+const LONGEST_TURN: Duration = Duration::from_millis(100);
 /// Timers fire a little late. Without this much carry-over, each late wake would lose quota.
 const MIN_BURST: Duration = Duration::from_millis(1);
 /// For this long, a host's command waits for its turn like any other.
@@ -27,6 +30,8 @@ struct State {
     meters: [Option<Meter>; METERS],
     /// The generation that brought each of them.
     since: [u64; METERS],
+    /// The price of the largest command that waits for each of them, and until when it does.
+    largest: [(u64, Instant); METERS],
     spare_overdrafts: u32,
 }
 
@@ -44,7 +49,7 @@ impl Charge {
     }
 }
 
-/// Tokens that one reactor has bought and not yet spent.
+/// Tokens that one lane of a reactor has bought and not yet spent.
 #[derive(Default)]
 pub(crate) struct Lease {
     generation: u64,
@@ -94,6 +99,7 @@ impl Budget {
         for (index, rate) in limits.rates().into_iter().enumerate() {
             if state.meters[index].map(|meter| meter.rate) != rate {
                 (state.meters[index], state.since[index]) = (rate.map(Meter::new), generation);
+                state.largest[index] = Default::default();
             }
         }
         (state.limits, state.spare_overdrafts) = (limits, SPARE_OVERDRAFTS);
@@ -193,17 +199,23 @@ impl Budget {
     }
 
     fn top_up(&self, lease: &mut Lease, owed: &[u64; METERS], now: Instant) {
-        let mut state = self.state.lock();
-        let burst = state.limits.burst.max(MIN_BURST);
-        for (index, meter) in state.meters.iter_mut().enumerate() {
+        let State { limits, meters, largest, .. } = &mut *self.state.lock();
+        let burst = limits.burst.max(MIN_BURST);
+        for (index, (meter, largest)) in meters.iter_mut().zip(largest).enumerate() {
             let missing = owed[index].saturating_sub(lease.tokens[index]);
             match meter {
                 None => lease.tokens[index] = u64::MAX,
                 Some(meter) if missing > 0 => {
-                    let tokens = missing.max(meter.tokens_in(LEASE));
+                    let is_largest = owed[index] >= largest.0 || largest.1 <= now;
+                    let turn = if is_largest { 0 } else { largest.0.min(meter.tokens_in(LONGEST_TURN)) };
+                    let tokens = missing.max(meter.tokens_in(LEASE)).max(turn);
                     meter.sell(tokens, now, burst);
+                    let paid_at = meter.paid_at();
+                    if is_largest {
+                        *largest = (owed[index], paid_at);
+                    }
                     lease.tokens[index] += tokens;
-                    lease.usable_at[index] = Some(meter.paid_at()).filter(|at| *at > now).unwrap_or_default();
+                    lease.usable_at[index] = Some(paid_at).filter(|at| *at > now).unwrap_or_default();
                 }
                 Some(_) => {}
             }

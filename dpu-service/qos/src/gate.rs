@@ -26,13 +26,14 @@ struct Want {
 #[derive(Default)]
 struct Lane {
     line: Line<Want>,
+    /// Its own, so that large commands do not spend what small ones have waited for.
+    lease: RefCell<Lease>,
     is_served: Cell<bool>,
 }
 
 struct Inner {
     reactor: Reactor,
     budget: Arc<Budget>,
-    lease: RefCell<Lease>,
     is_for_hosts: bool,
     /// Reads, writes and the rest queue apart, so that a limit on one does not hold up the others.
     lanes: [Lane; 3],
@@ -75,7 +76,7 @@ impl Gate {
         };
         let lane = &self.inner.lanes[kind];
         if !lane.is_served.get() {
-            let charge = self.inner.charge(cost);
+            let charge = self.inner.charge(lane, cost);
             if charge.start() == Instant::ZERO || charge.start() <= self.reactor().now() {
                 return Duration::ZERO;
             }
@@ -94,13 +95,12 @@ impl Gate {
 
 impl Inner {
     fn new(reactor: &Reactor, budget: Arc<Budget>, is_for_hosts: bool) -> Rc<Self> {
-        let (lease, lanes) = Default::default();
-        Rc::new(Self { reactor: reactor.clone(), budget, lease, is_for_hosts, lanes })
+        Rc::new(Self { reactor: reactor.clone(), budget, is_for_hosts, lanes: Default::default() })
     }
 
     #[inline]
-    fn charge(&self, cost: Cost) -> Charge {
-        self.budget.charge(&mut self.lease.borrow_mut(), cost, || self.reactor.now())
+    fn charge(&self, lane: &Lane, cost: Cost) -> Charge {
+        self.budget.charge(&mut lane.lease.borrow_mut(), cost, || self.reactor.now())
     }
 
     /// `charge` is that of the command whose number in the line is `charged`.
@@ -115,9 +115,9 @@ impl Inner {
                 }
                 lane.line.pass_front();
             } else if !is_charged {
-                (charged, charge) = (lane.line.front_number(), self.charge(cost));
+                (charged, charge) = (lane.line.front_number(), self.charge(lane, cost));
             } else if charge.generation != budget.generation() {
-                charge = budget.revise(&mut self.lease.borrow_mut(), cost, charge, now);
+                charge = budget.revise(&mut lane.lease.borrow_mut(), cost, charge, now);
             } else if charge.start() <= now || (self.is_for_hosts && budget.is_overdue(now - arrived, now)) {
                 lane.line.pass_front();
             } else {

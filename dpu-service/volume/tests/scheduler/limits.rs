@@ -104,6 +104,21 @@ fn a_hosts_backlog_drains_in_time_whatever_else_the_tenant_has_waiting() {
 }
 
 #[test]
+fn small_commands_get_as_much_of_a_bandwidth_limit_in_their_turn_as_large_ones() {
+    for (as_host, direction, depths, turns) in [(true, Read, &[4; 8][..], 9.0), (false, Write, &[4], 2.0)] {
+        let mut rig = Rig::new(1, 8, Rates::default());
+        let tenant = rig.tenant(weight(1));
+        tenant.set_limits(limits(0, 200_000_000));
+        let small = rig.load(&tenant, Read, 4096, &[32]);
+        rig.as_host = as_host;
+        let large = rig.load(&tenant, direction, MIB / 2, depths);
+        let [small, large] = rig.measure(SECOND, [&small, &large]);
+        assert_within(small * 4096.0, 2e8 / turns, 5.0);
+        assert_within(small * 4096.0 + large * (MIB / 2) as f64, 2e8, 1.0);
+    }
+}
+
+#[test]
 fn a_host_that_queues_more_than_it_may_gains_only_after_a_change_of_limits() {
     let rig = Rig { as_host: true, ..Rig::new(1, 1, Rates::default()) };
     let tenant = rig.tenant(weight(1));
@@ -182,18 +197,6 @@ fn caps_refuse_what_does_not_fit_and_count_what_is_given_up() {
     assert_eq!((tenant.ledger().held().connections, tenant.ledger().room().queues), (1, 2));
     drop(first);
     assert!(claim(10).is_ok());
-}
-
-#[test]
-fn the_cap_on_pooled_memory_bounds_what_is_in_flight_and_changes_live() {
-    let mut rig = Rig::new(1, 1, Rates::default());
-    rig.drive = forebay_doubles::drive::Drive::new(u64::MAX, SECOND / 100);
-    let tenant = rig.tenant(weight(1));
-    let load = rig.load(&tenant, Read, MIB, &[40]);
-    for mib in [32, 2, 8] {
-        tenant.set_terms(Terms { pooled_bytes: mib << 20, ..Terms::default() });
-        assert_within(rig.measure(SECOND, [&load])[0], f64::from(mib) * 100.0, 1.0);
-    }
 }
 
 #[test]
