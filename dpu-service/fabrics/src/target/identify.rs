@@ -18,7 +18,7 @@ use crate::{Transport, rdma};
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
 const PAGE_BYTES: usize = 4096;
-/// What hosts are asked to put in one Write Zeroes or one range of a discard, so that neither takes long.
+/// What hosts are asked to put in one Write Zeroes or one discard, so that neither takes long.
 const ZEROES_BYTES: usize = Clearing::Zeroes.bytes_per_op() as usize;
 const DISCARD_BLOCKS: u32 = (Clearing::Trim.bytes_per_op() / 4096) as u32;
 const DISCARD_RANGES: u8 = 64;
@@ -43,7 +43,7 @@ pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identi
     match cns {
         Cns::COMMAND_SET_CONTROLLER => {
             let (wzsl, dmrsl) = ((ZEROES_BYTES / PAGE_BYTES).ilog2() as u8, DISCARD_BLOCKS.into());
-            let dmsl = (u64::from(DISCARD_BLOCKS) * u64::from(DISCARD_RANGES)).into();
+            let dmsl = u64::from(DISCARD_BLOCKS).into();
             reply(NvmController { wzsl, dmrl: DISCARD_RANGES, dmrsl, dmsl, ..Default::default() }.as_bytes())
         }
         Cns::ACTIVE_NAMESPACES | Cns::COMMAND_SET_ACTIVE_NAMESPACES => {

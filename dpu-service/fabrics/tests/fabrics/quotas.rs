@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use forebay_nvme::admin::{Feature, Identify};
 use forebay_nvme::fabrics::{ANY_CONTROLLER, Connect, Property};
-use forebay_nvme::identify::{Cns, Controller};
+use forebay_nvme::identify::{Cns, Controller, NvmController};
 use forebay_nvme::{ALL_NAMESPACES, Command, Opcode, Status};
 use forebay_qos::{Caps, Limits};
 use forebay_volume::{Direction, Terms};
@@ -41,6 +41,15 @@ fn what_a_host_may_queue_drains_within_ten_seconds() {
         world.set_subsystems(&node, vec![subsystem(NQN, &node.tenant, hosts)]);
         assert_eq!(offer(&mut RawHost::new(&world, 1, NQN, HOST)), expected);
     }
+}
+
+#[test]
+fn hosts_are_asked_to_clear_no_more_in_a_command_than_one_operation_pays_for() {
+    let world = World::new(1);
+    let _node = world.node(ram(), &[1]);
+    let offer: NvmController = RawHost::new(&world, 1, NQN, HOST).identify(Cns::COMMAND_SET_CONTROLLER, 0);
+    assert_eq!((4096 << offer.wzsl, 4096 * offer.dmsl.get()), (64 << 20, 1 << 30));
+    assert_eq!(u64::from(offer.dmrsl.get()), offer.dmsl.get());
 }
 
 #[test]
