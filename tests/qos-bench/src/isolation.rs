@@ -1,6 +1,8 @@
 //! A tenant that reads 4 KiB at depth 1, beside one that writes 1 MiB at depth 64 on the same reactors
 //! and the same drive.
 
+use std::fmt;
+use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
@@ -17,6 +19,8 @@ const READS: Load = Load::reads(4 * KIB, 1, 1);
 const WRITES: Load = Load::writes(MIB, REACTORS, 64 / REACTORS);
 const REACTORS: u32 = 2;
 const PLAIN: &str = "backend = 'ram:'\ncipher = 'none'";
+/// For a real disk, or the host of a virtual one, to finish what a flush has left it.
+const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 struct Case<'a> {
@@ -24,6 +28,10 @@ struct Case<'a> {
     ram: Ram,
     /// The fields of both volumes, but for their size.
     volume: &'a str,
+    /// The file that holds them, if they are on a real disk.
+    file: Option<&'a Path>,
+    /// How often the reader is measured alone and then beside the writer. The medians count.
+    rounds: usize,
     has_classes: bool,
     is_gate: bool,
     is_brief: bool,
@@ -35,6 +43,8 @@ impl Case<'_> {
             name: "modelled drive",
             ram: Ram::HollowDrive,
             volume: PLAIN,
+            file: None,
+            rounds: 1,
             has_classes: true,
             is_gate: false,
             is_brief,
@@ -56,39 +66,81 @@ impl Case<'_> {
         let size_bytes = if self.is_brief { 16 * MIB } else { 512 * MIB };
         let table = |name, class, offset_bytes: u64| {
             let terms = if has_classes { format!("class = '{class}'") } else { String::new() };
-            let offset = if self.volume.contains("'ram:'") {
-                String::new()
-            } else {
-                format!("offset = {offset_bytes}")
-            };
+            let offset = if self.file.is_none() { String::new() } else { format!("offset = {offset_bytes}") };
             tenant(name, &terms, &format!("{}\nsize = {size_bytes}\n{offset}", self.volume))
         };
         table("reader", "latency", 0) + &table("writer", "bulk", size_bytes)
     }
 
-    /// Returns the reader's outcomes, alone and beside the writer.
+    /// Measures for so many `seconds`, once the disk has finished with what came before.
+    fn phase(&self, rig: &Rig, loads: &[(&str, Load)], seconds: u64) -> Result<Vec<Outcome>> {
+        if let Some(path) = self.file {
+            File::open(path)
+                .and_then(|file| file.sync_all())
+                .with_context(|| format!("cannot flush {path:?}"))?;
+            std::thread::sleep(if self.is_brief { PAUSE / 20 } else { PAUSE });
+        }
+        rig.measure(loads, Duration::from_secs(if self.is_gate { 2 * seconds } else { seconds }))
+    }
+
+    /// Returns the reader's outcomes of the last round, alone and beside the writer.
     fn run(&self, report: &mut Report) -> Result<[Outcome; 2]> {
-        let (rig, reader, writer) = (self.start()?, "reader", "writer");
-        let seconds = |count: u64| Duration::from_secs(if self.is_gate { 2 * count } else { count });
-        let writer_alone = rig.measure(&[(writer, WRITES)], seconds(1))?.remove(0);
+        let (rig, reader, writer) = (self.start()?, ("reader", READS), ("writer", WRITES));
+        let writer_alone = self.phase(&rig, &[writer], 1)?.remove(0);
         rig.service.apply(&self.document(self.has_classes))?;
-        let alone = rig.measure(&[(reader, READS)], seconds(1))?.remove(0);
-        let mut both = rig.measure(&[(reader, READS), (writer, WRITES)], seconds(2))?;
-        let (writes, beside) = (both.remove(1), both.remove(0));
+        let (mut alone, mut beside, mut writes, mut windows) = (vec![], vec![], vec![], vec![]);
+        for _ in 0..self.rounds {
+            alone.extend(self.phase(&rig, &[reader], 1)?);
+            let mut both = self.phase(&rig, &[reader, writer], 2)?;
+            writes.push(both.remove(1));
+            beside.extend(both);
+            windows
+                .extend(rig.service.window_bytes()?.filter(|_| self.has_classes).map(|it| (it / KIB) as f64));
+        }
 
         let bound = |bound| if self.is_gate { bound } else { Bound::None };
-        let [p50, p99] = [0.5, 0.99].map(|it| [&beside, &alone].map(|outcome| outcome.quantile_us(it)));
-        let detail =
-            format!("p99 {:.0} us, alone {:.0}; p50 {:.0} us, alone {:.0}", p99[0], p99[1], p50[0], p50[1]);
-        let case = format!("{}: reader's p99", self.name);
-        report.add(Gate::Isolation, &case, (p99[0] / p99[1], "x"), bound(Bound::AtMost(1.5)), detail);
-        let [kept, full] = [writes, writer_alone].map(|outcome| outcome.iops * MIB as f64 / 1e6);
-        let (case, detail) = (format!("{}: writer keeps", self.name), format!("{kept:.0} MB/s of {full:.0}"));
-        report.add(Gate::Isolation, &case, (100.0 * kept / full, "%"), bound(Bound::AtLeast(70.0)), detail);
-        if let (Ram::Itself, true) = (self.ram, self.has_classes) {
+        let [p50, p99] = [0.5, 0.99].map(|it| {
+            [&beside, &alone].map(|rounds| Rounds(rounds.iter().map(|round| round.quantile_us(it)).collect()))
+        });
+        let detail = format!("p99 {} us, alone {}; p50 {} us, alone {}", p99[0], p99[1], p50[0], p50[1]);
+        let (case, ratio) = (format!("{}: reader's p99", self.name), p99[0].median() / p99[1].median());
+        report.add(Gate::Isolation, &case, (ratio, "x"), bound(Bound::AtMost(1.5)), detail);
+        let rate = |outcome: &Outcome| outcome.iops * MIB as f64 / 1e6;
+        let (kept, full) = (Rounds(writes.iter().map(rate).collect()), rate(&writer_alone));
+        let (case, mut detail) =
+            (format!("{}: writer keeps", self.name), format!("{kept} MB/s of {full:.0}"));
+        if !windows.is_empty() {
+            detail += &format!("; window at the end {} KiB", Rounds(windows));
+        }
+        report.add(
+            Gate::Isolation,
+            &case,
+            (100.0 * kept.median() / full, "%"),
+            bound(Bound::AtLeast(70.0)),
+            detail,
+        );
+        if self.file.is_some() && self.has_classes {
             report.machine += &format!("; disk: {}", rig.service.status()?.volumes[0].engine);
         }
-        Ok([alone, beside])
+        Ok([alone, beside].map(|mut rounds| rounds.pop().expect("there is a round")))
+    }
+}
+
+/// A figure from each round. It shows as their median, and then all of them.
+struct Rounds(Vec<f64>);
+
+impl Rounds {
+    fn median(&self) -> f64 {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted[sorted.len() / 2]
+    }
+}
+
+impl fmt::Display for Rounds {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:.0}", self.median())?;
+        if self.0.len() > 1 { write!(out, " {:.0?}", self.0) } else { Ok(()) }
     }
 }
 
@@ -114,11 +166,13 @@ pub fn variants(report: &mut Report, disk: &Path, is_brief: bool) -> Result<()> 
     report.tails.push(tail("beside bulk, GCM", &beside));
 
     let folder = tempfile::tempdir_in(disk).with_context(|| format!("cannot make a folder in {disk:?}"))?;
-    let backend = format!("file:{}", text_of(&folder.path().canonicalize()?.join("disk.img"))?);
+    let file = folder.path().canonicalize()?.join("disk.img");
+    let backend = format!("file:{}", text_of(&file)?);
     // A JSON string is a TOML string too.
     let volume = &format!("backend = {}\ncipher = 'none'", serde_json::to_string(&backend)?);
-    for (name, has_classes) in [("real disk", true), ("real disk, classes off", false)] {
-        Case { name, ram: Ram::Itself, volume, has_classes, ..modelled }.run(report)?;
+    for (name, has_classes, rounds) in [("real disk", true, 3), ("real disk, classes off", false, 1)] {
+        Case { name, ram: Ram::Itself, volume, file: Some(&file), rounds, has_classes, ..modelled }
+            .run(report)?;
     }
     Ok(())
 }

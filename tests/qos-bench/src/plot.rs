@@ -113,7 +113,7 @@ pub fn svg(report: &Report) -> String {
         2.0,
     );
     canvas.deviations(
-        "Shares: the rate against the weight's share or the reservation",
+        "Shares: the rate against the weight's share, the reservation or the capacity",
         percentages(Gate::Shares),
         10.0,
     );

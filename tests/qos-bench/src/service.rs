@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum};
 use forebay_control::Address;
 use forebay_control::v1::control_service_client::ControlServiceClient;
-use forebay_control::v1::{ApplyRequest, StatusRequest, StatusResponse};
+use forebay_control::v1::{ActivityRequest, ApplyRequest, StatusRequest, StatusResponse};
 use forebay_doubles::drive::Drive;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tempfile::TempDir;
@@ -98,6 +98,12 @@ impl Service {
         let warnings = self.runtime.block_on(self.control.clone().apply(request))?.into_inner().warnings;
         ensure!(warnings.is_empty(), "the service warns: {}", warnings.join("; "));
         Ok(())
+    }
+
+    /// The window of the first pool, if a higher class was present at its last command.
+    pub fn window_bytes(&self) -> Result<Option<u64>> {
+        let activity = self.runtime.block_on(self.control.clone().activity(ActivityRequest::default()))?;
+        Ok(activity.into_inner().pools.first().and_then(|pool| pool.window_bytes))
     }
 
     pub fn status(&self) -> Result<StatusResponse> {

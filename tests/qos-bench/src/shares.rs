@@ -79,9 +79,13 @@ pub fn run(report: &mut Report, is_brief: bool) -> Result<()> {
             (format!("class = '{class}'\nreserve = {}", pool.rate(amount)), load)
         });
         let rivals = reserved.map(|(_, class, _)| (format!("class = '{class}'\nweight = 10000"), loads[0]));
-        for ((reserved, class, _), found) in
-            reserved.into_iter().zip(pool.share_out(&rig, &[reserving, rivals].concat())?)
-        {
+        let found = pool.share_out(&rig, &[reserving, rivals].concat())?;
+        // In a pool with room to spare, they would get their rates without any reservation.
+        let total: f64 = found.iter().sum();
+        let (case, detail) =
+            (format!("all four, in a pool of {capacity} {unit}"), format!("{total:.0} {unit}"));
+        report.add(Gate::Shares, &case, deviation(total, capacity as f64), Bound::Within(2.0), detail);
+        for ((reserved, class, _), found) in reserved.into_iter().zip(found) {
             let (case, detail) =
                 (format!("{reserved} {unit} reserved, {class}"), format!("{found:.0} {unit}"));
             report.add(Gate::Shares, &case, deviation(found, reserved as f64), Bound::AtLeast(-5.0), detail);
