@@ -30,6 +30,13 @@ pub enum BackendError {
     BadBlockSize { path: PathBuf, block_size: u32 },
     #[error("{0:?} is held by another writer or is mounted; stop that user, or make the volume read-only")]
     Locked(PathBuf),
+    #[error(
+        "spdk: needs a service that was built with `--features spdk`, and this one was not; \
+         file:/dev/disk/by-id/… reaches a drive through Linux"
+    )]
+    NoSpdk,
+    #[error("cannot use {name}: {reason}")]
+    Drive { name: String, reason: String },
     #[error("cannot {action} {path:?}: {cause}")]
     Os { action: &'static str, path: PathBuf, cause: io::Error },
 }

@@ -1,14 +1,28 @@
-//! Local back ends: memory, files and block devices, and slices of any back end.
+//! Local back ends: memory, files and block devices, NVMe drives through SPDK, and slices of any back end.
 
 mod error;
+mod failures;
 mod file;
 mod ram;
 mod slice;
+#[cfg(feature = "spdk")]
+mod spdk;
 
 pub use error::BackendError;
 pub use file::{Access, File, FileOptions};
 pub use ram::Ram;
 pub use slice::Slice;
+#[cfg(feature = "spdk")]
+pub use spdk::open_drive;
+
+#[cfg(not(feature = "spdk"))]
+pub fn open_drive(
+    _: &str,
+    _: u32,
+    _: usize,
+) -> Result<std::sync::Arc<dyn forebay_block::Device>, BackendError> {
+    Err(BackendError::NoSpdk)
+}
 
 /// The block size of every back end but a block device, which has its own.
 const BLOCK_BYTES: u32 = 4096;

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use forebay_nvme::Status;
+
 /// What a caller can act on. The device that knows more logs it and shows it in its report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
@@ -19,7 +21,7 @@ pub enum IoError {
     LostWrites,
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Os(i32),
-    #[error("the remote target answered with NVMe status {0:#x}")]
+    #[error("the back end answered with NVMe status {0:#x}")]
     Remote(u16),
 }
 
@@ -30,6 +32,19 @@ impl From<io::Error> for IoError {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::NoSpace,
             io::ErrorKind::ReadOnlyFilesystem => Self::ReadOnly,
             _ => Self::Os(error.raw_os_error().unwrap_or(EIO)),
+        }
+    }
+}
+
+/// The status is that of a command which failed on a drive or a remote target.
+impl From<Status> for IoError {
+    fn from(status: Status) -> Self {
+        match status.kind() {
+            Status::UNRECOVERED_READ_ERROR => Self::Corrupt,
+            Status::CAPACITY_EXCEEDED => Self::NoSpace,
+            Status::NAMESPACE_WRITE_PROTECTED => Self::ReadOnly,
+            Status::RESERVATION_CONFLICT => Self::Fenced,
+            _ => Self::Remote(status.0),
         }
     }
 }

@@ -8,8 +8,6 @@ use std::path::{Path, PathBuf};
 const DEFAULT_PORT: u16 = 4420;
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 
-pub(crate) const UNSUPPORTED: &str = "not supported by this version";
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Transport {
     Tcp,
@@ -88,7 +86,7 @@ impl RemotePath {
             return Err("a target's port cannot be 0".into());
         }
         check_nqn(nqn)?;
-        let nsid = nsid.parse().ok().filter(|nsid| (1..u32::MAX).contains(nsid));
+        let nsid = parse_nsid(nsid);
         Ok(Self {
             endpoint,
             nqn: nqn.into(),
@@ -103,6 +101,43 @@ impl fmt::Display for RemotePath {
     }
 }
 
+fn parse_nsid(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|nsid| (1..u32::MAX).contains(nsid))
+}
+
+/// It is displayed as sysfs spells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PciAddress {
+    domain: u32,
+    bus: u32,
+    device: u32,
+    function: u32,
+}
+
+impl PciAddress {
+    /// The domain may be left out, as `lspci` does where it is 0.
+    fn parse(text: &str) -> Option<Self> {
+        let number = |digits: &str, most: u32| {
+            u32::from_str_radix(digits, 16).ok().filter(|value| *value <= most && !digits.starts_with('+'))
+        };
+        let (rest, function) = text.rsplit_once('.')?;
+        let (rest, device) = rest.rsplit_once(':')?;
+        let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
+        Some(Self {
+            domain: number(domain, u32::MAX)?,
+            bus: number(bus, 0xff)?,
+            device: number(device, 0x1f)?,
+            function: number(function, 7)?,
+        })
+    }
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backend {
     Ram,
@@ -110,6 +145,11 @@ pub enum Backend {
     File(PathBuf),
     /// One or more paths to one namespace.
     Remote(Vec<RemotePath>),
+    /// A namespace of a local NVMe drive.
+    Spdk {
+        pci: PciAddress,
+        nsid: u32,
+    },
 }
 
 impl Backend {
@@ -118,13 +158,21 @@ impl Backend {
             Ok(Self::Ram)
         } else if let Some(path) = after_scheme(text, "file:") {
             resolve(path, folder).map(Self::File)
-        } else if after_scheme(text, "spdk:").is_some() {
-            Err(format!("spdk: is {UNSUPPORTED}"))
+        } else if let Some(rest) = after_scheme(text, "spdk:") {
+            let parts = rest.trim_end_matches('/').split_once('/');
+            parts
+                .and_then(|(pci, nsid)| {
+                    Some(Self::Spdk { pci: PciAddress::parse(pci)?, nsid: parse_nsid(nsid)? })
+                })
+                .ok_or(
+                    "a drive looks like spdk:0000:01:00.0/1: its PCI address, and an NSID of 1 or more"
+                        .into(),
+                )
         } else if after_transport(text).is_some() {
             RemotePath::parse(text).map(|path| Self::Remote(vec![path]))
         } else {
             Err(format!(
-                "{text:?} is not a back end; write ram:, file:PATH, nvme+tcp://HOST:PORT/NQN/NSID or nvme+rdma://…"
+                "{text:?} is not a back end; write ram:, file:PATH, spdk:PCI/NSID, nvme+tcp://HOST:PORT/NQN/NSID or nvme+rdma://…"
             ))
         }
     }
@@ -135,6 +183,7 @@ impl fmt::Display for Backend {
         match self {
             Self::Ram => f.write_str("ram:"),
             Self::File(path) => write!(f, "file:{}", path.display()),
+            Self::Spdk { pci, nsid } => write!(f, "spdk:{pci}/{nsid}"),
             Self::Remote(paths) => {
                 f.write_str(&paths.iter().map(RemotePath::to_string).collect::<Vec<_>>().join(", "))
             }

@@ -21,7 +21,7 @@ pub mod units;
 use std::path::Path;
 
 pub use access::{Access, client_name};
-pub use address::{Backend, Endpoint, RemotePath, Secret, Transport, check_nqn};
+pub use address::{Backend, Endpoint, PciAddress, RemotePath, Secret, Transport, check_nqn};
 pub use changes::{Action, Change};
 pub use error::{Error, Fault, Lines};
 pub use model::{AnaState, Cipher, Document, Fabric, Limit, Target, Tenant, Volume};

@@ -77,7 +77,7 @@ impl Document {
         for (name, volume) in &self.volumes {
             let places = match &volume.backend {
                 Backend::Ram => Vec::new(),
-                Backend::File(_) => vec![volume.backend.to_string()],
+                Backend::File(_) | Backend::Spdk { .. } => vec![volume.backend.to_string()],
                 // Either transport leads to the same namespace.
                 Backend::Remote(paths) => paths
                     .iter()
@@ -125,10 +125,10 @@ fn check_storage(name: &str, volume: &Volume) -> Result<(), Fault> {
         }
         Backend::Ram if volume.offset_bytes > 0 => fault("offset", "cannot be used with ram:"),
         Backend::Ram if volume.read_only => fault("read_only", "would leave a ram: volume empty for good"),
-        Backend::Ram | Backend::File(_) if volume.fabric != Fabric::default() => {
+        Backend::Ram | Backend::File(_) | Backend::Spdk { .. } if volume.fabric != Fabric::default() => {
             fault("fabric", "applies only to NVMe-oF back ends")
         }
-        Backend::Ram | Backend::Remote(_) if volume.shared => {
+        Backend::Ram | Backend::Remote(_) | Backend::Spdk { .. } if volume.shared => {
             fault("shared", "applies only to file: back ends")
         }
         _ if volume.shared && volume.cipher.has_header() => {

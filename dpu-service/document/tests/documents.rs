@@ -170,18 +170,28 @@ fn slices_may_touch_but_not_overlap() {
 }
 
 #[test]
+fn a_drive_is_named_as_lspci_or_sysfs_spell_it() {
+    for (written, meant) in [
+        ("spdk:0000:af:1f.7/2", "spdk:0000:af:1f.7/2"),
+        ("SPDK: AF:00.0/1/", "spdk:0000:af:00.0/1"),
+        ("spdk:10000:01:00.0/1", "spdk:10000:01:00.0/1"),
+    ] {
+        let document = read(edited("file:./corpus.img", written)).unwrap();
+        assert_eq!(document.volumes["corpus"].backend.to_string(), meant);
+        assert_eq!(read(document.to_string()).unwrap(), document);
+    }
+    for bad in ["", "01:00.0", "01:00.0/0", "01:20.0/1", "100:00.0/1", "01:00.8/1", "0:0:1:0.0/1", "../1"] {
+        assert_refused("file:./corpus.img", &format!("spdk:{bad}"), 16, "spdk:0000:01:00.0/1");
+    }
+}
+
+#[test]
 fn paths_have_a_transport_and_a_route() {
     let Volume { backend, fabric, .. } = &read(SAMPLE).unwrap().volumes["models"];
     assert!(backend.to_string().contains(", nvme+rdma://b.example.com:4420/"));
     assert_eq!((fabric.tos, fabric.host_iface.as_deref()), (Some(104), Some("p0")));
     assert_refused("tos = 104", "tos = 256", 28, "255");
     assert_refused("\"p0\"", "\"p 0\"", 28, "1 to 15 characters");
-}
-
-#[test]
-fn features_of_later_versions_are_refused_by_name() {
-    const WORDS: &str = "not supported by this version";
-    assert_refused("file:./corpus.img", "spdk:0000:01:00.0/1", 16, WORDS);
 }
 
 #[test]

@@ -192,6 +192,12 @@ impl<'a> Batch<'a> {
         let store = match &spec.backend {
             Backend::Remote(_) => supplies.remote.clone().or(present).expect("connected, or kept connected"),
             Backend::File(path) => self.file(next, spec, path).await?,
+            &Backend::Spdk { pci, nsid } => {
+                match self.known(|store| store.identity == Identity::Drive { pci, nsid }) {
+                    Some(store) => store,
+                    None => self.note(Store::drive(self.service, pci, nsid).await?),
+                }
+            }
             Backend::Ram => {
                 match present.filter(|_| same_storage(&self.live.state.document.volumes[name], spec)) {
                     Some(store) => store,
@@ -230,9 +236,7 @@ impl<'a> Batch<'a> {
         };
         let create_bytes = match Identity::of_path(path).await {
             Ok(identity) => {
-                let known =
-                    self.live.stores().chain(&self.opened).find(|store| store.is_file(identity, access));
-                if let Some(store) = known.cloned() {
+                if let Some(store) = self.known(|store| store.is_file(identity, access)) {
                     store.grow(store.size_bytes()).await?;
                     return Ok(store);
                 }
@@ -267,6 +271,10 @@ impl<'a> Batch<'a> {
             });
         }
         Ok(size_bytes)
+    }
+
+    fn known(&self, is_it: impl Fn(&Store) -> bool) -> Option<Arc<Store>> {
+        self.live.stores().chain(&self.opened).find(|store| is_it(store)).cloned()
     }
 
     fn note(&mut self, store: Arc<Store>) -> Arc<Store> {

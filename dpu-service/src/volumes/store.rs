@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice};
+use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice, open_drive};
 use forebay_block::{Device, IoError};
+use forebay_document::PciAddress;
 use forebay_fabrics::RemoteNamespace;
 use uuid::Uuid;
 
@@ -26,6 +27,10 @@ pub(crate) enum Identity {
         inode: u64,
     },
     BlockDevice(u64),
+    Drive {
+        pci: PciAddress,
+        nsid: u32,
+    },
 }
 
 impl Identity {
@@ -43,6 +48,7 @@ enum Kind {
     Ram(Arc<Ram>),
     File { file: Arc<File>, path: PathBuf, access: Access },
     Remote(RemoteNamespace),
+    Drive(Arc<dyn Device>),
 }
 
 pub(crate) struct Store {
@@ -65,6 +71,13 @@ impl Store {
         Ok(Arc::new(Self { identity, kind: Kind::File { file, path: path.into(), access } }))
     }
 
+    pub async fn drive(service: &Service, pci: PciAddress, nsid: u32) -> Result<Arc<Self>, Problem> {
+        let reactors = service.reactors().len();
+        let drive = blocking(move || open_drive(&pci.to_string(), nsid, reactors)).await;
+        let kind = Kind::Drive(drive.map_err(backend_problem)?);
+        Ok(Arc::new(Self { identity: Identity::Drive { pci, nsid }, kind }))
+    }
+
     pub fn remote(name: Uuid, namespace: RemoteNamespace) -> Arc<Self> {
         Arc::new(Self { identity: Identity::Remote(name), kind: Kind::Remote(namespace) })
     }
@@ -74,6 +87,7 @@ impl Store {
             Kind::Ram(ram) => super::stand_in::for_ram(ram.clone()),
             Kind::File { file, .. } => file.clone(),
             Kind::Remote(namespace) => namespace.device(),
+            Kind::Drive(drive) => drive.clone(),
         }
     }
 
@@ -94,7 +108,7 @@ impl Store {
         match &self.kind {
             Kind::Ram(_) => true,
             Kind::File { file, .. } => file.created(),
-            Kind::Remote(_) => false,
+            Kind::Remote(_) | Kind::Drive(_) => false,
         }
     }
 
@@ -119,7 +133,7 @@ impl Store {
             Kind::File { access, .. } => {
                 *access != Access::ReadOnly && matches!(self.identity, Identity::File { .. })
             }
-            Kind::Remote(_) => false,
+            Kind::Remote(_) | Kind::Drive(_) => false,
         }
     }
 
@@ -131,7 +145,7 @@ impl Store {
                 let file = file.clone();
                 blocking(move || file.grow(size_bytes)).await
             }
-            Kind::Remote(_) => Ok(()),
+            Kind::Remote(_) | Kind::Drive(_) => Ok(()),
         };
         grown.map_err(|error| Problem::mistake("size", error))
     }

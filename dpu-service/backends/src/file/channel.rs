@@ -74,7 +74,9 @@ impl FileChannel {
             }
         };
         let target = bounce.as_mut().unwrap_or(buf);
-        self.file.note(self.persist(direction, offset, target, attempt).await.map_err(IoError::from))?;
+        self.file
+            .failures
+            .note(self.persist(direction, offset, target, attempt).await.map_err(IoError::from))?;
         if let (Some(bounce), Direction::Read) = (bounce, direction) {
             buf.copy_from_slice(&bounce);
         }
@@ -120,13 +122,13 @@ impl FileChannel {
             return Ok(());
         }
         let result = self.call(Call::Sync, &mut IoBuf::default()).await;
-        self.file.note(result.map(drop).map_err(|_| IoError::LostWrites))
+        self.file.failures.note(result.map(drop).map_err(|_| IoError::LostWrites))
     }
 
     async fn zero(&self, offset: u64, len_bytes: u64, deallocate: bool) -> Result<(), IoError> {
         match self.call(Call::Zero { offset, len_bytes, deallocate }, &mut IoBuf::default()).await {
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
-            result => return self.file.note(result.map(drop).map_err(IoError::from)),
+            result => return self.file.failures.note(result.map(drop).map_err(IoError::from)),
         }
         let mut zeros = IoBuf::zeroed(len_bytes.min(ZEROS_BYTES) as usize);
         for done in (0..len_bytes).step_by(ZEROS_BYTES as usize) {
@@ -168,7 +170,7 @@ impl Channel for FileChannel {
         }
         self.change(async move {
             let result = self.call(Call::Discard { offset, len_bytes }, &mut IoBuf::default()).await;
-            self.file.note(result.map(drop).map_err(IoError::from))
+            self.file.failures.note(result.map(drop).map_err(IoError::from))
         })
     }
 }

@@ -10,18 +10,15 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
+use forebay_block::{Channel, Device, Geometry, Health, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
-use parking_lot::Mutex;
 
 use self::descriptor::Descriptor;
 use self::pool::Pool;
+use crate::failures::Failures;
 use crate::{BackendError, check_size};
-
-/// After this many failures in a row the back end reports that it has failed.
-const FAILURES_TOLERATED: u32 = 3;
 
 /// Who else may write to the file. Readers are never kept out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,9 +55,7 @@ pub struct File {
     no_uring: OnceLock<String>,
     /// Lets one flush at a time into the pool, where the others would only hold threads.
     flush_turn: tokio::sync::Mutex<()>,
-    errors: AtomicU64,
-    errors_in_a_row: AtomicU32,
-    last_error: Mutex<Option<IoError>>,
+    failures: Failures,
     retries: AtomicU64,
 }
 
@@ -94,20 +89,6 @@ impl File {
         Ok(())
     }
 
-    /// Keeps track of the back end's health.
-    fn note(&self, result: Result<(), IoError>) -> Result<(), IoError> {
-        match result {
-            Ok(()) if self.errors_in_a_row.load(Ordering::Relaxed) == 0 => {}
-            Ok(()) => self.errors_in_a_row.store(0, Ordering::Relaxed),
-            Err(error) => {
-                *self.last_error.lock() = Some(error);
-                self.errors.fetch_add(1, Ordering::Relaxed);
-                self.errors_in_a_row.fetch_add(1, Ordering::Relaxed);
-            }
-        }
-        result
-    }
-
     fn health(&self) -> Health {
         let path = &self.path;
         if let Some(cause) = self.descriptor.sync_failure() {
@@ -116,16 +97,7 @@ impl File {
                  fails; mend the disk and restart the service"
             ));
         }
-        match (*self.last_error.lock(), self.errors_in_a_row.load(Ordering::Relaxed)) {
-            (None, _) | (_, 0) => Health::Healthy,
-            (Some(IoError::NoSpace), _) => Health::Degraded(format!("there is no space left for {path:?}")),
-            (Some(error), ..FAILURES_TOLERATED) => {
-                Health::Degraded(format!("I/O to {path:?} failed: {error}"))
-            }
-            (Some(error), count) => {
-                Health::Failed(format!("the last {count} I/Os to {path:?} failed: {error}"))
-            }
-        }
+        self.failures.health(format_args!("{path:?}"))
     }
 }
 
@@ -152,7 +124,7 @@ impl Device for File {
             health: self.health(),
             paths: Vec::new(),
             counters: vec![
-                ("backend_errors", self.errors.load(Ordering::Relaxed)),
+                ("backend_errors", self.failures.total()),
                 ("backend_retries", self.retries.load(Ordering::Relaxed)),
             ],
         }

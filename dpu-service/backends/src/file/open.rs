@@ -71,9 +71,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
         len_bytes: len_bytes.into(),
         no_uring,
         flush_turn: Default::default(),
-        errors: 0.into(),
-        errors_in_a_row: 0.into(),
-        last_error: None.into(),
+        failures: Default::default(),
         retries: 0.into(),
     })
 }

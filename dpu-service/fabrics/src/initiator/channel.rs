@@ -110,7 +110,7 @@ impl RemoteChannel {
         let failing_for = reactor.now() - *retries.since.get_or_insert_with(|| reactor.now());
         let pauses = match failure {
             Failure::Status(status) if !status.is_retryable() || retries.count > RETRIES => {
-                return Err(error_of(status));
+                return Err(status.into());
             }
             Failure::Path if retries.count > RETRIES && failing_for >= core.options.patience() => {
                 return Err(IoError::Unreachable);
@@ -229,11 +229,7 @@ impl RemoteChannel {
                     self.remote.core.note_loss();
                 }
                 association.finish_flush(epoch);
-                return if let Err(Failure::Status(status)) = result {
-                    Err(error_of(status))
-                } else {
-                    Ok(())
-                };
+                return if let Err(Failure::Status(status)) = result { Err(status.into()) } else { Ok(()) };
             }
         }
         // Whoever ended it has counted the loss once this returns.
@@ -300,16 +296,6 @@ impl Channel for RemoteChannel {
             let command = DatasetManagement { ranges: 1, deallocate: true }.command(association.facts.nsid);
             (count > 0).then(|| (command, IoBuf::copy_of(range.as_bytes()), count))
         }))
-    }
-}
-
-fn error_of(status: Status) -> IoError {
-    match status.kind() {
-        Status::UNRECOVERED_READ_ERROR => IoError::Corrupt,
-        Status::CAPACITY_EXCEEDED => IoError::NoSpace,
-        Status::NAMESPACE_WRITE_PROTECTED => IoError::ReadOnly,
-        Status::RESERVATION_CONFLICT => IoError::Fenced,
-        _ => IoError::Remote(status.0),
     }
 }
 

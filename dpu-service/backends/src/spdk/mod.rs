@@ -1,0 +1,116 @@
+//! A namespace of a PCIe NVMe drive, through SPDK. This is the part that all reactors share.
+
+mod channel;
+mod lane;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use forebay_block::{Channel, Device, Geometry, Health, IoOp, Report};
+use forebay_reactor::{Op, PerReactor, Reactor};
+use forebay_spdk_sys::{Format, Namespace, Queue};
+use parking_lot::Mutex;
+
+use self::channel::DriveChannel;
+use self::lane::Lane;
+use crate::BackendError;
+use crate::failures::Failures;
+
+/// What the lanes share.
+struct Shared {
+    /// As a document spells it.
+    name: String,
+    format: Format,
+    failures: Failures,
+    /// Relaxed: whoever is told of the failed flush is ordered after it by that message.
+    failed_flushes: AtomicU64,
+}
+
+struct Drive {
+    shared: Arc<Shared>,
+    /// The namespace and the queues that no reactor has taken, until the drive is closed.
+    open: Mutex<Option<(Namespace, Vec<Queue>)>>,
+    lanes: PerReactor<Lane>,
+}
+
+/// Opens the namespace `nsid` of the drive at the PCI address `pci`, with a queue pair for each of
+/// `reactors`. This blocks while the drive resets: call it off the reactors.
+pub fn open_drive(pci: &str, nsid: u32, reactors: usize) -> Result<Arc<dyn Device>, BackendError> {
+    let name = format!("spdk:{pci}/{nsid}");
+    let refused = |reason: String| BackendError::Drive { name: name.clone(), reason };
+    let namespace = Namespace::open(pci, nsid).map_err(|error| refused(error.to_string()))?;
+    let format @ Format { block_bytes, metadata_bytes, .. } = namespace.format();
+    if !matches!((block_bytes, metadata_bytes), (512 | 4096, 0)) {
+        return Err(refused(format!(
+            "its blocks have {block_bytes} bytes and {metadata_bytes} of metadata; \
+             only 512 and 4096 without metadata are supported"
+        )));
+    }
+    let queues: Result<_, _> = (0..reactors).map(|_| Queue::new(&namespace)).collect();
+    let queues = queues.map_err(|error| refused(error.to_string()))?;
+    Ok(Arc::new(Drive {
+        shared: Arc::new(Shared { name, format, failures: Failures::default(), failed_flushes: 0.into() }),
+        open: Mutex::new(Some((namespace, queues))),
+        lanes: PerReactor::default(),
+    }))
+}
+
+impl Device for Drive {
+    fn geometry(&self) -> Geometry {
+        let Format { blocks, block_bytes, .. } = self.shared.format;
+        Geometry {
+            size_bytes: blocks * u64::from(block_bytes),
+            block_size: block_bytes,
+            read_only: false,
+            discard_zeroes: false,
+        }
+    }
+
+    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
+        let lane = self.lanes.get_or_init(reactor, || {
+            let queue = self.open.lock().as_mut().and_then(|(_, queues)| queues.pop());
+            Lane::new(self.shared.clone(), reactor, queue)
+        });
+        Rc::new(DriveChannel(lane))
+    }
+
+    fn report(&self) -> Report {
+        let Shared { name, failures, .. } = &*self.shared;
+        let health = match self.open.lock().as_ref().and_then(|(namespace, _)| namespace.failure()) {
+            Some(failure) => Health::Failed(format!("{name}: {failure}")),
+            None => failures.health(name),
+        };
+        Report {
+            engine: format!("SPDK {}", forebay_spdk_sys::version()),
+            health,
+            paths: Vec::new(),
+            counters: vec![("backend_errors", failures.total())],
+        }
+    }
+
+    fn loss_count(&self) -> u64 {
+        self.shared.failed_flushes.load(Ordering::Relaxed)
+    }
+
+    fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
+        let (channel, reactor) = (self.clone().channel(reactor), reactor.clone());
+        Op::new(async move {
+            let flushed = channel.flush().await;
+            let drive = self.clone();
+            let give_back = async move |lane: Rc<Lane>| {
+                let queue = lane.close().await;
+                if let Some((_, queues)) = &mut *drive.open.lock() {
+                    queues.extend(queue);
+                }
+            };
+            self.lanes.clear(give_back).await;
+            // Deleting queues and shutting the controller down would block this reactor.
+            let (open, (done, released)) = (self.open.lock().take(), tokio::sync::oneshot::channel::<()>());
+            std::thread::spawn(move || drop((open, done)));
+            // SPDK waits for ever on a drive that is silent.
+            let _ = reactor.timeout(lane::TIME_OUT, released).await;
+            flushed
+        })
+    }
+}
