@@ -24,7 +24,7 @@ use crate::options::LogFormat;
 use crate::state::StateDir;
 use crate::tls::{self, Tls};
 use crate::volumes::Batch;
-use crate::{Options, Service, apply, attach, crash, retry};
+use crate::{Options, Service, apply, attach, crash, retry, systemd};
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
@@ -43,6 +43,7 @@ pub fn run(options: Options) -> Result<()> {
     let context = |path: &Path| format!("{path:?} is refused");
     let request = options.apply.as_deref().map(read_document).transpose()?;
     start_logging(options.log_format);
+    systemd::abort_on_panic();
     // A core file would hold keys and plaintext. Unlike RLIMIT_CORE, this also stops a dump to a pipe.
     set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot turn core dumps off")?;
     let limit = getrlimit(Resource::Nofile).maximum;
@@ -143,7 +144,9 @@ async fn serve(service: &Arc<Service>, doors: Doors, signals: &mut Signals) -> R
     let _open = doors.open(service)?;
     tokio::spawn(retry::run(service.clone()));
     tracing::info!(control = ?service.control_path(), cores = ?service.cores, "ready");
+    systemd::ready(service.reactors());
     signals.next().await;
+    systemd::stopping();
     tracing::info!("stopping");
     Ok(())
 }

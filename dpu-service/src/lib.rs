@@ -34,6 +34,7 @@ mod service;
 mod socket;
 mod state;
 mod status;
+mod systemd;
 mod tcp;
 mod tls;
 mod upkeep;
