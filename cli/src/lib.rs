@@ -16,6 +16,7 @@ mod key;
 mod lanes;
 mod load;
 mod loopback;
+mod manuals;
 mod output;
 mod rotate;
 mod scrub;
@@ -72,6 +73,8 @@ enum Command {
     Files(files::Command),
     /// Measure random I/O from kernels, with the data verified
     Bench(bench::Args),
+    /// Write the man pages and the shell completions
+    Manuals(manuals::Args),
 }
 
 /// Runs the command line `args`. Where this process is an interpreter, `relaunch` holds the words that start
@@ -96,6 +99,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, relaunch: &[OsString]) -> 
         Command::Files(command) => files::run(command),
         Command::Bench(args) => bench::run(args),
         Command::Check(args) => check::run(args),
+        Command::Manuals(args) => manuals::run(args),
         Command::Demo(args) => demo::run(args),
     };
     match result {

@@ -10,6 +10,7 @@ mod grpc;
 mod harness;
 mod host;
 mod lifecycle;
+mod packaging;
 mod qos;
 mod security;
 mod tls;
