@@ -49,16 +49,42 @@ skip_test() {
   exit $SKIPPED
 }
 
+# Sets `machine` to QEMU's flags for the guest that most tests use.
+plain_machine() {
+  machine=(-accel tcg)
+}
+
+# The same for a guest with an NVMe drive behind an IOMMU. The drive moves at most 32 KiB at a time. Its
+# namespaces have blocks of 4096 and of 512 bytes, and the third has metadata. The second's block at 48 MiB
+# cannot be read.
+machine_with_drive() {
+  truncate -s 64M "$work"/drive{1,2,3}.img
+  local fault=file.inject-error.0
+  # With a thread for each CPU, QEMU 10.0 can abort when a driver takes or leaves a PCI device.
+  machine=(-accel tcg,thread=single -device intel-iommu,aw-bits=48 -device nvme,serial=forebay,addr=0x10,mdts=3
+    -drive "file=$work/drive1.img,format=raw,if=none,id=n1,discard=unmap"
+    -device nvme-ns,drive=n1,logical_block_size=4096,physical_block_size=4096
+    -blockdev "raw,node-name=n2,file.driver=blkdebug,file.image.driver=file,file.image.filename=$work/drive2.img,$fault.event=read_aio,$fault.iotype=read,$fault.sector=98304"
+    -device nvme-ns,drive=n2
+    -drive "file=$work/drive3.img,format=raw,if=none,id=n3" -device nvme-ns,drive=n3,ms=8)
+}
+
+# Boots the machine that the function $1 describes, in place of any that runs.
 boot_guest() {
+  local machine
+  stop_process qemu
+  rm -rf "$work"/jobs/* "$work"/serial.{in,out}
+  "$1"
   ip link set lo up
-  ip address add "$FIRST" dev lo
-  ip address add "$SECOND" dev lo
-  ip address add "$IPV6" dev lo 2>/dev/null || IPV6=
+  ip address replace "$FIRST" dev lo
+  ip address replace "$SECOND" dev lo
+  ip address replace "$IPV6" dev lo 2>/dev/null || IPV6=
   mkfifo "$work"/serial.{in,out}
   # The guest's ports 4420 and 4421 are 14420 and 14421 on our 127.0.0.1.
-  start_process qemu qemu-system-x86_64 -M q35 -accel tcg -cpu max -smp 2 -m 1G -nodefaults -display none \
+  start_process qemu qemu-system-x86_64 -M q35 "${machine[@]}" -cpu max -smp 2 -m 1G -nodefaults -display none \
     -no-reboot -kernel "$image/vmlinuz" -initrd "$image/initrd" \
-    -append "console=ttyS0 quiet panic=-1 mitigations=off" -serial stdio -serial "pipe:$work/serial" \
+    -append "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check intel_iommu=on iommu=pt" \
+    -serial stdio -serial "pipe:$work/serial" \
     -drive "file=$image/root.img,format=raw,if=virtio,snapshot=on" \
     -nic user,model=virtio-net-pci,hostfwd=tcp:127.0.0.1:14420-:4420,hostfwd=tcp:127.0.0.1:14421-:4421 \
     -virtfs "local,path=$work/jobs,mount_tag=jobs,security_model=none"
@@ -131,7 +157,7 @@ begin_test() {
 
 end_test() {
   guest 'umount /mnt 2>/dev/null || true; nvme disconnect-all; in_guest_stop_all
-    in_guest_remove_target; dmesg --clear' >/dev/null
+    in_guest_stop_systemd; in_guest_remove_target; dmesg --clear' >/dev/null
   stop_process service
   rm -rf "$work"/{service,service.log}
 }
@@ -141,5 +167,6 @@ explain_failure() {
   echo "--- the service's log"
   tail -n 30 "$work/service.log"
   echo "--- the guest's kernel log"
-  guest 'dmesg | tail -n 40; tail -v -n 30 /tmp/services/*/log 2>/dev/null || true'
+  guest 'dmesg | tail -n 40; tail -v -n 30 /tmp/services/*/log 2>/dev/null || true
+    [[ ! -e /tmp/systemd/pid ]] || in_guest_box journalctl -n 40 || true'
 }
