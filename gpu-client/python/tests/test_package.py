@@ -93,7 +93,7 @@ def test_a_tenant_attaches_by_its_certificate(daemon):
     address = json.loads(command("status", "--json", "--control", daemon.control))["control_addresses"][0]
     with forebay.attach(address, "t", tls=(tls / "tenant-t.pem", tls / "tenant-t.key", tls / "ca.pem")) as client:
         assert client.read_into("data", bytearray(b"x")) == b"\0"
-    with pytest.raises(forebay.Error, match="certificate"):
+    with pytest.raises(forebay.Error, match="mutual TLS"):
         forebay.attach(address, "t")
 
 
