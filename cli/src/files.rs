@@ -27,7 +27,7 @@ pub enum Command {
         name: Option<String>,
         /// Start a catalogue even though the volume holds other data, which is lost
         #[arg(long)]
-        overwrite: bool,
+        erase_volume: bool,
     },
     /// List the files, or those of one folder
     Ls {
@@ -80,16 +80,18 @@ impl Target {
 
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Put { target, path, name, overwrite } => put(&target, &path, name.as_deref(), overwrite),
+        Command::Put { target, path, name, erase_volume } => {
+            put(&target, &path, name.as_deref(), erase_volume)
+        }
         Command::Ls { target, name, json } => list(&target, name.as_deref(), json),
         Command::Get { target, name, path } => get(&target, name.trim_end_matches('/'), path),
         Command::Rm { target, names } => remove(&target, &names),
     }
 }
 
-fn begin(disk: Arc<HostVolume>, overwrite: bool) -> Result<Change, Error> {
+fn begin(disk: Arc<HostVolume>, erase_volume: bool) -> Result<Change, Error> {
     let mut looks = 0;
-    Change::begin(disk, overwrite, || {
+    Change::begin(disk, erase_volume, || {
         looks += 1;
         if looks == 20 {
             eprintln!("forebay: waiting for another writer of the volume");
@@ -98,11 +100,11 @@ fn begin(disk: Arc<HostVolume>, overwrite: bool) -> Result<Change, Error> {
     })
 }
 
-fn put(target: &Target, path: &Path, name: Option<&str>, overwrite: bool) -> Result<()> {
+fn put(target: &Target, path: &Path, name: Option<&str>, erase_volume: bool) -> Result<()> {
     let import = Import::scan(path, name)?;
-    let mut change = begin(target.open(true)?, overwrite).map_err(|error| match error {
+    let mut change = begin(target.open(true)?, erase_volume).map_err(|error| match error {
         Error::Foreign(_) | Error::Damaged(_) => {
-            anyhow!("{error}; --overwrite starts a new one in its place")
+            anyhow!("{error}; --erase-volume starts a new one in its place")
         }
         error => error.into(),
     })?;

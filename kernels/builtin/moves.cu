@@ -116,18 +116,22 @@ __device__ inline u64 checksum(const Group& group, u64 offset, const u8* data, u
 
 }  // namespace moves
 
-// Runs before forebay_rows, so that a call with a bad index moves nothing.
+// Runs before forebay_rows, so that a call with a bad index moves nothing. The word after the failure tells it
+// so: the host may clear the failure at any time, but never that. With no rows this clears it, for a replay.
 extern "C" __global__ void forebay_check_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
+  if (rows.count == 0) store_relaxed(launch.failure + 1, u64(0));
   for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < rows.count; at += u64(gridDim.x) * blockDim.x) {
-    if (row_at(rows, at) >= rows.table_rows) return store_relaxed(launch.failure, at << 16 | BAD_INDEX);
+    if (row_at(rows, at) < rows.table_rows) continue;
+    store_relaxed(launch.failure + 1, u64(1));
+    return store_relaxed(launch.failure, at << 16 | BAD_INDEX);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
   Group group(launch.client);
-  if (rows.indices && group.ballot(u16(load_relaxed(launch.failure)) == BAD_INDEX)) return;
+  if (rows.indices && group.ballot(load_relaxed(launch.failure + 1) != 0)) return;
   in_rounds(launch, group, rows.count * rows.parts_per_row, [&](u64 number) {
     Part part{};
     u64 position = number / rows.parts_per_row, failure = 0;

@@ -52,9 +52,9 @@ fn a_refused_put_changes_nothing() {
     let service = Service::with(&document(&[("v", "size = '1MiB'; backend = 'ram:'; key = 'file:k.key'")]));
     service.write("note", "hello");
     service.run(&["put", "v", "note"]).ok();
-    service.run(&["files", "put", "v", "note"]).refused(&["other data", "--overwrite"]);
+    service.run(&["files", "put", "v", "note"]).refused(&["other data", "--erase-volume"]);
     assert_eq!(service.run(&["get", "v", "-", "--length", "5"]).ok(), "hello");
-    service.run(&["files", "put", "v", "note", "--overwrite"]).ok();
+    service.run(&["files", "put", "v", "note", "--erase-volume"]).ok();
 
     service.write("big", vec![1; 1 << 20]);
     fs::create_dir_all(service.path("loop")).and_then(|()| fs::create_dir(service.path("empty"))).unwrap();

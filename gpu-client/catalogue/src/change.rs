@@ -19,15 +19,15 @@ pub struct Change {
 }
 
 impl Change {
-    /// Waits for its turn while `keep_waiting` says so. A blank volume gets a catalogue. With `overwrite`, so
+    /// Waits for its turn while `keep_waiting` says so. A blank volume gets a catalogue. With `erase_volume`, so
     /// does one that holds anything else than a catalogue that can be read.
     pub fn begin(
         disk: Arc<dyn Disk>,
-        overwrite: bool,
+        erase_volume: bool,
         mut keep_waiting: impl FnMut() -> bool,
     ) -> Result<Self, Error> {
         let load = || match format::load(&*disk) {
-            Err(Error::Foreign(_) | Error::Damaged(_) | Error::Newer(..)) if overwrite => Ok(None),
+            Err(Error::Foreign(_) | Error::Damaged(_) | Error::Newer(..)) if erase_volume => Ok(None),
             loaded => loaded,
         };
         let empty = Root::new(disk.size_bytes());

@@ -70,7 +70,7 @@ def save(
     name: str,
     tensors: Mapping[str, Any],
     metadata: Mapping[str, str] | None,
-    overwrite: bool,
+    erase_volume: bool,
 ) -> None:
     memories = {}
     for key, tensor in tensors.items():
@@ -81,7 +81,7 @@ def save(
             raise type(error)(f"cannot save {key!r}: {error}") from None
     header, starts = _safetensors.compose(memories, metadata)
     size = len(header) + sum(memory.nbytes for memory in memories.values())
-    with host.change(volume, overwrite) as change:
+    with host.change(volume, erase_volume) as change:
         offset = change.add(name, size)
         host.volume(volume, offset + size)
         host.write(volume, offset, header)

@@ -16,7 +16,7 @@ import numpy as np
 from . import _checkpoints, _native, _nvrtc
 from ._kv import KVStore
 from ._lanes import Choices, File, Lanes, Volume
-from ._tensors import Memory, current_gpu, device_name, natural, parse_device, stream_for, view
+from ._tensors import Memory, await_copies, current_gpu, device_name, natural, parse_device, stream_for, view
 
 Tensor = TypeVar("Tensor")
 _Path = str | os.PathLike[str]
@@ -46,7 +46,7 @@ def attach(
         raise ValueError("queues and depth must each be from 1 to 1,024, or 0 for the service's choice")
     if tls is not None and len(tls) != 3:
         raise ValueError("tls must be three files: the certificate, its key and the authorities")
-    files = None if tls is None else tuple(map(os.fspath, tls))
+    files = None if tls is None else tuple(os.fspath(file) for file in tls)
     choices = Choices(None if path is None else path == "direct", nic, queues, depth, deadline, files)
     ordinal = current_gpu() if device is None else parse_device(device)
 
@@ -169,16 +169,18 @@ class Client:
         if self._main.native.is_capturing(stream_for(self._main.gpu)):
             raise ValueError("a CUDA graph can capture only read_into, write_from, gather and scatter of GPU tensors")
         self._main.native.synchronize()
+        for store in list(self._stores):
+            store._poll()
 
     def files(self, volume: str) -> dict[str, File]:
         """The volume's catalogue, by name."""
         self._main.native.check()
         return self._host.files(volume)
 
-    def put_files(self, volume: str, path: _Path, name: str | None = None, *, overwrite: bool = False) -> None:
+    def put_files(self, volume: str, path: _Path, name: str | None = None, *, erase_volume: bool = False) -> None:
         """Stores a file or a folder of this machine, as `forebay files put` does."""
         self.synchronize()
-        with self._host.change(volume, overwrite) as change:
+        with self._host.change(volume, erase_volume) as change:
             change.put(path, name)
 
     def remove_files(self, volume: str, name: str) -> None:
@@ -220,11 +222,11 @@ class Client:
         tensors: Mapping[str, Any],
         metadata: Mapping[str, str] | None = None,
         *,
-        overwrite: bool = False,
+        erase_volume: bool = False,
     ) -> None:
         """Publishes tensors as one file of the catalogue, whole and durable when this returns."""
         self.synchronize()
-        _checkpoints.save(self._host, self._lanes_on, volume, name, tensors, metadata, overwrite)
+        _checkpoints.save(self._host, self._lanes_on, volume, name, tensors, metadata, erase_volume)
 
     def kv_store(
         self,
@@ -236,7 +238,7 @@ class Client:
         rank: int = 0,
         ranks: int = 1,
         pages_per_block: int = 1,
-        overwrite: bool = False,
+        erase_volume: bool = False,
     ) -> KVStore:
         """Opens the partition of `rank` in a volume of KV blocks, with what it held when it was last used.
 
@@ -248,7 +250,7 @@ class Client:
         if len({memory.gpu for memory in memories}) != 1:
             raise ValueError("there must be a cache or more, all on one device")
         lanes = self._lanes_on(memories[0].gpu)
-        store = KVStore(self, lanes, volume, memories, model, layout, rank, ranks, pages_per_block, overwrite)
+        store = KVStore(self, lanes, volume, memories, model, layout, rank, ranks, pages_per_block, erase_volume)
         self._stores.append(store)
         return store
 
@@ -257,7 +259,7 @@ class Client:
         if self._is_here():
             with contextlib.ExitStack() as closing:
                 closing.callback(self._closer)
-                for store in self._stores:
+                for store in list(self._stores):
                     closing.callback(store.close)
 
     def _is_here(self) -> bool:
@@ -286,8 +288,12 @@ class Client:
             raise ValueError("the tensor is read-only")
         if lanes is self._host:
             self.synchronize()
+            if self._main is not self._host:
+                await_copies(tensor, stream)
         else:
             lanes.native.check()
+        if isinstance(place, File):
+            self._host.confirm(place)
         handle = stream_for(lanes.gpu, stream, tensor)
         if indices is None:
             volume, start, _ = lanes.locate(place, offset, memory.nbytes)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -38,8 +41,7 @@ class KVJob:
     def done(self) -> bool:
         """Whether it has finished or failed. It never waits for the GPU."""
         if self._native:
-            with self._store._turn():
-                pass
+            self._store._poll()
         return self._native is None
 
     def wait(self) -> None:
@@ -69,7 +71,7 @@ class KVStore:
         rank: int,
         ranks: int,
         pages_per_block: int,
-        overwrite: bool,
+        erase_volume: bool,
     ) -> None:
         rank, ranks, pages_per_block = map(operator.index, (rank, ranks, pages_per_block))
         if not 0 <= rank < ranks <= MAX_RANKS:
@@ -98,7 +100,7 @@ class KVStore:
             [(cache.dtype, cache.shape[1:]) for cache in caches],
         ]
         self._prefix = hashlib.blake2b(json.dumps(identity, separators=(",", ":")).encode() + b"\0", digest_size=32)
-        self._partition = Partition(client._host, volume, rank, ranks, self._block_bytes, overwrite)
+        self._partition = Partition(client._host, volume, rank, ranks, self._block_bytes, erase_volume)
         lanes.volume(volume, self._partition.first_slot + self.capacity * self._partition.slot_bytes)
 
         index = self._partition.index[: self.capacity]
@@ -115,6 +117,8 @@ class KVStore:
         self._unheard: dict[KVJob, Error] = {}
         self._lock = threading.RLock()
         self._closed = False
+        # Registered after the client's own handler, so it runs before that.
+        self._at_exit = atexit.register(functools.partial(_close_if_alive, weakref.ref(self)))
 
     def __enter__(self) -> KVStore:
         return self
@@ -144,8 +148,9 @@ class KVStore:
 
     def pin(self, hashes: Iterable[bytes]) -> None:
         """Keeps stored blocks from eviction until each has been unpinned as often, or the store is closed."""
+        self._await_puts(keys := self._keys(hashes))
         with self._turn():
-            self._pins.update(self._require(self._keys(hashes)))
+            self._pins.update(self._require(keys))
 
     def unpin(self, hashes: Iterable[bytes]) -> None:
         with self._turn():
@@ -199,6 +204,8 @@ class KVStore:
     def get_at(self, hashes: Sequence[bytes], addresses: Any, sizes: Any, *, stream: object = None) -> KVJob:
         """As `get`, with addresses and sizes as for `put_at`. They may cut a block differently."""
         keys, (addresses, sizes) = self._keys(hashes), self._check(len(hashes), addresses, sizes)
+        _refuse_overlap(addresses, sizes)
+        self._await_puts(keys)
         with self._turn():
             handle = self._stream(stream)
             slots = [self._stored[key] for key in self._require(keys)]
@@ -239,6 +246,9 @@ class KVStore:
                 self._partition.close()
             finally:
                 self._closed, self._caches = True, []
+                atexit.unregister(self._at_exit)
+                with contextlib.suppress(ValueError):
+                    self._client._stores.remove(self)
         for error in self._unheard.values():
             raise error
 
@@ -251,6 +261,19 @@ class KVStore:
                 raise Error("the store is closed")
             self._settle()
             yield
+
+    def _poll(self) -> None:
+        """Concludes finished jobs, and raises no failure of the client's other calls."""
+        self._lanes.native.path()
+        with self._lock:
+            self._settle()
+
+    def _await_puts(self, keys: list[bytes]) -> None:
+        """Waits without the lock, so that other threads can poll meanwhile."""
+        self._lanes.native.path()
+        for job in {self._writing.get(key) for key in keys}:
+            if native := job and job._native:
+                native.wait()
 
     def _settle(self) -> None:
         for job in [job for job in self._running if job._native and job._native.is_done()]:
@@ -353,6 +376,19 @@ class KVStore:
         if ((nearest < 0) | (sizes > self._bounds[1][nearest] - addresses)).any():
             raise ValueError("an address range is outside the store's caches")
         return addresses, sizes
+
+
+def _close_if_alive(store: weakref.ref[KVStore]) -> None:
+    if (alive := store()) is not None:
+        alive.close()
+
+
+def _refuse_overlap(addresses: _Array, sizes: _Array) -> None:
+    """Blocks that land on each other would fail their checksums, and be dropped though they are good."""
+    starts, lengths = addresses[sizes > 0], sizes[sizes > 0]
+    order = np.argsort(starts)
+    if (np.diff(starts[order]) < lengths[order][:-1]).any():
+        raise ValueError("the places of the blocks overlap")
 
 
 def _integers(values: Any, what: str) -> _Array:

@@ -58,6 +58,8 @@ class Lanes:
         self._volumes: dict[str, _native.Volume] = {}
         # By the identity of the memory's owner, and not by address: other memory may take that address later.
         self._registered: dict[int, list[_Registered]] = {}
+        # The identifiers in each volume's catalogue, as it was last read.
+        self._listed: dict[str, set[int]] = {}
         self.volumes()
 
     def volumes(self) -> list[Volume]:
@@ -154,17 +156,25 @@ class Lanes:
 
     def files(self, volume: str) -> dict[str, File]:
         """On CPU lanes."""
-        return {entry[0]: File(volume, *entry) for entry in self.native.files(self.native.volume(volume))}
+        files = {entry[0]: File(volume, *entry) for entry in self.native.files(self.native.volume(volume))}
+        self._listed[volume] = {file._id for file in files.values()}
+        return files
+
+    def confirm(self, file: File) -> None:
+        """On CPU lanes. Refuses a file that is known to be gone, since another may have its space."""
+        if file._id not in self._listed.get(file.volume, ()) and file not in self.files(file.volume).values():
+            raise FileNotFoundError(f"file {file.name!r} of volume {file.volume!r} has been replaced or removed")
 
     @contextlib.contextmanager
-    def change(self, volume: str, overwrite: bool) -> Iterator[_native.Change]:
+    def change(self, volume: str, erase_volume: bool) -> Iterator[_native.Change]:
         """On CPU lanes. It is published unless the body raises."""
-        change = _native.Change(self.native, self.native.volume(volume), overwrite)
+        change = _native.Change(self.native, self.native.volume(volume), erase_volume)
         try:
             yield change
             change.close(commit=True)
         finally:
             change.close(commit=False)
+            self._listed.pop(volume, None)
 
     def close(self) -> None:
         for entries in list(self._registered.values()):

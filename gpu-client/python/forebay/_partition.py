@@ -34,9 +34,9 @@ def _whole_blocks(nbytes: int) -> int:
 class Partition:
     """Opening it takes it over from whoever had it. All its I/O is the host's."""
 
-    def __init__(self, host: Lanes, volume: str, rank: int, ranks: int, block_bytes: int, overwrite: bool) -> None:
+    def __init__(self, host: Lanes, volume: str, rank: int, ranks: int, block_bytes: int, erase_volume: bool) -> None:
         self._host, self.volume, self._rank = host, volume, rank
-        size, is_new = _measure(host, volume, ranks, overwrite)
+        size, is_new = _measure(host, volume, ranks, erase_volume)
         self._start, self.slot_bytes = BLOCK + rank * size, _whole_blocks(block_bytes)
         self.slots = min((size - 2 * BLOCK) // (self.slot_bytes + _ENTRY.itemsize), MAX_SLOTS)
         if self.slots < 1:
@@ -76,7 +76,7 @@ class Partition:
             self._host.native.flush(self._host.volume(self.volume))
 
 
-def _measure(host: Lanes, volume: str, ranks: int, overwrite: bool) -> tuple[int, bool]:
+def _measure(host: Lanes, volume: str, ranks: int, erase_volume: bool) -> tuple[int, bool]:
     """The size of a partition, and whether the volume's header is yet to be written."""
     volume_bytes = host.volume(volume, 1 << 64).describe()[1]
     # Ranks that start together each write the same header, and one may be half-way through.
@@ -90,7 +90,7 @@ def _measure(host: Lanes, volume: str, ranks: int, overwrite: bool) -> tuple[int
             ranks,
         ) and 0 < ranks * size < volume_bytes:
             return size, False
-        if overwrite or start.count(0) == len(start):
+        if erase_volume or start.count(0) == len(start):
             return max(volume_bytes - BLOCK, 0) // ranks // BLOCK * BLOCK, True
     if magic != b"FOREBAYK":
         holds = "other data than KV blocks"
@@ -98,4 +98,4 @@ def _measure(host: Lanes, volume: str, ranks: int, overwrite: bool) -> tuple[int
         holds = f"KV blocks in version {version} of the format, which this package does not know"
     else:
         holds = f"KV blocks in {stored_ranks} partitions of {size} bytes, and {ranks} are wanted"
-    raise Error(f"volume {volume!r} holds {holds}; overwrite=True starts anew, and loses that")
+    raise Error(f"volume {volume!r} holds {holds}; erase_volume=True starts anew, and loses that")

@@ -89,6 +89,13 @@ def view(tensor: Any, stream: object = None) -> Memory:
         raise TypeError(f"expected a tensor, an array or a buffer, not {type(tensor).__name__}") from None
 
 
+def await_copies(tensor: Any, stream: Any) -> None:
+    """Waits for the stream of a pinned tensor, on which a copy from or to it may be under way."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor) and torch.cuda.is_initialized() and tensor.is_pinned():
+        (torch.cuda.current_stream() if stream is None else stream).synchronize()
+
+
 def natural(value: Any, what: str) -> int:
     number = operator.index(value)
     if not 0 <= number < 1 << 63:

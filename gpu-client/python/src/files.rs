@@ -27,10 +27,11 @@ impl Change {
 #[pymethods]
 impl Change {
     #[new]
-    fn new(py: Python, host: &Attachment, volume: &Volume, overwrite: bool) -> PyResult<Self> {
+    fn new(py: Python, host: &Attachment, volume: &Volume, erase_volume: bool) -> PyResult<Self> {
         let disk = host.disk(volume)?;
-        let begin =
-            |keep_waiting: &mut dyn FnMut() -> bool| catalogue::Change::begin(disk, overwrite, keep_waiting);
+        let begin = |keep_waiting: &mut dyn FnMut() -> bool| {
+            catalogue::Change::begin(disk, erase_volume, keep_waiting)
+        };
         let change = interruptibly(py, |keep_waiting| begin(keep_waiting).map_err(from_catalogue))?;
         Ok(Self(Owned::new("change", change)))
     }

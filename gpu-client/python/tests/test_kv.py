@@ -125,7 +125,7 @@ def test_other_data_and_other_owners_are_respected(client, caches):
     client.save_safetensors("small", "m", {})
     with pytest.raises(forebay.Error, match="other data than KV blocks"):
         client.kv_store("small", caches, model="m")
-    first = client.kv_store("small", caches, model="m", overwrite=True)
+    first = client.kv_store("small", caches, model="m", erase_volume=True)
     with pytest.raises(forebay.Error, match="in 1 partitions"):
         client.kv_store("small", caches, model="m", ranks=2)
     with pytest.raises(forebay.Error, match="other data than a catalogue"):
@@ -197,3 +197,24 @@ def test_eight_ranks_at_once_survive_their_restart_and_the_services(daemon, devi
     assert daemon.process.wait() == 0
     daemon.start()
     run_ranks("get")
+
+
+def test_a_get_into_overlapping_places_is_refused_and_drops_nothing(client, caches):
+    with client.kv_store("small", caches, model="m") as store:
+        store.put(hashes(1, 2), [0, 1])
+        with pytest.raises(ValueError, match="overlap"):
+            store.get(hashes(1, 2), [5, 5])
+        store.get(hashes(1, 2), [5, 6]).wait()
+
+
+@pytest.mark.parametrize("ending", ["client.flush('small'); os._exit(0)", "pass"])
+def test_a_put_that_nobody_waited_for_outlives_its_process(service, ending):
+    script = f"""
+import os, forebay, numpy
+client = forebay.attach({service.control!r}, {service.tenant!r}, device="cpu")
+store = client.kv_store("small", [numpy.ones((4, 4096), "uint8")], model="m")
+store.put([b"block"], [0])
+{ending}"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    with service.attach(device="cpu") as client:
+        assert client.kv_store("small", [np.ones((4, 4096), "uint8")], model="m").lookup([b"block"]) == 1

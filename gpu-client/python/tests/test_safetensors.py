@@ -212,3 +212,14 @@ def test_a_real_model_loads_through_an_encrypted_volume(device):
         found = client.load_safetensors("models", "minilm")
     assert len(found) > 100
     assert_same(found, safetensors.torch.load_file(f"{folder}/model.safetensors"), device)
+
+
+def test_a_file_that_was_replaced_can_no_longer_be_used(client, device):
+    client.save_safetensors("files", "table", {"a": torch.ones(4096)})
+    stale = client.files("files")["table"]
+    for _ in range(2):
+        client.save_safetensors("files", "table", {"a": torch.ones(4096)})
+    assert client.files("files")["table"].offset == stale.offset
+    with pytest.raises(FileNotFoundError, match="replaced"):
+        client.write_from(stale, torch.zeros(16, device=device))
+    assert client.load_safetensors("files", "table")["a"].all()

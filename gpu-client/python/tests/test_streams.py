@@ -93,6 +93,27 @@ def test_a_graph_replays_with_new_indices_and_reports_bad_ones(client, table, gp
             client.synchronize()
 
 
+def test_a_bad_index_stops_only_its_own_replay(client, table, gpu):
+    indices, graph = torch.tensor([1, 4096], device=gpu), torch.cuda.CUDAGraph()
+    out = torch.zeros(2, 96, device=gpu)
+    with torch.cuda.graph(graph):
+        client.gather("data", indices, out, rows=4096)
+    graph.replay()
+    assert not out.any()
+    indices[1] = 2
+    graph.replay()
+    assert torch.equal(out, table[1:3])
+    with pytest.raises(IndexError, match="position 1"):
+        client.synchronize()
+
+
+def test_a_pinned_tensor_is_written_after_its_copy(client, table):
+    pinned = torch.zeros(table.shape).pin_memory()
+    torch.cuda._sleep(200_000_000)
+    client.write_from("files", pinned.copy_(table, non_blocking=True))
+    assert torch.equal(client.read_into("files", torch.empty(table.shape)), table.cpu())
+
+
 def test_a_graph_keeps_its_tensors_for_as_long_as_it_lives(client, table):
     source, graph = client.register(table + 1), torch.cuda.CUDAGraph()
     memory = weakref.ref(source.untyped_storage())

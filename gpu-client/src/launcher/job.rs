@@ -12,7 +12,7 @@ use super::{Shared, Stream};
 use crate::Error;
 use crate::engine::Mark;
 
-/// A page starts with the word for a failure, and has a list's parts from here on.
+/// A page starts with the word for a failure and one of the kernels' own, and has a list's parts from here on.
 pub(super) const PARTS: usize = 32;
 
 pub(super) struct Launch {

@@ -103,7 +103,7 @@ impl Launcher {
         keep: impl Send + Sync + 'static,
     ) -> Result<Job, Error> {
         let (shared, client) = (&self.shared, self.client());
-        let regions = Regions::new(client, buffers)?;
+        let (regions, replays) = (Regions::new(client, buffers)?, self.is_capturing(stream)?);
         let (rows, (parts, counts), summed) = match work {
             Work::Rows { table, indices, address } => {
                 (Some(work::rows(volume, table, indices, address, &regions)?), Default::default(), false)
@@ -113,7 +113,7 @@ impl Launcher {
         let page = self.pages.take(PARTS + size_of_val(parts.as_slice()))?;
         // SAFETY: the page is aligned, ours and long enough.
         unsafe {
-            page.at::<u64>(0).write(0);
+            page.at::<[u64; 2]>(0).write([0; 2]);
             page.at::<Part>(PARTS).copy_from(parts.as_ptr(), parts.len());
         }
         let (count, longest) = match &rows {
@@ -141,8 +141,18 @@ impl Launcher {
                 let blocks = rows.count.div_ceil(1024).min(256) as u32;
                 let checkers =
                     if client.gpu().is_some() { Shape::new(blocks, 256) } else { Shape::new(1, 1) };
+                let check = || {
+                    if replays {
+                        enqueue(
+                            "forebay_check_rows",
+                            Shape::new(1, 1),
+                            &[&head, &moves::Rows { count: 0, ..*rows }],
+                        )?;
+                    }
+                    enqueue("forebay_check_rows", checkers, &[&head, rows])
+                };
                 let checked = match rows.indices != 0 && rows.count > 0 {
-                    true => enqueue("forebay_check_rows", checkers, &[&head, rows]),
+                    true => check(),
                     false => Ok(()),
                 };
                 checked.and_then(|()| enqueue("forebay_rows", shape, &[&head, rows]))
