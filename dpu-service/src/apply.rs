@@ -73,7 +73,7 @@ pub(crate) async fn change(
     let (mut reply, document) = result.inspect_err(|error| service.audit.refused(caller, action, error))?;
     if dry_run {
         // It has run the document's commands.
-        service.audit.noted(caller, "dry run", json!({ "of": action, "changes": reply.changes.len() }));
+        service.audit.dry_run(caller, json!({ "of": action, "changes": reply.changes.len() }));
     } else if !reply.taken_from.is_empty() {
         let force = order.takeover == Takeover::Forced;
         service.audit.done(caller, "takeover", json!({ "taken_from": reply.taken_from, "force": force }));
@@ -91,7 +91,7 @@ async fn reconcile(
     Order { caller, action, dry_run, if_generation, takeover }: Order<'_>,
     edit: impl FnOnce(&Document) -> Result<(Document, Lines), Error>,
 ) -> Result<(ApplyResponse, Document), Error> {
-    let turn = service.turn().await?;
+    let turn = service.turn_for(caller).await?;
     let live = service.live();
     live.state.check_generation(if_generation)?;
     let (document, lines) = edit(&live.state.document)?;
@@ -99,6 +99,7 @@ async fn reconcile(
     let mut next = identity::successor(&live.state, document, &lines).map_err(refuse)?;
     next.document.check_slices(cipher::stored_bytes).map_err(refuse)?;
     check_export_size(&next.document)?;
+    let moved = identity::moves(&live.state.document, &next.document);
 
     let fetched = Fetched::new(&live, &next.document).await.map_err(refuse)?;
     let mut batch = Batch::new(service, &live, dry_run);
@@ -139,7 +140,8 @@ async fn reconcile(
             return abandoned.map(|(_, steps, changes)| {
                 let problems =
                     steps.iter().filter_map(|(name, step)| Some(warning(name, step.as_ref().err()?)));
-                let (warnings, taken_from) = (problems.chain(fetched.warnings).collect(), taken_from(&steps));
+                let (warnings, taken_from) =
+                    (problems.chain(fetched.warnings).chain(moved).collect(), taken_from(&steps));
                 (ApplyResponse { changes, warnings, generation: next.generation, taken_from }, next.document)
             });
         }
@@ -152,6 +154,7 @@ async fn reconcile(
     fetched.give_to_back_ends(&after);
     warnings.extend(fetched.warnings);
     taken_from.retain(|name, _| after.volumes[name].problem().is_none());
+    warnings.extend(moved);
     if let Err(error) = batch.finish(&after).await {
         warnings.push(format!("a back end that is no longer used could not be flushed: {error}"));
     }

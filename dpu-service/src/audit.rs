@@ -1,7 +1,9 @@
 //! The audit log: a line of JSON for each change and each refusal, in the state folder.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 use std::time::SystemTime;
@@ -18,13 +20,28 @@ const OVERFLOW: &str = "audit.overflow.log";
 const PENDING: &str = "audit.pending";
 /// At this size a log gets `.1` added to its name, in place of the one before.
 const ROTATE_BYTES: u64 = 16 << 20;
-/// How many of the entries that anybody can cause are written at once, and then each second.
+/// How many of the entries that anybody can cause are written for a [`Payer`] at once, and then each second.
 const BURST: u32 = 1000;
 const RATE: u32 = 10;
+const MAX_PAYERS: usize = 1024;
+
+/// Whose budget an entry counts against.
+#[derive(PartialEq, Eq, Hash)]
+enum Payer {
+    User(u32),
+    /// A certificate's first.
+    Name(Option<String>),
+    /// All that have proved nothing, since addresses are easy to come by.
+    Strangers,
+    /// All beyond [`MAX_PAYERS`].
+    Rest,
+}
 
 pub(crate) struct Audit {
     folder: PathBuf,
     counts: Mutex<Counts>,
+    /// Of [`BURST`].
+    spent: Mutex<HashMap<Payer, u32>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -32,8 +49,6 @@ pub(crate) struct Counts {
     pub refused: u64,
     pub denied: u64,
     pub unwritten: u64,
-    /// Of [`BURST`].
-    spent: u32,
     left_out: u64,
 }
 
@@ -66,10 +81,21 @@ fn reason(error: &Error) -> Value {
     json!({ "reason": error.message() })
 }
 
+/// A kill may have cut an entry short.
+fn end_last_line(log: &Path) -> io::Result<()> {
+    let (mut file, mut last) = (File::options().read(true).append(true).open(log)?, [b'\n']);
+    file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
+    if last == *b"\n" { Ok(()) } else { file.write_all(b"\n") }
+}
+
 impl Audit {
     /// `generation` is that of the saved state.
     pub fn open(state_dir: &Path, generation: u64) -> Self {
-        let audit = Self { folder: state_dir.into(), counts: Mutex::default() };
+        let audit = Self { folder: state_dir.into(), counts: Mutex::default(), spent: Mutex::default() };
+        for name in [LOG, OVERFLOW] {
+            // Any fault but a missing log shows again with the next entry.
+            let _ = end_last_line(&state_dir.join(name));
+        }
         if let Ok(line) = fs::read_to_string(state_dir.join(PENDING)) {
             let saved =
                 serde_json::from_str(&line).is_ok_and(|it: Value| it["details"]["generation"] == generation);
@@ -105,51 +131,76 @@ impl Audit {
         self.write_durably(&entry(caller, action, "done", details));
     }
 
+    /// It is never left out, since a dry run runs commands.
+    pub fn dry_run(&self, caller: &Caller, details: Value) {
+        self.write(LOG, &entry(caller, "dry run", "noted", details));
+    }
+
     /// For what an admin asked in vain.
     pub fn refused(&self, caller: &Caller, action: &str, error: &Error) {
+        if error.is_denial() {
+            return self.turned_away(caller, action, error);
+        }
         self.lock().refused += 1;
         self.write(LOG, &entry(caller, action, "refused", reason(error)));
     }
 
     /// For what anybody may have done.
     pub fn noted(&self, caller: &Caller, action: &str, details: Value) {
-        self.write_sparingly(|| entry(caller, action, "noted", details));
+        self.write_sparingly(caller, || entry(caller, action, "noted", details));
     }
 
     /// For what anybody may have asked in vain.
     pub fn turned_away(&self, caller: &Caller, action: &str, error: &Error) {
-        let is_denial = matches!(error, Error::Denied(_) | Error::Unauthenticated(_));
+        let is_denial = error.is_denial();
         match is_denial {
             true => self.lock().denied += 1,
             false => self.lock().refused += 1,
         }
-        self.write_sparingly(|| {
+        self.write_sparingly(caller, || {
             entry(caller, action, if is_denial { "denied" } else { "refused" }, reason(error))
         });
     }
 
     /// Call it once a second.
     pub fn tick(&self) {
-        let left_out = {
-            let mut counts = self.lock();
-            counts.spent = counts.spent.saturating_sub(RATE);
-            std::mem::take(&mut counts.left_out)
-        };
+        self.budgets().retain(|_, spent| {
+            *spent = spent.saturating_sub(RATE);
+            *spent > 0
+        });
+        let left_out = std::mem::take(&mut self.lock().left_out);
         if left_out > 0 {
-            self.noted(&Caller::own(), "leave out", json!({ "entries": left_out }));
+            self.write_minor(&entry(&Caller::own(), "leave out", "noted", json!({ "entries": left_out })));
         }
     }
 
-    fn write_sparingly(&self, line: impl FnOnce() -> String) {
-        {
-            let mut counts = self.lock();
-            if counts.spent >= BURST {
-                counts.left_out += 1;
-                return;
-            }
-            counts.spent += 1;
+    fn budgets(&self) -> MutexGuard<'_, HashMap<Payer, u32>> {
+        self.spent.lock().expect("nothing panics here")
+    }
+
+    fn spend(&self, caller: &Caller) -> bool {
+        let payer = match caller {
+            Caller::User { uid, .. } => Payer::User(*uid),
+            Caller::Certificate(holder) => Payer::Name(holder.names.first().cloned()),
+            Caller::Unknown(_) => Payer::Strangers,
+        };
+        let mut budgets = self.budgets();
+        let has_room = budgets.len() < MAX_PAYERS || budgets.contains_key(&payer);
+        let spent = budgets.entry(if has_room { payer } else { Payer::Rest }).or_default();
+        let can_pay = *spent < BURST;
+        *spent += u32::from(can_pay);
+        can_pay
+    }
+
+    fn write_sparingly(&self, caller: &Caller, line: impl FnOnce() -> String) {
+        match self.spend(caller) {
+            true => self.write_minor(&line()),
+            false => self.lock().left_out += 1,
         }
-        self.write(if self.len_bytes(LOG) < ROTATE_BYTES / 2 { LOG } else { OVERFLOW }, &line());
+    }
+
+    fn write_minor(&self, line: &str) {
+        self.write(if self.len_bytes(LOG) < ROTATE_BYTES / 2 { LOG } else { OVERFLOW }, line);
     }
 
     fn write_durably(&self, line: &str) {
@@ -210,8 +261,8 @@ mod tests {
     #[test]
     fn a_flood_of_denials_is_counted_and_cannot_rotate_the_log() {
         let folder = tempfile::tempdir().unwrap();
-        File::create(folder.path().join(LOG)).unwrap().set_len(ROTATE_BYTES / 2).unwrap();
         let (audit, caller) = (Audit::open(folder.path(), 0), Caller::own());
+        File::create(folder.path().join(LOG)).unwrap().set_len(ROTATE_BYTES / 2).unwrap();
         (0..BURST + 5).for_each(|_| audit.turned_away(&caller, "call", &caller.denied("may not")));
         audit.tick();
         let overflow = lines(folder.path(), OVERFLOW);
@@ -220,5 +271,30 @@ mod tests {
             (&overflow[BURST as usize]["details"]["entries"], audit.counts().denied),
             (&5.into(), 1005)
         );
+    }
+
+    #[test]
+    fn a_flood_pushes_out_neither_another_callers_entries_nor_dry_runs() {
+        let folder = tempfile::tempdir().unwrap();
+        let (audit, stranger) = (Audit::open(folder.path(), 0), Caller::Unknown(([127, 0, 0, 1], 1).into()));
+        while audit.spend(&stranger) {}
+        audit.noted(&stranger, "connect", json!({}));
+        audit.noted(&Caller::own(), "attach", json!({}));
+        while audit.spend(&Caller::own()) {}
+        audit.dry_run(&Caller::own(), json!({}));
+        let actions: Vec<_> = lines(folder.path(), LOG).iter().map(|it| it["action"].clone()).collect();
+        assert_eq!(actions, ["attach", "dry run"]);
+        (0..2 * MAX_PAYERS as u32).for_each(|uid| _ = audit.spend(&Caller::User { uid, pid: None }));
+        assert_eq!(audit.budgets().len(), MAX_PAYERS + 1);
+    }
+
+    #[test]
+    fn an_entry_that_a_kill_cut_short_spoils_no_other() {
+        for (before, expected) in [("", 1), ("{}\n", 2), ("{}\n{\"ti", 3)] {
+            let folder = tempfile::tempdir().unwrap();
+            fs::write(folder.path().join(LOG), before).unwrap();
+            Audit::open(folder.path(), 0).dry_run(&Caller::own(), json!({}));
+            assert_eq!(fs::read_to_string(folder.path().join(LOG)).unwrap().lines().count(), expected);
+        }
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use forebay_document::Document;
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
 use crate::Error;
+use crate::tls::Verdict;
 
 /// How many of a certificate's names a message or the audit log shows.
 const SHOWN_NAMES: usize = 8;
@@ -34,6 +35,7 @@ pub(crate) struct Holder {
     pub peer: SocketAddr,
     /// Whether it connected from this machine.
     pub is_local: bool,
+    pub verdict: Mutex<Option<Verdict>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -165,8 +167,9 @@ mod tests {
         ] {
             let (names, peer) =
                 (names.split_whitespace().map(String::from).collect(), ([127, 0, 0, 1], 1).into());
-            let caller =
-                Caller::Certificate(Holder { names, chain: Vec::new(), peer, is_local: true }.into());
+            let caller = Caller::Certificate(
+                Holder { names, chain: Vec::new(), peer, is_local: true, verdict: None.into() }.into(),
+            );
             assert_eq!(
                 (caller.role(&document).ok(), caller.may_attach(&document, "t")),
                 (role, attaches),

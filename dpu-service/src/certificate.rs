@@ -2,51 +2,35 @@
 
 use forebay_document::client_name;
 use rustls::pki_types::CertificateDer;
-use yasna::models::{ObjectIdentifier, TaggedDerValue};
 use yasna::tags::TAG_UTCTIME;
 use yasna::{ASN1Result, Tag};
 
-const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
-
-/// Its DNS and URI alternative names or, only if it has none, the common names of its subject.
+/// Its DNS and URI alternative names. The common name is none, since name constraints do not bind it.
 pub(crate) fn names(certificate: &CertificateDer) -> Vec<String> {
     let Ok(parsed) = webpki::EndEntityCert::try_from(certificate) else { return Vec::new() };
     let uris = parsed.valid_uri_names().filter(|uri| uri.contains("://"));
-    if parsed.valid_dns_names().chain(parsed.valid_uri_names()).next().is_some() {
-        return parsed.valid_dns_names().chain(uris).map(client_name).collect();
-    }
-    let subject = fields(certificate).map(|(_, subject)| subject).unwrap_or_default();
-    let common = subject.iter().filter(|(kind, _)| kind.components()[..] == COMMON_NAME);
-    common.filter_map(|(_, value)| value.as_str()).map(client_name).collect()
+    parsed.valid_dns_names().chain(uris).map(client_name).collect()
 }
 
 /// When it expires, in Unix time.
 pub(crate) fn not_after(certificate: &CertificateDer) -> Option<i64> {
-    fields(certificate).ok().map(|(not_after, _)| not_after)
+    end_of_validity(certificate).ok()
 }
 
-/// RFC 5280, 4.1: the end of the validity, and the attributes of the subject.
-fn fields(certificate: &[u8]) -> ASN1Result<(i64, Vec<(ObjectIdentifier, TaggedDerValue)>)> {
+/// RFC 5280, 4.1.
+fn end_of_validity(certificate: &[u8]) -> ASN1Result<i64> {
     let elements = |der: &[u8]| yasna::parse_der(der, |it| it.collect_sequence_of(|it| it.read_der()));
     let element = |all: &[Vec<u8>], index: usize| all.get(index).cloned().unwrap_or_default();
     let signed = elements(&element(&elements(certificate)?, 0))?;
     let has_version =
         yasna::parse_der(&element(&signed, 0), |it| it.read_tagged_der())?.tag() == Tag::context(0);
     let validity = 3 + usize::from(has_version);
-    let not_after = yasna::parse_der(&element(&elements(&element(&signed, validity))?, 1), |it| {
+    yasna::parse_der(&element(&elements(&element(&signed, validity))?, 1), |it| {
         Ok(match it.lookahead_tag()? {
             TAG_UTCTIME => it.read_utctime()?.datetime().unix_timestamp(),
             _ => it.read_generalized_time()?.datetime().unix_timestamp(),
         })
-    })?;
-    let subject = yasna::parse_der(&element(&signed, validity + 1), |it| {
-        it.collect_sequence_of(|it| {
-            it.collect_set_of(|it| {
-                it.read_sequence(|it| Ok((it.next().read_oid()?, it.next().read_tagged_der()?)))
-            })
-        })
-    })?;
-    Ok((not_after, subject.concat()))
+    })
 }
 
 #[cfg(test)]
@@ -64,12 +48,12 @@ mod tests {
     }
 
     #[test]
-    fn the_common_name_counts_only_without_alternative_names() {
+    fn only_alternative_names_count() {
         let dns = SanType::DnsName("A.example.com".try_into().unwrap());
         let uri = |text: &str| SanType::URI(text.try_into().unwrap());
         let both = certificate(vec![dns, uri("spiffe://example.com/Ops")], 2030);
         assert_eq!(names(&both), ["a.example.com", "spiffe://example.com/Ops"]);
-        assert_eq!(names(&certificate(vec![SanType::IpAddress([192, 0, 2, 1].into())], 2030)), ["common"]);
+        assert_eq!(names(&certificate(vec![SanType::IpAddress([192, 0, 2, 1].into())], 2030)), [""; 0]);
         assert_eq!(names(&certificate(vec![uri("a.example.com")], 2030)), [""; 0]);
     }
 

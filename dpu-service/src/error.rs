@@ -2,6 +2,8 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use tonic::Code;
 
@@ -49,6 +51,8 @@ pub enum Error {
     Unauthenticated(String),
     #[error("the caller has as many {0} at a time as it may")]
     TooMany(&'static str),
+    #[error("the request did not arrive within {0:?}")]
+    Late(Duration),
     #[error("the reader has fallen behind and missed events; watch anew, and read the state again")]
     FellBehind,
     #[error("the RDMA link is not listening")]
@@ -76,13 +80,20 @@ impl From<Error> for tonic::Status {
             Error::TooManyAttachments(_) | Error::OverCap(_) | Error::TooMany(_) | Error::FellBehind => {
                 Code::ResourceExhausted
             }
+            Error::Late(_) => Code::DeadlineExceeded,
             Error::Stopping | Error::NoRdmaLink => Code::Unavailable,
         };
-        Self::new(code, error.message())
+        let mut status = Self::new(code, error.message());
+        status.set_source(Arc::new(error));
+        status
     }
 }
 
 impl Error {
+    pub(crate) fn is_denial(&self) -> bool {
+        matches!(self, Self::Denied(_) | Self::Unauthenticated(_))
+    }
+
     /// It travels in a header, and clients drop a reply whose headers exceed 8 KiB.
     pub(crate) fn message(&self) -> String {
         let mut message = self.to_string();

@@ -16,9 +16,11 @@ pub(crate) async fn format(
     caller: &Caller,
     request: FormatRequest,
 ) -> Result<FormatResponse, Error> {
-    let result = format_waiting(service, &request).await;
+    let result = format_waiting(service, caller, &request).await;
     match &result {
-        Ok(_) if request.dry_run => {}
+        Ok(_) if request.dry_run => {
+            service.audit.dry_run(caller, json!({ "of": "format", "volume": request.volume }))
+        }
         Ok(reply) => {
             service.audit.done(caller, "format", json!({ "volume": request.volume, "device": reply }))
         }
@@ -27,10 +29,14 @@ pub(crate) async fn format(
     result
 }
 
-async fn format_waiting(service: &Service, request: &FormatRequest) -> Result<FormatResponse, Error> {
+async fn format_waiting(
+    service: &Service,
+    caller: &Caller,
+    request: &FormatRequest,
+) -> Result<FormatResponse, Error> {
     let name = &request.volume;
     let refuse = |reason: String| Error::CannotFormat { volume: name.clone(), reason };
-    let turn = service.turn().await?;
+    let turn = service.turn_for(caller).await?;
     let live = service.live();
     live.state.check_generation(request.if_generation)?;
     let unknown = || Error::NoVolume(crate::error::clip(name));

@@ -1,4 +1,5 @@
-//! Which role may call which method. It runs before any method, and before its message is read.
+//! Which role may call which method. A call is judged before its message is read and after, a change again
+//! when its turn comes, and a stream for each message.
 
 use crate::caller::{Caller, Role};
 use crate::{Error, Service};
@@ -37,25 +38,27 @@ pub(crate) fn need(path: &str) -> Need {
     }
 }
 
-/// Gives the caller's role, if it has one, or logs and gives the denial. A stream asks for each message.
+/// Gives the caller's role at this moment, if it has one.
+pub(crate) fn judge(service: &Service, caller: &Caller, need: Need) -> Result<Option<Role>, Error> {
+    if let (Caller::Certificate(holder), Some(tls)) = (caller, service.tls.get()) {
+        tls.verify(holder)?;
+    }
+    match (caller.role(&service.live().state.document), need) {
+        (role, Need::Nothing) => Ok(role.ok()),
+        (Ok(Role::Viewer), Need::Admin) => Err(caller.denied("may only view")),
+        (Ok(Role::Tenants(_)), Need::Viewer | Need::Admin) => {
+            Err(caller.denied("may only attach and see its tenant's own"))
+        }
+        (role, _) => role.map(Some),
+    }
+}
+
+/// As [`judge`], and logs a denial.
 pub(crate) fn admit(
     service: &Service,
     caller: &Caller,
     method: &str,
     need: Need,
 ) -> Result<Option<Role>, Error> {
-    let judge = || {
-        if let (Caller::Certificate(holder), Some(tls)) = (caller, service.tls.get()) {
-            tls.verify(holder)?;
-        }
-        match (caller.role(&service.live().state.document), need) {
-            (role, Need::Nothing) => Ok(role.ok()),
-            (Ok(Role::Viewer), Need::Admin) => Err(caller.denied("may only view")),
-            (Ok(Role::Tenants(_)), Need::Viewer | Need::Admin) => {
-                Err(caller.denied("may only attach and see its tenant's own"))
-            }
-            (role, _) => role.map(Some),
-        }
-    };
-    judge().inspect_err(|error| service.audit.turned_away(caller, &crate::error::clip(method), error))
+    judge(service, caller, need).inspect_err(|error| service.audit.turned_away(caller, method, error))
 }

@@ -43,6 +43,22 @@ pub(crate) fn successor(old: &State, document: Document, lines: &Lines) -> Resul
     Ok(next)
 }
 
+/// Warns of each volume that takes its UUID along to other storage, as one does that was read and edited.
+pub(crate) fn moves(old: &Document, new: &Document) -> Vec<String> {
+    let moved = new.volumes.iter().filter(|(name, new)| {
+        old.volumes
+            .get(*name)
+            .is_some_and(|old| new.uuid.is_some() && new.uuid == old.uuid && !same_storage(old, new))
+    });
+    let warning = |(name, _)| {
+        format!(
+            "volume {name:?} keeps its `uuid` on another `backend` or `offset`, so hosts take what is there \
+             for the same data; unless it is, leave `uuid` out"
+        )
+    };
+    moved.map(warning).collect()
+}
+
 fn check_change(name: &str, old: &Volume, new: &Volume) -> Result<(), Fault> {
     let fault = |field, what: &str| Err(Fault::in_volume(name, field, format!("{what}; {START_OVER}")));
     match (old.size_bytes, new.size_bytes) {

@@ -8,6 +8,7 @@ mod apply;
 mod attach;
 mod audit;
 mod authority;
+mod call;
 mod caller;
 mod certificate;
 mod config;

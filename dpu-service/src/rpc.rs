@@ -18,14 +18,18 @@ use tonic::{Code, Request, Response, Status};
 use tonic_health::server::health_reporter;
 use tower::ServiceExt;
 
+use crate::call::{self, Calls};
 use crate::caller::{Caller, Role};
 use crate::connection::Connection;
+use crate::error::clip;
 use crate::watch::{self, Watch};
 use crate::{Error, Service, apply, attach, config, format, guard, health, scheduling, status, upkeep, view};
 
 /// The largest message from an admin, and from anybody else.
 const MAX_REQUEST_BYTES: [usize; 2] = [MAX_DOCUMENT_BYTES + (64 << 10), 4096];
 const MAX_CALLS_PER_CONNECTION: u32 = 64;
+/// How much a connection may send that no method has read.
+const WINDOW_BYTES: u32 = 64 << 10;
 /// Over TCP: how long a peer may be silent before it is asked for a sign of life, and then dropped.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
@@ -34,6 +38,7 @@ pub(crate) struct Api {
     service: Arc<Service>,
     /// For each of [`MAX_REQUEST_BYTES`].
     routes: [Routes; 2],
+    calls: Arc<Calls>,
 }
 
 impl Api {
@@ -56,7 +61,7 @@ impl Api {
                 .add_service(reflection_alpha.clone().max_decoding_message_size(most))
                 .prepare()
         });
-        Self { service: service.clone(), routes }
+        Self { service: service.clone(), routes, calls: Arc::default() }
     }
 
     pub async fn serve<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
@@ -66,6 +71,8 @@ impl Api {
     ) {
         let server = Server::builder()
             .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
             .http2_keepalive_interval(over_tcp.then_some(KEEP_ALIVE))
             .http2_keepalive_timeout(Some(KEEP_ALIVE));
         let answer = tower::service_fn(move |request| self.clone().answer(request));
@@ -74,28 +81,52 @@ impl Api {
         }
     }
 
-    async fn answer(self, mut request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
+    async fn answer(self, request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
         let Some(caller) = request.extensions().get().cloned() else {
             return Ok(unknown_caller().into_http());
         };
-        let method = request.uri().path().to_owned();
-        let role = match guard::admit(&self.service, &caller, &method, guard::need(&method)) {
-            Ok(role) => role,
-            Err(error) => return Ok(Status::from(error).into_http()),
-        };
-        let [for_admins, for_others] = self.routes;
-        let routes = if role == Some(Role::Admin) { for_admins } else { for_others };
+        let method = clip(request.uri().path());
+        let answered = self.dispatch(&caller, &method, request).await;
+        Ok(audited(&self.service, &caller, &method, answered)
+            .unwrap_or_else(|error| Status::from(error).into_http()))
+    }
+
+    async fn dispatch(
+        &self,
+        caller: &Caller,
+        method: &str,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>, Error> {
+        let judge = || guard::judge(&self.service, caller, guard::need(method));
+        let rank = |role: &Option<Role>| usize::from(*role != Some(Role::Admin));
+        let mut role = judge()?;
+        let seat = self.calls.seat(caller.party(&self.service.live().state.document), method)?;
+        let (mut head, mut body) = request.into_parts();
+        // Only reflection takes a stream of requests.
+        if !method.starts_with("/grpc.reflection.") {
+            body = call::receive(body, MAX_REQUEST_BYTES[rank(&role)], call::REQUEST_TIME).await?;
+            role = judge()?;
+        }
+        let routes = self.routes[rank(&role)].clone();
         if let Some(role) = role {
-            request.extensions_mut().insert(role);
+            head.extensions.insert(role);
         }
-        let response = routes.oneshot(request).await?;
-        // A request that is too large reaches no method that could log its refusal.
-        if let Some(status) =
-            Status::from_header_map(response.headers()).filter(|it| it.code() == Code::OutOfRange)
-        {
-            self.service.audit.turned_away(&caller, &method, &Error::Invalid(status.message().into()));
+        let Ok(response) = routes.oneshot(http::Request::from_parts(head, body)).await;
+        if let Some(reason) = refusal_before_any_method(&response) {
+            self.service.audit.turned_away(caller, method, &Error::Invalid(reason));
         }
-        Ok(response)
+        Ok(response.map(|reply| call::seated(reply, seat)))
+    }
+}
+
+/// Why a request reached no method that could log its refusal.
+fn refusal_before_any_method(response: &http::Response<Body>) -> Option<String> {
+    let status = Status::from_header_map(response.headers())?;
+    let is_ours = response.extensions().get::<Status>().and_then(std::error::Error::source).is_some();
+    match status.code() {
+        Code::Unimplemented if status.message().is_empty() => Some("there is no such method".into()),
+        Code::Unimplemented | Code::OutOfRange | Code::Internal if !is_ours => Some(status.message().into()),
+        _ => None,
     }
 }
 
@@ -107,7 +138,7 @@ pub(crate) fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
     request.extensions().get().cloned().ok_or_else(unknown_caller)
 }
 
-/// That which the caller had when the call came in.
+/// That which the caller had once its whole request was there.
 pub(crate) fn role<T>(request: &Request<T>) -> Option<&Role> {
     request.extensions().get()
 }
@@ -148,8 +179,9 @@ impl ControlService for Control {
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        let all = status::status(&self.0);
-        Ok(Response::new(match view::narrowed(role(&request)) {
+        let scope = view::narrowed(role(&request));
+        let all = status::status(&self.0, scope);
+        Ok(Response::new(match scope {
             Some(own) => view::status(all, &self.0.live().state.document, own),
             None => all,
         }))
@@ -159,8 +191,9 @@ impl ControlService for Control {
         &self,
         request: Request<ActivityRequest>,
     ) -> Result<Response<ActivityResponse>, Status> {
-        let all = scheduling::activity(&self.0);
-        Ok(Response::new(match view::narrowed(role(&request)) {
+        let scope = view::narrowed(role(&request));
+        let all = scheduling::activity(&self.0, scope);
+        Ok(Response::new(match scope {
             Some(own) => view::activity(all, own),
             None => all,
         }))

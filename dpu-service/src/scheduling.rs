@@ -8,6 +8,7 @@ use forebay_document::{Cipher, Document};
 use forebay_qos::{Caps, Class, Pool, Rates, Share};
 use forebay_volume::{Latencies, Setting, Terms};
 
+use crate::view::{Scope, covers};
 use crate::{Service, status};
 
 #[derive(Clone, Default)]
@@ -57,13 +58,13 @@ pub(crate) fn terms(spec: forebay_document::Terms) -> Terms {
 }
 
 /// Reads a snapshot and counters, and waits for nothing.
-pub(crate) fn activity(service: &Service) -> ActivityResponse {
+pub(crate) fn activity(service: &Service, scope: Scope<'_>) -> ActivityResponse {
     let live = service.live();
     let document = &live.state.document;
     let rates = |forebay_document::Rates { iops, bandwidth }| {
         Some(v1::Rates { iops: iops.map(u64::from), bandwidth: bandwidth.map(u64::from) })
     };
-    let tenants = document.tenants.iter().map(|(name, spec)| {
+    let tenants = document.tenants.iter().filter(|(name, _)| covers(scope, name)).map(|(name, spec)| {
         let tenant = &live.tenants[name];
         let (Latencies { total, throttle, cipher, back_end }, held) =
             (tenant.latencies(), tenant.ledger().held());
@@ -85,7 +86,8 @@ pub(crate) fn activity(service: &Service) -> ActivityResponse {
         }
     });
     let mut totals: BTreeMap<Option<&String>, (u64, u64)> = BTreeMap::new();
-    for (name, spec) in &document.volumes {
+    // Tenants see no pools.
+    for (name, spec) in document.volumes.iter().filter(|_| scope.is_none()) {
         let (stats, total) =
             (live.volumes[name].volume.stats(), totals.entry(spec.pool.as_ref()).or_default());
         *total = (total.0 + stats.reads + stats.writes, total.1 + stats.read_bytes + stats.written_bytes);

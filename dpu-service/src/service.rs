@@ -18,6 +18,7 @@ use crate::audit::Audit;
 use crate::caller::Caller;
 use crate::connection::MAX_CONNECTIONS;
 use crate::error::clip;
+use crate::guard::{self, Need};
 use crate::listeners::Listeners;
 use crate::live::Live;
 use crate::seats::Seats;
@@ -211,6 +212,12 @@ impl Service {
     pub(crate) async fn turn(&self) -> Result<Turn<'_>, Error> {
         let stopped = self.turn.lock().await;
         if *stopped { Err(Error::Stopping) } else { Ok(Turn { stopped, service: self }) }
+    }
+
+    /// The turn, if `caller` is still an admin after the changes that went before.
+    pub(crate) async fn turn_for(&self, caller: &Caller) -> Result<Turn<'_>, Error> {
+        let turn = self.turn().await?;
+        guard::judge(self, caller, Need::Admin).map(|_| turn)
     }
 
     /// Runs a task of the data path's crates on the first reactor.

@@ -8,9 +8,11 @@ use forebay_volume::{Stats, Tenant};
 
 use crate::Service;
 use crate::live::Live;
+use crate::view::{Scope, covers};
 use crate::volumes::Slot;
 
-pub(crate) fn status(service: &Service) -> StatusResponse {
+/// Within a scope, [`crate::view::status`] completes it.
+pub(crate) fn status(service: &Service, scope: Scope<'_>) -> StatusResponse {
     let live = service.live();
     let document = &live.state.document;
     let controllers = service.listeners.controllers();
@@ -20,26 +22,31 @@ pub(crate) fn status(service: &Service) -> StatusResponse {
         pid: std::process::id(),
         uptime_seconds: service.started.elapsed().as_secs(),
         generation: live.state.generation,
-        health: if is_healthy(service) { "healthy" } else { "degraded" }.into(),
+        health: if scope.is_none() && is_healthy(service) { "healthy" } else { "degraded" }.into(),
         host_nqn: service.host_nqn.clone(),
         cores: service.cores.iter().map(|core| *core as u32).collect(),
         listeners: service.listeners.report(&live.state).into_iter().map(listener).collect(),
         tenants: document
             .tenants
             .iter()
+            .filter(|(name, _)| covers(scope, name))
             .map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name], &controllers))
             .collect(),
-        volumes: volumes(&live),
+        volumes: volumes(&live, scope),
         buffers_in_use: forebay_block::buffers_in_use() as u64,
-        attachments: service.attachments.report(),
+        attachments: service.attachments.report(document, scope),
         control_addresses: ports.control.iter().map(ToString::to_string).collect(),
         metrics_address: ports.metrics.map(|address| address.to_string()).unwrap_or_default(),
         locked_hosts: live.secrets.locked().map(locked_host).collect(),
     }
 }
 
-pub(crate) fn volumes(live: &Live) -> Vec<v1::VolumeStatus> {
-    live.state.document.volumes.iter().map(|(name, spec)| volume(spec, &live.volumes[name])).collect()
+pub(crate) fn volumes(live: &Live, scope: Scope<'_>) -> Vec<v1::VolumeStatus> {
+    let volumes = live.state.document.volumes.iter();
+    volumes
+        .filter(|(_, spec)| spec.tenants().any(|tenant| covers(scope, tenant)))
+        .map(|(name, spec)| volume(spec, &live.volumes[name]))
+        .collect()
 }
 
 pub(crate) fn health_of_all(service: &Service) -> Vec<v1::ObjectHealth> {

@@ -93,5 +93,5 @@ async fn shake_hands(
     let stream = TlsAcceptor::from(config).accept(stream).await?;
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
     let names = certificate::names(chain.first().ok_or(ErrorKind::InvalidData)?);
-    Ok((stream, Caller::Certificate(Holder { names, chain, peer, is_local }.into())))
+    Ok((stream, Caller::Certificate(Holder { names, chain, peer, is_local, verdict: None.into() }.into())))
 }

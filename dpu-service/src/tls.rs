@@ -1,11 +1,12 @@
 //! The service's certificate and its clients' authorities, which follow their files. Runs on Tokio.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_control::{Pem, TlsError, TlsFiles};
 use rustls::ServerConfig;
-use rustls::pki_types::UnixTime;
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use serde_json::json;
 use tokio::signal::unix::Signal;
@@ -58,11 +59,35 @@ impl Tls {
 
     /// A connection may outlast its certificate, or our trust in that one's authority.
     pub fn verify(&self, holder: &Holder) -> Result<(), Error> {
-        let (own, intermediates) = holder.chain.split_first().expect("the handshake asks for one");
-        let verified = self.current().verifier.verify_client_cert(own, intermediates, UnixTime::now());
-        verified
-            .map(drop)
-            .map_err(|error| Error::Unauthenticated(format!("the certificate no longer holds: {error}")))
+        let (verifier, now) = (self.current().verifier, UnixTime::now());
+        let mut last = holder.verdict.lock().expect("nothing panics here");
+        last.take_if(|last| !last.stands(&verifier, now));
+        let verdict = last.get_or_insert_with(|| Verdict::new(verifier, &holder.chain, now));
+        let refusal = |error| Error::Unauthenticated(format!("the certificate no longer holds: {error}"));
+        verdict.result.clone().map_err(refusal)
+    }
+}
+
+/// What the last check of a connection's chain found.
+#[derive(Debug)]
+pub(crate) struct Verdict {
+    verifier: Arc<dyn ClientCertVerifier>,
+    /// In Unix time: from the check until the next of the chain's certificates expires.
+    lasts: RangeInclusive<u64>,
+    result: Result<(), rustls::Error>,
+}
+
+impl Verdict {
+    fn new(verifier: Arc<dyn ClientCertVerifier>, chain: &[CertificateDer], now: UnixTime) -> Self {
+        let (own, intermediates) = chain.split_first().expect("the handshake asks for one");
+        let (result, now) = (verifier.verify_client_cert(own, intermediates, now).map(drop), now.as_secs());
+        let ends = chain.iter().map(|it| certificate::not_after(it).map_or(now, |end| end.max(0) as u64));
+        let end = ends.filter(|end| *end >= now && result.is_ok()).min().unwrap_or(now);
+        Self { verifier, lasts: now..=end, result }
+    }
+
+    fn stands(&self, verifier: &Arc<dyn ClientCertVerifier>, now: UnixTime) -> bool {
+        Arc::ptr_eq(&self.verifier, verifier) && self.lasts.contains(&now.as_secs())
     }
 }
 
@@ -98,5 +123,33 @@ pub(crate) async fn follow(service: Arc<Service>, loaded: Pem, mut hang_up: Sign
                 tls.current.send_modify(|loaded| loaded.is_stale = true);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{CertificateParams, KeyPair, date_time_ymd};
+
+    use super::*;
+
+    #[test]
+    fn a_verdict_stands_until_the_certificate_expires_or_the_files_change() {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+        params.not_after = date_time_ymd(2030, 1, 1);
+        let chain = [CertificateDer::from(params.self_signed(&key).unwrap())];
+        let load = || {
+            let mut roots = rustls::RootCertStore::empty();
+            roots.add(chain[0].clone()).unwrap();
+            let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+            rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), provider)
+                .build()
+                .unwrap()
+        };
+        let (verifier, end) = (load(), 1_893_456_000);
+        let at = |seconds| UnixTime::since_unix_epoch(Duration::from_secs(seconds));
+        let verdict = Verdict::new(verifier.clone(), &chain, at(end - 100));
+        assert!(verdict.result.is_ok() && verdict.stands(&verifier, at(end)));
+        assert!(!verdict.stands(&verifier, at(end + 1)) && !verdict.stands(&load(), at(end)));
+        assert!(Verdict::new(verifier, &chain, at(end + 1)).result.is_err());
     }
 }

@@ -73,7 +73,7 @@ pub(crate) async fn rotate(
 ) -> Result<RotateResponse, Error> {
     let task = Task { action: "rotate", name: &request.volume };
     let rotating = async {
-        let turn = service.turn().await?;
+        let turn = service.turn_for(caller).await?;
         let mut after = Live::clone(&service.live());
         let gcm = task.find_writable(&after)?;
         let secret = set_key(&mut after.state.document, task, &request)?;
@@ -122,7 +122,7 @@ pub(crate) async fn scrub(
     caller: &Caller,
     request: ScrubRequest,
 ) -> Result<ScrubResponse, Error> {
-    let result = scrub_step(service, &request).await;
+    let result = scrub_step(service, caller, &request).await;
     // A step changes something only if it mends.
     if !result.as_ref().is_ok_and(|reply| reply.mended_copies == 0) {
         Task { action: "scrub", name: &request.volume }.audit(service, caller, &result);
@@ -130,9 +130,13 @@ pub(crate) async fn scrub(
     result
 }
 
-async fn scrub_step(service: &Service, request: &ScrubRequest) -> Result<ScrubResponse, Error> {
+async fn scrub_step(
+    service: &Service,
+    caller: &Caller,
+    request: &ScrubRequest,
+) -> Result<ScrubResponse, Error> {
     let task = Task { action: "scrub", name: &request.volume };
-    let turn = service.turn().await?;
+    let turn = service.turn_for(caller).await?;
     let gcm = task.find(&service.live())?;
     let volume = service.live().volumes[task.name].volume.clone();
     let (size_bytes, mut found) =
@@ -175,7 +179,7 @@ pub(crate) async fn erase(
 ) -> Result<EraseResponse, Error> {
     let task = Task { action: "erase", name: &request.volume };
     let erasing = async {
-        let turn = service.turn().await?;
+        let turn = service.turn_for(caller).await?;
         let live = service.live();
         live.state.check_generation(request.if_generation)?;
         let gcm = task.find_writable(&live)?;

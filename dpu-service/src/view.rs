@@ -9,8 +9,15 @@ use crate::caller::Role;
 
 type Tenants = BTreeSet<String>;
 
+/// The tenants that a report is gathered for, unless it is for all.
+pub(crate) type Scope<'a> = Option<&'a Tenants>;
+
+pub(crate) fn covers(scope: Scope<'_>, tenant: &str) -> bool {
+    scope.is_none_or(|own| own.contains(tenant))
+}
+
 /// The tenants to which a caller's view is narrowed, if it is.
-pub(crate) fn narrowed(role: Option<&Role>) -> Option<&Tenants> {
+pub(crate) fn narrowed(role: Option<&Role>) -> Scope<'_> {
     static NONE: Tenants = Tenants::new();
     match role {
         Some(Role::Admin | Role::Viewer) => None,

@@ -83,9 +83,10 @@ pub(crate) fn statistics(
         |(service, caller, seat, mut ticks)| async move {
             ticks.tick().await;
             let role = guard::admit(&service, &caller, "WatchStatistics", Need::Tenant)?;
-            let live = service.live();
-            let (mut activity, mut volumes) = (scheduling::activity(&service), status::volumes(&live));
-            if let Some(own) = view::narrowed(role.as_ref()) {
+            let (live, scope) = (service.live(), view::narrowed(role.as_ref()));
+            let (mut activity, mut volumes) =
+                (scheduling::activity(&service, scope), status::volumes(&live, scope));
+            if let Some(own) = scope {
                 activity = view::activity(activity, own);
                 volumes = volumes
                     .into_iter()

@@ -118,15 +118,15 @@ class Service:
         return run(BINARY, *arguments, cwd=self.folder, env=environment)
 
     def client(self, holder=None):
-        """Over TLS with that holder's certificate, or else over the socket."""
+        """A connection of its own: over TLS with that holder's certificate, or else over the socket."""
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         if holder is None:
-            channel = grpc.insecure_channel(f"unix:{self.socket}")
+            channel = grpc.insecure_channel(f"unix:{self.socket}", options)
         else:
             names = ["ca.pem", f"{holder}.key", f"{holder}.pem"]
             files = [(self.folder / "tls" / name).read_bytes() for name in names]
             credentials = grpc.ssl_channel_credentials(*files)
-            direct = [("grpc.enable_http_proxy", 0)]
-            channel = grpc.secure_channel(self.address, credentials, direct)
+            channel = grpc.secure_channel(self.address, credentials, options)
         self.test.addCleanup(channel.close)
         return Client(channel)
 

@@ -87,7 +87,7 @@ class Objects(Case):
             ("ABORTED", "1, not 0", "DeleteVolume", {"name": "v", "if_generation": 0}),
             ("FAILED_PRECONDITION", 'volume "v"', "DeleteTenant", {"name": "t"}),
             (invalid, "no `tenant`", "UpdateTenant", {}),
-            (invalid, "page_token", "ListVolumes", {"page_token": "tenant>t"}),
+            (invalid, "page_token", "ListVolumes", {"page_token": "dGVuYW50PnQ"}),
             (invalid, "nvme+tcp://", "CreateListener", {"listener": {"address": "x"}}),
         ]
         for words, fields in [
@@ -113,6 +113,17 @@ class Objects(Case):
                 self.assertIn(words, entry["details"]["reason"])
         self.assertEqual(client.Export(), before)
 
+    def test_a_uuid_that_moves_to_other_storage_is_warned_of(self):
+        service = Service(self).start("[tenants.t]\n" + volume("v"))
+        client = service.client()
+        moved = client.GetVolume(name="v").volume
+        moved.backend[0] = f"file:{service.folder}/other.img"
+        for dry_run in True, False:
+            warning = client.UpdateVolume(volume=moved, dry_run=dry_run).warnings[-1]
+            self.assertIn("keeps its `uuid`", warning)
+        moved.backend[0], moved.uuid = "ram:", ""
+        self.assertEqual(client.UpdateVolume(volume=moved).warnings, [])
+
     def test_pages_hold_each_lasting_object_once(self):
         names = [f"t{index:04}" for index in range(1100)]
         document = "".join(f"[tenants.{name}]\n" for name in names)
@@ -120,6 +131,7 @@ class Objects(Case):
         sizes = [len(client.ListTenants(page_size=size).tenants) for size in (0, 5000)]
         self.assertEqual(sizes, [100, 1000])
         first = client.ListTenants(page_size=550)
+        self.assertRegex(first.next_page_token, r"^[\w-]+$")
         client.DeleteTenant(name=first.tenants[-1].name)
         second = client.ListTenants(page_size=550, page_token=first.next_page_token)
         self.assertEqual([it.name for it in [*first.tenants, *second.tenants]], names)

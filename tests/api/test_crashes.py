@@ -1,4 +1,4 @@
-"""SIGKILL at each system call with which an apply touches a file."""
+"""SIGKILL at system calls with which an apply changes its files, and the recovery that the manual gives."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ import tomllib
 from collections import Counter
 from pathlib import Path
 
-from harness import BINARY, Case, Service, attempt, eventually, need, skip, volume
+from harness import Case, Service, attempt, eventually, need, skip, volume
 
 KEY = "key = 'file:k.key'"
 OLD = "[tenants.t]\n" + volume("kept", backend="file:kept.img", rest=KEY) + volume("dropped")
@@ -25,7 +25,7 @@ class Crashes(Case):
         # The service forbids dumps, so only a privileged tracer can read its paths.
         capabilities = int(re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1], 16)
         if not capabilities & CAP_SYS_PTRACE or attempt("strace", "true").returncode != 0:
-            skip("killing an apply at each system call, since that takes CAP_SYS_PTRACE")
+            skip("killing an apply at its system calls, since that takes CAP_SYS_PTRACE")
         self.service = service = Service(self).start(OLD)
         self.folder = service.folder
         (self.folder / "new.toml").write_text(NEW)
@@ -53,7 +53,7 @@ class Crashes(Case):
         self.assertEqual(service.process.returncode, -signal.SIGKILL)
         return lived
 
-    def test_a_kill_at_any_point_leaves_the_old_or_the_new_configuration(self):
+    def test_a_kill_leaves_the_old_or_the_new_configuration(self):
         self.assertTrue(self.apply_traced(FILES))
         trace = (self.folder / "trace").read_text()
         # strace counts each thread's calls on their own.
@@ -62,10 +62,14 @@ class Crashes(Case):
         outcomes = Counter()
         for name, call, nth in sorted(points):
             with self.subTest(file=name, call=call, nth=nth):
-                if not self.apply_traced([name], f"--inject={call}:signal=KILL:when={nth}"):
+                if self.apply_traced([name], f"--inject={call}:signal=KILL:when={nth}"):
+                    # A later call may fall to another thread this time, and nothing waits for the log's sync.
+                    self.assertTrue(nth > 1 or (name, call) == ("state/audit.log", "fdatasync"), "no kill")
+                else:
                     outcomes[self.check_recovery()] += 1
         self.assertTrue(outcomes[1] >= 5 and outcomes[2] >= 3, (outcomes, points))
-        print(f"\nof {outcomes.total()} kills, {outcomes[1]} left the old configuration", file=sys.stderr)
+        landed = f"{outcomes.total()} of {len(points)} kills landed"
+        print(f"\n{landed}, and {outcomes[1]} left the old configuration", file=sys.stderr)
 
     def check_recovery(self):
         service = self.service.start()
@@ -79,12 +83,13 @@ class Crashes(Case):
         logged = [it["details"]["generation"] for it in service.audit() if it["outcome"] == "done"]
         self.assertEqual(logged, list(range(1, export.generation + 1)))
 
-        # A file that the killed apply had made, but not yet sized or formatted, is like any other.
+        # As docs/operations.md says of a file that the killed apply had begun to make.
         added = self.folder / "added.img"
         if added.exists() and added.stat().st_size == 0:
             added.unlink()
         service.run("apply", "new.toml")
-        attempt(BINARY, "format", "added", "--yes", f"--control={service.socket}")
+        if export.generation == 1 and client.Status().volumes[0].state == "unformatted":
+            service.run("format", "added", "--yes")
         self.assertEqual(client.Status().health, "healthy")
         key = (self.folder / "k.key").read_text()
         self.assertEqual(service.run("get", "kept", "-", f"--length={len(key)}"), key)

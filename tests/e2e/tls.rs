@@ -138,6 +138,22 @@ fn certificates_change_under_an_attachment_which_lasts_as_long_as_its_name_is_li
 }
 
 #[test]
+fn a_tenant_does_not_learn_which_admin_has_attached_as_it() {
+    let (service, address) = service();
+    let [cert, key, ca] = ["admin.pem", "admin.key", "ca.pem"].map(|name| service.path("tls").join(name));
+    let options = || Options::default().lanes(Lanes::Cpu);
+    let _remote = Client::attach(&address, "t", options().tls(cert, key, ca)).unwrap();
+    let _local =
+        Client::attach(service.path("state/control.sock").to_str().unwrap(), "t", options()).unwrap();
+    for (holder, is_shown) in [("tls/viewer", true), ("tls/tenant-t", false)] {
+        let status = run_as(&service, &address, holder, "tls", &["status", "--json"]).ok();
+        let status: serde_json::Value = serde_json::from_str(&status).unwrap();
+        let [remote, local] = &status["attachments"].as_array().unwrap()[..] else { panic!("{status}") };
+        assert_eq!([remote["client_names"][0] == "admin", local["pid"] != 0], [is_shown; 2]);
+    }
+}
+
+#[test]
 fn handshakes_and_connections_have_limits() {
     let (service, address) = service();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

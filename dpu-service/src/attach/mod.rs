@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use forebay_control::v1::watch_events_response::Event;
 use forebay_control::v1::{AttachmentChanged, AttachmentStatus, LinkKind};
+use forebay_document::Document;
 use forebay_queue::Layout;
 use forebay_reactor::Reactor;
 use forebay_rings::rdma::{Connection, Regions};
@@ -24,7 +25,8 @@ use uuid::Uuid;
 pub(crate) use rpc::server;
 
 use self::resume::Ticket;
-use crate::caller::Caller;
+use crate::caller::{Caller, Role};
+use crate::view::{Scope, covers};
 use crate::{Error, Service, watch};
 
 const MAX_PER_TENANT: usize = 64;
@@ -126,6 +128,10 @@ impl Registry {
     }
 }
 
+fn note_bad_token(service: &Service, caller: &Caller) {
+    service.audit.turned_away(caller, "link", &Error::Denied("the token is unknown or has expired".into()));
+}
+
 /// Takes the same time wherever they differ.
 fn same_secret(ours: &Secret, given: &[u8]) -> bool {
     Secret::try_from(given).is_ok_and(|given| u128::from_ne_bytes(given) ^ u128::from_ne_bytes(*ours) == 0)
@@ -156,8 +162,16 @@ impl Attachments {
             .collect()
     }
 
-    pub fn report(&self) -> Vec<AttachmentStatus> {
-        self.running().iter().map(|(client, attachment)| client.status(attachment)).collect()
+    /// A tenant does not learn who an admin is that has attached as it.
+    pub fn report(&self, document: &Document, scope: Scope<'_>) -> Vec<AttachmentStatus> {
+        let status = |Entry { client, running, .. }: &Entry| {
+            let status = client.status(running.as_ref().filter(|_| covers(scope, client.tenant.name()))?);
+            Some(match scope.is_none() || matches!(client.caller.role(document), Ok(Role::Tenants(_))) {
+                true => status,
+                false => AttachmentStatus { uid: 0, pid: 0, client_names: Vec::new(), ..status },
+            })
+        };
+        self.registry().entries.values().filter_map(status).collect()
     }
 
     /// Direct and staged, since the start. Any thread may ask.

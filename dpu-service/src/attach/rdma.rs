@@ -15,7 +15,7 @@ use forebay_rings::rdma::{Connection, Region};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Client, Entry, Registry, check_right, same_secret, supervise};
+use super::{Client, Entry, Registry, check_right, note_bad_token, same_secret, supervise};
 use crate::caller::Caller;
 use crate::{Error, Service};
 
@@ -74,6 +74,8 @@ fn accept(service: &Service, Request { endpoint, private_data }: Request) -> io:
     let mut registry = service.attachments.registry();
     let token = private_data.get(..16).unwrap_or_default();
     let Some(entry) = registry.claim(token, |client| client.link == LinkKind::Rdma) else {
+        drop(registry);
+        note_bad_token(service, &Caller::Unknown(endpoint.peer_addr().unwrap_or(([0; 4], 0).into())));
         let _ = endpoint.reject(&[]);
         return Ok(());
     };

@@ -20,7 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
-use super::{Client, OFFER_TIME, Secret, check_right, supervise};
+use super::{Client, OFFER_TIME, Secret, check_right, note_bad_token, supervise};
 use crate::Service;
 use crate::caller::Caller;
 use crate::connection::Connection;
@@ -57,7 +57,11 @@ async fn claim(service: &Service, Connection { stream, caller, .. }: &mut Connec
         client.link == LinkKind::SharedMemory
             && (client.caller.is(caller) || matches!(client.caller, Caller::Certificate(_)))
     };
-    service.attachments.registry().claim(&token, may_claim).map(|entry| entry.client.clone())
+    let client = service.attachments.registry().claim(&token, may_claim).map(|entry| entry.client.clone());
+    if client.is_none() {
+        note_bad_token(service, caller);
+    }
+    client
 }
 
 type Memory = io::Result<(Arc<SharedMemory>, OwnedFd)>;

@@ -184,7 +184,7 @@ pub(super) fn settings(document: &Document) -> Settings {
         model::AnaState::Inaccessible => AnaState::Inaccessible,
     };
     let controller_ids =
-        controller_ids.iter().flat_map(|ids| [*ids.start(), *ids.end()]).map(u32::from).collect();
+        controller_ids.map(|ids| ControllerIds { first: (*ids.start()).into(), last: (*ids.end()).into() });
     Settings {
         access: Some(AccessSettings { admins, viewers }),
         target: Some(TargetSettings { ana_state: ana_state.into(), controller_ids }),

@@ -8,6 +8,8 @@ mod tables;
 
 use std::path::Path;
 
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use forebay_control::v1::{ApplyResponse, Settings};
 use forebay_document::{Document, Lines};
 use toml::Table;
@@ -52,7 +54,8 @@ fn list<K: Kind>(
     token: &str,
 ) -> Result<(Vec<K>, String), Error> {
     let prefix = format!("{}>", K::KIND);
-    let after = token.strip_prefix(&prefix).or(token.is_empty().then_some(""));
+    let decoded = URL_SAFE_NO_PAD.decode(token).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+    let after = decoded.as_deref().and_then(|it| it.strip_prefix(&prefix)).or(token.is_empty().then_some(""));
     let after =
         after.ok_or_else(|| Error::Invalid("the page_token is not one that this method gave".into()))?;
     let size = if size == 0 { DEFAULT_PAGE } else { MAX_PAGE.min(size as usize) };
@@ -60,7 +63,7 @@ fn list<K: Kind>(
     let mut rest =
         names.iter().filter(|name| name.as_str() > after).filter_map(|name| visible(document, role, name));
     let page: Vec<K> = rest.by_ref().take(size).collect();
-    let next = rest.next().and(page.last()).map(|last| prefix + last.name());
+    let next = rest.next().and(page.last()).map(|last| URL_SAFE_NO_PAD.encode(prefix + last.name()));
     Ok((page, next.unwrap_or_default()))
 }
 

@@ -193,7 +193,7 @@ pub(super) fn settings(Settings { access, target, exec_dir }: Settings) -> impl 
     let target = target.map(|TargetSettings { ana_state, controller_ids }| {
         table([
             ("ana_state", choice(ana_state, &["optimized", "non-optimized", "inaccessible"])),
-            ("controller_ids", list(controller_ids)),
+            ("controller_ids", controller_ids.and_then(|ControllerIds { first, last }| list([first, last]))),
         ])
     });
     let exec_dir = text(exec_dir).map(|folder| ("exec_dir", Some(folder)));

@@ -12,7 +12,7 @@ use crate::{Service, scheduling, status};
 const DIRECTIONS: [&str; 2] = ["read", "write"];
 
 pub(super) fn gather(service: &Service) -> Page {
-    let (mut page, live, activity) = (Page::default(), service.live(), scheduling::activity(service));
+    let (mut page, live, activity) = (Page::default(), service.live(), scheduling::activity(service, None));
     whole(&mut page.section("", &[]), service, &live);
     for (endpoint, bound, _) in service.listeners.report(&live.state) {
         let labels = [("listener", &*endpoint.to_string())];
@@ -30,7 +30,7 @@ pub(super) fn gather(service: &Service) -> Page {
     for it in &activity.tenants {
         tenant(&mut page.section("tenant_", &[("tenant", &it.name)]), it, ring_bytes.get(&it.name));
     }
-    for it in status::volumes(&live) {
+    for it in status::volumes(&live, None) {
         volume(&mut page.section("volume_", &[("volume", &it.name), ("tenant", &it.tenant)]), &it, &live);
         paths(&mut page, &it);
     }

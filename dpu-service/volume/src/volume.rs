@@ -116,6 +116,7 @@ impl Volume {
 
     /// Puts an offline volume online. Follow it with [`crate::Tenant::announce`], so that hosts rescan.
     pub fn bring_online(&self, device: Arc<dyn Device>) {
+        self.failures.clear();
         let previous = self.backing.write().device.replace(device);
         assert!(previous.is_none(), "volume {:?} was already online", self.name);
     }
@@ -148,6 +149,7 @@ impl Volume {
     pub fn resume(&self, device: Arc<dyn Device>) {
         let mut backing = self.backing.write();
         assert!(self.paused.send_replace(false), "volume {:?} was not paused", self.name);
+        self.failures.clear();
         backing.device = Some(device);
     }
 
