@@ -3,13 +3,13 @@
 use std::sync::OnceLock;
 
 use crypto_bigint::modular::{BoxedMontyForm, BoxedMontyParams};
-use crypto_bigint::{BoxedUint, Limb, NonZero};
+use crypto_bigint::{BoxedUint, Choice, CtAssign, Limb, NonZero};
 use forebay_reactor::Reactor;
 use zeroize::Zeroizing;
 
 use super::{Bytes, random};
 
-/// How much of an exponent is worked through before other tasks get a turn.
+/// How much of an exponent is worked through before other tasks get a turn, in the smallest group.
 const PIECE_BITS: u32 = 16;
 
 pub(crate) struct Group {
@@ -42,6 +42,11 @@ impl Group {
 
     pub fn len_bytes(&self) -> usize {
         self.bits as usize / 8
+    }
+
+    /// The cost of an exponent's bit grows with the square of the modulus's length.
+    fn piece_bits(&self) -> usize {
+        (PIECE_BITS * GROUPS[0].bits.pow(2) / self.bits.pow(2)).max(1) as usize
     }
 
     /// 2^b - 2^(b-64) + (⌊2^(b-130) e⌋ + offset) 2^64 - 1, for b bits.
@@ -96,12 +101,14 @@ impl Private {
         let modulus = self.group.modulus();
         let (base, mut power) =
             (BoxedMontyForm::new(base, modulus), Zeroizing::new(BoxedMontyForm::one(modulus)));
-        for piece in self.exponent.chunks(PIECE_BITS as usize / 8) {
-            let piece = Zeroizing::new(BoxedUint::from_be_slice_truncated(piece, PIECE_BITS));
-            let factor = Zeroizing::new(base.pow_bounded_exp(&piece, PIECE_BITS));
-            (0..PIECE_BITS).for_each(|_| power = Zeroizing::new(power.square()));
-            power = Zeroizing::new(power.mul(&factor));
-            reactor.yield_now().await;
+        for index in 0..self.exponent.len() * 8 {
+            power = Zeroizing::new(power.square());
+            let product = Zeroizing::new(power.mul(&base));
+            let is_set = Choice::from_u8_lsb(self.exponent[index / 8] >> (7 - index % 8));
+            BoxedMontyForm::ct_assign(&mut power, &product, is_set);
+            if (index + 1).is_multiple_of(self.group.piece_bits()) {
+                reactor.yield_now().await;
+            }
         }
         Zeroizing::new(power.retrieve()).to_be_bytes().into_vec().into()
     }
@@ -131,6 +138,20 @@ mod tests {
                 0x770b14efaf6f0499
             ]
         );
+    }
+
+    #[test]
+    fn a_power_in_pieces_is_the_librarys_power() {
+        let simulation = Simulation::new(0);
+        let reactor = simulation.add_service(1).remove(0);
+        simulation.block_on(&reactor.clone(), async move {
+            for group in &GROUPS {
+                let (private, base) = (Private::new(group), BoxedUint::one_with_precision(group.bits).shl(1));
+                let exponent = BoxedUint::from_be_slice_vartime(&private.exponent);
+                let expected = BoxedMontyForm::new(base, group.modulus()).pow(&exponent).retrieve();
+                assert!(private.public(&reactor).await[..] == expected.to_be_bytes()[..]);
+            }
+        });
     }
 
     #[test]

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
 use super::queue::{Binding, Reply, Request};
-use super::{Exchange, Queue};
+use super::{Exchange, Queue, sizing};
 use crate::security::Parties;
 use crate::security::chap::controller::{Proof, Refusal, Verifier};
 use crate::{ChapSecret, Credentials};
@@ -104,8 +104,11 @@ async fn take_message<E: Exchange>(
     let (gate, message) = (&queue.gate, request.receive_parameters(len).await?);
     let parties = Parties { host: &controller.host_nqn, subsystem: controller.subsystem_nqn() };
     let credentials = credentials(controller);
+    let is_known = queue.tls.get().is_some() || gate.proved.borrow().is_some();
+    let turn =
+        controller.subsystem().map(|it| if is_known { &it.known_hosts_turn } else { &it.strangers_turn });
     let taking = async {
-        let _turn = OptionFuture::from(controller.subsystem().map(|it| it.authentication_turn.lock())).await;
+        let _turn = OptionFuture::from(turn.map(Mutex::lock)).await;
         Ok(verifier.take(&queue.reactor, parties, &credentials, &message).await)
     };
     match request.ticket.interruptible(false, taking).await? {
@@ -117,7 +120,12 @@ async fn take_message<E: Exchange>(
             queue.connection.recognise();
             review(queue);
             if *qid == 0 {
+                let (registry, is_first) =
+                    (queue.connection.shared.registry.lock(), controller.is_unproved());
                 *controller.dhchap.lock() = description;
+                if is_first {
+                    sizing::make_room(&registry, controller);
+                }
             }
         }
         Err(Refusal::Ours(why)) => queue.log_fault(&format_args!("DH-HMAC-CHAP failed: {}", why.text())),

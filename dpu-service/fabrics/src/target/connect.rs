@@ -12,7 +12,7 @@ use super::controller::{Controller, Role};
 use super::io::IoContext;
 use super::protection::Protection;
 use super::queue::{Binding, Reply, Request};
-use super::sizing::{Allowance, OVER_CAP};
+use super::sizing::{self, Allowance, OVER_CAP};
 use super::subsystem::Subsystem;
 use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, discovery};
 use crate::address::is_nqn;
@@ -170,6 +170,7 @@ fn create_controller(
         protection,
     ));
     registry.insert(&controller);
+    sizing::make_room(&registry, &controller);
     drop(registry);
     if let Some(subsystem) = controller.subsystem() {
         subsystem.refresh();

@@ -32,13 +32,12 @@ pub(super) struct Allowance {
 impl Allowance {
     pub const DISCOVERY: Self = Self { backlog: FULL, namespaces: MAX_NSID, _connection: None };
 
-    /// Sizes a new controller, or says why there is no room for one. Others may have to reconnect to make it.
+    /// Sizes a new controller, or says why there is no room for one. [`make_room`] must follow.
     pub fn claim(registry: &Registry, subsystem: &Arc<Subsystem>) -> Result<Self, &'static str> {
         let (tenant, limits) = (&subsystem.tenant, subsystem.tenant.limits());
         let connection = tenant.ledger().claim(Holdings { connections: 1, ..Holdings::default() });
         let connection = connection.map_err(|_| OVER_CAP)?;
-        let is_ours = |it: &Arc<Controller>| it.subsystem().is_some_and(|it| Arc::ptr_eq(it, subsystem));
-        let others: Vec<_> = registry.live_controllers().filter(is_ours).collect();
+        let others = proved_controllers(registry, subsystem);
         let (expected, present) = (expected(registry, subsystem), others.len() as u32 + 1);
         if present > expected && !bears(tenant, present) {
             return Err(OVER_LIMIT);
@@ -53,7 +52,6 @@ impl Allowance {
         // One that was not expected leaves room for more of its kind.
         let mut backlog = fit(even.min(if present > expected { left / 2 } else { left }));
         if backlog.drain_time(&limits) > left {
-            others.iter().filter(|it| can_shrink(tenant, it, even)).for_each(|controller| controller.end());
             backlog = fit(even);
         }
         // Linux gives up ANA unless one transfer holds the longest log: a header, and a group for each namespace.
@@ -66,6 +64,26 @@ impl Allowance {
     /// when it reconnects, so a controller that has been made shallow must bear with more.
     pub fn slots(&self, entries: u32) -> u32 {
         if self.backlog.depth < FULL.depth && entries == self.backlog.depth { FULL.depth } else { entries }
+    }
+}
+
+/// Only these count: one whose host has yet to prove itself can queue nothing, and may be anybody's.
+fn proved_controllers(registry: &Registry, subsystem: &Arc<Subsystem>) -> Vec<Arc<Controller>> {
+    let is_ours = |it: &Arc<Controller>| it.subsystem().is_some_and(|it| Arc::ptr_eq(it, subsystem));
+    registry.live_controllers().filter(|it| is_ours(it) && !it.is_unproved()).collect()
+}
+
+/// Has the controllers reconnect that are too large beside a new one, once its host has proved itself.
+pub(super) fn make_room(registry: &Registry, newcomer: &Controller) {
+    let Some(subsystem) = newcomer.subsystem().filter(|_| !newcomer.is_unproved()) else { return };
+    let (tenant, all) = (&subsystem.tenant, proved_controllers(registry, subsystem));
+    let (expected, present) = (expected(registry, subsystem), all.len() as u32);
+    if present > expected && !bears(tenant, present) {
+        // Others took the room while it authenticated.
+        newcomer.end();
+    } else if drain_time(tenant, &all) > Backlog::DRAIN {
+        let even = Backlog::DRAIN / expected.max(present);
+        all.iter().filter(|it| can_shrink(tenant, it, even)).for_each(|controller| controller.end());
     }
 }
 
@@ -111,7 +129,7 @@ pub(super) fn review(shared: &Shared) {
         let (tenant, mut controllers) = (subsystem.tenant.clone(), subsystem.controllers());
         let namespaces = count_namespaces(&tenant);
         controllers.iter().filter(|it| namespaces > it.allowance.namespaces).for_each(|it| it.end());
-        controllers.retain(|controller| !controller.has_ended());
+        controllers.retain(|controller| !controller.has_ended() && !controller.is_unproved());
         if drain_time(&tenant, &controllers) <= Backlog::DRAIN {
             continue;
         }

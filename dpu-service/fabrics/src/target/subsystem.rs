@@ -72,7 +72,9 @@ pub(super) struct Subsystem {
     pub tenant: Arc<Tenant>,
     pub reservations: Reservations,
     /// Anyone who claims a host's NQN can have us do Diffie-Hellman, so that is done for one at a time.
-    pub authentication_turn: tokio::sync::Mutex<()>,
+    pub strangers_turn: tokio::sync::Mutex<()>,
+    /// The same for queues that have TLS or have proved a secret before, which no stranger may delay.
+    pub known_hosts_turn: tokio::sync::Mutex<()>,
     hosts: Mutex<BTreeMap<String, Listed>>,
     controllers: Mutex<Vec<Weak<Controller>>>,
     published: Mutex<Published>,
@@ -86,7 +88,8 @@ impl Subsystem {
             nqn,
             tenant,
             reservations: Reservations::default(),
-            authentication_turn: Default::default(),
+            strangers_turn: Default::default(),
+            known_hosts_turn: Default::default(),
             hosts: Mutex::default(),
             controllers: Mutex::default(),
             published: Mutex::new(Published { exports, namespaces: Arc::default() }),

@@ -231,3 +231,46 @@ fn a_bad_or_unfinished_greeting_ends_its_connection() {
     }
     assert_eq!(node.target.report().connections, 0);
 }
+
+#[test]
+fn only_a_host_that_has_proved_itself_makes_others_reconnect() {
+    let world = World::new(11);
+    let node = world.node(ram(), &[1]);
+    node.tenant
+        .set_limits(forebay_qos::Limits { bandwidth: (1 << 20).try_into().ok(), ..Default::default() });
+    admit(&world, &node, listed(keys(0, 2, 0), false));
+    let working = RawHost::new(&world, 1, NQN, OTHER);
+    let strangers = [(); 8].map(|()| {
+        let mut admin = RawQueue::open(&world, 1);
+        admin.connect(ADMIN, NQN, HOST, ANY_CONTROLLER);
+        admin
+    });
+    admit(&world, &node, listed(keys(0, 2, 0), false));
+    let _expected = RawHost::new(&world, 1, NQN, OTHER);
+    world.sim.run_for(ms(1000));
+    assert_eq!(working.admin.hear(), Heard::Nothing);
+
+    drop(strangers);
+    let _more = [(); 6].map(|()| open(&world, keys(0, 2, 0), InitiatorOptions::default()));
+    assert_eq!(working.admin.hear(), Heard::Closed);
+}
+
+#[test]
+fn a_host_that_has_proved_nothing_may_negotiate_once() {
+    let world = World::new(12);
+    let node = world.node(ram(), &[1]);
+    admit(&world, &node, listed(keys(0, 2, 0), false));
+    let mut admin = RawQueue::open(&world, 1);
+    admin.connect(ADMIN, NQN, HOST, ANY_CONTROLLER).ok();
+    // One offer: DH-HMAC-CHAP with SHA-256 and ffdhe8192.
+    let mut negotiate = [0; 72];
+    [(7, 1), (8, 1), (10, 1), (11, 1), (12, 1), (42, 5)]
+        .into_iter()
+        .for_each(|(at, value)| negotiate[at] = value);
+    for expected in [auth::MessageKind::CHALLENGE, auth::MessageKind::FAILURE1] {
+        admin.run(auth::send(72), &negotiate).ok();
+        let answer = admin.fetch(auth::receive(4096), 4096).ok().data;
+        assert!(auth::Head::read_from_prefix(&answer).unwrap().0.kind == expected);
+    }
+    assert_eq!(admin.hear(), Heard::Closed);
+}

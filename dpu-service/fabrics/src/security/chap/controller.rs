@@ -49,6 +49,8 @@ enum State {
 pub(crate) struct Verifier {
     state: State,
     transaction: u16,
+    /// Whether a transaction has succeeded.
+    has_proved: bool,
     /// The message that the host fetches next.
     pub outgoing: Option<Vec<u8>>,
 }
@@ -75,6 +77,10 @@ impl Verifier {
             (_, MessageKind::FAILURE2) => {
                 return Err(Refusal::Theirs(take::<Failure>(&mut &*message).unwrap_or_default().explanation));
             }
+            // Each Negotiate costs us an exponentiation, so a stranger gets one for a connection.
+            (State::Challenged(_) | State::Answered(_), MessageKind::NEGOTIATE) if !self.has_proved => {
+                Err(Explanation::INCORRECT_MESSAGE)
+            }
             (_, MessageKind::NEGOTIATE) => {
                 self.transaction = transaction.get();
                 self.challenge(reactor, credentials, message).await.map(|()| None)
@@ -94,6 +100,7 @@ impl Verifier {
             }
             _ => Err(Explanation::INCORRECT_MESSAGE),
         };
+        self.has_proved |= matches!(result, Ok(Some(_)));
         result.map_err(|explanation| {
             let head = Head::new(MessageKind::FAILURE1, self.transaction);
             self.outgoing = Some(Failure::new(head, explanation).as_bytes().into());
