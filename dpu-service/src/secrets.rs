@@ -15,6 +15,8 @@ use crate::live::Live;
 use crate::volumes::Problem;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// How long a change waits for secrets whose references it leaves alone. It may be an urgent revocation.
+const BYSTANDER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A tenant's name and its host's NQN.
 type HostName = (String, String);
@@ -68,9 +70,25 @@ impl Fetched {
                 && live.volumes.get(name).is_some_and(|slot| slot.problem().is_none())
                 && live.state.document.volumes[name].fabric.keys == *references
         });
-        let references =
-            hosts.iter().map(|(_, (_, host))| &host.keys).chain(volumes.iter().map(|(_, it)| *it));
-        let mut results = join_all(references.map(|it| keys.credentials(it)).collect::<Vec<_>>()).await;
+        let is_change = live.state.document != *document;
+        let fetch = async |references: &FabricKeys, is_left_alone: bool| {
+            if !(is_change && is_left_alone) {
+                return keys.credentials(references).await;
+            }
+            let late =
+                format!("they did not arrive within {BYSTANDER_PATIENCE:?}; apply again to wait longer");
+            let fetched = tokio::time::timeout(BYSTANDER_PATIENCE, keys.credentials(references)).await;
+            fetched.unwrap_or_else(|_| Err(Problem::key_unavailable(late)))
+        };
+        let mut fetches = Vec::new();
+        for (tenant, (_, host)) in &hosts {
+            let had = live.secrets.hosts.get(&((*tenant).clone(), host.nqn.clone()));
+            fetches.push(fetch(&host.keys, had.is_some_and(|(references, _)| *references == host.keys)));
+        }
+        for (_, references) in &volumes {
+            fetches.push(fetch(references, true));
+        }
+        let mut results = join_all(fetches).await;
         let of_volumes = results.split_off(hosts.len());
 
         let (mut secrets, mut warnings) = (Secrets::default(), Vec::new());
@@ -96,9 +114,6 @@ impl Fetched {
         for ((name, _), result) in volumes.into_iter().zip(of_volumes) {
             match result.map_err(Problem::in_fabric) {
                 Ok(credentials) => drop(fetched.volumes.insert(name.clone(), credentials)),
-                Err(problem) if problem.refuses => {
-                    return Err(Fault::in_volume(name, problem.field, problem.reason));
-                }
                 Err(problem) => fetched
                     .warnings
                     .push(format!("volume {name:?} keeps the secrets that it had: {}", problem.reason)),
@@ -116,8 +131,8 @@ impl Fetched {
     }
 }
 
-/// What a host has if its secrets cannot be fetched, unless the document is to be refused for that. A
-/// start is never refused, and a host that works is not given up for references that do not.
+/// What a host has if its secrets cannot be fetched, unless the document is to be refused for that. It
+/// never is for a host that it leaves alone, and a host that works is not given up for references that do not.
 fn fall_back(
     live: &Live,
     name: &HostName,
@@ -128,9 +143,10 @@ fn fall_back(
         live.state.document.tenants.get(&name.0).and_then(|it| it.hosts.iter().find(|it| it.nqn == name.1));
     let (is_same, locked) = (saved == Some(host), Err(problem.reason.clone()));
     match live.secrets.hosts.get(name) {
-        None if is_same => Some(locked),
+        Some((_, Ok(credentials))) if is_same => Some(Ok(credentials.clone())),
+        _ if is_same => Some(locked),
         _ if problem.refuses => None,
-        Some((_, Ok(credentials))) => is_same.then(|| Ok(credentials.clone())),
+        Some((_, Ok(_))) => None,
         None if saved.is_some() => None,
         _ => Some(locked),
     }

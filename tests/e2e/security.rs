@@ -52,9 +52,12 @@ fn secrets_are_replaced_under_load_and_never_shown() {
                 service.apply(document).ok();
             }
             progress();
-            eventually("it has authenticated again", || {
-                dpu.log().contains("authenticated again").then_some(())
-            });
+            match file {
+                "host" => eventually("it has authenticated again", || {
+                    dpu.log().contains("authenticated again").then_some(())
+                }),
+                _ => eventually("it has reconnected", || (connects(&dpu) != 1).then_some(())),
+            }
             assert_eq!(connects(&dpu), count);
         }
     });
@@ -69,7 +72,7 @@ fn secrets_are_replaced_under_load_and_never_shown() {
 }
 
 #[test]
-fn a_malformed_secret_refuses_the_document_by_its_fault_and_changes_nothing() {
+fn a_malformed_secret_refuses_only_a_document_that_brings_it_in_and_changes_nothing() {
     let (storage, dpu, document) = pair();
     for (file, text, words) in [
         ("tls", format!("DHHC-1:00:{}:", BODIES[0]), ["tls_key", "in fact a DH-HMAC-CHAP secret"]),
@@ -79,6 +82,13 @@ fn a_malformed_secret_refuses_the_document_by_its_fault_and_changes_nothing() {
         for (service, document) in [(&storage, &protected(KEYS)), (&dpu, &document)] {
             service.write(file, &text);
             let outcome = service.apply(document);
+            let said = outcome.stderr.clone() + &outcome.ok();
+            assert!(said.contains("keeps the secrets that it had") && said.contains(words[1]), "{said}");
+            assert!(!said.contains(&BODIES[0][1..12]), "{said}");
+
+            service.write("new", &text);
+            let old = if file == "host" { "exec:cat host".into() } else { format!("file:{file}") };
+            let outcome = service.apply(&document.replace(&old, "file:new"));
             assert!(!outcome.stderr.contains(&BODIES[0][1..12]), "{outcome:?}");
             outcome.refused(&words);
             write_secrets(service);
@@ -105,4 +115,17 @@ fn an_unavailable_secret_cuts_nobody_off_but_locks_its_host_at_a_start() {
     write_secrets(&storage);
     storage.wait_until_healthy();
     assert!(host(&dpu).read(0, 1 << 16).unwrap() == text(0));
+}
+
+#[test]
+fn a_secret_that_hangs_does_not_hold_up_a_change_that_leaves_it_alone() {
+    let storage = Service::with("listeners = []");
+    write_secrets(&storage);
+    storage.write("fetch", "cat host");
+    let document = protected(&KEYS.replace("cat host", "sh fetch"));
+    storage.apply(&document).ok();
+    storage.write("fetch", "sleep 600");
+    let outcome = storage.apply(&format!("{document}\n[tenants.other]\n"));
+    let said = outcome.stderr.clone() + &outcome.ok();
+    assert!(said.contains("keeps the secrets that it had: they did not arrive within 2s"), "{said}");
 }
