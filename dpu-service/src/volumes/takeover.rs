@@ -73,6 +73,7 @@ pub(super) async fn take_place(service: &Service, prepared: &Prepared) -> Result
     let Some(namespace) = store.namespace().cloned() else { return Ok(()) };
     let is_slice = prepared.placement.extent != (0..store.size_bytes());
     let registers = !prepared.read_only && (prepared.cipher.has_header() || is_slice);
+    namespace.set_sole_writer(registers && prepared.cipher.has_header());
     let preempts = prepared.preempts;
     let taking = move |reactor| async move {
         namespace.set_registered(&reactor, registers).await;

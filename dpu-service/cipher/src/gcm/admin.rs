@@ -81,7 +81,7 @@ impl Gcm {
         let erase = |header: &mut Header| {
             header.key_slots.zero();
             header.set_writer("");
-            header.tenure = aws_lc::random();
+            header.tenure = *self.tenure.erased.get_or_init(aws_lc::random);
             self.halt(Halt::Erased);
         };
         self.change_header(reactor, erase).await.map(drop)

@@ -13,6 +13,7 @@ use forebay_reactor::{Op, Reactor};
 use super::Gcm;
 use super::layout::{BLOCK, BLOCK_BYTES, data_offset};
 use super::seal::Sealer;
+use super::tenure::Guarded;
 
 /// The most metadata pages that one read or write touches.
 pub const MAX_RUNS: usize = 5;
@@ -32,9 +33,13 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(volume: Arc<Gcm>, reactor: &Reactor) -> Rc<Self> {
-        let disk = volume.device.clone().channel(reactor);
+        let mut disk = volume.device.clone().channel(reactor);
+        let in_memory = !volume.read_only && disk.mapped(0, BLOCK_BYTES).is_some();
+        if !volume.read_only && !in_memory {
+            disk = Rc::new(Guarded { volume: volume.clone(), disk, reactor: reactor.clone() });
+        }
         Rc::new(Self {
-            in_memory: !volume.read_only && disk.mapped(0, BLOCK_BYTES).is_some(),
+            in_memory,
             sealer: Sealer::new(volume.keys.clone()).into(),
             volume,
             disk,

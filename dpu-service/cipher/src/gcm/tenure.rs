@@ -5,75 +5,159 @@
 
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use forebay_block::IoError;
-use forebay_reactor::Op;
+use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_reactor::{Op, Reactor};
 use tokio::sync::Mutex;
 
+use super::Gcm;
 use super::header::{Found, Header};
 use super::health::Halt;
 use super::lane::Lane;
 
 /// A writer reads the header again when it last did so this long ago, or the back end has reconnected.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
+/// How often a write is issued again that the back end has handed back.
+const REISSUES: usize = 16;
 
 /// The atomics only spare a read of the header, so their accesses are relaxed.
 pub struct Tenure {
     pub header: Mutex<Header>,
+    /// The header's mark of this writer's time, for checks that run while `header` is locked.
+    ours: [u8; 8],
+    /// The mark that our erasure gives it.
+    pub erased: OnceLock<[u8; 8]>,
+    /// Those who wait share one check.
+    checking: Mutex<()>,
     trusted_until_nanos: AtomicU64,
     losses: AtomicU64,
 }
 
 impl Tenure {
     pub fn new(header: Header) -> Self {
-        Self { header: Mutex::new(header), trusted_until_nanos: 0.into(), losses: 0.into() }
+        let (ours, (checking, trusted_until_nanos, losses)) = (header.tenure, Default::default());
+        Self {
+            header: Mutex::new(header),
+            ours,
+            erased: OnceLock::new(),
+            checking,
+            trusted_until_nanos,
+            losses,
+        }
+    }
+
+    fn is_ours(&self, mark: [u8; 8]) -> bool {
+        mark == self.ours || self.erased.get() == Some(&mark)
+    }
+}
+
+impl Gcm {
+    /// Fails if another service has taken the volume over.
+    async fn confirm_tenure(&self, disk: &dyn Channel, reactor: &Reactor) -> Result<(), IoError> {
+        let tenure = &self.tenure;
+        let trusted = || {
+            reactor.now().as_nanos() < tenure.trusted_until_nanos.load(Ordering::Relaxed)
+                && self.device.loss_count() == tenure.losses.load(Ordering::Relaxed)
+        };
+        if !trusted() {
+            Op::new(async {
+                let _turn = tenure.checking.lock().await;
+                if trusted() { Ok(()) } else { self.check_header(disk, reactor).await.map(drop) }
+            })
+            .await?;
+        }
+        self.not_replaced()
+    }
+
+    /// Compares the stored copies with ours, and returns how many are damaged.
+    async fn check_header(&self, disk: &dyn Channel, reactor: &Reactor) -> Result<u64, IoError> {
+        self.not_replaced()?;
+        let (until, losses) = (reactor.now() + TRUSTED_FOR, self.device.loss_count());
+        let mut damaged = 0;
+        for copy in Header::read_copies(disk).await? {
+            match copy {
+                Found::Header(found) if !self.tenure.is_ours(found.tenure) => {
+                    self.halt(Halt::Replaced(found.info().writer));
+                    return Err(IoError::Fenced);
+                }
+                Found::Header(_) => {}
+                Found::Damaged | Found::Nothing => damaged += 1,
+            }
+        }
+        self.tenure.trusted_until_nanos.store(until.as_nanos(), Ordering::Relaxed);
+        self.tenure.losses.store(losses, Ordering::Relaxed);
+        Ok(damaged)
+    }
+
+    /// A volume that is being closed or erased has its header still to write.
+    fn not_replaced(&self) -> Result<(), IoError> {
+        self.running().or_else(|error| if error == IoError::Fenced { Err(error) } else { Ok(()) })
+    }
+}
+
+/// The back end as a writer uses it. Every change is checked just before it is issued, however long it
+/// has waited, and again if the back end hands it back, as a remote one does whose registration lapsed.
+pub struct Guarded {
+    pub volume: Arc<Gcm>,
+    pub disk: Rc<dyn Channel>,
+    pub reactor: Reactor,
+}
+
+impl Guarded {
+    async fn change(&self, mut issue: impl AsyncFnMut() -> Result<(), IoError>) -> Result<(), IoError> {
+        for _ in 0..=REISSUES {
+            self.volume.confirm_tenure(&*self.disk, &self.reactor).await?;
+            match issue().await {
+                Err(IoError::LostWrites) => {}
+                result => return result,
+            }
+        }
+        Err(IoError::LostWrites)
+    }
+}
+
+impl Channel for Guarded {
+    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        self.disk.read(offset, buf)
+    }
+
+    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
+        Op::new(self.change(async move || self.disk.write(offset, buf, fua).await))
+    }
+
+    fn flush(&self) -> IoOp<'_> {
+        self.disk.flush()
+    }
+
+    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {
+        Op::new(self.change(async move || self.disk.write_zeroes(offset, len_bytes, deallocate).await))
+    }
+
+    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
+        Op::new(self.change(async move || self.disk.discard(offset, len_bytes).await))
+    }
+
+    fn prefetch(&self, offset: u64) {
+        self.disk.prefetch(offset);
     }
 }
 
 impl Lane {
     /// Fails if another service has taken the volume over.
     pub async fn confirm_tenure(&self) -> Result<(), IoError> {
-        let tenure = &self.volume.tenure;
-        let trusted = || {
-            self.reactor.now().as_nanos() < tenure.trusted_until_nanos.load(Ordering::Relaxed)
-                && self.volume.device.loss_count() == tenure.losses.load(Ordering::Relaxed)
-        };
-        if !trusted() {
-            Op::new(async {
-                let header = tenure.header.lock().await;
-                if trusted() { Ok(()) } else { self.check_header(&header).await.map(drop) }
-            })
-            .await?;
-        }
+        self.volume.running()?;
+        self.volume.confirm_tenure(&*self.disk, &self.reactor).await?;
         self.volume.running()
-    }
-
-    /// Compares the stored copies with ours, and returns how many are damaged.
-    async fn check_header(&self, ours: &Header) -> Result<u64, IoError> {
-        let volume = &*self.volume;
-        volume.running()?;
-        let (until, losses) = (self.reactor.now() + TRUSTED_FOR, volume.device.loss_count());
-        let mut damaged = 0;
-        for copy in Header::read_copies(&*self.disk).await? {
-            match copy {
-                Found::Header(found) if found.tenure != ours.tenure => {
-                    volume.halt(Halt::Replaced(found.info().writer))
-                }
-                Found::Header(_) => {}
-                Found::Damaged | Found::Nothing => damaged += 1,
-            }
-        }
-        volume.running()?;
-        volume.tenure.trusted_until_nanos.store(until.as_nanos(), Ordering::Relaxed);
-        volume.tenure.losses.store(losses, Ordering::Relaxed);
-        Ok(damaged)
     }
 
     /// Changes the header, if it is still ours. Returns how many of its copies were damaged.
     pub async fn update_header(&self, change: impl FnOnce(&mut Header)) -> Result<u64, IoError> {
         let mut header = self.volume.tenure.header.lock().await;
-        let damaged = self.check_header(&header).await?;
+        self.volume.running()?;
+        let damaged = self.volume.check_header(&*self.disk, &self.reactor).await?;
+        self.volume.running()?;
         change(&mut header);
         header.store(&*self.disk, &self.volume.keys).await?;
         Ok(damaged)

@@ -59,10 +59,41 @@ impl RemoteChannel {
     }
 
     async fn lane(&self, effect: Effect) -> Result<Rc<Lane>, IoError> {
-        match self.lanes.pick(effect != Effect::None) {
-            Some(lane) => Ok(lane),
-            None => Op::new(self.lanes.wait_for_lane(effect != Effect::None)).await,
+        let writes = effect != Effect::None;
+        match self.lanes.pick(writes) {
+            Some(lane) if !(writes && self.lanes.owes_renewal(&lane)) => Ok(lane),
+            _ => Op::new(self.wait_for_lane(writes)).await,
         }
+    }
+
+    async fn wait_for_lane(&self, writes: bool) -> Result<Rc<Lane>, IoError> {
+        let mut retries = Retries::default();
+        loop {
+            let lane = self.lanes.wait_for_lane(writes).await?;
+            if !(writes && self.lanes.owes_renewal(&lane)) {
+                return Ok(lane);
+            }
+            if !self.lanes.renew(&lane).await {
+                self.before_retry(self.shun(&lane), &mut retries).await?;
+            }
+        }
+    }
+
+    /// A lane for an operation that started at `lapses`. A write from before a lapse goes back to its
+    /// caller, since another writer may have had the namespace in between.
+    async fn lane_since(&self, lapses: u64, effect: Effect) -> Result<Rc<Lane>, IoError> {
+        let lane = self.lane(effect).await?;
+        if effect == Effect::None || self.lanes.lapses.get() == lapses {
+            Ok(lane)
+        } else {
+            Err(IoError::LostWrites)
+        }
+    }
+
+    fn shun(&self, lane: &Lane) -> Failure {
+        lane.shunned_until.set(Some(self.lanes.reactor.now() + SHUN));
+        lane.association.in_doubt.notify_one();
+        Failure::Path
     }
 
     /// Sends a command once.
@@ -93,14 +124,7 @@ impl RemoteChannel {
         if status.is_success() {
             return (effect != Effect::Cached || association.note_write()).then_some(()).ok_or(Failure::Path);
         }
-        if !status.is_path_related()
-            && !matches!(status.kind(), Status::NAMESPACE_NOT_READY | Status::INVALID_NAMESPACE)
-        {
-            return Err(Failure::Status(status));
-        }
-        lane.shunned_until.set(Some(self.lanes.reactor.now() + SHUN));
-        association.in_doubt.notify_one();
-        Err(Failure::Path)
+        Err(if is_path_fault(status) { self.shun(lane) } else { Failure::Status(status) })
     }
 
     /// Waits until a command that failed may be sent again, or gives its error.
@@ -139,9 +163,9 @@ impl RemoteChannel {
         Op::new(async move {
             let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
             let blocks = Blocks { fua: effect == Effect::Durable, ..self.blocks(offset, buf.len() as u64) };
-            let mut retries = Retries::default();
+            let (mut retries, lapses) = (Retries::default(), self.lanes.lapses.get());
             loop {
-                let lane = self.lane(effect).await?;
+                let lane = self.lane_since(lapses, effect).await?;
                 let facts = &lane.association.facts;
                 if buf.len() > facts.limits.transfer_bytes {
                     return self.in_two(offset, buf, facts.limits.transfer_bytes, effect).await;
@@ -185,9 +209,9 @@ impl RemoteChannel {
         piece: impl Fn(&Association, u64, u64) -> Option<(Command, IoBuf, u32)>,
     ) -> Result<(), IoError> {
         let (mut lba, end) = (offset >> self.block_shift, (offset + len_bytes) >> self.block_shift);
-        let mut retries = Retries::default();
+        let (mut retries, lapses) = (Retries::default(), self.lanes.lapses.get());
         while lba < end {
-            let lane = self.lane(Effect::Cached).await?;
+            let lane = self.lane_since(lapses, Effect::Cached).await?;
             let Some((command, mut buf, count)) = piece(&lane.association, lba, end - lba) else { break };
             match self.attempt(&lane, command, &mut buf, Effect::Cached).await {
                 Ok(()) => (lba, retries) = (lba + u64::from(count), Retries::default()),
@@ -297,6 +321,12 @@ impl Channel for RemoteChannel {
             (count > 0).then(|| (command, IoBuf::copy_of(range.as_bytes()), count))
         }))
     }
+}
+
+/// Whether another path, or this one later, may do better.
+pub(super) fn is_path_fault(status: Status) -> bool {
+    status.is_path_related()
+        || matches!(status.kind(), Status::NAMESPACE_NOT_READY | Status::INVALID_NAMESPACE)
 }
 
 struct InFlight<'a>(&'a Lane);

@@ -1,7 +1,7 @@
 //! The remote namespace as a [`Device`], and the state that its tasks on all reactors share.
 
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
@@ -44,6 +44,12 @@ pub(super) struct Core {
     pub psk_hint: AtomicUsize,
     /// Set while the host is to be registered with the namespace as a writer.
     pub registration: Mutex<Option<Arc<Registration>>>,
+    /// Whether `registration` is set, which spares writes its lock. Relaxed: it is set before they start.
+    pub registers: AtomicBool,
+    /// Whether its user wants writes back after a lapse. Relaxed, for the same reason.
+    pub is_sole_writer: AtomicBool,
+    /// The most lapses of the registration that a sole writer's lane has seen.
+    pub lapses: AtomicU64,
     /// Set by the first path that comes up.
     pub namespace: OnceLock<Description>,
     pub paths: Mutex<Vec<Arc<Path>>>,
@@ -70,6 +76,9 @@ impl Core {
             credentials: watch::Sender::new(credentials),
             psk_hint: 0.into(),
             registration: Mutex::default(),
+            registers: false.into(),
+            is_sole_writer: false.into(),
+            lapses: 0.into(),
             namespace: OnceLock::new(),
             paths: Mutex::default(),
             holds: Arc::default(),
@@ -223,7 +232,7 @@ impl Device for Remote {
     }
 
     fn loss_count(&self) -> u64 {
-        self.core.losses.load(Ordering::SeqCst)
+        self.core.losses.load(Ordering::SeqCst) + self.core.lapses.load(Ordering::SeqCst)
     }
 
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {

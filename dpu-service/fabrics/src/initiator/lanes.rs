@@ -8,12 +8,11 @@ use forebay_block::IoError;
 use forebay_nvme::fabrics::Connect;
 use forebay_reactor::{Instant, Reactor};
 use forebay_volume::Tally;
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 
 use super::association::Association;
 use super::device::Core;
 use super::protection::Guard;
-use super::reservation::Registrar;
 use super::{QueuePair, QueueSetup, admin};
 use crate::Credentials;
 
@@ -25,11 +24,17 @@ pub(super) struct Lane {
     pub in_flight: Cell<u32>,
     /// After a path error the lane is the last choice until then.
     pub shunned_until: Cell<Option<Instant>>,
+    /// Whether the host's registration has been seen to through this lane.
+    pub has_renewed: Cell<bool>,
+    pub renewal_turn: Mutex<()>,
 }
 
 pub(super) struct Lanes {
     pub reactor: Reactor,
     pub core: Arc<Core>,
+    /// The lapses of a sole writer's registration, as of this reactor's last renewal. Being the reactor's
+    /// own, it cannot move between a caller's look at the loss count and the start of its write.
+    pub lapses: Cell<u64>,
     open: RefCell<Vec<Rc<Lane>>>,
     /// Where the search for the best lane starts, so that equally good ones take turns.
     turn: Cell<usize>,
@@ -40,8 +45,8 @@ pub(super) struct Lanes {
 
 impl Lanes {
     pub fn start(reactor: &Reactor, core: Arc<Core>) -> Rc<Self> {
-        let (open, turn, changed, down_since) = Default::default();
-        let this = Rc::new(Self { reactor: reactor.clone(), core, open, turn, changed, down_since });
+        let (lapses, open, turn, changed, down_since) = Default::default();
+        let this = Rc::new(Self { reactor: reactor.clone(), core, lapses, open, turn, changed, down_since });
         reactor.spawn(this.clone().follow_paths());
         this
     }
@@ -74,16 +79,12 @@ impl Lanes {
         let work = async {
             let credentials = self.core.credentials.borrow().clone();
             let connecting = self.connect(&association, &credentials);
-            let (queue, authenticates) =
+            let (lane, authenticates) =
                 match self.reactor.timeout(self.core.options.connect_timeout(), connecting).await {
                     Ok(Ok(connected)) => connected,
                     Ok(Err(cause)) => return cause,
                     Err(_) => return "an I/O queue did not connect in time".into(),
                 };
-            let (in_flight, shunned_until) = Default::default();
-            let tally = association.meter.on(&self.reactor);
-            let lane =
-                Rc::new(Lane { association: association.clone(), queue, tally, in_flight, shunned_until });
             self.open.borrow_mut().push(lane.clone());
             self.note_change();
             let guard = self.guard(&association, &*lane.queue, authenticates);
@@ -117,9 +118,9 @@ impl Lanes {
     /// Also says whether the queue has authenticated.
     async fn connect(
         &self,
-        association: &Association,
+        association: &Arc<Association>,
         credentials: &Credentials,
-    ) -> Result<(Box<dyn QueuePair>, bool), String> {
+    ) -> Result<(Rc<Lane>, bool), String> {
         let (facts, host) = (&association.facts, &self.core.host);
         let qid = (self.reactor.index() - facts.reactors.start + 1) as u16;
         let opening = host.open_queue(
@@ -138,13 +139,12 @@ impl Lanes {
         };
         let connected = admin::connect_queue(&*queue, host, connect, &facts.nqn, facts.cntlid).await?;
         self.guard(association, &*queue, connected.needs_authentication()).prove(credentials).await?;
-        // Before any write, so that a successor finds a registration to preempt. A path that is
-        // inaccessible refuses this, and must come up all the same.
-        let registration = self.core.registration.lock().clone();
-        if let Some(registration) = registration {
-            let _ = Registrar::new(&self.core, &*queue, facts).renew(&registration).await;
-        }
-        Ok((queue, connected.needs_authentication()))
+        let (in_flight, shunned_until, has_renewed, renewal_turn) = Default::default();
+        let (association, tally) = (association.clone(), association.meter.on(&self.reactor));
+        let lane = Lane { association, queue, tally, in_flight, shunned_until, has_renewed, renewal_turn };
+        // A path that is inaccessible refuses this, and must come up all the same. Its first write tries again.
+        self.renew(&lane).await;
+        Ok((Rc::new(lane), connected.needs_authentication()))
     }
 
     /// The usable lane with the best ANA state and, among those, the fewest commands in flight. A write

@@ -4,9 +4,10 @@
 //! A writer only registers, which keeps nobody out but lets a successor abort its commands. The successor
 //! then holds a Write Exclusive reservation, until it closes the namespace in good order.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use forebay_block::IoBuf;
 use forebay_nvme::nvm::{
@@ -19,8 +20,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::admin::complete;
 use super::association::Facts;
+use super::channel::is_path_fault;
 use super::device::{Core, Remote};
-use super::lanes::Lane;
+use super::lanes::{Lane, Lanes};
 use super::path::Role;
 use super::{QueuePair, RemoteNamespace};
 
@@ -42,6 +44,9 @@ fn is_forebay(key: u64) -> bool {
 pub(super) struct Registration {
     /// Whether the reservation was ours when it was last seen. Relaxed: the target has the last word.
     was_holder: AtomicBool,
+    /// How often the key was found missing, so that a takeover may have come and gone. It rises before the
+    /// key is registered again: whoever finds the key there also finds the lapse counted.
+    lapses: AtomicU64,
 }
 
 /// Whether a reservation can keep another writer out of a namespace.
@@ -61,19 +66,23 @@ struct Standing {
 }
 
 /// The reservation commands, on one I/O queue.
-pub(super) struct Registrar<'a> {
+struct Registrar<'a> {
     queue: &'a dyn QueuePair,
     facts: &'a Facts,
     key: u64,
+    /// Whether the last command failed for a reason that may pass.
+    met_path_fault: Cell<bool>,
 }
 
 impl<'a> Registrar<'a> {
-    pub fn new(core: &Core, queue: &'a dyn QueuePair, facts: &'a Facts) -> Self {
-        Self { queue, facts, key: key_of(core.host.id) }
+    fn new(core: &Core, queue: &'a dyn QueuePair, facts: &'a Facts) -> Self {
+        Self { queue, facts, key: key_of(core.host.id), met_path_fault: false.into() }
     }
 
     async fn run(&self, command: Command, buf: &mut IoBuf) -> Result<(), String> {
-        match complete(self.queue, command, buf).await?.status() {
+        let status = complete(self.queue, command, buf).await.map(|completion| completion.status());
+        self.met_path_fault.set(status.as_ref().map_or(true, |status| is_path_fault(*status)));
+        match status? {
             status if status.is_success() => Ok(()),
             status => Err(format!("the target refused a reservation command: {status}")),
         }
@@ -128,11 +137,14 @@ impl<'a> Registrar<'a> {
 
     /// Registers, and reserves again what a target that restarted has forgotten. Under another host's
     /// reservation it does neither: registering could be a way past that.
-    pub async fn renew(&self, registration: &Registration) -> Result<(), String> {
+    async fn renew(&self, registration: &Registration) -> Result<(), String> {
         if !self.facts.limits.has_reservations {
             return Ok(());
         }
         let standing = self.standing().await?;
+        if !standing.keys.contains(&self.key) {
+            registration.lapses.fetch_add(1, Ordering::SeqCst);
+        }
         if let Some(holder) = standing.holder {
             registration.was_holder.store(holder == self.key && !standing.is_for_all, Ordering::Relaxed);
             return Ok(());
@@ -154,13 +166,41 @@ impl<'a> Registrar<'a> {
         self.register(&standing).await?;
         let victim_key = match standing.holder {
             Some(_) if standing.is_for_all => 0,
-            Some(holder) if holder == self.key => return Ok(()),
+            // That may be this host, if it gave up on an earlier attempt whose victims have yet to settle.
             Some(holder) => holder,
             None => {
                 self.acquire(Action::ACQUIRE, Kind::WRITE_EXCLUSIVE_ALL_REGISTRANTS, 0).await.map(|()| 0)?
             }
         };
         self.acquire(Action::PREEMPT_AND_ABORT, Kind::WRITE_EXCLUSIVE, victim_key).await
+    }
+}
+
+impl Lanes {
+    /// Whether the lane must [`Self::renew`] before it carries a write.
+    pub fn owes_renewal(&self, lane: &Lane) -> bool {
+        !lane.has_renewed.get() && self.core.registers.load(Ordering::Relaxed)
+    }
+
+    /// Registers through the lane, so that a successor finds a registration to preempt. Says whether the
+    /// lane may now carry writes, which a target that refuses for good does not prevent.
+    pub async fn renew(&self, lane: &Lane) -> bool {
+        let (core, facts, _turn) = (&self.core, &lane.association.facts, lane.renewal_turn.lock().await);
+        let registration = core.registration.lock().clone().filter(|_| !lane.has_renewed.get());
+        let Some(registration) = registration else { return true };
+        let registrar = Registrar::new(core, &*lane.queue, facts);
+        match registrar.renew(&registration).await {
+            Ok(()) => {}
+            Err(_) if registrar.met_path_fault.get() => return false,
+            Err(cause) => tracing::warn!(target = %facts.address, "cannot register as a writer: {cause}"),
+        }
+        if core.is_sole_writer.load(Ordering::Relaxed) {
+            let lapses = registration.lapses.load(Ordering::SeqCst);
+            core.lapses.fetch_max(lapses, Ordering::SeqCst);
+            self.lapses.set(lapses);
+        }
+        lane.has_renewed.set(true);
+        true
     }
 }
 
@@ -187,11 +227,15 @@ impl Remote {
         all.retain(|_, registration| registration.strong_count() > 0);
         let registration = all.get(&name).and_then(std::sync::Weak::upgrade).unwrap_or_default();
         all.insert(name, Arc::downgrade(&registration));
+        // The device may have had an earlier registration.
+        registration.lapses.fetch_max(self.core.lapses.load(Ordering::SeqCst), Ordering::SeqCst);
+        self.core.registers.store(true, Ordering::Relaxed);
         self.core.registration.lock().insert(registration).clone()
     }
 
     /// The host's last writer of the namespace takes its registration away, and any reservation with it.
     pub(super) async fn unregister(self: &Arc<Self>, reactor: &Reactor) {
+        self.core.registers.store(false, Ordering::Relaxed);
         if self.core.registration.lock().take().and_then(Arc::into_inner).is_some() {
             for lane in self.usable_lanes(reactor).await {
                 // It is refused where it has been done through another path, or we were preempted.
@@ -212,12 +256,19 @@ impl RemoteNamespace {
         if !is_wanted {
             return self.remote.unregister(reactor).await;
         }
-        let registration = self.remote.registration();
+        self.remote.registration();
         for lane in self.remote.usable_lanes(reactor).await {
-            if let Err(cause) = self.remote.registrar(&lane).renew(&registration).await {
-                tracing::warn!(target = %lane.association.facts.address, "cannot register as a writer: {cause}");
-            }
+            lane.has_renewed.set(false);
+            // If it fails, the lane's first write tries again.
+            self.remote.lanes_on(reactor).renew(&lane).await;
         }
+    }
+
+    /// For a user that can tell from the data whether it has been replaced. When the host's registration
+    /// is found to be gone, the loss count rises, and writes that are pending fail with `LostWrites`
+    /// instead of being sent again. Call it before [`Self::set_registered`].
+    pub fn set_sole_writer(&self, is_sole_writer: bool) {
+        self.remote.core.is_sole_writer.store(is_sole_writer, Ordering::Relaxed);
     }
 
     /// Finds out, and changes nothing, whether [`Self::preempt`] would keep out that host and no other.
@@ -229,6 +280,13 @@ impl RemoteNamespace {
             match self.remote.registrar(lane).standing().await {
                 Ok(Standing { keys, holder, .. }) => {
                     is_reserved |= holder.is_some_and(|key| is_forebay(key) && Some(key) != expected[0]);
+                    // Only a Forebay target also waits for the writes of hosts that are not registered.
+                    if lane.association.facts.fence.is_none()
+                        && expected[1].is_some_and(|old| !keys.contains(&old))
+                    {
+                        obstacles
+                            .push("it is not registered, so its target would not abort its writes".into());
+                    }
                     if keys.into_iter().any(|key| !expected.contains(&Some(key))) {
                         obstacles
                             .push("a reservation would also stop other hosts that use its namespace".into());

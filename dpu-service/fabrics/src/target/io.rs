@@ -188,8 +188,7 @@ impl Scope<'_> {
             | Opcode::RESERVATION_RELEASE => {
                 Self::admit(&request.ticket, self.io.tenant.admit_admin()).await?;
                 let uuid = self.namespace()?.volume().uuid();
-                return reservation_commands::execute(request, self.controller, &self.io.subsystem, uuid)
-                    .await;
+                return reservation_commands::execute(request, self.controller, self.io, uuid).await;
             }
             _ => return Err(Status::INVALID_OPCODE.do_not_retry()),
         }

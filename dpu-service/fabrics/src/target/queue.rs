@@ -44,6 +44,7 @@ pub(super) enum Order {
     ReviewSecret,
     Abort { cid: u16, aborted: oneshot::Sender<bool> },
     AbortNamespace { nsid: u32, settled: oneshot::Sender<()> },
+    Settle(oneshot::Sender<()>),
 }
 
 /// Orders come from commands that wait for them, so the queues' sizes bound them.
@@ -76,6 +77,13 @@ impl QueueHandle {
     pub async fn abort_namespace(&self, nsid: u32) {
         let (settled, answer) = oneshot::channel();
         let _ = self.0.send(Order::AbortNamespace { nsid, settled });
+        let _ = answer.await;
+    }
+
+    /// Waits for the commands that have started to change data.
+    pub async fn settle(&self) {
+        let (settled, answer) = oneshot::channel();
+        let _ = self.0.send(Order::Settle(settled));
         let _ = answer.await;
     }
 
@@ -244,6 +252,7 @@ impl Queue {
                         self.slots.borrow_mut().all.iter_mut().filter(|slot| slot.nsid == nsid).for_each(Slot::abort);
                         self.settle(settled);
                     }
+                    Some(Order::Settle(settled)) => self.settle(settled),
                     Some(Order::ReviewSecret) => authentication::review(self),
                     Some(Order::Stop) | None => return,
                 },

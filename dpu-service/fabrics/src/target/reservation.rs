@@ -54,7 +54,7 @@ impl Reservation {
         )
     }
 
-    fn allows(&self, host: HostId, direction: Direction) -> bool {
+    pub fn allows(&self, host: HostId, direction: Direction) -> bool {
         self.held.is_none_or(|(kind, _)| {
             self.is_holder(host)
                 || (admits_registrants(kind) && self.keys.contains_key(&host))

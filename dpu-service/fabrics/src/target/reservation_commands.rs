@@ -6,11 +6,13 @@ use forebay_nvme::nvm::{
     Registrant, ReservationAction as Action, ReservationKeys, ReservationKind, ReservationStatus,
 };
 use forebay_nvme::{Opcode, Status};
+use forebay_volume::Direction;
 use uuid::Uuid;
 use zerocopy::IntoBytes;
 
 use super::admin::INVALID_FIELD;
 use super::controller::{Controller, HostId};
+use super::io::IoContext;
 use super::queue::{Reply, Request};
 use super::reservation::{Notices, Reservation};
 use super::subsystem::Subsystem;
@@ -22,7 +24,7 @@ const MAX_REPORT_BYTES: usize = 32 << 10;
 pub(super) async fn execute<E: Exchange>(
     request: &mut Request<E>,
     controller: &Controller,
-    subsystem: &Subsystem,
+    IoContext { subsystem, holds, .. }: &IoContext,
     uuid: Uuid,
 ) -> Result<Reply, Status> {
     let (opcode, nsid) = (request.command.opcode, request.command.nsid.get());
@@ -37,13 +39,20 @@ pub(super) async fn execute<E: Exchange>(
     let data = request.receive_parameters(len).await?;
     keys.as_mut_bytes()[..len].copy_from_slice(&data);
     let action = Action::from_bits(request.command.cdw10.get());
-    let notices = subsystem
-        .reservations
-        .with(nsid, uuid, |state| apply(state, controller.host_id, opcode, action, keys))?;
-
     let aborts = opcode == Opcode::RESERVATION_ACQUIRE && action.action() == Action::PREEMPT_AND_ABORT;
-    let mut victims = Vec::new();
+    // The host is the holder at once, and may give up on this command, which runs to its end all the same.
+    // Until then its writes wait, on any of its controllers.
+    let _hold = aborts.then(|| holds.hold());
+    let (notices, after) = subsystem.reservations.with(nsid, uuid, |state| {
+        apply(state, controller.host_id, opcode, action, keys).map(|notices| (notices, state.clone()))
+    })?;
+
+    let (mut victims, mut shut_out) = (Vec::new(), Vec::new());
     for other in subsystem.controllers() {
+        // A host need not be registered to have a write at the device.
+        if aborts && !after.allows(other.host_id, Direction::Write) {
+            shut_out.extend(other.io_queues());
+        }
         for &(_, notice) in notices.iter().filter(|(host, _)| *host == other.host_id) {
             if !features::is_masked(&other, nsid, notice) {
                 other.events.reservation_changed(nsid, notice);
@@ -55,6 +64,9 @@ pub(super) async fn execute<E: Exchange>(
     }
     for queue in victims {
         queue.abort_namespace(nsid).await;
+    }
+    for queue in shut_out {
+        queue.settle().await;
     }
     Ok(Reply::default())
 }

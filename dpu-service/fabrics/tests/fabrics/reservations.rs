@@ -136,3 +136,26 @@ fn preempt_and_abort_waits_for_writes_at_the_device_and_stops_the_others() {
             .unwrap();
     assert_eq!((entry.notice, entry.nsid.get()), (ReservationNotice::REGISTRATION_PREEMPTED, 1));
 }
+
+#[test]
+fn a_host_that_gives_up_on_preempt_and_abort_still_writes_after_its_victims() {
+    let (world, store) = (World::new(3), Gated::new(ram()));
+    let node = world.node(store.clone(), &[1]);
+    let ([_old_host, new_host, _], [mut old, mut new, _]) = hosts(&world, &node);
+    assert_eq!(run(&mut old, Opcode::RESERVATION_ACQUIRE, Action::ACQUIRE, 1, [1, 0]), OK);
+    store.hold(1);
+    old.send(blocks(Opcode::WRITE, 1, 0, 1), &[1; BLOCK], BLOCK);
+    world.sim.run_for(ms(10));
+    let preempt = send(&mut new, Opcode::RESERVATION_ACQUIRE, Action::PREEMPT_AND_ABORT, 1, [2, 1]);
+    assert!(new.answer(preempt).is_none());
+    drop((new, new_host));
+
+    let new_host = RawHost::new(&world, 1, NQN, HOSTS[1]);
+    let mut new = new_host.io_queue(1);
+    assert_eq!(report(&mut new), (1, vec![(2, 1)]));
+    let write = new.send(blocks(Opcode::WRITE, 1, 0, 1), &[2; BLOCK], BLOCK);
+    assert!(new.answer(write).is_none());
+    store.release();
+    new.answer(write).unwrap().ok();
+    assert!(new.read(0).data == [2; BLOCK]);
+}

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role};
 use forebay_fabrics::{Initiator, Prospect, RemoteNamespace};
 use uuid::Uuid;
 
 use crate::gated::Gated;
+use crate::raw::RawHost;
 use crate::world::*;
 
 const OLD: Uuid = Uuid::from_u128(1);
@@ -124,4 +126,112 @@ fn a_third_writer_or_a_path_that_is_down_is_an_obstacle() {
     assert_eq!(prospect(&world, &new).obstacle, None);
     let half = writer(&world, &host(&world, 2), &[1, 2]);
     assert!(prospect(&world, &half).obstacle.unwrap().contains("a path that is down"));
+}
+
+#[test]
+fn a_registration_that_failed_is_made_before_the_first_write() {
+    let (world, store) = (World::new(5), ram());
+    let node = world.node(store.clone(), &[1]);
+    let (host_3, reactor) = (host(&world, 3), world.reactors[0].clone());
+    let third =
+        world.run(async move { host_3.open(&[path(1)], Default::default(), Default::default()).await });
+    let third = third.unwrap();
+    write(&world, &third, 1).unwrap();
+    let volume = node.tenant.exports()[&1].volume.clone();
+    drop(world.run({
+        let volume = volume.clone();
+        async move { volume.take_offline().await }
+    }));
+    let registering = third.clone();
+    world.run(async move { registering.set_registered(&reactor, true).await });
+    volume.bring_online(store);
+    world.sim.run_for(ms(3000));
+
+    let new = writer(&world, &host(&world, 2), &[1]);
+    assert_eq!(prospect(&world, &new).obstacle, None);
+    write(&world, &third, 2).unwrap();
+    assert!(prospect(&world, &new).obstacle.unwrap().contains("other hosts"));
+}
+
+#[test]
+fn every_attempt_at_a_takeover_waits_for_a_writer_that_is_not_registered() {
+    let (world, store) = (World::new(6), Gated::new(ram()));
+    let _node = world.node(store.clone(), &[1]);
+    let old = RawHost::new(&world, 1, NQN, HOST);
+    let mut io = old.io_queue(1);
+    store.hold(1);
+    io.send(crate::raw::blocks(forebay_nvme::Opcode::WRITE, 1, 0, 1), &[1; BLOCK], BLOCK);
+    let new = writer(&world, &host(&world, 2), &[1]);
+    let attempts = [(); 2].map(|()| {
+        let attempt = preempt(&world, &new);
+        world.sim.run_for(ms(1000));
+        assert!(!attempt.is_finished());
+        attempt
+    });
+    store.release();
+    attempts.into_iter().for_each(|attempt| world.finish(attempt));
+}
+
+/// Opens the namespace's GCM volume as the service does. The first host formats it.
+fn gcm(world: &World, id: u128, address: u8) -> Arc<dyn Device> {
+    let (host, reactor) = (host(world, id), world.reactors[0].clone());
+    world.run(async move {
+        let namespace = host.open(&[path(address)], Default::default(), Default::default()).await.unwrap();
+        namespace.set_sole_writer(true);
+        namespace.set_registered(&reactor, true).await;
+        let (device, key) = (namespace.device(), Key::parse(&b"5e".repeat(64)).unwrap());
+        if id == 1 {
+            Gcm::format(&reactor, &device, &key, Uuid::from_u128(9), None).await.unwrap();
+        } else {
+            namespace.preempt(&reactor).await.unwrap();
+        }
+        let options = GcmOptions::new(Role::Takeover(id.to_string()));
+        Gcm::open(&reactor, device, &key, &options).await.unwrap() as Arc<dyn Device>
+    })
+}
+
+/// A GCM volume whose writer has lost its path with the metadata of a write to block 0 still to store.
+fn cut_off_writer(world: &World, node: &Node) -> (Arc<dyn Device>, Task<Result<(), IoError>>) {
+    let old = gcm(world, 1, 1);
+    world.write(&old, 0, pattern(1, 2 * BLOCK)).and(world.flush(&old)).unwrap();
+    world.set_listeners(node, listeners(&[2]));
+    let channel = old.clone().channel(&world.reactors[0]);
+    let pending = world.start(async move { channel.write(0, &mut pattern(2, BLOCK), true).await });
+    world.sim.run_for(ms(100));
+    assert!(!pending.is_finished());
+    (old, pending)
+}
+
+#[test]
+fn a_pending_write_is_not_sent_again_after_a_takeover_whose_reservation_is_gone() {
+    for (seed, target_restarts) in [(7, false), (8, true)] {
+        let (world, store) = (World::new(seed), ram());
+        let mut node = world.node(store.clone(), &[1, 2]);
+        let (_old, pending) = cut_off_writer(&world, &node);
+        let new = gcm(&world, 2, 2);
+        world.write(&new, BLOCK as u64, pattern(3, BLOCK)).and(world.flush(&new)).unwrap();
+        if !target_restarts {
+            world.run(new.clone().close(&world.reactors[0])).unwrap();
+        }
+        world.set_listeners(&node, Vec::new());
+        let stored = || Vec::from_iter((0..16).map(|mib| world.read(&store, mib << 20, 1 << 20).unwrap()));
+        let before = stored();
+        match target_restarts {
+            true => node = restart(&world, node, store.clone()),
+            false => world.set_listeners(&node, listeners(&[1])),
+        }
+        assert_eq!(world.finish(pending), Err(IoError::Fenced));
+        assert!(stored() == before);
+        drop(node);
+    }
+}
+
+#[test]
+fn a_pending_write_succeeds_after_a_restart_of_the_target_with_no_takeover() {
+    let (world, store) = (World::new(9), ram());
+    let node = world.node(store.clone(), &[1, 2]);
+    let (volume, pending) = cut_off_writer(&world, &node);
+    let _node = restart(&world, node, store);
+    world.finish(pending).and(world.flush(&volume)).unwrap();
+    assert!(world.read(&volume, 0, BLOCK).unwrap() == *pattern(2, BLOCK));
 }
