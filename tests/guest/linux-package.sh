@@ -97,6 +97,10 @@ test_package_serves_a_volume_under_its_unit() {
     grep -E "^Max locked memory +unlimited" "/proc/$(in_guest_service_pid)/limits"
     grep -E "^CapBnd:\s0+$" "/proc/$(in_guest_service_pid)/status"
 
+    in_guest_box sed "s|/var/lib/forebay/corpus|/var/tmp/corpus|" /usr/share/forebay/example.toml >doomed.toml
+    ! in_guest_box forebay apply - <doomed.toml 2>refusal || fail "a volume was made where it would not last"
+    grep -i "read-only" refusal
+
     in_guest_box sed "s/^hosts = .*/hosts = [\"$HOST_NQN\"]/" /usr/share/forebay/example.toml | in_guest_box forebay apply -
     ADDRESS=127.0.0.1 in_guest_connect
     check() {

@@ -73,7 +73,15 @@ impl Store {
 
     pub async fn drive(service: &Service, pci: PciAddress, nsid: u32) -> Result<Arc<Self>, Problem> {
         let reactors = service.reactors().len();
-        let drive = blocking(move || open_drive(&pci.to_string(), nsid, reactors)).await;
+        // SPDK waits for ever on a drive that is silent. Its thread keeps this, so that no more pile up.
+        static OPENING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let open = async {
+            let turn = OPENING.lock().await;
+            blocking(move || (open_drive(&pci.to_string(), nsid, reactors), turn).0).await
+        };
+        let drive = tokio::time::timeout(std::time::Duration::from_secs(60), open)
+            .await
+            .map_err(|_| Problem::unreachable(format!("the drive {pci} was not opened within 60 s")))?;
         let kind = Kind::Drive(drive.map_err(backend_problem)?);
         Ok(Arc::new(Self { identity: Identity::Drive { pci, nsid }, kind }))
     }

@@ -40,6 +40,9 @@ impl Controller {
             }
             bindings::spdk_nvme_connect(&id, ptr::null(), 0)
         };
+        // DPDK leaves vfio's descriptors to be inherited, and a key command's agent would then keep the drive.
+        // SAFETY: it only sets a flag that all our other descriptors have. Kernels before 5.11 refuse it.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         let raw = NonNull::new(raw).ok_or(Error::Attach)?;
         let controller = Arc::new(Self { pci: pci.into(), raw, failure: OnceLock::new() });
         attached.insert(pci.into(), Arc::downgrade(&controller));
