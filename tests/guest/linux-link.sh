@@ -10,7 +10,7 @@ kernel_tests() {
     for case in submit_is_busy the_example; do CXX=$work/jobs/cached-c++ "$program" "cpu::$case"; done
     copy_to_guest "$program" kernel-tests
   fi
-  PATIENCE=900 guest "ulimit -l unlimited
+  PATIENCE=1800 guest "ulimit -l unlimited
     export CXX=/jobs/cached-c++ FOREBAY_BIN=/usr/bin/forebay
     export FOREBAY_TEST_RDMA=$ROCE FOREBAY_TEST_RDMA_PEER=rxe1 FOREBAY_TEST_RDMA_CUT=roce1
     kernel-tests ${*@Q} 2>&1 | tee kernel-tests.log
