@@ -95,11 +95,9 @@ test_package_serves_a_volume_under_its_unit() {
     in_guest_box forebay put corpus /usr/bin/bash
     in_guest_box forebay status --json | jq -e ".volumes[0].engine | contains(\"io_uring\")"
     grep -E "^Max locked memory +unlimited" "/proc/$(in_guest_service_pid)/limits"
+    in_guest_box touch /var/tmp/shared
+    test -e "/proc/$(in_guest_service_pid)/root/var/tmp/shared"
     grep -E "^CapBnd:\s0+$" "/proc/$(in_guest_service_pid)/status"
-
-    in_guest_box sed "s|/var/lib/forebay/corpus|/var/tmp/corpus|" /usr/share/forebay/example.toml >doomed.toml
-    ! in_guest_box forebay apply - <doomed.toml 2>refusal || fail "a volume was made where it would not last"
-    grep -i "read-only" refusal
 
     in_guest_box sed "s/^hosts = .*/hosts = [\"$HOST_NQN\"]/" /usr/share/forebay/example.toml | in_guest_box forebay apply -
     ADDRESS=127.0.0.1 in_guest_connect
