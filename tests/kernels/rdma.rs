@@ -216,7 +216,10 @@ pub fn a_tenant_that_requires_a_direct_path_gets_no_other(build: Build) {
     let staged = attach(Options::default().path(DataPath::Staged)).unwrap();
     rig.reconfigure("require = ['direct']");
     eventually("the staged attachment ends", || (attachments(&rig.service()).len() == 1).then_some(()));
-    assert!(matches!(staged.flush(&rig.volume), Err(Error::Aborted)));
+    // No kernel runs that could find the abort word, so it is the shim that learns of the end.
+    let refusal = eventually("the client is refused", || staged.check().err());
+    assert!(matches!(refusal, Error::NotResumed(_)), "{refusal}");
+    assert!(matches!(staged.flush(&rig.volume), Err(Error::NotResumed(_))));
     for options in [Options::default().path(DataPath::Staged), Options::default().link(Link::SharedMemory)] {
         assert!(attach(options).err().unwrap().to_string().contains("requires a direct path"));
     }
