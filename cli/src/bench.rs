@@ -3,26 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use forebay_document::units::{parse_duration, parse_size};
+use forebay_document::units::parse_size;
 use indicatif::BinaryBytes;
 
 use crate::client::Control;
 use crate::lanes::LaneOptions;
-use crate::load::{Load, Measurement, describe_lanes, describe_path};
-use crate::loopback::{self, Loopback, Setup};
+use crate::load::{
+    DEFAULT_SPAN_BYTES, Load, Measurement, describe_lanes, describe_path, parse_io_size, parse_run_time,
+};
+use crate::loopback::{self, Loopback, Scratch, Setup, Storage};
 use crate::output;
-
-const DEFAULT_SPAN_BYTES: u64 = 1 << 30;
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Storage {
-    /// In the service's RAM
-    Ram,
-    /// In the RAM of a second service, over NVMe/TCP
-    Tcp,
-    /// The same, over NVMe/RDMA
-    Rdma,
-}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     size: Option<u64>,
     /// The size of each I/O: a multiple of 512 up to 1MiB
-    #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = parse_io_size)]
     io_size: u64,
     /// Write instead of reading; the volume must be marked `scratch`
     #[arg(long)]
@@ -51,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", value_delimiter = ',')]
     threads: Vec<u32>,
     /// How long each run takes, up to an hour
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_run_time)]
     time: Duration,
     /// The number of queues [default: 8 for each core of the service]
     #[arg(long, value_name = "COUNT", default_value_t = 0, hide_default_value = true)]
@@ -71,14 +61,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    ensure!(
-        args.io_size.is_multiple_of(512) && (512..=1 << 20).contains(&args.io_size),
-        "--io-size must be a multiple of 512 up to 1MiB"
-    );
-    ensure!(
-        (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&args.time),
-        "--time must be from 1ms to an hour"
-    );
     let Some(storage) = args.loopback else {
         return bench(&args, &args.control, args.volume.as_deref().expect("clap requires one of them"), None);
     };
@@ -88,24 +70,14 @@ pub fn run(args: Args) -> Result<()> {
         "with --loopback, --size must be from --io-size to 1TiB"
     );
     let setup = Setup {
-        size_bytes,
+        volumes: &Scratch::sole(size_bytes),
         encrypted: !args.no_cipher,
         more: "",
         cores: args.cores,
         rdma_link: args.lanes.needs_rdma().then(loopback::rdma_address).transpose()?,
     };
     let services = Loopback::new()?;
-    let (dpu, place) = match storage {
-        Storage::Ram => (services.in_ram(&setup)?, "in RAM"),
-        Storage::Tcp => (
-            services.over_fabric(&setup, None)?.1,
-            "over NVMe/TCP on loopback, in the RAM of a target with as many cores",
-        ),
-        Storage::Rdma => (
-            services.over_fabric(&setup, Some(loopback::rdma_address()?))?.1,
-            "over NVMe/RDMA, in the RAM of a target with as many cores",
-        ),
-    };
+    let (dpu, place) = services.on(storage, &setup)?;
     let cipher = if args.no_cipher { "no cipher" } else { "aes-256-gcm" };
     bench(
         &args,

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use forebay_control::v1::control_service_client::ControlServiceClient;
-use forebay_control::v1::{StatusRequest, StatusResponse};
+use forebay_control::v1::{AttachmentStatus, StatusRequest, StatusResponse, VolumeStatus};
 use forebay_control::{Address, MAX_MESSAGE_BYTES, TlsFiles};
 use forebay_gpu_client::{Client as Attached, Options, Volume};
 use forebay_service::TlsOptions;
@@ -33,26 +33,30 @@ impl Control {
         self.call(async |client| client.status(StatusRequest {}).await)
     }
 
+    /// What the service has counted for `client`.
+    pub fn attachment(&self, client: &Attached) -> Result<AttachmentStatus> {
+        let found = self.status()?.attachments.into_iter().find(|attachment| attachment.id == client.id());
+        found.context("the service has ended the attachment")
+    }
+
     /// Attaches as `tenant`, or else as the owner of `volume` or, for a tenant that reads it, as that.
     pub fn attach(&self, tenant: Option<&str>, volume: &str, options: Options) -> Result<(Attached, Volume)> {
-        let owner = || {
-            let status = self.status()?;
-            let found = status.volumes.into_iter().find(|found| found.name == volume);
-            found
-                .map(|found| found.tenant)
-                .with_context(|| format!("there is no volume {volume:?}; `forebay status` lists them"))
-        };
+        let owner = || anyhow::Ok(find_volume(&self.status()?, volume)?.tenant.clone());
         let tenant = tenant.map_or_else(owner, |tenant| Ok(tenant.into()))?;
         let client = self.attach_as(&tenant, options)?;
         let volume = client.volume(volume)?;
         Ok((client, volume))
     }
 
-    pub fn attach_as(&self, tenant: &str, mut options: Options) -> Result<Attached> {
-        if let Some(TlsFiles { cert, key, ca }) = self.tls.files() {
-            options = options.tls(cert, key, ca);
+    pub fn attach_as(&self, tenant: &str, options: Options) -> Result<Attached> {
+        Ok(Attached::attach(&self.address()?.to_string(), tenant, self.with_tls(options))?)
+    }
+
+    pub fn with_tls(&self, options: Options) -> Options {
+        match self.tls.files() {
+            Some(TlsFiles { cert, key, ca }) => options.tls(cert, key, ca),
+            None => options,
         }
-        Ok(Attached::attach(&self.address()?.to_string(), tenant, options)?)
     }
 
     pub fn address(&self) -> Result<Address> {
@@ -78,6 +82,11 @@ impl Control {
             })
         })
     }
+}
+
+pub fn find_volume<'a>(status: &'a StatusResponse, name: &str) -> Result<&'a VolumeStatus> {
+    let found = status.volumes.iter().find(|found| found.name == name);
+    found.with_context(|| format!("there is no volume {name:?}; `forebay status` lists them"))
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -14,7 +14,7 @@ use indicatif::BinaryBytes;
 
 use crate::lanes::LinkChoice;
 use crate::load::{Load, Measurement, describe_lanes, describe_path, rate_cells};
-use crate::loopback::{self, Loopback, Node, Setup, TENANT, VOLUME};
+use crate::loopback::{self, Loopback, Node, Scratch, Setup, TENANT, VOLUME};
 use crate::output;
 
 /// The file is held in memory several times over.
@@ -54,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
         BURST.as_millis()
     );
     let (storage, dpu) = services.over_fabric(
-        &Setup { size_bytes: len, encrypted: true, more: &more, cores: None, rdma_link: rdma },
+        &Setup { volumes: &Scratch::sole(len), encrypted: true, more: &more, cores: None, rdma_link: rdma },
         rdma,
     )?;
     say(

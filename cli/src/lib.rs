@@ -1,5 +1,6 @@
 //! `forebay`: one module for each command. It is a library so that the Python package can hold it too.
 
+mod accept;
 mod apply;
 mod bench;
 mod cert;
@@ -73,6 +74,8 @@ enum Command {
     Files(files::Command),
     /// Measure random I/O from kernels, with the data verified
     Bench(bench::Args),
+    /// Run the acceptance test on scratch volumes, and write its report
+    Accept(Box<accept::Args>),
     /// Write the man pages and the shell completions
     Manuals(manuals::Args),
 }
@@ -98,6 +101,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>, relaunch: &[OsString]) -> 
         Command::Get(args) => copy::get(args),
         Command::Files(command) => files::run(command),
         Command::Bench(args) => bench::run(args),
+        Command::Accept(args) => accept::run(&args),
         Command::Check(args) => check::run(args),
         Command::Manuals(args) => manuals::run(args),
         Command::Demo(args) => demo::run(args),

@@ -1,20 +1,43 @@
-//! Verified load from the built-in kernel, for `bench` and `demo`.
+//! Verified load from the built-in kernel, for `bench`, `accept`, `check` and `demo`.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use forebay_document::units::{parse_duration, parse_size};
 use forebay_gpu_client::{Buffer, Client, Error, Shape, Status, Volume};
 use forebay_kernels::load::{CHECK, Plan, RECORD, Tally, WRITE};
+use indicatif::ProgressBar;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::client::Control;
 use crate::output;
 
+pub const DEFAULT_SPAN_BYTES: u64 = 1 << 30;
 /// The CPU build runs this many threads at once, and a timed run needs all of them to.
 const MAX_CPU_THREADS: u32 = 64;
 const MAX_GPU_THREADS: u32 = 1 << 16;
+/// Three kernels of this many warps fit on a data-centre GPU at once.
+const MAX_SHARING_WARPS: u32 = 256;
 /// How much of a sweep one launch does, between steps of the progress bar.
 const SWEEP_BYTES: u64 = 256 << 20;
+
+pub fn parse_io_size(text: &str) -> Result<u64> {
+    let bytes = parse_size(text)?;
+    ensure!(
+        bytes.is_multiple_of(512) && (512..=1 << 20).contains(&bytes),
+        "it must be a multiple of 512 up to 1MiB"
+    );
+    Ok(bytes)
+}
+
+pub fn parse_run_time(text: &str) -> Result<Duration> {
+    let time = parse_duration(text)?;
+    ensure!(
+        (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&time),
+        "it must be from 1ms to an hour"
+    );
+    Ok(time)
+}
 
 /// A run whose data was verified.
 #[derive(serde::Serialize)]
@@ -81,6 +104,10 @@ pub struct Load<'a> {
     unit_bytes: u64,
     checksums: Buffer,
     tally: Buffer,
+    /// A unit for each thread. It is kept between launches, since freeing waits for every kernel on the GPU.
+    buffers: Option<Buffer>,
+    /// What [`Self::share_lanes`] settled.
+    threads: Option<u32>,
     seed: u64,
 }
 
@@ -91,7 +118,7 @@ impl<'a> Load<'a> {
         let (checksums, tally) = (client.alloc(8 * units as usize)?, client.alloc(size_of::<Tally>())?);
         // New for each load, so that what an earlier one wrote cannot pass for this one's.
         let seed = std::time::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
-        Ok(Self { client, volume, units, unit_bytes, checksums, tally, seed })
+        Ok(Self { client, volume, units, unit_bytes, checksums, tally, buffers: None, threads: None, seed })
     }
 
     /// As many threads as the rings' staging has room for.
@@ -104,20 +131,83 @@ impl<'a> Load<'a> {
         if self.client.gpu().is_some() { MAX_GPU_THREADS } else { MAX_CPU_THREADS }
     }
 
-    /// Overwrites every unit with a pattern.
+    /// On a GPU a block is one warp, of which as many lanes make requests as one grab of slots can serve.
+    /// The others help to copy.
+    fn lanes_and_active(&self) -> (u32, u32) {
+        match self.client.gpu() {
+            Some(_) => (32, (32 / self.unit_bytes.div_ceil(4096)).max(1) as u32),
+            None => (1, 1),
+        }
+    }
+
+    /// Settles the number of threads, and readies the load to run beside others: until it is dropped,
+    /// only [`Self::measure`] allocates or frees.
+    pub fn share_lanes(&mut self, threads: u32) -> Result<()> {
+        let most = self.max_threads().min(MAX_SHARING_WARPS * self.lanes_and_active().1);
+        ensure!(
+            (1..=most).contains(&threads),
+            "these lanes can run 1 to {most} threads with I/Os of this size, not {threads}"
+        );
+        self.threads = Some(threads);
+        self.buffers_for(threads).map(drop)
+    }
+
+    fn buffers_for(&mut self, threads: u32) -> Result<u64> {
+        let len_bytes = threads as usize * self.unit_bytes as usize;
+        let kept = self.buffers.take().filter(|buffers| buffers.len_bytes() >= len_bytes);
+        Ok(self.buffers.insert(kept.map_or_else(|| self.client.alloc(len_bytes), Ok)?).address())
+    }
+
+    pub fn threads(&self) -> u32 {
+        self.threads.unwrap_or_else(|| self.default_threads())
+    }
+
+    pub fn unit_bytes(&self) -> u64 {
+        self.unit_bytes
+    }
+
+    pub fn span_bytes(&self) -> u64 {
+        self.units * self.unit_bytes
+    }
+
+    fn progress(&self, doing: &'static str) -> ProgressBar {
+        output::progress(doing, Some(self.span_bytes()))
+    }
+
+    /// [`Self::store`], with a progress bar.
     pub fn fill(&mut self) -> Result<()> {
-        self.sweep("filling", WRITE)?;
+        self.store(&self.progress("filling"))
+    }
+
+    /// Overwrites every unit with a new pattern, and flushes.
+    pub fn store(&mut self, bar: &ProgressBar) -> Result<()> {
+        self.seed += 1;
+        self.sweep(bar, WRITE)?;
         Ok(self.client.flush(self.volume)?)
+    }
+
+    /// Reads every unit, and checks each.
+    pub fn verify(&mut self, bar: &ProgressBar) -> Result<()> {
+        self.sweep(bar, CHECK)
     }
 
     /// Reads every unit, to learn what later reads must return.
     pub fn survey(&mut self) -> Result<()> {
-        self.sweep("surveying", RECORD)
+        self.sweep(&self.progress("surveying"), RECORD)
     }
 
-    fn sweep(&mut self, doing: &'static str, action: u32) -> Result<()> {
-        let bar = output::progress(doing, Some(self.units * self.unit_bytes));
-        let (step, threads) = (SWEEP_BYTES / self.unit_bytes, self.default_threads());
+    /// Reads random units for `time`, and checks each.
+    pub fn read_for(&mut self, time: Duration) -> Result<Tally> {
+        Ok(self.at_random(CHECK, self.threads(), time)?.0)
+    }
+
+    fn at_random(&mut self, action: u32, threads: u32, time: Duration) -> Result<(Tally, Duration)> {
+        self.seed += 1;
+        self.launch(Plan { duration_ns: time.as_nanos() as u64, ..self.plan(action) }, threads)
+    }
+
+    fn sweep(&mut self, bar: &ProgressBar, action: u32) -> Result<()> {
+        let (step, threads) = (SWEEP_BYTES / self.unit_bytes, self.threads());
         for first_unit in (0..self.units).step_by(step as usize) {
             let units = step.min(self.units - first_unit);
             let (tally, _) = self.launch(Plan { first_unit, units, ..self.plan(action) }, threads)?;
@@ -138,18 +228,15 @@ impl<'a> Load<'a> {
     ) -> Result<Measurement> {
         let most = self.max_threads();
         ensure!((1..=most).contains(&threads), "these lanes can run 1 to {most} threads, not {threads}");
-        self.seed += 1;
-        let plan =
-            Plan { duration_ns: time.as_nanos() as u64, ..self.plan(if write { WRITE } else { CHECK }) };
         let before = self.served_bytes(control)?;
-        let (tally, elapsed) = self.launch(plan, threads)?;
+        let (tally, elapsed) = self.at_random(if write { WRITE } else { CHECK }, threads, time)?;
         let (operations, seconds) = (tally.operations, elapsed.as_secs_f64());
         let served = self.served_bytes(control)?.wrapping_sub(before);
         let bytes = operations * self.unit_bytes;
         ensure!(operations > 0, "the kernel did no I/O");
         ensure!(served == bytes, "the kernel counted {bytes} bytes, but the service {served}");
         if write {
-            self.sweep("verifying", CHECK)?;
+            self.verify(&self.progress("verifying"))?;
         }
         Ok(Measurement {
             threads,
@@ -165,11 +252,7 @@ impl<'a> Load<'a> {
     }
 
     fn served_bytes(&self, control: &Control) -> Result<u64> {
-        let attachments = control.status()?.attachments;
-        match attachments.iter().find(|attachment| attachment.id == self.client.id()) {
-            Some(ours) => Ok(ours.direct_bytes + ours.staged_bytes),
-            None => bail!("the service has ended the attachment"),
-        }
+        control.attachment(self.client).map(|ours| ours.direct_bytes + ours.staged_bytes)
     }
 
     fn plan(&self, action: u32) -> Plan {
@@ -178,18 +261,13 @@ impl<'a> Load<'a> {
     }
 
     fn launch(&mut self, plan: Plan, threads: u32) -> Result<(Tally, Duration)> {
-        // On a GPU a block is one warp, of which as many lanes make requests as one grab of slots can
-        // serve. The others help to copy.
-        let (lanes, active) = match self.client.gpu() {
-            Some(_) => (32, (32 / self.unit_bytes.div_ceil(4096)).max(1) as u32),
-            None => (1, 1),
-        };
+        let (lanes, active) = self.lanes_and_active();
         let shape = Shape::new(threads.div_ceil(active), lanes);
-        let buffers = self.client.alloc(threads as usize * self.unit_bytes as usize)?;
+        let data = self.buffers_for(threads)?;
         let mut tally = Tally::new_zeroed();
         self.tally.upload(0, tally.as_bytes())?;
-        let (client, data, checksums, results) =
-            (self.client.address(), buffers.address(), self.checksums.address(), self.tally.address());
+        let (client, checksums, results) =
+            (self.client.address(), self.checksums.address(), self.tally.address());
         let started = Instant::now();
         // SAFETY: the kernel's arguments, with a unit of buffer for each thread and a checksum for each unit.
         unsafe {

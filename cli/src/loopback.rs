@@ -1,5 +1,5 @@
-//! Private services in a temporary folder, for `demo` and `bench`. They and the folder go when this
-//! process ends, also by a signal.
+//! Private services in a temporary folder, for `demo`, `bench` and `accept`. They and the folder go when
+//! this process ends, also by a signal.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -20,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::Control;
 
-/// The names in both services.
+/// The storage target's tenant, and the names of [`Scratch::sole`].
 pub const TENANT: &str = "demo";
 pub const VOLUME: &str = "data";
 const START_TIME: Duration = Duration::from_secs(30);
@@ -59,11 +59,37 @@ pub struct Node {
     pub cores: Vec<usize>,
 }
 
-/// The DPU service's one volume.
-pub struct Setup<'a> {
+/// Where the volumes keep their data.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Storage {
+    /// In the service's RAM
+    Ram,
+    /// In the RAM of a second service, over NVMe/TCP
+    Tcp,
+    /// The same, over NVMe/RDMA
+    Rdma,
+}
+
+/// A volume, and a tenant that has only that.
+pub struct Scratch {
+    pub name: &'static str,
+    pub tenant: &'static str,
+    pub class: &'static str,
     pub size_bytes: u64,
+}
+
+impl Scratch {
+    pub fn sole(size_bytes: u64) -> [Self; 1] {
+        [Self { name: VOLUME, tenant: TENANT, class: "standard", size_bytes }]
+    }
+}
+
+/// What the DPU service serves.
+pub struct Setup<'a> {
+    /// Their NSIDs count from 1, in both services.
+    pub volumes: &'a [Scratch],
     pub encrypted: bool,
-    /// Further lines for the volume's table, and any tables after it.
+    /// Further lines for the last volume's table, and any tables after it.
     pub more: &'a str,
     /// How many cores each service gets, or else a share of the machine.
     pub cores: Option<usize>,
@@ -87,50 +113,70 @@ impl Loopback {
         })
     }
 
-    /// A DPU service whose volume is in its own RAM.
-    pub fn in_ram(&self, setup: &Setup) -> Result<Node> {
-        let [cores] = share_cores(setup.cores)?;
-        self.start_dpu(setup, "ram:", cores)
+    /// A DPU service, and in words where its data is.
+    pub fn on(&self, storage: Storage, setup: &Setup) -> Result<(Node, &'static str)> {
+        Ok(match storage {
+            Storage::Ram => {
+                let [cores] = share_cores(setup.cores)?;
+                (self.start_dpu(setup, |_| "ram:".into(), cores)?, "in RAM")
+            }
+            Storage::Tcp => (
+                self.over_fabric(setup, None)?.1,
+                "over NVMe/TCP on loopback, in the RAM of a target with as many cores",
+            ),
+            Storage::Rdma => (
+                self.over_fabric(setup, Some(rdma_address()?))?.1,
+                "over NVMe/RDMA, in the RAM of a target with as many cores",
+            ),
+        })
     }
 
-    /// A storage target with a plain volume in RAM, and a DPU service that reaches it: over NVMe/RDMA at
+    /// A storage target with plain volumes in RAM, and a DPU service that reaches it: over NVMe/RDMA at
     /// the address `rdma`, or else over NVMe/TCP on loopback.
     pub fn over_fabric(&self, setup: &Setup, rdma: Option<IpAddr>) -> Result<(Node, Node)> {
         let scheme = if rdma.is_some() { "nvme+rdma" } else { "nvme+tcp" };
         let address = SocketAddr::new(rdma.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
         let [dpu_cores, storage_cores] = share_cores(setup.cores)?;
-        // Room for the cipher's header and metadata.
-        let size = (setup.size_bytes + setup.size_bytes / 50 + (8 << 20)).next_multiple_of(4096);
-        let document = format!(
-            "listeners = ['{scheme}://{address}']\n[tenants.{TENANT}]\nhosts = ['{}']\n\
-             [volumes.{VOLUME}]\ntenant = '{TENANT}'\nnsid = 1\nbackend = 'ram:'\nsize = {size}\ncipher = 'none'\n",
+        let mut document = format!(
+            "listeners = ['{scheme}://{address}']\n[tenants.{TENANT}]\nhosts = ['{}']\n",
             self.host_nqn
         );
+        for (nsid, Scratch { name, size_bytes, .. }) in (1..).zip(setup.volumes) {
+            // Room for the cipher's header and metadata.
+            let size = (size_bytes + size_bytes / 50 + (8 << 20)).next_multiple_of(4096);
+            document += &format!(
+                "[volumes.{name}]\ntenant = '{TENANT}'\nnsid = {nsid}\nbackend = 'ram:'\nsize = {size}\ncipher = 'none'\n"
+            );
+        }
         let storage = self.start("storage", &document, storage_cores, &[])?;
         let status = storage.control.status()?;
         let listener = &status.listeners[0];
         ensure!(!listener.bound.is_empty(), "the storage target cannot listen: {}", listener.reason);
-        let backend = format!("{scheme}://{}/{}/1", listener.bound, status.tenants[0].nqn);
-        let dpu = self.start_dpu(setup, &backend, dpu_cores)?;
-        if setup.encrypted {
-            let request = FormatRequest { volume: VOLUME.into(), ..FormatRequest::default() };
+        let backend = |nsid| format!("{scheme}://{}/{}/{nsid}", listener.bound, status.tenants[0].nqn);
+        let dpu = self.start_dpu(setup, backend, dpu_cores)?;
+        for volume in setup.volumes.iter().filter(|_| setup.encrypted) {
+            let request = FormatRequest { volume: volume.name.into(), ..FormatRequest::default() };
             dpu.control.call(async |client| client.format(request).await)?;
         }
         Ok((storage, dpu))
     }
 
-    fn start_dpu(&self, setup: &Setup, backend: &str, cores: Vec<usize>) -> Result<Node> {
+    fn start_dpu(&self, setup: &Setup, backend: impl Fn(u32) -> String, cores: Vec<usize>) -> Result<Node> {
         let held = lock(&self.traces);
         forebay_cipher::Key::generate().write_new_file(&self.folder.join("volume.key"))?;
         drop(held);
         let cipher = if setup.encrypted { "key = 'file:volume.key'" } else { "cipher = 'none'" };
-        // Limits that no machine reaches, so that every command is accounted for and none is delayed.
-        let document = format!(
-            "[tenants.{TENANT}]\nlimit = {{ iops = 1000000000, bandwidth = '1TB/s' }}\n\
-             [volumes.{VOLUME}]\ntenant = '{TENANT}'\nbackend = '{backend}'\nsize = {}\nscratch = true\n{cipher}\n{}",
-            setup.size_bytes.next_multiple_of(4096),
-            setup.more
-        );
+        let mut document = String::new();
+        for (nsid, Scratch { name, tenant, class, size_bytes }) in (1..).zip(setup.volumes) {
+            // Limits that no machine reaches, so that every command is accounted for and none is delayed.
+            document += &format!(
+                "[tenants.{tenant}]\nclass = '{class}'\nlimit = {{ iops = 1000000000, bandwidth = '1TB/s' }}\n\
+                 [volumes.{name}]\ntenant = '{tenant}'\nnsid = {nsid}\nbackend = '{}'\nsize = {}\nscratch = true\n{cipher}\n",
+                backend(nsid),
+                size_bytes.next_multiple_of(4096),
+            );
+        }
+        document += setup.more;
         let link = setup.rdma_link.map(|address| format!("--rdma-link={}", SocketAddr::new(address, 0)));
         let flags: Vec<_> = ["--host-nqn", &self.host_nqn].into_iter().chain(link.as_deref()).collect();
         self.start("dpu", &document, cores, &flags)

@@ -1,6 +1,7 @@
 //! Writing to a terminal or a pipe.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -45,7 +46,15 @@ pub fn progress(doing: &'static str, total_bytes: Option<u64>) -> ProgressBar {
         Some(_) => "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {eta} left",
         None => "{msg} {binary_bytes}",
     };
+    styled(total_bytes.map_or_else(ProgressBar::no_length, ProgressBar::new), doing, template)
+}
+
+/// Likewise for work that takes `time`. Its position is in milliseconds.
+pub fn timer(doing: &'static str, time: Duration) -> ProgressBar {
+    styled(ProgressBar::new(time.as_millis() as u64), doing, "{msg} {wide_bar} {elapsed}")
+}
+
+fn styled(bar: ProgressBar, doing: &'static str, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are our own");
-    let bar = total_bytes.map_or_else(ProgressBar::no_length, ProgressBar::new);
     bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
 }

@@ -107,7 +107,7 @@ fn lines(status: &StatusResponse) -> Vec<String> {
     lines
 }
 
-fn protection(Protection { tls, dhchap }: &Protection) -> String {
+pub fn protection(Protection { tls, dhchap }: &Protection) -> String {
     let channel = if tls.is_empty() { "plaintext".into() } else { format!("TLS 1.3 ({tls})") };
     if dhchap.is_empty() { channel } else { format!("{channel}, DH-HMAC-CHAP ({dhchap})") }
 }
@@ -120,7 +120,7 @@ fn traffic(counters: Counters) -> [String; 3] {
     ]
 }
 
-fn limits(limits: Limits) -> String {
+pub fn limits(limits: Limits) -> String {
     let ops = |rate: u64| rate.to_string();
     let bytes = |rate| format!("{}/s", format_size(rate));
     let all = [

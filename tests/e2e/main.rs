@@ -1,5 +1,6 @@
 //! The real binaries, as separate processes, in temporary folders and on loopback.
 
+mod accept;
 mod apply;
 mod ciphers;
 mod clients;

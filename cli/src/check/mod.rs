@@ -29,11 +29,11 @@ pub struct Args {
 }
 
 #[derive(serde::Serialize)]
-struct Finding {
-    topic: &'static str,
-    found: String,
+pub struct Finding {
+    pub topic: &'static str,
+    pub found: String,
     /// What to do, if something is amiss.
-    fix: Option<String>,
+    pub fix: Option<String>,
 }
 
 impl Finding {
@@ -46,9 +46,14 @@ impl Finding {
     }
 }
 
+/// What this machine has for these lanes, and its best path in words.
+pub fn survey(lanes: &LaneOptions) -> (Vec<Finding>, String) {
+    machine::survey((!lanes.cpu).then(|| lanes.gpu.unwrap_or(0)))
+}
+
 /// It fails only if a service was given and the read through it does.
 pub fn run(args: Args) -> Result<()> {
-    let (mut findings, best) = machine::survey((!args.lanes.cpu).then(|| args.lanes.gpu.unwrap_or(0)));
+    let (mut findings, best) = survey(&args.lanes);
     findings.push(Finding::good("best path", best));
     let wants_proof = args.volume.is_some() || args.tenant.is_some() || args.lanes.insists();
     let proof = (args.control.is_given() || wants_proof).then(|| prove(&args)).transpose();
