@@ -6,7 +6,6 @@ use anyhow::{Result, bail, ensure};
 use forebay_document::units::{parse_duration, parse_size};
 use forebay_gpu_client::{Buffer, Client, Error, Shape, Status, Volume};
 use forebay_kernels::load::{CHECK, Plan, RECORD, Tally, WRITE};
-use indicatif::ProgressBar;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::client::Control;
@@ -16,9 +15,9 @@ pub const DEFAULT_SPAN_BYTES: u64 = 1 << 30;
 /// The CPU build runs this many threads at once, and a timed run needs all of them to.
 const MAX_CPU_THREADS: u32 = 64;
 const MAX_GPU_THREADS: u32 = 1 << 16;
-/// Three kernels of this many warps fit on a data-centre GPU at once.
+/// Meant to leave room for two more such kernels on a data-centre GPU. `accept` checks that its readers overlap.
 const MAX_SHARING_WARPS: u32 = 256;
-/// How much of a sweep one launch does, between steps of the progress bar.
+/// How much of a sweep one launch does, between reports of its progress.
 const SWEEP_BYTES: u64 = 256 << 20;
 
 pub fn parse_io_size(text: &str) -> Result<u64> {
@@ -104,10 +103,9 @@ pub struct Load<'a> {
     unit_bytes: u64,
     checksums: Buffer,
     tally: Buffer,
-    /// A unit for each thread. It is kept between launches, since freeing waits for every kernel on the GPU.
-    buffers: Option<Buffer>,
-    /// What [`Self::share_lanes`] settled.
-    threads: Option<u32>,
+    /// What [`Self::share_lanes`] settled: the threads, and a unit of buffer for each.
+    shared: Option<(u32, Buffer)>,
+    moved_bytes: u64,
     seed: u64,
 }
 
@@ -118,7 +116,7 @@ impl<'a> Load<'a> {
         let (checksums, tally) = (client.alloc(8 * units as usize)?, client.alloc(size_of::<Tally>())?);
         // New for each load, so that what an earlier one wrote cannot pass for this one's.
         let seed = std::time::UNIX_EPOCH.elapsed()?.as_nanos() as u64;
-        Ok(Self { client, volume, units, unit_bytes, checksums, tally, buffers: None, threads: None, seed })
+        Ok(Self { client, volume, units, unit_bytes, checksums, tally, shared: None, moved_bytes: 0, seed })
     }
 
     /// As many threads as the rings' staging has room for.
@@ -140,26 +138,35 @@ impl<'a> Load<'a> {
         }
     }
 
-    /// Settles the number of threads, and readies the load to run beside others: until it is dropped,
-    /// only [`Self::measure`] allocates or frees.
+    /// How many threads return from a call together, so that each is timed as the slowest of them.
+    pub fn threads_together(&self) -> u32 {
+        self.lanes_and_active().1.min(self.threads())
+    }
+
+    /// Settles the number of threads, and readies the load to run beside others: its launches then keep one
+    /// set of buffers, since freeing waits for every kernel on the GPU. A buffer so starts with the unit that
+    /// it last held, and the span must have two units for each thread if a check is to prove a delivery.
     pub fn share_lanes(&mut self, threads: u32) -> Result<()> {
         let most = self.max_threads().min(MAX_SHARING_WARPS * self.lanes_and_active().1);
         ensure!(
             (1..=most).contains(&threads),
             "these lanes can run 1 to {most} threads with I/Os of this size, not {threads}"
         );
-        self.threads = Some(threads);
-        self.buffers_for(threads).map(drop)
+        self.shared = Some((threads, self.new_buffers(threads)?));
+        Ok(())
     }
 
-    fn buffers_for(&mut self, threads: u32) -> Result<u64> {
-        let len_bytes = threads as usize * self.unit_bytes as usize;
-        let kept = self.buffers.take().filter(|buffers| buffers.len_bytes() >= len_bytes);
-        Ok(self.buffers.insert(kept.map_or_else(|| self.client.alloc(len_bytes), Ok)?).address())
+    fn new_buffers(&self, threads: u32) -> Result<Buffer> {
+        Ok(self.client.alloc(threads as usize * self.unit_bytes as usize)?)
     }
 
     pub fn threads(&self) -> u32 {
-        self.threads.unwrap_or_else(|| self.default_threads())
+        self.shared.as_ref().map_or_else(|| self.default_threads(), |(threads, _)| *threads)
+    }
+
+    /// What its kernels have read and written so far.
+    pub fn moved_bytes(&self) -> u64 {
+        self.moved_bytes
     }
 
     pub fn unit_bytes(&self) -> u64 {
@@ -170,30 +177,35 @@ impl<'a> Load<'a> {
         self.units * self.unit_bytes
     }
 
-    fn progress(&self, doing: &'static str) -> ProgressBar {
-        output::progress(doing, Some(self.span_bytes()))
+    fn progress(&self, doing: &'static str) -> impl Fn(u64) -> Result<()> + use<> {
+        let bar = output::progress(doing, Some(self.span_bytes()));
+        move |bytes| {
+            bar.inc(bytes);
+            Ok(())
+        }
     }
 
     /// [`Self::store`], with a progress bar.
     pub fn fill(&mut self) -> Result<()> {
-        self.store(&self.progress("filling"))
+        self.store(self.progress("filling"))
     }
 
-    /// Overwrites every unit with a new pattern, and flushes.
-    pub fn store(&mut self, bar: &ProgressBar) -> Result<()> {
+    /// Overwrites every unit with a new pattern, and flushes. `stepped` is told the bytes of each launch,
+    /// and its error ends the work.
+    pub fn store(&mut self, stepped: impl Fn(u64) -> Result<()>) -> Result<()> {
         self.seed += 1;
-        self.sweep(bar, WRITE)?;
+        self.sweep(WRITE, stepped)?;
         Ok(self.client.flush(self.volume)?)
     }
 
-    /// Reads every unit, and checks each.
-    pub fn verify(&mut self, bar: &ProgressBar) -> Result<()> {
-        self.sweep(bar, CHECK)
+    /// Reads every unit, and checks each. `stepped` is as for [`Self::store`].
+    pub fn verify(&mut self, stepped: impl Fn(u64) -> Result<()>) -> Result<()> {
+        self.sweep(CHECK, stepped)
     }
 
     /// Reads every unit, to learn what later reads must return.
     pub fn survey(&mut self) -> Result<()> {
-        self.sweep(&self.progress("surveying"), RECORD)
+        self.sweep(RECORD, self.progress("surveying"))
     }
 
     /// Reads random units for `time`, and checks each.
@@ -206,13 +218,13 @@ impl<'a> Load<'a> {
         self.launch(Plan { duration_ns: time.as_nanos() as u64, ..self.plan(action) }, threads)
     }
 
-    fn sweep(&mut self, bar: &ProgressBar, action: u32) -> Result<()> {
+    fn sweep(&mut self, action: u32, stepped: impl Fn(u64) -> Result<()>) -> Result<()> {
         let (step, threads) = (SWEEP_BYTES / self.unit_bytes, self.threads());
         for first_unit in (0..self.units).step_by(step as usize) {
             let units = step.min(self.units - first_unit);
             let (tally, _) = self.launch(Plan { first_unit, units, ..self.plan(action) }, threads)?;
             ensure!(tally.operations == units, "the kernel did {} of {units} I/Os", tally.operations);
-            bar.inc(units * self.unit_bytes);
+            stepped(units * self.unit_bytes)?;
         }
         Ok(())
     }
@@ -236,7 +248,7 @@ impl<'a> Load<'a> {
         ensure!(operations > 0, "the kernel did no I/O");
         ensure!(served == bytes, "the kernel counted {bytes} bytes, but the service {served}");
         if write {
-            self.verify(&self.progress("verifying"))?;
+            self.verify(self.progress("verifying"))?;
         }
         Ok(Measurement {
             threads,
@@ -263,7 +275,15 @@ impl<'a> Load<'a> {
     fn launch(&mut self, plan: Plan, threads: u32) -> Result<(Tally, Duration)> {
         let (lanes, active) = self.lanes_and_active();
         let shape = Shape::new(threads.div_ceil(active), lanes);
-        let data = self.buffers_for(threads)?;
+        // Otherwise they are new, so that what an earlier launch left cannot pass for a read's bytes.
+        let new;
+        let data = match &self.shared {
+            Some((most, buffers)) if threads <= *most => buffers.address(),
+            _ => {
+                new = self.new_buffers(threads)?;
+                new.address()
+            }
+        };
         let mut tally = Tally::new_zeroed();
         self.tally.upload(0, tally.as_bytes())?;
         let (client, checksums, results) =
@@ -280,6 +300,7 @@ impl<'a> Load<'a> {
         let elapsed = started.elapsed();
         self.client.check()?;
         self.tally.download(0, tally.as_mut_bytes())?;
+        self.moved_bytes += tally.operations * self.unit_bytes;
         if tally.failure != 0 {
             bail!(Error::Io { volume: self.volume.name().into(), status: Status(tally.failure as u16) });
         }

@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use forebay_document::units::{parse_bandwidth, parse_count, parse_duration};
 use serde::Serialize;
 
-use super::isolation::Attempt;
+use super::isolation::{self, Attempt};
 use super::mix::{Burst, Mix, Reads};
 use super::units::Unit;
 
 /// Two readers that take turns cannot exceed 1, and side by side they come close to 2.
 const LEAST_OVERLAP: f64 = 1.2;
 
-#[derive(Default, clap::Args)]
+#[derive(Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Gates (a figure without one is only reported)")]
 pub struct Bounds {
     /// The least rate of dataset reads over the whole run, such as 5GB/s
@@ -96,6 +96,10 @@ impl Gate {
 }
 
 impl Bounds {
+    pub fn is_any_stated(&self) -> bool {
+        *self != Self::default()
+    }
+
     pub fn judge(&self, mix: &Mix, attempts: &[Attempt], on_gpu: bool) -> Vec<Gate> {
         let rate = |name, title, unit, reads: &Reads, value, least: Option<u64>| {
             let bound = least.map(|least| Bound::AtLeast(least as f64));
@@ -104,8 +108,8 @@ impl Bounds {
         let time = |name, title, value, most: Option<Duration>| {
             Gate::new(name, title, Unit::Seconds, value, most.map(|most| Bound::AtMost(most.as_secs_f64())))
         };
-        let never = |name, title, count: usize| {
-            Gate::new(name, title, Unit::Count, Some(count as f64), Some(Bound::AtMost(0.0)))
+        let never = |name, title, count: Option<usize>| {
+            Gate::new(name, title, Unit::Count, count.map(|count| count as f64), Some(Bound::AtMost(0.0)))
         };
         let slowest = |part: fn(&Burst) -> f64| mix.checkpoints.iter().map(part).reduce(f64::max);
         let Mix { dataset, kv, .. } = mix;
@@ -129,12 +133,8 @@ impl Bounds {
                 slowest(|burst| burst.restore_seconds),
                 self.max_restore,
             ),
-            never("faults", "Workloads with errors or wrong data", mix.faults.len()),
-            never(
-                "isolation",
-                "Unauthorized reads not kept out",
-                attempts.iter().filter(|it| !it.held()).count(),
-            ),
+            never("faults", "Workloads with errors or wrong data", Some(mix.faults.len())),
+            never("isolation", "Unauthorized reads not kept out", isolation::failures(attempts)),
         ];
         // A GPU that ran the kernels in turn would show each tenant's latency on an idle service.
         let (overlap, least) = (Some(dataset.running + kv.running), Some(Bound::AtLeast(LEAST_OVERLAP)));
@@ -150,10 +150,12 @@ impl Bounds {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::accept::mix::Tail;
+    use crate::accept::isolation::Outcome;
+    use crate::accept::isolation::tests::attempt;
+    use crate::accept::latency::Tail;
 
     fn failed(bounds: &Bounds, mix: &Mix, on_gpu: bool) -> Vec<&'static str> {
-        let gates = bounds.judge(mix, &[], on_gpu).into_iter();
+        let gates = bounds.judge(mix, &[attempt("a", Outcome::Refused)], on_gpu).into_iter();
         gates.filter(|gate| gate.held == Some(false)).map(|gate| gate.name).collect()
     }
 

@@ -1,21 +1,21 @@
 //! The three workloads at once, each launched from a thread of its own.
 //!
-//! On a GPU they share the primary context, and each thread has its own stream, so their kernels run side by
-//! side. No kernel waits for another or for the host. Nothing here may allocate, free, attach or detach: those
+//! On a GPU they share the primary context, and each thread has its own stream, so that their kernels can run
+//! side by side. No kernel waits for another or for the host. Nothing here may allocate, free, attach or detach: those
 //! wait for every kernel on the GPU, and would stall one tenant for another.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use forebay_kernels::load::Tally;
-use indicatif::ProgressBar;
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::workload::Role;
+use super::latency::{Histogram, Tail};
+use super::workload::{Role, Workload};
 use crate::load::Load;
 use crate::output;
+
+const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Default, Serialize)]
 pub struct Mix {
@@ -49,16 +49,6 @@ pub struct Reads {
     pub samples: Vec<Sample>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Tail {
-    pub operations: u64,
-    pub p50_seconds: f64,
-    pub p90_seconds: f64,
-    pub p99_seconds: f64,
-    pub p999_seconds: f64,
-    pub max_seconds: f64,
-}
-
 /// One launch of a reader's kernel. It starts where the one before ends.
 #[derive(Serialize)]
 pub struct Sample {
@@ -73,22 +63,6 @@ pub struct Burst {
     /// From the first write until the flush has completed.
     pub drain_seconds: f64,
     pub restore_seconds: f64,
-}
-
-impl Tail {
-    fn of(tally: &Tally) -> Option<Self> {
-        let [p50_seconds, p90_seconds, p99_seconds, p999_seconds, max_seconds] =
-            [0.5, 0.9, 0.99, 0.999, 1.0].map(|fraction| tally.latency_ns(fraction) / 1e9);
-        let operations = tally.operations;
-        (operations > 0).then_some(Self {
-            operations,
-            p50_seconds,
-            p90_seconds,
-            p99_seconds,
-            p999_seconds,
-            max_seconds,
-        })
-    }
 }
 
 impl Reads {
@@ -122,25 +96,33 @@ struct Clock {
     edges: AtomicU32,
 }
 
-/// The loads must be filled. The first fault ends the run.
-pub fn run([dataset, checkpoint, kv]: &mut [Load; 3], time: Duration, bursts: u32) -> Mix {
+/// Another workload's fault has ended the run.
+#[derive(Debug, thiserror::Error)]
+#[error("the run is over")]
+struct Over;
+
+/// The loads must be filled, and `saver` is the checkpoints' workload. The first fault ends the run.
+pub fn run(loads: &mut [Load; 3], saver: &Workload, time: Duration, bursts: u32) -> Mix {
     let clock = Clock { started: Instant::now(), over: false.into(), edges: 0.into() };
     let launch_time = (time / 200).clamp(Duration::from_millis(100), Duration::from_secs(1));
-    let unit_bytes = [dataset.unit_bytes(), 2 * checkpoint.span_bytes(), kv.unit_bytes()];
+    let moved_before = loads.each_ref().map(Load::moved_bytes);
     let mut checkpoints = Vec::new();
+    let [dataset, checkpoint, kv] = loads.each_mut();
     let (saved, [(dataset, dataset_end), (kv, kv_end)]) = std::thread::scope(|scope| {
         let readers = [dataset, kv].map(|load| scope.spawn(|| read(load, &clock, launch_time)));
-        let saved = save(checkpoint, &clock, time, bursts, &mut checkpoints);
+        scope.spawn(|| show_progress(&clock, time));
+        let saved = save(checkpoint, saver, &clock, time, bursts, &mut checkpoints);
         clock.over.store(true, Relaxed);
         (saved, readers.map(|reader| reader.join().expect("a reader does not panic")))
     });
     let ends = [(Role::Dataset, dataset_end), (Role::Checkpoint, saved), (Role::Kv, kv_end)];
-    let fault =
-        |(workload, end): (Role, Result<()>)| Some(Fault { workload, message: format!("{:#}", end.err()?) });
-    let units = [dataset.operations, checkpoints.len() as u64, kv.operations];
+    let fault = |(workload, end): (Role, Result<()>)| {
+        let error = end.err().filter(|error| !error.is::<Over>())?;
+        Some(Fault { workload, message: format!("{error:#}") })
+    };
     Mix {
         seconds: clock.started.elapsed().as_secs_f64(),
-        bytes: std::array::from_fn(|index| units[index] * unit_bytes[index]),
+        bytes: std::array::from_fn(|index| loads[index].moved_bytes() - moved_before[index]),
         faults: ends.into_iter().filter_map(fault).collect(),
         dataset,
         kv,
@@ -148,8 +130,17 @@ pub fn run([dataset, checkpoint, kv]: &mut [Load; 3], time: Duration, bursts: u3
     }
 }
 
+fn show_progress(clock: &Clock, time: Duration) {
+    let bar = output::timer("mixing", time);
+    while !clock.over.load(Relaxed) {
+        bar.set_position(clock.started.elapsed().as_millis() as u64);
+        std::thread::sleep(TICK);
+    }
+}
+
 fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result<()>) {
-    let (mut between, mut during) = (Tally::new_zeroed(), Tally::new_zeroed());
+    let (mut between, mut during) = (Histogram::EMPTY, Histogram::EMPTY);
+    let (mut operations, mut waited_ns) = (0, 0);
     let (mut samples, mut seconds, mut running_seconds) = (Vec::new(), 0.0, 0.0);
     let mut edges = 0u32;
     let end = loop {
@@ -160,14 +151,17 @@ fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result
         let is_last = clock.over.load(Relaxed);
         let before = std::mem::replace(&mut edges, clock.edges.load(Relaxed));
         let is_quiet = before == edges && edges.is_multiple_of(2);
-        add(if is_quiet { &mut between } else { &mut during }, &tally);
+        let latencies = Histogram::of(&tally);
+        if is_quiet { &mut between } else { &mut during }.add(&latencies);
+        operations += tally.operations;
+        waited_ns += tally.waited_ns;
         running_seconds +=
             launch_time.as_secs_f64().max(tally.waited_ns as f64 / 1e9 / f64::from(load.threads()));
         let start = std::mem::replace(&mut seconds, clock.started.elapsed().as_secs_f64());
         samples.push(Sample {
             end_seconds: seconds,
             operations_per_second: tally.operations as f64 / (seconds - start),
-            p99_seconds: Tail::of(&tally).map(|tail| tail.p99_seconds),
+            p99_seconds: latencies.tail().map(|tail| tail.p99_seconds),
         });
         if is_last {
             break Ok(());
@@ -178,48 +172,49 @@ fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result
         return (Reads::default(), end);
     }
     // The time of a launch that failed counts too.
-    let (operations, seconds) =
-        (between.operations + during.operations, clock.started.elapsed().as_secs_f64());
+    let seconds = clock.started.elapsed().as_secs_f64();
     let reads = Reads {
         operations,
         operations_per_second: operations as f64 / seconds,
         bytes_per_second: (operations * load.unit_bytes()) as f64 / seconds,
-        mean_in_flight: (between.waited_ns + during.waited_ns) as f64 / 1e9 / seconds,
+        mean_in_flight: waited_ns as f64 / 1e9 / seconds,
         running: running_seconds / seconds,
-        between_checkpoints: Tail::of(&between),
-        during_checkpoints: Tail::of(&during),
+        between_checkpoints: between.tail(),
+        during_checkpoints: during.tail(),
         samples,
     };
     (reads, end)
 }
 
-/// A tally without a failure is nothing but counts.
-fn add(total: &mut Tally, more: &Tally) {
-    const WORDS: &str = "a tally is whole, aligned words";
-    let totals = <[u64]>::mut_from_bytes(total.as_mut_bytes()).expect(WORDS);
-    let counts = <[u64]>::ref_from_bytes(more.as_bytes()).expect(WORDS);
-    totals.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
-}
-
-/// Starts each checkpoint in the middle of its share of `time`, or as soon as the one before allows.
-fn save(load: &mut Load, clock: &Clock, time: Duration, bursts: u32, done: &mut Vec<Burst>) -> Result<()> {
-    let (bar, no_bar) = (output::timer("mixing", time), ProgressBar::hidden());
-    let reaches = |moment: Duration| {
-        while !clock.over.load(Relaxed) {
-            let now = clock.started.elapsed();
-            bar.set_position(now.as_millis() as u64);
-            let Some(left) = moment.checked_sub(now) else { return true };
-            std::thread::sleep(left.min(Duration::from_millis(50)));
-        }
-        false
+/// Starts each checkpoint in the middle of its share of `time`, or as soon as the one before allows. One that
+/// the readers did not accompany to its end is dropped.
+fn save(
+    load: &mut Load,
+    saver: &Workload,
+    clock: &Clock,
+    time: Duration,
+    bursts: u32,
+    done: &mut Vec<Burst>,
+) -> Result<()> {
+    let go_on = || {
+        ensure!(!clock.over.load(Relaxed), Over);
+        Ok(())
+    };
+    let wait_until = |moment: Duration| loop {
+        go_on()?;
+        let Some(left) = moment.checked_sub(clock.started.elapsed()) else { return anyhow::Ok(()) };
+        std::thread::sleep(left.min(TICK));
     };
     let now = || clock.started.elapsed().as_secs_f64();
-    for _ in (0..bursts).take_while(|index| reaches(time * (2 * index + 1) / (2 * bursts))) {
+    for index in 0..bursts {
+        wait_until(time * (2 * index + 1) / (2 * bursts))?;
+        saver.confirm_scratch()?;
         clock.edges.fetch_add(1, Relaxed);
         let start_seconds = now();
-        load.store(&no_bar)?;
+        load.store(|_| go_on())?;
         let drained = now();
-        load.verify(&no_bar)?;
+        go_on()?;
+        load.verify(|_| go_on())?;
         done.push(Burst {
             start_seconds,
             drain_seconds: drained - start_seconds,
@@ -227,6 +222,5 @@ fn save(load: &mut Load, clock: &Clock, time: Duration, bursts: u32, done: &mut 
         });
         clock.edges.fetch_add(1, Relaxed);
     }
-    reaches(time);
-    Ok(())
+    wait_until(time)
 }

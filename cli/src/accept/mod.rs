@@ -1,7 +1,9 @@
 //! `forebay accept`: its flags, and the order of its steps.
 
+mod attach;
 mod gates;
 mod isolation;
+mod latency;
 mod mix;
 mod page;
 mod plot;
@@ -22,7 +24,7 @@ use crate::load::{parse_io_size, parse_run_time};
 use crate::loopback::{self, Loopback, Scratch, Setup, Storage};
 use crate::output;
 use gates::Bounds;
-use report::{Folder, Report};
+use report::{Folder, Report, Verdict};
 use topology::Topology;
 use workload::{Role, Shape, Workload};
 
@@ -145,18 +147,22 @@ fn accept(args: &Args, control: &Control, volumes: [&str; 3], loopback: Option<&
     let workloads = Workload::attach_all(control, volumes, &args.lanes)?;
     let [dataset, checkpoint, kv] = workloads.each_ref().map(|it| it.load(args.work.shape(it.role)));
     let mut loads = [dataset?, checkpoint?, kv?];
-    let trials = isolation::plan(&workloads)?;
+    let trials = isolation::plan(control, &workloads)?;
     let mut topology = Topology::survey(control, &args.lanes, &workloads, &loads, loopback)?;
     let folder = Folder::prepare(args.out.as_deref(), &started)?;
 
-    loads.iter_mut().try_for_each(|load| load.fill())?;
-    let attempts = trials.iter().map(|trial| trial.attempt(control, &args.lanes)).collect::<Result<_>>()?;
+    let attempts = isolation::attempt_all(control, &workloads, &trials)?;
+    for (workload, load) in workloads.iter().zip(&mut loads) {
+        workload.confirm_scratch()?;
+        load.fill()?;
+    }
 
-    let [dataset, checkpoint, kv] = workloads.each_ref().map(|it| control.attachment(&it.client));
+    let [dataset, checkpoint, kv] = workloads.each_ref().map(|it| control.attachment(it.client()));
     let before = [dataset?, checkpoint?, kv?];
-    let mut mix = mix::run(&mut loads, args.work.time, args.work.bursts);
+    let mut mix =
+        mix::run(&mut loads, &workloads[Role::Checkpoint as usize], args.work.time, args.work.bursts);
     for ((workload, route), before) in workloads.iter().zip(&mut topology.workloads).zip(before) {
-        let counted = control.attachment(&workload.client).and_then(|after| route.count(&before, &after));
+        let counted = control.attachment(workload.client()).and_then(|after| route.count(&before, &after));
         mix.compare(workload.role, counted);
     }
 
@@ -167,6 +173,6 @@ fn accept(args: &Args, control: &Control, volumes: [&str; 3], loopback: Option<&
     } else {
         output::print_lines(report.summary(&files))?
     }
-    ensure!(report.passed, "not accepted: {}", report.verdict());
+    ensure!(report.verdict != Verdict::Failed, "not accepted: {}", report.grounds());
     Ok(())
 }

@@ -5,9 +5,10 @@ use indicatif::{BinaryBytes, HumanCount};
 
 use super::gates::Gate;
 use super::isolation::Outcome;
-use super::mix::{Burst, Reads, Tail};
+use super::latency::Tail;
+use super::mix::{Burst, Reads};
 use super::plot::{Chart, Scale};
-use super::report::Report;
+use super::report::{Report, Verdict};
 use super::topology::{Route, Topology};
 use super::units::Unit;
 use super::workload::Role;
@@ -45,7 +46,12 @@ fn section(title: &str, note: &str, body: &str) -> String {
 }
 
 pub fn html(report: &Report) -> String {
-    let (word, topology) = (if report.passed { "Passed" } else { "Failed" }, &report.topology);
+    let (word, class) = match report.verdict {
+        Verdict::Passed => ("Passed", "good"),
+        Verdict::SpeedNotJudged => ("No faults; speed not judged", "open"),
+        Verdict::Failed => ("Failed", "bad"),
+    };
+    let topology = &report.topology;
     format!(
         "<!doctype html>\n<html lang='en'><head><meta charset='utf-8'>\n\
          <meta http-equiv='Content-Security-Policy' content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
@@ -54,7 +60,7 @@ pub fn html(report: &Report) -> String {
         report.started,
         include_str!("page.css"),
         [
-            header(report, word),
+            header(report, word, class),
             gates(report),
             readers(report),
             checkpoints(report),
@@ -66,7 +72,7 @@ pub fn html(report: &Report) -> String {
     )
 }
 
-fn header(report: &Report, word: &str) -> String {
+fn header(report: &Report, word: &str, class: &str) -> String {
     let Report { topology, mix, .. } = report;
     let fact = |name, value: String, detail: String| {
         format!(
@@ -85,12 +91,11 @@ fn header(report: &Report, word: &str) -> String {
     let problems: String = report.problems().map(|text| format!("<li>{}</li>", escape(&text))).collect();
     format!(
         "<header><h1>Forebay acceptance test</h1><p class='note'>{} · from {} · {} of mixed load</p>\n\
-         <div class='verdict {}'><b>{word}</b><span>{}</span><ul>{problems}</ul></div>\n<div class='facts'>{}{}{}</div></header>\n",
+         <div class='verdict {class}'><b>{word}</b><span>{}</span><ul>{problems}</ul></div>\n<div class='facts'>{}{}{}</div></header>\n",
         report.started.replace('T', " ").replace('Z', " UTC"),
         escape(&topology.client.hostname),
         Unit::Seconds.show(mix.seconds),
-        if report.passed { "good" } else { "bad" },
-        report.verdict(),
+        report.grounds(),
         fact("Kernels ran on", topology.of_all(lanes), topology.of_all(|route| route.lanes_detail.clone())),
         fact(
             "Data path",
@@ -209,7 +214,11 @@ fn readers(report: &Report) -> String {
     let [p50, p90, p99, p999, max] = PERCENTILES;
     section(
         "Reads and fetches",
-        "Both ran throughout, at random offsets. Latency is timed inside the kernel, to within 6 %.",
+        &format!(
+            "Both ran throughout, at random offsets. Latency is {}. Reads no slower than the p99 fill 99 % of \
+             the time spent waiting, so a stall counts for as long as it lasts. Percentiles are rounded by up to 6 %.",
+            report.topology.timing()
+        ),
         &format!(
             "<div class='pair'>{}</div>{}",
             columns.concat(),
@@ -257,17 +266,18 @@ fn isolation(report: &Report) -> String {
     let rows = report.unauthorized_reads.iter().map(|it| {
         let outcome = match it.outcome {
             Outcome::Refused => "refused",
-            Outcome::OwnVolume => "out of reach",
+            Outcome::OwnVolume => "own volume",
+            Outcome::Skipped => "skipped",
             Outcome::Leaked => "LEAKED",
             Outcome::Unclear => "UNCLEAR",
         };
-        let [tenant, volume, owner, detail] =
-            [&it.tenant, &it.volume, &it.owner, &it.detail].map(|text| escape(text));
-        [tenant, volume, owner, it.nsid.to_string(), detail, badge(Some(it.held()), outcome)]
+        let [volume, owner] = [&it.volume, &it.owner].map(|name| name.as_deref().map_or("-".into(), escape));
+        let (tenant, detail) = (escape(&it.tenant), escape(&it.detail));
+        [tenant, volume, owner, it.nsid.to_string(), detail, badge(it.held(), outcome)]
     });
     section(
         "Unauthorized reads",
-        "Before the mix, tenants sent the service reads with the NSIDs of each other's volumes.",
+        "Before the mix, tenants sent the service reads with the NSIDs of each other's volumes, and with one that no volume has.",
         &table("", ["Tenant", "Volume", "Owner", "NSID", "The answer", "Result"], rows),
     )
 }

@@ -19,10 +19,19 @@ use crate::output;
 const FORMAT: u32 = 1;
 const FILES: [&str; 2] = ["report.json", "report.html"];
 
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Passed,
+    /// Every gate held, but none was on speed.
+    SpeedNotJudged,
+    Failed,
+}
+
 #[derive(Serialize)]
 pub struct Report {
     pub format: u32,
-    pub passed: bool,
+    pub verdict: Verdict,
     pub started: String,
     pub gates: Vec<Gate>,
     pub unauthorized_reads: Vec<Attempt>,
@@ -47,15 +56,19 @@ impl Report {
         topology: Topology,
     ) -> Self {
         let gates = bounds.judge(&mix, &attempts, topology.is_on_gpu());
-        let passed = gates.iter().all(|gate| gate.held != Some(false));
-        Self { format: FORMAT, passed, started, gates, unauthorized_reads: attempts, topology, mix }
+        let verdict = match gates.iter().any(|gate| gate.held == Some(false)) {
+            true => Verdict::Failed,
+            false if bounds.is_any_stated() => Verdict::Passed,
+            false => Verdict::SpeedNotJudged,
+        };
+        Self { format: FORMAT, verdict, started, gates, unauthorized_reads: attempts, topology, mix }
     }
 
     pub fn gate(&self, name: &str) -> &Gate {
         self.gates.iter().find(|gate| gate.name == name).expect("the names are our own")
     }
 
-    pub fn verdict(&self) -> String {
+    pub fn grounds(&self) -> String {
         let count = |held| self.gates.iter().filter(|gate| gate.held == held).count();
         let (held, failed) = (count(Some(true)), count(Some(false)));
         let ungated = match count(None) {
@@ -69,11 +82,11 @@ impl Report {
         }
     }
 
-    /// The faults, and the unauthorized reads that were not kept out.
+    /// The faults, and the unauthorized reads that were not kept out or not tried.
     pub fn problems(&self) -> impl Iterator<Item = String> {
         let faults = self.mix.faults.iter().map(|it| format!("{}: {}", it.workload.title(), it.message));
-        let reads = self.unauthorized_reads.iter().filter(|it| !it.held());
-        faults.chain(reads.map(|it| format!("Tenant {} reading {}: {}", it.tenant, it.volume, it.detail)))
+        let reads = self.unauthorized_reads.iter().filter(|it| it.held() != Some(true));
+        faults.chain(reads.map(Attempt::describe))
     }
 
     pub fn summary(&self, [json, html]: &[PathBuf; 2]) -> Vec<String> {
@@ -83,6 +96,7 @@ impl Report {
             format!("kernels    {}", self.topology.of_all(|route| route.lanes_detail.clone())),
             format!("data path  {}", self.topology.of_all(|route| route.path_detail.clone())),
             format!("service    {place}; cores: {}", service.cores),
+            format!("latency    {}", self.topology.timing()),
         ];
         lines.extend(output::table(
             ["figure", "measured", "gate", "result"],
@@ -90,7 +104,12 @@ impl Report {
         ));
         lines.push(String::new());
         lines.extend(self.problems());
-        lines.push(format!("{}: {}", if self.passed { "passed" } else { "FAILED" }, self.verdict()));
+        let verdict = match self.verdict {
+            Verdict::Passed => "passed",
+            Verdict::SpeedNotJudged => "no faults; speed not judged",
+            Verdict::Failed => "FAILED",
+        };
+        lines.push(format!("{verdict}: {}", self.grounds()));
         lines.push(format!("the report is in {} and {}", html.display(), json.display()));
         lines
     }

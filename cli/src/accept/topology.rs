@@ -45,6 +45,8 @@ pub struct Service {
 pub struct Route {
     pub workload: Role,
     pub threads: u32,
+    /// How many of them return together, each timed as the slowest.
+    pub threads_together: u32,
     pub io_bytes: u64,
     pub span_bytes: u64,
     /// None on CPU lanes.
@@ -81,13 +83,15 @@ impl Topology {
     ) -> Result<Self> {
         let status = control.status()?;
         let activity = control.call(async |client| client.activity(ActivityRequest {}).await)?;
-        let route = |(Workload { role, tenant, client, volume }, load): (&Workload, &Load)| {
+        let route = |(Workload { role, tenant, attached, volume }, load): (&Workload, &Load)| {
+            let client = &attached.client;
             let volume = find_volume(&status, volume.name())?.clone();
             let terms = activity.tenants.iter().find(|it| it.name == *tenant);
             let terms = terms.with_context(|| format!("the service has lost the tenant {tenant:?}"))?;
             Ok(Route {
                 workload: *role,
                 threads: load.threads(),
+                threads_together: load.threads_together(),
                 io_bytes: load.unit_bytes(),
                 span_bytes: load.span_bytes(),
                 gpu: client.gpu().map(|gpu| gpu.name.clone()),
@@ -141,6 +145,12 @@ impl Topology {
         self.workloads.iter().any(|route| route.gpu.is_some())
     }
 
+    /// How the readers' latency was taken, in words.
+    pub fn timing(&self) -> String {
+        let together = [Role::Dataset, Role::Kv].map(|role| self.workloads[role as usize].threads_together);
+        timing(self.is_on_gpu().then_some(together))
+    }
+
     /// What the workloads have in common, or else what each has.
     pub fn of_all(&self, part: impl Fn(&Route) -> String) -> String {
         let parts: Vec<_> = self.workloads.iter().map(part).collect();
@@ -168,7 +178,27 @@ impl Route {
     }
 }
 
+fn timing(together_on_gpu: Option<[u32; 2]>) -> String {
+    let warps = together_on_gpu.map(|[dataset, kv]| {
+        format!(
+            "; a warp's lanes return together, so each sample is the slowest of up to {dataset} for the dataset and {kv} for KV"
+        )
+    });
+    format!("timed inside the kernel, and weighted by time in flight{}", warps.unwrap_or_default())
+}
+
 fn fabric_path(path: &PathStatus) -> String {
     let protection = path.protection.as_ref().map(|it| format!(", {}", status::protection(it)));
     format!("{}: {}{}", path.address, path.state, protection.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::timing;
+
+    #[test]
+    fn only_on_a_gpu_is_a_sample_said_to_be_the_slowest_of_several() {
+        assert!(timing(Some([1, 8])).ends_with("the slowest of up to 1 for the dataset and 8 for KV"));
+        assert!(!timing(None).contains("slowest"));
+    }
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use forebay_gpu_client::{Client, Volume};
 use serde::Serialize;
 
+use super::attach::Attached;
 use crate::client::{Control, find_volume};
 use crate::lanes::LaneOptions;
 use crate::load::{DEFAULT_SPAN_BYTES, Load};
@@ -41,7 +42,7 @@ pub struct Shape {
 pub struct Workload {
     pub role: Role,
     pub tenant: String,
-    pub client: Client,
+    pub attached: Attached,
     pub volume: Volume,
 }
 
@@ -52,23 +53,31 @@ impl Workload {
             "--dataset, --checkpoint and --kv each need a volume of their own"
         );
         let status = control.status()?;
-        let attach = |role: Role| {
-            let name = volumes[role as usize];
-            let tenant = find_volume(&status, name)?.tenant.clone();
-            let (client, volume) = control.attach(Some(&tenant), name, lanes.options())?;
-            ensure!(
-                volume.is_scratch() && !volume.is_read_only(),
-                "the test would destroy the data of {name:?}; it needs writable volumes marked `scratch = true`"
-            );
-            Ok(Self { role, tenant, client, volume })
-        };
-        let all = [attach(Role::Dataset)?, attach(Role::Checkpoint)?, attach(Role::Kv)?];
+        let [dataset, checkpoint, kv] = volumes.map(|name| find_volume(&status, name));
+        let tenants = [dataset?, checkpoint?, kv?].map(|volume| volume.tenant.as_str());
         ensure!(
-            all.iter().any(|it| it.tenant != all[0].tenant),
+            BTreeSet::from(tenants).len() > 1,
             "all three volumes belong to {:?}; the test needs two tenants or more",
-            all[0].tenant
+            tenants[0]
         );
-        Ok(all)
+        let new = |role: Role, attached: Attached| {
+            let volume = scratch_volume(&attached.client, volumes[role as usize])?;
+            anyhow::Ok(Self { role, tenant: tenants[role as usize].into(), attached, volume })
+        };
+        let [dataset, checkpoint, kv] = Attached::all(control, tenants, &lanes.options())?;
+        Ok([new(Role::Dataset, dataset)?, new(Role::Checkpoint, checkpoint)?, new(Role::Kv, kv)?])
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.attached.client
+    }
+
+    /// Asks the service again. Kernels write by NSID, and the document may have changed since.
+    pub fn confirm_scratch(&self) -> Result<()> {
+        let (name, old) = (self.volume.name(), self.volume.nsid());
+        let new = scratch_volume(self.client(), name)?.nsid();
+        ensure!(new == old, "volume {name:?} was replaced during the test: its NSID was {old}, and is {new}");
+        Ok(())
     }
 
     /// Has all the memory that the workload will need, and has written nothing.
@@ -83,10 +92,19 @@ impl Workload {
             "{span} bytes of {name:?} are too few: each thread needs two I/Os of {io_bytes}; use more of it, or lower --{0}-io or --{0}-threads",
             self.role.name()
         );
-        let mut load = Load::new(&self.client, &self.volume, span, io_bytes)?;
-        let usual = load.default_threads().min(if self.client.gpu().is_some() { 64 } else { 4 });
+        let mut load = Load::new(self.client(), &self.volume, span, io_bytes)?;
+        let usual = load.default_threads().min(if self.client().gpu().is_some() { 64 } else { 4 });
         load.share_lanes(threads.unwrap_or(usual.min(most)))
             .with_context(|| format!("--{}-threads", self.role.name()))?;
         Ok(load)
     }
+}
+
+fn scratch_volume(client: &Client, name: &str) -> Result<Volume> {
+    let volume = client.volume(name)?;
+    ensure!(
+        volume.is_scratch() && !volume.is_read_only(),
+        "the test would destroy the data of {name:?}; it needs writable volumes marked `scratch = true`"
+    );
+    Ok(volume)
 }

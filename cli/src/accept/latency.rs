@@ -1,0 +1,108 @@
+//! Latency percentiles, in which each read counts for as long as it was in flight.
+//!
+//! A thread issues nothing while it waits. Counted once each, the few reads that sat through a stall would
+//! vanish among the many quick ones, however long it lasted.
+
+use forebay_kernels::load::Tally;
+use serde::Serialize;
+use zerocopy::{FromBytes, IntoBytes};
+
+const BUCKETS: usize = 512;
+
+/// The counts at the end of a [`Tally`]: eight buckets to each doubling of the latency.
+pub struct Histogram([u64; BUCKETS]);
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Tail {
+    pub operations: u64,
+    pub p50_seconds: f64,
+    pub p90_seconds: f64,
+    pub p99_seconds: f64,
+    pub p999_seconds: f64,
+    pub max_seconds: f64,
+}
+
+fn middle_seconds(bucket: usize) -> f64 {
+    2f64.powi(bucket as i32 / 8) * (8.5 + (bucket % 8) as f64) / 8e9
+}
+
+impl Histogram {
+    pub const EMPTY: Self = Self([0; BUCKETS]);
+
+    pub fn of(tally: &Tally) -> Self {
+        Self(FromBytes::read_from_suffix(tally.as_bytes()).expect("a tally ends with its buckets").1)
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.0.iter_mut().zip(more.0).for_each(|(total, count)| *total += count);
+    }
+
+    /// None without a read.
+    pub fn tail(&self) -> Option<Tail> {
+        let mut total = 0.0;
+        let waited_up_to: [f64; BUCKETS] = std::array::from_fn(|bucket| {
+            total += self.0[bucket] as f64 * middle_seconds(bucket);
+            total
+        });
+        let within = |share: f64| middle_seconds(waited_up_to.partition_point(|it| *it < share * total));
+        Some(Tail {
+            operations: self.0.iter().sum(),
+            p50_seconds: within(0.5),
+            p90_seconds: within(0.9),
+            p99_seconds: within(0.99),
+            p999_seconds: within(0.999),
+            max_seconds: middle_seconds(self.0.iter().rposition(|count| *count > 0)?),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    /// What the kernel reports for so many reads of so many nanoseconds.
+    fn tally(reads: &[(u64, u64)]) -> Tally {
+        let mut tally = Tally::new_zeroed();
+        tally.operations = reads.iter().map(|(count, _)| count).sum();
+        let (_, buckets) = <[u64; BUCKETS]>::mut_from_suffix(tally.as_mut_bytes()).unwrap();
+        for (count, ns) in reads {
+            buckets[8 * ns.ilog2() as usize + (ns >> (ns.ilog2() - 3) & 7) as usize] += count;
+        }
+        tally
+    }
+
+    #[track_caller]
+    fn assert_near(seconds: f64, expected: f64) {
+        assert!((seconds / expected - 1.0).abs() < 0.07, "{seconds} s is not near {expected} s");
+    }
+
+    #[test]
+    fn a_stall_counts_for_as_long_as_it_lasted() {
+        // Four threads read for 25 s, and are then frozen for 4 s.
+        let mut all = Histogram::of(&tally(&[(100_000, 1_000_000)]));
+        all.add(&Histogram::of(&tally(&[(4, 4_000_000_000)])));
+        let tail = all.tail().unwrap();
+        assert_eq!(tail.operations, 100_004);
+        assert_near(tail.p50_seconds, 0.001);
+        assert_near(tail.p90_seconds, 4.0);
+        assert_near(tail.p99_seconds, 4.0);
+
+        // One of 0.1 s is less than a hundredth of their time.
+        let tail = Histogram::of(&tally(&[(100_000, 1_000_000), (4, 100_000_000)])).tail().unwrap();
+        assert_near(tail.p99_seconds, 0.001);
+        assert_near(tail.p999_seconds, 0.1);
+        assert_near(tail.max_seconds, 0.1);
+    }
+
+    #[test]
+    fn even_reads_have_the_latency_that_their_tally_gives() {
+        for ns in [8, 13_800, 2_500_000, 60_000_000_000] {
+            let tally = tally(&[(3, ns)]);
+            let tail = Histogram::of(&tally).tail().unwrap();
+            assert!((tail.p99_seconds * 1e9 / tally.latency_ns(0.99) - 1.0).abs() < 1e-9);
+        }
+        assert!(Histogram::EMPTY.tail().is_none());
+    }
+}
