@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use forebay_block::{Device, IoBuf, IoError};
 use forebay_doubles::disk::{Disk, Faults};
+use forebay_doubles::net::Route;
 use forebay_fabrics::{InitiatorOptions, ReadBack};
 
 use crate::world::*;
@@ -92,4 +93,66 @@ fn a_flush_that_the_target_fails_is_not_explained_away_even_if_nobody_asked_for_
     assert_eq!(megabytes, Some(128), "the record of unflushed writes is bounded");
     disk.set_faults(Faults::default());
     assert!(matches!([world.flush(&device), world.flush(&device)], [Err(IoError::Remote(_)), Ok(())]));
+}
+
+/// Block 0 has had a write that a power cut took. Its controller is gone, and nobody has flushed.
+fn lose_a_write(world: &World) -> (Arc<Disk>, Node, Arc<dyn Device>) {
+    let disk = Disk::new(0, SIZE);
+    let (node, device) = (world.node(disk.clone(), &[1]), connect(world, &[1]));
+    world.write(&device, 0, pattern(1, BLOCK)).unwrap();
+    disk.tamper(0, |block| block.copy_from_slice(&pattern(2, BLOCK)));
+    world.net.cut(address(1));
+    (disk, node, device)
+}
+
+#[test]
+fn a_loss_is_reported_though_what_it_left_has_been_read_and_written_back() {
+    let world = World::new(0);
+    let (_disk, _node, device) = lose_a_write(&world);
+    let mut block = IoBuf::copy_of(&world.read(&device, 0, BLOCK).unwrap());
+    block[0] ^= 1;
+    world.write(&device, 0, block).unwrap();
+    assert_eq!([world.flush(&device), world.flush(&device)], [Err(IoError::LostWrites), Ok(())]);
+}
+
+#[test]
+fn a_write_that_failed_does_not_explain_a_loss() {
+    let world = World::new(0);
+    let (disk, _node, device) = lose_a_write(&world);
+    disk.set_faults(Faults { write_error: 1.0, ..Default::default() });
+    world.write(&device, 0, pattern(3, BLOCK)).unwrap_err();
+    disk.set_faults(Faults::default());
+    disk.tamper(0, |block| block.copy_from_slice(&pattern(2, BLOCK)));
+    assert_eq!(world.flush(&device), Err(IoError::LostWrites));
+}
+
+#[test]
+fn a_loss_that_a_read_has_found_outlasts_a_flush_without_a_path() {
+    let world = World::new(0);
+    let (_disk, _node, device) = lose_a_write(&world);
+    world.read(&device, 0, BLOCK).unwrap();
+    world.write(&device, 4096, pattern(3, BLOCK)).unwrap();
+    world.net.set_route(address(1), Route::Refusing);
+    world.net.cut(address(1));
+    assert_eq!(world.flush(&device), Err(IoError::LostWrites));
+}
+
+#[test]
+fn writes_to_one_block_that_overlapped_in_time_may_have_landed_in_any_order() {
+    for seed in 0..32 {
+        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        disk.set_faults(Faults { latency: ms(1), ..Default::default() });
+        let (_node, device) = (world.node(disk.clone(), &[1]), connect(&world, &[1]));
+        let writes = [1, 2, 3, 4].map(|stamp| {
+            let channel = device.clone().channel(&world.reactors[0]);
+            world.start(async move {
+                channel.write(0, &mut pattern(stamp, BLOCK), false).await?;
+                // This covers some of the others.
+                if stamp == 1 && seed % 2 == 0 { channel.flush().await } else { Ok(()) }
+            })
+        });
+        writes.into_iter().for_each(|write| world.finish(write).unwrap());
+        world.net.cut(address(1));
+        assert_eq!(world.flush(&device), Ok(()));
+    }
 }

@@ -4,15 +4,19 @@
 //! Usually they have, and then the flush need not fail. They are not written again: a volume without a
 //! header may have other writers, whose newer data that would destroy.
 
-use std::collections::BTreeMap;
+mod journal;
+
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use forebay_block::{Channel, Device, Geometry, IoBuf, IoError, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
+
+use journal::{Doubt, Journal};
 
 /// With this many records, writes wait for a flush. From half as many, one of them starts it.
 const MAX_RECORDS: usize = 1 << 16;
@@ -20,40 +24,29 @@ const MAX_RECORDS: usize = 1 << 16;
 const ATTEMPTS: usize = 4;
 const READS_AT_ONCE: usize = 64;
 
-/// One block of a write, or a whole range whose contents are not to be checked.
-struct Record {
-    /// The same for all records of one operation, and ascending.
-    serial: u64,
-    bytes: Range<u64>,
-    checksum: Option<u32>,
-    /// The device's loss count when it started.
-    losses: u64,
-    /// The first flush that covers it, once it has completed.
-    flush: u64,
-}
-
-const IN_FLIGHT: u64 = u64::MAX;
-
-#[derive(Default)]
-struct Journal {
-    records: Vec<Record>,
-    last_serial: u64,
-    flushes_started: u64,
-    /// The error of a flush that nobody had asked for, which the next that is asked for gives.
-    unreported: Option<IoError>,
-}
-
 /// Wraps a remote device for a user that cannot replay its own writes.
 pub struct ReadBack {
     device: Arc<dyn Device>,
     journal: Mutex<Journal>,
     /// Flushes take turns.
     flushing: tokio::sync::Mutex<()>,
+    /// How many changes have completed with a loss behind their start.
+    stragglers: AtomicU64,
+    /// [`Self::alarms`] as of the last time that they were followed up.
+    reviewed: AtomicU64,
 }
 
 impl ReadBack {
     pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
-        Arc::new(Self { device, journal: Mutex::default(), flushing: tokio::sync::Mutex::new(()) })
+        let (journal, flushing, stragglers, reviewed) = Default::default();
+        Arc::new(Self { device, journal, flushing, stragglers, reviewed })
+    }
+
+    /// Rises whenever a write that has completed comes into doubt.
+    fn alarms(&self) -> u64 {
+        // Relaxed, as is `reviewed`: a caller that orders a read after a write has its own ordering, and
+        // the journal has its lock.
+        self.device.loss_count() + self.stragglers.load(Ordering::Relaxed)
     }
 
     fn open(self: Arc<Self>, reactor: &Reactor) -> ReadBackChannel {
@@ -87,18 +80,17 @@ impl Device for ReadBack {
 
 /// An operation's records, which complete when this is dropped.
 struct Entry<'a> {
-    journal: &'a Mutex<Journal>,
+    shared: &'a ReadBack,
     serial: u64,
+    losses: u64,
     succeeded: bool,
 }
 
 impl Drop for Entry<'_> {
     fn drop(&mut self) {
-        let journal = &mut *self.journal.lock();
-        let first = journal.records.partition_point(|record| record.serial < self.serial);
-        for record in journal.records[first..].iter_mut().take_while(|record| record.serial == self.serial) {
-            record.flush = journal.flushes_started + 1;
-            record.checksum = record.checksum.filter(|_| self.succeeded);
+        self.shared.journal.lock().end(self.serial, self.succeeded);
+        if self.shared.device.loss_count() != self.losses {
+            self.shared.stragglers.fetch_add(1, Ordering::Relaxed);
         }
     }
 }
@@ -113,16 +105,9 @@ impl ReadBackChannel {
     /// Also says how many records there are now.
     fn enter(&self, parts: impl Iterator<Item = (Range<u64>, Option<u32>)>) -> (Entry<'_>, usize) {
         let journal = &mut *self.shared.journal.lock();
-        journal.last_serial += 1;
-        let (serial, losses) = (journal.last_serial, self.shared.device.loss_count());
-        journal.records.extend(parts.map(|(bytes, checksum)| Record {
-            serial,
-            bytes,
-            checksum,
-            losses,
-            flush: IN_FLIGHT,
-        }));
-        (Entry { journal: &self.shared.journal, serial, succeeded: false }, journal.records.len())
+        let losses = self.shared.device.loss_count();
+        let serial = journal.start(parts, losses);
+        (Entry { shared: &self.shared, serial, losses, succeeded: false }, journal.len())
     }
 
     async fn make_room(&self, records: usize) {
@@ -131,63 +116,60 @@ impl ReadBackChannel {
             Err(_) if records >= MAX_RECORDS => self.shared.flushing.lock().await,
             Err(_) => return,
         };
-        let completed =
-            self.shared.journal.lock().records.iter().filter(|record| record.flush != IN_FLIGHT).count();
+        let completed = self.shared.journal.lock().completed();
         if completed >= MAX_RECORDS / 4
             && let Err(error) = self.flush_in_turn().await
         {
-            let mut journal = self.shared.journal.lock();
-            journal.records.retain(|record| record.flush == IN_FLIGHT);
-            journal.unreported = Some(error);
+            self.shared.journal.lock().abandon(error);
         }
     }
 
+    /// Settles what is in doubt before a read completes. Its caller might write back what a loss has left,
+    /// as a write to part of a block does, and no flush could then tell.
+    async fn review(&self) -> Result<(), IoError> {
+        let ReadBack { device, journal, flushing, reviewed, .. } = &*self.shared;
+        let _turn = flushing.lock().await;
+        let alarms = self.shared.alarms();
+        if reviewed.load(Ordering::Relaxed) != alarms && journal.lock().has_doubts(device.loss_count()) {
+            match self.flush_in_turn().await {
+                Ok(()) => {}
+                Err(IoError::Unreachable) => return Err(IoError::Unreachable),
+                Err(error) => journal.lock().abandon(error),
+            }
+        }
+        reviewed.store(alarms, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Reads back only after the flush: what a cache showed before it could still be lost, and a controller
+    /// that has not been written through counts no loss.
     async fn flush_in_turn(&self) -> Result<(), IoError> {
         let ReadBack { device, journal, .. } = &*self.shared;
-        let ours = {
-            let mut journal = journal.lock();
-            journal.flushes_started += 1;
-            journal.flushes_started
-        };
+        let ours = journal.lock().start_flush();
         for _ in 0..ATTEMPTS {
             let losses = device.loss_count();
-            let intact = self.check(ours, losses).await?;
             let result = match self.inner.flush().await {
-                _ if !intact => Err(IoError::LostWrites),
                 Err(IoError::LostWrites) => continue,
                 Ok(()) if device.loss_count() != losses => continue,
                 Err(IoError::Unreachable) => return Err(IoError::Unreachable),
+                Ok(()) if !self.is_intact(ours, losses).await? => Err(IoError::LostWrites),
                 result => result,
             };
-            journal.lock().records.retain(|record| record.flush > ours);
+            journal.lock().retire(ours);
             return result;
         }
         Err(IoError::LostWrites)
     }
 
-    /// Whether each block that `flush` covers, and that a loss has put in doubt, holds what its last
-    /// write put there, or what a later one does.
-    async fn check(&self, flush: u64, losses: u64) -> Result<bool, IoError> {
-        let mut newest = BTreeMap::new();
-        for record in self.shared.journal.lock().records.iter().filter(|record| record.flush <= flush) {
-            match record.checksum.filter(|_| record.losses != losses) {
-                Some(checksum) => drop(newest.insert(record.bytes.start, (record.serial, checksum))),
-                None if newest.is_empty() => {}
-                None => newest.extract_if(record.bytes.clone(), |_, _| true).for_each(drop),
-            }
-        }
-        let check_block = async |&(offset, (serial, expected)): &(u64, (u64, u32))| {
+    /// Whether each write that `flush` covers, and that a loss has put in doubt, has survived.
+    async fn is_intact(&self, flush: u64, losses: u64) -> Result<bool, IoError> {
+        let doubts = self.shared.journal.lock().doubts(flush, losses);
+        let check_block = async |doubt: &Doubt| {
             let mut block = IoBuf::new(self.block_size);
-            self.inner.read(offset, &mut block).await?;
-            let found = crc_fast::crc32_iscsi(&block);
-            let explains = |later: &Record| {
-                later.serial > serial
-                    && later.bytes.contains(&offset)
-                    && later.checksum.is_none_or(|checksum| checksum == found)
-            };
-            Ok::<_, IoError>(found == expected || self.shared.journal.lock().records.iter().any(explains))
+            self.inner.read(doubt.offset, &mut block).await?;
+            Ok::<_, IoError>(self.shared.journal.lock().explains(*doubt, &block))
         };
-        for batch in Vec::from_iter(newest).chunks(READS_AT_ONCE) {
+        for batch in doubts.chunks(READS_AT_ONCE) {
             if try_join_all(batch.iter().map(check_block)).await?.contains(&false) {
                 return Ok(false);
             }
@@ -202,7 +184,7 @@ impl ReadBackChannel {
         len_bytes: u64,
         clear: impl Fn() -> IoOp<'a>,
     ) -> Result<(), IoError> {
-        let (entry, records) = self.enter([(offset..offset + len_bytes, None)].into_iter());
+        let (mut entry, records) = self.enter([(offset..offset + len_bytes, None)].into_iter());
         let mut result = Err(IoError::LostWrites);
         for _ in 0..ATTEMPTS {
             let losses = self.shared.device.loss_count();
@@ -210,10 +192,12 @@ impl ReadBackChannel {
             match self.inner.flush().await {
                 Ok(()) if self.shared.device.loss_count() == losses => result = Ok(()),
                 Ok(()) | Err(IoError::LostWrites) => continue,
+                Err(IoError::Unreachable) => result = Err(IoError::Unreachable),
                 Err(error) => (result, self.shared.journal.lock().unreported) = (Err(error), Some(error)),
             }
             break;
         }
+        entry.succeeded = result.is_ok();
         drop(entry);
         if records >= MAX_RECORDS / 2 {
             self.make_room(records).await;
@@ -224,7 +208,13 @@ impl ReadBackChannel {
 
 impl Channel for ReadBackChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        self.inner.read(offset, buf)
+        Op::new(async move {
+            self.inner.read(offset, buf).await?;
+            if self.shared.alarms() != self.shared.reviewed.load(Ordering::Relaxed) {
+                Op::new(self.review()).await?;
+            }
+            Ok(())
+        })
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
@@ -253,8 +243,8 @@ impl Channel for ReadBackChannel {
     fn flush(&self) -> IoOp<'_> {
         Op::new(async move {
             let _turn = self.shared.flushing.lock().await;
-            let earlier = self.shared.journal.lock().unreported.take();
-            self.flush_in_turn().await.and(earlier.map_or(Ok(()), Err))
+            let result = self.flush_in_turn().await;
+            self.shared.journal.lock().unreported.take().map_or(result, Err)
         })
     }
 

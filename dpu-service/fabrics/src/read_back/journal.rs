@@ -1,0 +1,155 @@
+//! The changes that no flush has covered yet, and what each block may hold if none of them was lost.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use forebay_block::IoError;
+
+const IN_FLIGHT: u64 = u64::MAX;
+/// The most records that outlast their flush. Without one, a flush may fail though nothing was lost.
+const MAX_RETIRED: usize = 1 << 12;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// In flight, or failed: it may or may not have taken effect.
+    Uncertain,
+    Succeeded,
+    /// Flushed, but it overlapped a change that is not, and may have taken effect after it.
+    Retired,
+}
+
+/// One block of a write, or a whole range that was cleared.
+struct Record {
+    /// The same for all records of one operation, and ascending.
+    serial: u64,
+    /// The last serial that had been given when it completed.
+    ended: u64,
+    bytes: Range<u64>,
+    /// A cleared range has none.
+    checksum: Option<u32>,
+    standing: Standing,
+    /// The device's loss count when it started.
+    losses: u64,
+    /// The first flush that covers it, once it has completed.
+    flush: u64,
+}
+
+/// The last write to a block, which a loss has put in doubt.
+#[derive(Clone, Copy)]
+pub struct Doubt {
+    pub offset: u64,
+    serial: u64,
+    checksum: u32,
+}
+
+#[derive(Default)]
+pub struct Journal {
+    records: Vec<Record>,
+    last_serial: u64,
+    flushes_started: u64,
+    /// The error of a flush that nobody had asked for, which the next that is asked for gives.
+    pub unreported: Option<IoError>,
+}
+
+impl Journal {
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
+    pub fn completed(&self) -> usize {
+        self.records.iter().filter(|record| record.flush != IN_FLIGHT).count()
+    }
+
+    /// Gives the operation's serial.
+    pub fn start(&mut self, parts: impl Iterator<Item = (Range<u64>, Option<u32>)>, losses: u64) -> u64 {
+        self.last_serial += 1;
+        let (serial, standing) = (self.last_serial, Standing::Uncertain);
+        let record = |(bytes, checksum)| Record {
+            serial,
+            ended: IN_FLIGHT,
+            bytes,
+            checksum,
+            standing,
+            losses,
+            flush: IN_FLIGHT,
+        };
+        self.records.extend(parts.map(record));
+        serial
+    }
+
+    pub fn end(&mut self, serial: u64, succeeded: bool) {
+        let first = self.records.partition_point(|record| record.serial < serial);
+        for record in self.records[first..].iter_mut().take_while(|record| record.serial == serial) {
+            (record.ended, record.flush) = (self.last_serial, self.flushes_started + 1);
+            record.standing = if succeeded { Standing::Succeeded } else { Standing::Uncertain };
+        }
+    }
+
+    /// Gives the number of a flush that covers all that has completed.
+    pub fn start_flush(&mut self) -> u64 {
+        self.flushes_started += 1;
+        self.flushes_started
+    }
+
+    /// Whether any write that succeeded had started before the loss count rose to `losses`.
+    pub fn has_doubts(&self, losses: u64) -> bool {
+        self.records.iter().any(|record| record.standing == Standing::Succeeded && record.losses != losses)
+    }
+
+    /// Those of such writes that `flush` covers, and that no change which succeeded has replaced.
+    pub fn doubts(&self, flush: u64, losses: u64) -> Vec<Doubt> {
+        let mut newest = BTreeMap::new();
+        let counts = |record: &&Record| record.flush <= flush && record.standing != Standing::Uncertain;
+        for &Record { serial, ref bytes, checksum, standing, losses: before, .. } in
+            self.records.iter().filter(counts)
+        {
+            match checksum.filter(|_| standing == Standing::Succeeded && before != losses) {
+                Some(checksum) => {
+                    _ = newest.insert(bytes.start, Doubt { offset: bytes.start, serial, checksum })
+                }
+                None if newest.is_empty() => {}
+                None => newest.extract_if(bytes.clone(), |_, _| true).for_each(drop),
+            }
+        }
+        newest.into_values().collect()
+    }
+
+    /// Whether `block` is what the write put there, or what a change does that may have taken effect later.
+    pub fn explains(&self, doubt: Doubt, block: &[u8]) -> bool {
+        let found = crc_fast::crc32_iscsi(block);
+        let matches = |other: &Record| match other.checksum {
+            Some(checksum) => checksum == found,
+            // What a discard leaves is not defined.
+            None => other.standing != Standing::Uncertain || block.iter().all(|byte| *byte == 0),
+        };
+        let may_follow = |other: &&Record| other.ended >= doubt.serial && other.bytes.contains(&doubt.offset);
+        found == doubt.checksum || self.records.iter().filter(may_follow).any(matches)
+    }
+
+    /// Forgets what `flush` covers.
+    pub fn retire(&mut self, flush: u64) {
+        let open = || self.records.iter().filter(|record| record.flush > flush && record.checksum.is_some());
+        let oldest = open().next().map_or(IN_FLIGHT, |record| record.serial);
+        let blocks: BTreeSet<u64> = open().map(|record| record.bytes.start).collect();
+        let mut room = MAX_RETIRED;
+        self.records.retain_mut(|record| {
+            if record.flush > flush {
+                return true;
+            }
+            let stays =
+                room > 0 && record.ended >= oldest && blocks.range(record.bytes.clone()).next().is_some();
+            if stays && record.standing == Standing::Succeeded {
+                record.standing = Standing::Retired;
+            }
+            room -= usize::from(stays);
+            stays
+        });
+    }
+
+    /// Gives up on all that has completed, and has the next flush say so.
+    pub fn abandon(&mut self, error: IoError) {
+        self.records.retain(|record| record.flush == IN_FLIGHT);
+        // A host tries again after a path error, and would never hear of the loss.
+        self.unreported = Some(if error == IoError::Unreachable { IoError::LostWrites } else { error });
+    }
+}
