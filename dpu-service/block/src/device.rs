@@ -103,7 +103,8 @@ pub trait Channel {
     /// Stores `buf`, which is never shared and is left unchanged. With `fua` it is durable at completion.
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a>;
 
-    /// Makes durable all that completed before the call, on every channel of the device.
+    /// Makes durable all that completed before the call, on every channel of the device. That includes
+    /// whatever a change that failed has stored.
     fn flush(&self) -> IoOp<'_>;
 
     /// Makes the range read as zeros. With `deallocate` it may also give the space back.

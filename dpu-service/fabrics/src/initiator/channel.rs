@@ -158,28 +158,38 @@ impl RemoteChannel {
         }
     }
 
+    /// A change that fails may have stored any part of its data, and may yet until it is fenced.
+    fn noting_failure(&self, effect: Effect, result: Result<(), IoError>) -> Result<(), IoError> {
+        if result.is_err() && effect != Effect::None {
+            self.remote.core.note_stray();
+        }
+        result
+    }
+
     /// A read or a write.
     fn transfer<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, effect: Effect) -> IoOp<'a> {
-        Op::new(async move {
-            let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
-            let blocks = Blocks { fua: effect == Effect::Durable, ..self.blocks(offset, buf.len() as u64) };
-            let (mut retries, lapses) = (Retries::default(), self.lanes.lapses.get());
-            loop {
-                let lane = self.lane_since(lapses, effect).await?;
-                let facts = &lane.association.facts;
-                if buf.len() > facts.limits.transfer_bytes {
-                    return self.in_two(offset, buf, facts.limits.transfer_bytes, effect).await;
-                }
-                match self.attempt(&lane, blocks.command(opcode, facts.nsid), buf, effect).await {
-                    Ok(()) => {
-                        let Tally { read_bytes, written_bytes, .. } = &*lane.tally;
-                        if effect == Effect::None { read_bytes } else { written_bytes }.add(buf.len() as u64);
-                        return Ok(());
-                    }
-                    Err(failure) => Op::new(self.before_retry(failure, &mut retries)).await?,
-                }
+        Op::new(async move { self.noting_failure(effect, self.try_transfer(offset, buf, effect).await) })
+    }
+
+    async fn try_transfer(&self, offset: u64, buf: &mut IoBuf, effect: Effect) -> Result<(), IoError> {
+        let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
+        let blocks = Blocks { fua: effect == Effect::Durable, ..self.blocks(offset, buf.len() as u64) };
+        let (mut retries, lapses) = (Retries::default(), self.lanes.lapses.get());
+        loop {
+            let lane = self.lane_since(lapses, effect).await?;
+            let facts = &lane.association.facts;
+            if buf.len() > facts.limits.transfer_bytes {
+                return self.in_two(offset, buf, facts.limits.transfer_bytes, effect).await;
             }
-        })
+            match self.attempt(&lane, blocks.command(opcode, facts.nsid), buf, effect).await {
+                Ok(()) => {
+                    let Tally { read_bytes, written_bytes, .. } = &*lane.tally;
+                    if effect == Effect::None { read_bytes } else { written_bytes }.add(buf.len() as u64);
+                    return Ok(());
+                }
+                Err(failure) => Op::new(self.before_retry(failure, &mut retries)).await?,
+            }
+        }
     }
 
     /// Splits a transfer near its middle, at a multiple of `limit`, and runs both parts at once.
@@ -210,15 +220,18 @@ impl RemoteChannel {
     ) -> Result<(), IoError> {
         let (mut lba, end) = (offset >> self.block_shift, (offset + len_bytes) >> self.block_shift);
         let (mut retries, lapses) = (Retries::default(), self.lanes.lapses.get());
-        while lba < end {
-            let lane = self.lane_since(lapses, Effect::Cached).await?;
-            let Some((command, mut buf, count)) = piece(&lane.association, lba, end - lba) else { break };
-            match self.attempt(&lane, command, &mut buf, Effect::Cached).await {
-                Ok(()) => (lba, retries) = (lba + u64::from(count), Retries::default()),
-                Err(failure) => self.before_retry(failure, &mut retries).await?,
+        let clearing = async {
+            while lba < end {
+                let lane = self.lane_since(lapses, Effect::Cached).await?;
+                let Some((command, mut buf, count)) = piece(&lane.association, lba, end - lba) else { break };
+                match self.attempt(&lane, command, &mut buf, Effect::Cached).await {
+                    Ok(()) => (lba, retries) = (lba + u64::from(count), Retries::default()),
+                    Err(failure) => self.before_retry(failure, &mut retries).await?,
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        self.noting_failure(Effect::Cached, clearing.await)
     }
 
     /// Flushes every controller that has been written through.
@@ -263,11 +276,12 @@ impl RemoteChannel {
 
     /// What a lost controller had cached may live on in the namespace. So once the loss has been
     /// reported, the next flush goes to every controller, whether or not that has been written through.
+    /// So does the next after a change that failed, once that can no longer land.
     async fn flush_after_losses(&self) -> Result<(), IoError> {
         let core = &self.remote.core;
-        let owed = core.unswept_losses();
-        if owed.is_some() {
-            let lane = self.lane(Effect::None).await?;
+        let (owed, strays) = (core.unswept_losses(), core.unswept_strays());
+        if owed.is_some() || strays.is_some() {
+            let lane = self.lane(if strays.is_some() { Effect::Cached } else { Effect::None }).await?;
             let mut usable = core.associations();
             usable.retain(|association| association.is_usable());
             if !usable.iter().chain([&lane.association]).all(|association| association.note_write()) {
@@ -276,6 +290,7 @@ impl RemoteChannel {
         }
         Self::flush_device(&self.remote, &self.lanes.reactor).await?;
         owed.into_iter().for_each(|losses| core.note_swept(losses));
+        strays.into_iter().for_each(|strays| core.note_strays_swept(strays));
         Ok(())
     }
 }

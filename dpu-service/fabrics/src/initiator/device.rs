@@ -65,6 +65,10 @@ pub(super) struct Core {
     /// One more than how many of them a flush of every controller has followed. Zero after a crash, since
     /// the process that crashed may have written through any.
     swept_losses: AtomicU64,
+    /// Rises when a cache may hold data that no controller of ours has acknowledged.
+    strays: AtomicU64,
+    /// How many of those a flush of every controller has followed.
+    swept_strays: AtomicU64,
 }
 
 impl Core {
@@ -87,6 +91,8 @@ impl Core {
             changes: watch::Sender::new(()),
             losses: 0.into(),
             reported_losses: 0.into(),
+            strays: 0.into(),
+            swept_strays: 0.into(),
         }
     }
 
@@ -144,6 +150,22 @@ impl Core {
 
     pub fn note_swept(&self, losses: u64) {
         self.swept_losses.fetch_max(losses + 1, Ordering::SeqCst);
+    }
+
+    /// Has the next flush cover writes that failed, or that an earlier writer left: what they stored can be
+    /// read, and must then stay.
+    pub fn note_stray(&self) {
+        self.strays.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Their number, if not all of them have been swept.
+    pub fn unswept_strays(&self) -> Option<u64> {
+        let strays = self.strays.load(Ordering::SeqCst);
+        (strays > self.swept_strays.load(Ordering::SeqCst)).then_some(strays)
+    }
+
+    pub fn note_strays_swept(&self, strays: u64) {
+        self.swept_strays.fetch_max(strays, Ordering::SeqCst);
     }
 
     /// Each path that cannot carry I/O, and why.

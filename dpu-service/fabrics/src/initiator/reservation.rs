@@ -266,9 +266,13 @@ impl RemoteNamespace {
 
     /// For a user that can tell from the data whether it has been replaced. When the host's registration
     /// is found to be gone, the loss count rises, and writes that are pending fail with `LostWrites`
-    /// instead of being sent again. Call it before [`Self::set_registered`].
+    /// instead of being sent again. Its next flush also covers what the last writer left in a cache. Call
+    /// it before [`Self::set_registered`].
     pub fn set_sole_writer(&self, is_sole_writer: bool) {
         self.remote.core.is_sole_writer.store(is_sole_writer, Ordering::Relaxed);
+        if is_sole_writer {
+            self.remote.core.note_stray();
+        }
     }
 
     /// Finds out, and changes nothing, whether [`Self::preempt`] would keep out that host and no other.

@@ -15,5 +15,6 @@ mod raw;
 mod read_back;
 mod reservations;
 mod security;
+mod strays;
 mod takeover;
 mod world;
