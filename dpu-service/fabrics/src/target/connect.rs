@@ -116,6 +116,15 @@ fn admit(queue: &Queue, subsystem: &Subsystem, host_nqn: &str) -> Result<bool, R
     Ok(host.must_authenticate())
 }
 
+fn take_place(queue: &Queue, subsystem_nqn: &str) -> Result<(), Refusal> {
+    match queue.connection.take_place(subsystem_nqn) {
+        true => Ok(()),
+        false => {
+            Err(Refusal::new(Status::CONNECT_BUSY, "its tenant has its share of the target's connections"))
+        }
+    }
+}
+
 /// A host that is to authenticate stays a stranger until it has.
 fn welcome(queue: &Queue, authenticates: bool) {
     match authenticates {
@@ -140,13 +149,15 @@ fn create_controller(
     let (role, is_listed) = match data.subnqn.as_str() {
         Some(DISCOVERY_NQN) => {
             let listings = discovery::listings(&registry, host_nqn, connection.local);
-            let is_listed = !listings.is_empty();
+            let is_listed =
+                listings.first().map(|listing| take_place(queue, &listing.nqn)).transpose()?.is_some();
             (Role::Discovery(Mutex::new(listings)), is_listed)
         }
         nqn => {
             let subsystem = nqn.and_then(|nqn| registry.subsystems.get(nqn)).cloned();
             let subsystem = subsystem.ok_or(Refusal::not_now(BadParameter::SUBNQN, "no such subsystem"))?;
             protection.authenticates = admit(queue, &subsystem, host_nqn)?;
+            take_place(queue, &subsystem.nqn)?;
             (
                 Role::Io { holds: subsystem.holds_of(host_nqn).ok_or(Refusal::host(UNLISTED))?, subsystem },
                 true,
@@ -206,6 +217,7 @@ fn join_controller(
     if controller.protection.tls.is_some() && queue.tls.get().is_none() {
         return Err(Refusal::host("its controller has TLS, and this queue has not"));
     }
+    take_place(queue, &subsystem.nqn)?;
     let claim = subsystem.tenant.ledger().claim(Holdings { queues: 1, ..Holdings::default() })?;
     let attached = controller.attach(qid, &connection.handle);
     attached.map_err(|status| Refusal::new(status, "the queue exists, or its controller is not running"))?;

@@ -1,5 +1,6 @@
 //! Counts and bounds the target's connections. Shared by all reactors.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,16 +12,35 @@ use super::Shared;
 use super::listener::Port;
 use super::queue::QueueHandle;
 
-const MAX_CONNECTIONS: usize = 4096;
+/// For the connections of listed hosts.
+const PLACES: usize = 4096;
+/// A tenant gets one more place while it holds fewer than this many for each that is free. So one alone
+/// can have seven eighths of them, the next seven eighths of the rest, and so on.
+const PLACES_PER_FREE: usize = 7;
 /// Connections that have not yet connected as a listed host. One more ends the oldest, so a flood of
 /// them keeps nobody out for good.
 const MAX_STRANGERS: usize = 512;
+const MAX_CONNECTIONS: usize = PLACES + MAX_STRANGERS;
 
 #[derive(Default)]
 struct Table {
     open: BTreeMap<u64, (Arc<Port>, QueueHandle)>,
     strangers: BTreeSet<u64>,
+    /// The subsystem that each connection has a place for, and how many each of those has.
+    places: BTreeMap<u64, Arc<str>>,
+    held: BTreeMap<Arc<str>, usize>,
     last_serial: u64,
+}
+
+impl Table {
+    fn give_up_place(&mut self, serial: u64) {
+        if let Some(Entry::Occupied(mut held)) = self.places.remove(&serial).map(|nqn| self.held.entry(nqn)) {
+            *held.get_mut() -= 1;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -87,6 +107,20 @@ impl Connections {
 }
 
 impl Connection {
+    /// Counts the connection against a subsystem, unless that has its share already.
+    pub fn take_place(&self, nqn: &str) -> bool {
+        let table = &mut *self.shared.connections.table.lock();
+        // An earlier Connect on it may have been refused after this step.
+        table.give_up_place(self.serial);
+        let has_room = table.held.get(nqn).unwrap_or(&0) / PLACES_PER_FREE < PLACES - table.places.len();
+        if has_room {
+            let nqn = Arc::<str>::from(nqn);
+            *table.held.entry(nqn.clone()).or_default() += 1;
+            table.places.insert(self.serial, nqn);
+        }
+        has_room
+    }
+
     /// Records that the connection belongs to a listed host.
     pub fn recognise(&self) {
         self.shared.connections.table.lock().strangers.remove(&self.serial);
@@ -98,6 +132,7 @@ impl Drop for Connection {
         let connections = &self.shared.connections;
         let mut table = connections.table.lock();
         table.strangers.remove(&self.serial);
+        table.give_up_place(self.serial);
         table.open.remove(&self.serial);
         if table.open.is_empty() {
             connections.emptied.notify_waiters();
