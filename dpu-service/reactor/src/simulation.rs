@@ -50,8 +50,13 @@ impl Simulation {
 
     /// Adds the reactors of one service, which are each other's peers.
     pub fn add_service(&self, count: usize) -> Vec<Reactor> {
+        self.add_service_polling(count, IDLE_POLL)
+    }
+
+    /// The same with another [`Reactor::idle_poll`]. A long one makes idle virtual time cheap.
+    pub fn add_service_polling(&self, count: usize, idle_poll: Duration) -> Vec<Reactor> {
         let peers = Handle::group(count).expect("descriptors for the reactors");
-        let new = |index| Reactor::new(index, peers.clone(), self.clock.clone(), IDLE_POLL);
+        let new = |index| Reactor::new(index, peers.clone(), self.clock.clone(), idle_poll);
         let added: Vec<_> =
             (0..count).map(new).collect::<Result<_, _>>().expect("descriptors for the reactors");
         self.reactors.borrow_mut().extend(added.iter().cloned());

@@ -73,6 +73,8 @@ pub struct Client {
     pub memories: Vec<Memory>,
     /// Set it to break the link.
     pub down: AtomicBool,
+    /// Multiplies every delay, and starts at 1.
+    pub slowness: AtomicU64,
     seed: u64,
     claims_order: bool,
 }
@@ -81,7 +83,7 @@ impl Client {
     /// With `claims_order` the link lies about its writes, which lets a test show that order matters.
     pub fn new(seed: u64, sizes: &[usize], claims_order: bool) -> Arc<Self> {
         let memories = sizes.iter().map(|size| Memory::new(*size)).collect();
-        Arc::new(Self { memories, down: false.into(), seed, claims_order })
+        Arc::new(Self { memories, down: false.into(), slowness: 1.into(), seed, claims_order })
     }
 
     pub fn link(self: &Arc<Self>, reactor: &Reactor) -> Rc<dyn Link> {
@@ -111,7 +113,7 @@ struct Wire {
 impl Wire {
     async fn delay(&self, most_micros: u64) -> Result<(), LinkDown> {
         let nanos = self.random.borrow_mut().random_range(0..=1000 * most_micros);
-        self.reactor.sleep(Duration::from_nanos(nanos)).await;
+        self.reactor.sleep(Duration::from_nanos(nanos * self.client.slowness.load(Ordering::Relaxed))).await;
         if self.client.down.load(Ordering::Relaxed) { Err(LinkDown) } else { Ok(()) }
     }
 

@@ -85,6 +85,7 @@ struct State {
     connecting: Vec<Waker>,
     damage: Option<End>,
     serial: u64,
+    short_reads: u64,
 }
 
 impl State {
@@ -130,6 +131,7 @@ impl SimNetwork {
             connecting: Vec::new(),
             damage: None,
             serial: 0,
+            short_reads: 0,
         })))
     }
 
@@ -164,6 +166,11 @@ impl SimNetwork {
     /// The connections of which at least one end is open.
     pub fn connections(&self) -> usize {
         self.0.lock().connections.len()
+    }
+
+    /// How many reads have been cut short, with bytes left over and room for them.
+    pub fn short_reads(&self) -> u64 {
+        self.0.lock().short_reads
     }
 
     fn poll_connect(&self, cx: &mut Context<'_>, server: SocketAddr) -> Poll<io::Result<Socket>> {
@@ -288,8 +295,8 @@ impl Stream for SimStream {
     fn poll_read(&self, cx: &mut Context<'_>, bufs: &mut [IoSliceMut<'_>]) -> Poll<io::Result<usize>> {
         let Socket { ref network, id, end, server } = self.socket;
         let mut state = network.0.lock();
-        let (is_holed, limit) =
-            (state.route(server) == Route::BlackHole, state.shorten(bufs.iter().map(|buf| buf.len()).sum()));
+        let room = bufs.iter().map(|buf| buf.len()).sum();
+        let (is_holed, limit) = (state.route(server) == Route::BlackHole, state.shorten(room));
         let pipe = &mut state.connection(id).pipes[end as usize];
         if pipe.reset {
             return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
@@ -318,6 +325,7 @@ impl Stream for SimStream {
         }
         pipe.len -= done;
         pipe.writer.take().into_iter().for_each(Waker::wake);
+        state.short_reads += u64::from(done == limit && limit < room && pipe.len > 0);
         Poll::Ready(Ok(done))
     }
 

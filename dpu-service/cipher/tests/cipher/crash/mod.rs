@@ -2,7 +2,6 @@
 //!
 //! `FOREBAY_CRASH_SEEDS=0..100000` makes a long run, and `FOREBAY_CRASH_SEEDS=17..18` replays a failure.
 
-mod model;
 mod sabotage;
 mod schedule;
 
@@ -10,10 +9,7 @@ use sabotage::Barrier;
 
 #[test]
 fn volumes_survive_crashes() {
-    let seeds = std::env::var("FOREBAY_CRASH_SEEDS").unwrap_or("0..3000".into());
-    let bounds = seeds.split_once("..").and_then(|(first, end)| first.parse().ok().zip(end.parse().ok()));
-    let (first, end) = bounds.expect("FOREBAY_CRASH_SEEDS is FIRST..END");
-    for seed in first..end {
+    for seed in forebay_doubles::seeds::chosen_by("FOREBAY_CRASH_SEEDS").unwrap_or(0..3000) {
         let outcome = std::panic::catch_unwind(|| schedule::run(seed, None));
         let violation = outcome.unwrap_or(Some("a panic".into()));
         assert_eq!(violation, None, "replay with FOREBAY_CRASH_SEEDS={seed}..{}", seed + 1);

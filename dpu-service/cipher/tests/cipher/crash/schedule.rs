@@ -9,11 +9,11 @@ use std::time::Duration;
 use forebay_block::{Channel, Device, IoBuf, IoError};
 use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Scrubbed};
 use forebay_doubles::disk::{Disk, Faults};
+use forebay_doubles::model::Model;
 use forebay_reactor::{Reactor, Simulation};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use super::model::Model;
 use super::sabotage::{Barrier, Sabotaged};
 use crate::decryptor::{has_data, slots};
 use crate::rig::{UUID, blocks, key, versions, writer};
