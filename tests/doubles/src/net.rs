@@ -50,6 +50,8 @@ struct Pipe {
     len: usize,
     /// The writer has finished.
     finished: bool,
+    /// The reader learns of that no earlier.
+    finished_from: Instant,
     /// The reader has gone.
     unread: bool,
     /// The reader's end has been reset.
@@ -156,6 +158,15 @@ impl SimNetwork {
             connection.pipes[End::Server as usize].reset |= both_ends;
             connection.pipes.iter_mut().for_each(Pipe::wake);
         }
+    }
+
+    /// Opens a black hole for the bytes that are in it, but for the clients' closes only after `lag`.
+    pub fn open_with_late_closes(&self, server: SocketAddr, now: Instant, lag: Duration) {
+        for connection in self.0.lock().connections.values_mut().filter(|it| it.server == server) {
+            let pipe = &mut connection.pipes[End::Server as usize];
+            pipe.finished_from = if pipe.finished { now + lag } else { pipe.finished_from };
+        }
+        self.set_route(server, Route::Open);
     }
 
     /// Flips a bit in the next payload that travels towards a client or a server.
@@ -304,7 +315,12 @@ impl Stream for SimStream {
         pipe.reader = Some(cx.waker().clone());
         match pipe.chunks.front() {
             _ if is_holed => return Poll::Pending,
-            None => return if pipe.finished { Poll::Ready(Ok(0)) } else { Poll::Pending },
+            None if !pipe.finished => return Poll::Pending,
+            None => {
+                let mut arrival = self.arrival.borrow_mut();
+                arrival.reset(pipe.finished_from);
+                return Pin::new(&mut *arrival).poll(cx).map(|()| Ok(0));
+            }
             Some((due, _)) => {
                 let mut arrival = self.arrival.borrow_mut();
                 arrival.reset(*due);

@@ -1,0 +1,97 @@
+//! The whole data path on a virtual clock: ring clients and NVMe/TCP hosts, the service with its scheduler,
+//! ciphers and initiator, and a storage node. Each seed runs on one thread.
+//!
+//! The control plane needs Tokio and real files, so `service` takes its steps in its place.
+
+mod diary;
+mod dice;
+mod faults;
+mod host;
+mod load;
+mod misdeeds;
+mod oracle;
+mod plan;
+mod quota;
+mod request;
+mod ring;
+mod rogue;
+mod service;
+mod session;
+mod stage;
+mod stamps;
+mod storage;
+mod world;
+
+use std::time::Duration;
+
+use diary::Summary;
+use stage::Stage;
+
+const SEEDS: &str = "FOREBAY_SIMULATION_SEEDS";
+
+#[derive(Clone, Copy)]
+struct Scenario {
+    play: fn(&Stage),
+    idle_poll: Duration,
+}
+
+/// A long `idle_poll`, since rings are polled while the initiator waits a second to fence by time.
+const WEATHER: Scenario = Scenario { play: faults::weather, idle_poll: Duration::from_millis(5) };
+/// The service's default, since these compare times.
+const MISBEHAVIOUR: Scenario = Scenario { play: rogue::misbehave, idle_poll: Duration::from_micros(200) };
+const HOARDING: Scenario = Scenario { play: rogue::hoard, ..MISBEHAVIOUR };
+
+/// A thread of its own gives each seed the buffer pool that it has when it is replayed.
+fn run(seed: u64, scenario: Scenario) -> Option<Summary> {
+    let history = move || {
+        let stage = Stage::new(seed, scenario.idle_poll);
+        (scenario.play)(&stage);
+        stage.world.diary.summary()
+    };
+    std::thread::spawn(history).join().ok()
+}
+
+fn run_or_explain(seed: u64, scenario: Scenario) -> Summary {
+    run(seed, scenario).unwrap_or_else(|| {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        panic!("replay with: {SEEDS}={seed} cargo test --workspace --test simulation {test}")
+    })
+}
+
+/// Runs the seeds that the environment chooses, or else a quick batch in which each of the `effects` must
+/// occur. Any change of the code deals the histories anew, so that batch goes on for a while if one has not.
+fn run_batch(quick_seeds: u64, scenario: Scenario, effects: &[impl AsRef<str>]) {
+    if let Some(seeds) = forebay_doubles::seeds::chosen_by(SEEDS) {
+        return seeds.for_each(|seed| drop(run_or_explain(seed, scenario)));
+    }
+    let mut missing: Vec<_> = effects.iter().map(AsRef::as_ref).collect();
+    for seed in 0..5 * quick_seeds {
+        let seen = run_or_explain(seed, scenario).effects;
+        missing.retain(|effect| !seen.contains(*effect));
+        if seed + 1 >= quick_seeds && missing.is_empty() {
+            return;
+        }
+    }
+    panic!("the batch never had {missing:#?}");
+}
+
+#[test]
+fn the_service_keeps_its_promises_under_faults() {
+    run_batch(18, WEATHER, &faults::effects());
+}
+
+#[test]
+fn a_rogue_tenant_costs_the_others_nothing_and_gets_no_stale_bytes() {
+    run_batch(3, MISBEHAVIOUR, &rogue::EFFECTS);
+}
+
+#[test]
+fn a_tenant_that_takes_all_the_connections_it_can_leaves_some_to_the_others() {
+    run_batch(1, HOARDING, &[rogue::HOARD_REFUSED]);
+}
+
+#[test]
+fn a_seed_replays_its_history() {
+    let [first, other, again] = [1, 2, 1].map(|seed| run(seed, WEATHER).expect("no violation").digest);
+    assert!(first == again && first != other);
+}

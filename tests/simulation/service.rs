@@ -1,0 +1,257 @@
+//! One life of the service. It takes the steps of the control plane's `live` and `volumes`, on its first reactor.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_backends::Slice;
+use forebay_block::{Device, Health};
+use forebay_cipher::{Gcm, GcmOptions, Role, Xts};
+use forebay_fabrics::{
+    Credentials, Endpoint, Initiator, InitiatorOptions, ReadBack, RemoteNamespace, SubsystemConfig, Target,
+    TargetOptions,
+};
+use forebay_qos::Pool;
+use forebay_reactor::{Reactor, Simulation};
+use forebay_volume::{Export, Setting, Tenant, Volume};
+use tokio::sync::Mutex;
+use uuid::Uuid;
+
+use crate::plan::{BackEnd, Cipher, ROGUE, SERVICE, VolumePlan, host_nqn, ms, nsid, subsystem_nqn};
+use crate::stamps::BLOCK;
+use crate::storage::{SERVICE_NQN, Storage};
+use crate::world::{World, key};
+
+const RETRY: Duration = ms(20);
+
+struct Slot {
+    volume: Arc<Volume>,
+    remote: RefCell<Option<RemoteNamespace>>,
+    turn: Mutex<()>,
+}
+
+pub struct Service {
+    pub reactors: Vec<Reactor>,
+    pub tenants: Vec<Arc<Tenant>>,
+    pub target: Target,
+    world: Rc<World>,
+    initiator: Initiator,
+    pool: Arc<Pool>,
+    slots: Vec<Slot>,
+    target_turn: Mutex<()>,
+    unfinished_changes: Cell<u32>,
+}
+
+impl Service {
+    pub fn start(simulation: &Simulation, world: &Rc<World>, follows_crash: bool) -> Rc<Self> {
+        let reactors = simulation.add_service_polling(2, world.reactor.idle_poll());
+        let (peers, net, pool) = (reactors[0].peers(), Arc::new(world.net.clone()), Arc::<Pool>::default());
+        let initiator = Initiator::new(peers.clone(), net.clone(), SERVICE_NQN);
+        if follows_crash {
+            initiator.follow_crash(world.reactor.now());
+        }
+        let slot = |(index, plan): (usize, &VolumePlan)| {
+            let volume = Volume::new(format!("volume-{index}"), Uuid::from_u128(index as u128 + 1));
+            volume.set_setting(Setting { pool: pool.clone(), is_encrypted: plan.cipher != Cipher::None });
+            Slot { volume, remote: None.into(), turn: Mutex::new(()) }
+        };
+        let slots = world.plan.borrow().volumes.iter().enumerate().map(slot).collect();
+        let options = TargetOptions { token: world.dice.seed(), ..TargetOptions::default() };
+        let this = Rc::new(Self {
+            tenants: (0..=ROGUE)
+                .map(|index| Tenant::new(format!("tenant-{index}"), Default::default()))
+                .collect(),
+            target: Target::new(peers.clone(), net, options),
+            world: world.clone(),
+            reactors,
+            initiator,
+            pool,
+            slots,
+            target_turn: Mutex::new(()),
+            unfinished_changes: Cell::new(0),
+        });
+        this.apply();
+        (0..this.slots.len()).for_each(|volume| this.reopen(volume, None));
+        this
+    }
+
+    /// Whether every change is through, and every path to the node is up.
+    pub fn is_settled(&self) -> bool {
+        let is_up = |remote: &RemoteNamespace| remote.device().report().paths.iter().all(|path| path.usable);
+        self.unfinished_changes.get() == 0
+            && self.slots.iter().all(|slot| slot.remote.borrow().iter().all(is_up))
+    }
+
+    fn change(self: &Rc<Self>, steps: impl AsyncFnOnce(&Self) + 'static) {
+        let this = self.clone();
+        this.unfinished_changes.update(|count| count + 1);
+        self.reactors[0].spawn(async move {
+            steps(&this).await;
+            this.unfinished_changes.update(|count| count - 1);
+        });
+    }
+
+    /// Makes the pool and the tenants match the plan at once, and the target soon.
+    pub fn apply(self: &Rc<Self>) {
+        let plan = self.world.plan.borrow();
+        self.restart_quotas();
+        self.pool.set_capacity(plan.capacity);
+        let mut subsystems = Vec::new();
+        for (index, (tenant, spec)) in self.tenants.iter().zip(plan.tenants).enumerate() {
+            tenant.set_limits(spec.limits);
+            tenant.set_terms(spec.terms);
+            let export = |(volume, spec): (usize, &VolumePlan)| {
+                let export =
+                    Export { volume: self.slots[volume].volume.clone(), read_only: spec.owner != index };
+                (spec.owner == index || (spec.is_shared && index != ROGUE)).then_some((nsid(volume), export))
+            };
+            let exports: std::collections::BTreeMap<_, _> =
+                plan.volumes.iter().enumerate().filter_map(export).collect();
+            if !tenant.exports().keys().eq(exports.keys()) {
+                tenant.set_exports(exports);
+            }
+            let hosts = spec.lists_host.then(|| host_nqn(index).as_str().into()).into_iter().collect();
+            subsystems.push(SubsystemConfig { nqn: subsystem_nqn(index), tenant: tenant.clone(), hosts });
+        }
+        let listeners =
+            SERVICE[..plan.listeners].iter().map(|address| Endpoint::from(*address).into()).collect();
+        self.change(async move |this| {
+            let _turn = this.target_turn.lock().await;
+            this.restart_quotas();
+            this.target.set_subsystems(subsystems).await;
+            this.target.set_listeners(listeners).await;
+        });
+    }
+
+    fn restart_quotas(&self) {
+        self.world.oracle.borrow_mut().restart_quotas(&self.world.plan.borrow(), self.world.reactor.now());
+    }
+
+    /// Closes a volume and opens it as the plan has it: under a pause, or with a time `offline` in between.
+    pub fn reopen(self: &Rc<Self>, index: usize, offline: Option<Duration>) {
+        self.change(async move |this| {
+            let (Slot { volume, turn, .. }, world) = (&this.slots[index], &this.world);
+            let _turn = turn.lock().await;
+            let old = if offline.is_some() { volume.take_offline().await } else { volume.pause().await };
+            let mut is_paused = old.is_some() && offline.is_none();
+            if let Some(old) = old {
+                this.inspect(index, &*old);
+                let closed = old.close(&this.reactors[0]).await;
+                world.oracle.borrow_mut().accounts[index].divert();
+                if let Err(error) = closed {
+                    world.oracle.borrow_mut().accounts[index].model.forfeit();
+                    this.excuse(index, &format!("closing it failed: {error}"));
+                }
+            }
+            if let Some(span) = offline {
+                this.disconnect(index).await;
+                this.reactors[0].sleep(span).await;
+            }
+            let device = loop {
+                match this.open(index).await {
+                    Ok(device) => break device,
+                    Err(error) => this.excuse(index, &format!("opening it failed: {error}")),
+                }
+                volume.take_offline().await;
+                is_paused = false;
+                this.disconnect(index).await;
+                this.reactors[0].sleep(RETRY).await;
+            };
+            let blocks = device.geometry().size_bytes / BLOCK;
+            if is_paused {
+                volume.resume(device)
+            } else {
+                volume.bring_online(device)
+            }
+            let known = std::mem::replace(&mut world.oracle.borrow_mut().accounts[index].blocks, blocks);
+            world.diary.saw_if(is_paused && blocks > known, "a volume that grew under a pause");
+            world.diary.log(format!("volume {index} is online with {blocks} blocks"));
+            this.tenants.iter().for_each(|tenant| tenant.announce());
+        });
+    }
+
+    fn excuse(&self, index: usize, what: &str) {
+        assert!(
+            self.world.oracle.borrow().accounts[index].is_troubled,
+            "volume {index} had no fault, and {what}"
+        );
+        self.world.diary.log(format!("volume {index}: {what}"));
+    }
+
+    async fn disconnect(&self, index: usize) {
+        if let Some(remote) = self.slots[index].remote.take() {
+            // The volume's own close has reported any loss.
+            let _ = remote.device().close(&self.reactors[0]).await;
+        }
+    }
+
+    async fn connect(&self, index: usize) -> Result<RemoteNamespace, Box<dyn std::error::Error>> {
+        if let Some(remote) = self.slots[index].remote.borrow().clone() {
+            return Ok(remote);
+        }
+        let options = InitiatorOptions {
+            keep_alive: ms(100),
+            io_timeout: ms(250),
+            reconnect_delay: RETRY,
+            fast_io_fail: Some(ms(100)),
+            header_digest: self.world.dice.one_in(2),
+            data_digest: self.world.dice.one_in(2),
+            ..InitiatorOptions::default()
+        };
+        let remote = self.initiator.open(&Storage::paths(index), options, Credentials::default()).await?;
+        self.slots[index].remote.replace(Some(remote.clone()));
+        Ok(remote)
+    }
+
+    async fn open(&self, index: usize) -> Result<Arc<dyn Device>, Box<dyn std::error::Error>> {
+        let (reactor, dice) = (&self.reactors[0], &self.world.dice);
+        let VolumePlan { cipher, back_end, blocks, .. } = self.world.plan.borrow().volumes[index];
+        let store = match back_end {
+            BackEnd::Remote => {
+                let remote = self.connect(index).await?;
+                remote.set_sole_writer(cipher == Cipher::Gcm);
+                remote.set_registered(reactor, true).await;
+                remote.device()
+            }
+            _ => self.world.storage.extent(index, back_end),
+        };
+        let size_bytes = blocks * BLOCK;
+        let stored_bytes = if cipher == Cipher::Gcm { Gcm::backend_bytes(size_bytes)? } else { size_bytes };
+        let mut slice = self.slots[index].volume.metered(Slice::new(store, 0, Some(stored_bytes))?);
+        if back_end == BackEnd::Remote && cipher != Cipher::Gcm {
+            slice = ReadBack::new(slice);
+        }
+        Ok(match cipher {
+            Cipher::None => slice,
+            Cipher::Xts => Xts::new(slice, &key(index), if index.is_multiple_of(2) { 512 } else { 4096 })?,
+            Cipher::Gcm => {
+                let options = GcmOptions {
+                    role: Role::Writer(SERVICE_NQN.into()),
+                    size_bytes: Some(size_bytes),
+                    cache_bytes: dice.pick(&[4096, 1 << 20]),
+                    replay_bytes: dice.pick(&[65536, 32 << 20]),
+                };
+                Gcm::open(reactor, slice, &key(index), &options).await?
+            }
+        })
+    }
+
+    /// Notes what the devices' counters show of faults. With `is_calm`, none may have failed.
+    pub fn inspect_all(&self, is_calm: bool) {
+        for (index, slot) in self.slots.iter().enumerate() {
+            let Some(device) = slot.volume.device() else { continue };
+            let health = self.inspect(index, &*device);
+            assert!(!(is_calm && matches!(health, Health::Failed(_))), "volume {index} stays {health:?}");
+        }
+    }
+
+    fn inspect(&self, index: usize, device: &dyn Device) -> Health {
+        let report = device.report();
+        for (name, count) in report.counters {
+            assert!(name != "tag_failures" || count == 0, "volume {index} found damage that nobody did");
+            self.world.diary.saw_if(count > 0, name);
+        }
+        report.health
+    }
+}

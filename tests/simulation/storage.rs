@@ -1,0 +1,91 @@
+//! What holds the volumes' bytes: the service's own disk and memory, and a storage node with two paths.
+//! Volumes are neighbouring slices of them.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_backends::{Ram, Slice};
+use forebay_block::Device;
+use forebay_doubles::disk::{Disk, Faults};
+use forebay_doubles::net::SimNetwork;
+use forebay_fabrics::{
+    Access, Endpoint, ListenerConfig, PathAddress, SubsystemConfig, Target, TargetOptions,
+};
+use forebay_qos::Limits;
+use forebay_reactor::{Reactor, Simulation};
+use forebay_volume::{Export, Tenant, Volume};
+use uuid::Uuid;
+
+use crate::dice::Dice;
+use crate::plan::{BackEnd, NODE, ROGUE_VOLUME, nsid};
+
+pub const SERVICE_NQN: &str = "nqn.2020-01.com.example:service";
+const NODE_NQN: &str = "nqn.2020-01.com.example:node";
+const EXTENT_BYTES: u64 = 3 << 20;
+const TOTAL_BYTES: u64 = EXTENT_BYTES * (ROGUE_VOLUME as u64 + 1);
+
+pub fn sound() -> Faults {
+    Faults { latency: Duration::from_micros(200), ..Faults::default() }
+}
+
+pub struct Storage {
+    pub local: Arc<Disk>,
+    pub remote: Arc<Disk>,
+    ram: Arc<Ram>,
+    node: RefCell<Option<(Reactor, Arc<Target>)>>,
+}
+
+impl Storage {
+    pub fn new(dice: &Dice) -> Self {
+        let [local, remote] = [(); 2].map(|()| Disk::new(dice.seed(), TOTAL_BYTES));
+        Self { local, remote, ram: Ram::new(TOTAL_BYTES).unwrap(), node: None.into() }
+    }
+
+    /// A volume's place, with no network in between.
+    pub fn extent(&self, volume: usize, back_end: BackEnd) -> Arc<dyn Device> {
+        let whole: Arc<dyn Device> = match back_end {
+            BackEnd::Remote => self.remote.clone(),
+            BackEnd::Disk => self.local.clone(),
+            BackEnd::Ram => self.ram.clone(),
+        };
+        Slice::new(whole, volume as u64 * EXTENT_BYTES, Some(EXTENT_BYTES)).unwrap()
+    }
+
+    pub fn paths(volume: usize) -> [PathAddress; 2] {
+        NODE.map(|address| PathAddress { endpoint: address.into(), nqn: NODE_NQN.into(), nsid: nsid(volume) })
+    }
+
+    /// Starts the node, unless it runs.
+    pub fn start_node(&self, simulation: &Simulation, net: &SimNetwork, dice: &Dice) {
+        if self.node.borrow().is_some() {
+            return;
+        }
+        let export = |index| {
+            let volume = Volume::new("extent", Uuid::from_u128(100 + index as u128));
+            volume.bring_online(self.extent(index, BackEnd::Remote));
+            (nsid(index), Export { volume, read_only: false })
+        };
+        let (tenant, reactors) = (Tenant::new("service", Limits::default()), simulation.add_service(2));
+        tenant.set_exports((0..=ROGUE_VOLUME).map(export).collect());
+        let options = TargetOptions { token: dice.seed(), ..TargetOptions::default() };
+        let target = Arc::new(Target::new(reactors[0].peers().clone(), Arc::new(net.clone()), options));
+        self.node.replace(Some((reactors[0].clone(), target.clone())));
+        let subsystem = SubsystemConfig { nqn: NODE_NQN.into(), tenant, hosts: vec![SERVICE_NQN.into()] };
+        reactors[0].spawn(async move { target.set_subsystems(vec![subsystem]).await });
+        self.set_access([Access::Optimized; 2]);
+    }
+
+    pub fn crash_node(&self, simulation: &Simulation) {
+        if let Some((reactor, _target)) = self.node.take() {
+            simulation.crash(&reactor);
+        }
+    }
+
+    pub fn set_access(&self, access: [Access; 2]) {
+        let Some((reactor, target)) = self.node.borrow().clone() else { return };
+        let listener = |(address, access)| ListenerConfig { endpoint: Endpoint::from(address), access };
+        let listeners = NODE.into_iter().zip(access).map(listener).collect();
+        reactor.spawn(async move { target.set_listeners(listeners).await });
+    }
+}

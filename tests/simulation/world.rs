@@ -1,0 +1,43 @@
+//! What all tasks of one history share, and what outlives the service.
+
+use std::cell::{Cell, RefCell};
+
+use forebay_cipher::Key;
+use forebay_doubles::net::SimNetwork;
+use forebay_reactor::Reactor;
+
+use crate::diary::Diary;
+use crate::dice::Dice;
+use crate::oracle::Oracle;
+use crate::plan::{HONEST, Plan};
+use crate::storage::Storage;
+
+pub struct World {
+    /// The clients' reactor, which never crashes.
+    pub reactor: Reactor,
+    pub dice: Dice,
+    pub diary: Diary,
+    pub net: SimNetwork,
+    pub storage: Storage,
+    pub plan: RefCell<Plan>,
+    pub oracle: RefCell<Oracle>,
+    /// For each tenant, rises with each event that may cost its host a connection.
+    pub upsets: [Cell<u64>; HONEST],
+}
+
+impl World {
+    pub fn new(seed: u64, reactor: Reactor) -> Self {
+        let (dice, plan) = (Dice::new(seed), Plan::new(seed));
+        let (storage, net) = (Storage::new(&dice), SimNetwork::new(dice.seed()));
+        let (oracle, diary) = (Oracle::new(&plan, &storage.local).into(), Diary::new(&reactor));
+        Self { reactor, dice, diary, net, storage, plan: plan.into(), oracle, upsets: Default::default() }
+    }
+
+    pub fn upset(&self, tenants: impl IntoIterator<Item = usize>) {
+        tenants.into_iter().for_each(|tenant| self.upsets[tenant].update(|count| count + 1));
+    }
+}
+
+pub fn key(volume: usize) -> Key {
+    Key::parse(&std::array::from_fn::<u8, 64, _>(|at| (128 + at + volume) as u8)).unwrap()
+}
