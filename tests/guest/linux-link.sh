@@ -50,6 +50,15 @@ test_link_runs_the_demo_and_the_check() {
     done"
 }
 
+test_link_runs_the_acceptance_test() {
+  use_soft_roce
+  guest "ulimit -l unlimited
+    forebay accept --loopback rdma --link rdma --cpu --cores 1 --size 8KiB --time 1ms --bursts 1 \
+      --dataset-io 4KiB --checkpoint-io 4KiB --kv-io 4KiB --out accept --json >accept.json
+    equal 'the verdict' \$(jq -r .verdict accept.json) speed_not_judged
+    equal 'the paths' \$(jq -r '[.workloads[].path] | join(\",\")' accept.json) direct,direct,direct"
+}
+
 # As on a DPU: the client has only a tenant's certificate and the service's address.
 test_link_takes_a_tenant_by_its_certificate() {
   use_soft_roce
