@@ -1,7 +1,7 @@
 //! The changes that no flush has covered yet, and what each block may hold if none of them was lost.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use forebay_block::IoError;
 
@@ -14,7 +14,8 @@ enum Standing {
     /// In flight, or failed: it may or may not have taken effect.
     Uncertain,
     Succeeded,
-    /// Flushed, but it overlapped a change that is not, and may have taken effect after it.
+    /// Flushed. It outlasts that flush if it overlapped a change that is not, and may have taken effect
+    /// after it.
     Retired,
 }
 
@@ -24,6 +25,8 @@ struct Record {
     serial: u64,
     /// The last serial that had been given when it completed.
     ended: u64,
+    /// Its place in the order in which operations completed.
+    completion: u64,
     bytes: Range<u64>,
     /// A cleared range has none.
     checksum: Option<u32>,
@@ -47,7 +50,9 @@ pub struct Journal {
     records: Vec<Record>,
     last_serial: u64,
     flushes_started: u64,
-    /// The error of a flush that nobody had asked for, which the next that is asked for gives.
+    /// The blocks that may be in doubt, as of some count of alarms. Spares most reads a search.
+    suspects: Option<(u64, BTreeSet<u64>)>,
+    /// What a read has found, or a flush that nobody had asked for. The next that is asked for gives it.
     pub unreported: Option<IoError>,
 }
 
@@ -67,6 +72,7 @@ impl Journal {
         let record = |(bytes, checksum)| Record {
             serial,
             ended: IN_FLIGHT,
+            completion: IN_FLIGHT,
             bytes,
             checksum,
             standing,
@@ -77,12 +83,21 @@ impl Journal {
         serial
     }
 
-    pub fn end(&mut self, serial: u64, succeeded: bool) {
-        let first = self.records.partition_point(|record| record.serial < serial);
+    fn position(&self, serial: u64) -> usize {
+        self.records.partition_point(|record| record.serial < serial)
+    }
+
+    pub fn end(&mut self, serial: u64, completion: u64, succeeded: bool) {
+        let first = self.position(serial);
         for record in self.records[first..].iter_mut().take_while(|record| record.serial == serial) {
             (record.ended, record.flush) = (self.last_serial, self.flushes_started + 1);
+            record.completion = completion;
             record.standing = if succeeded { Standing::Succeeded } else { Standing::Uncertain };
         }
+    }
+
+    pub fn is_in_flight(&self, serial: u64) -> bool {
+        self.records.get(self.position(serial)).is_some_and(|it| (it.serial, it.flush) == (serial, IN_FLIGHT))
     }
 
     /// Gives the number of a flush that covers all that has completed.
@@ -91,15 +106,29 @@ impl Journal {
         self.flushes_started
     }
 
-    /// Whether any write that succeeded had started before the loss count rose to `losses`.
-    pub fn has_doubts(&self, losses: u64) -> bool {
-        self.records.iter().any(|record| record.standing == Standing::Succeeded && record.losses != losses)
+    /// The blocks of writes that succeeded, and had started before the loss count rose to `losses`.
+    /// `alarms` must change whenever there may be more.
+    pub fn suspects(&mut self, alarms: u64, losses: u64) -> &BTreeSet<u64> {
+        self.suspects.take_if(|(known, _)| *known != alarms);
+        let is_suspect = |record: &&Record| record.standing == Standing::Succeeded && record.losses != losses;
+        let find = || self.records.iter().filter(is_suspect).map(|record| record.bytes.start).collect();
+        &self.suspects.get_or_insert_with(|| (alarms, find())).1
     }
 
     /// Those of such writes that `flush` covers, and that no change which succeeded has replaced.
     pub fn doubts(&self, flush: u64, losses: u64) -> Vec<Doubt> {
+        self.doubts_among(|record| record.flush <= flush, losses)
+    }
+
+    /// The same for a read of `bytes`, which started after so many `completions`.
+    pub fn doubts_in(&self, bytes: Range<u64>, completions: u64, losses: u64) -> Vec<Doubt> {
+        let overlaps = |record: &Record| record.bytes.start < bytes.end && bytes.start < record.bytes.end;
+        self.doubts_among(|record| record.completion <= completions && overlaps(record), losses)
+    }
+
+    fn doubts_among(&self, is_wanted: impl Fn(&Record) -> bool, losses: u64) -> Vec<Doubt> {
         let mut newest = BTreeMap::new();
-        let counts = |record: &&Record| record.flush <= flush && record.standing != Standing::Uncertain;
+        let counts = |record: &&Record| is_wanted(record) && record.standing != Standing::Uncertain;
         for &Record { serial, ref bytes, checksum, standing, losses: before, .. } in
             self.records.iter().filter(counts)
         {
@@ -114,16 +143,42 @@ impl Journal {
         newest.into_values().collect()
     }
 
-    /// Whether `block` is what the write put there, or what a change does that may have taken effect later.
-    pub fn explains(&self, doubt: Doubt, block: &[u8]) -> bool {
+    /// The changes that may have taken effect after the write, and would have left `block`.
+    fn sources(&self, doubt: Doubt, block: &[u8]) -> impl Iterator<Item = &Record> {
         let found = crc_fast::crc32_iscsi(block);
-        let matches = |other: &Record| match other.checksum {
+        let matches = move |other: &&Record| match other.checksum {
             Some(checksum) => checksum == found,
             // What a discard leaves is not defined.
             None => other.standing != Standing::Uncertain || block.iter().all(|byte| *byte == 0),
         };
-        let may_follow = |other: &&Record| other.ended >= doubt.serial && other.bytes.contains(&doubt.offset);
-        found == doubt.checksum || self.records.iter().filter(may_follow).any(matches)
+        let may_follow =
+            move |other: &&Record| other.ended >= doubt.serial && other.bytes.contains(&doubt.offset);
+        self.records.iter().filter(may_follow).filter(matches)
+    }
+
+    /// Whether `block` is what the write put there, or what a change does that may have taken effect later.
+    pub fn explains(&self, doubt: Doubt, block: &[u8]) -> bool {
+        crc_fast::crc32_iscsi(block) == doubt.checksum || self.sources(doubt, block).next().is_some()
+    }
+
+    /// The ranges, among `bytes`, of the changes that `flush` does not cover.
+    pub fn unflushed(&self, bytes: RangeInclusive<u64>, flush: u64) -> Vec<Range<u64>> {
+        let ranges = self.records.iter().filter(|record| record.flush > flush).map(|record| &record.bytes);
+        ranges.filter(|range| range.start <= *bytes.end() && *bytes.start() < range.end).cloned().collect()
+    }
+
+    /// The serials of the changes that `flush` does not cover, and that may have left `block` in a cache.
+    pub fn overtakers(&self, doubt: Doubt, block: &[u8], flush: u64) -> Vec<u64> {
+        self.sources(doubt, block).filter(|other| other.flush > flush).map(|other| other.serial).collect()
+    }
+
+    /// Ends the doubt about a write that has been found durable.
+    pub fn settle(&mut self, doubt: Doubt) {
+        let first = self.position(doubt.serial);
+        let mut parts = self.records[first..].iter_mut().take_while(|record| record.serial == doubt.serial);
+        if let Some(record) = parts.find(|record| record.bytes.start == doubt.offset) {
+            record.standing = Standing::Retired;
+        }
     }
 
     /// Forgets what `flush` covers.
@@ -132,6 +187,7 @@ impl Journal {
         let oldest = open().next().map_or(IN_FLIGHT, |record| record.serial);
         let blocks: BTreeSet<u64> = open().map(|record| record.bytes.start).collect();
         let mut room = MAX_RETIRED;
+        self.suspects = None;
         self.records.retain_mut(|record| {
             if record.flush > flush {
                 return true;
@@ -149,6 +205,7 @@ impl Journal {
     /// Gives up on all that has completed, and has the next flush say so.
     pub fn abandon(&mut self, error: IoError) {
         self.records.retain(|record| record.flush == IN_FLIGHT);
+        self.suspects = None;
         // A host tries again after a path error, and would never hear of the loss.
         self.unreported = Some(if error == IoError::Unreachable { IoError::LostWrites } else { error });
     }

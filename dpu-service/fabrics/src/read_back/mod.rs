@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use forebay_block::{Channel, Device, Geometry, IoBuf, IoError, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
@@ -20,9 +21,11 @@ use journal::{Doubt, Journal};
 
 /// With this many records, writes wait for a flush. From half as many, one of them starts it.
 const MAX_RECORDS: usize = 1 << 16;
-/// How often a flush starts over when controllers are lost under it.
+/// How often a flush starts over when controllers are lost under it, and when writes overtake it.
 const ATTEMPTS: usize = 4;
 const READS_AT_ONCE: usize = 64;
+/// How often a flush looks whether the writes that overtook it have completed.
+const POLL: Duration = Duration::from_millis(1);
 
 /// Wraps a remote device for a user that cannot replay its own writes.
 pub struct ReadBack {
@@ -32,14 +35,16 @@ pub struct ReadBack {
     flushing: tokio::sync::Mutex<()>,
     /// How many changes have completed with a loss behind their start.
     stragglers: AtomicU64,
-    /// [`Self::alarms`] as of the last time that they were followed up.
+    /// [`Self::alarms`] as of the last time that nothing was in doubt.
     reviewed: AtomicU64,
+    /// How many changes have completed. Rises under the journal's lock.
+    completions: AtomicU64,
 }
 
 impl ReadBack {
     pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
-        let (journal, flushing, stragglers, reviewed) = Default::default();
-        Arc::new(Self { device, journal, flushing, stragglers, reviewed })
+        let (journal, flushing, stragglers, reviewed, completions) = Default::default();
+        Arc::new(Self { device, journal, flushing, stragglers, reviewed, completions })
     }
 
     /// Rises whenever a write that has completed comes into doubt.
@@ -51,7 +56,8 @@ impl ReadBack {
 
     fn open(self: Arc<Self>, reactor: &Reactor) -> ReadBackChannel {
         let block_size = self.device.geometry().block_size as usize;
-        ReadBackChannel { inner: self.device.clone().channel(reactor), shared: self, block_size }
+        let inner = self.device.clone().channel(reactor);
+        ReadBackChannel { inner, shared: self, reactor: reactor.clone(), block_size }
     }
 }
 
@@ -88,16 +94,29 @@ struct Entry<'a> {
 
 impl Drop for Entry<'_> {
     fn drop(&mut self) {
-        self.shared.journal.lock().end(self.serial, self.succeeded);
+        let mut journal = self.shared.journal.lock();
+        // Pairs with the load at the start of a read, which then sees what this change stored.
+        let completion = self.shared.completions.fetch_add(1, Ordering::Release) + 1;
+        journal.end(self.serial, completion, self.succeeded);
+        drop(journal);
         if self.shared.device.loss_count() != self.losses {
             self.shared.stragglers.fetch_add(1, Ordering::Relaxed);
         }
     }
 }
 
+/// What became of the writes in doubt.
+enum Finding {
+    Intact,
+    Lost,
+    /// Some of their blocks show these changes, which may not be durable.
+    Overtaken(Vec<u64>),
+}
+
 struct ReadBackChannel {
     shared: Arc<ReadBack>,
     inner: Rc<dyn Channel>,
+    reactor: Reactor,
     block_size: usize,
 }
 
@@ -124,36 +143,56 @@ impl ReadBackChannel {
         }
     }
 
-    /// Settles what is in doubt before a read completes. Its caller might write back what a loss has left,
-    /// as a write to part of a block does, and no flush could then tell.
-    async fn review(&self) -> Result<(), IoError> {
-        let ReadBack { device, journal, flushing, reviewed, .. } = &*self.shared;
-        let _turn = flushing.lock().await;
+    /// Has the next flush fail if a read shows that a write was lost. Its caller might write back what the
+    /// loss has left, as a write to part of a block does, and no flush could then tell.
+    fn review(&self, offset: u64, data: &[u8], completions: u64) {
+        let ReadBack { device, journal, reviewed, .. } = &*self.shared;
         let alarms = self.shared.alarms();
-        if reviewed.load(Ordering::Relaxed) != alarms && journal.lock().has_doubts(device.loss_count()) {
-            match self.flush_in_turn().await {
-                Ok(()) => {}
-                Err(IoError::Unreachable) => return Err(IoError::Unreachable),
-                Err(error) => journal.lock().abandon(error),
+        if alarms == reviewed.load(Ordering::Relaxed) {
+            return;
+        }
+        let journal = &mut *journal.lock();
+        let (bytes, losses) = (offset..offset + data.len() as u64, device.loss_count());
+        let suspects = journal.suspects(alarms, losses);
+        if suspects.is_empty() {
+            reviewed.store(alarms, Ordering::Relaxed);
+        } else if suspects.range(bytes.clone()).next().is_some() {
+            let block = |doubt: &Doubt| &data[(doubt.offset - offset) as usize..][..self.block_size];
+            let doubts = journal.doubts_in(bytes, completions, losses);
+            if !doubts.iter().all(|doubt| journal.explains(*doubt, block(doubt))) {
+                journal.unreported.get_or_insert(IoError::LostWrites);
             }
         }
-        reviewed.store(alarms, Ordering::Relaxed);
-        Ok(())
     }
 
     /// Reads back only after the flush: what a cache showed before it could still be lost, and a controller
-    /// that has not been written through counts no loss.
+    /// that has not been written through counts no loss. For the same reason a block that shows a later
+    /// write takes another flush, which covers that write.
     async fn flush_in_turn(&self) -> Result<(), IoError> {
         let ReadBack { device, journal, .. } = &*self.shared;
-        let ours = journal.lock().start_flush();
-        for _ in 0..ATTEMPTS {
+        let mut ours = journal.lock().start_flush();
+        let (mut interrupted, mut overtaken) = (0, 0);
+        while interrupted.max(overtaken) < ATTEMPTS {
             let losses = device.loss_count();
-            let result = match self.inner.flush().await {
-                Err(IoError::LostWrites) => continue,
-                Ok(()) if device.loss_count() != losses => continue,
-                Err(IoError::Unreachable) => return Err(IoError::Unreachable),
-                Ok(()) if !self.is_intact(ours, losses).await? => Err(IoError::LostWrites),
-                result => result,
+            let flushed = self.inner.flush().await;
+            if flushed == Err(IoError::LostWrites) || (flushed.is_ok() && device.loss_count() != losses) {
+                interrupted += 1;
+                continue;
+            }
+            let result = match flushed {
+                Err(IoError::Unreachable) => return flushed,
+                Err(_) => flushed,
+                Ok(()) => match self.read_back(ours, losses).await? {
+                    Finding::Intact => Ok(()),
+                    Finding::Lost => Err(IoError::LostWrites),
+                    Finding::Overtaken(serials) => {
+                        while serials.iter().any(|serial| journal.lock().is_in_flight(*serial)) {
+                            self.reactor.sleep(POLL).await;
+                        }
+                        (ours, overtaken) = (journal.lock().start_flush(), overtaken + 1);
+                        continue;
+                    }
+                },
             };
             journal.lock().retire(ours);
             return result;
@@ -161,20 +200,33 @@ impl ReadBackChannel {
         Err(IoError::LostWrites)
     }
 
-    /// Whether each write that `flush` covers, and that a loss has put in doubt, has survived.
-    async fn is_intact(&self, flush: u64, losses: u64) -> Result<bool, IoError> {
+    /// Looks for each write that `flush` covers, and that a loss has put in doubt.
+    async fn read_back(&self, flush: u64, losses: u64) -> Result<Finding, IoError> {
         let doubts = self.shared.journal.lock().doubts(flush, losses);
-        let check_block = async |doubt: &Doubt| {
+        let read_block = async |doubt: &Doubt| {
             let mut block = IoBuf::new(self.block_size);
-            self.inner.read(doubt.offset, &mut block).await?;
-            Ok::<_, IoError>(self.shared.journal.lock().explains(*doubt, &block))
+            self.inner.read(doubt.offset, &mut block).await.map(|()| block)
         };
+        let mut serials = Vec::new();
         for batch in doubts.chunks(READS_AT_ONCE) {
-            if try_join_all(batch.iter().map(check_block)).await?.contains(&false) {
-                return Ok(false);
+            let blocks = try_join_all(batch.iter().map(read_block)).await?;
+            let journal = &mut *self.shared.journal.lock();
+            // One search of the journal for the batch spares most blocks their own.
+            let unflushed = journal.unflushed(batch[0].offset..=batch[batch.len() - 1].offset, flush);
+            for (doubt, block) in batch.iter().zip(&blocks) {
+                if !journal.explains(*doubt, block) {
+                    return Ok(Finding::Lost);
+                }
+                let known = serials.len();
+                if unflushed.iter().any(|bytes| bytes.contains(&doubt.offset)) {
+                    serials.extend(journal.overtakers(*doubt, block, flush));
+                }
+                if serials.len() == known {
+                    journal.settle(*doubt);
+                }
             }
         }
-        Ok(true)
+        Ok(if serials.is_empty() { Finding::Intact } else { Finding::Overtaken(serials) })
     }
 
     /// A cleared range may be too long to read back, so it is durable before it completes.
@@ -209,10 +261,9 @@ impl ReadBackChannel {
 impl Channel for ReadBackChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
         Op::new(async move {
+            let completions = self.shared.completions.load(Ordering::Acquire);
             self.inner.read(offset, buf).await?;
-            if self.shared.alarms() != self.shared.reviewed.load(Ordering::Relaxed) {
-                Op::new(self.review()).await?;
-            }
+            self.review(offset, buf, completions);
             Ok(())
         })
     }

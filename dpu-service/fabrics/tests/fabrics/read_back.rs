@@ -97,7 +97,7 @@ fn a_flush_that_the_target_fails_is_not_explained_away_even_if_nobody_asked_for_
 
 /// Block 0 has had a write that a power cut took. Its controller is gone, and nobody has flushed.
 fn lose_a_write(world: &World) -> (Arc<Disk>, Node, Arc<dyn Device>) {
-    let disk = Disk::new(0, SIZE);
+    let disk = Disk::new(world.seed, SIZE);
     let (node, device) = (world.node(disk.clone(), &[1]), connect(world, &[1]));
     world.write(&device, 0, pattern(1, BLOCK)).unwrap();
     disk.tamper(0, |block| block.copy_from_slice(&pattern(2, BLOCK)));
@@ -155,4 +155,46 @@ fn writes_to_one_block_that_overlapped_in_time_may_have_landed_in_any_order() {
         world.net.cut(address(1));
         assert_eq!(world.flush(&device), Ok(()));
     }
+}
+
+#[test]
+fn reads_wait_for_no_fence_and_no_flush_while_writes_are_in_doubt() {
+    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let _nodes = [1, 2].map(|index| world.node(disk.clone(), &[index]));
+    world.net.set_route(address(2), Route::Refusing);
+    let options =
+        InitiatorOptions { fast_io_fail: Some(ms(10)), reconnect_delay: ms(50), ..Default::default() };
+    let device: Arc<dyn Device> = ReadBack::new(world.connect(&[1, 2], options));
+    let expected = write_some(&world, &device);
+    world.net.set_route(address(1), Route::BlackHole);
+    let channel = device.clone().channel(&world.reactors[0]);
+    let write = world.start(async move { channel.write(1 << 20, &mut pattern(7, BLOCK), false).await });
+    world.sim.run_for(ms(1));
+    world.net.cut(address(1));
+    world.finish(write).unwrap_err();
+    world.net.set_route(address(2), Route::Open);
+    world.sim.run_for(ms(100));
+    assert!(world.read(&device, 4096, 7 * BLOCK).unwrap() == expected[BLOCK..]);
+    assert_eq!((counter(&device, "fenced_by_time"), disk.counts().flushes), (0, 0));
+    assert_eq!(world.flush(&device), Ok(()));
+}
+
+#[test]
+fn a_write_that_overtakes_a_flush_stands_in_for_a_lost_one_only_once_it_is_durable() {
+    let mut outcomes = Vec::new();
+    for step in 0..64 {
+        let world = World::new(step);
+        let (disk, _node, device) = lose_a_write(&world);
+        world.sim.run_for(ms(100));
+        disk.set_faults(Faults { latency: ms(1), ..Default::default() });
+        let [flusher, writer] = [(); 2].map(|()| device.clone().channel(&world.reactors[0]));
+        let flush = world.start(async move { flusher.flush().await });
+        world.sim.run_for(ms(1) * step as u32 / 32);
+        let _write = world.start(async move { writer.write(0, &mut pattern(3, BLOCK), false).await });
+        let has_succeeded = world.finish(flush).is_ok();
+        disk.power_cut();
+        assert!(!has_succeeded || holds(&disk, &pattern(3, BLOCK)));
+        outcomes.push(has_succeeded);
+    }
+    assert!(outcomes.contains(&true) && outcomes.contains(&false));
 }
