@@ -19,7 +19,7 @@ use crate::join;
 pub type Epoch = u64;
 
 /// How often one flush tries again when writes are lost under it.
-const ATTEMPTS: usize = 4;
+pub const ATTEMPTS: usize = 4;
 
 pub enum Payload {
     Data(IoBuf),

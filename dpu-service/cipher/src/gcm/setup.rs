@@ -6,6 +6,7 @@ use forebay_block::{Channel, Device, IoBuf, IoError};
 use forebay_reactor::Reactor;
 use uuid::Uuid;
 
+use super::barrier::ATTEMPTS;
 use super::cache::Cache;
 use super::header::{Header, KeySlot};
 use super::layout::{self, BLOCK, BLOCK_BYTES, COPIES, FIRST_REGION, PAGE_BLOCKS};
@@ -113,7 +114,7 @@ impl Gcm {
 
         if let Some(name) = writer {
             // What a crashed service left in the back end's cache must hold still before we judge it.
-            disk.flush().await?;
+            flush_despite_losses(&*disk).await?;
             header.set_writer(name);
             header.tenure = aws_lc::random();
             header.store(&*disk, &keys).await?;
@@ -147,6 +148,17 @@ impl Gcm {
             orphans: 0.into(),
         }))
     }
+}
+
+/// None of the writes that may have been lost is ours, so all that counts is that one flush gets through.
+async fn flush_despite_losses(disk: &dyn Channel) -> Result<(), IoError> {
+    for _ in 1..ATTEMPTS {
+        match disk.flush().await {
+            Err(IoError::LostWrites) => {}
+            result => return result,
+        }
+    }
+    disk.flush().await
 }
 
 /// Returns the name to record, unless the role is to read.

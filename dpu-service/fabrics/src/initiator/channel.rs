@@ -37,7 +37,22 @@ enum Effect {
 enum Failure {
     /// The path is at fault, and another may do better.
     Path,
+    /// The same, before the command was sent.
+    Unsent,
     Status(Status),
+}
+
+impl Failure {
+    /// Whether a change that failed so may have stored any of its data, or may yet.
+    fn may_have_stored(&self) -> bool {
+        match self {
+            Self::Path => true,
+            Self::Unsent => false,
+            Self::Status(status) => {
+                !matches!(status.kind(), Status::RESERVATION_CONFLICT | Status::NAMESPACE_WRITE_PROTECTED)
+            }
+        }
+    }
 }
 
 /// The failures of one operation so far.
@@ -45,6 +60,7 @@ enum Failure {
 struct Retries {
     count: u32,
     since: Option<Instant>,
+    may_have_stored: bool,
 }
 
 pub(super) struct RemoteChannel {
@@ -118,7 +134,7 @@ impl RemoteChannel {
                     association.note_lost_write(&core.holds);
                 }
                 association.end(core, &lane.queue.closed().await);
-                return Err(Failure::Path);
+                return Err(if lost.was_sent { Failure::Path } else { Failure::Unsent });
             }
         };
         if status.is_success() {
@@ -131,16 +147,21 @@ impl RemoteChannel {
     async fn before_retry(&self, failure: Failure, retries: &mut Retries) -> Result<(), IoError> {
         let (reactor, core) = (&self.lanes.reactor, &self.remote.core);
         retries.count += 1;
+        retries.may_have_stored |= failure.may_have_stored();
         let failing_for = reactor.now() - *retries.since.get_or_insert_with(|| reactor.now());
         let pauses = match failure {
             Failure::Status(status) if !status.is_retryable() || retries.count > RETRIES => {
                 return Err(status.into());
             }
-            Failure::Path if retries.count > RETRIES && failing_for >= core.options.patience() => {
+            Failure::Path | Failure::Unsent
+                if retries.count > RETRIES && failing_for >= core.options.patience() =>
+            {
                 return Err(IoError::Unreachable);
             }
             Failure::Status(_) => true,
-            Failure::Path => self.lanes.pick(false).is_some_and(|best| self.lanes.is_shunned(&best)),
+            Failure::Path | Failure::Unsent => {
+                self.lanes.pick(false).is_some_and(|best| self.lanes.is_shunned(&best))
+            }
         };
         core.counters.retries.fetch_add(1, Ordering::Relaxed);
         if pauses {
@@ -158,23 +179,33 @@ impl RemoteChannel {
         }
     }
 
-    /// A change that fails may have stored any part of its data, and may yet until it is fenced.
-    fn noting_failure(&self, effect: Effect, result: Result<(), IoError>) -> Result<(), IoError> {
-        if result.is_err() && effect != Effect::None {
+    /// Unless it was never sent or was refused outright, a change that fails may have stored any part of its
+    /// data, and may yet until it is fenced.
+    fn note_failure(&self, effect: Effect, retries: &Retries) {
+        if effect != Effect::None && retries.may_have_stored {
             self.remote.core.note_stray();
         }
-        result
     }
 
     /// A read or a write.
     fn transfer<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, effect: Effect) -> IoOp<'a> {
-        Op::new(async move { self.noting_failure(effect, self.try_transfer(offset, buf, effect).await) })
+        Op::new(async move {
+            let mut retries = Retries::default();
+            let result = self.try_transfer(offset, buf, effect, &mut retries).await;
+            result.inspect_err(|_| self.note_failure(effect, &retries))
+        })
     }
 
-    async fn try_transfer(&self, offset: u64, buf: &mut IoBuf, effect: Effect) -> Result<(), IoError> {
+    async fn try_transfer(
+        &self,
+        offset: u64,
+        buf: &mut IoBuf,
+        effect: Effect,
+        retries: &mut Retries,
+    ) -> Result<(), IoError> {
         let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
         let blocks = Blocks { fua: effect == Effect::Durable, ..self.blocks(offset, buf.len() as u64) };
-        let (mut retries, lapses) = (Retries::default(), self.lanes.lapses.get());
+        let lapses = self.lanes.lapses.get();
         loop {
             let lane = self.lane_since(lapses, effect).await?;
             let facts = &lane.association.facts;
@@ -187,7 +218,7 @@ impl RemoteChannel {
                     if effect == Effect::None { read_bytes } else { written_bytes }.add(buf.len() as u64);
                     return Ok(());
                 }
-                Err(failure) => Op::new(self.before_retry(failure, &mut retries)).await?,
+                Err(failure) => Op::new(self.before_retry(failure, retries)).await?,
             }
         }
     }
@@ -231,7 +262,7 @@ impl RemoteChannel {
             }
             Ok(())
         };
-        self.noting_failure(Effect::Cached, clearing.await)
+        clearing.await.inspect_err(|_| self.note_failure(Effect::Cached, &retries))
     }
 
     /// Flushes every controller that has been written through.

@@ -1,10 +1,16 @@
 //! Flushes cover data that no controller has acknowledged. GCM settles a block's slots by what it reads
 //! after a flush, so a block that changed later would fail its tag for good.
 
+use forebay_block::IoError;
+use forebay_cipher::{Gcm, GcmOptions, Key, Role};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{Credentials, InitiatorOptions};
+use forebay_fabrics::{Access, Credentials, InitiatorOptions};
+use forebay_nvme::nvm::ReservationAction as Action;
+use forebay_nvme::{Command, Opcode};
+use uuid::Uuid;
 
+use crate::raw::RawHost;
 use crate::world::*;
 
 const BLOCKS: usize = 16;
@@ -69,4 +75,60 @@ fn a_sole_writers_first_flush_covers_what_the_last_writer_left() {
     world.flush(&namespace.device()).unwrap();
     disk.power_cut();
     assert!(contents(&disk) == *pattern(1, BLOCKS * BLOCK));
+}
+
+#[test]
+fn a_write_that_a_reservation_refused_fails_no_flush() {
+    let world = World::new(0);
+    let node = world.node(Disk::new(0, SIZE), &[1]);
+    world.set_subsystems(&node, vec![subsystem(NQN, &node.tenant, &[HOST, "nqn.holder"])]);
+    let (device, holder) =
+        (world.connect(&[1], InitiatorOptions::default()), RawHost::new(&world, 1, NQN, "nqn.holder"));
+    let mut io = holder.io_queue(1);
+    for (opcode, action, keys) in [
+        (Opcode::RESERVATION_REGISTER, Action::new().with_action(Action::REGISTER), [0, 1]),
+        (Opcode::RESERVATION_ACQUIRE, Action::new().with_action(Action::ACQUIRE).with_kind(1), [1, 0]),
+    ] {
+        let command = Command { cdw10: action.into_bits().into(), ..Command::new(opcode, 1) };
+        io.run(command, &keys.map(u64::to_le_bytes).concat()).ok();
+    }
+    assert_eq!(world.write(&device, 0, pattern(1, BLOCK)), Err(IoError::Fenced));
+    let channel = device.clone().channel(&world.reactors[0]);
+    assert_eq!(world.run(async move { channel.write_zeroes(0, 4096, false).await }), Err(IoError::Fenced));
+    assert_eq!(world.flush(&device), Ok(()));
+    assert_eq!(world.run(device.close(&world.reactors[0])), Ok(()));
+}
+
+#[test]
+fn a_write_that_was_never_sent_fails_no_flush() {
+    let world = World::new(0);
+    let _node = world.node(Disk::new(0, SIZE), &[1]);
+    let device = world.connect(&[1], InitiatorOptions { fast_io_fail: Some(ms(10)), ..Default::default() });
+    world.net.set_route(address(1), Route::Refusing);
+    world.net.cut(address(1));
+    world.sim.run_for(ms(10));
+    assert_eq!(world.write(&device, 0, pattern(1, BLOCK)), Err(IoError::Unreachable));
+    assert_eq!(world.flush(&device), Ok(()));
+}
+
+#[test]
+fn a_gcm_volume_opens_though_a_path_fails_under_its_first_flush() {
+    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let (node, mut both) = (world.node(disk.clone(), &[]), listeners(&[1, 2]));
+    both[1].access = Access::NonOptimized;
+    world.set_listeners(&node, both);
+    let (initiator, reactor, net) = (world.initiator(HOST), world.reactors[0].clone(), world.net.clone());
+    let opening = async move {
+        let key = Key::parse(&std::array::from_fn::<u8, 64, _>(|at| 0x80 | at as u8)).unwrap();
+        Gcm::format(&reactor, &(disk as _), &key, Uuid::from_u128(1), Some(1 << 20)).await.unwrap();
+        let namespace =
+            initiator.open(&[path(1), path(2)], Default::default(), Credentials::default()).await.unwrap();
+        reactor.sleep(ms(100)).await;
+        namespace.set_sole_writer(true);
+        // Reads stay on the better path, so only the flush finds out.
+        net.set_route(address(2), Route::BlackHole);
+        let (device, options) = (namespace.device(), GcmOptions::new(Role::Writer("a".into())));
+        Gcm::open(&reactor, device.clone(), &key, &options).await.map(|_| counter(&device, "cache_losses"))
+    };
+    assert_eq!(world.run(opening).unwrap(), 1);
 }
