@@ -24,6 +24,14 @@ const FAULT_STATUSES: [Status; 6] = [
     Status::NAMESPACE_NOT_READY,
     Status::ANA_INACCESSIBLE,
 ];
+/// A flush that ends so has not been told of a loss, which a later one must still report.
+const UNTOLD_STATUSES: [Status; 5] = [
+    Status::INTERNAL_PATH_ERROR,
+    Status::NAMESPACE_NOT_READY,
+    Status::ANA_INACCESSIBLE,
+    Status::INVALID_NAMESPACE,
+    Status::NAMESPACE_WRITE_PROTECTED,
+];
 /// A tenant's lines: for reads and writes, of rings and hosts, on two reactors.
 const LINES: u64 = 8;
 
@@ -82,9 +90,16 @@ impl Account {
     }
 
     /// The service may have reported a loss that no client has heard of.
-    pub fn divert(&mut self) {
+    fn divert(&mut self) {
         self.diversions += 1;
         self.model.forfeit_doubted();
+    }
+
+    /// A flush that failed while its rings were severed has posted nothing, and runs again.
+    pub fn note_severed(&mut self, tenant: usize) {
+        if self.plan.owner == tenant && self.open_flushes > 0 {
+            self.divert();
+        }
     }
 
     /// The service has no command left.
@@ -98,8 +113,10 @@ impl Account {
     fn end_flush(&mut self, ticket: &Ticket, status: Option<Status>, diary: &Diary) {
         self.open_flushes -= u64::from(status.is_some());
         let is_alone = self.open_flushes == 0 && self.diversions == ticket.diversions;
-        if !is_alone || status != Some(Status::SUCCESS) {
-            self.divert();
+        match status {
+            Some(Status::SUCCESS) if is_alone => {}
+            Some(status) if UNTOLD_STATUSES.contains(&status) => {}
+            _ => self.divert(),
         }
         match status {
             Some(Status::SUCCESS) => self.model.flushed(ticket.start),
@@ -228,4 +245,31 @@ fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: b
     assert!(is_permitted, "tenant {}'s {:?} ended with {status}", ticket.tenant, ticket.request);
     diary.saw(&status.to_string());
     diary.saw_if(status.is_success() && !is_owner, "a read of another tenant's shared volume");
+}
+
+#[test]
+fn only_a_flush_that_may_have_been_told_of_a_loss_excuses_it_from_the_next() {
+    let simulation = forebay_reactor::Simulation::new(0);
+    let reactor = simulation.add_service(1).remove(0);
+    let is_excused = |status, severed: Option<usize>| {
+        let mut plan = Plan::new(0);
+        plan.volumes[0] = VolumePlan { cipher: Cipher::None, back_end: BackEnd::Remote, ..plan.volumes[0] };
+        let (mut oracle, diary) = (Oracle::new(&plan, &Disk::new(0, BLOCK)), Diary::new(&reactor));
+        let now = reactor.now();
+        let flush = Request { volume: 0, kind: Kind::Flush, cells: 0..0, version: 0 };
+        let account = &mut oracle.accounts[0];
+        let write = account.model.start_write(0..1, 1);
+        account.model.end_write(write, true, false);
+        account.note_remote_power_cut();
+        for status in [status, Status::SUCCESS] {
+            let ticket = oracle.begin(0, flush.clone(), now);
+            severed.into_iter().for_each(|tenant| oracle.accounts[0].note_severed(tenant));
+            oracle.accounts[0].end_flush(&ticket, Some(status), &diary);
+        }
+        let model = &mut oracle.accounts[0].model;
+        let start = model.tick();
+        model.permits(0, 0, start, true)
+    };
+    assert!(is_excused(Status::WRITE_FAULT, None) && is_excused(Status::SUCCESS, Some(0)));
+    assert!(!is_excused(Status::INTERNAL_PATH_ERROR, None) && !is_excused(Status::SUCCESS, Some(1)));
 }

@@ -138,7 +138,6 @@ impl Service {
             if let Some(old) = old {
                 this.inspect(index, &*old);
                 let closed = old.close(&this.reactors[0]).await;
-                world.oracle.borrow_mut().accounts[index].divert();
                 if let Err(error) = closed {
                     world.oracle.borrow_mut().accounts[index].model.forfeit();
                     this.excuse(index, &format!("closing it failed: {error}"));

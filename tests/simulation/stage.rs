@@ -80,8 +80,7 @@ impl Stage {
         let (service, world) = (self.service(), self.world.clone());
         self.service().reactors[0].spawn(async move {
             assert!(ring.sever().await.is_resumable(), "sound rings were ended for good");
-            // A flush that failed meanwhile has posted nothing, and runs again.
-            world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.divert());
+            world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.note_severed(tenant));
             ring.resume(&service);
             severed.set(false);
         });
