@@ -122,8 +122,9 @@ async fn take_all_connections(rogue: Rc<Rogue>) {
         held.extend(attempts.into_iter().flatten().map(|(session, _)| session));
     }
     let discovery = Door { nqn: DISCOVERY_NQN, ..door };
-    while let Ok((session, _)) = discovery.queue(0, ANY_CONTROLLER).await {
-        held.push(session);
+    // More than the target keeps. It refuses none, but closes the oldest.
+    for _ in 0..600 {
+        held.push(discovery.queue(0, ANY_CONTROLLER).await.unwrap().0);
     }
     door.world.diary.log(format!("the rogue holds {} connections", held.len()));
     door.world.diary.saw_if(refusal == Some(Status::CONNECT_BUSY) && held.len() > 1000, HOARD_REFUSED);

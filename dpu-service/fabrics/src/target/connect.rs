@@ -149,8 +149,7 @@ fn create_controller(
     let (role, is_listed) = match data.subnqn.as_str() {
         Some(DISCOVERY_NQN) => {
             let listings = discovery::listings(&registry, host_nqn, connection.local);
-            let is_listed =
-                listings.first().map(|listing| take_place(queue, &listing.nqn)).transpose()?.is_some();
+            let is_listed = !listings.is_empty();
             (Role::Discovery(Mutex::new(listings)), is_listed)
         }
         nqn => {
@@ -169,8 +168,10 @@ fn create_controller(
             .map_err(|cause| Refusal::new(Status::CONNECT_BUSY, cause))?,
         Role::Discovery(_) => Allowance::DISCOVERY,
     };
-    let ids =
-        registry.next_controller().ok_or(Refusal::new(Status::CONNECT_BUSY, "no controller ID is free"))?;
+    let ids = registry.next_controller(data.subnqn.as_str().unwrap_or_default()).ok_or(Refusal::new(
+        Status::CONNECT_BUSY,
+        "no controller ID is free, or its subsystem has its share of them",
+    ))?;
     let controller = Arc::new(Controller::new(
         ids,
         role,
@@ -187,8 +188,10 @@ fn create_controller(
         subsystem.refresh();
         subsystem.add_controller(&controller);
     }
-    if is_listed {
-        welcome(queue, controller.protection.authenticates);
+    match controller.role {
+        Role::Io { .. } => welcome(queue, controller.protection.authenticates),
+        Role::Discovery(_) if is_listed => connection.recognise_watcher(host_nqn),
+        Role::Discovery(_) => {}
     }
     Ok(controller)
 }

@@ -14,13 +14,20 @@ use super::queue::QueueHandle;
 
 /// For the connections of listed hosts.
 const PLACES: usize = 4096;
-/// A tenant gets one more place while it holds fewer than this many for each that is free. So one alone
-/// can have seven eighths of them, the next seven eighths of the rest, and so on.
-const PLACES_PER_FREE: usize = 7;
+/// For the discovery controllers of listed hosts. Anyone can claim a host's NQN to discovery, so they count
+/// against no tenant, and those beyond either limit stay strangers.
+const MAX_WATCHERS: usize = 1024;
+const WATCHERS_PER_HOST_AND_LISTENER: usize = 4;
 /// Connections that have not yet connected as a listed host. One more ends the oldest, so a flood of
 /// them keeps nobody out for good.
 const MAX_STRANGERS: usize = 512;
-const MAX_CONNECTIONS: usize = PLACES + MAX_STRANGERS;
+const MAX_CONNECTIONS: usize = PLACES + MAX_WATCHERS + MAX_STRANGERS;
+
+/// A tenant gets one more while it holds fewer than seven for each that is free. So one alone can have seven
+/// eighths of all, the next seven eighths of the rest, and so on.
+pub(super) fn is_within_share(held: usize, free: usize) -> bool {
+    held / 7 < free
+}
 
 #[derive(Default)]
 struct Table {
@@ -29,6 +36,8 @@ struct Table {
     /// The subsystem that each connection has a place for, and how many each of those has.
     places: BTreeMap<u64, Arc<str>>,
     held: BTreeMap<Arc<str>, usize>,
+    /// The listener and the host of each discovery controller that is no stranger.
+    watchers: BTreeMap<u64, (u16, String)>,
     last_serial: u64,
 }
 
@@ -112,7 +121,7 @@ impl Connection {
         let table = &mut *self.shared.connections.table.lock();
         // An earlier Connect on it may have been refused after this step.
         table.give_up_place(self.serial);
-        let has_room = table.held.get(nqn).unwrap_or(&0) / PLACES_PER_FREE < PLACES - table.places.len();
+        let has_room = is_within_share(*table.held.get(nqn).unwrap_or(&0), PLACES - table.places.len());
         if has_room {
             let nqn = Arc::<str>::from(nqn);
             *table.held.entry(nqn.clone()).or_default() += 1;
@@ -125,6 +134,18 @@ impl Connection {
     pub fn recognise(&self) {
         self.shared.connections.table.lock().strangers.remove(&self.serial);
     }
+
+    /// The same for a discovery controller, unless its host has enough of those on this listener.
+    pub fn recognise_watcher(&self, host_nqn: &str) {
+        let table = &mut *self.shared.connections.table.lock();
+        table.give_up_place(self.serial);
+        let watcher = (self.port.id, host_nqn.to_owned());
+        let alike = table.watchers.values().filter(|other| **other == watcher).count();
+        if alike < WATCHERS_PER_HOST_AND_LISTENER && table.watchers.len() < MAX_WATCHERS {
+            table.watchers.insert(self.serial, watcher);
+            table.strangers.remove(&self.serial);
+        }
+    }
 }
 
 impl Drop for Connection {
@@ -133,6 +154,7 @@ impl Drop for Connection {
         let mut table = connections.table.lock();
         table.strangers.remove(&self.serial);
         table.give_up_place(self.serial);
+        table.watchers.remove(&self.serial);
         table.open.remove(&self.serial);
         if table.open.is_empty() {
             connections.emptied.notify_waiters();

@@ -25,7 +25,7 @@ pub(super) const MAX_OVERREAD_BYTES: u64 = 128 << 10;
 
 #[derive(PartialEq, Eq)]
 pub(super) struct Listing {
-    pub nqn: String,
+    nqn: String,
     port_id: u16,
     transport: Transport,
     address: SocketAddr,

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use forebay_nvme::fabrics::MAX_CONTROLLER_ID;
 
+use super::connections::is_within_share;
 use super::controller::Controller;
 use super::listener::Port;
 use super::subsystem::Subsystem;
@@ -73,10 +74,18 @@ impl Registry {
         }
     }
 
-    /// An unused ID and a token for a new controller, which [`Self::insert`] must follow.
-    pub fn next_controller(&mut self) -> Option<(u16, u64)> {
+    /// An unused ID and a token for a new controller, which [`Self::insert`] must follow, unless the
+    /// subsystem has its share of the IDs. Discovery is one subsystem.
+    pub fn next_controller(&mut self, nqn: &str) -> Option<(u16, u64)> {
         self.controllers.retain(|_, controller| controller.strong_count() > 0);
         let (first, count) = (*self.controller_ids.start(), self.controller_ids.len() as u32);
+        let (mut held, mut free) = (0, count as usize);
+        for controller in self.controllers().filter(|it| self.controller_ids.contains(&it.id)) {
+            (held, free) = (held + usize::from(controller.subsystem_nqn() == nqn), free - 1);
+        }
+        if !is_within_share(held, free) {
+            return None;
+        }
         let mut candidates = (0..count).map(|_| {
             self.id_cursor = (self.id_cursor % count + 1) % count;
             first + self.id_cursor as u16

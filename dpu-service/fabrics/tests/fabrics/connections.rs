@@ -5,7 +5,7 @@ use std::time::Duration;
 use forebay_doubles::net::Route;
 use forebay_fabrics::{Endpoint, InitiatorOptions, Transport};
 use forebay_nvme::admin::Feature;
-use forebay_nvme::fabrics::{ANY_CONTROLLER, Connect};
+use forebay_nvme::fabrics::{ANY_CONTROLLER, Connect, DISCOVERY_NQN};
 use forebay_nvme::tcp::{DataRange, Initialize, PduKind, Terminate};
 use forebay_nvme::{Command, Opcode, Sgl, SglKind, Status};
 use rand::rngs::SmallRng;
@@ -114,6 +114,23 @@ fn controller_ids_of_targets_with_their_own_ranges_never_collide() {
 }
 
 #[test]
+fn neither_one_tenant_nor_discovery_gets_every_controller_id() {
+    for nqn in [NQN, DISCOVERY_NQN] {
+        let world = World::new(4);
+        let node = world.node(ram(), &[1]);
+        world.set_subsystems(
+            &node,
+            vec![subsystem(NQN, &node.tenant, &[HOST]), subsystem(OTHER_NQN, &tenant(ram()), &[OTHER_HOST])],
+        );
+        node.target.set_controller_ids(Some(1..=16));
+        let _held = [(); 14].map(|()| RawHost::new(&world, 1, nqn, HOST));
+        let refusal = RawQueue::open(&world, 1).connect(ADMIN, nqn, HOST, ANY_CONTROLLER);
+        assert_eq!(refusal.status(), Status::CONNECT_BUSY);
+        RawHost::new(&world, 1, OTHER_NQN, OTHER_HOST).io_queue(1).read(0).ok();
+    }
+}
+
+#[test]
 fn a_controller_lives_while_it_hears_keep_alives_and_ends_with_its_queues_after() {
     let world = World::new(5);
     let node = world.node(ram(), &[1]);
@@ -142,6 +159,28 @@ fn half_open_connections_are_bounded_time_out_and_keep_nobody_out() {
     world.sim.run_for(Duration::from_secs(20));
     assert_eq!(node.target.report().connections, 1);
     assert_eq!(device.report().counters[0], ("connects", 1));
+}
+
+#[test]
+fn discovery_in_a_hosts_name_is_bounded_and_costs_neither_its_tenant_nor_its_persistent_controllers() {
+    let world = World::new(6);
+    let node = world.node(ram(), &[1, 2]);
+    let first = RawHost::new(&world, 1, DISCOVERY_NQN, HOST);
+    let flood = || {
+        let discover = |_| {
+            let mut queue = RawQueue::open(&world, 1);
+            queue.connect(ADMIN, DISCOVERY_NQN, HOST, ANY_CONTROLLER).ok();
+            queue
+        };
+        (0..520).map(discover).collect::<Vec<_>>()
+    };
+    let _earlier = flood();
+    let second = RawHost::new(&world, 2, DISCOVERY_NQN, HOST);
+    let _later = flood();
+    world.sim.run_for(Duration::from_secs(10));
+    assert_eq!(node.target.report().connections, 4 + 1 + 512);
+    assert_eq!([first.admin.hear(), second.admin.hear()], [Heard::Nothing, Heard::Nothing]);
+    RawHost::new(&world, 1, NQN, HOST).io_queue(1).read(0).ok();
 }
 
 #[test]
