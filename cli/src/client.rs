@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result, anyhow};
 use forebay_control::v1::control_service_client::ControlServiceClient;
-use forebay_control::v1::{AttachmentStatus, StatusRequest, StatusResponse, VolumeStatus};
+use forebay_control::v1::{
+    ActivityRequest, ActivityResponse, AttachmentStatus, StatusRequest, StatusResponse, VolumeStatus,
+};
 use forebay_control::{Address, MAX_MESSAGE_BYTES, TlsFiles};
 use forebay_gpu_client::{Client as Attached, Options, Volume};
 use forebay_service::TlsOptions;
@@ -31,6 +33,10 @@ impl Control {
 
     pub fn status(&self) -> Result<StatusResponse> {
         self.call(async |client| client.status(StatusRequest {}).await)
+    }
+
+    pub fn activity(&self) -> Result<ActivityResponse> {
+        self.call(async |client| client.activity(ActivityRequest {}).await)
     }
 
     /// What the service has counted for `client`.

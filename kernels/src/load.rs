@@ -7,6 +7,14 @@ pub const CHECK: u32 = 0;
 pub const RECORD: u32 = 1;
 pub const WRITE: u32 = 2;
 
+/// Eight to each doubling of the latency.
+pub const BUCKETS: usize = 512;
+
+/// The latency in the middle of a bucket.
+pub fn bucket_ns(bucket: usize) -> f64 {
+    2f64.powi(bucket as i32 / 8) * (8.5 + (bucket % 8) as f64) / 8.0
+}
+
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Plan {
@@ -28,7 +36,8 @@ pub struct Tally {
     pub waited_ns: u64,
     pub failure: u32,
     reserved: u32,
-    latencies: [u64; 512],
+    /// How many operations fell in each bucket.
+    pub latencies: [u64; BUCKETS],
 }
 
 const _: () = assert!(size_of::<Plan>() == 48 && size_of::<Tally>() == 4128);
@@ -42,6 +51,6 @@ impl Tally {
             seen += count;
             seen as f64 >= wanted
         });
-        bucket.map_or(0.0, |bucket| 2f64.powi(bucket as i32 / 8) * (8.5 + (bucket % 8) as f64) / 8.0)
+        bucket.map_or(0.0, bucket_ns)
     }
 }

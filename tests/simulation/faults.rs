@@ -9,6 +9,7 @@ use forebay_nvme::Status;
 use forebay_qos::{Class, Limits};
 
 use crate::load::LANES;
+use crate::oracle::FAULT_STATUSES;
 use crate::plan::{
     self, BackEnd, Cipher, HONEST, HONEST_VOLUMES, MOST_BLOCKS, NODE, SERVICE, VolumePlan, ms,
 };
@@ -37,16 +38,8 @@ pub fn effects() -> Vec<String> {
         "fenced_by_time",
         "replayed_writes",
     ];
-    let statuses = [
-        Status::WRITE_FAULT,
-        Status::UNRECOVERED_READ_ERROR,
-        Status::CAPACITY_EXCEEDED,
-        Status::INTERNAL_PATH_ERROR,
-        Status::NAMESPACE_NOT_READY,
-        Status::ANA_INACCESSIBLE,
-        Status::INVALID_NAMESPACE,
-        Status::NAMESPACE_WRITE_PROTECTED,
-    ];
+    let statuses =
+        FAULT_STATUSES.into_iter().chain([Status::INVALID_NAMESPACE, Status::NAMESPACE_WRITE_PROTECTED]);
     let stacks = plan::stacks().map(|(cipher, back_end)| format!("a read of {cipher:?} on {back_end:?}"));
     stacks.chain(events.map(String::from)).chain(statuses.map(|status| status.to_string())).collect()
 }

@@ -16,7 +16,7 @@ use crate::request::{Kind, LONGEST_BLOCKS, Outcome, Request};
 use crate::stamps::{self, BLOCK, CELL};
 
 /// What a fault may turn a command's status into.
-const FAULT_STATUSES: [Status; 6] = [
+pub const FAULT_STATUSES: [Status; 6] = [
     Status::WRITE_FAULT,
     Status::UNRECOVERED_READ_ERROR,
     Status::CAPACITY_EXCEEDED,

@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use forebay_control::v1::ActivityRequest;
 use forebay_gpu_client::{Client, Options, Volume};
 use forebay_host_shim::{Attachment, Namespace};
 
@@ -73,6 +72,5 @@ impl Attached {
 }
 
 fn connections(control: &Control, tenant: &str) -> Result<u64> {
-    let activity = control.call(async |client| client.activity(ActivityRequest {}).await)?;
-    Ok(activity.tenants.iter().find(|it| it.name == tenant).map_or(0, |it| it.connections))
+    Ok(control.activity()?.tenants.iter().find(|it| it.name == tenant).map_or(0, |it| it.connections))
 }

@@ -3,13 +3,10 @@
 //! A thread issues nothing while it waits. Counted once each, the few reads that sat through a stall would
 //! vanish among the many quick ones, however long it lasted.
 
-use forebay_kernels::load::Tally;
+use forebay_kernels::load::{BUCKETS, Tally, bucket_ns};
 use serde::Serialize;
-use zerocopy::{FromBytes, IntoBytes};
 
-const BUCKETS: usize = 512;
-
-/// The counts at the end of a [`Tally`]: eight buckets to each doubling of the latency.
+/// The latencies of one or more tallies.
 pub struct Histogram([u64; BUCKETS]);
 
 #[derive(Clone, Copy, Default, Serialize)]
@@ -23,14 +20,14 @@ pub struct Tail {
 }
 
 fn middle_seconds(bucket: usize) -> f64 {
-    2f64.powi(bucket as i32 / 8) * (8.5 + (bucket % 8) as f64) / 8e9
+    bucket_ns(bucket) / 1e9
 }
 
 impl Histogram {
     pub const EMPTY: Self = Self([0; BUCKETS]);
 
     pub fn of(tally: &Tally) -> Self {
-        Self(FromBytes::read_from_suffix(tally.as_bytes()).expect("a tally ends with its buckets").1)
+        Self(tally.latencies)
     }
 
     pub fn add(&mut self, more: &Self) {
@@ -66,9 +63,8 @@ mod tests {
     fn tally(reads: &[(u64, u64)]) -> Tally {
         let mut tally = Tally::new_zeroed();
         tally.operations = reads.iter().map(|(count, _)| count).sum();
-        let (_, buckets) = <[u64; BUCKETS]>::mut_from_suffix(tally.as_mut_bytes()).unwrap();
         for (count, ns) in reads {
-            buckets[8 * ns.ilog2() as usize + (ns >> (ns.ilog2() - 3) & 7) as usize] += count;
+            tally.latencies[8 * ns.ilog2() as usize + (ns >> (ns.ilog2() - 3) & 7) as usize] += count;
         }
         tally
     }

@@ -1,7 +1,7 @@
 //! What the test ran on: the versions, the machine, and each workload's way to its storage.
 
 use anyhow::{Context, Result, ensure};
-use forebay_control::v1::{ActivityRequest, AttachmentStatus, Limits, PathStatus};
+use forebay_control::v1::{AttachmentStatus, Limits, PathStatus};
 use serde::Serialize;
 
 use super::workload::{Role, Workload};
@@ -82,7 +82,7 @@ impl Topology {
         loopback: Option<&'static str>,
     ) -> Result<Self> {
         let status = control.status()?;
-        let activity = control.call(async |client| client.activity(ActivityRequest {}).await)?;
+        let activity = control.activity()?;
         let route = |(Workload { role, tenant, attached, volume }, load): (&Workload, &Load)| {
             let client = &attached.client;
             let volume = find_volume(&status, volume.name())?.clone();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use console::{Key, Term};
-use forebay_control::v1::{ActivityRequest, ActivityResponse};
+use forebay_control::v1::ActivityResponse;
 use forebay_document::units::parse_duration;
 
 use self::frame::Frame;
@@ -42,7 +42,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn read(&mut self) -> Result<Frame> {
-        let now = self.control.call(async |client| client.activity(ActivityRequest {}).await)?;
+        let now = self.control.activity()?;
         let frame = Frame::between(&self.last, &now);
         self.last = now;
         Ok(frame)
