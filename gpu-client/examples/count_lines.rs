@@ -16,7 +16,8 @@ extern "C" __global__ void count_lines(forebay::Client* client, unsigned nsid, u
   char* page = pages + 4096 * thread;
   for (u64 offset = 4096 * thread; offset < size; offset += 4096 * threads) {
     u64 len = size - offset < 4096 ? size - offset : 4096;
-    if (forebay::Status status = forebay::read(client, nsid, offset, page, len)) {
+    forebay::Status status = forebay::read(client, nsid, offset, page, len);  // from any thread of any kernel
+    if (status != forebay::OK) {
       results[1] = status;
       return;
     }

@@ -9,6 +9,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from forebay.v1 import config_pb2, config_pb2_grpc
 
 from harness import ACCESS, ROOT, Case, Service, as_dict, volume
 
@@ -72,6 +73,16 @@ class Objects(Case):
         self.assertEqual(generations, list(range(1, client.Status().generation + 1)))
         self.assertEqual(done[1]["details"]["changes"][0]["details"], ["limit = { iops = 100 }"])
         self.assertEqual((done[-1]["action"], done[-1]["caller"]["names"]), ("delete tenant", ["admin"]))
+
+    def test_an_object_is_read_edited_and_written_back(self):
+        client = Service(self).start("[tenants.train]\nweight = 3").client()
+        channel = client.channel
+        config = config_pb2_grpc.ConfigServiceStub(channel)
+        got = config.GetTenant(config_pb2.GetTenantRequest(name="train"))
+        got.tenant.limit.iops = 50_000
+        config.UpdateTenant(config_pb2.UpdateTenantRequest(tenant=got.tenant, if_generation=got.generation))
+        tenants = tomllib.loads(client.Export().document)["tenants"]
+        self.assertEqual(tenants, {"train": {"weight": 3, "limit": {"iops": 50_000}}})
 
     def test_refusals_have_standard_codes_change_nothing_and_are_audited(self):
         service = Service(self).start("[tenants.t]\n" + volume("v"))

@@ -1,4 +1,5 @@
-//! Encrypted volumes over any block device. `docs/encryption.md` has the threat model and the formats.
+//! Encrypted volumes over any block device. `docs/security.md` has the threat model, and
+//! `docs/formats.md` the formats.
 
 mod aws_lc;
 mod error;

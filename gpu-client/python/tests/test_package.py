@@ -97,7 +97,7 @@ def test_a_tenant_attaches_by_its_certificate(daemon):
         forebay.attach(address, "t")
 
 
-@pytest.mark.parametrize("example", ["embeddings.py", "kv_cache.py", "load_model.py"])
+@pytest.mark.parametrize("example", ["embeddings.py", "first_rows.py", "kv_cache.py", "load_model.py"])
 def test_the_example_runs(example):
     arguments = {"kv_cache.py": ["--random"]}.get(example, [])
     assert "the same" in subprocess.check_output([sys.executable, EXAMPLES / example, *arguments], text=True)

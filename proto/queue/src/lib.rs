@@ -1,4 +1,4 @@
-//! The layout of the rings that kernels share with the service. `docs/rings.md` gives the protocol, and
+//! The layout of the rings that kernels share with the service. `docs/formats.md` gives the protocol, and
 //! `forebay.cuh` holds the other copy of these definitions.
 
 #![no_std]

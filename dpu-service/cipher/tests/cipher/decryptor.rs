@@ -1,4 +1,4 @@
-//! A second reading of the format in `docs/encryption.md`, on RustCrypto's AES and GCM.
+//! A second reading of the format in `docs/formats.md`, on RustCrypto's AES and GCM.
 
 use aes_gcm::aes::Aes256;
 use aes_gcm::aes::cipher::BlockCipherEncrypt;
