@@ -9,6 +9,7 @@
 mod address;
 mod holds;
 mod initiator;
+mod permits;
 mod rdma;
 mod read_back;
 mod security;

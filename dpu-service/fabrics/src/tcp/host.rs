@@ -12,12 +12,13 @@ use forebay_net::{Network, Stream};
 use forebay_nvme::tcp::{ADMIN_IN_CAPSULE_BYTES, DataRange, Initialize, PduFlags, PduKind, Terminate};
 use forebay_nvme::{Command, Completion, Opcode, Sgl, SglKind, Status, Transfer};
 use forebay_reactor::{Op, Reactor};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::receiver::{Pdu, Receiver};
 use super::sender::Sender;
 use super::{Fault, LINGER, digest, field, tls, while_sending};
 use crate::initiator::{Lost, OpenError, Opened, QueuePair, QueueSetup};
+use crate::permits::Permits;
 use crate::security::psk::Psk;
 
 /// A command times out after this many whole ticks of the connection's clock.
@@ -57,7 +58,7 @@ struct Connection {
     slots: RefCell<Vec<Slot>>,
     vacant: RefCell<Vec<usize>>,
     /// A permit for each vacant slot, so that commands get them in order.
-    permits: Semaphore,
+    permits: Permits,
     max_data_bytes: Cell<usize>,
     initialized: watch::Sender<bool>,
     tick: Cell<u32>,
@@ -94,7 +95,7 @@ pub(crate) async fn open(
             (0..setup.depth).map(|index| Slot { cid: index.into(), ..Slot::default() }).collect(),
         ),
         vacant: RefCell::new((0..depth).rev().collect()),
-        permits: Semaphore::new(depth),
+        permits: Permits::new(depth),
         max_data_bytes: Cell::new(0),
         initialized: watch::Sender::new(false),
         tick: Cell::new(0),
@@ -143,10 +144,7 @@ impl Connection {
     }
 
     async fn submit(&self, command: Command, buf: &mut IoBuf) -> Result<Completion, Lost> {
-        match self.permits.try_acquire() {
-            Ok(permit) => permit.forget(),
-            Err(_) => self.permits.acquire().await.map_err(|_| Lost { was_sent: false })?.forget(),
-        }
+        self.permits.take(1).await.map_err(|_| Lost { was_sent: false })?;
         // A tenant could change shared bytes under the digest, and must not see damaged ones.
         let bounces = buf.is_shared() && self.setup.digests.data();
         let lent = if bounces { IoBuf::new(buf.len()) } else { std::mem::take(buf) };
@@ -204,7 +202,7 @@ impl Connection {
     fn release(&self, index: usize, slot: &mut Slot) {
         *slot = Slot { cid: slot.cid, ..Slot::default() };
         self.vacant.borrow_mut().push(index);
-        self.permits.add_permits(1);
+        self.permits.give(1);
     }
 
     /// Changes a slot, and hands it to its caller if that finishes it.

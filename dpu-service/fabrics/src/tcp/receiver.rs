@@ -23,6 +23,9 @@ const BULK_LOOKAHEAD_BYTES: usize = 512;
 /// How much one connection may take in before other tasks, and its own sending, get a turn.
 const TURN_PDUS: usize = 32;
 const TURN_BYTES: usize = 256 << 10;
+/// How much a turn's PDUs may ask for. That is then sent from the CPU's cache, in few partial segments, and
+/// the peer works on it during the next turn.
+const TURN_ANSWER_BYTES: usize = 512 << 10;
 
 const COMMON_BYTES: usize = size_of::<CommonHeader>();
 
@@ -43,8 +46,9 @@ pub(super) struct Receiver<'a> {
     header: Range<usize>,
     /// For how many more PDUs large data is expected.
     bulk: u8,
-    /// What this turn has used of its `TURN_BYTES`.
+    /// What this turn has used of its `TURN_BYTES`, and of its `TURN_ANSWER_BYTES`.
     spent: usize,
+    asked: usize,
 }
 
 impl<'a> Receiver<'a> {
@@ -59,6 +63,7 @@ impl<'a> Receiver<'a> {
             header: 0..0,
             bulk: 0,
             spent: 0,
+            asked: 0,
         }
     }
 
@@ -70,8 +75,8 @@ impl<'a> Receiver<'a> {
     /// The next PDU's header. Its data must be received before the next call. A termination request
     /// comes back as a fault.
     pub async fn next(&mut self) -> Result<Pdu, Fault> {
-        if self.spent >= TURN_BYTES {
-            self.spent = 0;
+        if self.spent >= TURN_BYTES || self.asked >= TURN_ANSWER_BYTES {
+            (self.spent, self.asked) = (0, 0);
             self.reactor.yield_now().await;
         }
         self.stage(COMMON_BYTES).await?;
@@ -92,6 +97,11 @@ impl<'a> Receiver<'a> {
         self.bulk = if pdu.data_len >= BULK_BYTES { 2 } else { self.bulk.saturating_sub(1) };
         self.spent += pdu.data_len.max(TURN_BYTES / TURN_PDUS);
         Ok(pdu)
+    }
+
+    /// Counts the data that the latest PDU asks for against this turn.
+    pub fn charge_answer(&mut self, len_bytes: usize) {
+        self.asked += len_bytes;
     }
 
     /// The latest header, or as much of it as was examined.
@@ -206,5 +216,56 @@ fn measure(common: &CommonHeader, agreed: Digests) -> Result<(Pdu, usize), Fault
     match pdu_len.checked_sub(data_offset + usize::from(digests.data()) * DIGEST_BYTES) {
         Some(data_len @ 1..) if data_offset >= bare_len => Ok((Pdu { kind, flags, data_len }, data_offset)),
         _ => Err(Fault::field(field::DATA_OFFSET, "data that starts outside its PDU")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::io::{self, IoSlice, Read};
+
+    use forebay_doubles::wire::pdu;
+    use forebay_nvme::{Command, Opcode};
+    use forebay_reactor::Simulation;
+    use futures_util::FutureExt;
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    /// A stream on which everything has arrived.
+    struct Arrived(RefCell<io::Cursor<Vec<u8>>>);
+
+    impl Stream for Arrived {
+        fn poll_read(&self, _: &mut Context<'_>, bufs: &mut [IoSliceMut<'_>]) -> Poll<io::Result<usize>> {
+            Poll::Ready(self.0.borrow_mut().read_vectored(bufs))
+        }
+
+        fn poll_write(&self, _: &mut Context<'_>, _: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+            unreachable!("a receiver sends nothing")
+        }
+
+        fn finish(&self) {}
+
+        fn abort(self: Box<Self>) {}
+    }
+
+    fn receiving<T>(bytes: Vec<u8>, test: impl FnOnce(Receiver<'_>) -> T) -> T {
+        let simulation = Simulation::new(1);
+        test(Receiver::new(&simulation.add_service(1)[0], &Arrived(io::Cursor::new(bytes).into())))
+    }
+
+    fn capsule(nsid: u32, data: &[u8]) -> Vec<u8> {
+        pdu(PduKind::CAPSULE_CMD, 0, Command::new(Opcode::READ, nsid).as_bytes(), data)
+    }
+
+    #[test]
+    fn a_turn_ends_sooner_when_its_commands_ask_for_much() {
+        let turn = |answer_bytes| {
+            receiving(capsule(1, &[]).repeat(100), |mut receiver| {
+                let next = || receiver.next().now_or_never().map(|_| receiver.charge_answer(answer_bytes));
+                std::iter::from_fn(next).take(100).count()
+            })
+        };
+        assert_eq!([4096, 128 << 10, 1 << 20].map(turn), [TURN_PDUS, 4, 1]);
     }
 }

@@ -15,11 +15,11 @@ use forebay_nvme::tcp::{
 use forebay_nvme::{Command, Completion, Sgl, SglKind, Status, Transfer};
 use forebay_reactor::Reactor;
 use forebay_volume::MAX_TRANSFER_BYTES;
-use tokio::sync::Semaphore;
 
 use super::receiver::{Pdu, Receiver};
 use super::sender::Sender;
 use super::{Fault, LINGER, field, tls, while_sending};
+use crate::permits::Permits;
 use crate::target::{Exchange, Queue};
 
 /// A host that neither takes our output nor sends the data we asked for is dropped after one to two
@@ -45,7 +45,7 @@ struct Solicited {
 struct Wire {
     sender: RefCell<Sender<()>>,
     /// Bounds the read data that waits for the socket. Commands beyond it keep their grants.
-    room: Semaphore,
+    room: Permits,
     solicited: RefCell<Vec<Option<Solicited>>>,
     vacant_tags: RefCell<Vec<u16>>,
     solicited_total: Cell<u64>,
@@ -61,14 +61,14 @@ pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<
     let Some((stream, first_byte)) = greeted else { return queue.stop() };
     let wire = Rc::new(Wire {
         sender: RefCell::new(Sender::new()),
-        room: Semaphore::new(MAX_TRANSFER_BYTES),
+        room: Permits::new(MAX_TRANSFER_BYTES),
         solicited: RefCell::default(),
         vacant_tags: RefCell::default(),
         solicited_total: Cell::new(0),
     });
     let mut receiver = Receiver::new(reactor, &*stream);
     first_byte.into_iter().for_each(|byte| receiver.preload(byte));
-    let sent = |buf: IoBuf, ()| wire.room.add_permits(buf.len());
+    let sent = |buf: IoBuf, ()| wire.room.give(buf.len());
     let work = async {
         tokio::select! {
             biased;
@@ -182,6 +182,9 @@ impl Wire {
             let mut data = IoBuf::new(pdu.data_len);
             let intact = receiver.data(&mut data).await?;
             capsule = intact.then_some(data).ok_or(Status::TRANSIENT_TRANSPORT_ERROR);
+        }
+        if command.transfer() == Transfer::ToHost {
+            receiver.charge_answer(command.sgl.len_bytes.get() as usize);
         }
         let exchange = TcpExchange {
             wire: self.clone(),
@@ -320,13 +323,7 @@ impl Exchange for TcpExchange {
     async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
         let Wire { sender, room, .. } = &*self.wire;
         let len = data.len();
-        if len > 0 {
-            match room.try_acquire_many(len as u32) {
-                Ok(permit) => permit.forget(),
-                Err(_) => drop(room.acquire_many(len as u32).await.map(|permit| permit.forget())),
-            }
-        }
-        if room.is_closed() {
+        if room.take(len).await.is_err() {
             return;
         }
         let (mut sender, completion) = (sender.borrow_mut(), completion());
