@@ -25,6 +25,9 @@ pub(crate) fn status(service: &Service, scope: Scope<'_>) -> StatusResponse {
         health: if scope.is_none() && is_healthy(service) { "healthy" } else { "degraded" }.into(),
         host_nqn: service.host_nqn.clone(),
         cores: service.cores.iter().map(|core| *core as u32).collect(),
+        busy_nanos: (service.reactors().iter().filter(|_| scope.is_none()))
+            .map(|reactor| reactor.busy_time().as_nanos() as u64)
+            .collect(),
         listeners: service.listeners.report(&live.state).into_iter().map(listener).collect(),
         tenants: document
             .tenants

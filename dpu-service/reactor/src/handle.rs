@@ -3,9 +3,11 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
+use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -27,6 +29,8 @@ pub(crate) struct Inbox {
     asleep: AtomicBool,
     stopped: AtomicBool,
     pub bell: OwnedFd,
+    /// A statistic that only the reactor writes, so every access is relaxed.
+    pub busy_nanos: CachePadded<AtomicU64>,
 }
 
 impl Inbox {
@@ -116,6 +120,7 @@ impl Handle {
                 asleep: false.into(),
                 stopped: false.into(),
                 bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+                busy_nanos: CachePadded::default(),
             };
             Ok(Self { index, inbox: Arc::new(inbox) })
         };
@@ -125,6 +130,11 @@ impl Handle {
     /// The reactor's place in [`Reactor::peers`].
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// The time that the reactor has spent in turns that did work, so neither polling in vain nor asleep.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_nanos(self.inbox.busy_nanos.load(Ordering::Relaxed))
     }
 
     /// Runs `job` on the reactor, after the jobs sent before it. A stopped reactor drops it.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::num::NonZeroU64;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -12,6 +13,8 @@ use crate::{Clock, Handle, Reactor};
 
 /// How long a reactor keeps turning after its last work. Waking from sleep costs about as much.
 const SPIN: Duration = Duration::from_micros(60);
+/// A reactor that is never idle reads the clock for its busy time only once in so many turns.
+const TIMED_TURNS: u32 = 256;
 
 /// The cores that this thread may run on.
 pub fn allowed_cores() -> io::Result<Vec<usize>> {
@@ -94,20 +97,34 @@ fn run(reactor: &Reactor) {
     let _tear_down = TearDown(reactor);
     // The default slack of 50 µs would show in every throttled command's latency.
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
-    let mut idle_since = None;
-    let mut idle_turns = 0u32;
-    while !reactor.handle().inbox.is_stopped() {
-        if reactor.turn() {
-            (idle_since, idle_turns) = (None, 0);
-            continue;
+    let inbox = &reactor.handle().inbox;
+    let (mut idle_since, mut idle_turns) = (None, 0u32);
+    let (mut busy_since, mut busy_turns, mut busy_time) = (reactor.now(), 0, Duration::ZERO);
+    while !inbox.is_stopped() {
+        let worked = reactor.turn();
+        if worked {
+            (idle_since, idle_turns, busy_turns) = (None, 0, busy_turns + 1);
+            if busy_turns < TIMED_TURNS {
+                continue;
+            }
         }
         let now = reactor.now();
+        if std::mem::take(&mut busy_turns) > 0 {
+            busy_time += now - busy_since;
+            inbox.busy_nanos.store(busy_time.as_nanos() as u64, Ordering::Relaxed);
+        }
+        busy_since = now;
+        if worked {
+            continue;
+        }
         idle_turns = idle_turns.wrapping_add(1);
         if now - *idle_since.get_or_insert(now) >= SPIN {
             reactor.park(reactor.wake_time().map(|at| at - reactor.now()));
+            busy_since = reactor.now();
         } else if idle_turns.is_multiple_of(8) {
             // The peer that we wait for may need this very core.
             std::thread::yield_now();
+            busy_since = reactor.now();
         }
     }
 }
