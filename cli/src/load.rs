@@ -8,7 +8,7 @@ use forebay_gpu_client::{Buffer, Client, Error, Shape, Status, Volume};
 use forebay_kernels::load::{CHECK, Plan, RECORD, Tally, WRITE};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::client::Control;
+use crate::client::{Control, find_volume};
 use crate::output;
 
 pub const DEFAULT_SPAN_BYTES: u64 = 1 << 30;
@@ -17,6 +17,10 @@ const MAX_CPU_THREADS: u32 = 64;
 const MAX_GPU_THREADS: u32 = 1 << 16;
 /// Meant to leave room for two more such kernels on a data-centre GPU. `accept` checks that its readers overlap.
 const MAX_SHARING_WARPS: u32 = 256;
+/// A block runs on one multiprocessor. Warps are packed into this many, so that most of the GPU stays free.
+const BLOCKS: u32 = 16;
+/// The kernel's launch bound.
+const MAX_BLOCK_WARPS: u32 = 16;
 /// How much of a sweep one launch does, between reports of its progress.
 const SWEEP_BYTES: u64 = 256 << 20;
 
@@ -42,15 +46,21 @@ pub fn parse_run_time(text: &str) -> Result<Duration> {
 #[derive(serde::Serialize)]
 pub struct Measurement {
     pub threads: u32,
+    /// On a GPU, the kernel used no more multiprocessors than this.
+    pub blocks: u32,
     pub io_bytes: u64,
     pub operations: u64,
     pub seconds: f64,
     pub iops: f64,
     pub gigabytes_per_second: f64,
+    pub mean_microseconds: f64,
     pub p50_microseconds: f64,
     pub p99_microseconds: f64,
     /// The share of their time that the threads spent waiting in calls.
     pub waiting: f64,
+    /// What the service asked of the volume's back end meanwhile, for all its clients.
+    pub backend_read_bytes: u64,
+    pub backend_written_bytes: u64,
 }
 
 impl Measurement {
@@ -95,6 +105,13 @@ pub fn describe_lanes(client: &Client) -> String {
     }
 }
 
+/// A launch's blocks, the lanes of each, and how many of a warp's make requests. The others help to copy.
+struct Spread {
+    blocks: u32,
+    lanes: u32,
+    active: u32,
+}
+
 /// The start of a volume, in units of one I/O, with a checksum for each.
 pub struct Load<'a> {
     client: &'a Client,
@@ -129,25 +146,34 @@ impl<'a> Load<'a> {
         if self.client.gpu().is_some() { MAX_GPU_THREADS } else { MAX_CPU_THREADS }
     }
 
-    /// On a GPU a block is one warp, of which as many lanes make requests as one grab of slots can serve.
-    /// The others help to copy.
-    fn lanes_and_active(&self) -> (u32, u32) {
-        match self.client.gpu() {
-            Some(_) => (32, (32 / self.unit_bytes.div_ceil(4096)).max(1) as u32),
-            None => (1, 1),
+    /// The most lanes of a warp that make requests: as many as one grab of slots can serve.
+    fn most_active(&self) -> u32 {
+        if self.client.gpu().is_some() { (32 / self.unit_bytes.div_ceil(4096)).max(1) as u32 } else { 1 }
+    }
+
+    /// On a GPU, threads are spread over two warps for each queue, since a warp copies its lanes' payloads
+    /// one after the other.
+    fn spread(&self, threads: u32) -> Spread {
+        if self.client.gpu().is_none() {
+            return Spread { blocks: threads, lanes: 1, active: 1 };
         }
+        let wanted_warps = (2 * self.client.queues()).min(BLOCKS * MAX_BLOCK_WARPS);
+        let active = threads.div_ceil(wanted_warps).min(self.most_active());
+        let warps = threads.div_ceil(active);
+        let each = warps.div_ceil(BLOCKS).min(MAX_BLOCK_WARPS);
+        Spread { blocks: warps.div_ceil(each), lanes: 32 * each, active }
     }
 
     /// How many threads return from a call together, so that each is timed as the slowest of them.
     pub fn threads_together(&self) -> u32 {
-        self.lanes_and_active().1.min(self.threads())
+        self.spread(self.threads()).active
     }
 
     /// Settles the number of threads, and readies the load to run beside others: its launches then keep one
     /// set of buffers, since freeing waits for every kernel on the GPU. A buffer so starts with the unit that
     /// it last held, and the span must have two units for each thread if a check is to prove a delivery.
     pub fn share_lanes(&mut self, threads: u32) -> Result<()> {
-        let most = self.max_threads().min(MAX_SHARING_WARPS * self.lanes_and_active().1);
+        let most = self.max_threads().min(MAX_SHARING_WARPS * self.most_active());
         ensure!(
             (1..=most).contains(&threads),
             "these lanes can run 1 to {most} threads with I/Os of this size, not {threads}"
@@ -240,7 +266,7 @@ impl<'a> Load<'a> {
     ) -> Result<Measurement> {
         let most = self.max_threads();
         ensure!((1..=most).contains(&threads), "these lanes can run 1 to {most} threads, not {threads}");
-        let before = self.served_bytes(control)?;
+        let (before, backend_before) = (self.served_bytes(control)?, self.backend_bytes(control)?);
         let (tally, elapsed) = self.at_random(if write { WRITE } else { CHECK }, threads, time)?;
         let (operations, seconds) = (tally.operations, elapsed.as_secs_f64());
         let served = self.served_bytes(control)?.wrapping_sub(before);
@@ -248,19 +274,32 @@ impl<'a> Load<'a> {
         ensure!(operations > 0, "the kernel did no I/O");
         ensure!(served == bytes, "the kernel counted {bytes} bytes, but the service {served}");
         if write {
+            self.client.flush(self.volume)?;
+        }
+        let backend = self.backend_bytes(control)?;
+        if write {
             self.verify(self.progress("verifying"))?;
         }
         Ok(Measurement {
             threads,
+            blocks: self.spread(threads).blocks,
             io_bytes: self.unit_bytes,
             operations,
             seconds,
             iops: operations as f64 / seconds,
             gigabytes_per_second: bytes as f64 / seconds / 1e9,
+            mean_microseconds: tally.waited_ns as f64 / operations as f64 / 1e3,
             p50_microseconds: tally.latency_ns(0.5) / 1e3,
             p99_microseconds: tally.latency_ns(0.99) / 1e3,
             waiting: tally.waited_ns as f64 / 1e9 / seconds / f64::from(threads),
+            backend_read_bytes: backend.0.saturating_sub(backend_before.0),
+            backend_written_bytes: backend.1.saturating_sub(backend_before.1),
         })
+    }
+
+    fn backend_bytes(&self, control: &Control) -> Result<(u64, u64)> {
+        let status = control.status()?;
+        find_volume(&status, self.volume.name()).map(|it| (it.backend_read_bytes, it.backend_written_bytes))
     }
 
     fn served_bytes(&self, control: &Control) -> Result<u64> {
@@ -273,8 +312,8 @@ impl<'a> Load<'a> {
     }
 
     fn launch(&mut self, plan: Plan, threads: u32) -> Result<(Tally, Duration)> {
-        let (lanes, active) = self.lanes_and_active();
-        let shape = Shape::new(threads.div_ceil(active), lanes);
+        let Spread { blocks, lanes, active } = self.spread(threads);
+        let shape = Shape::new(blocks, lanes);
         // Otherwise they are new, so that what an earlier launch left cannot pass for a read's bytes.
         let new;
         let data = match &self.shared {

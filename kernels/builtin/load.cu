@@ -8,6 +8,7 @@ namespace load {
 
 using forebay::u32;
 using forebay::u64;
+using namespace forebay::detail;
 
 enum Action : u32 { CHECK, RECORD, WRITE };
 
@@ -37,23 +38,27 @@ __device__ inline u64 mix(u64 x) {
   return x ^ x >> 31;
 }
 
-__device__ inline void fill(Pair* data, u64 pairs, u64 seed) {
-  for (u64 at = 0; at < pairs; at++) {
+// A whole warp does this and the next, for one unit.
+__device__ inline void fill(const Group& warp, Pair* data, u32 pairs, u64 seed) {
+#pragma unroll 8
+  for (u32 at = warp.lane; at < pairs; at += warp_width()) {
     u64 word = (seed + at) * 0x9e3779b97f4a7c15ull;
     data[at] = Pair{word, word ^ word >> 29};
   }
 }
 
-// Fletcher's sums, which notice moved words as well as changed ones.
-__device__ inline u64 checksum(const Pair* data, u64 pairs) {
-  u64 sum = 0, sum_of_sums = 0;
-#pragma unroll 16
-  for (u64 at = 0; at < pairs; at++) {
+// Each lane takes Fletcher's sums, which notice moved words as well as changed ones.
+__device__ inline u64 checksum(const Group& warp, const Pair* data, u32 pairs) {
+  u64 sum = warp.lane, sum_of_sums = 0;
+#pragma unroll 8
+  for (u32 at = warp.lane; at < pairs; at += warp_width()) {
     Pair pair = data[at];
     sum_of_sums += sum += pair.first;
     sum_of_sums += sum += pair.second;
   }
-  return mix(sum) + sum_of_sums;
+  u64 total = mix(mix(sum) + sum_of_sums);
+  for (u32 step = warp_width() / 2; step; step /= 2) total += warp.from(warp.lane ^ step, total);
+  return total;
 }
 
 __device__ inline u32 bucket(u64 ns) {
@@ -63,35 +68,49 @@ __device__ inline u32 bucket(u64 ns) {
 
 }  // namespace load
 
-// The workers are the first `active` lanes of each block. Each has a buffer of one unit; the other lanes
-// only help to copy.
-extern "C" __global__ void forebay_load(forebay::Client* client, load::Plan plan, forebay::u32 workers,
-                                        forebay::u32 active, forebay::u8* buffers,
-                                        forebay::u64* checksums, load::Tally* tally) {
+// The workers are the first `active` lanes of each warp. Each has a buffer of one unit; the other lanes
+// only help. Blocks are whole warps.
+extern "C" __global__ void __launch_bounds__(512, 1)
+    forebay_load(forebay::Client* client, load::Plan plan, forebay::u32 workers, forebay::u32 active,
+                 forebay::u8* buffers, forebay::u64* checksums, load::Tally* tally) {
   using namespace load;
-  u64 worker = u64(blockIdx.x) * active + threadIdx.x;
-  u64 pairs = plan.unit_bytes / 16, started = forebay::now_ns(), operations = 0, mismatches = 0, waited_ns = 0;
-  Pair* data = (Pair*)(buffers + worker * plan.unit_bytes);
+  Group warp(client);
+  u32 pairs = u32(plan.unit_bytes / 16);
+  u64 first_worker = u64(warp_in_grid()) * active, worker = first_worker + warp.lane;
+  if (first_worker >= workers) return;
+  auto buffer_of = [&](u32 lane) { return (Pair*)(buffers + (first_worker + lane) * plan.unit_bytes); };
+  u64 started = forebay::now_ns(), operations = 0, mismatches = 0, waited_ns = 0;
   forebay::Status status = forebay::OK;
-  for (u64 round = 0; status == forebay::OK; round += workers) {
-    if (plan.duration_ns ? forebay::now_ns() - started >= plan.duration_ns : round >= plan.units) break;
+  for (u64 round = 0;; round += workers) {
+    bool is_over = plan.duration_ns ? forebay::now_ns() - started >= plan.duration_ns : round >= plan.units;
+    if (warp.ballot(is_over || status != forebay::OK || mismatches)) break;
     u64 index = plan.duration_ns ? mix(mix(plan.seed) + round + worker) % plan.units : round + worker;
     u64 unit = plan.first_unit + index, offset = unit * plan.unit_bytes;
-    u64 len = threadIdx.x < active && worker < workers && index < plan.units ? plan.unit_bytes : 0;
-    if (len && plan.action == WRITE) fill(data, pairs, mix(plan.seed + mix(unit)));
+    u64 len = warp.lane < active && worker < workers && index < plan.units ? plan.unit_bytes : 0;
+    for (u32 lanes = warp.ballot(len && plan.action == WRITE); lanes; lanes &= lanes - 1) {
+      u32 lane = lowest_bit(lanes);
+      fill(warp, buffer_of(lane), pairs, mix(plan.seed + mix(warp.from(lane, unit))));
+    }
+    warp.sync();
 
     u64 before = forebay::now_ns();
-    status = plan.action == WRITE ? forebay::write(client, plan.nsid, offset, data, len)
-                                  : forebay::read(client, plan.nsid, offset, data, len);
-    if (len && status == forebay::OK) {
-      u64 latency = forebay::now_ns() - before;
+    status = plan.action == WRITE ? forebay::write(client, plan.nsid, offset, buffer_of(warp.lane), len)
+                                  : forebay::read(client, plan.nsid, offset, buffer_of(warp.lane), len);
+    u64 latency = forebay::now_ns() - before, sum = 0;
+    bool moved = len && status == forebay::OK;
+    warp.sync();
+    for (u32 lanes = warp.ballot(moved); lanes; lanes &= lanes - 1) {
+      u64 of_lane = checksum(warp, buffer_of(lowest_bit(lanes)), pairs);
+      if (lowest_bit(lanes) == warp.lane) sum = of_lane;
+    }
+    if (moved) {
       atomicAdd(&tally->latencies[bucket(latency)], 1ull);
       waited_ns += latency;
       operations++;
-      u64 sum = checksum(data, pairs);
       if (plan.action == CHECK) mismatches += sum != checksums[unit];
       else checksums[unit] = sum;
     }
+    warp.sync();
   }
   atomicAdd(&tally->operations, operations);
   atomicAdd(&tally->mismatches, mismatches);
