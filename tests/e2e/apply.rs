@@ -152,3 +152,24 @@ fn a_file_that_has_vanished_is_awaited_and_not_recreated() {
     fs::rename(service.path("moved.img"), service.path("a.img")).unwrap();
     service.wait_until_healthy();
 }
+
+#[test]
+fn a_read_only_file_becomes_resident_and_ceases_to_while_it_is_online() {
+    let mut service = Service::new();
+    let bytes: Vec<u8> = (0..8 * 4096u32).map(|at| (at % 251) as u8).collect();
+    service.write("a.img", &bytes);
+    service.start();
+    for resident in [false, true, false] {
+        let fields = plain("file:a.img", &format!("read_only = true; resident = {resident}"));
+        service.apply(&document(&[("a", &fields)])).ok();
+        let engine = service.volume("a")["engine"].to_string();
+        assert_eq!(
+            (engine.contains("resident"), service.export().contains("resident")),
+            (resident, resident)
+        );
+        let copy = format!("copy-{}", service.status()["generation"]);
+        service.run(&["get", "a", &copy]).ok();
+        assert_eq!(fs::read(service.path(&copy)).unwrap(), bytes);
+    }
+    assert!(!service.log().contains("failed"), "{}", service.log());
+}

@@ -143,6 +143,10 @@ impl Link for Witness {
     fn window(&self, data: DataPointer, len_bytes: usize) -> Option<IoBuf> {
         self.link.window(data, len_bytes)
     }
+
+    fn fill(&self, data: DataPointer, len_bytes: usize, fill: &mut dyn FnMut(&mut [u8]) -> bool) -> bool {
+        self.link.fill(data, len_bytes, fill)
+    }
 }
 
 pub struct Ring {

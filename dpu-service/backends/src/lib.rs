@@ -3,6 +3,7 @@
 mod error;
 mod failures;
 mod file;
+mod memory;
 mod ram;
 mod slice;
 #[cfg(feature = "spdk")]

@@ -8,18 +8,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Mapped, Report, prefetch_line};
+use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report, prefetch_block};
 use forebay_reactor::{Op, Reactor};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
+use crate::memory::memory_limit;
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
 /// The mapping starts and ends on this boundary, which suits huge pages and every base page size.
 const HUGE_PAGE: usize = 2 << 20;
 /// Address space is set aside for this many times the first size, since growing must not move a byte.
 const GROWTH: u64 = 64;
-/// How much of a block a hint loads. The CPU's own prefetcher follows on from there.
-const PREFETCH_BYTES: usize = 1024;
 
 /// Reads as zeros at first, and takes memory only as it is written.
 pub struct Ram {
@@ -110,12 +109,25 @@ impl Ram {
     }
 }
 
-/// The machine's memory, or the container's if that is less.
-fn memory_limit() -> u64 {
-    let system = rustix::system::sysinfo();
-    let machine = system.totalram.saturating_mul(system.mem_unit.into());
-    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
-    container.and_then(|text| text.trim().parse().ok()).unwrap_or(u64::MAX).min(machine)
+/// Large writes go past the cache, which saves reading the lines that they replace.
+///
+/// # Safety
+/// `to` must be writable for the length of `bytes`, and apart from them.
+unsafe fn store(to: *mut u8, bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if bytes.len() >= 64 << 10 && (to.addr() | bytes.len()).is_multiple_of(16) {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        // SAFETY: the caller's promise, and the alignment just checked. The fence puts these stores back in
+        // order with the completion that follows.
+        return unsafe {
+            for at in (0..bytes.len()).step_by(16) {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(bytes.as_ptr().add(at).cast()));
+            }
+            _mm_sfence();
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
 }
 
 fn huge_pages_are_off() -> bool {
@@ -152,14 +164,19 @@ struct RamChannel(Arc<Ram>);
 
 impl Channel for RamChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        // SAFETY: `at` checked the range, and no buffer lies within the mapping.
-        unsafe { self.0.at(offset, buf.len()).as_ptr().copy_to_nonoverlapping(buf.as_mut_ptr(), buf.len()) };
+        self.read_now(offset, buf);
         Op::ready(Ok(()))
     }
 
+    fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        // SAFETY: `at` checked the range, and no buffer lies within the mapping.
+        unsafe { self.0.at(offset, buf.len()).as_ptr().copy_to_nonoverlapping(buf.as_mut_ptr(), buf.len()) };
+        true
+    }
+
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, _fua: bool) -> IoOp<'a> {
-        // SAFETY: as in `read`.
-        unsafe { self.0.at(offset, buf.len()).as_ptr().copy_from_nonoverlapping(buf.as_ptr(), buf.len()) };
+        // SAFETY: as in `read_now`.
+        unsafe { store(self.0.at(offset, buf.len()).as_ptr(), buf) };
         Op::ready(Ok(()))
     }
 
@@ -181,8 +198,7 @@ impl Channel for RamChannel {
         Some(unsafe { Mapped::new(self.0.at(offset, len_bytes), len_bytes) })
     }
 
-    fn prefetch(&self, offset: u64) {
-        let block = self.0.start.as_ptr().wrapping_add(offset as usize);
-        (0..PREFETCH_BYTES).step_by(64).for_each(|at| prefetch_line(block.wrapping_add(at)));
+    fn prefetch(&self, offset: u64, lead: Lead) {
+        prefetch_block(self.0.start.as_ptr().wrapping_add(offset as usize), lead);
     }
 }

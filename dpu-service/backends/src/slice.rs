@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Mapped, Report};
+use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report};
 use forebay_reactor::{Op, Reactor};
 
 use crate::{BackendError, check_size};
@@ -72,6 +72,10 @@ impl Channel for Shifted {
         self.whole.read(self.start + offset, buf)
     }
 
+    fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        self.whole.read_now(self.start + offset, buf)
+    }
+
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         self.whole.write(self.start + offset, buf, fua)
     }
@@ -92,7 +96,7 @@ impl Channel for Shifted {
         self.whole.mapped(self.start + offset, len_bytes)
     }
 
-    fn prefetch(&self, offset: u64) {
-        self.whole.prefetch(self.start + offset);
+    fn prefetch(&self, offset: u64, lead: Lead) {
+        self.whole.prefetch(self.start + offset, lead);
     }
 }

@@ -178,3 +178,32 @@ fn a_ragged_file_is_unchanged_and_padded_but_a_truncated_one_fails() {
         assert!(matches!(file.report().health, Health::Failed(_)));
     });
 }
+
+#[test]
+fn a_resident_file_is_read_from_memory_and_may_be_cut_short_meanwhile() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("disk");
+    // Within the smallest usual limit on locked memory, and with a last block that is not whole.
+    let bytes = &(0..12).flat_map(pattern).collect::<Vec<_>>()[..11 * 4096 + 100];
+    std::fs::write(&path, bytes).unwrap();
+    let file = open(&path, Access::Resident).unwrap();
+    while !file.report().counters.contains(&("resident_bytes", bytes.len() as u64)) {
+        if let Health::Degraded(why) = file.report().health {
+            return skipped(&why);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    run(|reactor| async move {
+        let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::new(4096));
+        assert!(channel.read_now(10 * 4096, &mut buf) && *buf == pattern(10));
+        channel.read(11 * 4096, &mut buf).await.unwrap();
+        assert!(buf[..100] == pattern(11)[..100] && buf[100..] == [0; 3996]);
+        assert_eq!(channel.write(0, &mut buf, false).await, Err(IoError::ReadOnly));
+
+        std::fs::File::options().write(true).open(&path).unwrap().set_len(4096).unwrap();
+        channel.read(10 * 4096, &mut buf).await.unwrap_err();
+        channel.read(0, &mut buf).await.unwrap();
+        assert_eq!(*buf, pattern(0));
+        assert!(matches!(file.report().health, Health::Degraded(why) if why.contains("cut short")));
+    });
+}

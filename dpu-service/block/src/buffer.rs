@@ -49,7 +49,7 @@ impl IoBuf {
         buf
     }
 
-    /// A window on memory that a tenant has mapped too, as the destination of a read.
+    /// A window on memory that a tenant has mapped too, as the payload of a read or write.
     ///
     /// # Safety
     /// The range must stay mapped and writable for as long as `owner` lives.

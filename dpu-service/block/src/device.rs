@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forebay_reactor::{Op, Reactor};
 
-use crate::{IoBuf, IoError, Mapped};
+use crate::{IoBuf, IoError, Lead, Mapped};
 
 pub type IoOp<'a> = Op<'a, Result<(), IoError>>;
 
@@ -100,7 +100,18 @@ pub trait Channel {
     /// bytes there, rely on nothing read back, and expect any alignment.
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a>;
 
-    /// Stores `buf`, which is never shared and is left unchanged. With `fua` it is durable at completion.
+    /// A shortcut for a device that has the bytes in memory: does the read at once, and says whether it
+    /// has. Treat `buf` as shared. After a refusal, [`Self::read`] gives the bytes or the error.
+    fn read_now(&self, _offset: u64, _buf: &mut [u8]) -> bool {
+        false
+    }
+
+    /// Whether a write's buffer may be shared, because the device makes its own version of it first.
+    fn takes_shared_writes(&self) -> bool {
+        false
+    }
+
+    /// Stores `buf`, which is left unchanged. With `fua` it is durable at completion.
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a>;
 
     /// Makes durable all that completed before the call, on every channel of the device. That includes
@@ -119,5 +130,5 @@ pub trait Channel {
     }
 
     /// A hint that a read at `offset` follows shortly: start loading what it needs into the CPU's cache.
-    fn prefetch(&self, _offset: u64) {}
+    fn prefetch(&self, _offset: u64, _lead: Lead) {}
 }

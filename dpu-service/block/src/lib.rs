@@ -13,7 +13,7 @@ pub use buffer::{IoBuf, Mapped};
 pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Protection, Report};
 pub use error::IoError;
 pub use pool::buffers_in_use;
-pub use prefetch::prefetch_line;
+pub use prefetch::{Lead, prefetch_block, prefetch_destination, prefetch_line};
 pub use slab::Slab;
 
 /// The most that one read or write of a [`Channel`] may cover: a front end's largest command, plus the

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forebay_backends::Ram;
-use forebay_block::{Channel, Device, IoBuf};
+use forebay_block::{Channel, Device, IoBuf, Lead};
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Xts};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use rand::rngs::SmallRng;
@@ -56,7 +56,7 @@ async fn rate(channel: &dyn Channel, size_bytes: u64, len: usize, write: bool) -
             let offset =
                 std::mem::replace(&mut next, random.random_range(0..size_bytes / len as u64) * len as u64);
             if !write {
-                channel.prefetch(next);
+                channel.prefetch(next, Lead::Next);
             }
             transfer(channel, offset, &mut buf, write).await?;
             count += 1;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Report};
+use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Report};
 use forebay_reactor::{Op, Reactor};
 
 use crate::aws_lc::{self, Source, XtsKey};
@@ -101,9 +101,7 @@ impl XtsChannel {
 
 impl Channel for XtsChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        // A write to the same sectors at the same time can tear this read, as it can tear a copy.
-        if let Some(stored) = self.disk.mapped(offset, buf.len()) {
-            self.decrypt(offset, stored.into(), buf);
+        if self.read_now(offset, buf) {
             return Op::ready(Ok(()));
         }
         Op::new(async move {
@@ -112,6 +110,15 @@ impl Channel for XtsChannel {
             self.decrypt(offset, stored[..].into(), buf);
             Ok(())
         })
+    }
+
+    fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        // A write to the same sectors at the same time can tear this read, as it can tear a copy.
+        self.disk.mapped(offset, buf.len()).map(|stored| self.decrypt(offset, stored.into(), buf)).is_some()
+    }
+
+    fn takes_shared_writes(&self) -> bool {
+        true
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
@@ -138,7 +145,7 @@ impl Channel for XtsChannel {
         }
     }
 
-    fn prefetch(&self, offset: u64) {
-        self.disk.prefetch(offset);
+    fn prefetch(&self, offset: u64, lead: Lead) {
+        self.disk.prefetch(offset, lead);
     }
 }

@@ -1,34 +1,13 @@
 //! What a GCM volume asks of the allocator and of memory. It is a program of its own, to count alone.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::Arc;
 
 use forebay_backends::{File, FileOptions, Ram};
 use forebay_block::{Device, IoBuf};
 use forebay_cipher::{Gcm, GcmOptions, Key, Role};
+use forebay_doubles::allocator::{self, Counting};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use uuid::Uuid;
-
-struct Counting;
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: our caller has the same duties.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -54,13 +33,13 @@ fn io_in_steady_state_allocates_nothing_whether_it_hits_the_cache_or_not() {
             let (channel, mut buf) = (volume.channel(reactor), IoBuf::zeroed(8192));
             let mut allocations = Vec::with_capacity(5);
             for _ in 0..5 {
-                let before = ALLOCATIONS.get();
+                let before = allocator::allocations();
                 for block in 0..200 {
                     channel.write(block * 7 * 4096, &mut buf, false).await.unwrap();
                     channel.read(block * 131 % 1400 * 4096, &mut buf).await.unwrap();
                 }
                 channel.flush().await.unwrap();
-                allocations.push(ALLOCATIONS.get() - before);
+                allocations.push(allocator::allocations() - before);
             }
             allocations
         });

@@ -100,6 +100,7 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         read_only,
         scratch,
         shared,
+        resident,
         fabric,
         pool,
     } = volume;
@@ -122,6 +123,7 @@ pub(crate) fn volume_fields(volume: &Volume) -> Fields {
         ("read_only", read_only.then(|| "true".into())),
         ("scratch", scratch.then(|| "true".into())),
         ("shared", shared.then(|| "true".into())),
+        ("resident", resident.then(|| "true".into())),
         ("fabric", inline(fabric_fields(fabric))),
         ("pool", pool.as_ref().map(quoted)),
     ]

@@ -106,6 +106,8 @@ pub struct Volume {
     pub scratch: bool,
     /// Whether other services that say so too may write to the same file, as further paths to it.
     pub shared: bool,
+    /// A read-only file is kept in memory.
+    pub resident: bool,
     pub fabric: Fabric,
     pub pool: Option<String>,
 }

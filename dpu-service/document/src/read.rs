@@ -49,6 +49,7 @@ const VOLUME: Fields = Fields {
         "read_only",
         "scratch",
         "shared",
+        "resident",
         "fabric",
         "pool",
     ],
@@ -204,6 +205,7 @@ fn volume(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Volume, Fault
         read_only: table.or_default("read_only", Value::boolean)?,
         scratch: table.or_default("scratch", Value::boolean)?,
         shared: table.or_default("shared", Value::boolean)?,
+        resident: table.or_default("resident", Value::boolean)?,
         fabric: table.or_default("fabric", |value| fabric(value, folder, exec_dir))?,
         pool: table.optional("pool", name)?,
     })

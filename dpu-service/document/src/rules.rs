@@ -131,6 +131,10 @@ fn check_storage(name: &str, volume: &Volume) -> Result<(), Fault> {
         Backend::Ram | Backend::Remote(_) | Backend::Spdk { .. } if volume.shared => {
             fault("shared", "applies only to file: back ends")
         }
+        Backend::Ram | Backend::Remote(_) | Backend::Spdk { .. } if volume.resident => {
+            fault("resident", "applies only to file: back ends")
+        }
+        _ if volume.resident && !volume.read_only => fault("resident", "needs `read_only = true`"),
         _ if volume.shared && volume.cipher.has_header() => {
             fault("shared", "cannot be used with GCM, which has one writer")
         }

@@ -134,6 +134,7 @@ fn mistakes_get_their_line_and_a_remedy() {
     assert_refused("nsid = 1", "cipher = \"none\"", 17, "would not be used");
     assert_refused("nsid = 1", "sector_size = 512", 14, "only to aes-256-xts");
     assert_refused("nsid = 1", "shared = true", 14, "one writer");
+    assert_refused("nsid = 1", "resident = true", 14, "read_only = true");
     assert_refused("read_only = true", "nsid = 1", 25, "already sees volume \"corpus\"");
     assert_refused("nsid = 1", "uuid = \"0B1C6F3E52A74D0E9C417E5D2A8F6B90\"", 26, "also the UUID");
     assert_refused("nqn.2020-01.com.example:eval", "nqn.2026-12.io.forebay:train", 10, "also the NQN");

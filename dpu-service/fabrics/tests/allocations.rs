@@ -3,34 +3,13 @@
 
 mod loopback;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
 use forebay_block::{Device, IoBuf};
+use forebay_doubles::allocator::{self, Counting};
 use forebay_fabrics::ReadBack;
 use forebay_reactor::{Threads, allowed_cores};
 use futures_util::future::join_all;
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are those that `System` needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -55,7 +34,7 @@ fn allocate_nothing(tls_key: Option<&'static str>) {
 
         let mut allocations = 0;
         for _pass in ["warm-up", "counted"] {
-            let before = ALLOCATIONS.get();
+            let before = allocator::allocations();
             let work = async |(index, len): (u64, usize)| {
                 let mut buf = IoBuf::zeroed(len);
                 for _ in 0..ROUNDS {
@@ -64,7 +43,7 @@ fn allocate_nothing(tls_key: Option<&'static str>) {
                 }
             };
             join_all((0..8).zip([4096, 64 << 10].into_iter().cycle()).map(work)).await;
-            allocations = ALLOCATIONS.get() - before;
+            allocations = allocator::allocations() - before;
             channel.flush().await.unwrap();
         }
         allocations

@@ -152,6 +152,7 @@ impl Budget {
         }
     }
 
+    #[inline]
     pub(crate) fn generation(&self) -> u64 {
         self.generation.load(Ordering::Relaxed)
     }
@@ -159,6 +160,21 @@ impl Budget {
     #[inline]
     pub(crate) fn charge(&self, lease: &mut Lease, cost: Cost, now: impl Fn() -> Instant) -> Charge {
         self.spend(lease, cost.tokens(), now)
+    }
+
+    /// Runs `work` if the lease already holds usable tokens for it, and charges it if it says that it ran.
+    #[inline]
+    pub(crate) fn run_on_lease(&self, lease: &mut Lease, cost: Cost, work: impl FnOnce() -> bool) -> bool {
+        let owed = cost.tokens();
+        let covers = |meter: usize| {
+            owed[meter] == 0
+                || (owed[meter] <= lease.tokens[meter] && lease.usable_at[meter] == Instant::ZERO)
+        };
+        let ran = lease.generation == self.generation() && (0..METERS).all(covers) && work();
+        if ran {
+            lease.tokens.iter_mut().zip(owed).for_each(|(held, owed)| *held -= owed);
+        }
+        ran
     }
 
     /// Charges a waiting command on the meters that have been replaced since `old`, and on no others.

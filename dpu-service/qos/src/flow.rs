@@ -95,6 +95,11 @@ impl Flow {
         self.pool.observe(self.class, started, now);
     }
 
+    /// Whether the pool has no say in a command: it has no capacity, and no class to tell or to yield to.
+    pub fn is_free(&self) -> bool {
+        !self.pool.is_capped() && !self.is_unnoticed() && !self.must_yield()
+    }
+
     /// Whether each call to the back end needs a [`Self::piece`].
     pub fn must_yield(&self) -> bool {
         self.class > self.pool.top() || self.must_slice()

@@ -66,14 +66,18 @@ impl Gate {
         self.waiting.any()
     }
 
+    /// Runs `work` only if [`Self::admit`] would let it pass without a look at the clock or the shared
+    /// budget. It is charged if it says that it ran, and that is the result.
+    #[inline]
+    pub fn run_now(&self, cost: Cost, work: impl FnOnce() -> bool) -> bool {
+        let lane = &self.inner.lanes[kind_of(cost)];
+        !lane.is_served.get() && self.inner.budget.run_on_lease(&mut lane.lease.borrow_mut(), cost, work)
+    }
+
     /// Waits until the limits allow the command, and returns how long that took. Dropping the future
     /// takes the command out of the line.
     pub async fn admit(&self, cost: Cost) -> Duration {
-        let kind = match cost {
-            Cost::Transfer { direction: Direction::Read, .. } => 0,
-            Cost::Transfer { direction: Direction::Write, .. } => 1,
-            Cost::Metadata { .. } => 2,
-        };
+        let kind = kind_of(cost);
         let lane = &self.inner.lanes[kind];
         if !lane.is_served.get() {
             let charge = self.inner.charge(lane, cost);
@@ -90,6 +94,15 @@ impl Gate {
             self.reactor().now() - arrived
         })
         .await
+    }
+}
+
+#[inline]
+fn kind_of(cost: Cost) -> usize {
+    match cost {
+        Cost::Transfer { direction: Direction::Read, .. } => 0,
+        Cost::Transfer { direction: Direction::Write, .. } => 1,
+        Cost::Metadata { .. } => 2,
     }
 }
 

@@ -28,7 +28,7 @@ impl Wake for SlotWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        // Pairs with the swap in `Executor::poll`: the poll that follows sees what the waker wrote.
+        // Pairs with the swap in `Executor::run_ready`: the poll that follows sees what the waker wrote.
         if self.queued.swap(true, Ordering::AcqRel) {
             return;
         }
@@ -52,14 +52,12 @@ pub(crate) struct Executor {
     slots: RefCell<Vec<Option<Task>>>,
     vacant: RefCell<Vec<u32>>,
     ready: RefCell<VecDeque<u32>>,
-    /// New tasks that run as soon as the one that is being polled has returned.
-    next: RefCell<VecDeque<u32>>,
 }
 
 impl Executor {
     pub fn new(inbox: Arc<Inbox>) -> Self {
-        let (slots, vacant, ready, next) = Default::default();
-        Self { inbox, slots, vacant, ready, next }
+        let (slots, vacant, ready) = Default::default();
+        Self { inbox, slots, vacant, ready }
     }
 
     /// Runs `body` with wakes of this executor's tasks going straight to its ready queue.
@@ -75,26 +73,30 @@ impl Executor {
     }
 
     pub fn spawn(&self, future: Op<'static, ()>) {
-        self.schedule(self.insert(future));
-    }
-
-    pub fn spawn_next(&self, future: Op<'static, ()>) {
-        self.next.borrow_mut().push_back(self.insert(future));
-    }
-
-    fn insert(&self, future: Op<'static, ()>) -> u32 {
-        let mut slots = self.slots.borrow_mut();
-        let index = self.vacant.borrow_mut().pop().unwrap_or_else(|| {
-            let index = slots.len() as u32;
-            let state = Arc::new(SlotWaker { index, queued: false.into(), inbox: self.inbox.clone() });
-            slots.push(Some(Task { future: None, waker: state.clone().into(), state }));
-            index
-        });
-        let task = slots[index as usize].as_mut().expect("a vacant slot is not being polled");
+        let (index, mut task) = self.take_vacant();
         task.future = Some(future);
         // Relaxed: at worst a stale waker queues the task a second time.
         task.state.queued.store(true, Ordering::Relaxed);
-        index
+        self.slots.borrow_mut()[index as usize] = Some(task);
+        self.schedule(index);
+    }
+
+    /// `queued` stays as it is: if a stale waker has set it, the poll that clears it is on its way.
+    pub fn run_now(&self, future: Op<'static, ()>) {
+        let (index, mut task) = self.take_vacant();
+        task.future = Some(future);
+        self.advance(index, task);
+    }
+
+    fn take_vacant(&self) -> (u32, Task) {
+        let mut slots = self.slots.borrow_mut();
+        if let Some(index) = self.vacant.borrow_mut().pop() {
+            return (index, slots[index as usize].take().expect("a vacant slot is not being polled"));
+        }
+        let index = slots.len() as u32;
+        let state = Arc::new(SlotWaker { index, queued: false.into(), inbox: self.inbox.clone() });
+        slots.push(None);
+        (index, Task { future: None, waker: state.clone().into(), state })
     }
 
     pub fn schedule(&self, index: u32) {
@@ -102,34 +104,22 @@ impl Executor {
     }
 
     pub fn has_ready(&self) -> bool {
-        !self.ready.borrow().is_empty() || !self.next.borrow().is_empty()
+        !self.ready.borrow().is_empty()
     }
 
-    /// Polls the tasks that are ready now, but not those that they wake. Says whether that started
-    /// any from [`Self::spawn_next`].
-    pub fn run_ready(&self) -> bool {
+    /// Polls the tasks that are ready now, but not those that they wake.
+    pub fn run_ready(&self) {
         let count = self.ready.borrow().len();
-        let mut worked = self.run_next();
         for _ in 0..count {
             let Some(index) = self.ready.borrow_mut().pop_front() else { break };
-            self.poll(index);
-            worked |= self.run_next();
+            let Some(task) = self.slots.borrow_mut()[index as usize].take() else { continue };
+            task.state.queued.swap(false, Ordering::AcqRel);
+            self.advance(index, task);
         }
-        worked
     }
 
-    fn run_next(&self) -> bool {
-        let count = self.next.borrow().len();
-        for _ in 0..count {
-            let Some(index) = self.next.borrow_mut().pop_front() else { break };
-            self.poll(index);
-        }
-        count > 0
-    }
-
-    fn poll(&self, index: u32) {
-        let Some(mut task) = self.slots.borrow_mut()[index as usize].take() else { return };
-        task.state.queued.swap(false, Ordering::AcqRel);
+    /// Polls a task, and puts it back in its slot.
+    fn advance(&self, index: u32, mut task: Task) {
         if let Some(future) = &mut task.future
             && std::pin::Pin::new(future).poll(&mut Context::from_waker(&task.waker)).is_ready()
         {

@@ -83,10 +83,10 @@ impl Reactor {
         self.0.executor.spawn(Op::new(task));
     }
 
-    /// Starts a task as soon as the calling one is suspended, ahead of others that are ready. A batch
-    /// that is started so runs while it is still in the CPU's cache, however many batches a turn has.
-    pub fn spawn_next(&self, task: impl Future<Output = ()> + 'static) {
-        self.0.executor.spawn_next(Op::new(task));
+    /// Runs a new task at once, until it first waits. One that never waits costs no turn, and leaves its
+    /// memory to the next while that is still in the CPU's cache.
+    pub fn run_now(&self, task: impl Future<Output = ()> + 'static) {
+        self.0.executor.run_now(Op::new(task));
     }
 
     pub fn sleep(&self, span: Duration) -> Sleep {
@@ -137,7 +137,7 @@ impl Reactor {
             }
             worked |= executor.has_ready();
             polling.borrow_mut().drain(..).for_each(Waker::wake);
-            worked |= executor.run_ready();
+            executor.run_ready();
             worked || executor.has_ready()
         })
     }

@@ -80,7 +80,7 @@ fn sleeping_reactors_are_woken_by_each_other_and_by_sockets() {
 }
 
 #[test]
-fn a_batch_that_is_spawned_next_runs_in_order_before_other_ready_tasks() {
+fn a_task_that_is_run_now_goes_ahead_of_ready_ones_until_it_waits() {
     let simulation = Simulation::new(1);
     let reactor = &simulation.add_service(1)[0];
     let order = std::rc::Rc::new(std::cell::RefCell::new(Vec::new()));
@@ -89,10 +89,15 @@ fn a_batch_that_is_spawned_next_runs_in_order_before_other_ready_tasks() {
         reactor.spawn(async move {
             order.borrow_mut().push(batch);
             for (task, order) in [(1, order.clone()), (2, order)] {
-                ours.spawn_next(async move { order.borrow_mut().push(batch + task) });
+                let reactor = ours.clone();
+                ours.run_now(async move {
+                    order.borrow_mut().push(batch + task);
+                    reactor.yield_now().await;
+                    order.borrow_mut().push(100 + batch + task);
+                });
             }
         });
     }
     simulation.run_for(Duration::from_millis(1));
-    assert_eq!(*order.borrow(), [10, 11, 12, 20, 21, 22]);
+    assert_eq!(*order.borrow(), [10, 11, 12, 20, 21, 22, 111, 112, 121, 122]);
 }

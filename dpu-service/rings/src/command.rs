@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Lead};
 use forebay_nvme::Status;
 use forebay_queue::{Command, DataPointer, Request, Transfer};
 use forebay_reactor::Op;
@@ -22,42 +22,96 @@ struct Moved {
     delivered: Option<DataPointer>,
 }
 
-/// Says about how many bytes the command will move.
-pub(crate) fn start(queues: &Rc<Queues>, queue: usize, command: Command) -> u64 {
-    let checked = command.request().and_then(|request| Ok((request, queues.namespace(command.nsid.get())?)));
-    if matches!(checked, Err(Status::NAMESPACE_NOT_READY))
-        && queues.absentees.park(queue, command, queues.reactor.now())
-    {
-        return 0;
-    }
-    if let Ok((Request::Read(transfer), namespace)) = &checked {
-        // The whole batch is fetched before any of it runs, which gives memory the time to answer.
-        namespace.prefetch(transfer.lba.saturating_mul(namespace.geometry().block_size.into()));
-    }
-    let estimate = match &checked {
-        Ok((Request::Read(transfer) | Request::Write { transfer, .. }, namespace)) => {
-            u64::from(transfer.blocks) * u64::from(namespace.geometry().block_size)
+type Checked = Result<(Request, Rc<Namespace>), Status>;
+
+fn announce(queues: &Queues, checked: &Checked, lead: Lead) {
+    if let Ok((Request::Read(transfer), namespace)) = checked {
+        namespace.prefetch(transfer.lba.saturating_mul(namespace.geometry().block_size.into()), lead);
+        if let Lead::Next = lead {
+            queues.link.prefetch(transfer.data);
         }
-        _ => 0,
-    };
-    let region = command.region.get();
-    let (ours, slot, sequence) = (queues.clone(), command.slot.get(), command.sequence.get());
-    queues.reactor.spawn_next(async move {
-        let result = match &checked {
-            Ok((Request::Read(transfer), namespace)) => read(&ours, queue, namespace, transfer).await,
+    }
+}
+
+/// A command that has been decoded, and has yet to start.
+pub(crate) struct Fetched {
+    queue: usize,
+    slot: u16,
+    sequence: u64,
+    region: u32,
+    checked: Checked,
+}
+
+impl Fetched {
+    /// `None` if the command has been put aside until its volume is back.
+    pub fn new(queues: &Queues, queue: usize, command: &Command) -> Option<Self> {
+        let checked =
+            command.request().and_then(|request| Ok((request, queues.namespace(command.nsid.get())?)));
+        if matches!(checked, Err(Status::NAMESPACE_NOT_READY))
+            && queues.absentees.park(queue, *command, queues.reactor.now())
+        {
+            return None;
+        }
+        let (slot, sequence, region) = (command.slot.get(), command.sequence.get(), command.region.get());
+        announce(queues, &checked, Lead::Later);
+        Some(Self { queue, slot, sequence, region, checked })
+    }
+
+    /// About how many bytes it will move.
+    pub fn estimate(&self) -> u64 {
+        match &self.checked {
+            Ok((Request::Read(transfer) | Request::Write { transfer, .. }, namespace)) => {
+                u64::from(transfer.blocks) * u64::from(namespace.geometry().block_size)
+            }
+            _ => 0,
+        }
+    }
+
+    /// Most reads from memory need no task. Says whether this was one.
+    fn run_now(&self, queues: &Rc<Queues>) -> bool {
+        let Ok((Request::Read(transfer), namespace)) = &self.checked else { return false };
+        let block_size = namespace.geometry().block_size;
+        let Ok((0, len_bytes)) = transfer.bytes(block_size) else { return false };
+        let (offset, bytes) = (transfer.lba.saturating_mul(block_size.into()), len_bytes as usize);
+        let done = !queues.has_ended()
+            && queues.link.fill(transfer.data, bytes, &mut |buf| namespace.read_now(offset, buf));
+        if done {
+            self.finish(queues, Ok(Moved { bytes, delivered: Some(transfer.data) }));
+        }
+        done
+    }
+
+    async fn run(self, queues: Rc<Queues>) {
+        let queue = self.queue;
+        let result = match &self.checked {
+            Ok((Request::Read(transfer), namespace)) => read(&queues, queue, namespace, transfer).await,
             // Out of line, which keeps the task of a read small.
-            Ok((request, namespace)) => Op::new(modify(&ours, queue, namespace, request)).await,
+            Ok((request, namespace)) => Op::new(modify(&queues, queue, namespace, request)).await,
             Err(status) => Err(*status),
         };
-        if result.is_err() && ours.is_left_to_resume() {
-            return;
+        if result.is_ok() || !queues.is_left_to_resume() {
+            self.finish(&queues, result);
         }
+    }
+
+    fn finish(&self, queues: &Rc<Queues>, result: Result<Moved, Status>) {
+        let Self { queue, slot, sequence, region, .. } = *self;
         let status = result.as_ref().err().copied().unwrap_or(Status::SUCCESS);
         let Moved { bytes, delivered } = result.unwrap_or_default();
-        ours.counters.count(region, bytes as u64);
-        completions::complete(&ours, Completion { queue, slot, sequence, status }, delivered);
-    });
-    estimate
+        queues.counters.count(region, bytes as u64);
+        completions::complete(queues, Completion { queue, slot, sequence, status }, delivered);
+    }
+}
+
+/// Starts commands in order. Memory fetches each one's data while the one before it runs.
+pub(crate) fn start_all(queues: &Rc<Queues>, commands: impl Iterator<Item = Fetched>) {
+    let mut commands = commands.inspect(|command| announce(queues, &command.checked, Lead::Next)).peekable();
+    while let Some(command) = commands.next() {
+        commands.peek();
+        if !command.run_now(queues) {
+            queues.reactor.run_now(command.run(queues.clone()));
+        }
+    }
 }
 
 /// Checks a read or write, and waits for its turn. Gives its length too.
@@ -109,12 +163,14 @@ async fn modify(
         Request::Read(_) => unreachable!("reads do not modify"),
         Request::Write { ref transfer, fua } => {
             let (grant, bytes) = admit(queues, queue, namespace, Direction::Write, transfer).await?;
-            // A private copy: the client may change its buffer, and a cipher must see one version.
-            let mut buf = IoBuf::new(bytes);
-            let fetch = async |at, step: &mut IoBuf| {
-                queues.link.read(Place::Data(after(transfer.data, at)), step).await
-            };
-            grant.copy(&mut buf, fetch).await.map_err(|down| lose_link(queues, down))?;
+            let window = grant.is_unpaced().then(|| queues.link.window(transfer.data, bytes)).flatten();
+            let mut buf = window.unwrap_or_else(|| IoBuf::new(bytes));
+            if !buf.is_shared() {
+                let fetch = async |at, step: &mut IoBuf| {
+                    queues.link.read(Place::Data(after(transfer.data, at)), step).await
+                };
+                grant.copy(&mut buf, fetch).await.map_err(|down| lose_link(queues, down))?;
+            }
             grant.write(&mut buf, fua).await?;
             return Ok(Moved { bytes, delivered: None });
         }

@@ -46,8 +46,16 @@ pub trait Link {
         false
     }
 
-    /// The client's bytes in place, where they are mapped: filling this takes the place of a write.
+    /// The client's bytes in place, where they are mapped: using this takes the place of a read or write.
     fn window(&self, _data: DataPointer, _len_bytes: usize) -> Option<IoBuf> {
         None
     }
+
+    /// Lends such a window to `fill`, and gives its result. It is false for any place that has none.
+    fn fill(&self, _data: DataPointer, _len_bytes: usize, _fill: &mut dyn FnMut(&mut [u8]) -> bool) -> bool {
+        false
+    }
+
+    /// A hint that a window at any `data` may be filled next.
+    fn prefetch(&self, _data: DataPointer) {}
 }

@@ -19,6 +19,7 @@ use tokio::sync::{Notify, watch};
 use zerocopy::FromBytes;
 
 use crate::attachment::{Counters, Ending};
+use crate::command::Fetched;
 use crate::completions::Completions;
 use crate::recovery::Absentees;
 use crate::{End, Link, LinkDown, Place, Resumption, command, recovery};
@@ -91,6 +92,8 @@ pub(crate) struct Queues {
     pub completions: Completions,
     pub counters: Arc<Counters>,
     pub absentees: Absentees,
+    /// A turn's commands. It is kept for its capacity.
+    batch: RefCell<Vec<Fetched>>,
     ending: Ending,
     /// Dropping this, with the last command, is what tells the attachment that we have drained.
     ended: watch::Receiver<Option<End>>,
@@ -131,6 +134,7 @@ impl Queues {
             absentees: resumption
                 .map(|resumption| Absentees::new(resumption, reactor.now()))
                 .unwrap_or_default(),
+            batch: Vec::with_capacity(BUDGET as usize).into(),
             ending,
             ended,
             stopped: Cell::new(false),
@@ -244,17 +248,18 @@ impl Queues {
         for read in reads.collect::<heapless::Vec<_, FETCHES>>() {
             read.await?;
         }
-        let (mut bytes, mut served) = (0, None);
-        for (index, entries) in &spans {
+        let (mut batch, mut bytes, mut served) = (self.batch.borrow_mut(), 0, None);
+        'turn: for (index, entries) in &spans {
             for command in <[Command]>::ref_from_bytes(entries).expect("whole entries, of no alignment") {
                 if bytes >= BUDGET_BYTES {
-                    return Ok(served);
+                    break 'turn;
                 }
                 self.queues[*index].take(command)?;
-                bytes += command::start(self, *index, *command);
+                batch.extend(Fetched::new(self, *index, command).inspect(|it| bytes += it.estimate()));
                 served = Some(*index);
             }
         }
+        command::start_all(self, batch.drain(..));
         Ok(served)
     }
 

@@ -11,6 +11,7 @@ use forebay_queue::{Command, Layout};
 use forebay_reactor::Instant;
 use zerocopy::FromBytes;
 
+use crate::command::Fetched;
 use crate::queues::{BUDGET, Queues};
 use crate::{End, Place, Resumption, command};
 
@@ -82,7 +83,10 @@ async fn check_not_given_up(queues: &Queues) -> Result<(), End> {
 
 async fn start_in_turns(queues: &Rc<Queues>, commands: Vec<(usize, Command)>) {
     for turn in commands.chunks(BUDGET as usize).take_while(|_| !queues.has_ended()) {
-        turn.iter().for_each(|(queue, command)| _ = command::start(queues, *queue, *command));
+        command::start_all(
+            queues,
+            turn.iter().filter_map(|(queue, command)| Fetched::new(queues, *queue, command)),
+        );
         queues.reactor.yield_now().await;
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, prefetch_destination};
 use forebay_queue::{DataPointer, Layout, STAGING_REGION};
 use forebay_reactor::Op;
 use rustix::fs::{FsWord, MemfdFlags, SealFlags};
@@ -158,5 +158,19 @@ impl Link for SharedLink {
         let start = self.memory().address(Place::Data(data), len_bytes);
         // SAFETY: in the mapping, which the hold keeps.
         Some(unsafe { IoBuf::shared(start, len_bytes, self.0.clone()) })
+    }
+
+    fn fill(&self, data: DataPointer, len_bytes: usize, fill: &mut dyn FnMut(&mut [u8]) -> bool) -> bool {
+        self.contains(data, len_bytes) && {
+            let start = self.memory().address(Place::Data(data), len_bytes);
+            // SAFETY: in the mapping. As with any window, the bytes are written and never relied on.
+            fill(unsafe { NonNull::slice_from_raw_parts(start, len_bytes).as_mut() })
+        }
+    }
+
+    fn prefetch(&self, data: DataPointer) {
+        if self.contains(data, 0) {
+            prefetch_destination(self.memory().address(Place::Data(data), 0).as_ptr());
+        }
     }
 }

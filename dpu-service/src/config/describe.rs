@@ -106,6 +106,7 @@ pub(super) fn volume(name: &str, volume: &model::Volume) -> Volume {
         read_only,
         scratch,
         shared,
+        resident,
         fabric,
         pool,
     } = volume.clone();
@@ -133,6 +134,7 @@ pub(super) fn volume(name: &str, volume: &model::Volume) -> Volume {
         read_only,
         scratch,
         shared,
+        resident,
         fabric: (fabric != model::Fabric::default()).then(|| self::fabric(fabric)),
         pool: text(pool),
     }

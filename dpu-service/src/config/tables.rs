@@ -127,6 +127,7 @@ pub(super) fn volume(volume: Volume) -> Value {
         read_only,
         scratch,
         shared,
+        resident,
         fabric,
         pool,
     } = volume;
@@ -145,6 +146,7 @@ pub(super) fn volume(volume: Volume) -> Value {
         ("read_only", Some(read_only.into())),
         ("scratch", Some(scratch.into())),
         ("shared", Some(shared.into())),
+        ("resident", Some(resident.into())),
         ("fabric", fabric.map(self::fabric)),
         ("pool", text(pool)),
     ])

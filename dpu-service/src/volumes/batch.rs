@@ -230,6 +230,7 @@ impl<'a> Batch<'a> {
     /// Slices of one file share one descriptor, because each would be refused the other's lock.
     async fn file(&mut self, next: &State, spec: &Volume, path: &Path) -> Result<Arc<Store>, Problem> {
         let access = match spec {
+            Volume { resident: true, .. } => Access::Resident,
             Volume { read_only: true, .. } => Access::ReadOnly,
             Volume { shared: true, .. } => Access::SharedWriter,
             _ => Access::SoleWriter,
@@ -242,7 +243,7 @@ impl<'a> Batch<'a> {
                 }
                 None
             }
-            Err(error) if error.kind() == ErrorKind::NotFound && access != Access::ReadOnly => {
+            Err(error) if error.kind() == ErrorKind::NotFound && !access.is_read_only() => {
                 self.size_to_create(next, spec, path)?
             }
             Err(_) => None,

@@ -139,7 +139,7 @@ impl Store {
         match &self.kind {
             Kind::Ram(_) => true,
             Kind::File { access, .. } => {
-                *access != Access::ReadOnly && matches!(self.identity, Identity::File { .. })
+                !access.is_read_only() && matches!(self.identity, Identity::File { .. })
             }
             Kind::Remote(_) | Kind::Drive(_) => false,
         }

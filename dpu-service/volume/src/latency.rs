@@ -57,6 +57,14 @@ impl Sampler {
         Some((now, if is_large { 1 } else { self.plan_next(flow.class(), now) }))
     }
 
+    /// Runs `work` only if the command is not to be timed, and counts it if it says that it ran.
+    #[inline]
+    pub fn run_untimed(&self, len_bytes: usize, work: impl FnOnce() -> bool) -> bool {
+        let ran = len_bytes < SLICE_BYTES && self.to_skip.get() > 0 && work();
+        self.to_skip.set(self.to_skip.get() - u32::from(ran));
+        ran
+    }
+
     fn plan_next(&self, class: Class, now: Instant) -> u32 {
         let weight = 1 + self.skipped.get() - self.to_skip.get();
         let (gap, aim) =

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Mapped, Report};
+use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report};
 use forebay_reactor::Reactor;
 
 use crate::Volume;
@@ -81,6 +81,10 @@ impl Channel for Counting {
         self.channel.read(offset, buf)
     }
 
+    fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        self.channel.read_now(offset, buf).then(|| self.tally.read_bytes.add(buf.len() as u64)).is_some()
+    }
+
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         self.tally.written_bytes.add(buf.len() as u64);
         self.channel.write(offset, buf, fua)
@@ -102,7 +106,7 @@ impl Channel for Counting {
         self.channel.mapped(offset, len_bytes)
     }
 
-    fn prefetch(&self, offset: u64) {
-        self.channel.prefetch(offset);
+    fn prefetch(&self, offset: u64, lead: Lead) {
+        self.channel.prefetch(offset, lead);
     }
 }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_block::{Geometry, IoError};
+use forebay_block::{Geometry, IoError, Lead};
 use forebay_nvme::Status;
 use forebay_qos::{Allowance, Cost, Direction, Flow, Member};
 
@@ -62,6 +62,7 @@ impl Namespace {
     }
 
     /// The device's geometry, read-only also if just this tenant may not write.
+    #[inline]
     pub fn geometry(&self) -> Geometry {
         Geometry { read_only: self.port.geometry.read_only || self.export.read_only, ..self.port.geometry }
     }
@@ -74,10 +75,33 @@ impl Namespace {
     }
 
     /// A hint that a read at `offset` is about to be admitted.
-    pub fn prefetch(&self, offset: u64) {
-        if let Some(entered) = self.port.enter().filter(|_| offset < self.port.geometry.size_bytes) {
-            entered.channel.prefetch(offset & !(u64::from(self.port.geometry.block_size) - 1));
+    pub fn prefetch(&self, offset: u64, lead: Lead) {
+        if let Some(channel) =
+            self.port.channel.borrow().as_ref().filter(|_| offset < self.port.geometry.size_bytes)
+        {
+            channel.prefetch(offset & !(u64::from(self.port.geometry.block_size) - 1), lead);
         }
+    }
+
+    /// A shortcut past [`Self::admit`], for a read of whole blocks that has nothing to wait for, from a
+    /// device that has them in memory. If it says no, nothing has been charged or counted. `buf` may be
+    /// shared, and is the caller's: no memory is granted for it.
+    pub fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        let (len_bytes, Admission { gate, sampler, .. }) = (buf.len() as u64, &*self.admission);
+        let is_whole = self.blocks_around(offset, len_bytes).is_ok_and(|it| it.end - it.start == len_bytes);
+        let cost = Cost::Transfer { direction: Direction::Read, len_bytes };
+        let done = is_whole
+            && len_bytes > 0
+            && self.flow.is_free()
+            && sampler.run_untimed(buf.len(), || {
+                gate.run_now(cost, || {
+                    self.port.channel.borrow().as_ref().is_some_and(|it| it.read_now(offset, buf))
+                })
+            });
+        if done {
+            self.count(|shard| shard.count_read(len_bytes));
+        }
+        done
     }
 
     /// Checks a transfer of any alignment, and waits for the tenant's limits, the pool and its memory.

@@ -51,6 +51,13 @@ pub(crate) struct Shard {
     pub throttled_nanos: Counter,
 }
 
+impl Shard {
+    pub fn count_read(&self, len_bytes: u64) {
+        self.reads.add(1);
+        self.read_bytes.add(len_bytes);
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Shards<T = Shard>(Mutex<Vec<Option<Arc<T>>>>);
 

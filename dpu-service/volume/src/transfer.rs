@@ -44,6 +44,11 @@ impl<'g> Grant<'g> {
         Op::new(dispatch::run(self, channel, call, buf))
     }
 
+    /// Whether the payload may be copied in one go.
+    pub fn is_unpaced(&self) -> bool {
+        !self.namespace.flow.must_slice() || self.bytes.len() <= TURN_BYTES
+    }
+
     /// Runs a front end's `copy` between `buf` and its client: whole, or in steps while a latency tenant
     /// shares the reactor or the pool. `copy` gets each step's offset in `buf`.
     pub async fn copy<E>(
@@ -51,7 +56,7 @@ impl<'g> Grant<'g> {
         buf: &mut IoBuf,
         mut copy: impl AsyncFnMut(usize, &mut IoBuf) -> Result<(), E>,
     ) -> Result<(), E> {
-        if !self.namespace.flow.must_slice() || buf.len() <= TURN_BYTES {
+        if self.is_unpaced() {
             return copy(0, buf).await;
         }
         let mut rest = std::mem::take(buf);
@@ -79,16 +84,19 @@ impl<'g> Grant<'g> {
             result.map(|()| buf.copy_from_slice(&whole[self.bytes.clone()]))
         };
         self.namespace.account(self.noted(result), Status::UNRECOVERED_READ_ERROR, |shard| {
-            shard.reads.add(1);
-            shard.read_bytes.add(self.bytes.len() as u64);
+            shard.count_read(self.bytes.len() as u64)
         })
     }
 
-    /// Stores `buf`, which is private to the service and as long as the admitted write.
+    /// Stores `buf`, which is as long as the admitted write. It may be shared if [`Self::is_unpaced`].
     pub async fn write(&self, buf: &mut IoBuf, fua: bool) -> Result<(), Status> {
-        assert!(self.direction == Direction::Write && buf.len() == self.bytes.len() && !buf.is_shared());
+        assert!(self.direction == Direction::Write && buf.len() == self.bytes.len());
         let entered = self.namespace.enter().await?;
         let partial = buf.len() != self.blocks_len();
+        // The client may change a shared buffer, and checksums and retries must see one version.
+        let needs_copy = buf.is_shared() && !partial && !entered.channel.takes_shared_writes();
+        let mut copy = needs_copy.then(|| IoBuf::copy_of(buf));
+        let buf = copy.as_mut().unwrap_or(buf);
         let body = async || match partial {
             true => Op::new(self.patch(&*entered.channel, buf, fua)).await,
             false => self.issue(&*entered.channel, Call::Write { fua }, buf).await,

@@ -189,7 +189,8 @@ impl Volume {
 pub(crate) struct Port {
     pub geometry: Geometry,
     term: u64,
-    channel: RefCell<Option<Rc<dyn Channel>>>,
+    /// I/O that may wait must [`Self::enter`] instead.
+    pub channel: RefCell<Option<Rc<dyn Channel>>>,
     in_flight: Cell<u32>,
     drained: Notify,
     shutting: Notify,

@@ -1,5 +1,6 @@
 //! Seeded stand-ins for the disk, the network and the link, and what simulations share.
 
+pub mod allocator;
 pub mod disk;
 pub mod drive;
 pub mod link;

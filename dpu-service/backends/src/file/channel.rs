@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_block::{Channel, IoBuf, IoError, IoOp, Lead};
 use forebay_reactor::{Op, Reactor};
 use tokio::sync::Semaphore;
 
@@ -145,7 +145,14 @@ impl FileChannel {
 
 impl Channel for FileChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        if self.read_now(offset, buf) {
+            return Op::ready(Ok(()));
+        }
         Op::new(self.transfer(Direction::Read, offset, buf))
+    }
+
+    fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        self.file.resident.as_ref().is_some_and(|resident| resident.read(offset, buf))
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
@@ -172,6 +179,12 @@ impl Channel for FileChannel {
             let result = self.call(Call::Discard { offset, len_bytes }, &mut IoBuf::default()).await;
             self.file.failures.note(result.map(drop).map_err(IoError::from))
         })
+    }
+
+    fn prefetch(&self, offset: u64, lead: Lead) {
+        if let Some(resident) = &self.file.resident {
+            resident.prefetch(offset, lead);
+        }
     }
 }
 

@@ -1,9 +1,11 @@
 //! A regular file or a block device. This is the part that all reactors share.
 
+mod bus_error;
 mod channel;
 mod descriptor;
 mod open;
 mod pool;
+mod resident;
 mod uring;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +19,7 @@ use forebay_reactor::{Op, Reactor};
 
 use self::descriptor::Descriptor;
 use self::pool::Pool;
+use self::resident::Resident;
 use crate::failures::Failures;
 use crate::{BackendError, check_size};
 
@@ -24,11 +27,19 @@ use crate::{BackendError, check_size};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Access {
     ReadOnly,
+    /// Read-only, and read from memory once it has been loaded and locked there.
+    Resident,
     /// No other service may write, and a block device may not be mounted.
     #[default]
     SoleWriter,
     /// Other services may write if they ask for this too: for two paths to one headerless volume.
     SharedWriter,
+}
+
+impl Access {
+    pub fn is_read_only(self) -> bool {
+        matches!(self, Self::ReadOnly | Self::Resident)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -46,6 +57,7 @@ pub struct File {
     path: PathBuf,
     descriptor: Arc<Descriptor>,
     pool: Pool,
+    resident: Option<Arc<Resident>>,
     block_size: u32,
     read_only: bool,
     created: bool,
@@ -97,7 +109,15 @@ impl File {
                  fails; mend the disk and restart the service"
             ));
         }
-        self.failures.health(format_args!("{path:?}"))
+        match (
+            self.failures.health(format_args!("{path:?}")),
+            self.resident.as_ref().and_then(|it| it.problem()),
+        ) {
+            (Health::Healthy, Some(problem)) => {
+                Health::Degraded(format!("{path:?} is not resident: {problem}"))
+            }
+            (health, _) => health,
+        }
     }
 }
 
@@ -119,15 +139,12 @@ impl Device for File {
         let engine = self.no_uring.get().map_or("io_uring".into(), |why| format!("thread pool ({why})"));
         let cache =
             self.descriptor.no_direct().map_or("O_DIRECT".into(), |why| format!("page cache ({why})"));
-        Report {
-            engine: format!("{engine}, {cache}"),
-            health: self.health(),
-            paths: Vec::new(),
-            counters: vec![
-                ("backend_errors", self.failures.total()),
-                ("backend_retries", self.retries.load(Ordering::Relaxed)),
-            ],
-        }
+        let mut counters = vec![
+            ("backend_errors", self.failures.total()),
+            ("backend_retries", self.retries.load(Ordering::Relaxed)),
+        ];
+        counters.extend(self.resident.as_ref().map(|it| ("resident_bytes", it.locked_bytes() as u64)));
+        Report { engine: format!("{engine}, {cache}"), health: self.health(), paths: Vec::new(), counters }
     }
 
     fn loss_count(&self) -> u64 {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use forebay_block::IoBuf;
 
 use super::descriptor::Descriptor;
+use super::resident::Resident;
 use super::{Access, File, FileOptions, uring};
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
@@ -22,7 +23,7 @@ fn failed<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(
 }
 
 pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendError> {
-    let read_only = options.access == Access::ReadOnly;
+    let read_only = options.access.is_read_only();
     let (descriptor, created) = match (fs::metadata(path), options.create_bytes) {
         (Ok(found), _) if found.is_file() || found.file_type().is_block_device() => {
             (open_existing(path, !found.is_file(), options.access)?, false)
@@ -50,7 +51,11 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
         return Err(BackendError::BadBlockSize { path: path.into(), block_size });
     }
 
-    if options.page_cache {
+    let resident = (options.access == Access::Resident).then(|| Resident::new(&descriptor.file, len_bytes));
+    let resident = resident.transpose().map_err(failed("map", path))?;
+    if resident.is_some() {
+        descriptor.use_page_cache("resident".into());
+    } else if options.page_cache {
         descriptor.use_page_cache("as configured".into());
     } else if let Err(error) = try_direct(&descriptor, block_size, options.access) {
         descriptor.use_page_cache(format!("O_DIRECT failed a trial: {error}"));
@@ -65,6 +70,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
         path: path.into(),
         descriptor: Arc::new(descriptor),
         pool: Default::default(),
+        resident,
         block_size,
         read_only,
         created,
@@ -85,7 +91,7 @@ fn open_existing(path: &Path, is_block_device: bool, access: Access) -> Result<D
     let claim = if is_block_device && access == Access::SoleWriter { libc::O_EXCL } else { 0 };
     for _ in 0..LOCK_ATTEMPTS {
         let opened =
-            OpenOptions::new().read(true).write(access != Access::ReadOnly).custom_flags(claim).open(path);
+            OpenOptions::new().read(true).write(!access.is_read_only()).custom_flags(claim).open(path);
         match opened.and_then(|file| lock(Descriptor::new(file, is_block_device), access)) {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy) => {
                 std::thread::sleep(LOCK_PAUSE);
@@ -98,7 +104,7 @@ fn open_existing(path: &Path, is_block_device: bool, access: Access) -> Result<D
 
 fn lock(descriptor: Descriptor, access: Access) -> io::Result<Descriptor> {
     match access {
-        Access::ReadOnly => {}
+        Access::ReadOnly | Access::Resident => {}
         Access::SoleWriter => descriptor.set_lock(libc::F_WRLCK)?,
         Access::SharedWriter => descriptor.set_lock(libc::F_RDLCK)?,
     }

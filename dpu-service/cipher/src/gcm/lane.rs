@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
-use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_block::{Channel, IoBuf, IoError, IoOp, Lead};
 use forebay_reactor::{Op, Reactor};
 
 use super::Gcm;
@@ -100,10 +100,19 @@ impl GcmChannel {
 
 impl Channel for GcmChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        if self.0.in_memory && self.0.read_in_place(offset, buf) {
+        if self.read_now(offset, buf) {
             return Op::ready(Ok(()));
         }
         Op::new(self.0.read(offset, buf))
+    }
+
+    fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
+        self.0.in_memory && self.0.read_in_place(offset, buf)
+    }
+
+    /// The tag is made from the ciphertext, which is private. So it matches, whatever plaintext was read.
+    fn takes_shared_writes(&self) -> bool {
+        true
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
@@ -122,8 +131,8 @@ impl Channel for GcmChannel {
         self.write_zeroes(offset, len_bytes, true)
     }
 
-    fn prefetch(&self, offset: u64) {
+    fn prefetch(&self, offset: u64, lead: Lead) {
         self.0.volume.cache.prefetch(offset / BLOCK);
-        self.0.disk.prefetch(data_offset(offset / BLOCK));
+        self.0.disk.prefetch(data_offset(offset / BLOCK), lead);
     }
 }

@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use forebay_block::{IoBuf, IoError};
+use forebay_block::{IoBuf, IoError, Lead, prefetch_destination};
 use forebay_reactor::Op;
 
 use super::lane::{Lane, MAX_RUNS};
@@ -26,7 +26,8 @@ impl Lane {
         let mut open = |block, out: &mut [u8]| {
             if block + 1 < end {
                 // A CPU's own prefetcher may stop at each 4 KiB.
-                self.disk.prefetch(data_offset(block + 1));
+                self.disk.prefetch(data_offset(block + 1), Lead::Next);
+                prefetch_destination(out.as_ptr_range().end);
             }
             let Some(seen) = self.volume.cache.get(block) else { return false };
             let stored = self.disk.mapped(data_offset(block), BLOCK_BYTES).map(Source::from);

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_block::{Channel, IoBuf, IoError, IoOp, Lead};
 use forebay_reactor::{Op, Reactor};
 use tokio::sync::Mutex;
 
@@ -139,8 +139,8 @@ impl Channel for Guarded {
         Op::new(self.change(async move || self.disk.discard(offset, len_bytes).await))
     }
 
-    fn prefetch(&self, offset: u64) {
-        self.disk.prefetch(offset);
+    fn prefetch(&self, offset: u64, lead: Lead) {
+        self.disk.prefetch(offset, lead);
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::rc::Rc;
 
-use forebay_block::{IoBuf, IoError};
+use forebay_block::{IoBuf, IoError, Lead, prefetch_block};
 use forebay_reactor::Op;
 
 use super::barrier::{DataWrite, Payload};
@@ -24,6 +24,7 @@ impl Lane {
             let (mut stored, mut slots) = (IoBuf::new(run.len_bytes()), [Slot::NONE; PAGE_BLOCKS]);
             let blocks = plain.chunks_exact(BLOCK_BYTES).zip(stored.chunks_exact_mut(BLOCK_BYTES));
             for ((block, slot), (plain, out)) in run.blocks().zip(&mut slots).zip(blocks) {
+                prefetch_block(plain.as_ptr_range().end, Lead::Next);
                 *slot = self.sealer.borrow_mut().seal(block, plain, out);
             }
             self.unstoppable(async move |lane| lane.write_run(run, &slots, stored, fua).await)
