@@ -13,11 +13,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import disk
+import gpu
 import report
+import scale
 from compare import Bench, Failure, Skip
 from service import output_of
 
-SUITES: dict[str, Callable[[Bench], None]] = {}
+SUITES: dict[str, Callable[[Bench], None]] = {"gpu": gpu.suite, "disk": disk.suite, "scale": scale.suite}
 
 
 def _within(least: float, most: float) -> Callable[[str], float]:

@@ -1,0 +1,196 @@
+"""The suite of reads and writes from a GPU's kernels, beside the programs in peers/."""
+
+import array
+import json
+import os
+import random
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
+
+from compare import Bench, Failure, Sample, Skip
+from load import measure, rates, time_flag
+from service import TENANT, Service, output_of, service, top_cores, volume
+
+BLOCK = 4096
+GCM = "aes-256-gcm"
+MOST_CORES = 14
+SMALL_IN_FLIGHT, LARGE_IN_FLIGHT = 128, 8
+"""For each core. They keep it busy, and their staging still fits its cache."""
+PEERS = {"link": [], "bare_ring": [], "pread": [], "cufile": ["-lcufile"]}
+
+
+def suite(bench: Bench) -> None:
+    """Kernels on a GPU, beside the link's ceilings, a bare ring, pread and cuFile. It needs nvcc."""
+    nvcc = shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin:{os.environ['PATH']}")
+    if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
+        raise Skip("there is no NVIDIA GPU")
+    if not nvcc:
+        raise Skip("nvcc was not found; set CUDA_HOME")
+    cores = min(MOST_CORES, len(os.sched_getaffinity(0)) - 2)
+    if cores < 2:
+        raise Skip("it needs four cores")
+    rig = Rig(bench, nvcc, cores)
+    with rig.in_ram(cores) as many:
+        small_reads(rig, many)
+        one_at_a_time(rig, many)
+        large_transfers(rig, many)
+    cached_file(rig)
+    whole_path(rig)
+
+
+class Rig:
+    """The peers' programs, and their file."""
+
+    def __init__(self, bench: Bench, nvcc: str, cores: int) -> None:
+        self.bench, self.cores, self.file = bench, cores, bench.folder / "data"
+
+        def build(name: str) -> None:
+            source = Path(__file__).parent / f"peers/{name}.cu"
+            output_of(nvcc, "-O3", "-std=c++17", "-arch=native", source, "-o", bench.folder / name, *PEERS[name])
+
+        with ThreadPoolExecutor() as pool:
+            builds = {name: pool.submit(build, name) for name in PEERS}
+            self._write_file()
+        self.no_cufile = "its peer does not build" if builds.pop("cufile").exception() else ""
+        for built in builds.values():
+            built.result()
+
+    def _write_file(self) -> None:
+        piece = bytearray(random.Random(1).randbytes(1 << 20))
+        words, blocks = memoryview(piece).cast("Q"), len(piece) // BLOCK
+        with open(self.file, "wb") as file:
+            for first in range(0, self.bench.size_bytes // BLOCK, blocks):
+                numbers = memoryview(array.array("Q", range(first, first + blocks)))
+                words[:: BLOCK // 8] = words[BLOCK // 8 - 1 :: BLOCK // 8] = numbers
+                file.write(piece)
+            os.fsync(file.fileno())
+
+    def peer(self, name: str, *arguments: object, units: tuple[str, ...] = ("M/s", "GB/s")) -> Callable[[], Sample]:
+        def run() -> Sample:
+            folder = self.bench.folder
+            figures = json.loads(output_of(folder / name, self.file, self.bench.seconds, *arguments, cwd=folder))
+            return {unit: figures[unit] for unit in units}
+
+        return run
+
+    def ours(self, on: Service, name: str, threads: int, *flags: object) -> Callable[[], Sample]:
+        def run() -> Sample:
+            measured = measure(self.bench, on, name, self.bench.size_bytes, "--gpu", 0, "--threads", threads, *flags)
+            return rates(measured) | {"Multiprocessors": measured["blocks"]}
+
+        return run
+
+    def in_ram(self, cores: int) -> AbstractContextManager[Service]:
+        table = partial(volume, backend="ram:", size=self.bench.size_bytes, scratch=True)
+        document = TENANT + table("gcm", cipher=GCM) + table("plain", cipher="none")
+        return service(self.bench, document, top_cores(cores))
+
+
+def _on(cores: int) -> str:
+    return f"{cores} cores" if cores > 1 else "1 core"
+
+
+def small_reads(rig: Rig, many: Service) -> None:
+    bench, link = rig.bench, "The link: warps pull from pinned memory"
+    names = {cores: f"Forebay, GCM, {_on(cores)}" for cores in (1, 2, 4, 8, rig.cores) if cores <= rig.cores}
+    with ExitStack() as stack:
+        services = {cores: many if cores == rig.cores else stack.enter_context(rig.in_ram(cores)) for cores in names}
+        found = bench.compare(
+            "Random 4 KiB reads from RAM",
+            {
+                "Bare ring, 1 core": rig.peer("bare_ring", 1, 64, 8),
+                "Forebay, no cipher, 1 core": rig.ours(services[1], "plain", SMALL_IN_FLIGHT),
+                **{name: rig.ours(services[cores], "gcm", cores * SMALL_IN_FLIGHT) for cores, name in names.items()},
+                link: rig.peer("link", "pull"),
+                f"Bare ring, {rig.cores} cores": rig.peer("bare_ring", rig.cores, 512, 8),
+            },
+        )
+    most, one = names[rig.cores], found.median(names[1], "M/s")
+    bench.at_least(f"GCM on {rig.cores} cores, to the link", found.ratio(most, link, "M/s"), 0.85)
+    bench.at_most("Multiprocessors for that", max(found.figures(most, "Multiprocessors")), 16)
+    bench.at_least("GCM on one core, M/s", one, 0.8)
+    plain = found.ratio("Forebay, no cipher, 1 core", "Bare ring, 1 core", "M/s")
+    bench.at_least("No cipher on one core, to the bare ring", plain, 0.85)
+    ceiling = found.median(link, "M/s")
+    scaling = min(found.median(name, "M/s") / min(cores * one, ceiling) for cores, name in names.items())
+    bench.at_least("The worst count of cores, to linear scaling or the link", scaling, 0.8)
+
+
+def one_at_a_time(rig: Rig, many: Service) -> None:
+    bench = rig.bench
+
+    def ours() -> Sample:
+        run = measure(bench, many, "gcm", bench.size_bytes, "--gpu", 0, "--threads", 1)
+        return {"µs": run["mean_microseconds"], "p99, µs": run["p99_microseconds"]}
+
+    found = bench.compare(
+        "One 4 KiB read at a time",
+        {
+            "Bare ring": rig.peer("bare_ring", 1, 1, 1, units=("µs",)),
+            "Forebay, GCM": ours,
+            "pread and a copy": rig.peer("pread", 1, 1, units=("µs",)),
+        },
+    )
+    bench.at_most("One read's time, to the bare ring", found.ratio("Forebay, GCM", "Bare ring", "µs"), 1.5)
+    bench.at_most("One read's time, to pread and a copy", found.ratio("Forebay, GCM", "pread and a copy", "µs"), 1)
+
+
+def large_transfers(rig: Rig, many: Service) -> None:
+    def ours(*flags: str) -> Sample:
+        return {"GB/s": rig.ours(many, "gcm", rig.cores * LARGE_IN_FLIGHT, "--io-size", "128KiB", *flags)()["GB/s"]}
+
+    found = rig.bench.compare(
+        f"128 KiB transfers, {rig.cores} cores",
+        {
+            "Copy engine, to the GPU": rig.peer("link", "in", units=("GB/s",)),
+            "Forebay, GCM reads": ours,
+            "Copy engine, from the GPU": rig.peer("link", "out", units=("GB/s",)),
+            "Forebay, GCM writes": partial(ours, "--write"),
+        },
+    )
+    for work, way, bound in (("reads", "to", 0.9), ("writes", "from", 0.7)):
+        ratio = found.ratio(f"Forebay, GCM {work}", f"Copy engine, {way} the GPU", "GB/s")
+        rig.bench.at_least(f"128 KiB {work}, to the copy engine", ratio, bound)
+
+
+def cached_file(rig: Rig) -> None:
+    bench, ours, batched = rig.bench, "Forebay, resident file", "pread in batches of 256, and a copy"
+    document = TENANT + volume("file", f"file:{rig.file}", "none", read_only=True, resident=True)
+    peers = {batched: rig.peer("pread", rig.cores, 256)}
+    if not rig.no_cufile:
+        trial = subprocess.run([bench.folder / "cufile", rig.file, "0.01", "1"], cwd=bench.folder, capture_output=True)
+        rig.no_cufile = trial.stderr.decode().strip() if trial.returncode == 77 else ""
+    if rig.no_cufile:
+        bench.skipped.append(f"cuFile, since {rig.no_cufile}")
+    else:
+        peers["cuFileRead, compatibility mode"] = rig.peer("cufile", rig.cores)
+    with service(bench, document, top_cores(rig.cores)) as served:
+        while (status := served.volume_status("file"))["device_counters"].get("resident_bytes") != bench.size_bytes:
+            if status["health"] != "healthy":
+                raise Failure(status["reason"])
+            time.sleep(0.1)
+        title = f"Random 4 KiB reads of one cached file, {rig.cores} cores"
+        found = bench.compare(title, {ours: rig.ours(served, "file", rig.cores * SMALL_IN_FLIGHT), **peers})
+    for name, bound in zip(peers, (1, 10), strict=False):
+        bench.at_least(f"The cached file, to {name}", found.ratio(ours, name, "M/s"), bound)
+
+
+def whole_path(rig: Rig) -> None:
+    bench = rig.bench
+
+    def ours(io_size: str) -> Sample:
+        flags = ["--size", bench.size_bytes, "--io-size", io_size, "--gpu", 0, "--json", *time_flag(bench)]
+        return rates(json.loads(output_of(bench.forebay, "bench", "--loopback", "tcp", *flags))["runs"][0])
+
+    found = bench.compare(
+        f"Rings, GCM and NVMe/TCP on loopback, {_on(rig.cores // 2)} a side",
+        {"Forebay, 4 KiB reads": partial(ours, "4KiB"), "Forebay, 128 KiB reads": partial(ours, "128KiB")},
+    )
+    bench.at_least("The whole path at 4 KiB, M/s", found.median("Forebay, 4 KiB reads", "M/s"), 2)
+    bench.at_least("The whole path at 128 KiB, GB/s", found.median("Forebay, 128 KiB reads", "GB/s"), 16)

@@ -1,0 +1,36 @@
+// Usage: cufile FILE SECONDS THREADS
+// Each thread reads random blocks into GPU memory with cuFileRead, through the page cache. That is cuFile's
+// compatibility mode.
+#include <cufile.h>
+
+#include "peer.cuh"
+
+int main(int argc, char** argv) {
+  require(argc == 4, "usage: cufile FILE SECONDS THREADS");
+  int threads = atoi(argv[3]);
+  uint32_t blocks;
+  char* gpu;
+  cuda(cudaMalloc(&gpu, threads << 16));
+  CUfileDescr_t description{};
+  description.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD;
+  description.handle.fd = open_file(argv[1], blocks);
+  CUfileHandle_t file;
+  if (cuFileDriverOpen().err || cuFileHandleRegister(&file, &description).err || cuFileBufRegister(gpu, threads << 16, 0).err) {
+    fprintf(stderr, "cuFile does not take the file; it needs one on ext4 or XFS that udev knows\n");
+    return 77;
+  }
+  Barrier ready(threads), finished(threads);
+  print_reads(total_rate(threads, [&](int id) {
+    cuda(cudaSetDevice(0));
+    uint64_t state = id;
+    uint32_t block = 0;
+    ready.wait();
+    double rate = rounds_per_second(atof(argv[2]), [&] {
+      block = next_block(state, blocks);
+      require(cuFileRead(file, gpu, BLOCK, block * BLOCK, id << 16) == ssize_t(BLOCK), "a read failed");
+    });
+    finished.wait();
+    verify(gpu + (id << 16), {block});
+    return rate;
+  }));
+}
