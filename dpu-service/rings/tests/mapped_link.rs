@@ -121,6 +121,8 @@ fn reads_that_need_no_task_are_held_to_the_quota_and_counted() {
     const READS: u64 = 200 * DEPTH as u64;
     let mut rig = Rig::new(IOPS);
     rig.write_all(9);
+    // Only a tenant that has saved some quota up gets the shortcut.
+    rig.simulation.run_for(Duration::from_millis(2));
     let started = rig.reactor.now();
     (0..READS / u64::from(DEPTH)).for_each(|_| rig.check_all(9));
     // A millisecond's worth may have been saved up.

@@ -19,9 +19,11 @@ impl Flag {
     }
 }
 
+type Source = (NonNull<[u8]>, *const Flag);
+
 thread_local! {
     /// The mapping that this thread is copying from. It needs no setting up, so the handler may read it.
-    static COPYING: Cell<Option<(NonNull<[u8]>, *const Flag)>> = const { Cell::new(None) };
+    static COPYING: Cell<Option<Source>> = const { Cell::new(None) };
 }
 
 static EARLIER: OnceLock<Result<libc::sigaction, i32>> = OnceLock::new();
