@@ -10,9 +10,7 @@ use forebay_qos::{Class, Limits};
 
 use crate::load::LANES;
 use crate::oracle::FAULT_STATUSES;
-use crate::plan::{
-    self, BackEnd, Cipher, HONEST, HONEST_VOLUMES, MOST_BLOCKS, NODE, SERVICE, VolumePlan, ms,
-};
+use crate::plan::{self, BackEnd, HONEST, HONEST_VOLUMES, MOST_BLOCKS, NODE, SERVICE, ms};
 use crate::stage::Stage;
 use crate::storage::sound;
 use crate::world::World;
@@ -180,13 +178,8 @@ fn spoil_disk(stage: &Stage) -> String {
     let (back_end, chance) = (pick_disk(stage), || stage.world.dice.pick(&[0.0, 0.05, 0.3]));
     // A node whose disk lost its cache in silence would leave the service nothing to go by.
     let loss = || if back_end == BackEnd::Disk { chance() } else { 0.0 };
-    // The node reports a failed read as a media error, which GCM takes for final: a write to that block then
-    // gives up its old data, and if the write fails too, the block is unreadable until the next.
-    let is_believed =
-        |volume: &VolumePlan| (volume.cipher, volume.back_end) == (Cipher::Gcm, BackEnd::Remote);
-    let spares_reads = back_end == BackEnd::Remote
-        && stage.world.plan.borrow().volumes[..HONEST_VOLUMES].iter().any(is_believed);
-    let read_error = if spares_reads { 0.0 } else { chance() };
+    // The node reports a failed read as a media error, and GCM believes eight of those in a row.
+    let read_error = if back_end == BackEnd::Remote { chance() / 3.0 } else { chance() };
     let (write_error, flush_error, cache_loss) = (chance(), loss(), loss() / 4.0);
     trouble(stage, back_end);
     set_disk(stage, back_end, Faults { read_error, write_error, flush_error, cache_loss, ..sound() })

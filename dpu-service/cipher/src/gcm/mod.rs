@@ -7,6 +7,7 @@ mod clean;
 mod follow;
 mod header;
 mod health;
+mod insist;
 mod lane;
 mod layout;
 mod page;

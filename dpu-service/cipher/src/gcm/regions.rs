@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::insist::insist;
 use super::layout::{BLOCK, BLOCK_BYTES, COPIES, REGION_BLOCKS, REGION_PAGES, page_offset};
 use super::seal::{Slot, VolumeKeys};
 use crate::aws_lc;
@@ -129,7 +130,7 @@ impl Regions {
 
     async fn read_copy(&self, disk: &dyn Channel, copy: u64, index: u64) -> Result<IoBuf, IoError> {
         let mut block = IoBuf::new(BLOCK_BYTES);
-        disk.read(copy + (1 + index) * BLOCK, &mut block).await?;
+        insist(async || disk.read(copy + (1 + index) * BLOCK, &mut block).await).await?;
         let page = MapPage::ref_from_bytes(&block).expect("one block");
         let authentic = aws_lc::equal(&self.keys.mac(&block[..SIGNED_BYTES]), &page.mac);
         if authentic && page.magic == MAGIC && page.index == index {

@@ -10,9 +10,11 @@ use std::task::{Poll, Waker};
 
 use crossbeam::utils::CachePadded;
 use forebay_block::{Channel, IoBuf, IoError};
+use forebay_reactor::Op;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::Gcm;
+use super::insist::insist;
 use super::layout::{BLOCK_BYTES, page_offset};
 use super::page::{Page, image_of};
 use super::seal::Slot;
@@ -145,9 +147,13 @@ impl<'a> Claim<'a> {
         let Some(_turn) = self.turn_unless(|entry| entry.loaded).await else { return Ok(()) };
         let mut block = IoBuf::new(BLOCK_BYTES);
         self.volume.counters.metadata_reads.fetch_add(1, Ordering::Relaxed);
-        match disk.read(page_offset(self.number), &mut block).await {
+        let mut read = async || disk.read(page_offset(self.number), &mut block).await;
+        match read().await {
             // With all its blocks claimed, an unreadable page can be replaced at no loss to others.
-            Err(IoError::Corrupt) if self.blocks == u64::MAX => block.fill(0),
+            Err(IoError::Corrupt) if self.blocks == u64::MAX => match Op::new(insist(read)).await {
+                Err(IoError::Corrupt) => block.fill(0),
+                result => result?,
+            },
             result => result?,
         }
         let mut entry = self.entry();

@@ -8,6 +8,7 @@ use forebay_block::{IoBuf, IoError, Lead, prefetch_block};
 use forebay_reactor::Op;
 
 use super::barrier::{DataWrite, Payload};
+use super::insist::insist;
 use super::lane::{Lane, MAX_RUNS};
 use super::layout::{BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, blocks_of};
 use super::seal::Slot;
@@ -46,7 +47,8 @@ impl Lane {
         }
         let claim = self.claim_durable(run).await?;
         if claim.with(|page| page.in_doubt(run)) {
-            match Op::new(self.open_claimed(&claim, run, None, &mut IoBuf::new(run.len_bytes()))).await {
+            let mut old = IoBuf::new(run.len_bytes());
+            match Op::new(insist(async || self.open_claimed(&claim, run, None, &mut old).await)).await {
                 // One unreadable block hides which slots the others need, so it can only be replaced alone.
                 Err(IoError::Corrupt) if run.count == 1 => {}
                 result => drop(result?),

@@ -1,7 +1,10 @@
 //! A back end that changes what it was given.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use forebay_block::{Device, Health, IoError};
-use forebay_cipher::{CipherError, Scrubbed};
+use forebay_cipher::{CipherError, Gcm, Scrubbed};
 use forebay_doubles::disk::{Disk, Faults};
 
 use crate::decryptor::{SECOND_COPY, data_offset, page_offset, slots};
@@ -10,7 +13,7 @@ use crate::rig::{Opened, Service, key, writer};
 const SIZE: u64 = 32 << 20;
 
 /// Blocks 0 to 199 at version 1, closed cleanly.
-fn written() -> (Service, std::sync::Arc<Disk>) {
+fn written() -> (Service, Arc<Disk>) {
     let service = Service::new();
     let (disk, volume) = service.create(SIZE);
     volume.write(0, 200, 1).and(volume.close()).unwrap();
@@ -177,4 +180,38 @@ fn a_bad_sector_costs_only_its_own_blocks() {
     assert_eq!((volume.read(63, 1), volume.read(64, 1)), (Ok(vec![1]), Err(IoError::Corrupt)));
     assert_eq!(volume.write(64, 1, 2), Err(IoError::Corrupt));
     assert_eq!(volume.write(64, 64, 2).and(volume.read(64, 64)), Ok(vec![2; 64]));
+}
+
+/// Reads at `offset` fail as a bad sector's do, until the third is over.
+fn falter(service: &Service, disk: &Arc<Disk>, offset: u64, faults: Faults) {
+    let faults = Faults { latency: Duration::from_micros(100), ..faults };
+    disk.set_faults(Faults { unreadable: offset..offset + 4096, ..faults.clone() });
+    let (reactor, disk, until) = (service.reactor.clone(), disk.clone(), disk.counts().reads + 3);
+    service.reactor.spawn(async move {
+        while disk.counts().reads <= until {
+            reactor.sleep(Duration::from_micros(1)).await;
+        }
+        disk.set_faults(faults);
+    });
+}
+
+#[test]
+fn a_media_error_that_passes_costs_no_data_though_the_write_that_met_it_fails() {
+    let unwritable = || Faults { unwritable: data_offset(64)..data_offset(65), ..Faults::default() };
+    let (service, disk) = written();
+    let volume = service.open(disk.clone());
+    falter(&service, &disk, page_offset(64), unwritable());
+    assert!(volume.write(64, 64, 2).is_err());
+    assert!(volume.read(64, 64).unwrap().iter().all(|version| matches!(version, 1 | 2)));
+
+    // A crash leaves the block in doubt, with its data under the second slot.
+    disk.set_faults(Faults::default());
+    volume.write(64, 1, 3).and(volume.flush()).unwrap();
+    let (service, disk) = (Service::new(), disk.image(Gcm::backend_bytes(SIZE).unwrap()));
+    let volume = service.open(disk.clone());
+    let [loser, winner] = slots(&disk, 64);
+    assert_ne!(loser, winner);
+    falter(&service, &disk, data_offset(64), unwritable());
+    assert!(volume.write(64, 1, 4).is_err());
+    assert!(slots(&disk, 64).contains(&winner) && matches!(volume.read(64, 1).unwrap()[..], [3 | 4]));
 }
