@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(20);
 
 pub fn binary() -> PathBuf {
     let path =
@@ -30,13 +31,16 @@ pub fn skip(reason: &str) {
 /// Polls until `probe` gives something.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let started = Instant::now();
+    let mut waited = Duration::ZERO;
     loop {
+        let started = Instant::now();
         if let Some(found) = probe() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        assert!(waited < PATIENCE, "gave up waiting until {what}");
+        // Time in which the machine stands still, as in a pause that overruns, gives nobody a chance.
+        waited += started.elapsed().min(PATIENCE / 12) + PAUSE;
+        std::thread::sleep(PAUSE);
     }
 }
 
@@ -150,9 +154,12 @@ impl Service {
         });
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("the service is running").id()
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(self.process.as_ref().expect("the service is running")), signal)
-            .unwrap();
+        kill_process(Pid::from_raw(self.pid() as i32).unwrap(), signal).unwrap();
     }
 
     pub fn end_by(&mut self, signal: Signal) -> ExitStatus {

@@ -19,6 +19,10 @@ pub fn path(service: &Service, listener: usize, tenant: &str, nsid: u32) -> Stri
     format!("nvme+tcp://{bound}/nqn.2026-12.io.forebay:{tenant}/{nsid}")
 }
 
+pub fn options() -> InitiatorOptions {
+    InitiatorOptions { reconnect_delay: Duration::from_millis(50), ..Default::default() }
+}
+
 /// A connected namespace. It reconnects by itself.
 pub struct Host {
     device: Arc<dyn Device>,
@@ -27,9 +31,12 @@ pub struct Host {
 
 impl Host {
     pub fn connect(path: &str) -> Result<Self, ConnectError> {
+        Self::connect_with(path, options())
+    }
+
+    pub fn connect_with(path: &str, options: InitiatorOptions) -> Result<Self, ConnectError> {
         let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_millis(1)).unwrap();
         let initiator = Initiator::new(threads.handles().clone(), Arc::new(Sockets), HOST_NQN);
-        let options = InitiatorOptions { reconnect_delay: Duration::from_millis(50), ..Default::default() };
         let paths = [path.parse().unwrap()];
         let device = threads.block_on(move |_| async move { initiator.connect(&paths, options).await })?;
         Ok(Self { device, threads })
@@ -57,5 +64,10 @@ impl Host {
         self.threads.block_on(move |reactor| async move {
             device.channel(&reactor).write(offset, &mut buf, fua).await
         })
+    }
+
+    pub fn flush(&self) -> Result<(), IoError> {
+        let device = self.device.clone();
+        self.threads.block_on(move |reactor| async move { device.channel(&reactor).flush().await })
     }
 }

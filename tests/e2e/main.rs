@@ -13,6 +13,7 @@ mod host;
 mod lifecycle;
 mod packaging;
 mod qos;
+mod scale;
 mod security;
 mod tls;
 mod upkeep;

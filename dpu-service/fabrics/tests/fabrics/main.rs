@@ -7,6 +7,7 @@ mod discovery;
 mod failover;
 mod fencing;
 mod gated;
+mod limits;
 mod live_changes;
 mod multipath;
 mod other_targets;
