@@ -1,0 +1,73 @@
+//! The sequence lock of GCM's cache of slots, with pages of one block.
+
+use crate::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::check::{holds_and_needs, race};
+use cache::Cache;
+use seal::Slot;
+
+service_file!(cache);
+
+mod layout {
+    pub const PAGE_BLOCKS: usize = 1;
+
+    pub fn place_of(_block: u64) -> usize {
+        0
+    }
+
+    pub fn places_in(mask: u64) -> impl Iterator<Item = usize> {
+        0..mask as usize & 1
+    }
+}
+
+mod seal {
+    #[derive(Debug, PartialEq, zerocopy::FromBytes, zerocopy::IntoBytes)]
+    pub struct Slot(pub [u64; 4]);
+}
+
+/// It has one frame, in which page 0 has slot 1.
+fn cache() -> Cache {
+    let cache = Cache::new(4096, 1).unwrap();
+    cache.update(0, 1, |_| Slot([1; 4]));
+    cache
+}
+
+fn finds_its_own(cache: &Cache, page: u64) {
+    assert!(cache.get(page).is_none_or(|seen| seen.slot == Slot([page + 1; 4])));
+}
+
+#[test]
+fn a_reader_gets_neither_a_torn_slot_nor_another_pages() {
+    holds_and_needs(&["cache.rs"; 4], || {
+        let evict = |cache: &Cache| cache.update(1, 1, |_| Slot([2; 4]));
+        race(cache(), [evict, |cache| finds_its_own(cache, 0)]);
+    });
+}
+
+#[test]
+fn two_pages_take_turns_at_one_frame() {
+    holds_and_needs(&["cache.rs"; 2], || {
+        let cache = race(
+            cache(),
+            [|cache| cache.update(1, 1, |_| Slot([2; 4])), |cache| cache.update(2, 1, |_| Slot([3; 4]))],
+        );
+        assert!(cache.get(1).is_some() != cache.get(2).is_some());
+        (1..3).for_each(|page| finds_its_own(&cache, page));
+    });
+}
+
+/// As a read that decrypts in place does.
+#[test]
+fn data_that_was_read_while_its_slot_held_is_that_slots() {
+    holds_and_needs(&["cache.rs"; 2], || {
+        let write = |(cache, data): &(Cache, AtomicU64)| {
+            cache.update(0, 1, |_| Slot([0; 4]));
+            data.store(2, Relaxed);
+        };
+        let read = |(cache, data): &(Cache, AtomicU64)| {
+            if let Some(seen) = cache.get(0) {
+                assert!(data.load(Relaxed) == seen.slot.0[0] || !seen.still_holds());
+            }
+        };
+        race((cache(), AtomicU64::new(1)), [write, read]);
+    });
+}
