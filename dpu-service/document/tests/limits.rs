@@ -1,4 +1,4 @@
-//! The limits that docs/configuration.md states: each can be reached, and one more is refused by name.
+//! The limits that docs/limits.md states: each can be reached, and one more is refused by name.
 
 use std::path::Path;
 
@@ -71,6 +71,9 @@ fn names_and_strings_are_bounded() {
 fn sizes_rates_and_times_are_bounded() {
     assert_limit(1 << 48, "1024PiB", |blocks| {
         tenant("") + &volume(1, format!("backend = 'file:/a'\nsize = {}\ncipher = 'none'", blocks << 12))
+    });
+    assert_limit(64 << 30, "64GiB", |size| {
+        tenant("") + &volume(1, format!("backend = 'file:/a'\nkey = 'file:/k'\nmetadata_cache = {size}"))
     });
     assert_limit(1_000_000_000, "1000000000", |ops| tenant(format!("limit.iops = {ops}")));
     assert_limit(10_000_000_000_000, "10TB", |rate| tenant(format!("limit.bandwidth = {rate}")));

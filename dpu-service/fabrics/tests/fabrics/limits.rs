@@ -46,3 +46,16 @@ fn a_namespace_takes_256_registrants() {
     (1..=256).for_each(|number| assert_eq!(register(number), Status::SUCCESS));
     assert_eq!(register(257), Status::INTERNAL_ERROR);
 }
+
+#[test]
+fn a_reservation_report_has_at_most_32_kib() {
+    let world = World::new(2);
+    let _node = world.node(ram(), &[1]);
+    let host = RawHost::new(&world, 1, NQN, HOST);
+    let mut io = host.io_queue(1);
+    for (len, expected) in [(32 << 10, Status::SUCCESS), ((32 << 10) + 4, Status::INVALID_FIELD)] {
+        let (cdw10, cdw11) = ((len / 4 - 1).into(), 1.into());
+        let report = Command { cdw10, cdw11, ..Command::new(Opcode::RESERVATION_REPORT, 1) };
+        assert_eq!(io.fetch(report, len as usize).status(), expected);
+    }
+}
