@@ -180,6 +180,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             giving(IO[0] | AT_ONCE, blocks(Opcode::WRITE, 1), &[0; 4096]),
             moving(IO[0], blocks(Opcode::WRITE, 2), 8192),
             moving(IO[1] | AT_ONCE, blocks(Opcode::READ, 2), 8192),
+            moving(IO[1], Command { nsid: 4.into(), ..blocks(Opcode::READ, 1) }, 4096),
             moving(IO[1], blocks(Opcode::WRITE_ZEROES, 2), 0),
             giving(IO[0], DatasetManagement { ranges: 1, deallocate: true }.command(1), range.as_bytes()),
             moving(IO[0], Command::new(Opcode::FLUSH, 1), 0),

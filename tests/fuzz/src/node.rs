@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use forebay_backends::Ram;
 use forebay_block::IoBuf;
 use forebay_doubles::disk::Disk;
 use forebay_doubles::net::SimNetwork;
@@ -19,6 +20,9 @@ pub const NQN: &str = "nqn.2026-12.io.forebay:a";
 /// The first two are taken at their word. The third has a TLS key, and the last must authenticate.
 pub const HOSTS: [&str; 4] = ["nqn.2020-01.a:0", "nqn.2020-01.a:1", "nqn.2020-01.a:2", "nqn.2020-01.a:3"];
 pub const VOLUME_BYTES: u64 = 1 << 20;
+
+/// Nothing writes to it, so all inputs can share it.
+static RAM: LazyLock<Arc<Ram>> = LazyLock::new(|| Ram::new(VOLUME_BYTES).unwrap());
 
 thread_local! {
     /// What buffers held before. Each node draws its own, or libFuzzer would learn to send it.
@@ -58,7 +62,8 @@ pub fn credentials(host: usize) -> Credentials {
     }
 }
 
-/// Namespace 1 of the tenant can be written, 2 only read, and 3 is offline.
+/// Namespace 1 of the tenant can be written, 2 only read, and 3 is offline. 4 is in RAM, which reads
+/// take a shorter way to.
 pub struct Node {
     pub net: SimNetwork,
     pub reactor: Reactor,
@@ -75,10 +80,14 @@ impl Node {
         let disks = [1, 2].map(|seed| Disk::new(seed, VOLUME_BYTES));
         let export = |nsid: u32| {
             let volume = Volume::new(nsid.to_string(), Uuid::from_u128(nsid.into()));
-            disks.get(nsid as usize - 1).into_iter().for_each(|disk| volume.bring_online(disk.clone()));
-            (nsid, Export { volume, read_only: nsid == 2 })
+            match nsid {
+                1 | 2 => volume.bring_online(disks[nsid as usize - 1].clone()),
+                4 => volume.bring_online(RAM.clone()),
+                _ => {}
+            }
+            (nsid, Export { volume, read_only: nsid != 1 })
         };
-        tenant.set_exports([1, 2, 3].map(export).into());
+        tenant.set_exports([1, 2, 3, 4].map(export).into());
         let reactor = simulation.add_service_polling(1, Duration::from_millis(1)).remove(0);
         Self { net: SimNetwork::new(1), reactor, tenant, read_only: disks[1].clone(), simulation }
     }

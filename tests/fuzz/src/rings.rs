@@ -143,6 +143,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [
             submit(&[write.force_unit_access(), read, Command::flush(1), Command::read(2, 0, 1, data)]),
             submit(&[write.only_bytes(100, 5000), read.only_bytes(4095, 2)]),
+            submit(&[Command::read(4, 3, 2, data), Command::read(4, 0, 1, data).only_bytes(8, 512)]),
             submit(&[Command::write_zeroes(1, 2, 3), Command::trim(1, 2, 3)]),
             [resumed, submit(&[read])].concat(),
         ]
