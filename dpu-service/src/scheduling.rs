@@ -73,7 +73,7 @@ pub(crate) fn activity(service: &Service, scope: Scope<'_>) -> ActivityResponse 
             name,
             limits,
             counters,
-            class: spec.terms.class.name().into(),
+            service_class: spec.terms.class.name().into(),
             weight: spec.terms.weight.get(),
             reserve: rates(spec.terms.reserve),
             connections: held.connections,
@@ -82,7 +82,7 @@ pub(crate) fn activity(service: &Service, scope: Scope<'_>) -> ActivityResponse 
             total,
             throttle,
             cipher,
-            back_end,
+            backend: back_end,
         }
     });
     let mut totals: BTreeMap<Option<&String>, (u64, u64)> = BTreeMap::new();

@@ -104,7 +104,7 @@ impl Topology {
                 direct_bytes: None,
                 staged_bytes: None,
                 tenant: tenant.clone(),
-                class: terms.class.clone(),
+                class: terms.service_class.clone(),
                 weight: terms.weight,
                 limits: terms.limits.unwrap_or_default(),
                 fabric_paths: volume.paths.iter().map(fabric_path).collect(),

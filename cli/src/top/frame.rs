@@ -23,7 +23,7 @@ pub struct Tenant {
     pub total: Option<Percentiles>,
     pub throttle: Option<Percentiles>,
     pub cipher: Option<Percentiles>,
-    pub back_end: Option<Percentiles>,
+    pub backend: Option<Percentiles>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -77,7 +77,7 @@ impl Tenant {
         let limits = new.limits.unwrap_or_default();
         Self {
             name: new.name.clone(),
-            class: new.class.clone(),
+            class: new.service_class.clone(),
             iops: reads + writes,
             bandwidth: read_bytes + written_bytes,
             quota: fullest([
@@ -92,7 +92,7 @@ impl Tenant {
             total: Percentiles::between(&old.total, &new.total),
             throttle: Percentiles::between(&old.throttle, &new.throttle),
             cipher: Percentiles::between(&old.cipher, &new.cipher),
-            back_end: Percentiles::between(&old.back_end, &new.back_end),
+            backend: Percentiles::between(&old.backend, &new.backend),
         }
     }
 }

@@ -59,11 +59,11 @@ impl View {
         let rows: Vec<[String; 11]> = tenants
             .map(|it| {
                 let graph = |part: usize| graph(self.history[&it.name].iter().map(|values| values[part]));
-                let [total, throttle, cipher, back_end] =
-                    [it.total, it.throttle, it.cipher, it.back_end].map(times);
+                let [total, throttle, cipher, backend] =
+                    [it.total, it.throttle, it.cipher, it.backend].map(times);
                 let (iops, bandwidth) = (short(it.iops, COUNTS), short(it.bandwidth, BANDWIDTHS));
                 let (name, class, quota) = (name(&it.name), it.class.clone(), percent(it.quota));
-                [name, class, iops, bandwidth, quota, graph(0), total, throttle, cipher, back_end, graph(1)]
+                [name, class, iops, bandwidth, quota, graph(0), total, throttle, cipher, backend, graph(1)]
             })
             .collect();
         let heads = [

@@ -110,7 +110,7 @@ fn tenant(section: &mut Section, it: &TenantActivity, ring_bytes: Option<&[u64; 
         );
     }
     section.times(("latency_seconds", "Times of reads and writes, estimated from a sample."), &[], &it.total);
-    for (stage, times) in [("throttle", &it.throttle), ("cipher", &it.cipher), ("backend", &it.back_end)] {
+    for (stage, times) in [("throttle", &it.throttle), ("cipher", &it.cipher), ("backend", &it.backend)] {
         if !times.is_empty() {
             section.times(("stage_seconds", "The parts of those times."), &[("stage", stage)], times);
         }
