@@ -42,7 +42,8 @@ impl Drop for Inner {
 }
 
 impl Client {
-    /// Attaches to the service at `control` (`unix:PATH`), and proves one round trip from a kernel.
+    /// Attaches to the service at `control` (`unix:PATH` or `HOST:PORT`), and proves one round trip from a
+    /// kernel.
     pub fn attach(control: &str, tenant: &str, options: Options) -> Result<Self, Error> {
         Self::attach_by(control, tenant, &options, |request| Attachment::open(&request))
     }

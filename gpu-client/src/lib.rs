@@ -30,7 +30,10 @@ mod volume;
 pub use buffer::Buffer;
 pub use client::Client;
 pub use disk::HostVolume;
-pub use engine::{GpuInfo, compile_cubin};
+pub use engine::GpuInfo;
+/// For the project's tests. It is not a stable interface.
+#[doc(hidden)]
+pub use engine::compile_cubin;
 pub use error::Error;
 pub use forebay_nvme::Status;
 pub use forebay_queue::{Command, DataPointer};

@@ -48,6 +48,7 @@ impl std::fmt::Display for DataPath {
 
 /// Where the rings of a direct path lie. Those of a staged one are always in host memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RingMemory {
     /// Beside the buffers, so that kernels wait without crossing PCIe.
     #[default]

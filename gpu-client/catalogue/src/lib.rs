@@ -53,6 +53,7 @@ pub enum Error {
 
 /// A file's bytes follow each other in the volume.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct File {
     pub name: String,
     pub offset: u64,

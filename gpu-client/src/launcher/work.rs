@@ -33,6 +33,7 @@ pub struct Table {
 
 /// The address of signed numbers in the kernels' memory, and their count.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Indices {
     I32(u64, u64),
     I64(u64, u64),
