@@ -148,7 +148,7 @@ impl Service {
             cores,
             started: Instant::now(),
             listeners: Listeners::new(&reactors),
-            attachments: Attachments::default(),
+            attachments: Attachments::new(&state.document),
             connections: Seats::new(MAX_CONNECTIONS),
             watchers: Watchers::default(),
             tls: OnceLock::new(),

@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use forebay_gpu_client::{Client, Lanes, Options};
+use forebay_gpu_client::{Client, Error, Lanes, Options, Status};
 use serde_json::Value;
 
-use crate::harness::{Outcome, Service, document, eventually};
+use crate::harness::{Outcome, Service, document, eventually, volume};
 
 fn service() -> Service {
     Service::with(&document(&[
@@ -38,6 +39,21 @@ fn what_put_has_stored_survives_a_kill_and_is_not_on_the_disk_in_the_clear() {
     service.run(&["get", "data", "out"]).ok();
     let expected = [&[0; 4099], text.as_bytes(), &vec![0; (1 << 20) - 4099 - text.len()]].concat();
     assert!(fs::read(service.path("out")).unwrap() == expected);
+}
+
+#[test]
+fn a_restart_loses_only_the_ram_volumes_that_came_before_it() {
+    let mut service = service();
+    let client = attach(&service, Options::default().deadline(Duration::from_secs(600))).unwrap();
+    let mut buffer = client.alloc(4096).unwrap();
+    let fresh = volume("fresh", "backend = 'ram:'; size = '1MiB'; cipher = 'none'");
+    service.write("more.toml", service.export() + &fresh);
+    service.kill();
+    service.start_with(&["--apply", "more.toml"]);
+    let mut read = |name| client.read(&client.volume(name).unwrap(), 0, &mut buffer, ..);
+    read("fresh").unwrap();
+    let lost = read("spare");
+    assert!(matches!(lost, Err(Error::Io { status, .. }) if status.kind() == Status::INVALID_NAMESPACE));
 }
 
 #[test]

@@ -139,17 +139,14 @@ fn same_secret(ours: &Secret, given: &[u8]) -> bool {
 
 pub(crate) struct Attachments {
     registry: Mutex<Registry>,
-    /// Tells this process from the service's earlier ones.
-    run: Uuid,
-}
-
-impl Default for Attachments {
-    fn default() -> Self {
-        Self { registry: Mutex::default(), run: Uuid::new_v4() }
-    }
+    run: resume::Run,
 }
 
 impl Attachments {
+    pub fn new(saved: &Document) -> Self {
+        Self { registry: Mutex::default(), run: resume::Run::new(saved) }
+    }
+
     fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock().expect("nothing panics here")
     }

@@ -1,9 +1,9 @@
 //! Lets a client bring its rings back after its link has ended, to this process or a later one.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use forebay_document::Backend;
+use forebay_document::{Backend, Document};
 use forebay_rings::Resumption;
 use forebay_volume::Tenant;
 use uuid::Uuid;
@@ -13,6 +13,20 @@ use crate::{Error, Service};
 
 const TICKET_VERSION: u8 = 1;
 const REMEMBERED_ENDS: usize = 1024;
+
+/// One process of the service.
+pub(super) struct Run {
+    id: Uuid,
+    /// The `ram:` volumes of the saved state, whose contents went with the process before.
+    emptied: BTreeSet<String>,
+}
+
+impl Run {
+    pub fn new(saved: &Document) -> Self {
+        let in_ram = saved.volumes.iter().filter(|(_, volume)| volume.backend == Backend::Ram);
+        Self { id: Uuid::new_v4(), emptied: in_ram.map(|(name, _)| name.clone()).collect() }
+    }
+}
 
 /// What a client keeps in order to resume. It grants nothing: the caller is authorized afresh, and one who
 /// forges a ticket changes only how its own rings are served.
@@ -27,7 +41,7 @@ pub(super) struct Ticket {
 
 impl Ticket {
     pub fn new(service: &Service) -> Self {
-        let (run, rings) = (service.attachments.run, Uuid::new_v4().into_bytes());
+        let (run, rings) = (service.attachments.run.id, Uuid::new_v4().into_bytes());
         Self { service: service.live().state.service_id, run, rings }
     }
 
@@ -83,9 +97,10 @@ pub(super) async fn redeem(
         attachment.suspend();
         attachment.drained().await;
     }
-    let volumes = live.state.document.volumes.values();
+    let run = &service.attachments.run;
+    let volumes = run.emptied.iter().filter_map(|name| live.state.document.volumes.get(name));
     let lost = volumes.filter(|volume| {
-        ticket.run != service.attachments.run
+        ticket.run != run.id
             && volume.backend == Backend::Ram
             && volume.tenants().any(|name| name == tenant.name())
     });
