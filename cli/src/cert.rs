@@ -4,12 +4,13 @@ use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use forebay_control::HostPort;
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use time::OffsetDateTime;
 
 use crate::output::print;
 
@@ -95,7 +96,7 @@ fn is_host(text: &str) -> bool {
 fn parameters(common_name: &str, names: Vec<String>, days: u32) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(names)?;
     params.distinguished_name.push(DnType::CommonName, common_name);
-    let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::UNIX_EPOCH.elapsed()?;
+    let now = OffsetDateTime::now_utc();
     // A DPU's clock may be behind.
     (params.not_before, params.not_after) = (now - DAY, now + days * DAY);
     Ok(params)

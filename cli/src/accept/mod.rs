@@ -143,7 +143,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn accept(args: &Args, control: &Control, volumes: [&str; 3], loopback: Option<&'static str>) -> Result<()> {
     // Whatever can be refused is refused here, before the first write.
-    let started = report::now()?;
+    let started = report::now();
     let workloads = Workload::attach_all(control, volumes, &args.lanes)?;
     let [dataset, checkpoint, kv] = workloads.each_ref().map(|it| it.load(args.work.shape(it.role)));
     let mut loads = [dataset?, checkpoint?, kv?];

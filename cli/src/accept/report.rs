@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use time::OffsetDateTime;
 
 use super::gates::{Bounds, Gate};
 use super::isolation::Attempt;
@@ -42,9 +42,9 @@ pub struct Report {
 }
 
 /// In RFC 3339.
-pub fn now() -> Result<String> {
-    let now = rcgen::date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed()?;
-    Ok(format!("{}T{:02}:{:02}:{:02}Z", now.date(), now.hour(), now.minute(), now.second()))
+pub fn now() -> String {
+    let now = OffsetDateTime::now_utc();
+    format!("{}T{:02}:{:02}:{:02}Z", now.date(), now.hour(), now.minute(), now.second())
 }
 
 impl Report {
