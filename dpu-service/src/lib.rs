@@ -13,6 +13,7 @@ mod caller;
 mod certificate;
 mod config;
 mod connection;
+mod control;
 mod crash;
 mod daemon;
 mod doors;

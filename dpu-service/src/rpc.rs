@@ -1,12 +1,10 @@
-//! The gRPC services of a control address, and `ControlService` itself. Runs on Tokio.
+//! Serves a control address: admits each call, and routes it to its gRPC service. Runs on Tokio.
 
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_control::v1::control_service_server::{ControlService, ControlServiceServer};
-use forebay_control::v1::*;
 use forebay_document::MAX_DOCUMENT_BYTES;
 use futures_util::Stream;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -22,8 +20,7 @@ use crate::call::{self, Calls};
 use crate::caller::{Caller, Role};
 use crate::connection::Connection;
 use crate::error::clip;
-use crate::watch::{self, Watch};
-use crate::{Error, Service, apply, attach, config, format, guard, health, scheduling, status, upkeep, view};
+use crate::{Error, Service, attach, config, control, guard, health};
 
 /// The largest message from an admin, and from anybody else.
 const MAX_REQUEST_BYTES: [usize; 2] = [MAX_DOCUMENT_BYTES + (64 << 10), 4096];
@@ -53,7 +50,7 @@ impl Api {
         let reflection_v1 = reflection().build_v1().expect("the descriptors are our own");
         let reflection_alpha = reflection().build_v1alpha().expect("the descriptors are our own");
         let routes = MAX_REQUEST_BYTES.map(|most| {
-            Routes::new(ControlServiceServer::new(Control(service.clone())).max_decoding_message_size(most))
+            Routes::new(control::server(service).max_decoding_message_size(most))
                 .add_service(config::server(service).max_decoding_message_size(most))
                 .add_service(attach::server(service))
                 .add_service(health.clone().max_decoding_message_size(most))
@@ -159,85 +156,4 @@ pub(crate) async fn detached<T: Send + 'static>(
 ) -> Result<Response<T>, Status> {
     let result = tokio::spawn(change).await.map_err(|error| Status::internal(error.to_string()))?;
     Ok(Response::new(result?))
-}
-
-struct Control(Arc<Service>);
-
-#[tonic::async_trait]
-impl ControlService for Control {
-    async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
-        let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { apply::apply(&service, &caller, request.into_inner()).await }).await
-    }
-
-    async fn export(&self, _: Request<ExportRequest>) -> Result<Response<ExportResponse>, Status> {
-        let state = &self.0.live().state;
-        Ok(Response::new(ExportResponse {
-            document: state.document.to_string(),
-            generation: state.generation,
-        }))
-    }
-
-    async fn status(&self, request: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        let scope = view::narrowed(role(&request));
-        let all = status::status(&self.0, scope);
-        Ok(Response::new(match scope {
-            Some(own) => view::status(all, &self.0.live().state.document, own),
-            None => all,
-        }))
-    }
-
-    async fn activity(
-        &self,
-        request: Request<ActivityRequest>,
-    ) -> Result<Response<ActivityResponse>, Status> {
-        let scope = view::narrowed(role(&request));
-        let all = scheduling::activity(&self.0, scope);
-        Ok(Response::new(match scope {
-            Some(own) => view::activity(all, own),
-            None => all,
-        }))
-    }
-
-    type WatchEventsStream = Watch<WatchEventsResponse>;
-
-    async fn watch_events(
-        &self,
-        request: Request<WatchEventsRequest>,
-    ) -> Result<Response<Self::WatchEventsStream>, Status> {
-        let caller = caller(&request)?;
-        let stream = watch::events(self.0.clone(), caller.clone());
-        Ok(Response::new(audited(&self.0, &caller, "watch events", stream)?))
-    }
-
-    type WatchStatisticsStream = Watch<WatchStatisticsResponse>;
-
-    async fn watch_statistics(
-        &self,
-        request: Request<WatchStatisticsRequest>,
-    ) -> Result<Response<Self::WatchStatisticsStream>, Status> {
-        let caller = caller(&request)?;
-        let stream = watch::statistics(self.0.clone(), caller.clone(), request.into_inner());
-        Ok(Response::new(audited(&self.0, &caller, "watch statistics", stream)?))
-    }
-
-    async fn format(&self, request: Request<FormatRequest>) -> Result<Response<FormatResponse>, Status> {
-        let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { format::format(&service, &caller, request.into_inner()).await }).await
-    }
-
-    async fn rotate(&self, request: Request<RotateRequest>) -> Result<Response<RotateResponse>, Status> {
-        let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { upkeep::rotate(&service, &caller, request.into_inner()).await }).await
-    }
-
-    async fn scrub(&self, request: Request<ScrubRequest>) -> Result<Response<ScrubResponse>, Status> {
-        let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { upkeep::scrub(&service, &caller, request.into_inner()).await }).await
-    }
-
-    async fn erase(&self, request: Request<EraseRequest>) -> Result<Response<EraseResponse>, Status> {
-        let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { upkeep::erase(&service, &caller, request.into_inner()).await }).await
-    }
 }

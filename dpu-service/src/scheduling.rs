@@ -57,13 +57,16 @@ pub(crate) fn terms(spec: forebay_document::Terms) -> Terms {
     }
 }
 
+pub(crate) fn describe_rates(
+    forebay_document::Rates { iops, bandwidth }: forebay_document::Rates,
+) -> v1::Rates {
+    v1::Rates { iops: iops.map(u64::from), bandwidth: bandwidth.map(u64::from) }
+}
+
 /// Reads a snapshot and counters, and waits for nothing.
 pub(crate) fn activity(service: &Service, scope: Scope<'_>) -> ActivityResponse {
     let live = service.live();
     let document = &live.state.document;
-    let rates = |forebay_document::Rates { iops, bandwidth }| {
-        Some(v1::Rates { iops: iops.map(u64::from), bandwidth: bandwidth.map(u64::from) })
-    };
     let tenants = document.tenants.iter().filter(|(name, _)| covers(scope, name)).map(|(name, spec)| {
         let tenant = &live.tenants[name];
         let (Latencies { total, throttle, cipher, back_end }, held) =
@@ -75,7 +78,7 @@ pub(crate) fn activity(service: &Service, scope: Scope<'_>) -> ActivityResponse 
             counters,
             service_class: spec.terms.class.name().into(),
             weight: spec.terms.weight.get(),
-            reserve: rates(spec.terms.reserve),
+            reserve: Some(describe_rates(spec.terms.reserve)),
             connections: held.connections,
             queues: held.queues,
             pinned_bytes: held.pinned_bytes,
@@ -94,7 +97,7 @@ pub(crate) fn activity(service: &Service, scope: Scope<'_>) -> ActivityResponse 
     }
     let pools = totals.into_iter().map(|(name, (operations, bytes))| v1::PoolActivity {
         name: name.cloned().unwrap_or_default(),
-        capacity: name.and_then(|name| rates(document.pools[name].capacity)),
+        capacity: name.map(|name| describe_rates(document.pools[name].capacity)),
         operations,
         bytes,
         window_bytes: name.map_or(&live.pools.common, |name| &live.pools.named[name]).window_bytes(),

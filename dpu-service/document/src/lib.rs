@@ -6,6 +6,7 @@
 
 mod access;
 mod address;
+mod booking;
 mod changes;
 mod error;
 mod export;

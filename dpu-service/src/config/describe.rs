@@ -5,6 +5,8 @@ use std::time::Duration;
 use forebay_control::v1::*;
 use forebay_document::{self as model, Backend, Document, FabricKeys, Secret};
 
+use crate::scheduling::describe_rates;
+
 fn text(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
@@ -49,7 +51,7 @@ pub(super) fn tenant(name: &str, tenant: &model::Tenant) -> Tenant {
         burst_nanos: Some(nanos(burst)),
         service_class: class.into(),
         weight: Some(weight.get()),
-        reserve: Some(rates(reserve)),
+        reserve: Some(describe_rates(reserve)),
         caps: Some(Caps {
             connections,
             queues,
@@ -87,10 +89,6 @@ fn rate_limit(limit: model::Limit) -> RateLimit {
         write_bandwidth: write_bandwidth.map(u64::from),
         metadata_ops: metadata_ops.map(u64::from),
     }
-}
-
-fn rates(model::Rates { iops, bandwidth }: model::Rates) -> Rates {
-    Rates { iops: iops.map(u64::from), bandwidth: bandwidth.map(u64::from) }
 }
 
 pub(super) fn volume(name: &str, volume: &model::Volume) -> Volume {
@@ -173,7 +171,7 @@ fn fabric(fabric: model::Fabric) -> Fabric {
 }
 
 pub(super) fn pool(name: &str, &model::Pool { capacity }: &model::Pool) -> Pool {
-    Pool { name: name.into(), capacity: Some(rates(capacity)) }
+    Pool { name: name.into(), capacity: Some(describe_rates(capacity)) }
 }
 
 pub(super) fn settings(document: &Document) -> Settings {

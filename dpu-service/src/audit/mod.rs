@@ -1,6 +1,7 @@
 //! The audit log: a line of JSON for each change and each refusal, in the state folder.
 
-use std::collections::HashMap;
+mod budget;
+
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
@@ -10,6 +11,7 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
+use self::budget::Budgets;
 use crate::Error;
 use crate::caller::Caller;
 
@@ -20,28 +22,11 @@ const OVERFLOW: &str = "audit.overflow.log";
 const PENDING: &str = "audit.pending";
 /// At this size a log gets `.1` added to its name, in place of the one before.
 const ROTATE_BYTES: u64 = 16 << 20;
-/// How many of the entries that anybody can cause are written for a [`Payer`] at once, and then each second.
-const BURST: u32 = 1000;
-const RATE: u32 = 10;
-const MAX_PAYERS: usize = 1024;
-
-/// Whose budget an entry counts against.
-#[derive(PartialEq, Eq, Hash)]
-enum Payer {
-    User(u32),
-    /// A certificate's first.
-    Name(Option<String>),
-    /// All that have proved nothing, since addresses are easy to come by.
-    Strangers,
-    /// All beyond [`MAX_PAYERS`].
-    Rest,
-}
 
 pub(crate) struct Audit {
     folder: PathBuf,
     counts: Mutex<Counts>,
-    /// Of [`BURST`].
-    spent: Mutex<HashMap<Payer, u32>>,
+    budgets: Mutex<Budgets>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -91,7 +76,7 @@ fn end_last_line(log: &Path) -> io::Result<()> {
 impl Audit {
     /// `generation` is that of the saved state.
     pub fn open(state_dir: &Path, generation: u64) -> Self {
-        let audit = Self { folder: state_dir.into(), counts: Mutex::default(), spent: Mutex::default() };
+        let audit = Self { folder: state_dir.into(), counts: Mutex::default(), budgets: Mutex::default() };
         for name in [LOG, OVERFLOW] {
             // Any fault but a missing log shows again with the next entry.
             let _ = end_last_line(&state_dir.join(name));
@@ -164,36 +149,20 @@ impl Audit {
 
     /// Call it once a second.
     pub fn tick(&self) {
-        self.budgets().retain(|_, spent| {
-            *spent = spent.saturating_sub(RATE);
-            *spent > 0
-        });
+        self.budgets().refill();
         let left_out = std::mem::take(&mut self.lock().left_out);
         if left_out > 0 {
             self.write_minor(&entry(&Caller::own(), "leave out", "noted", json!({ "entries": left_out })));
         }
     }
 
-    fn budgets(&self) -> MutexGuard<'_, HashMap<Payer, u32>> {
-        self.spent.lock().expect("nothing panics here")
-    }
-
-    fn spend(&self, caller: &Caller) -> bool {
-        let payer = match caller {
-            Caller::User { uid, .. } => Payer::User(*uid),
-            Caller::Certificate(holder) => Payer::Name(holder.names.first().cloned()),
-            Caller::Unknown(_) => Payer::Strangers,
-        };
-        let mut budgets = self.budgets();
-        let has_room = budgets.len() < MAX_PAYERS || budgets.contains_key(&payer);
-        let spent = budgets.entry(if has_room { payer } else { Payer::Rest }).or_default();
-        let can_pay = *spent < BURST;
-        *spent += u32::from(can_pay);
-        can_pay
+    fn budgets(&self) -> MutexGuard<'_, Budgets> {
+        self.budgets.lock().expect("nothing panics here")
     }
 
     fn write_sparingly(&self, caller: &Caller, line: impl FnOnce() -> String) {
-        match self.spend(caller) {
+        let can_pay = self.budgets().spend(caller);
+        match can_pay {
             true => self.write_minor(&line()),
             false => self.lock().left_out += 1,
         }
@@ -235,6 +204,7 @@ impl Audit {
 
 #[cfg(test)]
 mod tests {
+    use super::budget::BURST;
     use super::*;
 
     fn lines(folder: &Path, name: &str) -> Vec<Value> {
@@ -277,15 +247,13 @@ mod tests {
     fn a_flood_pushes_out_neither_another_callers_entries_nor_dry_runs() {
         let folder = tempfile::tempdir().unwrap();
         let (audit, stranger) = (Audit::open(folder.path(), 0), Caller::Unknown(([127, 0, 0, 1], 1).into()));
-        while audit.spend(&stranger) {}
+        while audit.budgets().spend(&stranger) {}
         audit.noted(&stranger, "connect", json!({}));
         audit.noted(&Caller::own(), "attach", json!({}));
-        while audit.spend(&Caller::own()) {}
+        while audit.budgets().spend(&Caller::own()) {}
         audit.dry_run(&Caller::own(), json!({}));
         let actions: Vec<_> = lines(folder.path(), LOG).iter().map(|it| it["action"].clone()).collect();
         assert_eq!(actions, ["attach", "dry run"]);
-        (0..2 * MAX_PAYERS as u32).for_each(|uid| _ = audit.spend(&Caller::User { uid, pid: None }));
-        assert_eq!(audit.budgets().len(), MAX_PAYERS + 1);
     }
 
     #[test]

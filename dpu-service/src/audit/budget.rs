@@ -1,0 +1,61 @@
+//! How many entries each caller may cause, so that a flood costs only its own. No I/O.
+
+use std::collections::HashMap;
+
+use crate::caller::Caller;
+
+/// How many of the entries that anybody can cause are written for a [`Payer`] at once, and then each second.
+pub(super) const BURST: u32 = 1000;
+const RATE: u32 = 10;
+const MAX_PAYERS: usize = 1024;
+
+/// Whose budget an entry counts against.
+#[derive(PartialEq, Eq, Hash)]
+enum Payer {
+    User(u32),
+    /// A certificate's first.
+    Name(Option<String>),
+    /// All that have proved nothing, since addresses are easy to come by.
+    Strangers,
+    /// All beyond [`MAX_PAYERS`].
+    Rest,
+}
+
+/// What each payer has spent of [`BURST`].
+#[derive(Default)]
+pub(super) struct Budgets(HashMap<Payer, u32>);
+
+impl Budgets {
+    pub fn spend(&mut self, caller: &Caller) -> bool {
+        let payer = match caller {
+            Caller::User { uid, .. } => Payer::User(*uid),
+            Caller::Certificate(holder) => Payer::Name(holder.names.first().cloned()),
+            Caller::Unknown(_) => Payer::Strangers,
+        };
+        let has_room = self.0.len() < MAX_PAYERS || self.0.contains_key(&payer);
+        let spent = self.0.entry(if has_room { payer } else { Payer::Rest }).or_default();
+        let can_pay = *spent < BURST;
+        *spent += u32::from(can_pay);
+        can_pay
+    }
+
+    /// Call it once a second.
+    pub fn refill(&mut self) {
+        self.0.retain(|_, spent| {
+            *spent = spent.saturating_sub(RATE);
+            *spent > 0
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn callers_beyond_the_most_share_one_budget() {
+        let mut budgets = Budgets::default();
+        (0..2 * MAX_PAYERS as u32).for_each(|uid| _ = budgets.spend(&Caller::User { uid, pid: None }));
+        assert_eq!(budgets.0.len(), MAX_PAYERS + 1);
+    }
+}
