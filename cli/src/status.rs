@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use forebay_control::v1::{Counters, Limits, Protection, StatusResponse, VolumeStatus};
-use forebay_document::units::format_size;
+use forebay_document::units::format_bandwidth;
 use indicatif::{HumanBytes, HumanDuration};
 
 use crate::client::Control;
@@ -122,14 +122,13 @@ fn traffic(counters: Counters) -> [String; 3] {
 
 pub fn limits(limits: Limits) -> String {
     let ops = |rate: u64| rate.to_string();
-    let bytes = |rate| format!("{}/s", format_size(rate));
     let all = [
         ("iops", limits.iops.map(ops)),
         ("read_iops", limits.read_iops.map(ops)),
         ("write_iops", limits.write_iops.map(ops)),
-        ("bandwidth", limits.bandwidth.map(bytes)),
-        ("read_bandwidth", limits.read_bandwidth.map(bytes)),
-        ("write_bandwidth", limits.write_bandwidth.map(bytes)),
+        ("bandwidth", limits.bandwidth.map(format_bandwidth)),
+        ("read_bandwidth", limits.read_bandwidth.map(format_bandwidth)),
+        ("write_bandwidth", limits.write_bandwidth.map(format_bandwidth)),
         ("metadata_ops", limits.metadata_ops.map(ops)),
     ];
     let set: Vec<_> = all.into_iter().filter_map(|(name, rate)| Some(format!("{name} {}", rate?))).collect();

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
 use crate::error::child;
-use crate::scheduling::{show_bandwidth, show_ops};
+use crate::scheduling::show_ops;
 use crate::table::suggestion;
+use crate::units::format_bandwidth;
 use crate::{Document, Fault, Limit, Rates, Tenant};
 
 /// The least limits for each controller that a tenant's hosts may have. They drain in 10 s the one queue of
@@ -40,7 +41,7 @@ const DIMENSIONS: [Dimension; 2] = [
         of: |rates| rates.bandwidth,
         besides: |rates| rates.iops,
         limits: |it| [it.bandwidth, it.read_bandwidth, it.write_bandwidth],
-        show: show_bandwidth,
+        show: format_bandwidth,
     },
 ];
 
@@ -138,7 +139,7 @@ fn check_limits(name: &str, tenant: &Tenant, listeners: usize) -> Result<(), Fau
     let cap = tenant.terms.caps.connections.map_or(u64::MAX, u64::from);
     let controllers = ((tenant.hosts.len() * listeners.max(1)) as u64).min(cap);
     let ops = (HOST_FLOOR_OPS, show_ops as fn(u64) -> String);
-    let bytes = (HOST_FLOOR_BANDWIDTH, show_bandwidth as fn(u64) -> String);
+    let bytes = (HOST_FLOOR_BANDWIDTH, format_bandwidth as fn(u64) -> String);
     for (field, rate, (floor, show)) in [
         ("iops", limit.iops, ops),
         ("read_iops", limit.read_iops, ops),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::error::child;
 use crate::security::export_requirements;
-use crate::units::{format_duration, format_size};
+use crate::units::{format_bandwidth, format_duration, format_size};
 use crate::{Access, AnaState, Backend, Document, Fabric, Host, Limit, Secret, Target, Tenant, Volume};
 
 /// Each field's name and its value in TOML, or `None` where it has its default.
@@ -75,7 +75,7 @@ fn limit_fields(limit: &Limit) -> Fields {
     let Limit { iops, read_iops, write_iops, bandwidth, read_bandwidth, write_bandwidth, metadata_ops } =
         *limit;
     let ops = |rate: NonZeroU64| rate.to_string();
-    let bytes = |rate: NonZeroU64| quoted(format!("{}/s", format_size(rate.get())));
+    let bytes = |rate: NonZeroU64| quoted(format_bandwidth(rate.get()));
     vec![
         ("iops", iops.map(ops)),
         ("read_iops", read_iops.map(ops)),

@@ -11,7 +11,9 @@ use uuid::Uuid;
 
 use crate::address::resolve;
 use crate::table::{Fields, Table, Value};
-use crate::units::{format_duration, format_size, parse_bandwidth, parse_count, parse_duration, parse_size};
+use crate::units::{
+    format_bandwidth, format_duration, format_size, parse_bandwidth, parse_count, parse_duration, parse_size,
+};
 use crate::*;
 
 const DOCUMENT: Fields =
@@ -171,8 +173,9 @@ fn limit(value: &Value) -> Result<Limit, Fault> {
         })
     };
     let bytes = |field| {
-        let show = |bytes| format!("{}/s", format_size(bytes));
-        table.or_default(field, |value| value.quantity(parse_bandwidth, BANDWIDTH, show).map(NonZeroU64::new))
+        table.or_default(field, |value| {
+            value.quantity(parse_bandwidth, BANDWIDTH, format_bandwidth).map(NonZeroU64::new)
+        })
     };
     Ok(Limit {
         iops: ops("iops")?,

@@ -7,7 +7,7 @@ use crate::Fault;
 use crate::export::{self, inline, quoted};
 use crate::read::{BANDWIDTH, OPS};
 use crate::table::{Fields, Table, Value};
-use crate::units::{format_size, parse_bandwidth, parse_count, parse_size};
+use crate::units::{format_bandwidth, format_size, parse_bandwidth, parse_count, parse_size};
 
 const POOL: Fields = Fields { known: &["capacity"] };
 const RATES: Fields = Fields { known: &["iops", "bandwidth"] };
@@ -73,10 +73,6 @@ pub(crate) fn show_ops(ops: u64) -> String {
     ops.to_string()
 }
 
-pub(crate) fn show_bandwidth(bytes: u64) -> String {
-    format!("{}/s", format_size(bytes))
-}
-
 impl Pool {
     pub(crate) fn read(value: &Value) -> Result<Self, Fault> {
         Ok(Self { capacity: value.table(&POOL)?.or_default("capacity", Rates::read)? })
@@ -93,7 +89,7 @@ impl Rates {
         let table = value.table(&RATES)?;
         let iops = table.optional("iops", |it| it.quantity(parse_count, OPS, show_ops))?;
         let bytes =
-            table.optional("bandwidth", |it| it.quantity(parse_bandwidth, BANDWIDTH, show_bandwidth))?;
+            table.optional("bandwidth", |it| it.quantity(parse_bandwidth, BANDWIDTH, format_bandwidth))?;
         Ok(Self { iops: iops.and_then(NonZeroU64::new), bandwidth: bytes.and_then(NonZeroU64::new) })
     }
 
@@ -101,7 +97,7 @@ impl Rates {
         let Self { iops, bandwidth } = self;
         inline(vec![
             ("iops", iops.map(|ops| ops.to_string())),
-            ("bandwidth", bandwidth.map(|bytes| quoted(show_bandwidth(bytes.get())))),
+            ("bandwidth", bandwidth.map(|bytes| quoted(format_bandwidth(bytes.get())))),
         ])
     }
 }

@@ -165,6 +165,10 @@ pub fn format_size(bytes: u64) -> String {
     }
 }
 
+pub fn format_bandwidth(bytes_per_second: u64) -> String {
+    format!("{}/s", format_size(bytes_per_second))
+}
+
 /// The exact time, in the largest unit that divides it.
 pub fn format_duration(time: Duration) -> String {
     let nanos = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
