@@ -7,7 +7,7 @@ use forebay_control::v1::{ApplyRequest, ApplyResponse};
 use tonic::Code;
 
 use crate::client::{Control, Refusal};
-use crate::output::{print_json, print_lines, printable};
+use crate::output::{print_json, print_lines, printable, waiting};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +32,8 @@ pub fn run(Args { file, dry_run, if_generation, json, control }: Args) -> Result
 }
 
 pub fn send(control: &Control, file: &Path, request: ApplyRequest) -> Result<ApplyResponse> {
-    control.call(async |client| client.apply(request).await).map_err(|error| match error.downcast_ref() {
+    let call = || control.call(async |client| client.apply(request).await);
+    waiting("fetching keys and opening back ends", call).map_err(|error| match error.downcast_ref() {
         Some(Refusal(status)) if status.code() == Code::InvalidArgument => {
             error.context(format!("{file:?} is refused"))
         }

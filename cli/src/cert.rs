@@ -20,6 +20,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 pub enum Command {
     /// Write a trial set into a folder, never over existing files, and print the document's lines for it
     New {
+        /// The folder, which is created if need be
         #[arg(value_name = "DIR")]
         folder: PathBuf,
         /// A name or IP address by which clients reach the service, besides localhost; may be repeated

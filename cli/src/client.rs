@@ -16,7 +16,7 @@ pub type Client = ControlServiceClient<Channel>;
 #[derive(clap::Args)]
 pub struct Control {
     /// The service's control address, such as unix:DIR/control.sock
-    #[arg(long, env = "FOREBAY_CONTROL", value_name = "unix:PATH|HOST:PORT")]
+    #[arg(long, env = "FOREBAY_CONTROL", value_name = "unix:PATH|HOST:PORT", help_heading = TlsOptions::HEADING)]
     control: Option<Address>,
     #[command(flatten)]
     tls: TlsOptions,
@@ -67,7 +67,10 @@ impl Control {
 
     pub fn address(&self) -> Result<Address> {
         let address = self.control.clone().map(|address| address.with_tls(self.tls.files()));
-        address.context("name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock")
+        address.context(
+"name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock; the packaged one is at \
+             /run/forebay/control.sock",
+)
     }
 
     /// Connects and makes one call. A refusal by the service is a [`Refusal`].

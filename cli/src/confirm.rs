@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read};
 
 use anyhow::{Result, ensure};
 
-use crate::output::{print_json, print_lines, printable};
+use crate::output::{self, print_json, print_lines, printable};
 
 const MAX_ANSWER_BYTES: u64 = 256;
 
@@ -44,9 +44,12 @@ impl Confirmation {
             eprint!("{}: ", printable(&question));
             let mut given = String::new();
             io::stdin().lock().take(MAX_ANSWER_BYTES).read_line(&mut given)?;
+            if !given.ends_with('\n') {
+                eprintln!();
+            }
             ensure!(given.trim().eq_ignore_ascii_case(answer), "{refusal}, or pass --yes");
         }
-        let done = call(Some(generation))?;
+        let done = output::waiting("working", || call(Some(generation)))?;
         if self.json { print_json(&done) } else { print_lines([success]) }
     }
 }

@@ -18,6 +18,7 @@ pub const CHUNK_BYTES: usize = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct PutArgs {
+    /// The volume's name; `forebay status` lists them
     volume: String,
     /// The file, or - for standard input or output
     file: PathBuf,
@@ -64,6 +65,8 @@ pub fn put(args: PutArgs) -> Result<()> {
         false => File::open(&args.file),
     }
     .with_context(unreadable)?;
+    let is_folder = file.metadata().is_ok_and(|found| found.is_dir());
+    ensure!(!is_folder, "{:?} is a folder; `forebay files put` stores those", args.file);
     let size = file.metadata().ok().filter(fs::Metadata::is_file).map(|found| found.len());
     let known_len = size.map(|size| size.saturating_sub(file.stream_position().unwrap_or(0)));
     let (client, volume) = args.attach()?;

@@ -9,6 +9,7 @@ use crate::confirm::{Confirmation, Dialogue};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A GCM volume that is online
     volume: String,
     #[command(flatten)]
     confirmation: Confirmation,

@@ -21,6 +21,7 @@ pub enum Command {
     Put {
         #[command(flatten)]
         target: Target,
+        /// The file or folder to store; symbolic links are followed
         path: PathBuf,
         /// Its name in the volume [default: the last part of PATH]
         #[arg(long)]
@@ -33,6 +34,7 @@ pub enum Command {
     Ls {
         #[command(flatten)]
         target: Target,
+        /// A file or folder in the volume [default: all]
         name: Option<String>,
         /// Print JSON
         #[arg(long)]
@@ -42,6 +44,7 @@ pub enum Command {
     Get {
         #[command(flatten)]
         target: Target,
+        /// Its name in the volume; `forebay files ls` lists them
         name: String,
         /// What to create, or - for standard output [default: the last part of NAME]
         path: Option<PathBuf>,
@@ -50,6 +53,7 @@ pub enum Command {
     Rm {
         #[command(flatten)]
         target: Target,
+        /// Their names in the volume
         #[arg(required = true)]
         names: Vec<String>,
     },
@@ -57,6 +61,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Target {
+    /// The volume's name; `forebay status` lists them
     volume: String,
     /// The tenant to attach as [default: the volume's owner]
     #[arg(long)]
@@ -79,14 +84,19 @@ impl Target {
 }
 
 pub fn run(command: Command) -> Result<()> {
-    match command {
+    let result = match command {
         Command::Put { target, path, name, erase_volume } => {
             put(&target, &path, name.as_deref(), erase_volume)
         }
         Command::Ls { target, name, json } => list(&target, name.as_deref(), json),
         Command::Get { target, name, path } => get(&target, name.trim_end_matches('/'), path),
         Command::Rm { target, names } => remove(&target, &names),
-    }
+    };
+    result.map_err(|error| match error.downcast_ref() {
+        Some(Error::Foreign(_)) => anyhow!("{error}; `forebay get` reads its raw bytes"),
+        Some(Error::NotFound(volume, _)) => anyhow!("{error}; `forebay files ls {volume}` lists them"),
+        _ => error,
+    })
 }
 
 fn begin(disk: Arc<HostVolume>, erase_volume: bool) -> Result<Change, Error> {

@@ -10,6 +10,7 @@ use crate::confirm::{Confirmation, Dialogue};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A volume that `forebay status` shows as unformatted
     volume: String,
     #[command(flatten)]
     confirmation: Confirmation,

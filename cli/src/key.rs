@@ -8,7 +8,10 @@ use forebay_cipher::Key;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Write 64 random bytes in hex, with mode 0600, never over an existing file
-    New { file: PathBuf },
+    New {
+        /// Where to write it; a document names it as key = "file:FILE"
+        file: PathBuf,
+    },
 }
 
 pub fn run(Command::New { file }: Command) -> Result<()> {

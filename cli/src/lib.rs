@@ -29,11 +29,14 @@ use std::ffi::OsString;
 use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+
+const FIRST_STEPS: &str = "Start with `forebay demo`. `forebay COMMAND --help` explains a command, and docs/quick-start.md \
+                           sets up a service;\nthe package has the manual in /usr/share/doc/forebay.";
 
 /// Storage for CUDA kernels: under quota, encrypted, over NVMe-oF
 #[derive(Parser)]
-#[command(name = "forebay", version)]
+#[command(name = "forebay", version, after_help = FIRST_STEPS)]
 enum Command {
     /// Run the whole system on this machine, with nothing to set up
     Demo(demo::Args),
@@ -73,11 +76,23 @@ enum Command {
     #[command(subcommand)]
     Files(files::Command),
     /// Measure random I/O from kernels, with the data verified
+    #[command(
+        override_usage = "forebay bench [OPTIONS] <VOLUME>\n       forebay bench [OPTIONS] --loopback <STORAGE>"
+    )]
     Bench(bench::Args),
     /// Run the acceptance test on scratch volumes, and write its report
+    #[command(
+        override_usage = "forebay accept [OPTIONS] --dataset <VOLUME> --checkpoint <VOLUME> --kv <VOLUME>\n       \
+                                forebay accept [OPTIONS] --loopback <STORAGE>"
+    )]
     Accept(Box<accept::Args>),
     /// Write the man pages and the shell completions
     Manuals(manuals::Args),
+}
+
+/// The commands and flags of `forebay` and of `forebayd`.
+pub fn programs() -> [clap::Command; 2] {
+    [Command::command(), forebay_service::Options::command()]
 }
 
 /// Runs the command line `args`. Where this process is an interpreter, `relaunch` holds the words that start

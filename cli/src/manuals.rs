@@ -5,7 +5,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
 use clap_complete::{Generator, Shell};
 
 #[derive(clap::Args)]
@@ -15,8 +14,7 @@ pub struct Args {
 }
 
 pub fn run(Args { folder }: Args) -> Result<()> {
-    let programs = [crate::Command::command(), forebay_service::Options::command()];
-    programs
+    crate::programs()
         .into_iter()
         .try_for_each(|program| write(program, &folder))
         .with_context(|| format!("cannot write under {folder:?}"))

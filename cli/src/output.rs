@@ -54,6 +54,15 @@ pub fn timer(doing: &'static str, time: Duration) -> ProgressBar {
     styled(ProgressBar::new(time.as_millis() as u64), doing, "{msg} {wide_bar} {elapsed}")
 }
 
+/// Shows that work of unknown length goes on, for as long as it does.
+pub fn waiting<T>(doing: &'static str, work: impl FnOnce() -> T) -> T {
+    let spinner = styled(ProgressBar::new_spinner(), doing, "{msg} {spinner} {elapsed}");
+    spinner.enable_steady_tick(Duration::from_millis(200));
+    let result = work();
+    spinner.finish_and_clear();
+    result
+}
+
 fn styled(bar: ProgressBar, doing: &'static str, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates are our own");
     bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)

@@ -8,6 +8,7 @@ use crate::output::{print_json, print_lines};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A GCM volume that is online
     volume: String,
     /// Where the service finds the new key; `forebay key new` makes one
     #[arg(long, value_name = "file:PATH|exec:COMMAND")]

@@ -6,13 +6,14 @@ use anyhow::{Result, ensure};
 use forebay_cipher::Scrubbed;
 use forebay_control::v1::{ScrubRequest, ScrubResponse};
 use forebay_document::units::parse_bandwidth;
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::HumanBytes;
 
 use crate::client::Control;
-use crate::output::{print_json, print_lines};
+use crate::output::{print_json, print_lines, progress};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A GCM volume that is online
     volume: String,
     /// The most to read from the back end, at least 1MB/s. It is charged to no tenant
     #[arg(long, default_value = "200MB/s", value_parser = rate)]
@@ -40,8 +41,7 @@ fn add(total: &mut ScrubResponse, step: ScrubResponse) {
 }
 
 pub fn run(Args { volume, rate, json, control }: Args) -> Result<()> {
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}")?;
-    let progress = ProgressBar::no_length().with_style(style);
+    let progress = progress("scrubbing", Some(0));
     let found = control.call(async |client| {
         let mut total = ScrubResponse::default();
         loop {

@@ -23,7 +23,7 @@ pub enum Error {
     CannotFormat { volume: String, reason: String },
     #[error("cannot {action} volume {volume:?}: {reason}")]
     Upkeep { action: &'static str, volume: String, reason: String },
-    #[error("there is no tenant {0:?}")]
+    #[error("there is no tenant {0:?}; `forebay status` lists them")]
     NoTenant(String),
     #[error("there is no {kind} {name:?}")]
     NoObject { kind: &'static str, name: String },

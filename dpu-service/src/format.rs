@@ -46,7 +46,7 @@ async fn format_waiting(
     } else if spec.read_only {
         return Err(refuse("it is read-only here; format it on the service that writes it".into()));
     } else if live.volumes[name].problem().is_none() {
-        return Err(refuse("it is formatted and online".into()));
+        return Err(refuse("it is formatted and online; to lose its data, run `forebay erase` first".into()));
     }
 
     let keys = Keys::default();

@@ -58,17 +58,20 @@ pub(crate) enum LogFormat {
 #[derive(clap::Args, Debug, Default)]
 pub struct TlsOptions {
     /// For control over TCP: our certificate, in PEM
-    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    #[arg(long, value_name = "FILE", help_heading = Self::HEADING, requires_all = ["tls_key", "tls_ca"])]
     tls_cert: Option<PathBuf>,
     /// Its private key, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, value_name = "FILE", help_heading = Self::HEADING, requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     /// The authorities that vouch for the other end, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, value_name = "FILE", help_heading = Self::HEADING, requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
 }
 
 impl TlsOptions {
+    /// Under which the help lists them.
+    pub const HEADING: &str = "Control connection";
+
     pub fn files(&self) -> Option<TlsFiles> {
         Some(TlsFiles { cert: self.tls_cert.clone()?, key: self.tls_key.clone()?, ca: self.tls_ca.clone()? })
     }

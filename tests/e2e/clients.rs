@@ -92,6 +92,8 @@ fn a_copy_that_cannot_work_changes_nothing() {
     ]);
     service.run(&["put", "nowhere", "in"]).refused(&["no volume \"nowhere\""]);
     service.run(&["put", "data", "missing"]).refused(&["cannot read \"missing\""]);
+    service.run(&["put", "data", "."]).refused(&["is a folder", "forebay files put"]);
+    service.run(&["files", "get", "spare", "x"]).refused(&["no file", "forebay files ls spare"]);
     service.run(&["put", "data", "in", "--tenant", "nobody"]).refused(&["no tenant \"nobody\""]);
     assert_eq!(service.volume("data")["counters"]["writes"], 0);
     service.run(&["get", "data", "in", "--offset", "1", "--length", "1MiB"]).refused(&["do not fit"]);

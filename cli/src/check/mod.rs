@@ -22,6 +22,7 @@ pub struct Args {
     tenant: Option<String>,
     #[command(flatten)]
     lanes: LaneOptions,
+    /// Print the findings as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
