@@ -206,7 +206,7 @@ fn a_volume_that_stops_being_scratch_gets_no_further_checkpoint() {
     assert!(count(&service, "c", "writes") <= writes + 16);
     let (report, page) = report(&service);
     assert_eq!(column(&report["faults"], "workload"), json!(["checkpoint"]));
-    assert!(page.contains("marked `scratch = true`"));
+    assert!(page.contains("marked <code>scratch = true</code>"));
 }
 
 #[test]

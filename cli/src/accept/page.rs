@@ -17,9 +17,13 @@ use crate::{output, status};
 const HIDDEN: &str = "not shown to a tenant";
 const PERCENTILES: [&str; 5] = ["p50", "p90", "p99", "p99.9", "slowest"];
 
-/// Text from elsewhere, for the content of an element.
+/// Text from elsewhere, for the content of an element. What it has in backticks is set as code.
 fn escape(text: &str) -> String {
-    output::printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+    let mut rest = output::printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    while rest.matches('`').count() >= 2 {
+        rest = rest.replacen('`', "<code>", 1).replacen('`', "</code>", 1);
+    }
+    rest
 }
 
 /// The cells are markup.
@@ -215,8 +219,8 @@ fn readers(report: &Report) -> String {
     section(
         "Reads and fetches",
         &format!(
-            "Both ran throughout, at random offsets. Latency is {}. Reads no slower than the p99 fill 99 % of \
-             the time spent waiting, so a stall counts for as long as it lasts. Percentiles are rounded by up to 6 %.",
+            "Both ran throughout, at random offsets. Latency is {}. Reads no slower than the p99 fill 99&nbsp;% of \
+             the time spent waiting, so a stall counts for as long as it lasts. Percentiles are rounded by up to 6&nbsp;%.",
             report.topology.timing()
         ),
         &format!(
