@@ -1,6 +1,6 @@
 //! The rules that span fields or objects, as far as they can be checked without opening anything.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use crate::table::suggestion;
@@ -76,8 +76,8 @@ impl Document {
         let mut slices: HashMap<String, Vec<(&String, Range<u64>)>> = HashMap::new();
         for (name, volume) in &self.volumes {
             let places = match &volume.backend {
-                Backend::Ram => Vec::new(),
-                Backend::File(_) | Backend::Spdk { .. } => vec![volume.backend.to_string()],
+                Backend::Ram => BTreeSet::new(),
+                Backend::File(_) | Backend::Spdk { .. } => [volume.backend.to_string()].into(),
                 // Either transport leads to the same namespace.
                 Backend::Remote(paths) => paths
                     .iter()

@@ -171,6 +171,16 @@ fn slices_may_touch_but_not_overlap() {
 }
 
 #[test]
+fn a_volume_may_reach_one_address_by_both_transports() {
+    let paths =
+        ["tcp", "rdma"].map(|it| format!("nvme+{it}://c.example.com:4420/nqn.2020-01.com.example:c/1"));
+    let volume = |name| format!("[volumes.{name}]\ntenant='train'\ncipher='none'\nbackend={paths:?}\n");
+    assert!(read(format!("{SAMPLE}{}", volume("y"))).is_ok());
+    let twice = read(format!("{SAMPLE}{}{}", volume("y"), volume("z")));
+    assert!(twice.unwrap_err().message.contains("overlaps volume \"y\""));
+}
+
+#[test]
 fn a_drive_is_named_as_lspci_or_sysfs_spell_it() {
     for (written, meant) in [
         ("spdk:0000:af:1f.7/2", "spdk:0000:af:1f.7/2"),
