@@ -1,0 +1,117 @@
+//! The blocks of code in the pages. Only those marked `sh run` are run, so the others may name any host.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use clap::error::ErrorKind;
+
+use crate::report;
+use crate::tree::{pages, root};
+
+/// Ends the services that a failed script has left.
+const PROLOGUE: &str = "set -euxo pipefail\ntrap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n";
+
+fn bash(command: &mut Command) -> Result<(), String> {
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).into())
+}
+
+fn run(script: &str) -> Result<(), String> {
+    let folder = tempfile::tempdir().unwrap();
+    let programs = Path::new(env!("CARGO_BIN_EXE_forebay")).parent().unwrap();
+    let path = format!("{}:{}", programs.display(), env::var("PATH").unwrap());
+    let mut command = Command::new("bash");
+    command.args(["-c", &format!("{PROLOGUE}{script}")]).current_dir(&folder);
+    bash(command.env("PATH", path).env_remove("FOREBAY_CONTROL"))
+}
+
+/// Has our own programs among the commands of `line` parse their arguments.
+fn parse_commands(line: &str) -> Result<(), clap::Error> {
+    let words = shlex::split(line).unwrap_or_default();
+    for command in words.split(|word| ["&&", "||", "|", "&"].contains(&word.as_str())) {
+        let command = command.iter().skip_while(|word| word.contains('='));
+        let command: Vec<_> =
+            command.take_while(|word| !word.trim_start_matches('2').starts_with(['<', '>'])).collect();
+        let is_named =
+            |program: &clap::Command| command.first().is_some_and(|word| *word == program.get_name());
+        if let Some(program) = forebay::programs().into_iter().find(is_named) {
+            program
+                .try_get_matches_from(command)
+                .map(drop)
+                .or_else(|it| if it.use_stderr() { Err(it) } else { Ok(()) })?;
+        }
+    }
+    Ok(())
+}
+
+fn parse_shell(script: &str) -> Result<(), String> {
+    bash(Command::new("bash").args(["-n", "-c", script]))?;
+    script.replace("\\\n", " ").lines().try_for_each(parse_commands).map_err(|error| error.to_string())
+}
+
+/// Indentation does not count, and a line with an ellipsis stands for any lines.
+fn find_excerpt(excerpt: &str, path: &str) -> Result<(), String> {
+    let source = fs::read_to_string(root().join(path)).map_err(|error| format!("{path}: {error}"))?;
+    let [source, excerpt] = [&*source, excerpt].map(|text| text.lines().map(str::trim).collect::<Vec<_>>());
+    let mut rest = &source[..];
+    for run in excerpt.split(|line| line.contains('…')).filter(|run| !run.is_empty()) {
+        let start = rest.windows(run.len()).position(|lines| lines == run);
+        rest =
+            &rest[start.ok_or(format!("{path} does not have the lines from {:?} on", run[0]))? + run.len()..];
+    }
+    Ok(())
+}
+
+fn check(kind: &str, text: &str) -> Result<(), String> {
+    match kind.split(' ').collect::<Vec<_>>()[..] {
+        ["sh"] | ["sh", "run"] => parse_shell(text),
+        ["toml"] => {
+            forebay_document::parse(text.as_bytes(), Path::new("/")).map(drop).map_err(|it| it.to_string())
+        }
+        ["c" | "cuda" | "python" | "rust", path] => find_excerpt(text, path),
+        ["text"] => Ok(()),
+        _ => Err("nothing checks such a block; see docs/contributing.md#the-manual".into()),
+    }
+}
+
+#[test]
+fn every_block_parses_or_is_an_excerpt_of_a_tested_file() {
+    let mut results = Vec::new();
+    for page in pages() {
+        for (kind, text) in &page.blocks {
+            results
+                .push(check(kind, text).map_err(|fault| format!("{}, in ```{kind}: {fault}", page.name())));
+        }
+    }
+    report(results, 30);
+}
+
+#[test]
+fn commands_in_the_text_have_no_unknown_words() {
+    let mut results = Vec::new();
+    for page in pages() {
+        for span in page.spans.iter().filter(|span| span.starts_with("forebay") && !span.contains('…')) {
+            results.push(match parse_commands(span).map_err(|error| error.kind()) {
+                Err(kind @ (ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand)) => {
+                    Err(format!("{}: `{span}`: {kind}", page.name()))
+                }
+                _ => Ok(()),
+            });
+        }
+    }
+    report(results, 30);
+}
+
+#[test]
+fn the_blocks_that_are_marked_run() {
+    let mut results = Vec::new();
+    for page in pages() {
+        let marked = page.blocks.iter().filter(|(kind, _)| kind == "sh run");
+        let script: String = marked.map(|(_, text)| text.as_str()).collect();
+        if !script.is_empty() {
+            results.push(run(&script).map_err(|log| format!("{}:\n{log}", page.name())));
+        }
+    }
+    report(results, 1);
+}
