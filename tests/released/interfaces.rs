@@ -1,0 +1,86 @@
+//! A release's commands, document fields, and C and CUDA programs.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::Outcome;
+use crate::prefix::{built, install};
+use crate::releases;
+
+/// Each line of `file` must be among `lines`. For `record`, a file that is missing is written.
+fn assert_kept(file: &Path, lines: &[String]) {
+    if std::env::var_os("FOREBAY_RECORD").is_some() && !file.exists() {
+        fs::write(file, lines.join("\n") + "\n").unwrap();
+    }
+    let released = fs::read_to_string(file).unwrap();
+    let lost: Vec<_> = released.lines().filter(|line| !lines.iter().any(|kept| kept == line)).collect();
+    assert!(lost.is_empty(), "{file:?} has these, and the present version does not: {lost:#?}");
+}
+
+/// What a script may rely on, a fact to a line.
+fn describe(name: &str, command: &clap::Command, facts: &mut Vec<String>) {
+    let spell = |argument: &clap::Arg| match argument.get_long() {
+        Some(long) => format!("--{long}"),
+        None => format!("#{}", argument.get_index().unwrap()),
+    };
+    let required = command.get_arguments().filter(|argument| argument.is_required_set());
+    facts.push(format!("{name} requires [{}]", required.map(spell).collect::<Vec<_>>().join(" ")));
+    for argument in command.get_arguments().filter(|argument| argument.get_id() != "help") {
+        let mut note = |fact: String| facts.push(format!("{name} {} {fact}", spell(argument)));
+        note(format!("takes {}", argument.get_num_args().unwrap()));
+        argument.get_short().into_iter().for_each(|short| note(format!("is also -{short}")));
+        argument.get_env().into_iter().for_each(|variable| note(format!("is also ${}", variable.display())));
+        if argument.get_action().takes_values() {
+            argument
+                .get_default_values()
+                .iter()
+                .for_each(|it| note(format!("is by default {}", it.display())));
+            argument.get_possible_values().iter().for_each(|it| note(format!("may be {}", it.get_name())));
+        }
+    }
+    for inner in command.get_subcommands().filter(|inner| inner.get_name() != "help") {
+        describe(&format!("{name} {}", inner.get_name()), inner, facts);
+    }
+}
+
+#[test]
+fn commands_keep_their_flags_and_defaults() {
+    let mut facts = Vec::new();
+    for mut program in forebay::programs() {
+        program.build();
+        describe(program.get_name(), &program, &mut facts);
+    }
+    releases().iter().for_each(|release| assert_kept(&release.join("commands.txt"), &facts));
+}
+
+#[test]
+fn a_document_with_every_field_means_the_same() {
+    for release in releases() {
+        let text = fs::read(release.join("document.toml")).unwrap();
+        let export = forebay_document::parse(&text, Path::new("/FOLDER")).unwrap().0.to_string();
+        assert_kept(&release.join("document.export"), &export.lines().map(String::from).collect::<Vec<_>>());
+    }
+}
+
+fn run_program(release: &Path, own_headers: bool) {
+    let (service, flags) = install();
+    let mut compiler = Command::new("c++");
+    compiler.args(["-std=c++17", "-pthread"]).arg(release.join("program.cpp"));
+    if own_headers {
+        compiler.arg("-I").arg(release.join("include"));
+    }
+    Outcome::of(&mut built(&service, &mut compiler, &flags)).ok();
+    assert_eq!(service.run(&["get", "v", "-", "--offset", "4090", "--length", "12"]).ok(), "from kernels");
+}
+
+#[test]
+fn a_program_compiles_with_the_present_headers_and_runs() {
+    releases().iter().for_each(|release| run_program(release, false));
+}
+
+/// As a binary of that time does: the kernels' half of the rings is compiled into it.
+#[test]
+fn a_program_with_the_released_headers_runs_on_the_present_library_and_service() {
+    releases().iter().for_each(|release| run_program(release, true));
+}
