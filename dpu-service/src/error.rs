@@ -8,7 +8,7 @@ use std::time::Duration;
 use tonic::Code;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub(crate) enum Error {
     #[error(transparent)]
     Document(#[from] forebay_document::Error),
     #[error("the document's folder {0:?} is not an absolute path")]

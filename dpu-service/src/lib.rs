@@ -45,8 +45,9 @@ mod volumes;
 mod watch;
 
 pub use daemon::{main, read_document, run};
-pub use error::Error;
 pub use options::{Options, TlsOptions};
-pub use service::{Access, Service, VisibleVolume};
 #[doc(hidden)]
 pub use volumes::stand_in::wrap_ram;
+
+use error::Error;
+use service::Service;

@@ -27,7 +27,7 @@ use crate::tls::Tls;
 use crate::watch::{Watchers, announce};
 use crate::{Error, apply};
 
-pub struct Service {
+pub(crate) struct Service {
     pub(crate) state_dir: StateDir,
     pub(crate) audit: Audit,
     pub(crate) host_nqn: String,
@@ -60,21 +60,18 @@ pub(crate) struct Ports {
 }
 
 /// What a client that may attach gets.
-pub struct Access {
+pub(crate) struct Access {
     pub tenant: Arc<Tenant>,
     /// Those it owns and those it may read, online or not, in the order of their names.
     pub volumes: Vec<VisibleVolume>,
     pub requires_direct: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct VisibleVolume {
+pub(crate) struct VisibleVolume {
     pub name: String,
     pub nsid: u32,
     /// Whether this tenant's benchmarks may overwrite it.
     pub scratch: bool,
-    /// Why it is not online.
-    pub problem: Option<String>,
 }
 
 /// The sole right to change the service.
@@ -184,8 +181,6 @@ impl Service {
             name: name.clone(),
             nsid: volume.nsid.expect("every saved volume has one"),
             scratch: volume.scratch && volume.tenant == tenant,
-            // The reason may name paths and hosts, which are not a tenant's business.
-            problem: live.volumes[name].problem().map(|problem| problem.state.to_string()),
         });
         let requires_direct = document.tenants[tenant].requires_direct;
         Ok(Access { tenant: live.tenants[tenant].clone(), volumes: volumes.collect(), requires_direct })
