@@ -1,11 +1,14 @@
-//! A release's commands, document fields, and C and CUDA programs.
+//! A release's commands, JSON reports, metrics, document fields, and C and CUDA programs.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::harness::Outcome;
-use crate::prefix::{built, install};
+use serde_json::Value;
+
+use crate::harness::{Outcome, Service};
+use crate::prefix::{built, install, source};
 use crate::releases;
 
 /// Each line of `file` must be among `lines`. For `record`, a file that is missing is written.
@@ -52,6 +55,58 @@ fn commands_keep_their_flags_and_defaults() {
         describe(program.get_name(), &program, &mut facts);
     }
     releases().iter().for_each(|release| assert_kept(&release.join("commands.txt"), &facts));
+}
+
+/// The path of each field, without array indices.
+fn fields(path: &str, value: &Value, paths: &mut BTreeSet<String>) {
+    paths.insert(path.into());
+    match value {
+        // Whether these have contents depends on timing.
+        _ if path.ends_with("_checkpoints") || path.ends_with(".samples") => {}
+        Value::Object(all) => {
+            all.iter().for_each(|(name, inner)| fields(&format!("{path}.{name}"), inner, paths))
+        }
+        Value::Array(all) => all.iter().for_each(|inner| fields(&format!("{path}[]"), inner, paths)),
+        _ => {}
+    }
+}
+
+/// The other commands print a message of `forebay.v1`, which `buf breaking` looks after.
+#[test]
+fn json_reports_keep_their_fields() {
+    let volume = |name, tenant, nsid| {
+        format!(
+            "{name} = {{ tenant = '{tenant}', nsid = {nsid}, size = '1MiB', scratch = true, backend = 'ram:', cipher = 'none' }}\n"
+        )
+    };
+    let volumes =
+        [("d", "a", 1), ("c", "b", 2), ("k", "b", 3)].map(|(name, tenant, nsid)| volume(name, tenant, nsid));
+    let service =
+        Service::with(&format!("tenants = {{ a = {{}}, b = {{}} }}\n[volumes]\n{}", volumes.concat()));
+    service.run(&["files", "put", "d", "k.key"]).ok();
+    let mut paths = BTreeSet::new();
+    for (command, flags) in [
+        ("top", "--count 1 --interval 100ms"),
+        ("files ls", "d"),
+        ("check", "--cpu"),
+        ("bench", "d --cpu --time 100ms --threads 1"),
+        ("accept", "--dataset d --checkpoint c --kv k --cpu --checkpoint-io 64KiB --time 200ms"),
+    ] {
+        let printed = service.run(&format!("{command} {flags} --json").split(' ').collect::<Vec<_>>()).ok();
+        fields(command, &serde_json::from_str(&printed).unwrap(), &mut paths);
+    }
+    releases()
+        .iter()
+        .for_each(|release| assert_kept(&release.join("json.txt"), &Vec::from_iter(paths.clone())));
+}
+
+/// tests/api holds that page to what the service serves.
+#[test]
+fn metrics_keep_their_names() {
+    let page = fs::read_to_string(source("docs/monitoring.md")).unwrap();
+    let names: Vec<_> =
+        page.split('`').filter(|span| span.starts_with("forebay_")).map(String::from).collect();
+    releases().iter().for_each(|release| assert_kept(&release.join("metrics.txt"), &names));
 }
 
 #[test]
