@@ -76,14 +76,15 @@ constexpr u32 VERSION = 1;
 constexpr u32 MAX_REGIONS = 256;
 constexpr u32 VOLUME_BUCKETS = 4096;
 constexpr u32 STAGING_PER_SLOT = 4096;
+constexpr u32 LONGEST_RUN = 32;
 constexpr u64 TRIM_ONE_RANGE = 1ull << 34;
 
-struct Region {
+struct alignas(16) Region {
   u8* base;
   u64 len;
 };
 
-struct Volume {
+struct alignas(16) Volume {
   u32 nsid, block_shift;
   u64 size;
 };
@@ -153,7 +154,11 @@ FOREBAY_FN void release_local(u64* word, u64 value) {
 template <class T> FOREBAY_FN T load_relaxed(const T* word) { return *static_cast<const volatile T*>(word); }
 template <class T> FOREBAY_FN void store_relaxed(T* word, T value) { *static_cast<volatile T*>(word) = value; }
 FOREBAY_FN void fence_shared() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
-FOREBAY_FN u64 fetch_add(u64* word, u64 amount) { return atomicAdd(word, amount); }
+FOREBAY_FN u64 fetch_add(u64* word, u64 amount) {
+  u64 before;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(before) : "l"(word), "l"(amount) : "memory");
+  return before;
+}
 FOREBAY_FN u32 acquire_bits(u32* word, u32 bits) {
   u32 before;
   asm volatile("atom.acquire.gpu.or.b32 %0, [%1], %2;" : "=r"(before) : "l"(word), "r"(bits) : "memory");
@@ -162,6 +167,7 @@ FOREBAY_FN u32 acquire_bits(u32* word, u32 bits) {
 FOREBAY_FN void release_bits(u32* word, u32 bits) {
   asm volatile("red.release.gpu.and.b32 [%0], %1;" ::"l"(word), "r"(~bits) : "memory");
 }
+FOREBAY_FN void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 FOREBAY_FN Line load_line(const Line* line) {
   Line value;
   asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(value.low), "=l"(value.high) : "l"(line) : "memory");
@@ -182,16 +188,19 @@ struct Group {
 
 FOREBAY_FN u32 warp_width() { return 32; }
 FOREBAY_FN u64 longest_nap_ns() { return 100000; }
+// For how long a wait does nothing but poll.
+FOREBAY_FN u64 eager_ns() { return 8000; }
 
 #else
 using namespace cpu::primitives;
+FOREBAY_FN void prefetch(const void*) {}
 FOREBAY_FN Line load_line(const Line* line) { return *line; }
 #endif
 
 template <class T> FOREBAY_FN T least(T a, T b) { return a < b ? a : b; }
 FOREBAY_FN u32 low_bits(u32 count) { return count >= 32 ? ~0u : (1u << count) - 1; }
-FOREBAY_FN u32 rank_in(u32 lanes, const Group& group) { return count_bits(lanes & low_bits(group.lane)); }
-FOREBAY_FN bool leads(const Group& group) { return rank_in(group.mask, group) == 0; }
+template <class Lanes> FOREBAY_FN u32 rank_in(u32 lanes, const Lanes& group) { return count_bits(lanes & low_bits(group.lane)); }
+template <class Lanes> FOREBAY_FN bool leads(const Lanes& group) { return rank_in(group.mask, group) == 0; }
 FOREBAY_FN u32 thread_in_block() { return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z); }
 FOREBAY_FN u32 block_size() { return blockDim.x * blockDim.y * blockDim.z; }
 
@@ -199,6 +208,31 @@ FOREBAY_FN u32 warp_in_grid() {
   u32 block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
   return block * ((block_size() + warp_width() - 1) / warp_width()) + thread_in_block() / warp_width();
 }
+
+// A group of one lane, known to the compiler. Each exchange in a real group takes about 50 ns.
+struct Solo {
+  static constexpr u32 mask = 1, lane = 0;
+
+  FOREBAY_FN u32 ballot(bool vote) const { return vote; }
+  template <class T> FOREBAY_FN T from(u32, T value) const { return value; }
+  FOREBAY_FN void sync() const {}
+};
+
+// What never changes in a Client. Every acquire empties the multiprocessor's cache, so a call reads these
+// once and together: each read that is left for later costs it a trip to memory.
+struct Rings {
+  Client* client;
+  u32 queue_count, depth;
+  u32* doorbells;
+  u64* completions;
+  Command *entries, *held;
+  u8* staging;
+  Queue* queues;
+
+  FOREBAY_FN Rings(Client* of)
+      : client(of), queue_count(of->queue_count), depth(of->depth), doorbells(of->doorbells), completions(of->completions),
+        entries(of->entries), held(of->held), staging(of->staging), queues(of->queues) {}
+};
 
 // ---- Checking a call --------------------------------------------------------------------------------
 
@@ -221,45 +255,55 @@ FOREBAY_FN Job refuse(Status status) {
   return job;
 }
 
-FOREBAY_FN const Volume* find_volume(const Client* client, u32 nsid) {
+// Its NSID is 0 if there is none.
+FOREBAY_FN Volume find_volume(const Client* client, u32 nsid) {
   for (u32 bucket = nsid;; bucket++) {
-    const Volume* volume = &client->volumes[bucket % VOLUME_BUCKETS];
-    if (volume->nsid == 0) return nullptr;
-    if (volume->nsid == nsid) return volume;
+    Volume volume = client->volumes[bucket % VOLUME_BUCKETS];
+    if (volume.nsid == 0 || volume.nsid == nsid) return volume;
   }
 }
 
 FOREBAY_FN bool within(u64 offset, u64 len, u64 size) { return offset <= size && len <= size - offset; }
 
 FOREBAY_FN u32 find_region(const Client* client, const void* data, u64 len) {
-  for (u32 region = 1; region < client->region_count; region++) {
-    if (within((u64)data - (u64)client->regions[region].base, len, client->regions[region].len)) return region;
-  }
-  return 0;
+  // Several at a time, so that their reads overlap.
+  constexpr u32 BATCH = 4;
+  static_assert(MAX_REGIONS % BATCH == 0, "a batch stays within the table");
+  u32 count = client->region_count, found = 0, first = 0;
+  do {
+#pragma unroll
+    for (u32 i = BATCH; i-- > 0;) {
+      Region region = client->regions[first + i];
+      if ((first + i - 1 < count - 1) & within((u64)data - (u64)region.base, len, region.len)) found = first + i;
+    }
+  } while (!found && (first += BATCH) < count);
+  return found;
 }
 
 // The service checks each command again. Checking the whole call here keeps a bad one from half happening.
 FOREBAY_FN Job plan(const Client* client, u8 opcode, u32 nsid, u64 offset, const void* data, u64 len, u16 control,
                     u32 region) {
-  if (client->version != VERSION) return refuse(INVALID_FIELD);
-  if (Status poison = (Status)load_relaxed(&client->poison)) return refuse(poison);
-  const Volume* volume = find_volume(client, nsid);
-  if (!volume) return refuse(INVALID_NAMESPACE);
+  u32 version = client->version;
+  Status poison = (Status)load_relaxed(&client->poison);
+  Volume volume = find_volume(client, nsid);
+  if (version != VERSION) return refuse(INVALID_FIELD);
+  if (poison != OK) return refuse(poison);
+  if (!volume.nsid) return refuse(INVALID_NAMESPACE);
   if (len == 0 && opcode != FLUSH) return refuse(OK);
-  if (!within(offset, len, volume->size)) return refuse(OUT_OF_RANGE);
+  if (!within(offset, len, volume.size)) return refuse(OUT_OF_RANGE);
   if (moves_data(opcode)) {
     if (region == 0) return refuse(UNREGISTERED_BUFFER);
-  } else if ((offset | len) & low_bits(volume->block_shift)) {
+  } else if ((offset | len) & low_bits(volume.block_shift)) {
     return refuse(INVALID_FIELD);
   }
-  return Job{OK, true, opcode, control, nsid, volume->block_shift, region, offset, len, (u8*)data};
+  return Job{OK, true, opcode, control, nsid, volume.block_shift, region, offset, len, (u8*)data};
 }
 
 FOREBAY_FN Job plan(const Client* client, const Command& command) {
-  const Volume* volume = find_volume(client, command.nsid);
-  if (!volume) return refuse(INVALID_NAMESPACE);
+  Volume volume = find_volume(client, command.nsid);
+  if (!volume.nsid) return refuse(INVALID_NAMESPACE);
   if (command.flags & 3) return refuse(INVALID_FIELD);
-  u32 shift = volume->block_shift, region = 0;
+  u32 shift = volume.block_shift, region = 0;
   u64 lba = command.lba, len = (u64(command.block_count) + 1) << shift, skip = 0;
   u8* data = nullptr;
   if (moves_data(command.opcode)) {
@@ -283,7 +327,7 @@ FOREBAY_FN Job plan(const Client* client, const Command& command) {
   } else if (command.opcode != WRITE_ZEROES) {
     return refuse(INVALID_OPCODE);
   }
-  if (lba > volume->size >> shift) return refuse(OUT_OF_RANGE);
+  if (lba > volume.size >> shift) return refuse(OUT_OF_RANGE);
   return plan(client, command.opcode, command.nsid, (lba << shift) + skip, data, len, command.control, region);
 }
 
@@ -348,6 +392,8 @@ struct Watch {
     return status;
   }
 
+  FOREBAY_FN bool is_new() const { return clock_ns() - began < eager_ns(); }
+
   // Polling takes bandwidth from payloads, so the pause grows with the wait.
   FOREBAY_FN void pause() const {
     u64 waited = clock_ns() - began;
@@ -372,19 +418,19 @@ struct Flight {
   u8* destination;  // where a staged read goes
 };
 
-FOREBAY_FN u32 longest_run(const Client* client) { return least(client->depth, 32u); }
+FOREBAY_FN u32 longest_run(const Rings& rings) { return least(rings.depth, LONGEST_RUN); }
 
-FOREBAY_FN u32 slots_wanted(const Client* client, const Job& job) {
+FOREBAY_FN u32 slots_wanted(const Rings& rings, const Job& job) {
   if (!job.pending) return 0;
-  if (!client->staging || !moves_data(job.opcode)) return 1;
-  return u32(least((job.len + STAGING_PER_SLOT - 1) / STAGING_PER_SLOT, u64(longest_run(client))));
+  if (!rings.staging || !moves_data(job.opcode)) return 1;
+  return u32(least((job.len + STAGING_PER_SLOT - 1) / STAGING_PER_SLOT, u64(longest_run(rings))));
 }
 
 // How much of a job one command takes. All but a job's last command end on a block boundary.
-FOREBAY_FN u32 command_len(const Client* client, const Job& job, u32 slots) {
+FOREBAY_FN u32 command_len(const Rings& rings, const Job& job, u32 slots) {
   u64 most = job.opcode == TRIM            ? 1u << 30
              : job.opcode == WRITE_ZEROES ? 65536u << job.block_shift
-             : client->staging            ? slots * STAGING_PER_SLOT
+             : rings.staging            ? slots * STAGING_PER_SLOT
                                           : MAX_COMMAND_BYTES;
   return u32(job.len <= most ? job.len : most - (job.offset & low_bits(job.block_shift)));
 }
@@ -417,14 +463,14 @@ FOREBAY_FN u32 share_out(const Group& group, u32 vacant, u32 wanted, bool settle
 }
 
 // Tries once to get each lane the slots that it wants in `queue`. Says whether any lane got some.
-FOREBAY_FN bool take_slots(Client* client, const Group& group, u32 queue, u32 first_word, u32 wanted,
+FOREBAY_FN bool take_slots(const Rings& rings, const Group& group, u32 queue, u32 first_word, u32 wanted,
                            bool settle_for_less, Flight& flight) {
-  u32 words = (client->depth + 31) / 32, leader = lowest_bit(group.mask);
+  u32 words = (rings.depth + 31) / 32, leader = lowest_bit(group.mask);
   flight.slots = 0;
   for (u32 step = 0; step < words && group.ballot(wanted > 0); step++) {
     u32 word = (first_word + step) & (words - 1), all;
-    u32* busy = &client->queues[queue].busy[word];
-    u32 vacant = ~group.from(leader, leads(group) ? load_relaxed(busy) : 0) & low_bits(client->depth);
+    u32* busy = &rings.queues[queue].busy[word];
+    u32 vacant = ~group.from(leader, leads(group) ? load_relaxed(busy) : 0) & low_bits(rings.depth);
     if (!vacant) continue;
     u32 mine = share_out(group, vacant, wanted, settle_for_less, all);
     if (!all) continue;
@@ -442,8 +488,8 @@ FOREBAY_FN bool take_slots(Client* client, const Group& group, u32 queue, u32 fi
   return group.ballot(flight.slots > 0);
 }
 
-FOREBAY_FN u64 slot_index(const Client* client, const Flight& flight) {
-  return u64(flight.queue) * client->depth + flight.slot;
+FOREBAY_FN u64 slot_index(const Rings& rings, const Flight& flight) {
+  return u64(flight.queue) * rings.depth + flight.slot;
 }
 
 // A file's tensors often start on a multiple of 8 or 4 bytes, and no more.
@@ -458,6 +504,18 @@ FOREBAY_FN void store_line(u8* to, const Line& line) {
   }
 }
 
+// Takes lines from `at` on, for as long as there are BATCH more for this lane.
+template <u32 BATCH, class Store> FOREBAY_FN void copy_batches(const Line* from, u32 lines, u32 stride, u32& at, Store store) {
+#pragma unroll 1
+  for (; at + (BATCH - 1) * stride < lines; at += BATCH * stride) {
+    Line batch[BATCH];
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++) batch[i] = load_line(from + at + i * stride);
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++) store(at + i * stride, batch[i]);
+  }
+}
+
 // The whole group copies between a buffer of any alignment and staging.
 template <bool FROM_STAGING> FOREBAY_FN void copy(const Group& group, u8* buffer, u8* staging, u32 len) {
   u32 rank = rank_in(group.mask, group), stride = count_bits(group.mask), lines = len / 16, at = rank;
@@ -465,15 +523,9 @@ template <bool FROM_STAGING> FOREBAY_FN void copy(const Group& group, u8* buffer
   const Line* from = (const Line*)(FROM_STAGING ? staging : buffer);
   u8* to = FROM_STAGING ? buffer : staging;
   // A round trip to the host takes a microsecond or two, so a lane has several loads under way at once.
-  constexpr u32 BATCH = 4;
-#pragma unroll 1
-  for (; source_aligned && at + (BATCH - 1) * stride < lines; at += BATCH * stride) {
-    Line batch[BATCH];
-#pragma unroll
-    for (u32 i = 0; i < BATCH; i++) batch[i] = load_line(from + at + i * stride);
-#pragma unroll
-    for (u32 i = 0; i < BATCH; i++) store_line(to + 16 * (at + i * stride), batch[i]);
-  }
+  // A whole warp then moves 4 KiB in one.
+  if (source_aligned && (u64)to % 16 == 0) copy_batches<8>(from, lines, stride, at, [&](u32 i, Line line) { ((Line*)to)[i] = line; });
+  if (source_aligned) copy_batches<4>(from, lines, stride, at, [&](u32 i, Line line) { store_line(to + 16 * i, line); });
   // Staging is still moved in whole lines, because it is the side on which an access is dear.
 #pragma unroll 1
   for (; at < lines; at += stride) {
@@ -488,11 +540,11 @@ template <bool FROM_STAGING> FOREBAY_FN void copy(const Group& group, u8* buffer
 
 // Copies the payload of each lane that has a `buffer`, one after the other.
 template <bool FROM_STAGING>
-FOREBAY_FN void copy_payloads(const Client* client, const Group& group, const Flight& flight, u8* buffer) {
+FOREBAY_FN void copy_payloads(const Rings& rings, const Group& group, const Flight& flight, u8* buffer) {
   group.sync();
   for (u32 lanes = group.ballot(buffer != nullptr); lanes; lanes &= lanes - 1) {
     u32 lane = lowest_bit(lanes);
-    u8* staging = client->staging + group.from(lane, slot_index(client, flight)) * STAGING_PER_SLOT;
+    u8* staging = rings.staging + u64(group.from(lane, u32(slot_index(rings, flight)))) * STAGING_PER_SLOT;
     copy<FROM_STAGING>(group, (u8*)group.from(lane, (u64)buffer), staging, group.from(lane, flight.len));
   }
   group.sync();
@@ -500,29 +552,27 @@ FOREBAY_FN void copy_payloads(const Client* client, const Group& group, const Fl
 
 // ---- Submission and completion ----------------------------------------------------------------------
 
-// Turns the start of each job whose lane has slots in `queue` into a command, and rings once for all.
-FOREBAY_FN void take_off(Client* client, const Group& group, u32 queue, Job& job, Flight& flight) {
-  bool flying = flight.slots > 0, staged = flying && client->staging;
-  flight.len = flying ? command_len(client, job, flight.slots) : 0;
+// Turns the start of each job whose lane has slots in `queue` into a command, and rings once for all. The
+// payloads of writes are in staging by now.
+template <class Lanes> FOREBAY_FN void ring(const Rings& rings, const Lanes& group, u32 queue, Job& job, Flight& flight) {
+  bool flying = flight.slots > 0, staged = flying && rings.staging;
   flight.destination = staged && job.opcode == READ ? job.data : nullptr;
-  copy_payloads<false>(client, group, flight, staged && job.opcode == WRITE ? job.data : nullptr);
 
   // Only now take ring positions: later ones cannot be published until these are. The ring has room,
   // since it is as long as there are slots.
-  Queue* state = &client->queues[queue];
+  Queue* state = &rings.queues[queue];
   u32 lanes = group.ballot(flying), count = count_bits(lanes);
-  u64 first = group.from(lowest_bit(group.mask), leads(group) ? fetch_add(&state->claimed, count) : 0);
+  u64 claimed = leads(group) ? fetch_add(&state->claimed, count) : 0;
+  Command command = encode(job, flight.len, rings.staging ? slot_index(rings, flight) * STAGING_PER_SLOT
+                                                          : (u64)job.data - (u64)rings.client->regions[job.region].base);
+  if (staged) command.region = 0;
+  command.slot = u16(flight.slot);
+  u64 published = leads(group) ? acquire_local(&state->published) : 0, first = group.from(lowest_bit(group.mask), claimed);
   if (flying) {
     u64 position = first + rank_in(lanes, group);
-    Command command = encode(job, flight.len, (u64)job.data - (u64)client->regions[job.region].base);
-    if (staged && moves_data(job.opcode)) {
-      command.region = 0;
-      command.data_offset = slot_index(client, flight) * STAGING_PER_SLOT;
-    }
-    command.slot = u16(flight.slot);
     command.sequence = flight.sequence = position + 1;
-    client->entries[u64(queue) * client->depth + (position & (client->depth - 1))] = command;
-    client->held[slot_index(client, flight)] = command;
+    rings.entries[u64(queue) * rings.depth + (position & (rings.depth - 1))] = command;
+    rings.held[slot_index(rings, flight)] = command;
     job.offset += flight.len;
     job.data += moves_data(job.opcode) ? flight.len : 0;
     job.len -= flight.len;
@@ -530,91 +580,117 @@ FOREBAY_FN void take_off(Client* client, const Group& group, u32 queue, Job& job
   }
   // Pairs with release_local below: the doorbell never moves back. The holder of the earlier positions is
   // running and waits for nothing else, unless it has been killed.
-  bool rings = false;
-  if (leads(group)) {
+  bool is_turn = leads(group) && published == first;
+  if (leads(group) && !is_turn) {
     Watch watch = Watch::start();
-    while (!(rings = acquire_local(&state->published) == first) && watch.check(client, queue, false) == OK) nap(0);
+    while (!(is_turn = acquire_local(&state->published) == first) && watch.check(rings.client, queue, false) == OK) nap(0);
   }
   // Each lane fences its own writes. The leader's fence and store are also the release that pairs with
   // the service's acquire.
   group.sync();
   fence_shared();
   group.sync();
-  if (rings) {
-    store_relaxed(client->doorbells + queue, u32(first + count));
+  if (is_turn) {
+    store_relaxed(rings.doorbells + queue, u32(first + count));
     release_local(&state->published, first + count);
   }
   group.sync();
 }
 
+FOREBAY_FN void take_off(const Rings& rings, const Group& group, u32 queue, Job& job, Flight& flight) {
+  flight.len = flight.slots ? command_len(rings, job, flight.slots) : 0;
+  copy_payloads<false>(rings, group, flight, flight.slots && rings.staging && job.opcode == WRITE ? job.data : nullptr);
+  ring(rings, group, queue, job, flight);
+}
+
+// The quickest way up, for a small read that has no company. It tries for one slot, without a look first.
+FOREBAY_FN void take_off_alone(const Rings& rings, u32 queue, u32 word, Job& job, Flight& flight) {
+  word &= (rings.depth + 31) / 32 - 1;
+  // Pairs with release_bits in `land`, as in `take_slots`.
+  if (job.opcode != READ || job.len > STAGING_PER_SLOT || acquire_bits(&rings.queues[queue].busy[word], 1) & 1) return;
+  flight = Flight{queue, 32 * word, 1, u32(job.len), 0, nullptr};
+  ring(rings, Solo{}, queue, job, flight);
+}
+
 // Looks once at each lane's command. One that has completed delivers its data, frees its slots and sets
 // `status`. Says whether any did.
-FOREBAY_FN bool land(Client* client, const Group& group, Flight& flight, Status& status) {
-  u64 word = flight.slots ? acquire_shared(client->completions + slot_index(client, flight)) : 0;
+FOREBAY_FN bool land(const Rings& rings, const Group& group, Flight& flight, Status& status) {
+  u64 word = flight.slots ? acquire_shared(rings.completions + slot_index(rings, flight)) : 0;
   bool done = flight.slots && word >> 16 == (flight.sequence << 16) >> 16;
   if (!group.ballot(done)) return false;
-  if (leads(group)) store_relaxed(&client->activity, clock_ns());
   if (done) status = Status(word & 0xffff);
-  copy_payloads<true>(client, group, flight, done && status == OK ? flight.destination : nullptr);
+  copy_payloads<true>(rings, group, flight, done && status == OK ? flight.destination : nullptr);
   if (done) {
-    release_bits(&client->queues[flight.queue].busy[flight.slot / 32], low_bits(flight.slots) << flight.slot % 32);
+    release_bits(&rings.queues[flight.queue].busy[flight.slot / 32], low_bits(flight.slots) << flight.slot % 32);
     flight.slots = 0;
   }
+  if (leads(group)) store_relaxed(&rings.client->activity, clock_ns());
   return true;
 }
 
 // Gives up on the commands in flight if the attachment is poisoned. The service may still use their
 // slots, so those are never freed.
-FOREBAY_FN void enforce_deadline(Client* client, const Group& group, Flight& flight, Status& status, Watch& watch) {
-  Status poison = agree(group, flight.slots ? watch.check(client, flight.queue, false) : OK);
+FOREBAY_FN void enforce_deadline(const Rings& rings, const Group& group, Flight& flight, Status& status, Watch& watch) {
+  Status poison = agree(group, flight.slots ? watch.check(rings.client, flight.queue, false) : OK);
   if (poison != OK && flight.slots) {
     status = poison;
     flight.slots = 0;
   }
 }
 
-FOREBAY_FN void land_all(Client* client, const Group& group, Flight& flight, Status& status, Watch& watch) {
+FOREBAY_FN void land_all(const Rings& rings, const Group& group, Flight& flight, Status& status, Watch& watch) {
   while (group.ballot(flight.slots > 0)) {
-    if (land(client, group, flight, status)) continue;
-    enforce_deadline(client, group, flight, status, watch);
+    if (land(rings, group, flight, status) || group.ballot(watch.is_new())) continue;
+    enforce_deadline(rings, group, flight, status, watch);
     watch.pause();
   }
 }
 
 // Neighbouring queues belong to one reactor, so neighbouring warps start far apart.
-FOREBAY_FN u32 home_queue(const Client* client, u32 warp) {
-  return warp % client->queue_count * 1000003u % client->queue_count;
+FOREBAY_FN u32 home_queue(const Rings& rings, u32 warp) {
+  return warp % rings.queue_count * 1000003u % rings.queue_count;
 }
 
 // Runs every lane's job to its end, in waves: a lane waits for slots only while the group holds none.
-FOREBAY_FN Status run(Client* client, const Group& group, Job job) {
-  u32 warp = warp_in_grid(), home = home_queue(client, warp), word = warp / client->queue_count;
+FOREBAY_FN Status run(Rings rings, const Group& group, Job job) {
+  u32 warp = warp_in_grid(), home = home_queue(rings, warp), word = warp / rings.queue_count;
   Flight flight{};
-  while (group.ballot(job.pending)) {
+  u32 pending = group.ballot(job.pending);
+  if (count_bits(pending) == 1 && job.pending) take_off_alone(rings, home, word, job, flight);
+  bool is_up = group.ballot(flight.slots > 0);
+  while (pending) {
     Watch watch = Watch::start();
-    u32 queue = home;
-    for (u32 attempt = 1;; attempt++) {
+    for (u32 attempt = 1, queue = home; !is_up; attempt++) {
       // Short commands could keep a long run from ever forming.
       bool starving = attempt > 2 && group.ballot(clock_ns() - watch.began > 100000000);
-      if (take_slots(client, group, queue, word, slots_wanted(client, job), starving, flight)) break;
+      if (take_slots(rings, group, queue, word, slots_wanted(rings, job), starving, flight)) {
+        take_off(rings, group, queue, job, flight);
+        watch = Watch::start();
+        break;
+      }
       if (attempt % 2 == 0) {
-        if (Status poison = agree(group, watch.check(client, home, true))) return job.pending ? poison : job.status;
+        if (Status poison = agree(group, watch.check(rings.client, home, true))) return job.pending ? poison : job.status;
         watch.pause();
       }
-      queue = attempt % 2 ? (home + 1 + attempt / 2) % client->queue_count : home;
+      queue = attempt % 2 ? (home + 1 + attempt / 2) % rings.queue_count : home;
     }
-    take_off(client, group, queue, job, flight);
-    watch = Watch::start();
-    land_all(client, group, flight, job.status, watch);
+    land_all(rings, group, flight, job.status, watch);
     job.pending &= job.status == OK;
+    is_up = false;
+    // Reading the rings again for each wave frees their registers while one lands.
+    if ((pending = group.ballot(job.pending))) rings = Rings(rings.client);
   }
   return job.status;
 }
 
 FOREBAY_FN Status call(Client* client, u8 opcode, u32 nsid, u64 offset, const void* data, u64 len, u16 control) {
+  Rings rings(client);
   Group group(client);
-  u32 region = data && len ? find_region(client, data, len) : 0;
-  return run(client, group, plan(client, opcode, nsid, offset, data, len, control, region));
+  prefetch(&client->regions[1]);
+  prefetch(&client->regions[2]);
+  Job job = plan(client, opcode, nsid, offset, data, len, control, 1);
+  if (job.pending && moves_data(opcode) && !(job.region = data ? find_region(client, data, len) : 0)) job = refuse(UNREGISTERED_BUFFER);
+  return run(rings, group, job);
 }
 
 }  // namespace detail
@@ -650,8 +726,8 @@ FOREBAY_FN Status write_zeroes(Client* client, u32 nsid, u64 offset, u64 len, u1
 // that make no sense give a command that fails.
 FOREBAY_FN Command prepare(const Client* client, Opcode opcode, u32 nsid, u64 offset, const void* buffer, u32 len) {
   using namespace detail;
-  const Volume* volume = find_volume(client, nsid);
-  u32 shift = volume ? volume->block_shift : 12, region = buffer ? find_region(client, buffer, len) : 0;
+  Volume volume = find_volume(client, nsid);
+  u32 shift = volume.nsid ? volume.block_shift : 12, region = buffer ? find_region(client, buffer, len) : 0;
   Job job{OK, true, opcode, 0, nsid, shift, region, offset, len, nullptr};
   Command command = encode(job, len, (u64)buffer - (u64)client->regions[region].base);
   bool whole_blocks = ((offset | len) & low_bits(shift)) == 0;
@@ -669,23 +745,24 @@ struct Ticket {
 
 // The most that a command given to `submit` may move.
 FOREBAY_FN u32 max_submit_bytes(const Client* client) {
-  return client->staging ? detail::longest_run(client) * detail::STAGING_PER_SLOT : MAX_COMMAND_BYTES;
+  return client->staging ? detail::least(client->depth, detail::LONGEST_RUN) * detail::STAGING_PER_SLOT : MAX_COMMAND_BYTES;
 }
 
 // Starts a command and returns at once. On OK its buffer belongs to the service until the ticket has
 // finished. On BUSY or an error nothing was started, and the ticket is finished with that status.
 FOREBAY_FN Status submit(Client* client, const Command& command, Ticket& ticket) {
   using namespace detail;
+  Rings rings(client);
   Group group(client);
   Job job = plan(client, command);
-  if (job.pending && command_len(client, job, slots_wanted(client, job)) < job.len) job = refuse(INVALID_FIELD);
+  if (job.pending && command_len(rings, job, slots_wanted(rings, job)) < job.len) job = refuse(INVALID_FIELD);
   ticket = Ticket{};
-  u32 warp = warp_in_grid(), home = home_queue(client, warp);
-  for (u32 step = 0; step < client->queue_count && group.ballot(job.pending); step++) {
-    u32 queue = (home + step) % client->queue_count;
+  u32 warp = warp_in_grid(), home = home_queue(rings, warp);
+  for (u32 step = 0; step < rings.queue_count && group.ballot(job.pending); step++) {
+    u32 queue = (home + step) % rings.queue_count;
     Flight flight{};
-    if (!take_slots(client, group, queue, warp / client->queue_count, slots_wanted(client, job), false, flight)) continue;
-    take_off(client, group, queue, job, flight);
+    if (!take_slots(rings, group, queue, warp / rings.queue_count, slots_wanted(rings, job), false, flight)) continue;
+    take_off(rings, group, queue, job, flight);
     if (flight.slots) ticket.flight = flight;
   }
   ticket.watch = Watch::start();
@@ -695,9 +772,10 @@ FOREBAY_FN Status submit(Client* client, const Command& command, Ticket& ticket)
 // Whether the command has finished; its result is then in `ticket.status`. The deadline applies.
 FOREBAY_FN bool test(Client* client, Ticket& ticket) {
   using namespace detail;
+  Rings rings(client);
   Group group(client);
-  land(client, group, ticket.flight, ticket.status);
-  enforce_deadline(client, group, ticket.flight, ticket.status, ticket.watch);
+  land(rings, group, ticket.flight, ticket.status);
+  enforce_deadline(rings, group, ticket.flight, ticket.status, ticket.watch);
   return ticket.flight.slots == 0;
 }
 

@@ -96,6 +96,7 @@ inline unsigned count_bits(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
 inline unsigned warp_width() { return WARP_WIDTH; }
 inline unsigned long long longest_nap_ns() { return 16000ull * std::max(64u, blockDim.x * blockDim.y * blockDim.z); }
+inline unsigned long long eager_ns() { return 0; }
 template <class T> T acquire_shared(const T* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 template <class T> T acquire_local(const T* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 template <class T> void release_local(T* word, T value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
