@@ -6,7 +6,6 @@ use zerocopy::little_endian::{U16, U32};
 pub const DIGEST_BYTES: usize = 4;
 /// The data that every admin and Fabrics command may carry in its capsule.
 pub const ADMIN_IN_CAPSULE_BYTES: usize = 8192;
-pub const MAX_HEADER_BYTES: usize = 128;
 
 open_enum! {
     PduKind(u8) {

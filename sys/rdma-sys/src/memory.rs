@@ -17,7 +17,6 @@ use crate::{Error, Local, ProtectionDomain, library};
 pub struct Access(pub(crate) u32);
 
 impl Access {
-    pub const LOCAL_READ: Self = Self(0);
     pub const LOCAL_WRITE: Self = Self(IBV_ACCESS_LOCAL_WRITE);
     pub const REMOTE_READ: Self = Self(IBV_ACCESS_REMOTE_READ);
     /// Includes `LOCAL_WRITE`, as verbs require.
