@@ -131,10 +131,9 @@ impl Reactor {
                     Message::Run(job) => job(self),
                 }
             });
-            sources.dispatch();
-            if self.next_deadline().is_some() {
-                self.timers().fire(self.now());
-            }
+            let now = self.now();
+            sources.dispatch(now, executor.has_ready());
+            self.timers().fire(now);
             worked |= executor.has_ready();
             polling.borrow_mut().drain(..).for_each(Waker::wake);
             executor.run_ready();

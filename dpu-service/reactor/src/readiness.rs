@@ -12,7 +12,11 @@ use std::time::Duration;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::Reactor;
+use crate::{Instant, Reactor};
+
+/// How long tasks that wake each other may go on before descriptors are looked at again. A command passes
+/// through several between two sockets, and should not pay for a system call at each.
+const RECHECK: Duration = Duration::from_micros(5);
 
 #[derive(Default)]
 struct Direction {
@@ -59,20 +63,27 @@ pub(crate) struct Sources {
     epoll: OwnedFd,
     by_token: RefCell<HashMap<u64, Rc<Source>>>,
     last_token: Cell<u64>,
+    checked_at: Cell<Instant>,
 }
 
 impl Sources {
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, by_token: RefCell::default(), last_token: Cell::new(0) })
+        Ok(Self {
+            epoll,
+            by_token: RefCell::default(),
+            last_token: Cell::new(0),
+            checked_at: Cell::default(),
+        })
     }
 
     /// Wakes the tasks whose descriptors have become ready. Makes no system call if there are none.
-    pub fn dispatch(&self) {
+    pub fn dispatch(&self, now: Instant, has_other_work: bool) {
         let sources = self.by_token.borrow();
-        if sources.is_empty() {
+        if sources.is_empty() || (has_other_work && now - self.checked_at.get() < RECHECK) {
             return;
         }
+        self.checked_at.set(now);
         let mut space = [MaybeUninit::uninit(); 64];
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default())) else {
             return;
