@@ -46,6 +46,27 @@ fn a_crash_drops_a_services_tasks_and_values_and_spares_the_others() {
 }
 
 #[test]
+fn busy_time_counts_work_and_stands_still_while_a_reactor_polls_in_vain() {
+    const WORK: Duration = Duration::from_millis(20);
+    let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::ZERO).unwrap();
+    let handle = &threads.handles()[0];
+    threads.block_on(|reactor| async move {
+        std::thread::sleep(WORK);
+        reactor.clone().spawn(async move {
+            loop {
+                reactor.next_poll().await;
+            }
+        });
+    });
+    let has_settled = |_| {
+        let before = handle.busy_time();
+        std::thread::sleep(WORK);
+        before >= WORK && handle.busy_time() == before
+    };
+    assert!((0..500).any(has_settled), "it is at {:?}", handle.busy_time());
+}
+
+#[test]
 fn sleeping_reactors_are_woken_by_each_other_and_by_sockets() {
     let core = allowed_cores().unwrap()[0];
     let threads = Threads::start(&[core, core], Duration::from_micros(200)).unwrap();
