@@ -17,10 +17,16 @@ import disk
 import gpu
 import report
 import scale
+import spdk
 from compare import Bench, Failure, Skip
 from service import output_of
 
-SUITES: dict[str, Callable[[Bench], None]] = {"gpu": gpu.suite, "disk": disk.suite, "scale": scale.suite}
+SUITES: dict[str, Callable[[Bench], None]] = {
+    "gpu": gpu.suite,
+    "disk": disk.suite,
+    "scale": scale.suite,
+    "spdk": spdk.suite,
+}
 
 
 def _within(least: float, most: float) -> Callable[[str], float]:
