@@ -3,9 +3,9 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Lead};
 use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
-use forebay_nvme::{ALL_NAMESPACES, Opcode, Status};
+use forebay_nvme::{ALL_NAMESPACES, Command, Opcode, Status};
 use forebay_reactor::{Op, Reactor};
 use forebay_volume::{Clearing, Direction, MAX_TRANSFER_BYTES, MetadataGrant, Namespace, TenantIo};
 use zerocopy::FromBytes;
@@ -34,6 +34,15 @@ impl IoContext {
             holds: holds.clone(),
             tenant,
             restrictions: Restrictions::default(),
+        }
+    }
+
+    pub fn announce(&self, command: &Command) {
+        if matches!(command.opcode, Opcode::READ | Opcode::WRITE)
+            && let Ok(namespace) = self.tenant.namespace(command.nsid.get())
+        {
+            let block_size = namespace.geometry().block_size;
+            namespace.prefetch(Blocks::parse(command).lba.saturating_mul(block_size.into()), Lead::Next);
         }
     }
 }

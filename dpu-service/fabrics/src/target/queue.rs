@@ -190,6 +190,13 @@ impl Queue {
             && self.binding.get().is_some_and(|binding| binding.controller.subsystem().is_some())
     }
 
+    /// A hint that the host is about to submit `command`, which may be anything.
+    pub fn announce(&self, command: &Command) {
+        if let Some(io) = self.binding.get().and_then(|it| it.io.as_ref()).filter(|_| self.gate.is_open()) {
+            io.announce(command);
+        }
+    }
+
     /// Starts a command, unless the host has overrun the queue.
     #[must_use]
     pub fn submit(self: &Rc<Self>, command: Command, exchange: impl Exchange) -> bool {

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::task::{Context, Poll, ready};
 
 use forebay_net::Stream;
+use forebay_nvme::Command;
 use forebay_nvme::tcp::{CommonHeader, DIGEST_BYTES, Digests, PduFlags, PduKind, Terminate};
 use forebay_reactor::Reactor;
 use zerocopy::FromBytes;
@@ -102,6 +103,13 @@ impl<'a> Receiver<'a> {
     /// Counts the data that the latest PDU asks for against this turn.
     pub fn charge_answer(&mut self, len_bytes: usize) {
         self.asked += len_bytes;
+    }
+
+    /// The command that has arrived behind the latest PDU and its data. It is unchecked, so only a hint.
+    pub fn staged_command(&self) -> Option<&Command> {
+        let (common, fields) = CommonHeader::ref_from_prefix(&self.staging[self.unread.clone()]).ok()?;
+        let (command, _) = Command::ref_from_prefix(fields).ok()?;
+        (common.kind == PduKind::CAPSULE_CMD).then_some(command)
     }
 
     /// The latest header, or as much of it as was examined.
@@ -225,7 +233,7 @@ mod tests {
     use std::io::{self, IoSlice, Read};
 
     use forebay_doubles::wire::pdu;
-    use forebay_nvme::{Command, Opcode};
+    use forebay_nvme::Opcode;
     use forebay_reactor::Simulation;
     use futures_util::FutureExt;
     use zerocopy::IntoBytes;
@@ -267,5 +275,18 @@ mod tests {
             })
         };
         assert_eq!([4096, 128 << 10, 1 << 20].map(turn), [TURN_PDUS, 4, 1]);
+    }
+
+    #[test]
+    fn only_a_whole_command_behind_the_data_is_a_hint() {
+        let hint = |behind: &[u8]| {
+            receiving([&capsule(1, &[7; 512]), behind].concat(), |mut receiver| {
+                receiver.next().now_or_never().unwrap().unwrap();
+                receiver.data(&mut [0; 512]).now_or_never().unwrap().unwrap();
+                receiver.staged_command().map(|command| command.nsid.get())
+            })
+        };
+        let (command, data) = (capsule(2, &[]), pdu(PduKind::H2C_DATA, 0, &[0; 16], &[0; 512]));
+        assert_eq!([&command, &command[..71], &data, &[]].map(hint), [Some(2), None, None, None]);
     }
 }

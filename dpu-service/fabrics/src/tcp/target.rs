@@ -186,6 +186,10 @@ impl Wire {
         if command.transfer() == Transfer::ToHost {
             receiver.charge_answer(command.sgl.len_bytes.get() as usize);
         }
+        // Memory fetches the next command's block while this one runs.
+        if let Some(next) = receiver.staged_command() {
+            queue.announce(next);
+        }
         let exchange = TcpExchange {
             wire: self.clone(),
             cid: command.cid.get(),
