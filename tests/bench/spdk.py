@@ -100,7 +100,9 @@ class Host:
 def _programs(bench: Bench) -> tuple[Path, Path, Path]:
     if not os.environ.get("SPDK_DIR"):
         raise Skip("SPDK_DIR does not name a build of SPDK with its crypto bdev")
-    theirs = Path(os.environ["SPDK_DIR"]).resolve() / "build/bin"
+    # Either the tree in which it was built, or its prefix.
+    root = Path(os.environ["SPDK_DIR"]).resolve()
+    theirs = root / "build/bin" if (root / "build").is_dir() else root / "bin"
     programs = theirs / "nvmf_tgt", theirs / "spdk_nvme_perf", bench.forebay.parent / "examples/initiator_load"
     for program in programs:
         if not os.access(program, os.X_OK):
