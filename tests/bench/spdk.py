@@ -4,6 +4,7 @@ import math
 import os
 import re
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -84,15 +85,19 @@ class Host:
 
     def measure(self, work: Work, namespace: Namespace, by_spdk: bool) -> Sample:
         with namespace.running():
-            before = namespace.counters()
+            # A target that was stopped while busy counts the pause as work. One I/O has it do so now.
+            self._load(namespace, "read", "--seconds", 0, "--depth", 1)
+            started, before = time.monotonic(), namespace.counters()
             count, seconds = (self.theirs if by_spdk else self.ours)(namespace, work)
-            after = namespace.counters()
+            after, elapsed = namespace.counters(), time.monotonic() - started
             moved = after.written_bytes - before.written_bytes if work.write else after.read_bytes - before.read_bytes
             # `spdk_nvme_perf` gives only a rate, over a time that it overshoots a little.
             if not count or not math.isclose(moved / work.io_bytes, count, rel_tol=0.01 * by_spdk, abs_tol=1):
                 raise Failure(f"the initiator counted {count:.0f} I/Os, but the target {moved // work.io_bytes}")
             self.verify(namespace, count if work.write and by_spdk else 0)
         busy = after.busy_seconds - before.busy_seconds
+        if not 0 < busy <= elapsed:
+            raise Failure(f"the target reports {busy:.2f} busy seconds of {elapsed:.2f}")
         first = {LATENCY: 1e6 * seconds / count} if work.depth == 1 else {RATE: count / seconds / 1e3}
         return first | {BUSY: 1e6 * busy / count, LOAD: 100 * busy / seconds}
 
