@@ -54,6 +54,7 @@ pub struct Args {
     /// The tenant to attach as [default: the volume's owner]
     #[arg(long, conflicts_with = "loopback")]
     tenant: Option<String>,
+    /// Print the figures as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]

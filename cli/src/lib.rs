@@ -79,7 +79,6 @@ enum Command {
     #[command(
         override_usage = "forebay bench [OPTIONS] <VOLUME>\n       forebay bench [OPTIONS] --loopback <STORAGE>"
     )]
-    #[command(mut_arg("json", |flag| flag.help("Print the figures as JSON")))]
     Bench(bench::Args),
     /// Run the acceptance test on scratch volumes, and write its report
     #[command(

@@ -184,13 +184,17 @@ def cached_file(rig: Rig) -> None:
 def whole_path(rig: Rig) -> None:
     bench = rig.bench
 
-    def ours(io_size: str) -> Sample:
+    def ours(io_size: str, in_flight: int) -> Sample:
         flags = ["--size", bench.size_bytes, "--io-size", io_size, "--gpu", 0, "--json", *time_flag(bench)]
+        flags += ["--cores", rig.cores // 2, "--threads", rig.cores // 2 * in_flight]
         return rates(json.loads(output_of(bench.forebay, "bench", "--loopback", "tcp", *flags))["runs"][0])
 
     found = bench.compare(
         f"Rings, GCM and NVMe/TCP on loopback, {_on(rig.cores // 2)} a side",
-        {"Forebay, 4 KiB reads": partial(ours, "4KiB"), "Forebay, 128 KiB reads": partial(ours, "128KiB")},
+        {
+            "Forebay, 4 KiB reads": partial(ours, "4KiB", SMALL_IN_FLIGHT),
+            "Forebay, 128 KiB reads": partial(ours, "128KiB", LARGE_IN_FLIGHT),
+        },
     )
     bench.at_least("The whole path at 4 KiB, M/s", found.median("Forebay, 4 KiB reads", "M/s"), 2)
     bench.at_least("The whole path at 128 KiB, GB/s", found.median("Forebay, 128 KiB reads", "GB/s"), 16)

@@ -61,10 +61,11 @@ def _arguments() -> argparse.Namespace:
 
 
 def _machine(forebay: Path) -> dict[str, str]:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    model = re.search(r"model\s*: (.*)\nmodel name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = f"{model[2]} (model {model[1]})" if model else platform.machine()
     return {
         "Program": output_of(forebay, "--version").strip(),
-        "CPU": f"{len(os.sched_getaffinity(0))} x {model[1] if model else platform.machine()}",
+        "CPU": f"{len(os.sched_getaffinity(0))} x {cpu}",
         "Linux": platform.release(),
     }
 

@@ -3,8 +3,8 @@
 //! A pool grows to its working set and then allocates no more. What bounds it is admission: front ends
 //! get a grant of memory before they start a command.
 
-use std::cell::OnceCell;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::cell::{OnceCell, RefCell};
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use std::sync::{Arc, Weak};
 
 use crossbeam::queue::ArrayQueue;
@@ -15,31 +15,57 @@ use crate::slab::{CLASSES, Piece, SMALLEST_PIECE};
 /// The most free memory that one thread keeps in one size class.
 const CACHED_BYTES: usize = 32 << 20;
 
-type FreeList = ArrayQueue<Arc<Chunk>>;
+/// How much of that it reuses last in, first out, and so while it may still be in the CPU's cache.
+const RECENT_BYTES: usize = 4 << 20;
 
-thread_local! {
-    static POOL: [OnceCell<Arc<FreeList>>; CLASSES] = const { [const { OnceCell::new() }; CLASSES] };
+/// One thread's free chunks of one size.
+struct Shelf {
+    recent: RefCell<Vec<Arc<Chunk>>>,
+    shared: Arc<FreeList>,
 }
 
-/// Chunks in use or cached. A statistic, so every access is relaxed.
+/// The part of a shelf that other threads reach.
+struct FreeList {
+    /// What other threads have given back, and what `recent` had no room for.
+    rest: ArrayQueue<Arc<Chunk>>,
+    recent_len: AtomicUsize,
+}
+
+thread_local! {
+    static POOL: [OnceCell<Shelf>; CLASSES] = const { [const { OnceCell::new() }; CLASSES] };
+}
+
+/// Chunks in use or cached. Like `recent_len` it is a statistic, so every access is relaxed.
 static CHUNKS: AtomicUsize = AtomicUsize::new(0);
 static FREE_LISTS: Mutex<Vec<Weak<FreeList>>> = Mutex::new(Vec::new());
 
 /// How many pooled buffers this process holds, for finding leaks. Exact only while none changes hands.
 pub fn buffers_in_use() -> usize {
-    let cached = FREE_LISTS.lock().iter().filter_map(Weak::upgrade).map(|list| list.len()).sum();
+    let len = |list: Arc<FreeList>| list.rest.len() + list.recent_len.load(Ordering::Relaxed);
+    let cached = FREE_LISTS.lock().iter().filter_map(Weak::upgrade).map(len).sum();
     CHUNKS.load(Ordering::Relaxed).saturating_sub(cached)
 }
 
-fn new_free_list(chunk_bytes: usize) -> Arc<FreeList> {
-    let (list, mut all) = (Arc::new(ArrayQueue::new(CACHED_BYTES / chunk_bytes)), FREE_LISTS.lock());
-    all.retain(|list| list.strong_count() > 0);
-    all.push(Arc::downgrade(&list));
-    list
+impl Shelf {
+    fn new(chunk_bytes: usize) -> Self {
+        let rest = ArrayQueue::new((CACHED_BYTES - RECENT_BYTES) / chunk_bytes);
+        let (shared, mut all) = (Arc::new(FreeList { rest, recent_len: 0.into() }), FREE_LISTS.lock());
+        all.retain(|list| list.strong_count() > 0);
+        all.push(Arc::downgrade(&shared));
+        Self { recent: Vec::with_capacity(RECENT_BYTES / chunk_bytes).into(), shared }
+    }
+
+    fn with_recent<T>(&self, change: impl FnOnce(&mut Vec<Arc<Chunk>>) -> T) -> T {
+        let mut recent = self.recent.borrow_mut();
+        let outcome = change(&mut recent);
+        self.shared.recent_len.store(recent.len(), Ordering::Relaxed);
+        outcome
+    }
 }
 
 pub(crate) struct Chunk {
     pub piece: Piece,
+    class: usize,
     home: Weak<FreeList>,
 }
 
@@ -49,23 +75,38 @@ impl Chunk {
         let size = len.max(SMALLEST_PIECE).next_power_of_two();
         let class = (size / SMALLEST_PIECE).ilog2() as usize;
         POOL.with(|pool| {
-            let Some(list) = pool.get(class) else {
-                return Self::new(Piece::oversized(len), Weak::new());
+            let Some(shelf) = pool.get(class) else {
+                return Self::new(Piece::oversized(len), class, Weak::new());
             };
-            let list = list.get_or_init(|| new_free_list(size));
-            list.pop().unwrap_or_else(|| Self::new(Piece::of_class(class), Arc::downgrade(list)))
+            let shelf = shelf.get_or_init(|| Shelf::new(size));
+            let free = shelf.with_recent(Vec::pop).or_else(|| shelf.shared.rest.pop());
+            free.unwrap_or_else(|| Self::new(Piece::of_class(class), class, Arc::downgrade(&shelf.shared)))
         })
     }
 
-    fn new(piece: Piece, home: Weak<FreeList>) -> Arc<Self> {
+    fn new(piece: Piece, class: usize, home: Weak<FreeList>) -> Arc<Self> {
         CHUNKS.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { piece, home })
+        Arc::new(Self { piece, class, home })
     }
 
     /// Recycles the chunk if this is its last user. If two last users race, it is freed instead.
-    pub fn give_back(mut self: Arc<Self>) {
-        if let Some(home) = Arc::get_mut(&mut self).and_then(|chunk| chunk.home.upgrade()) {
-            let _ = home.push(self);
+    pub fn give_back(self: Arc<Self>) {
+        // There are no weak references, so the count cannot rise again.
+        if Arc::strong_count(&self) > 1 {
+            return;
+        }
+        // Pairs with the release in `Arc`'s drop: the other users have finished with the bytes.
+        fence(Ordering::Acquire);
+        let (class, home, mut chunk) = (self.class, self.home.as_ptr(), Some(self));
+        let _ = POOL.try_with(|pool| {
+            let shelf = pool.get(class)?.get().filter(|shelf| Arc::as_ptr(&shelf.shared) == home)?;
+            shelf
+                .with_recent(|recent| (recent.len() < recent.capacity()).then(|| recent.extend(chunk.take())))
+        });
+        if let Some(chunk) = chunk
+            && let Some(home) = chunk.home.upgrade()
+        {
+            let _ = home.rest.push(chunk);
         }
     }
 }

@@ -15,6 +15,14 @@ fn memory_is_reused_only_once_every_piece_is_back() {
 }
 
 #[test]
+fn the_buffer_that_came_back_last_is_the_first_to_be_reused() {
+    let buffers: Vec<_> = (0..100).map(|_| IoBuf::new(16 << 10)).collect();
+    let last = buffers[99].as_ptr();
+    drop(buffers);
+    assert!((0..3).all(|_| IoBuf::new(16 << 10).as_ptr() == last));
+}
+
+#[test]
 fn neighbours_join_again() {
     let mut rest = IoBuf::copy_of(b"abcdef");
     let mut whole = rest.split_to(2);

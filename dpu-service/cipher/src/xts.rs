@@ -122,6 +122,8 @@ impl Channel for XtsChannel {
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
+        // Where the device is memory, it fetches the lines to be replaced while we encrypt.
+        self.disk.prefetch(offset, Lead::Next);
         let mut stored = IoBuf::new(buf.len());
         let mut key = self.encrypt.borrow_mut();
         for (sector, plain, out) in self.sectors(offset, buf[..].into(), &mut stored) {

@@ -103,7 +103,7 @@ impl Channel for GcmChannel {
         if self.read_now(offset, buf) {
             return Op::ready(Ok(()));
         }
-        Op::new(self.0.read(offset, buf))
+        self.0.read(offset, buf)
     }
 
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {

@@ -3,11 +3,11 @@
 
 use std::rc::Rc;
 
-use forebay_block::{IoBuf, IoError, Lead, prefetch_destination};
+use forebay_block::{IoBuf, IoError, IoOp, Lead, prefetch_destination};
 use forebay_reactor::Op;
 
 use super::lane::{Lane, MAX_RUNS};
-use super::layout::{BLOCK, BLOCK_BYTES, Run, data_offset, place_of};
+use super::layout::{BLOCK, BLOCK_BYTES, Run, blocks_of, data_offset, place_of};
 use super::seal::Slot;
 use super::table::Claim;
 use crate::aws_lc::Source;
@@ -42,10 +42,18 @@ impl Lane {
             && buf.chunks_exact_mut(BLOCK_BYTES).zip(offset / BLOCK..).all(|(out, block)| open(block, out))
     }
 
-    pub async fn read(self: &Rc<Self>, offset: u64, buf: &mut [u8]) -> Result<(), IoError> {
-        self.volume.running()?;
-        let runs = Run::over(offset, buf).map(|(run, out)| Op::new(self.read_run(run, out)));
-        join::all::<MAX_RUNS>(runs).await.inspect_err(|_| buf.fill(0))
+    pub fn read<'a>(self: &'a Rc<Self>, offset: u64, buf: &'a mut [u8]) -> IoOp<'a> {
+        if let Err(error) = self.volume.running() {
+            return Op::ready(Err(error));
+        }
+        let first = Run::split(blocks_of(offset, buf.len() as u64)).next();
+        if let Some(only) = first.filter(|run| run.len_bytes() == buf.len()) {
+            return Op::new(async move { self.read_run(only, buf).await.inspect_err(|_| buf.fill(0)) });
+        }
+        Op::new(async move {
+            let runs = Run::over(offset, buf).map(|(run, out)| Op::new(self.read_run(run, out)));
+            join::all::<MAX_RUNS>(runs).await.inspect_err(|_| buf.fill(0))
+        })
     }
 
     async fn read_run(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<(), IoError> {
@@ -65,8 +73,12 @@ impl Lane {
             self.confirm_tenure().await?;
         }
         let stored = self.fetch(run, with_data > 0).await?;
+        prefetch_destination(out.as_ptr());
         let mut sealer = self.sealer.borrow_mut();
         Ok(run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate().all(|(index, (block, out))| {
+            if index + 1 < run.count {
+                prefetch_destination(out.as_ptr_range().end);
+            }
             cache
                 .get(block)
                 .is_some_and(|seen| sealer.open(block, &seen.slot, stored_block(&stored, index), out))
