@@ -181,29 +181,32 @@ fn a_ragged_file_is_unchanged_and_padded_but_a_truncated_one_fails() {
 
 #[test]
 fn a_resident_file_is_read_from_memory_and_may_be_cut_short_meanwhile() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("disk");
-    // Within the smallest usual limit on locked memory, and with a last block that is not whole.
-    let bytes = &(0..12).flat_map(pattern).collect::<Vec<_>>()[..11 * 4096 + 100];
-    std::fs::write(&path, bytes).unwrap();
-    let file = open(&path, Access::Resident).unwrap();
-    while !file.report().counters.contains(&("resident_bytes", bytes.len() as u64)) {
-        if let Health::Degraded(why) = file.report().health {
-            return skipped(&why);
+    // The last block is not whole, and lies on a later page than the second even where those are 64 KiB.
+    let bytes = &(0..18).flat_map(pattern).collect::<Vec<_>>()[..17 * 4096 + 100];
+    for (cut_bytes, lost_block) in [(4096, 10), (5000, 1), (17 * 4096 + 50, 17)] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        std::fs::write(&path, bytes).unwrap();
+        let file = open(&path, Access::Resident).unwrap();
+        while !file.report().counters.contains(&("resident_bytes", bytes.len() as u64)) {
+            if let Health::Degraded(why) = file.report().health {
+                return skipped(&why);
+            }
+            std::thread::sleep(Duration::from_millis(1));
         }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    run(|reactor| async move {
-        let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::new(4096));
-        assert!(channel.read_now(10 * 4096, &mut buf) && *buf == pattern(10));
-        channel.read(11 * 4096, &mut buf).await.unwrap();
-        assert!(buf[..100] == pattern(11)[..100] && buf[100..] == [0; 3996]);
-        assert_eq!(channel.write(0, &mut buf, false).await, Err(IoError::ReadOnly));
+        run(move |reactor| async move {
+            let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::new(4096));
+            assert!(channel.read_now(10 * 4096, &mut buf) && *buf == pattern(10));
+            channel.read(17 * 4096, &mut buf).await.unwrap();
+            assert!(buf[..100] == pattern(17)[..100] && buf[100..] == [0; 3996]);
+            assert_eq!(channel.write(0, &mut buf, false).await, Err(IoError::ReadOnly));
 
-        std::fs::File::options().write(true).open(&path).unwrap().set_len(4096).unwrap();
-        channel.read(10 * 4096, &mut buf).await.unwrap_err();
-        channel.read(0, &mut buf).await.unwrap();
-        assert_eq!(*buf, pattern(0));
-        assert!(matches!(file.report().health, Health::Degraded(why) if why.contains("cut short")));
-    });
+            std::fs::File::options().write(true).open(&path).unwrap().set_len(cut_bytes).unwrap();
+            channel.read(lost_block * 4096, &mut buf).await.unwrap_err();
+            channel.read(0, &mut buf).await.unwrap();
+            assert_eq!(*buf, pattern(0));
+            let is_void = matches!(file.report().health, Health::Degraded(why) if why.contains("cut short"));
+            assert_eq!(is_void, lost_block < 17);
+        });
+    }
 }

@@ -42,7 +42,8 @@ pub(super) fn install() -> io::Result<()> {
     earlier.map(drop).map_err(io::Error::from_raw_os_error)
 }
 
-/// Fills `buf` from `offset` in `mapping`, and says whether those were the file's bytes.
+/// Fills `buf` from `offset` in `mapping`, and says whether those were the file's bytes. It misses a cut
+/// within the last page.
 ///
 /// # Safety
 /// [`install`] must have succeeded. The range must lie within `mapping`, which the caller must own, never
@@ -54,6 +55,10 @@ pub(super) unsafe fn copy(mapping: NonNull<[u8]>, offset: usize, buf: &mut [u8],
     compiler_fence(Ordering::SeqCst);
     // SAFETY: the caller's promise.
     unsafe { mapping.cast::<u8>().add(offset).as_ptr().copy_to_nonoverlapping(buf.as_mut_ptr(), buf.len()) };
+    // The page that a cut goes through reads as zeros beyond it, with no signal. The last page gives one.
+    fence(Ordering::Acquire);
+    // SAFETY: within the mapping.
+    unsafe { mapping.cast::<u8>().add(mapping.len() - 1).read_volatile() };
     compiler_fence(Ordering::SeqCst);
     COPYING.set(None);
     // Pairs with the fence in `handle`: had we read another thread's zeros, we see its flag.

@@ -1,7 +1,7 @@
 //! A read-only file that is mapped and locked in memory, so that a read is a copy and no system call.
 //!
-//! A thread of its own locks the file piece by piece. Reactors read only what is locked, so they never
-//! wait for the disk in a page fault; the rest goes through the file's engine.
+//! A thread of its own locks the file piece by piece. Reactors read only what is locked, so they wait for the
+//! disk in a page fault only if somebody rewrites the file. The rest goes through the file's engine.
 
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -22,6 +22,8 @@ static MAPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
 pub(super) struct Resident {
     start: NonNull<u8>,
     len_bytes: usize,
+    /// Where the last page starts. A cut within it raises no signal, so it is left to the engine.
+    last_page: usize,
     /// Relaxed: whatever a reader finds in the mapping, it is the kernel that orders it.
     locked_bytes: AtomicUsize,
     stopped: OnceLock<String>,
@@ -51,6 +53,7 @@ impl Resident {
         let this = Arc::new(Self {
             start: NonNull::new(start.cast()).expect("mmap does not return null"),
             len_bytes,
+            last_page: (len_bytes - 1) / rustix::param::page_size() * rustix::param::page_size(),
             locked_bytes: 0.into(),
             stopped: OnceLock::new(),
             is_void: Default::default(),
@@ -75,7 +78,7 @@ impl Resident {
     /// Says whether it filled `buf`. If not, `buf` may hold any of the range's bytes, or zeros.
     #[inline]
     pub fn read(&self, offset: u64, buf: &mut [u8]) -> bool {
-        if offset.saturating_add(buf.len() as u64) > self.locked_bytes() as u64 {
+        if offset.saturating_add(buf.len() as u64) > self.locked_bytes().min(self.last_page) as u64 {
             return false;
         }
         let mapping = NonNull::slice_from_raw_parts(self.start, self.len_bytes);
@@ -95,8 +98,10 @@ fn lock_all(resident: &Weak<Resident>) {
         if step == 0 {
             return;
         }
-        // SAFETY: the range lies within the mapping, and locking changes no byte.
-        match unsafe { mm::mlock(this.start.as_ptr().add(done).cast(), step) } {
+        // SAFETY: both ranges lie within the mapping, and locking changes no byte.
+        let lock = |at, len| unsafe { mm::mlock(this.start.as_ptr().add(at).cast(), len) };
+        // Every read looks at the last byte.
+        match lock(this.len_bytes - 1, 1).and_then(|()| lock(done, step)) {
             Ok(()) => this.locked_bytes.store(done + step, Ordering::Relaxed),
             Err(error) => drop(this.stopped.set(format!(
                 "only {done} bytes could be locked ({error}); raise the service's limit on locked memory"
