@@ -77,6 +77,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   Group warp(client);
   u32 pairs = u32(plan.unit_bytes / 16);
   u64 first_worker = u64(warp_in_grid()) * active, worker = first_worker + warp.lane;
+  // Part of a warp would fill and check only part of each unit.
+  if (warp.mask != low_bits(warp_width())) return void(atomicCAS(&tally->failure, forebay::OK, forebay::INVALID_FIELD));
   if (first_worker >= workers) return;
   auto buffer_of = [&](u32 lane) { return (Pair*)(buffers + (first_worker + lane) * plan.unit_bytes); };
   u64 started = forebay::now_ns(), operations = 0, mismatches = 0, waited_ns = 0;

@@ -104,11 +104,12 @@ def small_reads(rig: Rig, many: Service) -> None:
         found = bench.compare(
             "Random 4 KiB reads from RAM",
             {
-                "Bare ring, 1 core": rig.peer("bare_ring", 1, 64, 8),
+                "Bare ring, 1 core": rig.peer("bare_ring", 1, 64, 8, "mapped"),
+                "Bare ring, 1 core, huge pages": rig.peer("bare_ring", 1, 64, 8, "huge"),
                 "Forebay, no cipher, 1 core": rig.ours(services[1], "plain", SMALL_IN_FLIGHT),
                 **{name: rig.ours(services[cores], "gcm", cores * SMALL_IN_FLIGHT) for cores, name in names.items()},
                 link: rig.peer("link", "pull"),
-                f"Bare ring, {rig.cores} cores": rig.peer("bare_ring", rig.cores, 512, 8),
+                f"Bare ring, {rig.cores} cores": rig.peer("bare_ring", rig.cores, 512, 8, "mapped"),
             },
         )
     most, one = names[rig.cores], found.median(names[1], "M/s")
@@ -132,7 +133,8 @@ def one_at_a_time(rig: Rig, many: Service) -> None:
     found = bench.compare(
         "One 4 KiB read at a time",
         {
-            "Bare ring": rig.peer("bare_ring", 1, 1, 1, units=("µs",)),
+            "Bare ring": rig.peer("bare_ring", 1, 1, 1, "mapped", units=("µs",)),
+            "Bare ring, huge pages": rig.peer("bare_ring", 1, 1, 1, "huge", units=("µs",)),
             "Forebay, GCM": ours,
             "pread and a copy": rig.peer("pread", 1, 1, units=("µs",)),
         },
@@ -175,6 +177,11 @@ def cached_file(rig: Rig) -> None:
             if status["health"] != "healthy":
                 raise Failure(status["reason"])
             time.sleep(0.1)
+        # The runs can only check against a first reading, which goes the same way as this one.
+        served.command("get", "file", copy := bench.folder / "copy")
+        if subprocess.run(["cmp", "--silent", copy, rig.file]).returncode:
+            raise Failure("the resident file reads differently from the file")
+        copy.unlink()
         title = f"Random 4 KiB reads of one cached file, {rig.cores} cores"
         found = bench.compare(title, {ours: rig.ours(served, "file", rig.cores * SMALL_IN_FLIGHT), **peers})
     for name, bound in zip(peers, (1, 10), strict=False):
@@ -187,7 +194,8 @@ def whole_path(rig: Rig) -> None:
     def ours(io_size: str, in_flight: int) -> Sample:
         flags = ["--size", bench.size_bytes, "--io-size", io_size, "--gpu", 0, "--json", *time_flag(bench)]
         flags += ["--cores", rig.cores // 2, "--threads", rig.cores // 2 * in_flight]
-        return rates(json.loads(output_of(bench.forebay, "bench", "--loopback", "tcp", *flags))["runs"][0])
+        figures = rates(json.loads(output_of(bench.forebay, "bench", "--loopback", "tcp", *flags))["runs"][0])
+        return {unit: figures[unit] for unit in ("GB/s", "M/s")}
 
     found = bench.compare(
         f"Rings, GCM and NVMe/TCP on loopback, {_on(rig.cores // 2)} a side",

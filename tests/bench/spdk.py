@@ -94,7 +94,7 @@ class Host:
             # `spdk_nvme_perf` gives only a rate, over a time that it overshoots a little.
             if not count or not math.isclose(moved / work.io_bytes, count, rel_tol=0.01 * by_spdk, abs_tol=1):
                 raise Failure(f"the initiator counted {count:.0f} I/Os, but the target {moved // work.io_bytes}")
-            self.verify(namespace, count if work.write and by_spdk else 0)
+            self.verify(namespace, count if work.write else 0)
         busy = after.busy_seconds - before.busy_seconds
         if not 0 < busy <= elapsed:
             raise Failure(f"the target reports {busy:.2f} busy seconds of {elapsed:.2f}")
@@ -144,6 +144,7 @@ def suite(bench: Bench) -> None:
     if len(cores := top_cores(2)) < 2:
         raise Skip("it needs two cores")
     bench.machine["TCP congestion control"] = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    bench.machine["Memory"] = "SPDK has small pages (--no-huge); Forebay asks for transparent huge pages"
     size_bytes = min(bench.size_bytes, MAX_SIZE_BYTES)
     host = Host(perf, load, cores[0], math.ceil(bench.seconds), size_bytes, secrets.randbits(64))
     with (

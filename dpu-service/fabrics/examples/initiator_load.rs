@@ -27,11 +27,11 @@ enum Work {
     Fill,
     /// Read the whole namespace, and compare every byte
     Check,
-    /// The same after `spdk_nvme_perf` has written, counting only the I/Os that show its data
+    /// The same after `write` or `spdk_nvme_perf`, counting only the I/Os that show their data
     CountForeign,
     /// Read at random, and compare both ends of every block
     Read,
-    /// Write at random what `fill` stores
+    /// Write at random what `spdk_nvme_perf` writes
     Write,
 }
 
@@ -57,8 +57,8 @@ struct Args {
     seed: u64,
 }
 
-/// A block starts and ends with a stamp of its own, and between them is like every other. So a write
-/// costs the load as little as it costs `spdk_nvme_perf`, and a misplaced block still shows.
+/// A block starts and ends with a stamp of its own, and between them is like every other. So a read
+/// is cheap to check, and a misplaced block still shows.
 struct Pattern {
     seed: u64,
     body: Vec<u8>,
@@ -115,11 +115,18 @@ impl Load {
         let (work, pattern) = (self.args.work, &self.pattern);
         let (mut buf, mut random) = (IoBuf::new(self.args.io_bytes), rand::make_rng::<SmallRng>());
         pattern.blocks(0, &mut buf).for_each(|(_, block)| block.body.copy_from_slice(&pattern.body));
+        if work == Work::Write {
+            buf.fill(1);
+        }
         let mut count = 0;
         while let Some(offset) = self.next_offset(&mut random) {
             let mut counts = work != Work::CountForeign;
             if matches!(work, Work::Fill | Work::Write) {
-                pattern.blocks(offset, &mut buf).for_each(|(stamp, it)| (it.head, it.tail) = (stamp, stamp));
+                if work == Work::Fill {
+                    pattern
+                        .blocks(offset, &mut buf)
+                        .for_each(|(stamp, it)| (it.head, it.tail) = (stamp, stamp));
+                }
                 self.channel.write(offset, &mut buf, false).await?;
             } else {
                 if work != Work::Read {

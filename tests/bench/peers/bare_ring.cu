@@ -1,7 +1,7 @@
-// Usage: bare_ring FILE SECONDS CORES WARPS LANES
+// Usage: bare_ring FILE SECONDS CORES WARPS LANES mapped|huge
 // The least that a staged read from a kernel can cost: no NVMe, quota, cipher or checks. Each of the first
 // LANES lanes of a warp owns a slot, and asks for a block with one store. Host threads copy it from a mapping
-// of the file into the slot's staging, from where the warp pulls it.
+// of the file, or from a copy in huge pages, into the slot's staging, from where the warp pulls it.
 #include <sys/mman.h>
 
 #include "peer.cuh"
@@ -13,7 +13,7 @@ struct Slots {
 };
 
 struct Tally {
-  unsigned long long reads, faults;
+  unsigned long long reads, faults, waited_ns;
 };
 
 __device__ inline uint64_t clock_ns() {
@@ -24,11 +24,11 @@ __device__ inline uint64_t clock_ns() {
 
 __global__ void read_at_random(Slots slots, uint4* gpu, uint32_t lanes, uint32_t blocks, uint64_t ns, Tally* tally) {
   uint32_t lane = threadIdx.x, first = blockIdx.x * lanes, slot = first + lane, round = 0;
-  uint64_t state = slot, started = clock_ns();
-  // Only every 16th round reads the clock, and only every 1024th poll.
-  while (round % 16 || !__any_sync(~0u, clock_ns() - started >= ns)) {
+  uint64_t state = slot, started = clock_ns(), waited_ns = 0;
+  for (uint64_t ended = started; !__any_sync(~0u, ended - started >= ns);) {
     uint32_t block = next_block(state, blocks);
     round++;
+    uint64_t began = clock_ns();
     if (lane < lanes) slots.requests[8 * slot] = uint64_t(round) << 32 | block;
     for (uint32_t polls = 1; __any_sync(~0u, lane < lanes && slots.done[4 * slot] != round); polls++) {
       if (polls % 1024 == 0 && clock_ns() - started > ns + 10000000000ull) __trap();
@@ -39,8 +39,13 @@ __global__ void read_at_random(Slots slots, uint4* gpu, uint32_t lanes, uint32_t
       if (!pull(slots.staging + at, gpu + at, __shfl_sync(~0u, block, other))) atomicAdd(&tally->faults, 1);
     }
     __syncwarp();
+    ended = clock_ns();
+    waited_ns += ended - began;
   }
-  if (lane == 0) atomicAdd(&tally->reads, 1ull * round * lanes);
+  if (lane < lanes) {
+    atomicAdd(&tally->reads, 1ull * round);
+    atomicAdd(&tally->waited_ns, 1ull * waited_ns);
+  }
 }
 
 static void serve(Slots slots, const char* file, uint32_t from, uint32_t to, const std::atomic<bool>& stop) {
@@ -67,11 +72,16 @@ template <class T> static T* shared(size_t len) {
 }
 
 int main(int argc, char** argv) {
-  require(argc == 6, "usage: bare_ring FILE SECONDS CORES WARPS LANES");
+  require(argc == 7, "usage: bare_ring FILE SECONDS CORES WARPS LANES mapped|huge");
   uint32_t blocks, cores = atoi(argv[3]), warps = atoi(argv[4]), lanes = atoi(argv[5]), count = warps * lanes;
   int fd = open_file(argv[1], blocks);
   auto* file = static_cast<const char*>(mmap(nullptr, blocks * BLOCK, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0));
   require(file != MAP_FAILED, "cannot map the file");
+  if (strcmp(argv[6], "huge") == 0) {
+    auto* copy = static_cast<char*>(aligned_alloc(2 << 20, blocks * BLOCK));
+    require(copy && madvise(copy, blocks * BLOCK, MADV_HUGEPAGE) == 0, "cannot get huge pages");
+    file = static_cast<const char*>(memcpy(copy, file, blocks * BLOCK));
+  }
   Slots slots{shared<uint64_t>(64 * count), shared<uint32_t>(16 * count), shared<uint4>(BLOCK * count)};
   uint4* gpu;
   Tally *tally, found;
@@ -98,5 +108,5 @@ int main(int argc, char** argv) {
   for (auto& server : servers) server.join();
   cuda(cudaMemcpy(&found, tally, sizeof found, cudaMemcpyDeviceToHost));
   require(found.faults == 0 && found.reads > 0, "a block is wrong");
-  print_reads(found.reads / seconds);
+  print_reads(found.reads / seconds, 1e-3 * found.waited_ns / found.reads);
 }

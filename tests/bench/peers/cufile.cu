@@ -11,11 +11,16 @@ int main(int argc, char** argv) {
   uint32_t blocks;
   char* gpu;
   cuda(cudaMalloc(&gpu, threads << 16));
-  CUfileDescr_t description{};
-  description.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD;
-  description.handle.fd = open_file(argv[1], blocks);
-  CUfileHandle_t file;
-  if (cuFileDriverOpen().err || cuFileHandleRegister(&file, &description).err || cuFileBufRegister(gpu, threads << 16, 0).err) {
+  bool works = !cuFileDriverOpen().err && !cuFileBufRegister(gpu, threads << 16, 0).err;
+  // A descriptor each, as in pread.cu.
+  std::vector<CUfileHandle_t> files(threads);
+  for (auto& file : files) {
+    CUfileDescr_t description{};
+    description.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD;
+    description.handle.fd = open_file(argv[1], blocks);
+    works = works && !cuFileHandleRegister(&file, &description).err;
+  }
+  if (!works) {
     fprintf(stderr, "cuFile does not take the file; it needs one on ext4 or XFS that udev knows\n");
     return 77;
   }
@@ -27,7 +32,7 @@ int main(int argc, char** argv) {
     ready.wait();
     double rate = rounds_per_second(atof(argv[2]), [&] {
       block = next_block(state, blocks);
-      require(cuFileRead(file, gpu, BLOCK, block * BLOCK, id << 16) == ssize_t(BLOCK), "a read failed");
+      require(cuFileRead(files[id], gpu, BLOCK, block * BLOCK, id << 16) == ssize_t(BLOCK), "a read failed");
     });
     finished.wait();
     verify(gpu + (id << 16), {block});

@@ -95,9 +95,12 @@ class Barrier {
   }
 };
 
-inline void print_reads(double per_second) {
-  printf("{\"M/s\": %g, \"GB/s\": %g, \"µs\": %g}\n", per_second / 1e6, per_second * BLOCK / 1e9, 1e6 / per_second);
+inline void print_reads(double per_second, double microseconds) {
+  printf("{\"M/s\": %g, \"GB/s\": %g, \"µs\": %g}\n", per_second / 1e6, per_second * BLOCK / 1e9, microseconds);
 }
+
+// The time of a read is right only where they run one after the other.
+inline void print_reads(double per_second) { print_reads(per_second, 1e6 / per_second); }
 
 // The whole warp copies a block from host memory, and says whether it had this number.
 __device__ inline bool pull(const uint4* from, uint4* to, uint32_t number) {
