@@ -102,10 +102,18 @@ fn json_reports_keep_their_fields() {
 
 /// tests/api holds that page to what the service serves.
 #[test]
-fn metrics_keep_their_names() {
+fn metrics_keep_their_names_and_labels() {
     let page = fs::read_to_string(source("docs/monitoring.md")).unwrap();
-    let names: Vec<_> =
-        page.split('`').filter(|span| span.starts_with("forebay_")).map(String::from).collect();
+    let spans = |text: &str| text.split('`').skip(1).step_by(2).map(String::from).collect::<Vec<_>>();
+    let mut names = Vec::new();
+    for row in page.lines().filter(|line| line.starts_with('|')) {
+        // A row ends in its labels and its meaning.
+        let cells: Vec<_> = row.rsplitn(4, '|').collect();
+        for name in spans(cells[3]).into_iter().filter(|span| span.starts_with("forebay_")) {
+            names.extend(spans(cells[2]).iter().map(|label| format!("{name} {label}")));
+            names.push(name);
+        }
+    }
     releases().iter().for_each(|release| assert_kept(&release.join("metrics.txt"), &names));
 }
 

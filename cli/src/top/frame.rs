@@ -132,6 +132,13 @@ mod tests {
 
     use super::*;
 
+    /// They are released, and an idle service's report does not show them.
+    #[test]
+    fn percentiles_keep_their_names_in_json() {
+        let json = serde_json::to_string(&Percentiles { p50_nanos: 1, p99_nanos: 2 }).unwrap();
+        assert_eq!(json, r#"{"p50_nanos":1,"p99_nanos":2}"#);
+    }
+
     fn reading(pid: u32, seconds: u64, reads: u64, total: &[(u64, u64)]) -> ActivityResponse {
         let tenant = TenantActivity {
             limits: Some(Limits { iops: Some(1000), read_bandwidth: Some(819_200), ..Limits::default() }),

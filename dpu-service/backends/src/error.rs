@@ -37,6 +37,13 @@ pub enum BackendError {
     NoSpdk,
     #[error("cannot use {name}: {reason}")]
     Drive { name: String, reason: String },
-    #[error("cannot {action} {path:?}: {cause}")]
+    #[error("cannot {action} {path:?}: {cause}{}", remedy(cause))]
     Os { action: &'static str, path: PathBuf, cause: io::Error },
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise the service's hard limit on open files",
+        _ => "",
+    }
 }
