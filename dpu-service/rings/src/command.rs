@@ -26,7 +26,7 @@ type Checked = Result<(Request, Rc<Namespace>), Status>;
 
 fn announce(queues: &Queues, checked: &Checked, lead: Lead) {
     if let Ok((Request::Read(transfer), namespace)) = checked {
-        namespace.prefetch(transfer.lba.saturating_mul(namespace.geometry().block_size.into()), lead);
+        namespace.prefetch(transfer.lba, lead);
         if let Lead::Next = lead {
             queues.link.prefetch(transfer.data);
         }

@@ -74,12 +74,13 @@ impl Namespace {
         self.blocks_around(offset, len_bytes).map(|_| (offset, len_bytes))
     }
 
-    /// A hint that a read at `offset` is about to be admitted.
-    pub fn prefetch(&self, offset: u64, lead: Lead) {
+    /// A hint that a read at `lba`, which may be anything, is about to be admitted.
+    pub fn prefetch(&self, lba: u64, lead: Lead) {
+        let offset = lba.saturating_mul(self.port.geometry.block_size.into());
         if let Some(channel) =
             self.port.channel.borrow().as_ref().filter(|_| offset < self.port.geometry.size_bytes)
         {
-            channel.prefetch(offset & !(u64::from(self.port.geometry.block_size) - 1), lead);
+            channel.prefetch(offset, lead);
         }
     }
 

@@ -41,8 +41,7 @@ impl IoContext {
         if matches!(command.opcode, Opcode::READ | Opcode::WRITE)
             && let Ok(namespace) = self.tenant.namespace(command.nsid.get())
         {
-            let block_size = namespace.geometry().block_size;
-            namespace.prefetch(Blocks::parse(command).lba.saturating_mul(block_size.into()), Lead::Next);
+            namespace.prefetch(Blocks::parse(command).lba, Lead::Next);
         }
     }
 }
