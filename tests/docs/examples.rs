@@ -1,33 +1,17 @@
-//! The blocks of code in the pages. Only those marked `sh run` are run, so the others may name any host.
+//! Checks the blocks of code in the pages, without running any.
 
+use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::Command;
 
 use clap::error::ErrorKind;
 
-use crate::report;
-use crate::tree::{pages, root};
-
-/// Ends the services that a failed script has left.
-const PROLOGUE: &str = "set -euxo pipefail\ntrap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n";
-
-fn bash(command: &mut Command) -> Result<(), String> {
-    let output = command.stdin(Stdio::null()).output().unwrap();
-    output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).into())
-}
-
-fn run(script: &str) -> Result<(), String> {
-    let folder = tempfile::tempdir().unwrap();
-    let programs = Path::new(env!("CARGO_BIN_EXE_forebay")).parent().unwrap();
-    let path = format!("{}:{}", programs.display(), env::var("PATH").unwrap());
-    let mut command = Command::new("bash");
-    command.args(["-c", &format!("{PROLOGUE}{script}")]).current_dir(&folder);
-    bash(command.env("PATH", path).env_remove("FOREBAY_CONTROL"))
-}
+use crate::scripts::{SERVICE, TOOLS};
+use crate::tree::{Page, pages, root};
+use crate::{report, skip};
 
 /// Has our own programs among the commands of `line` parse their arguments.
-fn parse_commands(line: &str) -> Result<(), clap::Error> {
+pub fn parse_commands(line: &str) -> Result<(), clap::Error> {
     let words = shlex::split(line).unwrap_or_default();
     for command in words.split(|word| ["&&", "||", "|", "&"].contains(&word.as_str())) {
         let command = command.iter().skip_while(|word| word.contains('='));
@@ -46,14 +30,19 @@ fn parse_commands(line: &str) -> Result<(), clap::Error> {
 }
 
 fn parse_shell(script: &str) -> Result<(), String> {
-    bash(Command::new("bash").args(["-n", "-c", script]))?;
+    let bash = Command::new("bash").args(["-n", "-c", script]).output().unwrap();
+    if !bash.status.success() {
+        return Err(String::from_utf8_lossy(&bash.stderr).into());
+    }
     script.replace("\\\n", " ").lines().try_for_each(parse_commands).map_err(|error| error.to_string())
 }
 
-/// Indentation does not count, and a line with an ellipsis stands for any lines.
+/// Indentation does not count, also where a comment sets commands off by it, and
+/// a line with an ellipsis stands for any lines.
 fn find_excerpt(excerpt: &str, path: &str) -> Result<(), String> {
     let source = fs::read_to_string(root().join(path)).map_err(|error| format!("{path}: {error}"))?;
-    let [source, excerpt] = [&*source, excerpt].map(|text| text.lines().map(str::trim).collect::<Vec<_>>());
+    let [source, excerpt] = [&*source, excerpt]
+        .map(|text| text.lines().map(|line| line.trim().trim_start_matches("#   ")).collect::<Vec<_>>());
     let mut rest = &source[..];
     for run in excerpt.split(|line| line.contains('…')).filter(|run| !run.is_empty()) {
         let start = rest.windows(run.len()).position(|lines| lines == run);
@@ -63,9 +52,17 @@ fn find_excerpt(excerpt: &str, path: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn check(kind: &str, text: &str) -> Result<(), String> {
+fn check(page: &Page, kind: &str, text: &str) -> Result<(), String> {
     match kind.split(' ').collect::<Vec<_>>()[..] {
-        ["sh"] | ["sh", "run"] => parse_shell(text),
+        ["sh", "run", ref words @ ..] if words.iter().all(|it| *it == SERVICE || TOOLS.contains(it)) => {
+            parse_shell(text)
+        }
+        ["sh", "skip:", ref reason @ ..] if !reason.is_empty() => {
+            skip(page, text, &reason.join(" "));
+            parse_shell(text)
+        }
+        ["sh"] => check(page, "sh skip: it is not marked to run", text),
+        ["sh", path] => parse_shell(text).and(find_excerpt(text, path)),
         ["toml"] => {
             forebay_document::parse(text.as_bytes(), Path::new("/")).map(drop).map_err(|it| it.to_string())
         }
@@ -80,8 +77,9 @@ fn every_block_parses_or_is_an_excerpt_of_a_tested_file() {
     let mut results = Vec::new();
     for page in pages() {
         for (kind, text) in &page.blocks {
-            results
-                .push(check(kind, text).map_err(|fault| format!("{}, in ```{kind}: {fault}", page.name())));
+            results.push(
+                check(&page, kind, text).map_err(|fault| format!("{}, in ```{kind}: {fault}", page.name())),
+            );
         }
     }
     report(results, 30);
@@ -101,17 +99,4 @@ fn commands_in_the_text_have_no_unknown_words() {
         }
     }
     report(results, 30);
-}
-
-#[test]
-fn the_blocks_that_are_marked_run() {
-    let mut results = Vec::new();
-    for page in pages() {
-        let marked = page.blocks.iter().filter(|(kind, _)| kind == "sh run");
-        let script: String = marked.map(|(_, text)| text.as_str()).collect();
-        if !script.is_empty() {
-            results.push(run(&script).map_err(|log| format!("{}:\n{log}", page.name())));
-        }
-    }
-    report(results, 1);
 }

@@ -1,10 +1,21 @@
 //! The README, the manual and the programs' help, held to the code. docs/contributing.md gives the rules.
 
 mod examples;
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../e2e/harness.rs"]
+mod harness;
 mod help;
 mod limits;
 mod links;
+mod scripts;
 mod tree;
+
+/// Says that a block is not run. Its first command names it.
+fn skip(page: &tree::Page, block: &str, reason: &str) {
+    let first = block.lines().find(|line| !line.starts_with('#')).unwrap_or_default();
+    let words: Vec<_> = first.split_whitespace().take_while(|word| *word != "#").take(3).collect();
+    harness::skip(&format!("the example `{} …` in {}, since {reason}", words.join(" "), page.name()));
+}
 
 /// Fails with every fault among `results`, and also if fewer than `least` things were looked at.
 #[track_caller]
