@@ -98,7 +98,11 @@ fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) 
         volume.name()
     );
     let span = args.size.unwrap_or(DEFAULT_SPAN_BYTES.min(volume.size_bytes()));
-    ensure!(span <= volume.size_bytes(), "--size is more than the volume's {} bytes", volume.size_bytes());
+    ensure!(
+        span <= volume.size_bytes(),
+        "--size is more than the volume's {} bytes; lower it, or leave it out",
+        volume.size_bytes()
+    );
 
     let mut load = Load::new(&client, &volume, span, args.io_size)?;
     if may_write {

@@ -12,6 +12,7 @@ use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use time::OffsetDateTime;
 
+use crate::example;
 use crate::output::print;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -19,6 +20,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Write a trial set into a folder, never over existing files, and print the document's lines for it
+    #[command(after_help = example("cert new tls --tenant train", "docs/security.md#control-over-tcp"))]
     New {
         /// The folder, which is created if need be
         #[arg(value_name = "DIR")]
@@ -44,8 +46,9 @@ pub fn run(Command::New { folder, host, tenant, days }: Command) -> Result<()> {
         let table = format!("\n[tenants.{key}]\nclients = [{client:?}]\n");
         ensure!(
             is_host(&client) && !name.is_empty(),
-            "no certificate can be named after the tenant {name:?}"
+            "no certificate can be named after the tenant {name:?}; choose a name that could be a host's"
         );
+        ensure!(!document.contains(&table), "--tenant {name:?} is given twice; give it once");
         document += &table;
         holders.push((client, ClientAuth));
     }

@@ -5,7 +5,7 @@ use forebay_control::v1::control_service_client::ControlServiceClient;
 use forebay_control::v1::{
     ActivityRequest, ActivityResponse, AttachmentStatus, StatusRequest, StatusResponse, VolumeStatus,
 };
-use forebay_control::{Address, MAX_MESSAGE_BYTES, TlsFiles};
+use forebay_control::{Address, ConnectError, MAX_MESSAGE_BYTES, TlsFiles};
 use forebay_gpu_client::{Client as Attached, Options, Volume};
 use forebay_service::TlsOptions;
 use tonic::transport::Channel;
@@ -68,9 +68,9 @@ impl Control {
     pub fn address(&self) -> Result<Address> {
         let address = self.control.clone().map(|address| address.with_tls(self.tls.files()));
         address.context(
-"name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock; the packaged one is at \
-             /run/forebay/control.sock",
-)
+            "name the service with --control or FOREBAY_CONTROL, as in unix:DIR/control.sock; the packaged one is \
+             at /run/forebay/control.sock",
+        )
     }
 
     /// Connects and makes one call. A refusal by the service is a [`Refusal`].
@@ -78,18 +78,33 @@ impl Control {
         let address = self.address()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
-            let mut client =
-                Client::new(address.connect().await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let channel = address.connect().await.map_err(|error| with_remedy(error, &address))?;
+            let mut client = Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
             call(&mut client).await.map(Response::into_inner).map_err(|status| {
                 // Only a status that was made on our side has a source.
                 match std::error::Error::source(&status) {
                     Some(cause) => anyhow!(
-                        "lost the service at {address} ({cause}); a change may or may not have been made"
+                        "lost the service at {address} ({cause}); a change may or may not have been made, so look at \
+                         `forebay status` once it is back"
                     ),
                     None => Refusal(status).into(),
                 }
             })
         })
+    }
+}
+
+/// Adds what to do, where that lies in our flags.
+fn with_remedy(error: ConnectError, address: &Address) -> anyhow::Error {
+    match (&error, address.path()) {
+        (ConnectError::NoService(_), Some(path)) if path.is_dir() => {
+            anyhow!("{path:?} is a folder; name the service's socket, as in {:?}", path.join("control.sock"))
+        }
+        (ConnectError::Socket(_, cause), None) => anyhow!(
+            "{error}: {cause}; check that --control is a name in the service's certificate, and that --tls-ca \
+             and --tls-cert are from its authority"
+        ),
+        _ => error.into(),
     }
 }
 

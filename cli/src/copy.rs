@@ -15,6 +15,7 @@ use crate::client::Control;
 use crate::output;
 
 pub const CHUNK_BYTES: usize = 16 << 20;
+pub const READ_ONLY_REMEDY: &str = "only its owner may write, and only without `read_only` in the document";
 
 #[derive(clap::Args)]
 pub struct PutArgs {
@@ -51,7 +52,8 @@ impl PutArgs {
         let (offset, size) = (self.offset, volume.size_bytes());
         ensure!(
             offset.checked_add(len_bytes).is_some_and(|end| end <= size),
-            "{len_bytes} bytes at offset {offset} do not fit in volume {:?}, which has {size}",
+            "{len_bytes} bytes at offset {offset} do not fit in volume {:?}, which has {size}; copy less, \
+             lower --offset, or raise the volume's `size` and apply",
             volume.name()
         );
         Ok(())
@@ -70,7 +72,11 @@ pub fn put(args: PutArgs) -> Result<()> {
     let size = file.metadata().ok().filter(fs::Metadata::is_file).map(|found| found.len());
     let known_len = size.map(|size| size.saturating_sub(file.stream_position().unwrap_or(0)));
     let (client, volume) = args.attach()?;
-    ensure!(!volume.is_read_only(), "volume {:?} is read-only for this tenant", volume.name());
+    ensure!(
+        !volume.is_read_only(),
+        "volume {:?} is read-only for this tenant; {READ_ONLY_REMEDY}",
+        volume.name()
+    );
     args.check_fit(&volume, known_len.unwrap_or(0))?;
 
     let bar = output::progress("storing", known_len);

@@ -115,11 +115,13 @@ fn read_file(path: &Path) -> Result<Vec<u8>> {
     let file = File::open(path)?;
     let too_large =
         || format!("the demo takes at most {}; `forebay put` takes any size", BinaryBytes(MAX_FILE_BYTES));
-    let known_len = file.metadata()?.len();
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "it is a folder; name a file, or none");
+    let known_len = metadata.len();
     ensure!(known_len <= MAX_FILE_BYTES, too_large());
     let mut contents = Vec::with_capacity(known_len as usize + SECTOR);
     ensure!(file.take(MAX_FILE_BYTES + 1).read_to_end(&mut contents)? as u64 <= MAX_FILE_BYTES, too_large());
-    ensure!(!contents.is_empty(), "it is empty");
+    ensure!(!contents.is_empty(), "it is empty; name a file with data, or none");
     Ok(contents)
 }
 

@@ -12,12 +12,13 @@ use forebay_gpu_client::{HostVolume, Lanes, Launcher, Options};
 use indicatif::ProgressBar;
 
 use crate::client::Control;
-use crate::copy::{self, CHUNK_BYTES};
-use crate::output;
+use crate::copy::{self, CHUNK_BYTES, READ_ONLY_REMEDY};
+use crate::{example, output};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Store a file or a folder, which replaces the one of its name all at once
+    #[command(after_help = example("files put corpus hello.txt", "docs/operations.md#commands"))]
     Put {
         #[command(flatten)]
         target: Target,
@@ -31,6 +32,7 @@ pub enum Command {
         erase_volume: bool,
     },
     /// List the files, or those of one folder
+    #[command(after_help = example("files ls corpus", "docs/operations.md#commands"))]
     Ls {
         #[command(flatten)]
         target: Target,
@@ -41,6 +43,7 @@ pub enum Command {
         json: bool,
     },
     /// Fetch a file or a folder
+    #[command(after_help = example("files get corpus hello.txt copy.txt", "docs/operations.md#commands"))]
     Get {
         #[command(flatten)]
         target: Target,
@@ -50,6 +53,7 @@ pub enum Command {
         path: Option<PathBuf>,
     },
     /// Remove files and folders, all or none
+    #[command(after_help = example("files rm corpus hello.txt", "docs/operations.md#commands"))]
     Rm {
         #[command(flatten)]
         target: Target,
@@ -76,7 +80,7 @@ impl Target {
         let (client, volume) = self.control.attach(self.tenant.as_deref(), &self.volume, options)?;
         ensure!(
             !to_write || !volume.is_read_only(),
-            "volume {:?} is read-only for this tenant",
+            "volume {:?} is read-only for this tenant; {READ_ONLY_REMEDY}",
             volume.name()
         );
         Ok(Arc::new(HostVolume::new(Arc::new(Launcher::new(&client)?), volume)?))
@@ -160,7 +164,10 @@ fn get(target: &Target, name: &str, path: Option<PathBuf>) -> Result<()> {
     }
     // The folder appears whole, under its name, or not at all.
     let unwritable = || format!("cannot write {path:?}");
-    ensure!(path != Path::new("-"), "{name:?} is a folder, and only a file can go to standard output");
+    ensure!(
+        path != Path::new("-"),
+        "{name:?} is a folder, and only a file can go to standard output; name a new folder"
+    );
     let vacant = fs::read_dir(&path).map_or(!path.exists(), |mut entries| entries.next().is_none());
     ensure!(vacant, "{path:?} exists; name a new or empty folder");
     let whole = std::path::absolute(&path).with_context(unwritable)?;

@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 use forebay_cipher::Key;
 
+use crate::example;
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Write 64 random bytes in hex, with mode 0600, never over an existing file
+    #[command(after_help = example("key new train.key", "docs/configuration.md#keys"))]
     New {
         /// Where to write it; a document names it as key = "file:FILE"
         file: PathBuf,

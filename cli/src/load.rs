@@ -129,7 +129,10 @@ pub struct Load<'a> {
 impl<'a> Load<'a> {
     pub fn new(client: &'a Client, volume: &'a Volume, span_bytes: u64, unit_bytes: u64) -> Result<Self> {
         let units = span_bytes / unit_bytes;
-        ensure!(units > 0, "{span_bytes} bytes hold no I/O of {unit_bytes}");
+        ensure!(
+            units > 0,
+            "{span_bytes} bytes hold no I/O of {unit_bytes}; use more of the volume, or smaller I/Os"
+        );
         let (checksums, tally) = (client.alloc(8 * units as usize)?, client.alloc(size_of::<Tally>())?);
         // New for each load, so that what an earlier one wrote cannot pass for this one's.
         let seed = std::time::UNIX_EPOCH.elapsed()?.as_nanos() as u64;

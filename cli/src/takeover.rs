@@ -34,7 +34,7 @@ pub fn run(Args { file, force, dry_run, json, control }: Args) -> Result<()> {
         let names: Vec<_> = waiting.map(|volume| volume.name).collect();
         ensure!(
             names.is_empty(),
-            "the document is applied, but {names:?} are not online; see to that, and run this again"
+            "the document is applied, but {names:?} are not online; mend what `forebay status` names, and run this again"
         );
     }
     Ok(())

@@ -4,6 +4,7 @@ use std::fs;
 
 use clap::Command;
 
+use crate::examples::parse_commands;
 use crate::report;
 use crate::tree::root;
 
@@ -20,6 +21,28 @@ fn every_argument_has_help() {
     let mut results = Vec::new();
     forebay::programs().iter().for_each(|program| unexplained(program, &mut results));
     report(results, 100);
+}
+
+/// `words` lead to `command`.
+fn check_examples(words: &str, command: &Command, results: &mut Vec<Result<(), String>>) {
+    for inner in command.get_subcommands() {
+        check_examples(&format!("{words} {}", inner.get_name()), inner, results);
+    }
+    if !command.has_subcommands() {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let example = help.lines().find_map(|line| line.strip_prefix("Example: "));
+        results.push(match example.filter(|example| example.starts_with(words)) {
+            Some(example) => parse_commands(example).map_err(|error| format!("{example}: {error}")),
+            None => Err(format!("the help of `{words}` has no example")),
+        });
+    }
+}
+
+#[test]
+fn the_help_of_every_command_has_an_example_that_parses() {
+    let ([forebay, _], mut results) = (forebay::programs(), Vec::new());
+    check_examples("forebay", &forebay, &mut results);
+    report(results, 20);
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod harness;
 mod help;
 mod limits;
 mod links;
+mod mistakes;
 mod scripts;
 mod tree;
 

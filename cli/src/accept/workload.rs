@@ -84,7 +84,10 @@ impl Workload {
     pub fn load(&self, Shape { span_bytes, io_bytes, threads }: Shape) -> Result<Load<'_>> {
         let (name, size) = (self.volume.name(), self.volume.size_bytes());
         let span = span_bytes.unwrap_or(DEFAULT_SPAN_BYTES.min(size));
-        ensure!(span <= size, "volume {name:?} has {size} bytes, and the test is to use {span}");
+        ensure!(
+            span <= size,
+            "volume {name:?} has {size} bytes, and the test is to use {span}; lower --size or --checkpoint-size"
+        );
         // With one unit to a thread, its buffer would hold the right bytes before a read had delivered any.
         let most = u32::try_from(span / io_bytes / 2).unwrap_or(u32::MAX);
         ensure!(

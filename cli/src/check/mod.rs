@@ -63,9 +63,11 @@ pub fn run(args: Args) -> Result<()> {
         Ok(None) => {
             findings.push(Finding::good("service", "none was given; --control proves the path with a read"))
         }
-        Err(error) => {
-            findings.push(Finding::amiss("service", format!("{error:#}"), "the path is not proved"))
-        }
+        Err(error) => findings.push(Finding::amiss(
+            "service",
+            format!("{error:#}"),
+            "the path is not proved; mend that, and check again",
+        )),
     }
     if args.json {
         output::print_json(&findings)?;
@@ -98,7 +100,9 @@ fn prove(args: &Args) -> Result<String> {
             .find(|volume| volume.size_bytes > 0)
             .map(|volume| volume.name),
     };
-    let volume = volume.context("no volume is online to read from")?;
+    let volume = volume.context(
+        "no volume is online to read from; apply a document that has one, or see `forebay status`",
+    )?;
     let attach = |options| args.control.attach(args.tenant.as_deref(), &volume, options);
     let (client, volume) = attach(args.lanes.options())?;
     let (span, unit) = (volume.size_bytes().min(4 << 20), volume.block_size().into());
