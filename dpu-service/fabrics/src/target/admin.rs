@@ -11,7 +11,7 @@ use forebay_reactor::Op;
 use forebay_volume::MAX_TRANSFER_BYTES;
 
 use super::controller::Controller;
-use super::queue::{Reply, Request};
+use super::request::{Reply, Request};
 use super::{Exchange, Queue, authentication, connect, features, identify, logs};
 
 /// NVMe 2.0.

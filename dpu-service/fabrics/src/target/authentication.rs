@@ -14,7 +14,8 @@ use tokio::sync::Mutex;
 
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
-use super::queue::{Binding, Reply, Request};
+use super::queue::Binding;
+use super::request::{Reply, Request};
 use super::{Exchange, Queue, sizing};
 use crate::security::Parties;
 use crate::security::chap::controller::{Proof, Refusal, Verifier};

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Shared;
+use super::handle::QueueHandle;
 use super::listener::Port;
-use super::queue::QueueHandle;
 
 /// For the connections of listed hosts.
 const PLACES: usize = 4096;

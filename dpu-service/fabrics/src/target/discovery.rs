@@ -13,8 +13,8 @@ use zerocopy::IntoBytes;
 use super::admin::INVALID_FIELD;
 use super::controller::{Controller, Role};
 use super::events::Event;
-use super::queue::Reply;
 use super::registry::Registry;
+use super::request::Reply;
 use super::{MAX_QUEUE_ENTRIES, Shared};
 use crate::Transport;
 

@@ -6,7 +6,7 @@ use forebay_nvme::{ALL_NAMESPACES, Command, Status};
 
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
-use super::queue::{Reply, Request};
+use super::request::{Reply, Request};
 use super::{Exchange, Queue};
 
 const FOR_DISCOVERY: &[Feature] = &[Feature::ASYNC_EVENTS, Feature::KEEP_ALIVE_TIMER];

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 
 use super::admin::{INVALID_FIELD, VERSION};
 use super::controller::Controller;
-use super::queue::Reply;
+use super::request::Reply;
 use super::subsystem::NamespaceView;
 use super::{MAX_NSID, Shared, events};
 use crate::{Transport, rdma};

@@ -12,7 +12,8 @@ use zerocopy::FromBytes;
 
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
-use super::queue::{Reply, Request, Ticket};
+use super::queue::Ticket;
+use super::request::{Reply, Request};
 use super::reservation::Restrictions;
 use super::subsystem::Subsystem;
 use super::{Exchange, MAX_NSID, reservation_commands};

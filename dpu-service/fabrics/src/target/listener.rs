@@ -15,7 +15,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::connections::Connection;
 use super::events::Event;
-use super::queue::QueueHandle;
+use super::handle::QueueHandle;
 use super::{Access, ListenerConfig, ListenerReport, Queue, Shared};
 use crate::Endpoint;
 use crate::transport::{Incoming, Listener};

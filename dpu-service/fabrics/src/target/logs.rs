@@ -9,7 +9,7 @@ use super::admin::INVALID_FIELD;
 use super::controller::Controller;
 use super::events::Event;
 use super::identify::FIRMWARE;
-use super::queue::Reply;
+use super::request::Reply;
 use super::subsystem::Subsystem;
 use super::{MAX_NSID, Shared, discovery, features};
 

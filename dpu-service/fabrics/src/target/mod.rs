@@ -8,6 +8,7 @@ mod controller;
 mod discovery;
 mod events;
 mod features;
+mod handle;
 mod identify;
 mod io;
 mod listener;
@@ -15,6 +16,7 @@ mod logs;
 mod protection;
 mod queue;
 mod registry;
+mod request;
 mod reservation;
 mod reservation_commands;
 mod sizing;
@@ -30,7 +32,8 @@ use forebay_reactor::{Handle, RateLimit};
 use forebay_volume::Tenant;
 use parking_lot::Mutex;
 
-pub(crate) use queue::{Exchange, Queue};
+pub(crate) use queue::Queue;
+pub(crate) use request::Exchange;
 
 use crate::{Credentials, Endpoint};
 use connections::Connections;

@@ -1,5 +1,5 @@
 //! One queue of any transport: its commands in flight, and how they are aborted and drained. Runs on
-//! one reactor; others reach it through a [`QueueHandle`].
+//! one reactor; others reach it through a [`super::handle::QueueHandle`].
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fmt::Display;
@@ -10,8 +10,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use forebay_block::IoBuf;
-use forebay_nvme::tcp::ADMIN_IN_CAPSULE_BYTES;
 use forebay_nvme::{Command, Completion, Status};
 use forebay_reactor::{Instant, Op, Reactor};
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
@@ -20,82 +18,13 @@ use super::admin;
 use super::authentication::{self, Gate};
 use super::connections::Connection;
 use super::controller::Controller;
+use super::handle::Order;
 use super::io::{self, IoContext};
 use super::protection::Tls;
+use super::request::{Exchange, Request};
 
 /// How long a new connection has to get through Connect.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-
-/// A transport's side of one command.
-pub(crate) trait Exchange: 'static {
-    /// The length that the command's data pointer describes, if the transport accepts that pointer.
-    fn data_len(&self) -> Result<usize, Status>;
-
-    /// Fetches all of the host's data, once. The caller has bounded its length, which is not zero.
-    async fn receive(&mut self) -> Result<IoBuf, Status>;
-
-    /// Sends `data`, which is empty or as long as the data pointer says, and then the completion. It
-    /// waits while too much is unsent, and calls `completion` only when that is next to go out.
-    async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion);
-}
-
-pub(super) enum Order {
-    Stop,
-    ReviewSecret,
-    Abort { cid: u16, aborted: oneshot::Sender<bool> },
-    AbortNamespace { nsid: u32, settled: oneshot::Sender<()> },
-    Settle(oneshot::Sender<()>),
-}
-
-/// Orders come from commands that wait for them, so the queues' sizes bound them.
-#[derive(Clone)]
-pub(super) struct QueueHandle(mpsc::UnboundedSender<Order>);
-
-impl QueueHandle {
-    pub fn new() -> (Self, mpsc::UnboundedReceiver<Order>) {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        (Self(sender), receiver)
-    }
-
-    /// Ends the queue and its connection.
-    pub fn stop(&self) {
-        let _ = self.0.send(Order::Stop);
-    }
-
-    pub fn review_secret(&self) {
-        let _ = self.0.send(Order::ReviewSecret);
-    }
-
-    /// Aborts a command that has not started, and says whether there was one.
-    pub async fn abort(&self, cid: u16) -> bool {
-        let (aborted, answer) = oneshot::channel();
-        let _ = self.0.send(Order::Abort { cid, aborted });
-        answer.await.unwrap_or(false)
-    }
-
-    /// Aborts a namespace's commands that have not started to change data, and waits for those that have.
-    pub async fn abort_namespace(&self, nsid: u32) {
-        let (settled, answer) = oneshot::channel();
-        let _ = self.0.send(Order::AbortNamespace { nsid, settled });
-        let _ = answer.await;
-    }
-
-    /// Waits for the commands that have started to change data.
-    pub async fn settle(&self) {
-        let (settled, answer) = oneshot::channel();
-        let _ = self.0.send(Order::Settle(settled));
-        let _ = answer.await;
-    }
-
-    /// Whether the queue has stopped and none of its commands can change data.
-    pub fn has_drained(&self) -> bool {
-        self.0.is_closed()
-    }
-
-    pub async fn drained(&self) {
-        self.0.closed().await;
-    }
-}
 
 /// What Connect made of a queue.
 pub(super) struct Binding {
@@ -228,6 +157,14 @@ impl Queue {
             None => slots.all.push(fresh),
         }
         Some(index)
+    }
+
+    /// What a completion that goes out now says of the submission queue.
+    pub(super) fn id_and_head(&self) -> (u16, u16) {
+        self.binding.get().map_or((0, 0), |binding| match binding.flow_control {
+            true => (binding.qid, (self.received.get() % u64::from(binding.entries)) as u16),
+            false => (binding.qid, Completion::NO_FLOW_CONTROL),
+        })
     }
 
     /// Restarts the keep-alive timer, which only an admin queue has, unless it has run out.
@@ -393,73 +330,5 @@ impl Drop for Ticket {
         if self.queue.stopped.get() {
             self.queue.went_idle.notify_one();
         }
-    }
-}
-
-/// What a command that succeeded gives the host.
-#[derive(Default)]
-pub(super) struct Reply {
-    pub result: u64,
-    pub data: IoBuf,
-}
-
-impl Reply {
-    pub fn result(result: impl Into<u64>) -> Self {
-        Self { result: result.into(), ..Self::default() }
-    }
-
-    /// The first `len` bytes of `bytes`, with zeros beyond its end.
-    pub fn data(bytes: &[u8], len: usize) -> Self {
-        let (mut data, shared) = (IoBuf::zeroed(len), len.min(bytes.len()));
-        data[..shared].copy_from_slice(&bytes[..shared]);
-        Self { result: 0, data }
-    }
-}
-
-pub(super) struct Request<E> {
-    pub ticket: Ticket,
-    pub command: Command,
-    pub exchange: E,
-}
-
-impl<E: Exchange> Request<E> {
-    /// Checks that the data pointer describes exactly `len` bytes.
-    pub fn expect_data(&self, len: usize) -> Result<(), Status> {
-        if self.exchange.data_len()? == len {
-            Ok(())
-        } else {
-            Err(Status::DATA_SGL_LENGTH_INVALID.do_not_retry())
-        }
-    }
-
-    /// Fetches a command's parameters, of which there must be `len` bytes. Hosts may send more.
-    pub async fn receive_parameters(&mut self, len: usize) -> Result<IoBuf, Status> {
-        if !(len..=ADMIN_IN_CAPSULE_BYTES).contains(&self.exchange.data_len()?) {
-            return Err(Status::DATA_SGL_LENGTH_INVALID.do_not_retry());
-        }
-        let mut data = self.ticket.interruptible(false, self.exchange.receive()).await?;
-        data.truncate(len);
-        Ok(data)
-    }
-
-    /// Completes the command. One that was dropped with its queue gets no completion.
-    pub async fn finish(&mut self, outcome: Result<Reply, Status>) {
-        match outcome {
-            Ok(reply) => self.complete(Status::SUCCESS, reply).await,
-            Err(Status::QUEUE_DELETED) => {}
-            Err(status) => self.complete(status, Reply::default()).await,
-        }
-    }
-
-    pub async fn complete(&mut self, status: Status, Reply { result, data }: Reply) {
-        let (queue, cid) = (&self.ticket.queue, self.command.cid.get());
-        let completion = || {
-            let (qid, head) = queue.binding.get().map_or((0, 0), |binding| match binding.flow_control {
-                true => (binding.qid, (queue.received.get() % u64::from(binding.entries)) as u16),
-                false => (binding.qid, Completion::NO_FLOW_CONTROL),
-            });
-            Completion { sq_id: qid.into(), sq_head: head.into(), ..Completion::new(cid, status, result) }
-        };
-        self.exchange.respond(data, completion).await;
     }
 }

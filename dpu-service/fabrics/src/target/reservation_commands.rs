@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use super::admin::INVALID_FIELD;
 use super::controller::{Controller, HostId};
 use super::io::IoContext;
-use super::queue::{Reply, Request};
+use super::request::{Reply, Request};
 use super::reservation::{Notices, Reservation};
 use super::subsystem::Subsystem;
 use super::{Exchange, features};
