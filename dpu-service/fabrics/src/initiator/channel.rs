@@ -183,7 +183,7 @@ impl RemoteChannel {
     /// data, and may yet until it is fenced.
     fn note_failure(&self, effect: Effect, retries: &Retries) {
         if effect != Effect::None && retries.may_have_stored {
-            self.remote.core.note_stray();
+            self.remote.core.strays.add();
         }
     }
 
@@ -310,8 +310,8 @@ impl RemoteChannel {
     /// So does the next after a change that failed, once that can no longer land.
     async fn flush_after_losses(&self) -> Result<(), IoError> {
         let core = &self.remote.core;
-        let (owed, strays) = (core.unswept_losses(), core.unswept_strays());
-        if owed.is_some() || strays.is_some() {
+        let (losses, strays) = (core.reported_losses.owed(), core.strays.owed());
+        if losses.is_some() || strays.is_some() {
             let lane = self.lane(if strays.is_some() { Effect::Cached } else { Effect::None }).await?;
             let mut usable = core.associations();
             usable.retain(|association| association.is_usable());
@@ -320,8 +320,8 @@ impl RemoteChannel {
             }
         }
         Self::flush_device(&self.remote, &self.lanes.reactor).await?;
-        owed.into_iter().for_each(|losses| core.note_swept(losses));
-        strays.into_iter().for_each(|strays| core.note_strays_swept(strays));
+        core.reported_losses.note_done(losses);
+        core.strays.note_done(strays);
         Ok(())
     }
 }

@@ -36,6 +36,34 @@ pub(super) struct Counters {
     pub fenced_by_time: AtomicU64,
 }
 
+/// Counts events after which every controller must be flushed, whether or not it has been written through.
+pub(super) struct Sweeps {
+    count: AtomicU64,
+    /// The least count for which a sweep is owed.
+    owed_from: AtomicU64,
+}
+
+impl Sweeps {
+    fn new(is_owed: bool) -> Self {
+        Self { count: 0.into(), owed_from: u64::from(!is_owed).into() }
+    }
+
+    pub fn add(&self) {
+        self.count.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// The count, if a sweep is owed.
+    pub fn owed(&self) -> Option<u64> {
+        let count = self.count.load(Ordering::SeqCst);
+        (count >= self.owed_from.load(Ordering::SeqCst)).then_some(count)
+    }
+
+    /// Records a sweep that began when [`Self::owed`] gave `owed`.
+    pub fn note_done(&self, owed: Option<u64>) {
+        self.owed_from.fetch_max(owed.map_or(0, |count| count + 1), Ordering::SeqCst);
+    }
+}
+
 pub(super) struct Core {
     pub host: Arc<Host>,
     pub options: InitiatorOptions,
@@ -60,21 +88,17 @@ pub(super) struct Core {
     pub life: watch::Sender<Life>,
     changes: watch::Sender<()>,
     losses: AtomicU64,
-    /// How many of the losses a flush has failed for.
-    reported_losses: AtomicU64,
-    /// One more than how many of them a flush of every controller has followed. Zero after a crash, since
-    /// the process that crashed may have written through any.
-    swept_losses: AtomicU64,
-    /// Rises when a cache may hold data that no controller of ours has acknowledged.
-    strays: AtomicU64,
-    /// How many of those a flush of every controller has followed.
-    swept_strays: AtomicU64,
+    /// The losses that a flush has failed for. After a crash a sweep is owed from the start, since the
+    /// process that crashed may have written through any controller.
+    pub reported_losses: Sweeps,
+    /// Writes that failed, or that an earlier writer left: what they stored can be read, and must then stay.
+    pub strays: Sweeps,
 }
 
 impl Core {
     pub fn new(host: Arc<Host>, options: InitiatorOptions, credentials: Credentials) -> Self {
         Self {
-            swept_losses: u64::from(host.crashed.get().is_none()).into(),
+            reported_losses: Sweeps::new(host.crashed.get().is_some()),
             host,
             options,
             credentials: watch::Sender::new(credentials),
@@ -90,9 +114,7 @@ impl Core {
             life: watch::Sender::new(Life::Open),
             changes: watch::Sender::new(()),
             losses: 0.into(),
-            reported_losses: 0.into(),
-            strays: 0.into(),
-            swept_strays: 0.into(),
+            strays: Sweeps::new(false),
         }
     }
 
@@ -135,37 +157,11 @@ impl Core {
         &self,
         flush: impl Future<Output = Result<(), IoError>>,
     ) -> Result<(), IoError> {
-        let reported = self.reported_losses.load(Ordering::SeqCst);
+        let reported = self.reported_losses.count.load(Ordering::SeqCst);
         let result = flush.await;
         let losses = self.losses.load(Ordering::SeqCst);
-        self.reported_losses.fetch_max(losses, Ordering::SeqCst);
+        self.reported_losses.count.fetch_max(losses, Ordering::SeqCst);
         result.and(if losses > reported { Err(IoError::LostWrites) } else { Ok(()) })
-    }
-
-    /// The number of reported losses, if not all of them have been swept.
-    pub fn unswept_losses(&self) -> Option<u64> {
-        let reported = self.reported_losses.load(Ordering::SeqCst);
-        (reported >= self.swept_losses.load(Ordering::SeqCst)).then_some(reported)
-    }
-
-    pub fn note_swept(&self, losses: u64) {
-        self.swept_losses.fetch_max(losses + 1, Ordering::SeqCst);
-    }
-
-    /// Has the next flush cover writes that failed, or that an earlier writer left: what they stored can be
-    /// read, and must then stay.
-    pub fn note_stray(&self) {
-        self.strays.fetch_add(1, Ordering::SeqCst);
-    }
-
-    /// Their number, if not all of them have been swept.
-    pub fn unswept_strays(&self) -> Option<u64> {
-        let strays = self.strays.load(Ordering::SeqCst);
-        (strays > self.swept_strays.load(Ordering::SeqCst)).then_some(strays)
-    }
-
-    pub fn note_strays_swept(&self, strays: u64) {
-        self.swept_strays.fetch_max(strays, Ordering::SeqCst);
     }
 
     /// Each path that cannot carry I/O, and why.

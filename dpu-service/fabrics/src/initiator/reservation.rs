@@ -271,7 +271,7 @@ impl RemoteNamespace {
     pub fn set_sole_writer(&self, is_sole_writer: bool) {
         self.remote.core.is_sole_writer.store(is_sole_writer, Ordering::Relaxed);
         if is_sole_writer {
-            self.remote.core.note_stray();
+            self.remote.core.strays.add();
         }
     }
 
