@@ -14,6 +14,7 @@ mod options;
 mod path;
 mod protection;
 mod reservation;
+pub(crate) mod slots;
 mod supervisor;
 
 use std::collections::BTreeMap;

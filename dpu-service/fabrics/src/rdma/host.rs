@@ -6,30 +6,30 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use forebay_block::IoBuf;
 use forebay_nvme::rdma::{ConnectAccept, ConnectReject, ConnectRequest};
-use forebay_nvme::{Command, Completion, Opcode, Sgl, SglKind, Transfer};
+use forebay_nvme::{Completion, Sgl, SglKind, Transfer};
 use forebay_rdma::next_event;
 use forebay_rdma_sys::{Access, Endpoint, Event, Local, Route};
-use forebay_reactor::{Op, Reactor, Readiness};
-use tokio::sync::watch;
+use forebay_reactor::{Reactor, Readiness};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Fault;
 use super::exposure::Exposures;
 use super::pair::{Happening, Pair, Step};
-use super::slots::{Order, Slots};
-use crate::initiator::{Lost, QueuePair, QueueSetup};
+use super::{Fault, Orders};
+use crate::initiator::slots::{Carrier, Slot, Slots, queue_pair};
+use crate::initiator::{QueuePair, QueueSetup};
 
-/// A command times out after this many whole ticks of the connection's clock.
-const TIMEOUT_TICKS: u32 = 8;
-
-struct Connection {
-    slots: Slots,
-    failure: watch::Sender<Option<String>>,
+/// What commands ask of the connection's task.
+enum Order {
+    Start(usize),
+    Invalidate(usize, Step),
 }
 
-struct RdmaQueue(Rc<Connection>);
+/// A buffer stays in its slot until that is finished or the queue pair is gone.
+struct Connection {
+    slots: Slots<()>,
+    orders: Orders<Order>,
+}
 
 /// Its fields are dropped in this order, so the buffers in the slots are the last to go.
 struct Driver {
@@ -47,9 +47,9 @@ pub(crate) async fn open(
 ) -> Result<Box<dyn QueuePair>, String> {
     let driver =
         connect(reactor, address, setup).await.map_err(|fault| format!("cannot connect: {fault}"))?;
-    let queue = RdmaQueue(driver.connection.clone());
-    reactor.spawn(driver.run(reactor.clone(), setup));
-    Ok(Box::new(queue))
+    let queue = queue_pair(reactor, driver.connection.clone(), setup);
+    reactor.spawn(driver.run());
+    Ok(queue)
 }
 
 async fn connect(reactor: &Reactor, address: SocketAddr, setup: QueueSetup) -> Result<Driver, Fault> {
@@ -78,11 +78,11 @@ async fn connect(reactor: &Reactor, address: SocketAddr, setup: QueueSetup) -> R
     let granted = accept.filter(|accept| accept.format == 0 && accept.controller_receive_entries != 0);
     let granted =
         granted.ok_or(Fault::Protocol("an answer that is not NVMe/RDMA's"))?.controller_receive_entries;
-    let slots = Slots::new(granted.get().min(setup.depth.into()) as u8);
+    let depth = granted.get().min(setup.depth.into()) as u8;
     Ok(Driver {
         exposures,
         pair,
-        connection: Rc::new(Connection { slots, failure: watch::Sender::new(None) }),
+        connection: Rc::new(Connection { slots: Slots::new(depth), orders: Orders::new(depth.into()) }),
         // An admin queue's capsules have room for no data.
         in_capsule_bytes: if setup.is_admin { 0 } else { setup.in_capsule_bytes },
     })
@@ -101,66 +101,35 @@ fn refusal(event: Event) -> Fault {
     io::Error::other::<String>(cause).into()
 }
 
-impl QueuePair for RdmaQueue {
-    fn submit<'a>(&'a self, command: Command, buf: &'a mut IoBuf) -> Op<'a, Result<Completion, Lost>> {
-        Op::new(self.0.slots.submit(command, buf))
+impl Carrier for Connection {
+    type Progress = ();
+
+    fn slots(&self) -> &Slots<()> {
+        &self.slots
     }
 
-    fn close(&self, cause: &str) {
-        self.0.fail(cause);
+    /// A tenant's mapping is not registered.
+    fn fills_shared_buffers(&self) -> bool {
+        false
     }
 
-    fn closed(&self) -> Op<'_, String> {
-        Op::new(self.0.failed())
-    }
-}
-
-impl Drop for RdmaQueue {
-    fn drop(&mut self) {
-        self.0.fail("the queue was dropped");
-    }
-}
-
-impl Connection {
-    fn fail(&self, cause: &str) {
-        self.slots.close();
-        self.failure.send_modify(|failure| *failure = failure.take().or_else(|| Some(cause.into())));
-    }
-
-    async fn failed(&self) -> String {
-        let mut failure = self.failure.subscribe();
-        failure.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
-    }
-
-    async fn until_a_command_is_late(&self, reactor: &Reactor, setup: QueueSetup) {
-        let is_untimed =
-            |opcode| setup.is_admin && matches!(opcode, Opcode::ASYNC_EVENT_REQUEST | Opcode::FENCE);
-        loop {
-            reactor.sleep(setup.timeout / TIMEOUT_TICKS).await;
-            let mut slots = self.slots.all.borrow_mut();
-            for slot in slots.iter_mut().filter(|slot| slot.is_running() && !is_untimed(slot.command.opcode))
-            {
-                slot.age += 1;
-                if slot.age > TIMEOUT_TICKS {
-                    return;
-                }
-            }
+    fn start(&self, index: usize, slot: &mut Slot<()>) {
+        if slot.command.transfer() == Transfer::ToHost {
+            // Nothing tells us how much a controller wrote, and the old bytes may be another tenant's.
+            slot.buf.fill(0);
         }
+        self.orders.push(Order::Start(index));
     }
 }
 
 impl Driver {
-    async fn run(mut self, reactor: Reactor, setup: QueueSetup) {
+    async fn run(mut self) {
         let connection = self.connection.clone();
-        let cause = tokio::select! {
-            biased;
-            cause = connection.failed() => cause,
-            fault = poll_fn(|cx| self.turn(cx).err().map_or(Poll::Pending, Poll::Ready)) => fault.to_string(),
-            () = connection.until_a_command_is_late(&reactor, setup) => {
-                format!("a command took longer than {:?}", setup.timeout)
-            }
-        };
-        connection.fail(&cause);
+        let turns = poll_fn(|cx| self.turn(cx).err().map_or(Poll::Pending, Poll::Ready));
+        if let Some(fault) = connection.slots.while_open(turns).await {
+            connection.slots.close(&fault.to_string());
+        }
+        // The device lets go of the buffers with the queue pair and the exposures.
         drop(self);
         connection.slots.release_all();
     }
@@ -169,14 +138,14 @@ impl Driver {
         let Self { exposures, pair, connection, .. } = self;
         pair.poll(cx, |happening| match happening {
             Happening::Received { capsule, invalidated } => {
-                complete(&connection.slots, exposures, capsule, invalidated)
+                complete(connection, exposures, capsule, invalidated)
             }
             Happening::Done(index) => {
                 connection.slots.update(index, |slot| slot.in_use = false);
                 Ok(())
             }
         })?;
-        while let Some(order) = self.connection.slots.orders.next(cx) {
+        while let Some(order) = self.connection.orders.next(cx) {
             match order {
                 Order::Start(index) => self.start(index)?,
                 // SAFETY: it names no memory.
@@ -213,7 +182,7 @@ impl Driver {
 }
 
 fn complete(
-    slots: &Slots,
+    Connection { slots, orders }: &Connection,
     exposures: &mut Exposures,
     capsule: &[u8],
     invalidated: Option<u32>,
@@ -226,6 +195,6 @@ fn complete(
         slot.in_use |= invalidate.is_some();
         slot.completion = Some(completion);
     });
-    invalidate.into_iter().for_each(|step| slots.orders.push(Order::Invalidate(index, step)));
+    invalidate.into_iter().for_each(|step| orders.push(Order::Invalidate(index, step)));
     Ok(())
 }

@@ -6,7 +6,6 @@
 mod exposure;
 pub(crate) mod host;
 mod pair;
-mod slots;
 pub(crate) mod target;
 
 use std::cell::{Cell, RefCell};

@@ -13,11 +13,11 @@ use forebay_nvme::{Command, Completion, SglKind, Status, Transfer};
 use forebay_rdma_sys::{Local, Remote, Request};
 use forebay_reactor::{Reactor, Readiness};
 use forebay_volume::MAX_TRANSFER_BYTES;
-use tokio::sync::Semaphore;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::pair::{Happening, Pair, Step};
 use super::{Fault, IN_CAPSULE_BYTES, Orders};
+use crate::permits::Permits;
 use crate::target::{Exchange, MAX_QUEUE_ENTRIES, Queue};
 
 /// How long a connection that is ending may take over its last responses.
@@ -48,7 +48,7 @@ struct Fetch {
 /// What a connection's task shares with its commands.
 struct Wire {
     orders: Orders<Order>,
-    room: Semaphore,
+    room: Permits,
     fetches: RefCell<Vec<Fetch>>,
     vacant_tags: RefCell<Vec<usize>>,
 }
@@ -68,7 +68,7 @@ pub(crate) async fn serve(reactor: &Reactor, request: Request, queue: Rc<Queue>)
     drop(request);
     let wire = Rc::new(Wire {
         orders: Orders::new(MAX_QUEUE_ENTRIES as usize),
-        room: Semaphore::new(MAX_OUTGOING_BYTES),
+        room: Permits::new(MAX_OUTGOING_BYTES),
         fetches: RefCell::default(),
         vacant_tags: RefCell::default(),
     });
@@ -155,7 +155,7 @@ impl Wire {
             match (happening, queue) {
                 (Happening::Received { capsule, .. }, Some(queue)) => self.submit(capsule, queue)?,
                 (Happening::Received { .. }, None) => {}
-                (Happening::Done(Token::Delivered(data)), _) => self.room.add_permits(data.len()),
+                (Happening::Done(Token::Delivered(data)), _) => self.room.give(data.len()),
                 (Happening::Done(Token::Fetched { tag, data }), _) => {
                     let fetch = &mut self.fetches.borrow_mut()[tag];
                     fetch.data = Some(data);
@@ -282,14 +282,7 @@ impl Exchange for RdmaExchange {
 
     async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
         let Wire { orders, room, .. } = &*self.wire;
-        let len = data.len() as u32;
-        if len > 0 {
-            match room.try_acquire_many(len) {
-                Ok(permit) => permit.forget(),
-                Err(_) => drop(room.acquire_many(len).await.map(|permit| permit.forget())),
-            }
-        }
-        if !room.is_closed() {
+        if room.take(data.len()).await.is_ok() {
             let pointer = if let Data::AtHost(pointer) = self.data { Some(pointer) } else { None };
             orders.push(Order::Respond { data, pointer, completion: completion() });
         }
