@@ -4,6 +4,10 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
+use crate::MAX_STRING_BYTES;
+
+const MAX_PATH_BYTES: usize = MAX_STRING_BYTES - "file:".len();
+const MAX_HOST_BYTES: usize = 253;
 /// The IANA port of NVMe over Fabrics.
 const DEFAULT_PORT: u16 = 4420;
 const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
@@ -43,7 +47,10 @@ impl Endpoint {
             Some((host, port)) => (host, port.parse().ok()),
             None => (authority, Some(DEFAULT_PORT)),
         };
-        let is_name = (1..=253).contains(&host.len())
+        if host.len() > MAX_HOST_BYTES {
+            return Err(format!("a host's name has at most {MAX_HOST_BYTES} bytes"));
+        }
+        let is_name = !host.is_empty()
             && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
         let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
         let host = match bracketed.map(str::parse::<Ipv6Addr>) {
@@ -217,7 +224,16 @@ impl Secret {
         if words.iter().any(|word| ["|", "||", "&&", ";", "<", ">"].contains(&word.as_str())) {
             return Err("no shell runs the command; for pipes, write exec:sh -c '...'".into());
         }
-        Ok(Self::Exec { words, folder: exec_dir.into() })
+        // The export must be readable again. It names the folder, and may quote more than `text` does.
+        resolve(".", exec_dir).map_err(|why| format!("the command's folder cannot be used: {why}"))?;
+        let secret = Self::Exec { words, folder: exec_dir.into() };
+        if secret.to_string().len() > MAX_STRING_BYTES {
+            return Err(format!(
+                "with its words in quotes, it is longer than the limit of {MAX_STRING_BYTES} bytes; put the \
+                 command in a script"
+            ));
+        }
+        Ok(secret)
     }
 
     /// Where its command runs, if it has one.
@@ -272,8 +288,8 @@ pub(crate) fn resolve(path: &str, folder: &Path) -> Result<PathBuf, String> {
     }
     // The export must be readable again, so the folder is held to the rules for values.
     match whole.to_str() {
-        Some(text) if text.len() > crate::MAX_STRING_BYTES - "file:".len() => {
-            Err("the path is too long".into())
+        Some(text) if text.len() > MAX_PATH_BYTES => {
+            Err(format!("written out in full, the path is longer than the limit of {MAX_PATH_BYTES} bytes"))
         }
         Some(text) if crate::table::is_plain(text) && text.trim_end() == text => Ok(whole),
         _ => Err(format!("{whole:?} must be UTF-8, without control characters or a space at its end")),

@@ -11,6 +11,12 @@ fn assert_limit(most: u64, words: &str, text: impl Fn(u64) -> String) {
     assert!(error.line.is_some() && error.message.replace(',', "").contains(words), "{error}");
 }
 
+/// As [`assert_limit`], for a floor.
+#[track_caller]
+fn assert_least(least: u64, words: &str, text: impl Fn(u64) -> String) {
+    assert_limit(0, words, |less| text(least - less));
+}
+
 fn each(count: u64, item: impl Fn(u64) -> String) -> String {
     (1..=count).map(item).collect()
 }
@@ -23,11 +29,17 @@ fn volume(name: u64, fields: impl AsRef<str>) -> String {
     format!("[volumes.v{name}]\ntenant = 't'\n{}\n", fields.as_ref())
 }
 
+fn remote(fabric: String) -> String {
+    tenant("")
+        + &volume(1, format!("backend = 'nvme+tcp://a/nqn.2020-01.a:b/1'\ncipher = 'none'\nfabric.{fabric}"))
+}
+
 const RAM: &str = "backend = 'ram:'\nsize = 4096\ncipher = 'none'";
 
 #[test]
 fn counts_of_objects_are_bounded() {
     assert_limit(4096, "4096", |count| each(count, |at| format!("[pools.p{at}]\n")));
+    assert_limit(4096, "4096", |count| each(count, |at| format!("[tenants.t{at}]\n")));
     assert_limit(4096, "4096", |count| tenant("") + &each(count, |at| volume(at, RAM)));
     assert_limit(4096, "4096", |nsid| tenant("") + &volume(1, format!("{RAM}\nnsid = {nsid}")));
     assert_limit(64, "64", |count| {
@@ -68,6 +80,49 @@ fn names_and_strings_are_bounded() {
 }
 
 #[test]
+fn addresses_are_bounded_as_the_export_writes_them() {
+    let letters = |len: u64| "a".repeat(len as usize);
+    assert_limit(253, "253", |len| format!("listeners = ['nvme+tcp://{}']", letters(len)));
+    assert_limit(15, "15", |len| remote(format!("host_iface = '{}'", letters(len))));
+    assert_limit(4091, "4091", |len| {
+        tenant("") + &volume(1, format!("backend = 'file:{}'\ncipher = 'none'", letters(len - 5)))
+    });
+    let keyed = |key: &str| tenant("") + &volume(1, format!("backend = 'file:/a'\nkey = '{key}'"));
+    assert_limit(4096, "4096", |len| keyed(&format!("exec:={}", letters(len - 8))));
+
+    let read = |len: u64| {
+        forebay_document::parse(keyed("exec:k").as_bytes(), &Path::new("/").join(letters(len - 1)))
+    };
+    forebay_document::parse(read(4091).unwrap().0.to_string().as_bytes(), Path::new("")).unwrap();
+    assert!(read(4092).unwrap_err().message.contains("4091"));
+}
+
+#[test]
+fn amounts_have_floors() {
+    assert_least(1, "from 4KiB", |blocks| {
+        tenant("") + &volume(1, format!("backend = 'file:/a'\nsize = {}\ncipher = 'none'", blocks << 12))
+    });
+    assert_least(4096, "from 4KiB", |size| {
+        tenant("") + &volume(1, format!("backend = 'file:/a'\nkey = 'file:/k'\nmetadata_cache = {size}"))
+    });
+    assert_least(1, "from 1 ", |nsid| tenant("") + &volume(1, format!("{RAM}\nnsid = {nsid}")));
+    assert_least(1, "from 1 ", |id| format!("target.controller_ids = [{id}, 9]"));
+    assert_least(10, "from 10ms", |millis| remote(format!("keep_alive = '{millis}ms'")));
+    for (field, least, words) in [
+        ("limit.iops", 1, "from 1 "),
+        ("limit.bandwidth", 4096, "from 4KiB/s"),
+        ("caps.connections", 1, "from 1 "),
+        ("caps.queues", 1, "from 1 "),
+        ("caps.pinned_memory", 128 << 10, "from 128KiB"),
+        ("caps.pooled_memory", 2 << 20, "from 2MiB"),
+        ("hosts = ['nqn.2020-01.a:b']\nlimit.iops", 16, "at least 16"),
+        ("hosts = ['nqn.2020-01.a:b']\nlimit.bandwidth", 128 << 10, "at least 128KiB/s"),
+    ] {
+        assert_least(least, words, |amount| tenant(format!("{field} = {amount}")));
+    }
+}
+
+#[test]
 fn sizes_rates_and_times_are_bounded() {
     assert_limit(1 << 48, "1024PiB", |blocks| {
         tenant("") + &volume(1, format!("backend = 'file:/a'\nsize = {}\ncipher = 'none'", blocks << 12))
@@ -84,8 +139,10 @@ fn sizes_rates_and_times_are_bounded() {
     assert_limit(1 << 40, "1TiB", |size| tenant(format!("caps.pinned_memory = {size}")));
     assert_limit(1 << 30, "1GiB", |size| tenant(format!("caps.pooled_memory = {size}")));
     assert_limit(3600, "1h", |secs| tenant(format!("burst = '{secs}s'")));
-    assert_limit(24 * 3600, "24h", |secs| {
-        let remote = "backend = 'nvme+tcp://a/nqn.2020-01.a:b/1'\ncipher = 'none'";
-        tenant("") + &volume(1, format!("{remote}\nfabric.io_timeout = '{secs}s'"))
+    assert_limit(24 * 3600, "24h", |secs| remote(format!("io_timeout = '{secs}s'")));
+    assert_limit(255, "255", |tos| remote(format!("tos = {tos}")));
+    assert_limit(65_519, "65519", |id| format!("target.controller_ids = [1, {id}]"));
+    assert_limit(1 << 48, "1024PiB", |blocks| {
+        tenant("") + &volume(1, format!("backend = 'file:/a'\noffset = {}\ncipher = 'none'", blocks << 12))
     });
 }
