@@ -15,7 +15,7 @@ use tonic_reflection::pb::v1::server_reflection_response::MessageResponse;
 
 use crate::harness::{Service, document, eventually};
 
-async fn connect(service: &Service) -> Channel {
+pub async fn connect(service: &Service) -> Channel {
     Address::unix(service.socket()).unwrap().connect().await.unwrap()
 }
 

@@ -11,6 +11,7 @@ mod grpc;
 mod harness;
 mod host;
 mod lifecycle;
+mod limits;
 mod packaging;
 mod qos;
 mod scale;

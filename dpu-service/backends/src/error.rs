@@ -16,7 +16,11 @@ pub enum BackendError {
          choose a smaller size or a file"
     )]
     TooMuchRam { size_bytes: u64, limit_bytes: u64 },
-    #[error("this RAM back end can grow to {limit_bytes} bytes, not to {size_bytes}")]
+    #[error(
+        "this RAM back end can grow to {limit_bytes} bytes, not to {size_bytes}: at most {growth} times its first \
+         size, within the service's memory",
+        growth = crate::ram::GROWTH
+    )]
     CannotGrow { size_bytes: u64, limit_bytes: u64 },
     #[error("cannot map {size_bytes} bytes of RAM: {cause}")]
     Map { size_bytes: u64, cause: io::Error },

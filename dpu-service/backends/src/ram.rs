@@ -18,7 +18,7 @@ use crate::{BLOCK_BYTES, BackendError, check_size};
 /// The mapping starts and ends on this boundary, which suits huge pages and every base page size.
 const HUGE_PAGE: usize = 2 << 20;
 /// Address space is set aside for this many times the first size, since growing must not move a byte.
-const GROWTH: u64 = 64;
+pub(crate) const GROWTH: u64 = 64;
 
 /// Reads as zeros at first, and takes memory only as it is written.
 pub struct Ram {
@@ -66,12 +66,18 @@ impl Ram {
         Ok(Arc::new(ram))
     }
 
-    /// Makes it at least this large, which is safe under I/O. The limit is 64 times its first size.
-    pub fn grow(&self, size_bytes: u64) -> Result<(), BackendError> {
+    /// The limit is 64 times its first size.
+    pub fn check_growth(&self, size_bytes: u64) -> Result<(), BackendError> {
         check_size(size_bytes, BLOCK_BYTES)?;
         if size_bytes > self.limit_bytes {
             return Err(BackendError::CannotGrow { size_bytes, limit_bytes: self.limit_bytes });
         }
+        Ok(())
+    }
+
+    /// Makes it at least this large, which is safe under I/O.
+    pub fn grow(&self, size_bytes: u64) -> Result<(), BackendError> {
+        self.check_growth(size_bytes)?;
         let unit = if size_bytes < HUGE_PAGE as u64 { rustix::param::page_size() } else { HUGE_PAGE };
         let len = (size_bytes as usize).next_multiple_of(unit);
         // SAFETY: the range lies within our mapping, and only gains rights.

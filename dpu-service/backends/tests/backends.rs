@@ -91,7 +91,7 @@ fn block_devices_store_blocks() {
             let _ = Command::new("losetup").args(["--detach", &self.0]).status();
         }
     }
-    for block_size in [512, 4096] {
+    for block_size in [512, 4096, 2048] {
         let image = tempfile::NamedTempFile::new().unwrap();
         image.as_file().set_len(SIZE).unwrap();
         let mut losetup = Command::new("losetup");
@@ -100,7 +100,12 @@ fn block_devices_store_blocks() {
             return skipped("block devices: losetup cannot make a loop device here");
         };
         let device = Loop(String::from_utf8(output.stdout).unwrap().trim().into());
-        let file = open(device.0.as_ref(), Access::SoleWriter).unwrap();
+        let opened = open(device.0.as_ref(), Access::SoleWriter);
+        if block_size == 2048 {
+            assert!(opened.err().unwrap().to_string().contains("only 512 and 4096"));
+            continue;
+        }
+        let file = opened.unwrap();
         assert_eq!((file.geometry().block_size, file.geometry().size_bytes), (block_size, SIZE));
         assert!(matches!(file.grow(2 * SIZE), Err(BackendError::BeyondEnd { .. })));
         exercise(file);

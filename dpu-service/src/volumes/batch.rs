@@ -110,6 +110,7 @@ impl<'a> Batch<'a> {
         if !(placement.store.can_grow() && (asked_to_grow || header_is_smaller)) {
             placement.check_fits()?;
         }
+        placement.store.check_growth(placement.extent.end)?;
         let size_bytes = match spec.size_bytes.or(header.as_ref().map(|header| header.size_bytes)) {
             Some(size_bytes) => size_bytes,
             None => cipher::usable_bytes(&spec.cipher, placement.extent.end - placement.extent.start)?,

@@ -145,6 +145,12 @@ impl Store {
         }
     }
 
+    /// Refuses a size for which [`Self::grow`] is sure to fail.
+    pub fn check_growth(&self, size_bytes: u64) -> Result<(), Problem> {
+        let Kind::Ram(ram) = &self.kind else { return Ok(()) };
+        ram.check_growth(size_bytes).map_err(|error| Problem::mistake("size", error))
+    }
+
     /// Makes it at least this large, and takes note of any growth that came from outside.
     pub async fn grow(&self, size_bytes: u64) -> Result<(), Problem> {
         let grown = match &self.kind {

@@ -1,0 +1,3 @@
+//! The limits of docs/limits.md that take a real service or command to reach.
+
+mod volumes;
