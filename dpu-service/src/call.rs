@@ -25,14 +25,17 @@ pub(crate) struct Calls {
 
 impl Default for Calls {
     fn default() -> Self {
-        Self { attaching: Seats::new(MAX_ATTACH_CALLS), others: Seats::new(MAX_CALLS) }
+        Self {
+            attaching: Seats::new(MAX_ATTACH_CALLS, "calls of AttachService for each party"),
+            others: Seats::new(MAX_CALLS, "calls for each party"),
+        }
     }
 }
 
 impl Calls {
     pub fn seat(&self, party: String, method: &str) -> Result<Seat, Error> {
         let is_attach = method.starts_with("/forebay.v1.AttachService/");
-        if is_attach { &self.attaching } else { &self.others }.take(party).ok_or(Error::TooMany("calls"))
+        Ok(if is_attach { &self.attaching } else { &self.others }.take(party)?)
     }
 }
 
@@ -94,12 +97,22 @@ mod tests {
 
     #[tokio::test]
     async fn a_reply_that_is_queued_but_unsent_keeps_its_seat() {
-        let seats = Seats::new(1);
+        let seats = Seats::new(1, "seat");
         let mut reply = seated(Body::new(Full::new(Bytes::from_static(b"x"))), seats.take(()).unwrap());
         let queued = reply.frame().await;
         drop(reply);
-        assert!(seats.take(()).is_none());
+        assert!(seats.take(()).is_err());
         drop(queued);
-        assert!(seats.take(()).is_some());
+        assert!(seats.take(()).is_ok());
+    }
+
+    #[test]
+    fn a_party_has_64_calls_and_another_128_that_attach() {
+        let (calls, mut held) = (Calls::default(), Vec::new());
+        for (service, most) in [("ControlService", 64), ("AttachService", 128)] {
+            let seat = || calls.seat("party".into(), &format!("/forebay.v1.{service}/Method"));
+            held.extend((0..most).map(|_| seat().unwrap()));
+            assert!(seat().unwrap_err().to_string().contains(&format!("limit of {most} calls")));
+        }
     }
 }

@@ -9,10 +9,10 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
+use crate::Service;
 use crate::authority::Mender;
 use crate::caller::Caller;
 use crate::seats::Seat;
-use crate::{Error, Service};
 
 /// For each [`Caller::party`].
 pub(crate) const MAX_CONNECTIONS: usize = 256;
@@ -27,10 +27,8 @@ pub(crate) struct Connection<S = UnixStream> {
 
 impl<S> Connection<S> {
     pub fn admit(service: &Service, stream: S, caller: Caller) -> Option<Self> {
-        let Some(_seat) = service.connections.take(caller.party(&service.live().state.document)) else {
-            service.audit.turned_away(&caller, "connect", &Error::TooMany("connections"));
-            return None;
-        };
+        let seat = service.connections.take(caller.party(&service.live().state.document));
+        let _seat = seat.map_err(|full| service.audit.turned_away(&caller, "connect", &full.into())).ok()?;
         let mender = matches!(caller, Caller::User { .. }).then(Mender::default);
         Some(Self { stream, caller, mender, _seat })
     }

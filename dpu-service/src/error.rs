@@ -49,12 +49,12 @@ pub(crate) enum Error {
     Denied(String),
     #[error("{0}")]
     Unauthenticated(String),
-    #[error("the caller has as many {0} at a time as it may")]
-    TooMany(&'static str),
+    #[error(transparent)]
+    TooMany(#[from] crate::seats::Full),
     #[error("the request did not arrive within {0:?}")]
     Late(Duration),
-    #[error("the reader has fallen behind and missed events; watch anew, and read the state again")]
-    FellBehind,
+    #[error("the reader has fallen more than {0} events behind; watch anew, and read the state again")]
+    FellBehind(usize),
     #[error("the RDMA link is not listening")]
     NoRdmaLink,
     #[error("the service is stopping")]
@@ -77,7 +77,7 @@ impl From<Error> for tonic::Status {
             Error::RingVersion | Error::CannotLink(_) => Code::FailedPrecondition,
             Error::NoAttachment => Code::NotFound,
             Error::RingShape(_) => Code::InvalidArgument,
-            Error::TooManyAttachments(_) | Error::OverCap(_) | Error::TooMany(_) | Error::FellBehind => {
+            Error::TooManyAttachments(_) | Error::OverCap(_) | Error::TooMany(_) | Error::FellBehind(_) => {
                 Code::ResourceExhausted
             }
             Error::Late(_) => Code::DeadlineExceeded,

@@ -146,7 +146,7 @@ impl Service {
             started: Instant::now(),
             listeners: Listeners::new(&reactors),
             attachments: Attachments::new(&state.document),
-            connections: Seats::new(MAX_CONNECTIONS),
+            connections: Seats::new(MAX_CONNECTIONS, "connections for each party"),
             watchers: Watchers::default(),
             tls: OnceLock::new(),
             ports: OnceLock::new(),

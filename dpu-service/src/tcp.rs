@@ -54,12 +54,16 @@ pub(crate) async fn accept(
     listener: TcpListener,
     admitted: mpsc::Sender<Connection<TlsStream<TcpStream>>>,
 ) {
-    let (all, each) = (Seats::new(MAX_HANDSHAKES), Seats::new(MAX_HANDSHAKES_PER_IP));
+    let all = Seats::new(MAX_HANDSHAKES, "handshakes");
+    let each = Seats::new(MAX_HANDSHAKES_PER_IP, "handshakes from one address");
     loop {
         let (stream, peer) = next_client(|| listener.accept()).await;
-        let Some(seats) = each.take(peer.ip()).zip(all.take(())) else {
-            service.audit.turned_away(&Caller::Unknown(peer), "connect", &Error::TooMany("handshakes"));
-            continue;
+        let seats = match each.take(peer.ip()).and_then(|seat| Ok((seat, all.take(())?))) {
+            Ok(seats) => seats,
+            Err(full) => {
+                service.audit.turned_away(&Caller::Unknown(peer), "connect", &full.into());
+                continue;
+            }
         };
         let (service, admitted) = (service.clone(), admitted.clone());
         tokio::spawn(async move {

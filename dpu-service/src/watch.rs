@@ -31,7 +31,10 @@ pub(crate) struct Watchers {
 
 impl Default for Watchers {
     fn default() -> Self {
-        Self { events: broadcast::Sender::new(MAX_BACKLOG), seats: Seats::new(MAX_STREAMS) }
+        Self {
+            events: broadcast::Sender::new(MAX_BACKLOG),
+            seats: Seats::new(MAX_STREAMS, "streams for each party"),
+        }
     }
 }
 
@@ -49,7 +52,7 @@ pub(crate) fn announce(service: &Service, event: impl FnOnce() -> Event) {
 }
 
 fn seat(service: &Service, caller: &Caller) -> Result<Seat, Error> {
-    service.watchers.seats.take(caller.party(&service.live().state.document)).ok_or(Error::TooMany("streams"))
+    Ok(service.watchers.seats.take(caller.party(&service.live().state.document))?)
 }
 
 pub(crate) fn events(service: Arc<Service>, caller: Caller) -> Result<Watch<WatchEventsResponse>, Error> {
@@ -59,7 +62,7 @@ pub(crate) fn events(service: Arc<Service>, caller: Caller) -> Result<Watch<Watc
     Ok(Box::pin(stream::try_unfold(state, |(service, caller, seat, mut events, first)| async move {
         let event = match first {
             Some(first) => first,
-            None => Arc::unwrap_or_clone(events.recv().await.map_err(|_| Error::FellBehind)?),
+            None => Arc::unwrap_or_clone(events.recv().await.map_err(|_| Error::FellBehind(MAX_BACKLOG))?),
         };
         guard::admit(&service, &caller, "WatchEvents", Need::Viewer)?;
         Ok(Some((event, (service, caller, seat, events, None))))
@@ -100,4 +103,30 @@ pub(crate) fn statistics(
             )))
         },
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_reactor::{Threads, allowed_cores};
+    use futures_util::{StreamExt, TryStreamExt};
+
+    use super::*;
+    use crate::state::{State, StateDir};
+
+    #[tokio::test]
+    async fn a_reader_may_lag_1024_events_behind() {
+        let (folder, cores) = (tempfile::tempdir().unwrap(), allowed_cores().unwrap()[..1].to_vec());
+        let threads = Threads::start(&cores, Duration::from_millis(1)).unwrap();
+        let state_dir = StateDir::lock(folder.path()).unwrap();
+        let service =
+            Service::new(state_dir, State::new(), None, "unused".into(), cores, threads.handles().clone());
+        let [prompt, late] = [(); 2].map(|()| events(service.clone(), Caller::own()).unwrap());
+        let happen = || announce(&service, || Event::Attachment(AttachmentChanged::default()));
+        (0..1024).for_each(|_| happen());
+        // Each stream starts with an event of its own.
+        assert_eq!(prompt.take(1 + 1024).try_collect::<Vec<_>>().await.unwrap().len(), 1 + 1024);
+        happen();
+        let refusal = late.skip(1).next().await.unwrap().unwrap_err();
+        assert!(refusal.message().contains("more than 1024 events behind"), "{refusal}");
+    }
 }

@@ -27,12 +27,12 @@ fn block(number: u32) -> Vec<u8> {
 }
 
 /// Takes all the descriptors that this process may have, and says whether that is enough.
-fn has_descriptors() -> bool {
+pub fn has_descriptors() -> bool {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let is_enough = maximum.is_none_or(|maximum| maximum >= DESCRIPTORS);
     if !is_enough {
-        skip(&format!("a thousand volumes or connections, which need {DESCRIPTORS} descriptors"));
+        skip(&format!("a thousand volumes, connections or handshakes, which need {DESCRIPTORS} descriptors"));
     }
     is_enough
 }

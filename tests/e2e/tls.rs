@@ -9,7 +9,8 @@ use forebay_gpu_client::{Client, Lanes, Options};
 
 use crate::harness::{Outcome, Service, eventually, volume};
 
-const FLAGS: [&str; 3] = ["--tls-cert=tls/service.pem", "--tls-key=tls/service.key", "--tls-ca=tls/ca.pem"];
+pub const FLAGS: [&str; 3] =
+    ["--tls-cert=tls/service.pem", "--tls-key=tls/service.key", "--tls-ca=tls/ca.pem"];
 
 /// A service with the tenants `t` and `u`, a trial set in `tls`, and its address.
 fn service() -> (Service, String) {
@@ -172,7 +173,7 @@ fn handshakes_and_connections_have_limits() {
 
     let mut silent: Vec<_> = (0..65).map(|_| TcpStream::connect(&address).unwrap()).collect();
     assert_eq!(silent[64].read(&mut [0]).unwrap(), 0);
-    assert!(audit(&service).contains("as many handshakes"));
+    assert!(audit(&service).contains("64 handshakes from one address"));
     drop(silent);
     eventually("handshakes are taken again", || connect("admin").ok());
 }

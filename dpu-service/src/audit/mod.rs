@@ -265,4 +265,16 @@ mod tests {
             assert_eq!(fs::read_to_string(folder.path().join(LOG)).unwrap().lines().count(), expected);
         }
     }
+
+    #[test]
+    fn a_full_log_takes_the_place_of_the_older_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let (audit, older) = (Audit::open(folder.path(), 0), format!("{LOG}.1"));
+        fs::write(folder.path().join(&older), "old").unwrap();
+        File::create(folder.path().join(LOG)).unwrap().set_len(ROTATE_BYTES - 1).unwrap();
+        for lens in [[ROTATE_BYTES, 3], [1, ROTATE_BYTES]] {
+            audit.write(LOG, "\n");
+            assert_eq!([audit.len_bytes(LOG), audit.len_bytes(&older)], lens);
+        }
+    }
 }

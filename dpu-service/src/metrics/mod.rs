@@ -4,6 +4,7 @@ mod families;
 mod page;
 
 use std::convert::Infallible;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,16 +14,17 @@ use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus_client::encoding::prometheus_text;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 
 use crate::connection::next_client;
-use crate::seats::Seats;
+use crate::seats::{Full, Seats};
 use crate::service::blocking;
 use crate::{Service, status};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_CONNECTIONS_PER_IP: usize = 16;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 /// A connection carries one request, and lasts no longer than this.
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
@@ -31,23 +33,40 @@ const CONNECTION_TIME: Duration = Duration::from_secs(30);
 static TURN: Mutex<()> = Mutex::const_new(());
 
 pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
-    let (all, each) = (Seats::new(MAX_CONNECTIONS), Seats::new(MAX_CONNECTIONS_PER_IP));
+    let all = Seats::new(MAX_CONNECTIONS, "connections");
+    let each = Seats::new(MAX_CONNECTIONS_PER_IP, "connections from one address");
     loop {
         let (stream, peer) = next_client(|| listener.accept()).await;
-        let Some(seats) = each.take(peer.ip()).zip(all.take(())) else { continue };
+        let seats = match each.take(peer.ip()).and_then(|seat| Ok((seat, all.take(())?))) {
+            Ok(seats) => seats,
+            Err(full) => {
+                turn_away(stream, full);
+                continue;
+            }
+        };
         let service = service.clone();
         let answer = hyper::service::service_fn(move |request| answer(service.clone(), request));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(REQUEST_TIME)
             .keep_alive(false)
-            .max_buf_size(16 << 10)
+            .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), answer);
         tokio::spawn(async move {
             let _seats = seats;
             let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
         });
     }
+}
+
+/// Answers without waiting for the request, so that the connection holds no descriptor.
+fn turn_away(stream: TcpStream, full: Full) {
+    let body = format!("{full}\n");
+    let answer = format!(
+        "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    let _ = stream.into_std().and_then(|mut stream| stream.write_all(answer.as_bytes()));
 }
 
 async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {

@@ -8,11 +8,11 @@ use std::{fmt, io};
 
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::tls::{TlsError, TlsFiles};
+use crate::tls::{HUNG_UP, TlsError, TlsFiles};
 
 /// What `sockaddr_un` holds, less the terminating zero.
 const MAX_PATH_BYTES: usize = 107;
@@ -130,7 +130,7 @@ impl Address {
             _ => ConnectError::Socket(self.shown(), error),
         };
         let (at, tls) = match &self.0 {
-            Place::Unix(path) => return Ok(Box::new(UnixStream::connect(path).await.map_err(unreachable)?)),
+            Place::Unix(path) => return Ok(Box::new(connect_unix(path).await.map_err(unreachable)?)),
             Place::Tcp { at, tls: None } => return Err(ConnectError::NeedsTls(at.clone())),
             Place::Tcp { at, tls: Some(files) } => (at, files.read()?.parse()?),
         };
@@ -145,6 +145,15 @@ impl Address {
 
     fn shown(&self) -> String {
         self.path().map_or_else(|| self.to_string(), |path| path.display().to_string())
+    }
+}
+
+/// Waits for HTTP/2's settings, so that a connection which is not admitted fails before any call is sent.
+async fn connect_unix(path: &Path) -> io::Result<BufReader<UnixStream>> {
+    let mut stream = BufReader::new(UnixStream::connect(path).await?);
+    match stream.fill_buf().await {
+        Ok([_, ..]) => Ok(stream),
+        _ => Err(io::Error::other(HUNG_UP)),
     }
 }
 

@@ -21,6 +21,7 @@ use zeroize::Zeroizing;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const HTTP2: &[u8] = b"h2";
+pub(crate) const HUNG_UP: &str = "the service hung up, as it does at its limit on connections";
 
 /// Files in PEM.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -158,7 +159,7 @@ fn explain(error: io::Error) -> io::Error {
         Some(Error::InvalidCertificate(_)) => "the service's certificate is not trusted",
         Some(Error::AlertReceived(_)) => "the service refuses our certificate",
         Some(_) => "the TLS handshake failed",
-        None => "the service hung up, as it does at its limit on connections",
+        None => HUNG_UP,
     };
     io::Error::other(format!("{what}: {error}"))
 }

@@ -1,3 +1,4 @@
 //! The limits of docs/limits.md that take a real service or command to reach.
 
+mod control;
 mod volumes;
