@@ -105,6 +105,7 @@ fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) 
     );
 
     let mut load = Load::new(&client, &volume, span, args.io_size)?;
+    args.threads.iter().try_for_each(|threads| load.check_threads(*threads))?;
     if may_write {
         load.fill()?
     } else {

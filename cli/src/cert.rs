@@ -15,6 +15,8 @@ use time::OffsetDateTime;
 use crate::example;
 use crate::output::print;
 
+/// With the longest names, the certificate still fits the 64 KiB that a TLS peer takes in one message.
+const MAX_HOSTS: usize = 100;
 const DAY: Duration = Duration::from_secs(86_400);
 
 #[derive(clap::Subcommand)]
@@ -54,6 +56,7 @@ pub fn run(Command::New { folder, host, tenant, days }: Command) -> Result<()> {
     }
     forebay_document::parse(document.as_bytes(), Path::new(""))
         .map_err(|error| anyhow!("--tenant: {}", error.message))?;
+    ensure!(host.len() <= MAX_HOSTS, "--host may be given at most {MAX_HOSTS} times");
     let mut hosts = ["localhost", "127.0.0.1", "::1"].map(String::from).to_vec();
     for host in &host {
         let bare = host.trim_matches(['[', ']']);

@@ -149,6 +149,13 @@ impl<'a> Load<'a> {
         if self.client.gpu().is_some() { MAX_GPU_THREADS } else { MAX_CPU_THREADS }
     }
 
+    /// Refuses what [`Self::measure`] would.
+    pub fn check_threads(&self, threads: u32) -> Result<()> {
+        let most = self.max_threads();
+        ensure!((1..=most).contains(&threads), "these lanes can run 1 to {most} threads, not {threads}");
+        Ok(())
+    }
+
     /// The most lanes of a warp that make requests: as many as one grab of slots can serve.
     fn most_active(&self) -> u32 {
         if self.client.gpu().is_some() { (32 / self.unit_bytes.div_ceil(4096)).max(1) as u32 } else { 1 }
@@ -267,8 +274,7 @@ impl<'a> Load<'a> {
         threads: u32,
         time: Duration,
     ) -> Result<Measurement> {
-        let most = self.max_threads();
-        ensure!((1..=most).contains(&threads), "these lanes can run 1 to {most} threads, not {threads}");
+        self.check_threads(threads)?;
         let (before, backend_before) = (self.served_bytes(control)?, self.backend_bytes(control)?);
         let (tally, elapsed) = self.at_random(if write { WRITE } else { CHECK }, threads, time)?;
         let (operations, seconds) = (tally.operations, elapsed.as_secs_f64());

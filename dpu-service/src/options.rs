@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use forebay_control::{Address, ConnectError, HostPort, TlsFiles};
+use forebay_control::{Address, ConnectError, HostPort, TlsFiles, link_path};
 use forebay_document::units::{parse_cores, parse_duration};
 
 /// Polling reactors are poor neighbours, so taking more cores than this is left to `--cores`.
@@ -83,6 +83,12 @@ impl Options {
         let mut sockets: Vec<_> = self.control.iter().filter_map(|it| Some(it.path()?.into())).collect();
         if sockets.is_empty() {
             sockets.extend(Address::unix(self.state_dir.join("control.sock"))?.path().map(PathBuf::from));
+        }
+        if let Some(path) = sockets.iter().find(|path| Address::unix(link_path(path)).is_err()) {
+            bail!(
+                "the socket path {path:?} leaves no room for `.link`, which the socket beside it adds; end it in \
+                 `.sock`, or keep it to 102 bytes"
+            );
         }
         let ports: Vec<_> = self.control.iter().filter_map(Address::tcp).cloned().collect();
         match ports.first() {

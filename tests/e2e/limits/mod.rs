@@ -1,4 +1,5 @@
 //! The limits of docs/limits.md that take a real service or command to reach.
 
+mod commands;
 mod control;
 mod volumes;
