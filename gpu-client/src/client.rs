@@ -167,29 +167,39 @@ impl Client {
     }
 
     /// Asks the service for the tenant's volumes, and tells kernels of new ones and of new sizes. One that
-    /// is not online has a size of zero.
+    /// is not online has a size of zero. Kernels can know 4,095 NSIDs, and a volume beyond those is left out.
     pub fn volumes(&self) -> Result<Vec<Volume>, Error> {
-        let mut known = self.0.volumes.lock();
-        let namespaces = (self.attachment().namespaces)()?;
-        for namespace in namespaces.iter().filter(|namespace| namespace.block_size > 0) {
-            let patch = known.set(namespace.nsid, namespace.block_size, namespace.size_bytes);
-            let full = || {
-                Error::InvalidArgument(format!(
-                    "an attachment can use at most {} volumes",
-                    state::MAX_VOLUMES
-                ))
-            };
-            self.patch(patch.ok_or_else(full)?)?;
+        Ok(self.learn_volumes()?.0)
+    }
+
+    /// Also gives the names of those that kernels have no room for.
+    fn learn_volumes(&self) -> Result<(Vec<Volume>, Vec<String>), Error> {
+        let (mut known, mut volumes, mut left_out) = (self.0.volumes.lock(), Vec::new(), Vec::new());
+        for namespace in (self.attachment().namespaces)()? {
+            if namespace.block_size > 0 {
+                let Some(patch) = known.set(namespace.nsid, namespace.block_size, namespace.size_bytes)
+                else {
+                    left_out.push(namespace.volume);
+                    continue;
+                };
+                self.patch(patch)?;
+            }
+            volumes.push(Volume(namespace));
         }
-        Ok(namespaces.into_iter().map(Volume).collect())
+        Ok((volumes, left_out))
     }
 
     /// Finds one of [`Self::volumes`] that is online.
     pub fn volume(&self, name: &str) -> Result<Volume, Error> {
-        let volumes = self.volumes()?;
+        let (volumes, left_out) = self.learn_volumes()?;
         match volumes.iter().find(|volume| volume.name() == name) {
             Some(volume) if volume.block_size() > 0 => Ok(volume.clone()),
             Some(_) => Err(Error::Offline(name.into())),
+            None if left_out.iter().any(|other| other == name) => Err(Error::InvalidArgument(format!(
+                "there is no room for volume {name:?}: an attachment can use at most {} volumes, counting those \
+                 that were removed since it began",
+                state::MAX_VOLUMES
+            ))),
             None => Err(Error::NoSuchVolume {
                 tenant: self.attachment().tenant.clone(),
                 name: name.into(),
