@@ -105,6 +105,10 @@ int main() {
   REFUSED(forebay_queue_destroy(client, shallow), EINVAL, "no queue");
   for (unsigned count = 1; count < 4096; count++) EXPECT(forebay_queue_create(client, 1, &shallow) == 0);
   REFUSED(forebay_queue_create(client, 1, &shallow), ENOSPC, "4096 queues");
+  void* spare;
+  for (unsigned count = 2; count < 254; count++) EXPECT(forebay_buffer_alloc(client, 1, &spare) == 0);
+  REFUSED(forebay_buffer_alloc(client, 1, &spare), EINVAL, "at most 254 buffers");
+  REFUSED(forebay_buffer_register(client, &volume, 1), EINVAL, "at most 254 buffers");
 
   if (pid_t child = fork()) {
     int status;

@@ -8,6 +8,8 @@ use zerocopy::IntoBytes;
 
 use crate::failure::{Failure, invalid};
 
+/// One of the attachment's 255 holds the queues.
+const MAX_BUFFERS: usize = 254;
 const MAX_QUEUES: usize = 4096;
 /// The most threads that a block has.
 const MAX_DEPTH: u32 = 1024;
@@ -25,6 +27,13 @@ pub struct Session {
 struct Queues {
     table: Buffer,
     in_use: BTreeSet<usize>,
+}
+
+fn check_room(buffers: &BTreeMap<usize, Buffer>) -> Result<(), Failure> {
+    match buffers.len() < MAX_BUFFERS {
+        true => Ok(()),
+        false => Err(invalid(format!("a client has at most {MAX_BUFFERS} buffers"))),
+    }
 }
 
 impl Session {
@@ -46,6 +55,7 @@ impl Session {
         if len_bytes == 0 {
             return Err(invalid("a buffer cannot be empty"));
         }
+        check_room(&self.buffers.lock())?;
         let buffer = self.client.alloc(len_bytes)?;
         let address = buffer.address() as usize;
         self.buffers.lock().insert(address, buffer);
@@ -66,6 +76,7 @@ impl Session {
                 message: format!("it overlaps the buffer at {start:#x}"),
             });
         }
+        check_room(&buffers)?;
         // SAFETY: the caller's promise.
         buffers.insert(address, unsafe { self.client.register(address as u64, len_bytes)? });
         Ok(())
