@@ -77,7 +77,11 @@ impl Change {
         let full = |what| Error::Full(self.disk.name().into(), what);
         let growth = if self.next.files.contains_key(name) { 0 } else { format::record_bytes(name) };
         if self.table_bytes + growth > self.root.table_capacity() {
-            return Err(full(format!("more than {} names in its table of files", self.next.files.len())));
+            return Err(full(format!(
+                "more than {} names in its table of files, which has {} bytes",
+                self.next.files.len(),
+                self.root.table_capacity()
+            )));
         }
         let longest = self.gaps.iter().map(|gap| gap.end - gap.start).max().unwrap_or(0);
         let fitting = self.gaps.iter_mut().filter(|gap| gap.end - gap.start >= size_bytes);

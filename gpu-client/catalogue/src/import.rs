@@ -41,8 +41,10 @@ impl Import {
         let refuse = |why: &str| Err(unreadable(io::Error::other(why)));
         let found = fs::metadata(path).map_err(unreadable)?;
         check_name(&name)?;
-        if self.files.len() == MAX_FILES {
-            return refuse("a catalogue cannot hold so many files");
+        if found.is_file() && self.files.len() == MAX_FILES {
+            return refuse(&format!(
+                "it is one more than the limit of {MAX_FILES} files in a folder that is stored"
+            ));
         } else if found.is_file() {
             self.files.push((name, path.into(), found.len()));
             return Ok(());

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use forebay_catalogue::{Catalogue, Change, Disk, Error};
+use forebay_catalogue::{Catalogue, Change, Disk, Error, Import};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
@@ -254,9 +254,28 @@ fn bad_names_and_lack_of_room_are_refused() {
     change.add("big", room).unwrap();
     let names = (0..).map(|number| format!("{number:0>998}"));
     assert_eq!(names.take_while(|name| change.add(name, 0).is_ok()).count(), 15);
+    let refusal = change.add(&"x".repeat(1024), 0).unwrap_err().to_string();
+    assert!(refusal.contains("more than 17 names") && refusal.contains("16384 bytes"), "{refusal}");
     change.commit().unwrap();
     assert_eq!(contents(&disk).len(), 17);
     assert!(matches!(begin(&Fragile::holding(vec![0; 4096])), Err(Error::Full(..))));
+}
+
+#[test]
+fn a_name_has_at_most_1024_bytes() {
+    let mut change = begin(&blank()).unwrap();
+    change.add(&"x".repeat(1024), 1).unwrap();
+    assert!(change.add(&"x".repeat(1025), 1).unwrap_err().to_string().contains("1,024 bytes"));
+}
+
+#[test]
+fn a_folder_of_more_than_200_000_files_is_refused() {
+    let [files, links] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    (0..500).for_each(|at| std::fs::write(files.path().join(at.to_string()), "").unwrap());
+    (0..400).for_each(|at| std::os::unix::fs::symlink(&files, links.path().join(at.to_string())).unwrap());
+    std::fs::write(links.path().join("last"), "").unwrap();
+    let refusal = Import::scan(links.path(), Some("m")).err().unwrap().to_string();
+    assert!(refusal.contains("limit of 200000 files"), "{refusal}");
 }
 
 #[test]

@@ -260,8 +260,10 @@ def _read_header(host: Lanes, file: File) -> dict[str, tuple[int, Entry]]:
             raise ValueError("it holds a catalogue; name one of its files")
         if start.startswith(b"version https://git-lfs"):
             raise ValueError("it is a Git LFS pointer; fetch the file itself")
-        if not 2 <= length <= min(size - 8, MAX_HEADER_BYTES):
+        if not 2 <= length <= size - 8:
             raise ValueError(f"it has {size} bytes, and claims a header of {length}")
+        if length > MAX_HEADER_BYTES:
+            raise ValueError(f"it claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
         entries, data_bytes = _safetensors.parse(host.read(volume, offset + 8, length))
         if 8 + length + data_bytes > size or (file.name and 8 + length + data_bytes < size):
             raise ValueError(f"it has {size} bytes, and its header describes {8 + length + data_bytes}")

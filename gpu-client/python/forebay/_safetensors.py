@@ -84,13 +84,19 @@ def _are_sizes(values: object) -> bool:
     return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
 
 
+def _check_dimensions(key: str, count: int) -> None:
+    if count > MAX_DIMENSIONS:
+        raise ValueError(f"the tensor {key!r} has {count} dimensions, and the limit is {MAX_DIMENSIONS}")
+
+
 def _entry(key: str, fields: Any) -> Entry:
     fields = fields if isinstance(fields, dict) else {}
     code, shape, offsets = (fields.get(name) for name in ("dtype", "shape", "data_offsets"))
     if not isinstance(code, str) or code not in DTYPES:
         raise ValueError(f"the tensor {key!r} has the unknown type {str(code)[:40]!r}")
-    if not (_are_sizes(shape) and len(shape) <= MAX_DIMENSIONS and _are_sizes(offsets) and len(offsets) == 2):
+    if not (_are_sizes(shape) and _are_sizes(offsets) and len(offsets) == 2):
         raise ValueError(f"the tensor {key!r} lacks a proper shape or two offsets")
+    _check_dimensions(key, len(shape))
     bits, (start, end) = DTYPES[code][0], offsets
     if math.prod(shape) * bits != (end - start) * 8 or math.prod(filter(None, shape)) * bits >= 1 << 66:
         raise ValueError(f"the tensor {key!r} of type {code} and shape {shape} cannot have {end - start} bytes")
@@ -106,6 +112,7 @@ def compose(tensors: Mapping[str, Memory], metadata: Mapping[str, str] | None) -
             raise ValueError(f"{key!r} cannot be the key of a tensor")
         if memory.dtype not in _CODES or (_CODES[memory.dtype] == "F4" and not memory.shape):
             raise ValueError(f"safetensors cannot hold the tensor {key!r} of type {memory.dtype}")
+        _check_dimensions(key, len(memory.shape))
     fields: dict[str, object] = {} if metadata is None else {METADATA: dict(metadata)}
     starts, end = {}, 0
     for key in sorted(tensors, key=lambda key: (-DTYPES[_CODES[tensors[key].dtype]][0], key)):

@@ -140,6 +140,16 @@ def test_other_data_and_other_owners_are_respected(client, caches):
         client.kv_store("data", caches, model="m", ranks=1000)
 
 
+def test_a_store_has_at_most_4096_ranks(device):
+    caches = [torch.ones(1, 8, device=device)]
+    with forebay.loopback({"v": "128MiB"}, cores=1) as service, service.attach(device=device) as client:
+        with pytest.raises(ValueError, match="among 4097, of at most 4096"):
+            client.kv_store("v", caches, model="m", ranks=4097)
+        with client.kv_store("v", caches, model="m", rank=4095, ranks=4096) as store:
+            store.put(hashes(1), [0]).wait()
+            assert store.lookup(hashes(1)) == 1
+
+
 def test_the_stored_format_is_the_documented_one(client, device):
     cache = torch.tensor([[3, 0]], dtype=torch.int32, device=device)
     with client.kv_store("small", [cache], model="m", layout="l", rank=1, ranks=2) as store:

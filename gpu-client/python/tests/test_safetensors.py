@@ -203,6 +203,31 @@ def test_bad_files_are_refused_as_the_library_refuses_them(client, tmp_path):
             client.load_safetensors("small")
 
 
+def test_a_tensor_has_at_most_64_dimensions(client, device):
+    deepest = {"a": torch.ones([1] * 64)}
+    client.save_safetensors("files", "deep", deepest)
+    with pytest.raises(ValueError, match="65 dimensions, and the limit is 64"):
+        client.save_safetensors("files", "deep", {"a": torch.ones([1] * 65)})
+    assert_same(client.load_safetensors("files", "deep"), deepest, device)
+    client.write_from("small", file_of({"a": entry(0, 4, [1] * 65)}, bytes(4)))
+    with pytest.raises(forebay.Error, match="65 dimensions, and the limit is 64"):
+        client.load_safetensors("small")
+
+
+def test_a_header_or_an_index_has_at_most_100_mb(tmp_path):
+    with forebay.loopback({"v": "128MiB"}, cores=1) as service, service.attach(device="cpu") as client:
+        client.write_from("v", file_of(b"", length=100_000_001))
+        with pytest.raises(forebay.Error, match="the limit is 100000000"):
+            client.load_safetensors("v")
+        with pytest.raises(ValueError, match="the limit is 100000000"):
+            client.save_safetensors("v", "m", {}, metadata={"a": "x" * 100_000_000}, erase_volume=True)
+        with (tmp_path / "model.safetensors.index.json").open("wb") as index:
+            index.truncate(100_000_001)
+        client.put_files("v", tmp_path, "m", erase_volume=True)
+        with pytest.raises(forebay.Error, match="more than 100000000 bytes"):
+            client.load_safetensors("v", "m")
+
+
 def test_a_real_model_loads_through_an_encrypted_volume(device):
     huggingface_hub = pytest.importorskip("huggingface_hub")
     patterns = ["model.safetensors", "config.json"]
