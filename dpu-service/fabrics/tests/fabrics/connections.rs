@@ -211,7 +211,7 @@ fn a_tenant_that_exhausts_its_memory_and_goes_silent_holds_up_nobody_else() {
 }
 
 #[track_caller]
-fn assert_terminated(queue: &RawQueue, status: u16, information: u32) {
+pub fn assert_terminated(queue: &RawQueue, status: u16, information: u32) {
     let Heard::Pdu(bytes) = queue.hear() else { panic!("no termination request") };
     let fields = Terminate::read_from_bytes(&bytes[8..24]).unwrap();
     assert_eq!(

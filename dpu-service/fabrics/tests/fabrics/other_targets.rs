@@ -33,6 +33,8 @@ type Mangle = fn(Vec<Vec<u8>>) -> Vec<Vec<u8>>;
 struct Frugal {
     bytes: RefCell<Vec<u8>>,
     mangle: Cell<Option<Mangle>>,
+    /// The logarithm of the block size, and the bytes of metadata, that it claims.
+    format: Cell<(u8, u16)>,
     controllers: Cell<u16>,
     flushes: Cell<u32>,
     terminations: Cell<u32>,
@@ -41,8 +43,14 @@ struct Frugal {
 impl Frugal {
     fn start(world: &World) -> Rc<Self> {
         let (mangle, controllers, flushes, terminations) = Default::default();
-        let this =
-            Rc::new(Self { bytes: vec![0; 1 << 20].into(), mangle, controllers, flushes, terminations });
+        let this = Rc::new(Self {
+            bytes: vec![0; 1 << 20].into(),
+            mangle,
+            format: (9, 0).into(),
+            controllers,
+            flushes,
+            terminations,
+        });
         let (reactor, target) = (world.sim.add_service(1).remove(0), this.clone());
         let listener = world.net.listen(&reactor, address(1)).unwrap();
         reactor.clone().spawn(async move {
@@ -132,7 +140,8 @@ impl Frugal {
             (None, Opcode::IDENTIFY) => {
                 assert_eq!(Identify::parse(command).cns, Cns::NAMESPACE);
                 let mut namespace = identify::Namespace { nsze: 2048.into(), flbas: 1, ..Default::default() };
-                namespace.lbaf[1].lbads = 9;
+                let (lbads, metadata_bytes) = self.format.get();
+                (namespace.lbaf[1].lbads, namespace.lbaf[1].metadata_bytes) = (lbads, metadata_bytes.into());
                 (0, namespace.as_bytes().into())
             }
             _ => (0, Vec::new()),
@@ -276,4 +285,14 @@ fn a_read_that_its_caller_drops_frees_its_place_in_the_queue() {
     });
     assert!(world.read(&device, 0, BLOCK).unwrap() == *pattern(1, BLOCK));
     assert_eq!(counter(&device, "connects"), 1);
+}
+
+#[test]
+fn a_namespace_with_another_block_format_is_refused() {
+    for format in [(10, 0), (13, 0), (9, 8)] {
+        let world = World::new(0);
+        Frugal::start(&world).format.set(format);
+        let refusal = world.connect_as(HOST, vec![path(1)], InitiatorOptions::default()).err().unwrap();
+        assert!(refusal.to_string().contains("512 or 4,096 bytes without metadata"), "{refusal}");
+    }
 }

@@ -115,8 +115,8 @@ fn a_queue_does_nothing_until_its_host_has_proved_itself_and_does_not_wait_for_l
     let connected = Connected::from_bits(admin.connect(ADMIN, NQN, HOST, ANY_CONTROLLER).result() as u32);
     assert!(connected.needs_authentication());
     assert_eq!(admin.run(Property::CONFIGURATION.set(ENABLE), &[]).status(), Status::AUTHENTICATION_REQUIRED);
-    assert_eq!(admin.fetch(auth::receive(4096), 4096).status(), Status::COMMAND_SEQUENCE_ERROR);
-    assert_eq!(admin.fetch(auth::receive(1 << 20), 1 << 20).status(), Status::INVALID_FIELD);
+    assert_eq!(admin.fetch(auth::receive(8192), 8192).status(), Status::COMMAND_SEQUENCE_ERROR);
+    assert_eq!(admin.fetch(auth::receive(8193), 8193).status(), Status::INVALID_FIELD);
     assert_eq!(node.target.report().controllers, []);
     world.sim.run_for(ms(15_000));
     assert_eq!(admin.hear(), Heard::Closed);
