@@ -113,7 +113,11 @@ async fn read(path: &Path) -> Result<Text, Problem> {
         let mut text = blank();
         let read = File::open(&path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut text));
         read.map_err(|error| {
-            Problem::key_unavailable(format!("cannot read the key file {path:?}: {error}"))
+            let remedy = match error.kind() {
+                ErrorKind::NotFound => "; check the path, or for a new volume run `forebay key new`",
+                _ => "",
+            };
+            Problem::key_unavailable(format!("cannot read the key file {path:?}: {error}{remedy}"))
         })?;
         Ok(text)
     };

@@ -10,10 +10,11 @@ use forebay_document::units::{parse_cores, parse_duration};
 
 /// Polling reactors are poor neighbours, so taking more cores than this is left to `--cores`.
 const MAX_DEFAULT_CORES: usize = 4;
+const EXAMPLE: &str = "Example: forebayd --state-dir state --apply forebay.toml\n\nSee docs/quick-start.md.";
 
 /// Serve volumes to CUDA kernels and NVMe-oF hosts, under quota and encrypted
 #[derive(clap::Parser, Debug)]
-#[command(name = "forebayd", version)]
+#[command(name = "forebayd", version, after_help = EXAMPLE)]
 pub struct Options {
     /// The folder for saved state, which is created if need be
     #[arg(long, value_name = "DIR")]

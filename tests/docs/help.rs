@@ -40,8 +40,8 @@ fn check_examples(words: &str, command: &Command, results: &mut Vec<Result<(), S
 
 #[test]
 fn the_help_of_every_command_has_an_example_that_parses() {
-    let ([forebay, _], mut results) = (forebay::programs(), Vec::new());
-    check_examples("forebay", &forebay, &mut results);
+    let mut results = Vec::new();
+    forebay::programs().iter().for_each(|program| check_examples(program.get_name(), program, &mut results));
     report(results, 20);
 }
 

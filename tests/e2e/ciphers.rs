@@ -32,7 +32,11 @@ fn a_wrong_key_is_refused_at_apply_and_locks_the_volume_at_a_start() {
         service.run(&["key", "new", "other.key"]).ok();
         service.apply(&with_key(&fields, "file:other.key")).refused(&["line 6", "the key is wrong"]);
         service.apply(&with_key(&fields, "file:start.toml")).refused(&["line 6", "forebay key new"]);
-        service.apply(&with_key(&fields, "file:typo.key")).refused(&["line 6", "cannot read the key file"]);
+        service.apply(&with_key(&fields, "file:typo.key")).refused(&[
+            "line 6",
+            "cannot read the key file",
+            "forebay key new",
+        ]);
         assert_eq!(service.volume("a")["state"], "online");
 
         service.stop();
