@@ -1,5 +1,7 @@
 //! How commands reach the service.
 
+use std::io::ErrorKind;
+
 use anyhow::{Context, Result, anyhow};
 use forebay_control::v1::control_service_client::ControlServiceClient;
 use forebay_control::v1::{
@@ -100,7 +102,7 @@ fn with_remedy(error: ConnectError, address: &Address) -> anyhow::Error {
         (ConnectError::NoService(_), Some(path)) if path.is_dir() => {
             anyhow!("{path:?} is a folder; name the service's socket, as in {:?}", path.join("control.sock"))
         }
-        (ConnectError::Socket(_, cause), None) => anyhow!(
+        (ConnectError::Socket(_, cause), None) if cause.kind() == ErrorKind::InvalidData => anyhow!(
             "{error}: {cause}; check that --control is a name in the service's certificate, and that --tls-ca \
              and --tls-cert are from its authority"
         ),

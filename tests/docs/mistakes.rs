@@ -1,5 +1,7 @@
 //! A new user's mistakes, whose errors must say what to do next.
 
+use std::net::TcpListener;
+
 use crate::harness::{Service, document};
 
 #[test]
@@ -31,4 +33,17 @@ fn a_certificate_of_another_authority_points_to_the_flags() {
     let control = format!("--control={}", service.status()["control_addresses"][0].as_str().unwrap());
     let files = ["--tls-cert=other/admin.pem", "--tls-key=other/admin.key", "--tls-ca=other/ca.pem"];
     service.run(&[&["status", &control], &files[..]].concat()).refused(&["not trusted", "--tls-ca"]);
+}
+
+#[test]
+fn a_peer_that_hangs_up_is_not_put_down_to_certificates() {
+    let service = Service::new();
+    service.run(&["cert", "new", "tls"]).ok();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let control = format!("--control={}", listener.local_addr().unwrap());
+    std::thread::spawn(move || drop(listener.accept()));
+    let files = ["--tls-cert=tls/admin.pem", "--tls-key=tls/admin.key", "--tls-ca=tls/ca.pem"];
+    let ran = service.run(&[&["status", &control], &files[..]].concat());
+    assert!(!ran.stderr.contains("--tls-ca"), "{ran:?}");
+    ran.refused(&["hung up"]);
 }

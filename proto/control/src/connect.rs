@@ -12,11 +12,11 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::tls::{HUNG_UP, TlsError, TlsFiles};
+use crate::tls::{TlsError, TlsFiles, hung_up};
 
 /// What `sockaddr_un` holds, less the terminating zero.
 const MAX_PATH_BYTES: usize = 107;
-/// For a TCP connection and its handshake together.
+/// For a connection, its handshake and the service's first words together.
 const CONNECT_TIME: Duration = Duration::from_secs(15);
 /// How long a call over TCP goes without a sign of life before it asks for one, and then gives up.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
@@ -56,8 +56,11 @@ pub enum ConnectError {
     Tls(#[from] TlsError),
     #[error("no service is listening at {0:?}; start forebayd, or check --control and FOREBAY_CONTROL")]
     NoService(String),
+    /// A fault of either side's certificate has the kind [`io::ErrorKind::InvalidData`].
     #[error("cannot connect to {0:?}")]
     Socket(String, #[source] io::Error),
+    #[error("no Forebay service answered at {0:?} within {1:?}; check --control and FOREBAY_CONTROL")]
+    Silent(String, Duration),
     #[error("what listens at {0:?} does not answer as a Forebay service")]
     Handshake(String, #[source] tonic::transport::Error),
 }
@@ -103,13 +106,13 @@ impl Address {
     /// A channel for any client of [`crate::v1`]. It reconnects by itself after a restart.
     pub async fn connect(&self) -> Result<Channel, ConnectError> {
         // Made here, because tonic would bury the reason for a failure.
-        let (mut first, address) = (Some(self.open().await?), self.clone());
+        let (mut first, address) = (Some(self.open_within(CONNECT_TIME).await?), self.clone());
         let connector = tower::service_fn(move |_| {
             let (first, address) = (first.take(), address.clone());
             async move {
                 match first {
                     Some(stream) => Ok(TokioIo::new(stream)),
-                    None => address.open().await.map(TokioIo::new),
+                    None => address.open_within(CONNECT_TIME).await.map(TokioIo::new),
                 }
             }
         });
@@ -120,6 +123,11 @@ impl Address {
         }
         let channel = endpoint.connect_with_connector(connector).await;
         channel.map_err(|error| ConnectError::Handshake(self.shown(), error))
+    }
+
+    async fn open_within(&self, limit: Duration) -> Result<Box<dyn Stream>, ConnectError> {
+        let opened = tokio::time::timeout(limit, self.open()).await;
+        opened.unwrap_or_else(|_| Err(ConnectError::Silent(self.shown(), limit)))
     }
 
     async fn open(&self) -> Result<Box<dyn Stream>, ConnectError> {
@@ -139,8 +147,7 @@ impl Address {
             stream.set_nodelay(true)?;
             tls.connect(&at.host, stream).await
         };
-        let connected = tokio::time::timeout(CONNECT_TIME, connecting).await;
-        Ok(Box::new(connected.unwrap_or_else(|late| Err(late.into())).map_err(unreachable)?))
+        Ok(Box::new(connecting.await.map_err(unreachable)?))
     }
 
     fn shown(&self) -> String {
@@ -151,9 +158,9 @@ impl Address {
 /// Waits for HTTP/2's settings, so that a connection which is not admitted fails before any call is sent.
 async fn connect_unix(path: &Path) -> io::Result<BufReader<UnixStream>> {
     let mut stream = BufReader::new(UnixStream::connect(path).await?);
-    match stream.fill_buf().await {
-        Ok([_, ..]) => Ok(stream),
-        _ => Err(io::Error::other(HUNG_UP)),
+    match stream.fill_buf().await.map_err(hung_up)? {
+        [] => Err(hung_up(io::ErrorKind::UnexpectedEof.into())),
+        _ => Ok(stream),
     }
 }
 
@@ -232,5 +239,14 @@ mod tests {
             assert!(matches!(text.parse::<Address>(), Err(ConnectError::NotHostPort(_))), "{text}");
         }
         assert!(matches!("x".repeat(108).parse::<Address>(), Err(ConnectError::TooLong(_))));
+    }
+
+    #[tokio::test]
+    async fn a_listener_that_says_nothing_is_given_up_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("silent.sock");
+        let _listener = std::os::unix::net::UnixListener::bind(&path).unwrap();
+        let refusal = Address::unix(path).unwrap().open_within(Duration::from_millis(1)).await.err();
+        assert!(matches!(refusal, Some(ConnectError::Silent(..))), "{refusal:?}");
     }
 }

@@ -21,7 +21,6 @@ use zeroize::Zeroizing;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const HTTP2: &[u8] = b"h2";
-pub(crate) const HUNG_UP: &str = "the service hung up, as it does at its limit on connections";
 
 /// Files in PEM.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -158,8 +157,14 @@ fn explain(error: io::Error) -> io::Error {
     let what = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::InvalidCertificate(_)) => "the service's certificate is not trusted",
         Some(Error::AlertReceived(_)) => "the service refuses our certificate",
-        Some(_) => "the TLS handshake failed",
-        None => HUNG_UP,
+        Some(_) => return io::Error::other(format!("the TLS handshake failed: {error}")),
+        None => return hung_up(error),
     };
-    io::Error::other(format!("{what}: {error}"))
+    io::Error::new(io::ErrorKind::InvalidData, format!("{what}: {error}"))
+}
+
+pub(crate) fn hung_up(cause: io::Error) -> io::Error {
+    io::Error::other(format!(
+        "the service hung up, as it does when stopping or at its limit on connections: {cause}"
+    ))
 }
