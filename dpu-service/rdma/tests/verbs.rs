@@ -124,6 +124,18 @@ fn a_rejection_carries_its_reason() {
 }
 
 #[test]
+fn a_peer_that_leaves_before_the_handshake_is_over_has_disconnected() {
+    let Some(bench) = bench() else { return };
+    let (active, request) = bench.request(&[]);
+    let passive = End::new(request.endpoint);
+    passive.endpoint.accept(&[]).unwrap();
+    // It would send the handshake's last message on taking its next event.
+    drop(active);
+    let event = passive.event();
+    assert!(matches!(event, Event::Disconnected), "{event:?}");
+}
+
+#[test]
 fn a_long_batch_writes_and_reads_back_from_another_thread() {
     let Some(bench) = bench() else { return };
     let (client, service) = bench.connect();

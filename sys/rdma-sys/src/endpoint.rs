@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::net::SocketAddrAny;
@@ -82,6 +83,7 @@ impl Endpoint {
     pub fn accept(&self, private_data: &[u8]) -> Result<(), Error> {
         let mut parameters = parameters(private_data, PrivateData::MAX_ACCEPT)?;
         self.device()?;
+        self.id.is_accepted.store(true, Ordering::Relaxed);
         // SAFETY: as in `connect`.
         check("accept an RDMA connection", unsafe {
             library::loaded().rdma_accept(*self.id.lock(), &mut parameters)
@@ -111,7 +113,7 @@ impl Endpoint {
     /// `None` once the descriptor is empty.
     pub fn try_event(&self) -> Result<Option<Event>, Error> {
         loop {
-            match self.id.with_event(interpret)? {
+            match self.id.with_event(|event| interpret(event, &self.id.is_accepted))? {
                 Some(None) => {}
                 event => return Ok(event.flatten()),
             }
@@ -155,7 +157,7 @@ fn parameters(private_data: &[u8], limit: usize) -> Result<rdma_conn_param, Erro
 }
 
 /// Runs under the identifier's lock. `None` for an event that needs nothing of the caller.
-fn interpret(event: RawEvent) -> Option<Event> {
+fn interpret(event: RawEvent, is_accepted: &AtomicBool) -> Option<Event> {
     let failed = |action, cause| Some(Event::Failed(Error::Call { action, cause }));
     let cause = match event.status {
         status if status == -libc::ENODEV => io::Error::other("the route to it uses no RDMA device"),
@@ -169,7 +171,12 @@ fn interpret(event: RawEvent) -> Option<Event> {
             check("find an RDMA route to the peer", code).err().map(Event::Failed)
         }
         RDMA_CM_EVENT_ROUTE_RESOLVED => Some(Event::Resolved),
-        RDMA_CM_EVENT_ESTABLISHED => Some(Event::Established(event.private_data)),
+        RDMA_CM_EVENT_ESTABLISHED => {
+            is_accepted.store(true, Ordering::Relaxed);
+            Some(Event::Established(event.private_data))
+        }
+        // A peer that leaves before its side of the handshake is over rejects, though data may have moved.
+        RDMA_CM_EVENT_REJECTED if is_accepted.load(Ordering::Relaxed) => Some(Event::Disconnected),
         RDMA_CM_EVENT_REJECTED => {
             // iWARP has no reasons, but only a program sends private data.
             let by_peer =

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -42,7 +43,8 @@ pub enum Event {
     Resolved,
     /// The active side gets what the passive side accepted with.
     Established(PrivateData),
-    /// Without `by_peer`, nothing listens there or the connection manager refused.
+    /// Only ever the answer to a connect. Without `by_peer`, nothing listens there or the connection manager
+    /// refused.
     Rejected {
         by_peer: bool,
         private_data: PrivateData,
@@ -98,6 +100,8 @@ pub(crate) struct Id {
     /// Taking an event changes the identifier and its queue pair, so all use is under the lock.
     raw: Mutex<*mut rdma_cm_id>,
     channel: Channel,
+    /// We have accepted, or have been told that the peer has.
+    pub is_accepted: AtomicBool,
 }
 
 // SAFETY: the identifier has no tie to a thread, and is locked.
@@ -114,7 +118,7 @@ impl Id {
             library::loaded().rdma_create_id(channel.0.as_ptr(), &mut raw, ptr::null_mut(), RDMA_PS_TCP)
         })?;
         Kind::Endpoint.created();
-        Ok(Self { raw: Mutex::new(raw), channel })
+        Ok(Self { raw: Mutex::new(raw), channel, is_accepted: false.into() })
     }
 
     /// Takes over the identifier of a connection request, and moves it off its listener's channel.
@@ -127,7 +131,7 @@ impl Id {
             // SAFETY: the caller's promise. The identifier has had no event of its own to wait for.
             check("take an RDMA connection", unsafe { library.rdma_migrate_id(raw, channel.0.as_ptr()) })?;
             Kind::Endpoint.created();
-            Ok(Self { raw: Mutex::new(raw), channel })
+            Ok(Self { raw: Mutex::new(raw), channel, is_accepted: false.into() })
         });
         if moved.is_err() {
             // SAFETY: the caller's promise.

@@ -82,7 +82,8 @@ fn a_bad_key_address_or_capsule_ends_only_its_connection() {
             "long capsule" => assert!(host.send(&[0; 64 + 4097]).is_err()),
             _ => assert!(host.read(data, 8).is_err()),
         }
-        assert!(matches!(host.event(), Event::Disconnected), "{mistake}");
+        let event = host.event();
+        assert!(matches!(event, Event::Disconnected), "{mistake}: {event:?}");
         let device = bystander.clone();
         node.threads.block_on(|reactor| async move { round_trip(&reactor, &device, 1, 7).await }).unwrap();
     }
