@@ -18,6 +18,7 @@ pub struct Raw {
     memory: Box<[u8]>,
     completions: Arc<CompletionQueue>,
     received: Option<Vec<u8>>,
+    has_ended: bool,
     pub endpoint: Endpoint,
 }
 
@@ -43,6 +44,7 @@ impl Raw {
             memory,
             completions,
             received: None,
+            has_ended: false,
             endpoint,
         };
         this.post_receive();
@@ -55,7 +57,11 @@ impl Raw {
     }
 
     pub fn event(&self) -> Event {
-        self.endpoint.wait_event(PATIENCE).unwrap().unwrap()
+        if self.has_ended {
+            Event::Disconnected
+        } else {
+            self.endpoint.wait_event(PATIENCE).unwrap().unwrap()
+        }
     }
 
     /// Puts `bytes` where the peer can reach them.
@@ -68,6 +74,11 @@ impl Raw {
         let (mut space, started) = ([Completion::default()], Instant::now());
         while self.completions.poll(&mut space).unwrap().is_empty() {
             assert!(started.elapsed() < PATIENCE);
+            // A peer may leave without acknowledging our last message, which soft-RoCE then repeats for ever.
+            if matches!(self.endpoint.try_event().unwrap(), Some(Event::Disconnected)) {
+                self.has_ended = true;
+                self.pair.fail();
+            }
             std::thread::yield_now();
         }
         space[0].result()?;
