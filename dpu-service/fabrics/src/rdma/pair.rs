@@ -133,6 +133,11 @@ impl<T> Pair<T> {
         self.steps.len()
     }
 
+    /// The number of the first of those.
+    pub fn oldest_step(&self) -> Option<u64> {
+        (!self.steps.is_empty()).then_some(self.retired)
+    }
+
     /// Posts as many of the queued steps as there is room for.
     pub fn flush(&mut self) -> Result<(), Fault> {
         let end = self.steps.len().min(self.sends());

@@ -1,7 +1,7 @@
 //! The controller's end of a connection: feeds a [`Queue`] and moves its commands' data. A host gets no
 //! key to any of our memory.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::pair::{Happening, Pair, Step};
 use super::{Fault, IN_CAPSULE_BYTES, Orders};
 use crate::permits::Permits;
-use crate::target::{Exchange, MAX_QUEUE_ENTRIES, Queue};
+use crate::target::{Exchange, MAX_QUEUE_ENTRIES, Queue, stalled};
 
 /// How long a connection that is ending may take over its last responses.
 const LINGER: Duration = Duration::from_secs(2);
@@ -51,6 +51,8 @@ struct Wire {
     room: Permits,
     fetches: RefCell<Vec<Fetch>>,
     vacant_tags: RefCell<Vec<usize>>,
+    /// As of the task's last turn.
+    oldest_step: Cell<Option<u64>>,
 }
 
 /// Tells a host that the target is full.
@@ -71,11 +73,14 @@ pub(crate) async fn serve(reactor: &Reactor, request: Request, queue: Rc<Queue>)
         room: Permits::new(MAX_OUTGOING_BYTES),
         fetches: RefCell::default(),
         vacant_tags: RefCell::default(),
+        oldest_step: Cell::new(None),
     });
     let ending = tokio::select! {
         biased;
         () = queue.supervise() => Ok(()),
         ending = wire.drive(&mut pair, Some(&queue), |_| false) => ending,
+        // A NIC gives up on a silent host by itself, but soft-RoCE does not.
+        error = stalled(reactor, || [wire.oldest_step.get()]) => Err(error.into()),
     };
     queue.stop();
     match ending {
@@ -170,6 +175,7 @@ impl Wire {
         if pair.backlog() > MAX_BACKLOG {
             return Err(Fault::Protocol("commands without taking their responses"));
         }
+        self.oldest_step.set(pair.oldest_step());
         pair.flush()
     }
 

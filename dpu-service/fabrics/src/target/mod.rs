@@ -20,6 +20,7 @@ mod request;
 mod reservation;
 mod reservation_commands;
 mod sizing;
+mod stall;
 mod subsystem;
 
 use std::net::SocketAddr;
@@ -34,6 +35,7 @@ use parking_lot::Mutex;
 
 pub(crate) use queue::Queue;
 pub(crate) use request::Exchange;
+pub(crate) use stall::stalled;
 
 use crate::{Credentials, Endpoint};
 use connections::Connections;

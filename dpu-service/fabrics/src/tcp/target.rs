@@ -20,11 +20,8 @@ use super::receiver::{Pdu, Receiver};
 use super::sender::Sender;
 use super::{Fault, LINGER, field, tls, while_sending};
 use crate::permits::Permits;
-use crate::target::{Exchange, Queue};
+use crate::target::{Exchange, Queue, stalled};
 
-/// A host that neither takes our output nor sends the data we asked for is dropped after one to two
-/// of these, since its commands hold their tenant's memory.
-const STALL: Duration = Duration::from_secs(30);
 /// Short, so that a flood of connections that are closing cannot fill the target's table.
 const STRANGER_LINGER: Duration = Duration::from_millis(50);
 /// More unsent headers than a host that keeps to its queue's size can cause.
@@ -244,13 +241,7 @@ impl Wire {
                 expects_data.then(|| self.solicited_total.get()),
             ]
         };
-        loop {
-            let before = progress();
-            reactor.sleep(STALL).await;
-            if before.into_iter().zip(progress()).any(|(before, now)| now.is_some() && now == before) {
-                return std::io::Error::other("the host has stopped moving its commands' data").into();
-            }
-        }
+        stalled(reactor, progress).await.into()
     }
 
     /// Asks the host for a command's data. Only the end of the connection may cut this short.

@@ -1,6 +1,7 @@
 //! Hosts that break the rules lose their own command or connection, and nothing else.
 
-use std::time::Duration;
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
 
 use forebay_nvme::fabrics::{ANY_CONTROLLER, Connect, ConnectData};
 use forebay_nvme::rdma::{ConnectReject, ConnectRequest, KeyedSgl};
@@ -10,6 +11,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::node::*;
 use crate::raw::Raw;
+
+/// After this the target closes any connection that has not got through Connect.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 fn request() -> ConnectRequest {
     ConnectRequest { host_receive_entries: 32.into(), host_send_size: 31.into(), ..Default::default() }
@@ -72,7 +76,7 @@ fn a_bad_key_address_or_capsule_ends_only_its_connection() {
     let node = Node::start(NEAR);
     let bystander = node.connect(address(NEAR, 4420), Duration::from_secs(600));
     for mistake in ["key", "address", "short capsule", "long capsule", "RDMA READ"] {
-        let mut host = knock(request()).0;
+        let (started, mut host) = (Instant::now(), knock(request()).0);
         let data = host.expose(connect_data().as_bytes());
         let keyed = |address, key| connect(KeyedSgl::new(SglKind::KEYED, address, 1024, key).into(), &[]);
         match mistake {
@@ -84,9 +88,36 @@ fn a_bad_key_address_or_capsule_ends_only_its_connection() {
         }
         let event = host.event();
         assert!(matches!(event, Event::Disconnected), "{mistake}: {event:?}");
+        assert!(started.elapsed() < CONNECT_TIMEOUT, "{mistake} is not what ended the connection");
         let device = bystander.clone();
         node.threads.block_on(|reactor| async move { round_trip(&reactor, &device, 1, 7).await }).unwrap();
     }
     assert!(bystander.report().counters.contains(&("connects", 1)));
     settles(|| node.target.report().connections, 2);
+}
+
+#[test]
+fn a_silent_host_without_keep_alive_loses_its_connection() {
+    let Some(_alone) = alone() else { return };
+    let node = Node::start(NEAR);
+    let command = connect(Sgl::new(SglKind::IN_CAPSULE, 1024), connect_data().as_bytes());
+    let [mut idle, mut silent] = [(); 2].map(|()| {
+        let mut host = knock(request()).0;
+        host.send(&command).unwrap();
+        assert!(Completion::read_from_bytes(&host.receive()).unwrap().status().is_success());
+        host
+    });
+    // The reactor is held, so that its response finds the host silent already.
+    let gate = Arc::new(Barrier::new(2));
+    let held = gate.clone();
+    node.threads.handles()[0].send(move |_| drop([held.wait(), held.wait()]));
+    gate.wait();
+    let sent = silent.send(&command);
+    silent.fall_silent();
+    gate.wait();
+    sent.unwrap();
+    assert!(matches!(silent.event(), Event::Disconnected));
+    settles(|| node.target.report().connections, 1);
+    idle.send(&command).unwrap();
+    assert_eq!(idle.receive().len(), size_of::<Completion>());
 }

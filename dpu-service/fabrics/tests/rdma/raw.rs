@@ -64,6 +64,11 @@ impl Raw {
         }
     }
 
+    /// Answers no more packets, and does not tell the peer.
+    pub fn fall_silent(&self) {
+        self.pair.fail();
+    }
+
     /// Puts `bytes` where the peer can reach them.
     pub fn expose(&mut self, bytes: &[u8]) -> Remote {
         self.memory[DATA..][..bytes.len()].copy_from_slice(bytes);
