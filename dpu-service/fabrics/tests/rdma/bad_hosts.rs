@@ -110,7 +110,10 @@ fn a_silent_host_without_keep_alive_loses_its_connection() {
     // The reactor is held, so that its response finds the host silent already.
     let gate = Arc::new(Barrier::new(2));
     let held = gate.clone();
-    node.threads.handles()[0].send(move |_| drop([held.wait(), held.wait()]));
+    node.threads.handles()[0].send(move |_| {
+        held.wait();
+        held.wait();
+    });
     gate.wait();
     let sent = silent.send(&command);
     silent.fall_silent();
