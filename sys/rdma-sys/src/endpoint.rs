@@ -149,7 +149,7 @@ fn parameters(private_data: &[u8], limit: usize) -> Result<rdma_conn_param, Erro
         initiator_depth: u8::MAX,
         flow_control: 1,
         retry_count: 7,
-        // 7 would wait for ever for a peer that posts no receives.
+        // How often the peer retries when we have no receive posted; 7 means for ever. The peer sets ours.
         rnr_retry_count: 6,
         srq: 0,
         qp_num: 0,

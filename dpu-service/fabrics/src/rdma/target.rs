@@ -79,7 +79,7 @@ pub(crate) async fn serve(reactor: &Reactor, request: Request, queue: Rc<Queue>)
         biased;
         () = queue.supervise() => Ok(()),
         ending = wire.drive(&mut pair, Some(&queue), |_| false) => ending,
-        // A NIC gives up on a silent host by itself, but soft-RoCE does not.
+        // Soft-RoCE retries a silent host for ever. So may a NIC, if the host posts no receives.
         error = stalled(reactor, || [wire.oldest_step.get()]) => Err(error.into()),
     };
     queue.stop();
