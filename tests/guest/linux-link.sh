@@ -12,7 +12,7 @@ kernel_tests() {
   fi
   PATIENCE=1800 guest "ulimit -l unlimited
     export CXX=/jobs/cached-c++ FOREBAY_BIN=/usr/bin/forebay
-    export FOREBAY_TEST_RDMA=$ROCE FOREBAY_TEST_RDMA_PEER=rxe1 FOREBAY_TEST_RDMA_CUT=roce1
+    export FOREBAY_TEST_RDMA=$ROCE FOREBAY_TEST_RDMA_PEER=rxe1 FOREBAY_TEST_RDMA_CUT=roce0
     kernel-tests ${*@Q} 2>&1 | tee kernel-tests.log
     grep -q 'ok. [1-9][0-9]* passed' kernel-tests.log || fail 'no test ran'"
 }

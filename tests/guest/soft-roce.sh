@@ -2,6 +2,10 @@
 # roce0 has $ROCE, and rxe1 on roce1 has $ROCE_PEER. A connection crosses the pair if it is bound to the
 # other end's address, and otherwise stays in one device. Sourced by `run`.
 #
+# To cut the link, turn `accept_local` off, and the interface drops what arrives. Never make a send fail, by
+# taking an interface down or swapping its qdisc: that puts the device's management queue pair in error
+# for good, and it makes no more connections.
+#
 #   test_example() {
 #     use_soft_roce
 #     guest 'in_guest_start one; in_guest_forebay one status'
@@ -42,7 +46,7 @@ guest_cargo_test() {
 }
 
 in_guest_add_roce() {
-  # A device that tried to send while its interface was down makes no more connections.
+  # An earlier test may have broken a device, or left the link cut.
   if [[ -e /sys/class/infiniband/rxe0 ]] && ! in_guest_roce_is_up; then
     rdma link delete rxe0
     rdma link delete rxe1
@@ -54,12 +58,12 @@ in_guest_add_roce() {
     ip address add "$ROCE/24" dev roce0
     ip address add "$ROCE_PEER/24" dev roce1
     for end in 0 1; do
-      # Both ends are this machine's.
-      echo 1 >/proc/sys/net/ipv4/conf/roce$end/accept_local
       ip link set roce$end up
       rdma link add rxe$end type rxe netdev roce$end
     done
   fi
+  # Both ends are this machine's.
+  for end in 0 1; do echo 1 >/proc/sys/net/ipv4/conf/roce$end/accept_local; done
   eventually in_guest_roce_is_up
 }
 

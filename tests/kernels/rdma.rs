@@ -1,5 +1,5 @@
 //! What is particular to the RDMA link. `FOREBAY_TEST_RDMA_PEER` may name a second device, and
-//! `FOREBAY_TEST_RDMA_CUT` its network interface, which the tests then cut and mend.
+//! `FOREBAY_TEST_RDMA_CUT` the network interface where its packets arrive, which the tests then cut and mend.
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
@@ -18,7 +18,7 @@ use forebay_rdma_sys::{
 use tonic::transport::Channel;
 use zerocopy::IntoBytes;
 
-use crate::harness::{Outcome, Service, document, eventually};
+use crate::harness::{Service, document, eventually};
 use crate::rig::{Build, Rig, assert_same, download};
 
 const HOST_NQN: &str = "nqn.2026-12.io.forebay:test-dpu";
@@ -261,17 +261,17 @@ impl Cable {
         Some(Self { nic, interface })
     }
 
-    /// Soft-RoCE may never connect again after its interface was down, so a dead link loses every packet.
+    /// A dead link loses every packet on arrival; tests/guest/soft-roce.sh says why.
     pub fn cut(&self) {
-        self.tc("add", &["netem", "loss", "100%"]);
+        self.set_accept_local("0");
     }
 
     pub fn mend(&self) {
-        self.tc("del", &[]);
+        self.set_accept_local("1");
     }
 
-    fn tc(&self, verb: &str, rule: &[&str]) {
-        Outcome::of(Command::new("tc").args(["qdisc", verb, "dev", &self.interface, "root"]).args(rule)).ok();
+    fn set_accept_local(&self, value: &str) {
+        std::fs::write(format!("/proc/sys/net/ipv4/conf/{}/accept_local", self.interface), value).unwrap();
     }
 }
 

@@ -65,13 +65,11 @@ fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
-/// A dead link loses every packet. Soft-RoCE may never connect again after its interface was down.
+/// A dead link loses every packet on arrival; tests/guest/soft-roce.sh says why.
 fn set_link_dead(is_dead: bool) {
     for interface in [NEAR, FAR] {
-        let (verb, rule): (_, &[_]) =
-            if is_dead { ("add", &["netem", "loss", "100%"]) } else { ("del", &[]) };
-        let status = Command::new("tc").args(["qdisc", verb, "dev", interface, "root"]).args(rule).status();
-        assert!(status.unwrap().success());
+        let switch = format!("/proc/sys/net/ipv4/conf/{interface}/accept_local");
+        std::fs::write(switch, if is_dead { "0" } else { "1" }).unwrap();
     }
 }
 
