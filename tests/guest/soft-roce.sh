@@ -2,9 +2,9 @@
 # roce0 has $ROCE, and rxe1 on roce1 has $ROCE_PEER. A connection crosses the pair if it is bound to the
 # other end's address, and otherwise stays in one device. Sourced by `run`.
 #
-# To cut the link, turn `accept_local` off, and the interface drops what arrives. Never make a send fail, by
-# taking an interface down or swapping its qdisc: that puts the device's management queue pair in error
-# for good, and it makes no more connections.
+# To cut the link, turn `accept_local` off, and the interface drops what arrives. Taking an interface down
+# or swapping its qdisc makes sends fail, which can put the device's management queue pair in error for
+# good. So a test may do that only if it needs no more connections.
 #
 #   test_example() {
 #     use_soft_roce

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forebay_control::v1::attach_service_client::AttachServiceClient;
 use forebay_control::v1::control_service_client::ControlServiceClient;
@@ -292,7 +292,11 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
         client.read(&volume, 0, &mut buffer, ..).unwrap();
         let error = std::thread::scope(|scope| {
             scope.spawn(fault);
-            std::iter::repeat_with(|| client.read(&volume, 0, &mut buffer, ..)).find_map(Result::err).unwrap()
+            let started = Instant::now();
+            std::iter::repeat_with(|| client.read(&volume, 0, &mut buffer, ..))
+                .take_while(|read| read.is_err() || started.elapsed() < Duration::from_secs(120))
+                .find_map(Result::err)
+                .expect("reads went on after the fault")
         });
         assert!(matches!(error, Error::TimedOut), "{error}");
     };
