@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use forebay_block::{Channel, Device, Geometry};
 use forebay_qos::Pool;
@@ -18,10 +18,13 @@ use crate::range_lock::RangeLock;
 use crate::stats::Shards;
 use crate::{Histogram, Meter, Stats};
 
-/// A volume is online while it has a device. Commands to an offline one fail as "not ready".
+/// A volume is online while it has a device. Commands to an offline one fail as "not ready", unless it
+/// is opening: then front ends hold them back for a while.
 pub struct Volume {
     name: String,
     uuid: Uuid,
+    is_stand_in: bool,
+    opening: AtomicBool,
     backing: RwLock<Backing>,
     /// Changes only under the write lock of `backing`.
     paused: watch::Sender<bool>,
@@ -54,9 +57,20 @@ struct Backing {
 impl Volume {
     /// Makes a volume that is offline.
     pub fn new(name: impl Into<String>, uuid: Uuid) -> Arc<Self> {
+        Self::offline(name.into(), uuid, false)
+    }
+
+    /// Holds the place of a volume whose UUID is not known yet. It never goes online, and nobody binds to it.
+    pub fn stand_in(name: impl Into<String>) -> Arc<Self> {
+        Self::offline(name.into(), Uuid::nil(), true)
+    }
+
+    fn offline(name: String, uuid: Uuid, is_stand_in: bool) -> Arc<Self> {
         Arc::new(Self {
-            name: name.into(),
+            name,
             uuid,
+            is_stand_in,
+            opening: AtomicBool::new(false),
             backing: RwLock::default(),
             paused: watch::Sender::new(false),
             ports: PerReactor::default(),
@@ -75,8 +89,24 @@ impl Volume {
         &self.name
     }
 
+    /// A stand-in's is nil.
     pub fn uuid(&self) -> Uuid {
         self.uuid
+    }
+
+    pub fn is_stand_in(&self) -> bool {
+        self.is_stand_in
+    }
+
+    /// Says whether an offline volume is expected online shortly. Going online ends that too. Export a
+    /// stand-in's successor before ending the stand-in's.
+    pub fn set_opening(&self, is_opening: bool) {
+        // Pairs with the load in `is_opening`: who sees the end also sees the device, or the new exports.
+        self.opening.store(is_opening, Ordering::Release);
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.opening.load(Ordering::Acquire)
     }
 
     pub fn device(&self) -> Option<Arc<dyn Device>> {
@@ -119,6 +149,7 @@ impl Volume {
         self.failures.clear();
         let previous = self.backing.write().device.replace(device);
         assert!(previous.is_none(), "volume {:?} was already online", self.name);
+        self.set_opening(false);
     }
 
     /// Refuses new commands, waits for those at the device, and hands the device back to be closed.
