@@ -1,6 +1,7 @@
 //! Where each part of an attachment's rings lies.
 
 use core::fmt;
+use core::ops::Range;
 
 const LINE: u64 = 64;
 /// The largest page size of the machines that we run on.
@@ -77,6 +78,16 @@ impl Layout {
     /// A 64-bit counter that the service advances while it works for a queue or throttles it.
     pub fn progress(self, queue: u32) -> u64 {
         self.doorbell(self.queues).next_multiple_of(LINE) + LINE * u64::from(queue)
+    }
+
+    /// One of a queue's [`crate::MARKS_PER_QUEUE`] places for a [`crate::Mark`].
+    pub fn mark(self, queue: u32, index: u32) -> u64 {
+        self.progress(queue) + 8 * u64::from(1 + index)
+    }
+
+    /// The bytes that hold all marks, for [`crate::Mark::places`].
+    pub fn marks(self) -> Range<u64> {
+        self.progress(0)..self.progress(self.queues)
     }
 
     /// A slot's completion word.

@@ -5,9 +5,11 @@
 
 mod command;
 mod layout;
+mod mark;
 
 pub use command::{Command, DataPointer, Request, Transfer};
 pub use layout::{Layout, ShapeError};
+pub use mark::{MARKS_PER_QUEUE, Mark};
 
 /// The version of everything in this crate. Both sides agree on it when a client attaches.
 pub const VERSION: u32 = 1;
