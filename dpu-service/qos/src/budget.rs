@@ -28,11 +28,25 @@ const SPARE_OVERDRAFTS: u32 = 2;
 struct State {
     limits: Limits,
     meters: [Option<Meter>; METERS],
-    /// The generation that brought each of them.
+    /// The generation that brought each one's rate.
     since: [u64; METERS],
+    /// The generation in which each last went from no limit to one.
+    limited_since: [u64; METERS],
     /// The price of the largest command that waits for each of them, and until when it does.
     largest: [(u64, Instant); METERS],
     spare_overdrafts: u32,
+}
+
+impl State {
+    /// The meters, at the rates of the present limits.
+    fn meters_at(&mut self, now: Instant) -> &mut [Option<Meter>; METERS] {
+        for (meter, rate) in self.meters.iter_mut().zip(self.limits.rates()) {
+            if meter.map(|meter| meter.rate) != rate {
+                *meter = rate.map(|rate| meter.map_or(Meter::new(rate), |old| old.with_rate(rate, now)));
+            }
+        }
+        &mut self.meters
+    }
 }
 
 /// What one command has been charged.
@@ -88,7 +102,7 @@ impl Budget {
         self.state.lock().limits
     }
 
-    /// Takes effect at once, also for commands that are waiting. A changed limit starts with a full burst.
+    /// Takes effect at once, also for commands that are waiting. A changed limit grants no fresh burst.
     pub fn set_limits(&self, limits: Limits) {
         let mut state = self.state.lock();
         if state.limits == limits {
@@ -97,8 +111,12 @@ impl Budget {
         // Relaxed, as are the loads: whoever sees the new number takes the lock before it spends.
         let generation = self.generation.fetch_add(1, Ordering::Relaxed) + 1;
         for (index, rate) in limits.rates().into_iter().enumerate() {
-            if state.meters[index].map(|meter| meter.rate) != rate {
-                (state.meters[index], state.since[index]) = (rate.map(Meter::new), generation);
+            let old = state.limits.rates()[index];
+            if old.is_none() && rate.is_some() {
+                state.limited_since[index] = generation;
+            }
+            if old != rate {
+                state.since[index] = generation;
                 state.largest[index] = Default::default();
             }
         }
@@ -108,7 +126,7 @@ impl Budget {
     /// Lets the hosts' commands that are waiting now pass on debt, which later ones pay off with a fifth of
     /// the rate.
     pub fn overdraw(&self, now: Instant) {
-        self.state.lock().meters.iter_mut().flatten().for_each(|meter| meter.lend(0, now));
+        self.state.lock().meters_at(now).iter_mut().flatten().for_each(|meter| meter.lend(0, now));
         // Relaxed: the number guards nothing.
         self.overdrafts.fetch_add(1, Ordering::Relaxed);
     }
@@ -147,7 +165,7 @@ impl Budget {
     }
 
     pub(crate) fn lend(&self, cost: Cost, now: Instant) {
-        for (meter, tokens) in self.state.lock().meters.iter_mut().zip(cost.tokens()) {
+        for (meter, tokens) in self.state.lock().meters_at(now).iter_mut().zip(cost.tokens()) {
             meter.iter_mut().for_each(|meter| meter.lend(tokens, now));
         }
     }
@@ -177,15 +195,26 @@ impl Budget {
         ran
     }
 
-    /// Charges a waiting command on the meters that have been replaced since `old`, and on no others.
+    /// Brings a waiting command up to the limits that have changed since `old`. It pays only a limit that is
+    /// new: a changed one has taken over what it owed.
     pub(crate) fn revise(&self, lease: &mut Lease, cost: Cost, old: Charge, now: Instant) -> Charge {
-        let state = self.state.lock();
-        let (generation, is_new) = (self.generation(), state.since.map(|since| since > old.generation));
+        let mut state = self.state.lock();
+        let meters = *state.meters_at(now);
+        let mut revised = Charge { generation: self.generation(), ..old };
+        let mut owed = [0; METERS];
+        for (index, start) in revised.starts.iter_mut().enumerate() {
+            if state.limited_since[index] > old.generation {
+                owed[index] = cost.tokens()[index];
+                *start = Instant::ZERO;
+            } else if state.since[index] > old.generation && *start > now {
+                *start = meters[index].map_or(Instant::ZERO, |meter| meter.paid_at());
+            }
+        }
         drop(state);
-        let owed = std::array::from_fn(|meter| if is_new[meter] { cost.tokens()[meter] } else { 0 });
-        let new = self.spend(lease, owed, || now);
-        let starts = std::array::from_fn(|meter| if is_new[meter] { new } else { old }.starts[meter]);
-        Charge { generation, starts }
+        for (start, new) in revised.starts.iter_mut().zip(self.spend(lease, owed, || now).starts) {
+            *start = new.max(*start);
+        }
+        revised
     }
 
     #[inline]
@@ -204,7 +233,7 @@ impl Budget {
         Charge { generation: lease.generation, starts }
     }
 
-    /// Drops the tokens of meters that have been replaced.
+    /// Drops the tokens of meters whose rate has changed.
     #[cold]
     fn renew(&self, lease: &mut Lease) {
         let state = self.state.lock();
@@ -215,7 +244,9 @@ impl Budget {
     }
 
     fn top_up(&self, lease: &mut Lease, owed: &[u64; METERS], now: Instant) {
-        let State { limits, meters, largest, .. } = &mut *self.state.lock();
+        let mut state = self.state.lock();
+        state.meters_at(now);
+        let State { limits, meters, largest, .. } = &mut *state;
         let burst = limits.burst.max(MIN_BURST);
         for (index, (meter, largest)) in meters.iter_mut().zip(largest).enumerate() {
             let missing = owed[index].saturating_sub(lease.tokens[index]);

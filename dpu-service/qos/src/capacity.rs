@@ -30,9 +30,14 @@ pub(crate) struct Capacity {
 }
 
 impl Capacity {
-    pub fn new(rates: Rates) -> Self {
-        let meters = [rates.iops, rates.bandwidth].map(|rate| rate.map(Meter::new));
-        Self { rates, meters, last_span: Duration::ZERO }
+    /// A changed rate grants no fresh burst.
+    pub fn set_rates(&mut self, rates: Rates) {
+        for (meter, rate) in self.meters.iter_mut().zip([rates.iops, rates.bandwidth]) {
+            *meter =
+                rate.map(|rate| meter.map_or(Meter::new(rate), |old| old.with_rate(rate, old.paid_at())));
+        }
+        self.rates = rates;
+        self.last_span = Duration::ZERO;
     }
 }
 

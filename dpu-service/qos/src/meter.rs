@@ -25,6 +25,19 @@ impl Meter {
         Self { rate, sold_until: 0, debt: 0 }
     }
 
+    /// Goes on at another rate. Savings keep their length in time, and what is owed keeps its tokens.
+    pub fn with_rate(self, rate: NonZeroU64, now: Instant) -> Self {
+        let unearned = self.sold_until.saturating_sub(self.scaled(now));
+        let mut next = Self::new(rate);
+        next.sold_until = next.scaled(self.paid_at().min(now)) + unearned;
+        next.debt = self.debt.min(next.max_debt());
+        next
+    }
+
+    fn max_debt(&self) -> u128 {
+        MAX_DEBT_SECONDS * NANOS * u128::from(self.rate.get())
+    }
+
     fn scaled(&self, at: Instant) -> u128 {
         u128::from(at.as_nanos()) * u128::from(self.rate.get())
     }
@@ -50,8 +63,7 @@ impl Meter {
     pub fn lend(&mut self, tokens: u64, now: Instant) {
         let unearned = self.sold_until.saturating_sub(self.scaled(now));
         self.sold_until -= unearned;
-        let most = MAX_DEBT_SECONDS * NANOS * u128::from(self.rate.get());
-        self.debt = (self.debt + unearned + u128::from(tokens) * NANOS).min(most);
+        self.debt = (self.debt + unearned + u128::from(tokens) * NANOS).min(self.max_debt());
     }
 }
 

@@ -72,7 +72,7 @@ impl Pool {
         self.window.set_capacity(rates);
         self.capacity.with(|capacity| {
             if capacity.rates != rates {
-                *capacity = Capacity::new(rates);
+                capacity.set_rates(rates);
                 let even = (self.generation() | 1) + 1;
                 self.generation.store(even + u64::from(rates != Rates::default()), Relaxed);
             }

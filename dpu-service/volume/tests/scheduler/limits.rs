@@ -88,6 +88,20 @@ fn a_change_of_one_limit_costs_nothing_of_another() {
 }
 
 #[test]
+fn frequent_changes_of_a_limit_neither_grant_a_burst_nor_starve_large_commands() {
+    for (len_bytes, depths) in [(4096, [16, 0, 0]), (4096, [1, 8, 64]), (MIB, [2, 2, 2])] {
+        let rig = Rig::new(1, 3, Rates::default());
+        let tenant = rig.tenant(weight(1));
+        let load = rig.load(&tenant, Read, len_bytes, &depths);
+        for change in 0..2000 {
+            tenant.set_limits(Limits { burst: SECOND / 5, ..limits(0, (4 << 20) + change % 2) });
+            rig.simulation.run_for(SECOND / 100);
+        }
+        assert_within((load.latencies.borrow().len() * len_bytes) as f64, f64::from(80 << 20), 4.0);
+    }
+}
+
+#[test]
 fn a_hosts_backlog_drains_in_time_whatever_else_the_tenant_has_waiting() {
     for (ring_depths, host_depths) in [([500, 500, 500], [128, 0, 0]), ([0, 0, 0], [126, 1, 1])] {
         let mut rig = Rig::new(1, 3, Rates::default());
