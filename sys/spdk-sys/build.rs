@@ -29,6 +29,7 @@ mod spdk {
         "spdk_nvme_(connect|detach|transport_id_parse|qpair_process_completions)",
         "spdk_nvme_ctrlr_(get_ns|get_regs_csts|get_default_io_qpair_opts|alloc_io_qpair|free_io_qpair)",
         "spdk_nvme_ns_(is_active|get_sector_size|get_num_sectors|get_md_size|get_max_io_xfer_size|get_flags)",
+        "spdk_nvme_ns_get_(data|uuid)",
         "spdk_nvme_ns_cmd_(read|write|flush|write_zeroes|dataset_management)",
         "spdk_nvme_(ns_flags|dsm_attribute|dsm_range)",
         "SPDK_NVME_IO_FLAGS_FORCE_UNIT_ACCESS",
@@ -61,7 +62,7 @@ mod spdk {
             .header_contents("spdk.h", HEADER)
             .clang_args(includes.iter().map(|folder| format!("-I{}", folder.display())))
             .allowlist_item(ITEMS.join("|"))
-            .opaque_type("spdk_nvme_(cmd|ctrlr_opts)")
+            .opaque_type("spdk_nvme_(cmd|ctrlr_opts|ns_data)")
             .prepend_enum_name(false)
             .derive_default(true)
             .generate_comments(false)

@@ -28,6 +28,8 @@ pub enum BackendError {
     Missing(PathBuf),
     #[error("{0:?} is empty; remove it, and it is created with the volume's size")]
     Empty(PathBuf),
+    #[error("{0:?} has been cut short, so all I/O fails; restore it, and restart the service")]
+    CutShort(PathBuf),
     #[error("{0:?} is neither a regular file nor a block device")]
     NotStorage(PathBuf),
     #[error("{path:?} has blocks of {block_size} bytes; only 512 and 4096 are supported")]

@@ -10,18 +10,22 @@ mod slice;
 mod spdk;
 
 pub use error::BackendError;
-pub use file::{Access, File, FileOptions};
+pub use file::{Access, File, FileIdentity, FileOptions};
+pub use memory::memory_limit;
 pub use ram::Ram;
 pub use slice::Slice;
 #[cfg(feature = "spdk")]
 pub use spdk::open_drive;
 
+/// A namespace of a local NVMe drive.
+pub struct OpenDrive {
+    pub device: std::sync::Arc<dyn forebay_block::Device>,
+    /// Its UUID, else its NGUID, else its EUI-64, with the kind.
+    pub identifier: Option<String>,
+}
+
 #[cfg(not(feature = "spdk"))]
-pub fn open_drive(
-    _: &str,
-    _: u32,
-    _: usize,
-) -> Result<std::sync::Arc<dyn forebay_block::Device>, BackendError> {
+pub fn open_drive(_: &str, _: u32, _: usize) -> Result<OpenDrive, BackendError> {
     Err(BackendError::NoSpdk)
 }
 

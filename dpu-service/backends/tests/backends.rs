@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice};
+use forebay_backends::{Access, BackendError, File, FileIdentity, FileOptions, Ram, Slice};
 use forebay_block::{Device, Health, IoBuf, IoError};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use futures_util::FutureExt;
@@ -214,4 +214,49 @@ fn a_resident_file_is_read_from_memory_and_may_be_cut_short_meanwhile() {
             assert_eq!(is_void, lost_block < 17);
         });
     }
+}
+
+#[test]
+fn no_flush_succeeds_on_a_file_that_was_deleted_replaced_or_cut_short() {
+    type Mishap = fn(&Path) -> std::io::Result<()>;
+    let mishaps: [(Mishap, &str); 3] = [
+        (|path| std::fs::remove_file(path), "deleted"),
+        (|path| std::fs::rename(path.with_extension("copy"), path), "replaced"),
+        (|path| std::fs::File::options().write(true).open(path)?.set_len(SIZE / 2), "cut short"),
+    ];
+    for (mishap, reason) in mishaps {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("disk");
+        let file = open(&path, Access::SoleWriter).unwrap();
+        std::fs::copy(&path, path.with_extension("copy")).unwrap();
+        run(move |reactor| async move {
+            let channel = file.clone().channel(&reactor);
+            let mut buf = IoBuf::copy_of(&pattern(1));
+            channel.write(0, &mut buf, true).await.unwrap();
+            mishap(&path).unwrap();
+            assert_eq!(channel.flush().await, Err(IoError::LostWrites));
+            assert!(channel.write(0, &mut buf, false).await.is_err());
+            assert_eq!(channel.read(0, &mut buf).await.is_ok(), reason != "cut short");
+            assert!(matches!(file.report().health, Health::Failed(why) if why.contains(reason)));
+            assert!(file.grow(2 * SIZE).is_err());
+        });
+    }
+}
+
+#[test]
+fn a_file_keeps_its_identity_under_another_name_and_a_new_one_does_not_get_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let identify = |name: &str| {
+        let file = open(&folder.path().join(name), Access::SoleWriter).unwrap();
+        file.mark().unwrap();
+        file.identity().unwrap()
+    };
+    let first = identify("a");
+    if matches!(first, FileIdentity::Regular { mark: None, born: None, .. }) {
+        return skipped("the identity of files: this file system has no extended attributes or birth times");
+    }
+    std::fs::rename(folder.path().join("a"), folder.path().join("b")).unwrap();
+    assert_eq!(identify("b"), first);
+    std::fs::remove_file(folder.path().join("b")).unwrap();
+    assert_ne!(identify("b"), first);
 }

@@ -82,7 +82,7 @@ impl Store {
         let drive = tokio::time::timeout(std::time::Duration::from_secs(60), open)
             .await
             .map_err(|_| Problem::unreachable(format!("the drive {pci} was not opened within 60 s")))?;
-        let kind = Kind::Drive(drive.map_err(backend_problem)?);
+        let kind = Kind::Drive(drive.map_err(backend_problem)?.device);
         Ok(Arc::new(Self { identity: Identity::Drive { pci, nsid }, kind }))
     }
 

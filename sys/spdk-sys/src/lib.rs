@@ -16,7 +16,7 @@ mod bindings {
 }
 
 pub use error::Error;
-pub use namespace::{Format, Namespace};
+pub use namespace::{Format, Identifiers, Namespace};
 pub use queue::{Command, Queue};
 
 /// The release of SPDK that this was built against, such as "20.07".

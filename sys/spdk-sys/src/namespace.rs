@@ -72,6 +72,14 @@ pub struct Format {
     pub can_deallocate: bool,
 }
 
+/// Those that a namespace lacks are zeros.
+#[derive(Clone, Copy, Debug)]
+pub struct Identifiers {
+    pub uuid: [u8; 16],
+    pub nguid: [u8; 16],
+    pub eui64: [u8; 8],
+}
+
 /// Dropping the last namespace and queue of a controller shuts it down, which blocks.
 #[derive(Clone)]
 pub struct Namespace {
@@ -113,6 +121,22 @@ impl Namespace {
 
     pub fn format(&self) -> Format {
         self.format
+    }
+
+    pub fn identifiers(&self) -> Identifiers {
+        // Offsets in the Identify Namespace data.
+        const NGUID: usize = 104;
+        const EUI64: usize = 120;
+        // SAFETY: SPDK keeps an active namespace's 4 KiB of Identify data, and its 16-byte UUID if it has one.
+        unsafe {
+            let data = bindings::spdk_nvme_ns_get_data(self.raw()).cast::<u8>();
+            let uuid = bindings::spdk_nvme_ns_get_uuid(self.raw()).cast::<[u8; 16]>();
+            Identifiers {
+                uuid: uuid.as_ref().copied().unwrap_or_default(),
+                nguid: data.add(NGUID).cast::<[u8; 16]>().read(),
+                eui64: data.add(EUI64).cast::<[u8; 8]>().read(),
+            }
+        }
     }
 
     /// Gives up on a controller that shows Controller Fatal Status. One that is gone reads as all ones.

@@ -11,7 +11,7 @@ use forebay_reactor::{Op, Reactor};
 use tokio::sync::Semaphore;
 
 use super::File;
-use super::descriptor::{Direction, Transfer};
+use super::descriptor::{Damage, Direction, Transfer};
 use super::pool::{Call, Replies};
 use super::uring::Ring;
 
@@ -20,6 +20,7 @@ const DEPTH: usize = 256;
 const RETRY_PAUSE: Duration = Duration::from_micros(200);
 /// About 30 s of EAGAIN in a row.
 const MAX_RETRIES: u32 = 150_000;
+const DAMAGED: IoError = IoError::Os(libc::ESTALE);
 const ZEROS_BYTES: u64 = 1 << 20;
 
 pub(super) struct FileChannel {
@@ -106,7 +107,7 @@ impl FileChannel {
                 }
                 Err(error) => return Err(error),
             }
-            let at_end = offset + done as u64 >= self.file.len_bytes.load(Ordering::Relaxed);
+            let at_end = offset + done as u64 >= self.file.len_bytes();
             if done == buf.len() || (direction == Direction::Read && at_end) {
                 buf[done..].fill(0);
                 return Ok(());
@@ -139,7 +140,18 @@ impl FileChannel {
     }
 
     fn change<'a>(&self, change: impl Future<Output = Result<(), IoError>> + 'a) -> IoOp<'a> {
-        if self.file.read_only { Op::ready(Err(IoError::ReadOnly)) } else { Op::new(change) }
+        if self.file.read_only {
+            Op::ready(Err(IoError::ReadOnly))
+        } else if self.file.descriptor.damage().is_some() {
+            Op::ready(Err(DAMAGED))
+        } else {
+            Op::new(change)
+        }
+    }
+
+    /// Then even its start may be another file's, and a later write may have put a hole where data was.
+    fn is_cut_short(&self) -> bool {
+        self.file.descriptor.damage() == Some(Damage::CutShort)
     }
 }
 
@@ -147,12 +159,14 @@ impl Channel for FileChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
         if self.read_now(offset, buf) {
             return Op::ready(Ok(()));
+        } else if self.is_cut_short() {
+            return Op::ready(Err(DAMAGED));
         }
         Op::new(self.transfer(Direction::Read, offset, buf))
     }
 
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
-        self.file.resident.as_ref().is_some_and(|resident| resident.read(offset, buf))
+        self.file.resident.as_ref().is_some_and(|resident| !self.is_cut_short() && resident.read(offset, buf))
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {

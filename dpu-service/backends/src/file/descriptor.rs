@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -29,9 +29,21 @@ pub(super) struct Transfer {
     pub skip: usize,
 }
 
+/// What somebody has done to a file while it was open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Damage {
+    /// Its bytes can still be read, but are gone once it is closed.
+    Deleted,
+    CutShort,
+}
+
 pub(super) struct Descriptor {
     pub file: fs::File,
     pub is_block_device: bool,
+    /// The length that the file is known to have had. It need not be whole blocks: the rest of the last
+    /// reads as zeros. Relaxed, since it guards no memory.
+    pub len_bytes: AtomicU64,
+    damage: OnceLock<Damage>,
     no_direct: OnceLock<String>,
     sync_turn: Mutex<()>,
     syncs_started: AtomicU64,
@@ -44,6 +56,8 @@ impl Descriptor {
         Self {
             file,
             is_block_device,
+            len_bytes: 0.into(),
+            damage: OnceLock::new(),
             no_direct: OnceLock::new(),
             sync_turn: Mutex::new(()),
             syncs_started: 0.into(),
@@ -54,6 +68,21 @@ impl Descriptor {
 
     pub fn len(&self) -> io::Result<u64> {
         (&self.file).seek(SeekFrom::End(0))
+    }
+
+    /// Looks for damage. Once found, it stands for good.
+    pub fn examine(&self) -> io::Result<Option<Damage>> {
+        let known_bytes = self.len_bytes.load(Ordering::Relaxed);
+        if self.len()? < known_bytes {
+            self.damage.get_or_init(|| Damage::CutShort);
+        } else if !self.is_block_device && self.file.metadata()?.nlink() == 0 {
+            self.damage.get_or_init(|| Damage::Deleted);
+        }
+        Ok(self.damage())
+    }
+
+    pub fn damage(&self) -> Option<Damage> {
+        self.damage.get().copied()
     }
 
     pub fn use_direct(&self) -> io::Result<()> {
@@ -112,6 +141,9 @@ impl Descriptor {
         let number = self.syncs_started.fetch_add(1, Ordering::SeqCst) + 1;
         rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file))
             .map_err(|cause| *self.sync_failure.get_or_init(|| cause))?;
+        if self.examine()?.is_some() {
+            return Err(Errno::STALE.into());
+        }
         self.syncs_done.store(number, Ordering::SeqCst);
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod bus_error;
 mod channel;
 mod descriptor;
+mod identity;
 mod open;
 mod pool;
 mod resident;
@@ -17,7 +18,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use forebay_block::{Channel, Device, Geometry, Health, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
 
-use self::descriptor::Descriptor;
+use self::descriptor::{Damage, Descriptor};
+pub use self::identity::FileIdentity;
 use self::pool::Pool;
 use self::resident::Resident;
 use crate::failures::Failures;
@@ -61,8 +63,6 @@ pub struct File {
     block_size: u32,
     read_only: bool,
     created: bool,
-    /// A file's length need not be whole blocks. The rest of its last block reads as zeros.
-    len_bytes: AtomicU64,
     /// Why the thread pool does the reads and writes, if it does.
     no_uring: OnceLock<String>,
     /// Lets one flush at a time into the pool, where the others would only hold threads.
@@ -88,6 +88,10 @@ impl File {
     pub fn grow(&self, size_bytes: u64) -> Result<(), BackendError> {
         check_size(size_bytes, self.block_size)?;
         let failed = |cause| BackendError::Os { action: "grow", path: self.path.clone(), cause };
+        // Zeros must not take the place of what was cut off.
+        if self.descriptor.examine().map_err(failed)? == Some(Damage::CutShort) {
+            return Err(BackendError::CutShort(self.path.clone()));
+        }
         let mut len = self.descriptor.len().map_err(failed)?;
         if len < size_bytes {
             if self.read_only || self.descriptor.is_block_device {
@@ -97,12 +101,55 @@ impl File {
             len = size_bytes;
         }
         // Relaxed, as are the counters: they guard no memory.
-        self.len_bytes.fetch_max(len, Ordering::Relaxed);
+        self.descriptor.len_bytes.fetch_max(len, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// This blocks.
+    pub fn identity(&self) -> Result<FileIdentity, BackendError> {
+        let found = match self.descriptor.is_block_device {
+            true => identity::of_block_device(&self.descriptor.file),
+            false => identity::of_regular(&self.descriptor.file),
+        };
+        found.map_err(|cause| BackendError::Os { action: "identify", path: self.path.clone(), cause })
+    }
+
+    /// Gives a regular file that is open for writing a mark for [`Self::identity`], unless it has one. This blocks.
+    pub fn mark(&self) -> Result<(), BackendError> {
+        if self.read_only || self.descriptor.is_block_device {
+            return Ok(());
+        }
+        identity::mark(&self.descriptor.file).map_err(|cause| BackendError::Os {
+            action: "mark",
+            path: self.path.clone(),
+            cause,
+        })
+    }
+
+    /// Notices a file that has been deleted, replaced or cut short, as each flush does too. This blocks.
+    pub fn examine(&self) {
+        // A file that cannot be examined fails its I/O too.
+        let _ = self.descriptor.examine();
+    }
+
+    fn len_bytes(&self) -> u64 {
+        self.descriptor.len_bytes.load(Ordering::Relaxed)
     }
 
     fn health(&self) -> Health {
         let path = &self.path;
+        match self.descriptor.damage() {
+            Some(Damage::CutShort) => {
+                return Health::Failed(BackendError::CutShort(path.clone()).to_string());
+            }
+            Some(Damage::Deleted) => {
+                return Health::Failed(format!(
+                    "{path:?} has been deleted or replaced, so writes fail; copy the data out before the volume \
+                     is closed"
+                ));
+            }
+            None => {}
+        }
         if let Some(cause) = self.descriptor.sync_failure() {
             return Health::Failed(format!(
                 "a sync of {path:?} failed ({cause}), so unflushed writes may be lost and every flush \
@@ -124,7 +171,7 @@ impl File {
 impl Device for File {
     fn geometry(&self) -> Geometry {
         Geometry {
-            size_bytes: self.len_bytes.load(Ordering::Relaxed).next_multiple_of(self.block_size.into()),
+            size_bytes: self.len_bytes().next_multiple_of(self.block_size.into()),
             block_size: self.block_size,
             read_only: self.read_only,
             discard_zeroes: !self.descriptor.is_block_device,
@@ -148,7 +195,7 @@ impl Device for File {
     }
 
     fn loss_count(&self) -> u64 {
-        self.descriptor.sync_failure().is_some().into()
+        u64::from(self.descriptor.sync_failure().is_some() || self.descriptor.damage().is_some())
     }
 
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {

@@ -4,6 +4,7 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -41,6 +42,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
     if len_bytes == 0 {
         return Err(BackendError::Empty(path.into()));
     }
+    descriptor.len_bytes.store(len_bytes, Ordering::Relaxed);
     let block_size = match descriptor.is_block_device {
         true => {
             rustix::fs::ioctl_blksszget(&descriptor.file).map_err(failed("find the block size of", path))?
@@ -74,7 +76,6 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
         block_size,
         read_only,
         created,
-        len_bytes: len_bytes.into(),
         no_uring,
         flush_turn: Default::default(),
         failures: Default::default(),

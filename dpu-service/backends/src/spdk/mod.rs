@@ -9,13 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use forebay_block::{Channel, Device, Geometry, Health, IoOp, Report};
 use forebay_reactor::{Op, PerReactor, Reactor};
-use forebay_spdk_sys::{Format, Namespace, Queue};
+use forebay_spdk_sys::{Format, Identifiers, Namespace, Queue};
 use parking_lot::Mutex;
 
 use self::channel::DriveChannel;
 use self::lane::Lane;
-use crate::BackendError;
 use crate::failures::Failures;
+use crate::{BackendError, OpenDrive};
 
 /// What the lanes share.
 struct Shared {
@@ -36,7 +36,7 @@ struct Drive {
 
 /// Opens the namespace `nsid` of the drive at the PCI address `pci`, with a queue pair for each of
 /// `reactors`. This blocks while the drive resets: call it off the reactors.
-pub fn open_drive(pci: &str, nsid: u32, reactors: usize) -> Result<Arc<dyn Device>, BackendError> {
+pub fn open_drive(pci: &str, nsid: u32, reactors: usize) -> Result<OpenDrive, BackendError> {
     let name = format!("spdk:{pci}/{nsid}");
     let refused = |reason: String| BackendError::Drive { name: name.clone(), reason };
     let namespace = Namespace::open(pci, nsid).map_err(|error| refused(error.to_string()))?;
@@ -49,11 +49,25 @@ pub fn open_drive(pci: &str, nsid: u32, reactors: usize) -> Result<Arc<dyn Devic
     }
     let queues: Result<_, _> = (0..reactors).map(|_| Queue::new(&namespace)).collect();
     let queues = queues.map_err(|error| refused(error.to_string()))?;
-    Ok(Arc::new(Drive {
+    let identifier = identifier(namespace.identifiers());
+    let device = Arc::new(Drive {
         shared: Arc::new(Shared { name, format, failures: Failures::default(), failed_flushes: 0.into() }),
         open: Mutex::new(Some((namespace, queues))),
         lanes: PerReactor::default(),
-    }))
+    });
+    Ok(OpenDrive { device, identifier })
+}
+
+fn identifier(Identifiers { uuid, nguid, eui64 }: Identifiers) -> Option<String> {
+    if uuid != [0; 16] {
+        Some(format!("UUID {}", uuid::Uuid::from_bytes(uuid)))
+    } else if nguid != [0; 16] {
+        Some(format!("NGUID {:032x}", u128::from_be_bytes(nguid)))
+    } else if eui64 != [0; 8] {
+        Some(format!("EUI-64 {:016x}", u64::from_be_bytes(eui64)))
+    } else {
+        None
+    }
 }
 
 impl Device for Drive {
