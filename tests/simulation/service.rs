@@ -194,8 +194,8 @@ impl Service {
             io_timeout: ms(250),
             reconnect_delay: RETRY,
             fast_io_fail: Some(ms(100)),
-            header_digest: self.world.dice.one_in(2),
-            data_digest: self.world.dice.one_in(2),
+            header_digest: Some(self.world.dice.one_in(2)),
+            data_digest: Some(self.world.dice.one_in(2)),
             ..InitiatorOptions::default()
         };
         let remote = self.initiator.open(&Storage::paths(index), options, Credentials::default()).await?;

@@ -149,7 +149,10 @@ impl Load {
 
 async fn measure(reactor: Reactor, args: Args, span: Duration) -> Result<(u64, Duration)> {
     let initiator = Initiator::new(reactor.peers().clone(), Arc::new(Sockets), &args.host_nqn);
-    let device = initiator.connect(std::slice::from_ref(&args.path), InitiatorOptions::default()).await?;
+    // As SPDK's initiator, with which this one is compared.
+    let options =
+        InitiatorOptions { header_digest: Some(false), data_digest: Some(false), ..Default::default() };
+    let device = initiator.connect(std::slice::from_ref(&args.path), options).await?;
     let load = Rc::new(Load {
         channel: device.clone().channel(&reactor),
         pattern: Pattern::new(args.seed),

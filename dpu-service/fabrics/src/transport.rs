@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use forebay_net::{Accepted, Network};
 use forebay_nvme::log::TransportKind;
+use forebay_nvme::tcp::Digests;
 use forebay_reactor::{Reactor, Readiness};
 
 use crate::initiator::{OpenError, Opened, QueueSetup};
@@ -51,7 +52,7 @@ impl Transport {
             Self::Rdma if psk.is_some() => Err(OpenError::Other("NVMe/RDMA has no TLS".into())),
             Self::Rdma => {
                 let queue = rdma::host::open(reactor, address, setup).await.map_err(OpenError::Other)?;
-                Ok(Opened { queue, cipher_suite: String::new() })
+                Ok(Opened { queue, cipher_suite: String::new(), digests: Digests::new() })
             }
         }
     }

@@ -34,8 +34,8 @@ pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
         reconnect_delay: reconnect_delay.unwrap_or(default.reconnect_delay),
         fast_io_fail: fast_io_fail.or(default.fast_io_fail),
         controller_loss: controller_loss.unwrap_or(default.controller_loss),
-        header_digest: header_digest.unwrap_or(default.header_digest),
-        data_digest: data_digest.unwrap_or(default.data_digest),
+        header_digest,
+        data_digest,
         discover: discover.unwrap_or(default.discover),
         route: Route { tos, interface: interface.map_err(|reason| Problem::mistake("fabric", reason))? },
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use forebay_doubles::net::End;
 use forebay_doubles::wire::pdu;
-use forebay_fabrics::{Credentials, InitiatorOptions};
+use forebay_fabrics::Credentials;
 use forebay_nvme::fabrics::FabricsKind;
 use forebay_nvme::tcp::PduKind;
 use forebay_nvme::{Command, Sgl};
@@ -84,7 +84,7 @@ pub fn run(input: &[u8]) -> bool {
     let controller = chap_secret(if wrong_controller { 9 } else { 3 }).filter(|_| is_mutual);
     let credentials =
         Credentials { tls: None, host: chap_secret(if wrong_host { 9 } else { 2 }), controller };
-    let worked = node.run(node.round(3, credentials, InitiatorOptions::default()));
+    let worked = node.run(node.round(3, credentials, crate::initiator::options(0)));
     assert!(!(worked && (wrong_host || is_mutual && wrong_controller)), "a wrong secret was accepted");
     node.stop(target);
     worked

@@ -12,7 +12,12 @@ use crate::{relay, script};
 
 pub fn options(settings: u8) -> InitiatorOptions {
     let [header_digest, data_digest, discover] = [1, 2, 4].map(|bit| settings & bit != 0);
-    InitiatorOptions { header_digest, data_digest, discover, ..InitiatorOptions::default() }
+    InitiatorOptions {
+        header_digest: Some(header_digest),
+        data_digest: Some(data_digest),
+        discover,
+        ..InitiatorOptions::default()
+    }
 }
 
 /// The initiator's connections, as they come.

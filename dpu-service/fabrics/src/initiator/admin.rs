@@ -13,7 +13,7 @@ use forebay_nvme::fabrics::{
     ControllerStatus, Property,
 };
 use forebay_nvme::identify::{self, Cns, VendorData};
-use forebay_nvme::tcp::ADMIN_IN_CAPSULE_BYTES;
+use forebay_nvme::tcp::{ADMIN_IN_CAPSULE_BYTES, Digests};
 use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Opcode, Status, Text};
 use forebay_reactor::{Instant, Reactor};
 use zerocopy::{FromBytes, IntoBytes};
@@ -86,6 +86,7 @@ pub(super) struct Admin {
     pub capabilities: Capabilities,
     pub identity: Box<identify::Controller>,
     pub psk: Option<Arc<Psk>>,
+    pub digests: Digests,
     /// As it was when the controller came up.
     pub protection: Protection,
     /// What it came up with.
@@ -141,11 +142,11 @@ impl Admin {
             cntlid: 0,
             depth: ENTRIES - 1,
             in_capsule_bytes: ADMIN_IN_CAPSULE_BYTES,
-            digests: options.digests(),
+            digests: options.digests(false),
             timeout: options.io_timeout.max(options.connect_timeout()),
         };
         let credentials = core.credentials.borrow().clone();
-        let (Opened { queue, cipher_suite }, psk) =
+        let (Opened { queue, cipher_suite, digests }, psk) =
             protection::open_admin(reactor, core, &credentials, (address, nqn), setup).await?;
         let keep_alive_ms = options.keep_alive.as_millis() as u32;
         let connect = Connect { entries: ENTRIES.into(), keep_alive_ms, ..Connect::default() };
@@ -155,6 +156,7 @@ impl Admin {
         let mut this = Self {
             cntlid: connected.cntlid(),
             psk,
+            digests,
             protection: Protection { tls: cipher_suite, dhchap: guard.prove(&credentials).await? },
             credentials,
             reactor: reactor.clone(),

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
+use forebay_nvme::tcp::Digests;
 use forebay_reactor::{Op, PerReactor, Reactor};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -171,6 +172,15 @@ impl Core {
         routes.filter_map(|path| path.trouble()).collect::<Vec<_>>().join("; ")
     }
 
+    /// The digests that every connected TCP path has.
+    fn digests_in_use(&self) -> Digests {
+        let associations = self.associations();
+        let queues = associations.iter().map(|association| association.facts.queue);
+        let over_tcp = queues.filter(|queue| queue.transport == Transport::Tcp);
+        let common = over_tcp.map(|queue| queue.digests.wanted.into_bits()).reduce(|all, next| all & next);
+        Digests::from_bits(common.unwrap_or(0))
+    }
+
     fn health(&self) -> Health {
         let (paths, troubles) = (self.paths(), self.troubles());
         let routes = paths.iter().filter(|path| path.role != Role::Extra);
@@ -221,8 +231,9 @@ impl Device for Remote {
     }
 
     fn report(&self) -> Report {
-        let Core { options, counters, .. } = &*self.core;
-        let digests = match (options.header_digest, options.data_digest) {
+        let counters = &self.core.counters;
+        let digests = self.core.digests_in_use();
+        let digests = match (digests.header(), digests.data()) {
             (false, false) => "",
             (true, false) => ", header digests",
             (false, true) => ", data digests",

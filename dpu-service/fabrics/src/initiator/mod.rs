@@ -39,6 +39,7 @@ use crate::address::is_nqn;
 use crate::security::psk::Psk;
 use crate::{Credentials, PathAddress, Transport};
 use device::{Core, Remote};
+use options::DigestRequest;
 
 /// The most paths that one device has, listed or discovered.
 const MAX_PATHS: usize = 16;
@@ -55,7 +56,7 @@ pub(crate) struct QueueSetup {
     /// The commands that may be in flight; more wait their turn.
     pub depth: u8,
     pub in_capsule_bytes: usize,
-    pub digests: Digests,
+    pub digests: DigestRequest,
     /// A command that takes longer closes the queue.
     pub timeout: Duration,
 }
@@ -84,6 +85,8 @@ pub(crate) struct Opened {
     pub queue: Box<dyn QueuePair>,
     /// Empty without TLS.
     pub cipher_suite: String,
+    /// Those that the target agreed to.
+    pub digests: Digests,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -22,8 +22,9 @@ pub struct InitiatorOptions {
     pub fast_io_fail: Option<Duration>,
     /// After this long a path that is down counts as lost, and is tried ten times less often.
     pub controller_loss: Duration,
-    pub header_digest: bool,
-    pub data_digest: bool,
+    /// If unset, a path without TLS uses the digest if its target has it. TLS checks every byte itself.
+    pub header_digest: Option<bool>,
+    pub data_digest: Option<bool>,
     /// Takes each address for a discovery controller's, and uses the paths that it lists for the NQN.
     pub discover: bool,
     pub route: Route,
@@ -37,8 +38,8 @@ impl Default for InitiatorOptions {
             reconnect_delay: Duration::from_secs(1),
             fast_io_fail: None,
             controller_loss: Duration::from_secs(600),
-            header_digest: false,
-            data_digest: false,
+            header_digest: None,
+            data_digest: None,
             discover: false,
             route: Route::DEFAULT,
         }
@@ -75,7 +76,30 @@ impl InitiatorOptions {
         self.keep_alive.max(MIN_CONNECT_TIMEOUT)
     }
 
-    pub(super) fn digests(&self) -> Digests {
-        Digests::new().with_header(self.header_digest).with_data(self.data_digest)
+    pub(super) fn digests(&self, has_tls: bool) -> DigestRequest {
+        let with_default = |default| {
+            Digests::new()
+                .with_header(self.header_digest.unwrap_or(default))
+                .with_data(self.data_digest.unwrap_or(default))
+        };
+        DigestRequest { wanted: with_default(!has_tls), required: with_default(false) }
+    }
+}
+
+/// The digests that a connection asks for, and those of them that it cannot do without.
+#[derive(Clone, Copy)]
+pub(crate) struct DigestRequest {
+    pub wanted: Digests,
+    required: Digests,
+}
+
+impl DigestRequest {
+    pub(super) fn exactly(digests: Digests) -> Self {
+        Self { wanted: digests, required: digests }
+    }
+
+    /// Whether a target may answer with these bits.
+    pub fn accepts(self, granted: u8) -> bool {
+        granted & !self.wanted.into_bits() == 0 && self.required.into_bits() & !granted == 0
     }
 }

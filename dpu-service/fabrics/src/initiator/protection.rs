@@ -39,6 +39,7 @@ pub(super) async fn open_admin(
     }
     let mut last_cause = String::new();
     for (index, psk) in ways {
+        let setup = QueueSetup { digests: core.options.digests(psk.is_some()), ..setup };
         match core.host.open_queue(reactor, address, setup, psk.as_deref()).await {
             Ok(opened) => {
                 if !is_discovery {

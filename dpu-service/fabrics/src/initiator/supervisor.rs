@@ -18,6 +18,7 @@ use super::admin::Admin;
 use super::association::{Association, Facts};
 use super::device::{Core, Life};
 use super::namespace::{self, Description, Limits};
+use super::options::DigestRequest;
 use super::path::{Path, Role, State};
 use super::{ConnectError, QueueSetup, discovery};
 use crate::PathAddress;
@@ -255,7 +256,7 @@ impl Home {
             cntlid: admin.cntlid,
             depth: depths.into_iter().filter(|depth| *depth > 0).min().unwrap_or(1) as u8,
             in_capsule_bytes: capsule_bytes.saturating_sub(size_of::<Command>()),
-            digests: self.core.options.digests(),
+            digests: DigestRequest::exactly(admin.digests),
             timeout: self.core.options.io_timeout,
         };
         let fence = admin.vendor_data().map(|vendor| Fence {

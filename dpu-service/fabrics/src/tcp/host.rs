@@ -7,7 +7,9 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use forebay_net::{Network, Stream};
-use forebay_nvme::tcp::{ADMIN_IN_CAPSULE_BYTES, DataRange, Initialize, PduFlags, PduKind, Terminate};
+use forebay_nvme::tcp::{
+    ADMIN_IN_CAPSULE_BYTES, DataRange, Digests, Initialize, PduFlags, PduKind, Terminate,
+};
 use forebay_nvme::{Completion, Sgl, SglKind, Status, Transfer};
 use forebay_reactor::Reactor;
 use tokio::sync::Notify;
@@ -34,6 +36,7 @@ struct Connection {
     sender: RefCell<Sender<usize>>,
     slots: Slots<Progress>,
     max_data_bytes: Cell<usize>,
+    digests: Cell<Digests>,
     initialized: Notify,
 }
 
@@ -60,6 +63,7 @@ pub(crate) async fn open(
         sender: RefCell::new(Sender::new()),
         slots: Slots::new(setup.depth),
         max_data_bytes: Cell::new(0),
+        digests: Cell::new(Digests::new()),
         initialized: Notify::new(),
     });
     let queue = queue_pair(reactor, connection.clone(), setup);
@@ -67,7 +71,9 @@ pub(crate) async fn open(
     tokio::select! {
         biased;
         cause = connection.slots.closed() => Err(OpenError::Other(cause)),
-        () = connection.initialized.notified() => Ok(Opened { queue, cipher_suite }),
+        () = connection.initialized.notified() => {
+            Ok(Opened { queue, cipher_suite, digests: connection.digests.get() })
+        }
     }
 }
 
@@ -80,7 +86,7 @@ impl Carrier for Connection {
 
     /// A tenant could change shared bytes under the digest, and must not see damaged ones.
     fn fills_shared_buffers(&self) -> bool {
-        !self.setup.digests.data()
+        !self.digests.get().data()
     }
 
     fn start(&self, index: usize, slot: &mut Slot<Progress>) {
@@ -151,10 +157,10 @@ impl Connection {
     }
 
     async fn initialize(&self, receiver: &mut Receiver<'_>) -> Result<(), Fault> {
-        let digests = self.setup.digests;
+        let request = self.setup.digests;
         self.sender
             .borrow_mut()
-            .push(PduKind::IC_REQ, &Initialize { digests: digests.into_bits(), ..Default::default() });
+            .push(PduKind::IC_REQ, &Initialize { digests: request.wanted.into_bits(), ..Default::default() });
         if receiver.next().await?.kind != PduKind::IC_RESP {
             return Err(Fault::new(Terminate::SEQUENCE_ERROR, "another PDU before its ICResp"));
         }
@@ -165,12 +171,14 @@ impl Connection {
         if response.alignment > Initialize::MAX_ALIGNMENT {
             return Err(Fault::field(field::ALIGNMENT, "an alignment that is too large"));
         }
-        if response.digests != digests.into_bits() {
+        if !request.accepts(response.digests) {
             return Err(Fault::unsupported(field::DIGESTS, "other digest settings than were asked for"));
         }
         if response.limit.get() < 4096 || !response.limit.get().is_multiple_of(4) {
             return Err(Fault::field(field::LIMIT, "an invalid limit on data PDUs"));
         }
+        let digests = Digests::from_bits(response.digests);
+        self.digests.set(digests);
         receiver.digests = digests;
         self.sender.borrow_mut().configure(digests, response.alignment);
         self.max_data_bytes.set(response.limit.get() as usize);

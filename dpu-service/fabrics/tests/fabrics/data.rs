@@ -22,8 +22,8 @@ fn data_of_every_size_arrives_with_every_digest_and_capsule_size() {
         let _node =
             world.node_with(tenant(ram()), &[1], TargetOptions { in_capsule_bytes, ..Default::default() });
         let options = InitiatorOptions {
-            header_digest: seed & 1 != 0,
-            data_digest: seed & 2 != 0,
+            header_digest: Some(seed & 1 != 0),
+            data_digest: Some(seed & 2 != 0),
             ..Default::default()
         };
         let device = world.connect(&[1], options);
@@ -102,7 +102,7 @@ fn data_damaged_in_transit_is_sent_again_on_the_same_connection() {
     for (seed, len) in [(0, BLOCK), (1, 64 << 10)] {
         let world = World::new(seed);
         let node = world.node(ram(), &[1]);
-        let device = world.connect(&[1], InitiatorOptions { data_digest: true, ..Default::default() });
+        let device = world.connect(&[1], InitiatorOptions::default());
         world.write(&device, 0, pattern(0, len)).unwrap();
         world.read(&device, 0, len).unwrap();
         world.net.damage(End::Server);
@@ -112,6 +112,17 @@ fn data_damaged_in_transit_is_sent_again_on_the_same_connection() {
         assert_eq!(node.tenant.stats().writes, 2, "the damaged write was not stored");
         assert!(device.report().counters.starts_with(&[("connects", 1), ("retries", 2)]));
     }
+}
+
+#[test]
+fn both_digests_are_used_unless_one_is_turned_off() {
+    let world = World::new(0);
+    let _node = world.node(ram(), &[1]);
+    let engine = |data_digest| {
+        world.connect(&[1], InitiatorOptions { data_digest, ..Default::default() }).report().engine
+    };
+    assert_eq!(engine(None), "NVMe/TCP, header and data digests");
+    assert_eq!(engine(Some(false)), "NVMe/TCP, header digests");
 }
 
 #[test]

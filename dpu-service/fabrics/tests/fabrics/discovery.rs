@@ -109,8 +109,8 @@ fn discovered_paths_come_and_go_with_the_listeners() {
         let node = world.node(ram(), &[1, 2]);
         let options = InitiatorOptions {
             discover: true,
-            header_digest: seed & 1 != 0,
-            data_digest: seed & 2 != 0,
+            header_digest: Some(seed & 1 != 0),
+            data_digest: Some(seed & 2 != 0),
             ..Default::default()
         };
         let device = world.connect(&[1], options);

@@ -21,8 +21,8 @@ const OPTIONS: InitiatorOptions = InitiatorOptions {
     reconnect_delay: Duration::from_millis(200),
     fast_io_fail: None,
     controller_loss: Duration::from_secs(60),
-    header_digest: false,
-    data_digest: false,
+    header_digest: Some(false),
+    data_digest: Some(false),
     discover: false,
     route: forebay_net::Route::DEFAULT,
 };
@@ -135,7 +135,8 @@ fn random_faults_on_one_path_at_a_time_give_no_error_and_no_wrong_byte() {
     for seed in 0..6 {
         let (world, disk, mut random) = (World::new(seed), slow_disk(seed), SmallRng::seed_from_u64(seed));
         let mut nodes = [world.node(disk.clone(), &[1, 2]), world.node(disk.clone(), &[3])];
-        let device = world.connect(&[1, 2, 3], InitiatorOptions { data_digest: seed % 2 == 0, ..OPTIONS });
+        let device =
+            world.connect(&[1, 2, 3], InitiatorOptions { data_digest: Some(seed % 2 == 0), ..OPTIONS });
         let load = Load::start(&world, &device);
         for _ in 0..8 {
             let (index, span) = (random.random_range(1..=3), ms(random.random_range(0..3000)));

@@ -203,6 +203,16 @@ fn the_initiator_keeps_to_a_targets_limits_and_makes_up_for_what_it_lacks() {
 }
 
 #[test]
+fn a_target_without_digests_is_used_unless_one_is_required() {
+    let world = World::with_reactors(0, 1);
+    Frugal::start(&world);
+    assert_eq!(world.connect(&[1], InitiatorOptions::default()).report().engine, "NVMe/TCP");
+    let requiring = InitiatorOptions { data_digest: Some(true), ..Default::default() };
+    let refusal = world.connect_as(HOST, vec![path(1)], requiring).err().unwrap();
+    assert!(refusal.to_string().contains("digest"), "{refusal}");
+}
+
+#[test]
 fn fencing_by_time_allows_for_a_target_that_rounds_the_keep_alive_time_up() {
     let world = World::with_reactors(0, 1);
     Frugal::start(&world);
@@ -251,7 +261,7 @@ fn a_read_that_is_answered_wrongly_never_succeeds() {
 fn a_tenant_never_sees_damaged_bytes_in_a_buffer_that_it_shares() {
     let world = World::new(2);
     let _node = world.node(ram(), &[1]);
-    let device = world.connect(&[1], InitiatorOptions { data_digest: true, ..Default::default() });
+    let device = world.connect(&[1], InitiatorOptions::default());
     world.write(&device, 0, IoBuf::copy_of(&[0x10; BLOCK])).unwrap();
     let memory = Arc::new([const { std::sync::atomic::AtomicU8::new(0) }; BLOCK + 1]);
     // SAFETY: the range lies within `memory`, whose bytes may be written through a shared reference.

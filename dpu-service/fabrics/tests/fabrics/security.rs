@@ -72,7 +72,11 @@ fn data_arrives_under_each_protection_and_both_ends_report_it() {
         let world = World::new(seed);
         let node = world.node(ram(), &[1]);
         admit(&world, &node, listed(credentials.clone(), !tls.is_empty()));
-        let options = InitiatorOptions { data_digest: seed == 1, discover: seed > 0, ..Default::default() };
+        let options = InitiatorOptions {
+            data_digest: (seed == 1).then_some(true),
+            discover: seed > 0,
+            ..Default::default()
+        };
         let device = open(&world, credentials, options).unwrap().device();
         [BLOCK, 4 * BLOCK, 33 * BLOCK, 1 << 20].into_iter().for_each(|len| round_trip(&world, &device, len));
 
@@ -81,6 +85,7 @@ fn data_arrives_under_each_protection_and_both_ends_report_it() {
         let controllers = node.target.report().controllers;
         assert_eq!(controllers.iter().find(|it| it.subsystem_nqn == NQN).unwrap().protection, expected);
         assert_eq!(counter(&device, "connects"), 1);
+        assert_eq!(device.report().engine.contains("header"), tls.is_empty());
     }
 }
 

@@ -31,8 +31,11 @@ pub async fn connect(
     target.set_listeners(vec!["nvme+tcp://127.0.0.1:0".parse::<Endpoint>().unwrap().into()]).await;
 
     let endpoint = target.report().listeners[0].bound.as_ref().unwrap()[0].into();
-    let options =
-        InitiatorOptions { keep_alive: Duration::from_secs(600), data_digest, ..Default::default() };
+    let options = InitiatorOptions {
+        keep_alive: Duration::from_secs(600),
+        data_digest: Some(data_digest),
+        ..Default::default()
+    };
     let initiator = Initiator::new(reactor.peers().clone(), Arc::new(Sockets), NQN);
     let remote =
         initiator.open(&[PathAddress { endpoint, nqn: NQN.into(), nsid: 1 }], options, credentials).await;
