@@ -16,7 +16,7 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A volume of a running service. One marked `scratch` is overwritten; any other is only read
+    /// A volume of a running service. Without --write it is only read
     #[arg(required_unless_present = "loopback", conflicts_with = "loopback")]
     volume: Option<String>,
     /// Start a private service instead, with a GCM volume and quota accounting
@@ -91,9 +91,10 @@ pub fn run(args: Args) -> Result<()> {
 fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) -> Result<()> {
     let options = args.lanes.options().queues(args.queues).depth(args.depth);
     let (client, volume) = control.attach(args.tenant.as_deref(), volume, options)?;
-    let may_write = volume.is_scratch() && !volume.is_read_only();
+    // A private service's volume holds nobody's data, and reads of a blank one would skip the cipher.
+    let fills = args.write || args.loopback.is_some();
     ensure!(
-        may_write || !args.write,
+        !fills || (volume.is_scratch() && !volume.is_read_only()),
         "--write would destroy the data of {:?}; it needs a writable volume marked `scratch = true`",
         volume.name()
     );
@@ -106,10 +107,18 @@ fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) 
 
     let mut load = Load::new(&client, &volume, span, args.io_size)?;
     args.threads.iter().try_for_each(|threads| load.check_threads(*threads))?;
-    if may_write {
-        load.fill()?
+    if fills {
+        load.fill()?;
     } else {
-        load.survey()?
+        load.survey()?;
+        let blank = load.uniform_share()?;
+        if blank > 0.1 {
+            eprintln!(
+                "forebay: {:.0} % of the span looks unwritten, and such blocks read faster than data does; \
+                 --write fills a scratch volume",
+                100.0 * blank
+            );
+        }
     }
     let threads = if args.threads.is_empty() { vec![load.default_threads()] } else { args.threads.clone() };
     let runs = threads.into_iter().map(|threads| load.measure(control, args.write, threads, args.time));
@@ -123,7 +132,7 @@ fn bench(args: &Args, control: &Control, volume: &str, service: Option<String>) 
             "service": service, "volume": volume.name(), "span_bytes": span, "work": work, "runs": runs,
         }));
     }
-    let against = if may_write { "what was written" } else { "a first read of it" };
+    let against = if fills { "what was written" } else { "a first read of it" };
     let head = [
         format!("kernels    {}", describe_lanes(&client)),
         format!("data path  {}", describe_path(&client)),

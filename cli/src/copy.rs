@@ -1,17 +1,16 @@
 //! `forebay put` and `get`: raw bytes between a file and a volume, through the rings.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::io::{self, Read, Seek};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use forebay_document::units::parse_size;
 use forebay_gpu_client::{Client, Lanes, Options, Volume};
-use rustix::fs::{AtFlags, CWD, linkat};
 
 use crate::client::Control;
+use crate::deliver::deliver;
 use crate::output;
 
 pub const CHUNK_BYTES: usize = 16 << 20;
@@ -118,43 +117,4 @@ pub fn get(GetArgs { common: args, length }: GetArgs) -> Result<()> {
         }
         sink.flush().with_context(unwritable)
     })
-}
-
-/// Has `copy` write the file at `path`, or standard output for `-`.
-pub fn deliver(path: &Path, copy: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let unwritable = || format!("cannot write {path:?}");
-    let existing = fs::metadata(path).ok();
-    if path == Path::new("-") || existing.as_ref().is_some_and(is_standard_output) {
-        return copy(&mut io::stdout().lock());
-    }
-    if existing.as_ref().is_some_and(|found| !found.is_file()) {
-        return copy(&mut File::options().write(true).open(path).with_context(unwritable)?);
-    }
-    // The copy goes to a file with no name first. So a failure or a signal leaves no plaintext behind,
-    // and a file that was there stays as it was.
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(unwritable)?;
-    let mut draft =
-        tempfile::tempfile_in(path.parent().with_context(unwritable)?).with_context(unwritable)?;
-    copy(&mut draft)?;
-    publish(draft, &path, existing.is_some()).with_context(unwritable)
-}
-
-fn is_standard_output(file: &fs::Metadata) -> bool {
-    rustix::fs::fstat(io::stdout())
-        .is_ok_and(|output| (output.st_dev, output.st_ino) == (file.dev(), file.ino()))
-}
-
-/// A new file is private to its owner, since it holds what the volume keeps encrypted. One that exists is
-/// overwritten in place, which keeps its owner, mode and links.
-fn publish(mut draft: File, path: &Path, exists: bool) -> io::Result<()> {
-    draft.set_permissions(fs::Permissions::from_mode(0o600))?;
-    let nameless = format!("/proc/self/fd/{}", draft.as_raw_fd());
-    if !exists && linkat(CWD, nameless, CWD, path, AtFlags::SYMLINK_FOLLOW).is_ok() {
-        return draft.sync_all();
-    }
-    let mut file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
-    draft.rewind()?;
-    let len = io::copy(&mut draft, &mut file)?;
-    file.set_len(len)?;
-    file.sync_all()
 }

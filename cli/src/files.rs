@@ -1,5 +1,6 @@
 //! `forebay files`: the catalogue of named files in a volume.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +13,8 @@ use forebay_gpu_client::{HostVolume, Lanes, Launcher, Options};
 use indicatif::ProgressBar;
 
 use crate::client::Control;
-use crate::copy::{self, CHUNK_BYTES, READ_ONLY_REMEDY};
+use crate::copy::{CHUNK_BYTES, READ_ONLY_REMEDY};
+use crate::deliver::{DRAFT_PREFIX, deliver, sync_folder};
 use crate::{example, output};
 
 #[derive(clap::Subcommand)]
@@ -157,7 +159,7 @@ fn get(target: &Target, name: &str, path: Option<PathBuf>) -> Result<()> {
     let bar = output::progress("fetching", Some(files.iter().map(|file| file.size_bytes).sum()));
     if files[0].name == name {
         let path = if path != Path::new("-") && path.is_dir() { path.join(last_part) } else { path };
-        return copy::deliver(&path, |sink| {
+        return deliver(&path, |sink| {
             fetch(&disk, files[0], sink, &bar)?;
             Ok(Catalogue::read(&*disk)?.confirm(files)?)
         });
@@ -172,17 +174,23 @@ fn get(target: &Target, name: &str, path: Option<PathBuf>) -> Result<()> {
     ensure!(vacant, "{path:?} exists; name a new or empty folder");
     let whole = std::path::absolute(&path).with_context(unwritable)?;
     let mut private = tempfile::Builder::new();
-    private.prefix(".forebay-").permissions(fs::Permissions::from_mode(0o700));
-    let draft = private.tempdir_in(whole.parent().with_context(unwritable)?).with_context(unwritable)?;
+    private.prefix(DRAFT_PREFIX).permissions(fs::Permissions::from_mode(0o700));
+    let parent = whole.parent().with_context(unwritable)?;
+    let draft = private.tempdir_in(parent).with_context(unwritable)?;
+    let mut folders = BTreeSet::new();
     for file in &files {
         let place = draft.path().join(&file.name[name.len() + 1..]);
         fs::create_dir_all(place.parent().with_context(unwritable)?).with_context(unwritable)?;
+        let above = place.ancestors().skip(1).take_while(|folder| *folder != parent);
+        folders.extend(above.map(Path::to_owned));
         let mut sink = fs::File::create_new(place).with_context(unwritable)?;
         fetch(&disk, file, &mut sink, &bar)?;
         sink.sync_all().with_context(unwritable)?;
     }
     Catalogue::read(&*disk)?.confirm(files)?;
-    fs::rename(draft.path(), &whole).with_context(unwritable)
+    folders.iter().try_for_each(|folder| sync_folder(folder)).with_context(unwritable)?;
+    fs::rename(draft.path(), &whole).with_context(unwritable)?;
+    sync_folder(parent).with_context(unwritable)
 }
 
 fn fetch(disk: &HostVolume, file: &File, sink: &mut dyn Write, bar: &ProgressBar) -> Result<()> {

@@ -8,6 +8,7 @@ mod check;
 mod client;
 mod confirm;
 mod copy;
+mod deliver;
 mod demo;
 mod erase;
 mod export;

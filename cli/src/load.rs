@@ -244,6 +244,14 @@ impl<'a> Load<'a> {
         self.sweep(RECORD, self.progress("surveying"))
     }
 
+    /// After [`Self::survey`], the share of the units that equal the one before, as unwritten ones do.
+    pub fn uniform_share(&self) -> Result<f64> {
+        let mut checksums = vec![0u64; self.units as usize];
+        self.checksums.download(0, checksums.as_mut_bytes())?;
+        let repeats = checksums.windows(2).filter(|pair| pair[0] == pair[1]).count();
+        Ok(repeats as f64 / self.units as f64)
+    }
+
     /// Reads random units for `time`, and checks each.
     pub fn read_for(&mut self, time: Duration) -> Result<Tally> {
         Ok(self.at_random(CHECK, self.threads(), time)?.0)

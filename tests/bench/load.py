@@ -7,7 +7,9 @@ from service import Service
 
 
 def measure(bench: Bench, on: Service, volume: str, size_bytes: int, *flags: object) -> Any:
-    """The one run of `forebay bench --json`."""
+    """The one run of `forebay bench --json`. A scratch volume is filled first, since blank blocks skip the cipher."""
+    if "--write" not in flags and on.volume_status(volume).get("scratch"):
+        on.json("bench", volume, "--size", size_bytes, "--write", "--io-size", "128KiB", "--time", "10ms")
     results = on.json("bench", volume, "--size", size_bytes, *time_flag(bench), *flags)
     bench.machine["Kernels"] = f"{results['gpu'] or 'CPU lanes'}; the path is {results['path']}"
     return results["runs"][0]

@@ -75,10 +75,6 @@ fn standard_input_and_output_are_used_where_they_stand() {
     let output = fs::File::options().append(true).open(service.path("in")).unwrap();
     Outcome::of(service.command(&["get", "data", "/dev/stdout", "--length", "4"]).stdout(output)).ok();
     assert_eq!(fs::read_to_string(service.path("in")).unwrap(), "header bodybody");
-
-    fs::hard_link(service.path("in"), service.path("link")).unwrap();
-    service.run(&["get", "data", "in", "--length", "4"]).ok();
-    assert_eq!(fs::read_to_string(service.path("link")).unwrap(), "body");
 }
 
 #[test]
@@ -117,7 +113,7 @@ fn get_of_damaged_data_fails_and_keeps_the_file_that_was_there() {
 }
 
 #[test]
-fn bench_writes_only_to_scratch_volumes() {
+fn bench_writes_only_to_scratch_volumes_and_only_when_asked() {
     let service = service();
     let bench = |args: &[&str]| {
         service.run(&[&["bench", "--cpu", "--json", "--time", "100ms", "--threads", "4"], args].concat())
@@ -129,6 +125,8 @@ fn bench_writes_only_to_scratch_volumes() {
     assert_eq!(counters["reads"], 256 + report["runs"][0]["operations"].as_u64().unwrap());
     assert_eq!((&report["gpu"], &report["path"]), (&Value::Null, &"staged".into()));
 
+    bench(&["spare"]).ok();
+    assert_eq!(service.volume("spare")["counters"]["writes"], 0);
     let report: Value =
         serde_json::from_str(&bench(&["spare", "--write", "--io-size", "1536"]).ok()).unwrap();
     assert_eq!(

@@ -4,6 +4,7 @@ mod accept;
 mod apply;
 mod ciphers;
 mod clients;
+mod deliver;
 mod demo;
 mod fabrics;
 mod files;

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ from ._tensors import Memory, device_name, stream_for, view
 _FIRST_BATCH_BYTES = 64 << 20
 _BATCH_BYTES = 1 << 30
 _INDEX_SUFFIX = ".safetensors.index.json"
+# As in model-00002-of-00003.safetensors.
+_SHARD_NAME = re.compile(r"(.*[^0-9]|)([0-9]{1,9})([-_]of[-_])([0-9]{1,9})([^0-9/][^/]*)", re.DOTALL)
 
 
 def load(
@@ -223,7 +226,22 @@ def _choose(files: dict[str, File], volume: str, name: str) -> list[File]:
     chosen = indexes if len(indexes) == 1 else [file for file in inside if file.name.endswith(".safetensors")]
     if not chosen:
         raise FileNotFoundError(f"volume {volume!r} has no file {name!r}, nor such a folder with .safetensors files")
+    _require_all_shards(chosen)
     return chosen
+
+
+def _require_all_shards(files: list[File]) -> None:
+    """Without an index, only their names say how many there must be. Some writers count from 0."""
+    series: dict[tuple[str, str], set[int]] = {}
+    for file in files:
+        if found := _SHARD_NAME.fullmatch(file.name):
+            before, number, between, total, after = found.groups()
+            series.setdefault((f"{before}*{between}{total}{after}", total), set()).add(int(number))
+    for (pattern, total), numbers in series.items():
+        first = 0 if 0 in numbers else 1
+        for expected in range(first, first + int(total)):
+            if expected not in numbers:
+                raise Error(f"volume {files[0].volume!r} lacks shard {expected} of {pattern!r}")
 
 
 def _read_shards(host: Lanes, files: dict[str, File], index: File, used: list[File]) -> dict[str, tuple[int, Entry]]:
@@ -246,7 +264,13 @@ def _read_shards(host: Lanes, files: dict[str, File], index: File, used: list[Fi
     for key, shard in places.items():
         if key not in headers[shard]:
             raise Error(f"{fault}: the tensor {key!r} is not in {shard!r}")
-    return {key: headers[shard][key] for key, shard in places.items()}
+    stored = {key: headers[shard][key] for key, shard in places.items()}
+    for header in headers.values():
+        unlisted = header.keys() - places.keys()
+        if twice := unlisted & stored.keys():
+            raise Error(f"{fault}: it omits the tensor {min(twice)!r}, which two files have")
+        stored |= {key: header[key] for key in sorted(unlisted)}
+    return stored
 
 
 def _read_header(host: Lanes, file: File) -> dict[str, tuple[int, Entry]]:

@@ -97,7 +97,7 @@ def _start(folder: Path, volumes: Mapping[str, int | str], cores: list[int]) -> 
     for name, size in volumes.items():
         # What JSON makes of text and numbers is also TOML.
         document += f"[volumes.{json.dumps(name, ensure_ascii=False)}]\nsize = {json.dumps(size)}\n"
-        document += f"tenant = '{Loopback.tenant}'\nbackend = 'ram:'\nkey = 'file:key'\nscratch = true\n"
+        document += f"tenant = '{Loopback.tenant}'\nbackend = 'ram:'\nkey = 'file:key'\n"
     (folder / "volumes.toml").write_text(document, encoding="utf-8")
     (folder / "key").touch(0o600)
     (folder / "key").write_text(os.urandom(64).hex())

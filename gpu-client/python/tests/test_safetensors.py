@@ -162,6 +162,27 @@ def test_a_sharded_folder_follows_its_index(client, device, tmp_path):
         client.load_safetensors("files", "absent")
 
 
+@pytest.mark.parametrize("pattern", ["model-{:05}-of-00003.safetensors", "model_{}_of_3.fp16.safetensors"])
+def test_a_folder_without_an_index_needs_all_its_shards(service, pattern):
+    with service.attach(device="cpu") as client:
+        for folder, (numbers, missing) in enumerate([((1, 3), 2), ((1, 2), 3), ((2, 3), 1), ((0, 1), 2)]):
+            for number in (*numbers, missing):
+                if number == missing:
+                    with pytest.raises(forebay.Error, match=f"lacks shard {missing} of"):
+                        client.load_safetensors("files", f"{folder}-of-9")
+                name = f"{folder}-of-9/{pattern.format(number)}"
+                client.save_safetensors("files", name, {f"w{number}": torch.ones(1)})
+            assert len(client.load_safetensors("files", f"{folder}-of-9")) == 3
+
+
+def test_a_tensor_that_the_index_omits_is_loaded(service, tmp_path):
+    safetensors.torch.save_file({"a": torch.ones(1), "b": torch.ones(2)}, tmp_path / "one.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "one.safetensors"}}))
+    with service.attach(device="cpu") as client:
+        client.put_files("files", tmp_path, "m")
+        assert client.load_safetensors("files", "m").keys() == {"a", "b"}
+
+
 BAD_FILES = {
     "empty": b"",
     "short": b"\x02\0\0",
