@@ -80,14 +80,16 @@ pub(crate) async fn rotate(
         let key = Keys::default().get(&secret).await.map_err(|problem| task.refuse(problem.reason))?;
 
         let adding = gcm.clone();
-        let added = service.on_reactor(|reactor| async move { adding.add_key(&reactor, &key).await }).await;
+        let added_key = key.clone();
+        let added =
+            service.on_reactor(|reactor| async move { adding.add_key(&reactor, &added_key).await }).await;
         added.map_err(|error| task.refuse(error))?;
         after.state.generation += 1;
         let details = json!({ "volume": task.name, "key": secret.to_string() });
         turn.save_change(&after.state, caller, task.action, details).await?;
         let generation = after.state.generation;
         turn.publish(after);
-        let dropped = service.on_reactor(|reactor| async move { gcm.drop_old_key(&reactor).await }).await;
+        let dropped = service.on_reactor(|reactor| async move { gcm.switch_key(&reactor, &key).await }).await;
         dropped.map_err(|error| {
             task.refuse(format!(
                 "the new key is in use, but the old one may work until the next open: {error}"

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use forebay_backends::Slice;
 use forebay_block::{Device, Health};
-use forebay_cipher::{Gcm, GcmOptions, Role, Xts};
+use forebay_cipher::{Gcm, GcmOptions, Role, Writer, Xts};
 use forebay_fabrics::{
     Credentials, Endpoint, Initiator, InitiatorOptions, ReadBack, RemoteNamespace, SubsystemConfig, Target,
     TargetOptions,
@@ -226,10 +226,11 @@ impl Service {
             Cipher::Xts => Xts::new(slice, &key(index), if index.is_multiple_of(2) { 512 } else { 4096 })?,
             Cipher::Gcm => {
                 let options = GcmOptions {
-                    role: Role::Writer(SERVICE_NQN.into()),
+                    role: Role::Writer(Writer { service_id: Uuid::nil(), name: SERVICE_NQN.into() }),
                     size_bytes: Some(size_bytes),
                     cache_bytes: dice.pick(&[4096, 1 << 20]),
                     replay_bytes: dice.pick(&[65536, 32 << 20]),
+                    is_shared_storage: false,
                 };
                 Gcm::open(reactor, slice, &key(index), &options).await?
             }

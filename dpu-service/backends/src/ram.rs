@@ -150,7 +150,13 @@ impl Drop for Ram {
 
 impl Device for Ram {
     fn geometry(&self) -> Geometry {
-        Geometry { size_bytes: self.size(), block_size: BLOCK_BYTES, read_only: false, discard_zeroes: true }
+        Geometry {
+            size_bytes: self.size(),
+            block_size: BLOCK_BYTES,
+            read_only: false,
+            discard_zeroes: true,
+            atomic_4k: true,
+        }
     }
 
     fn channel(self: Arc<Self>, _: &Reactor) -> Rc<dyn Channel> {

@@ -18,6 +18,8 @@ pub struct Geometry {
     pub read_only: bool,
     /// Whether blocks read as zeros after [`Channel::discard`].
     pub discard_zeroes: bool,
+    /// Whether an aligned 4 KiB is written wholly or not at all. Otherwise that holds only for 512 bytes.
+    pub atomic_4k: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -113,6 +115,13 @@ pub trait Channel {
 
     /// Stores `buf`, which is left unchanged. With `fua` it is durable at completion.
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a>;
+
+    /// Comes before a write that replaces the block `old` at `offset` with `new`, of which the user has
+    /// written only part. A device whose blocks are unreadable when torn sees to it here that the rest will
+    /// survive. It may store some of `new`.
+    fn prepare_patch<'a>(&'a self, _offset: u64, _old: &'a [u8], _new: &'a [u8]) -> IoOp<'a> {
+        Op::ready(Ok(()))
+    }
 
     /// Makes durable all that completed before the call, on every channel of the device. That includes
     /// whatever a change that failed has stored.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use forebay_backends::Ram;
 use forebay_block::{Channel, Device, IoBuf, Lead};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Xts};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer, Xts};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -31,7 +31,13 @@ async fn volume(reactor: &Reactor, cipher: &str, size_bytes: u64) -> Result<Arc<
     }
     let ram: Arc<dyn Device> = Ram::new(Gcm::backend_bytes(size_bytes)?)?;
     Gcm::format(reactor, &ram, &key, Uuid::new_v4(), None).await?;
-    Ok(Gcm::open(reactor, ram, &key, &GcmOptions::new(Role::Writer("benchmark".into()))).await?)
+    Ok(Gcm::open(
+        reactor,
+        ram,
+        &key,
+        &GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "benchmark".into() })),
+    )
+    .await?)
 }
 
 /// Each block carries its own offset, which a read checks in its first block.

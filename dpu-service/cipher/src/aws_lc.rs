@@ -1,7 +1,8 @@
-//! The primitives of AWS-LC, behind safe types that wipe their keys.
+//! The primitives of AWS-LC, behind safe types that keep their keys in locked memory.
 //!
 //! `aws-lc-rs` has no XTS, allocates for each GCM key, and cannot take input that may be changing.
 
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
@@ -10,6 +11,9 @@ use aws_lc_sys as sys;
 use forebay_block::Mapped;
 use zeroize::Zeroizing;
 
+use crate::Locked;
+
+/// A key on the stack, on its way to a [`Locked`].
 pub(crate) type Secret = Zeroizing<[u8; 32]>;
 
 pub(crate) fn random<const N: usize>() -> [u8; N] {
@@ -68,40 +72,31 @@ impl Source<'_> {
 }
 
 /// The AES-256 block function.
-pub(crate) struct Aes(Box<sys::AES_KEY>);
+pub(crate) struct Aes(Locked<MaybeUninit<sys::AES_KEY>>);
 
 impl Aes {
     pub fn new(key: &[u8; 32]) -> Self {
         aws_lc_rs::init();
-        let mut schedule = Box::<sys::AES_KEY>::new_zeroed();
+        let mut this = Self(Locked::zeroed());
         // SAFETY: the key has 256 bits, and the call fills in the schedule.
-        unsafe {
-            assert_eq!(sys::AES_set_encrypt_key(key.as_ptr(), 256, schedule.as_mut_ptr()), 0);
-            Self(schedule.assume_init())
-        }
+        assert_eq!(unsafe { sys::AES_set_encrypt_key(key.as_ptr(), 256, this.0.as_mut_ptr()) }, 0);
+        this
     }
 
     pub fn encrypt(&self, block: [u8; 16]) -> [u8; 16] {
         let mut out = [0; 16];
         // SAFETY: both buffers hold one block.
-        unsafe { sys::AES_encrypt(block.as_ptr(), out.as_mut_ptr(), &*self.0) };
+        unsafe { sys::AES_encrypt(block.as_ptr(), out.as_mut_ptr(), self.0.as_ptr()) };
         out
     }
 }
 
-impl Drop for Aes {
-    fn drop(&mut self) {
-        // SAFETY: the schedule is plain integers.
-        unsafe { zeroize::zeroize_flat_type(&mut *self.0) };
-    }
-}
-
 /// AES-256-GCM under one key.
-pub(crate) struct GcmKey(Box<MaybeUninit<sys::EVP_AEAD_CTX>>);
+pub(crate) struct GcmKey(Locked<MaybeUninit<sys::EVP_AEAD_CTX>>);
 
 impl GcmKey {
     pub fn new(key: &[u8; 32]) -> Self {
-        let mut this = Self(Box::new_zeroed());
+        let mut this = Self(Locked::zeroed());
         this.replace(key);
         this
     }
@@ -178,10 +173,7 @@ impl GcmKey {
 impl Drop for GcmKey {
     fn drop(&mut self) {
         // SAFETY: the context is initialised, and is not used after this.
-        unsafe {
-            sys::EVP_AEAD_CTX_cleanup(self.0.as_mut_ptr());
-            zeroize::zeroize_flat_type(&mut *self.0);
-        }
+        unsafe { sys::EVP_AEAD_CTX_cleanup(self.0.as_mut_ptr()) };
     }
 }
 
@@ -191,33 +183,52 @@ fn clear_errors() {
     unsafe { sys::ERR_clear_error() };
 }
 
+/// Room for AWS-LC's `EVP_AES_XTS_CTX`, which is two key schedules and a few pointers.
+type XtsState = [u64; 72];
+
 /// AES-256-XTS under one key, in one direction.
-pub(crate) struct XtsKey(NonNull<sys::EVP_CIPHER_CTX>);
+pub(crate) struct XtsKey {
+    context: NonNull<sys::EVP_CIPHER_CTX>,
+    /// What the context uses in place of `own_state`, which it has put on the heap.
+    state: Locked<XtsState>,
+    own_state: *mut c_void,
+}
 
 impl XtsKey {
     /// The key's halves must differ.
     pub fn new(key: &[u8; 64], encrypt: bool) -> Self {
         aws_lc_rs::init();
-        // SAFETY: the context is new, and the key has the cipher's length.
+        // SAFETY: the context is new, and the key has the cipher's length. Until it has a key, its state
+        // has no pointers to itself, and so can move. A cipher's fifth word is the size of that state.
         unsafe {
-            let this = Self(NonNull::new(sys::EVP_CIPHER_CTX_new()).expect("memory for a cipher"));
-            let (context, xts) = (this.0.as_ptr(), sys::EVP_aes_256_xts());
-            let done = sys::EVP_CipherInit_ex(
-                context,
-                xts,
-                ptr::null_mut(),
-                key.as_ptr(),
-                ptr::null(),
-                encrypt.into(),
-            );
-            assert_eq!(done, 1, "XTS takes any key with different halves");
+            let context = NonNull::new(sys::EVP_CIPHER_CTX_new()).expect("memory for a cipher");
+            let init = |cipher, key| {
+                sys::EVP_CipherInit_ex(
+                    context.as_ptr(),
+                    cipher,
+                    ptr::null_mut(),
+                    key,
+                    ptr::null(),
+                    encrypt.into(),
+                )
+            };
+            let xts = sys::EVP_aes_256_xts();
+            let state_bytes = xts.cast::<u32>().add(4).read() as usize;
+            assert!((2 * size_of::<sys::AES_KEY>()..=size_of::<XtsState>()).contains(&state_bytes));
+            assert_eq!(init(xts, ptr::null()), 1, "memory for a cipher");
+            let own_state = context.as_ref().cipher_data;
+            let mut this = Self { context, state: Locked::zeroed(), own_state };
+            let state = this.state.as_mut_ptr().cast::<c_void>();
+            state.copy_from_nonoverlapping(own_state, state_bytes);
+            this.context.as_mut().cipher_data = state;
+            assert_eq!(init(ptr::null(), key.as_ptr()), 1, "XTS takes any key with different halves");
             this
         }
     }
 
     /// Encrypts or decrypts one sector, whose number is the tweak.
     pub fn apply(&mut self, sector: u64, input: Source<'_>, out: &mut [u8]) {
-        let (context, tweak) = (self.0.as_ptr(), u128::from(sector).to_le_bytes());
+        let (context, tweak) = (self.context.as_ptr(), u128::from(sector).to_le_bytes());
         let len = out.len() as i32;
         // SAFETY: the tweak has 16 bytes, and input and output have `len` each.
         let done = unsafe {
@@ -231,7 +242,10 @@ impl XtsKey {
 
 impl Drop for XtsKey {
     fn drop(&mut self) {
-        // SAFETY: we own the context. Freeing it wipes it.
-        unsafe { sys::EVP_CIPHER_CTX_free(self.0.as_ptr()) };
+        // SAFETY: we own the context, and give it back the state that it is to free.
+        unsafe {
+            self.context.as_mut().cipher_data = self.own_state;
+            sys::EVP_CIPHER_CTX_free(self.context.as_ptr());
+        }
     }
 }

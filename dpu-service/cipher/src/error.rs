@@ -2,7 +2,7 @@
 
 use forebay_block::IoError;
 
-use crate::{Gcm, GcmOptions};
+use crate::{Gcm, Writer};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CipherError {
@@ -17,11 +17,26 @@ pub enum CipherError {
     #[error("the key is wrong: it does not open this volume")]
     WrongKey,
     #[error(
-        "the volume is held for writing by {0:?}; open it read-only or, if that service is gone for good, \
-         run `forebay takeover`"
+        "the volume is held for writing by {:?}; open it read-only or, if that service is gone for good, \
+         run `forebay takeover`",
+        .0.name
     )]
-    HeldBy(String),
-    #[error("a writer's name must have 1 to {} bytes", GcmOptions::MAX_WRITER_BYTES)]
+    HeldBy(Writer),
+    #[error("{:?} has written the volume since this service did; to take it back, run `forebay takeover`", .0.name)]
+    Replaced(Writer),
+    #[error("another service has opened the volume for writing at the same moment")]
+    Contended,
+    #[error(
+        "another running service with this one's ID writes the volume; a state folder must not be copied, so \
+         start this one with an empty folder"
+    )]
+    LiveClone,
+    #[error(
+        "{} rotations have started since a re-encryption last finished; wait until `forebay status` shows none",
+        Gcm::MAX_RETIRED_KEYS
+    )]
+    TooManyRotations,
+    #[error("a writer's name must have 1 to {} bytes", Writer::MAX_NAME_BYTES)]
     BadWriterName,
     #[error("a size of {0} bytes is not a multiple of 4 KiB from 4 KiB to {max} TiB", max = Gcm::MAX_BYTES >> 40)]
     BadSize(u64),

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::{constant_time, hmac};
 use zeroize::Zeroizing;
 
+use crate::Locked;
+
 const KEY_BYTES: usize = 64;
 
 /// No message quotes any of the key.
@@ -27,21 +29,25 @@ pub enum KeyError {
     TooLong,
     #[error("the key is UTF-16 text; save it as UTF-8")]
     Utf16,
+    #[error("the key is text, such as a passphrase or an error message; make one with `forebay key new`")]
+    Text,
+    #[error("the key is not random, but zeros or another repeated byte; make one with `forebay key new`")]
+    Repetitive,
     #[error("{0:?} exists already; a key file is never overwritten")]
     Exists(PathBuf),
     #[error("cannot write the key file {path:?}: {cause}")]
     Write { path: PathBuf, cause: io::Error },
 }
 
-/// 64 secret bytes. They stay at one address, and are zeroed when dropped.
-pub struct Key(Box<Zeroizing<[u8; KEY_BYTES]>>);
+/// 64 secret bytes. They stay in locked memory, and are zeroed when dropped.
+pub struct Key(Locked<[u8; KEY_BYTES]>);
 
 impl Key {
     /// The most that [`Self::parse`] takes, and so the most that is worth reading from a key's source.
     pub const MAX_ENCODED_BYTES: usize = 1024;
 
     fn blank() -> Self {
-        Self(Box::new(Zeroizing::new([0; KEY_BYTES])))
+        Self(Locked::zeroed())
     }
 
     pub fn generate() -> Self {
@@ -75,6 +81,23 @@ impl Key {
             _ => return Err(KeyError::Malformed(encoded.len())),
         }
         Ok(key)
+    }
+
+    /// Refuses a key that was plainly not drawn at random. That is for new data only: what is stored under
+    /// such a key must still open. Fewer than one random key in 10^15 is refused.
+    pub fn check_new(&self) -> Result<(), KeyError> {
+        let bytes = self.bytes();
+        let count = |wanted: &u8| bytes.iter().filter(|byte| *byte == wanted).count();
+        // Text may have been cut off within a character.
+        let is_text = str::from_utf8(bytes).err().is_none_or(|error| error.error_len().is_none())
+            && !bytes.iter().any(|byte| byte.is_ascii_control() && !b"\t\n\r\x1b".contains(byte));
+        if is_text {
+            Err(KeyError::Text)
+        } else if bytes.iter().any(|byte| count(byte) >= KEY_BYTES / 4) {
+            Err(KeyError::Repetitive)
+        } else {
+            Ok(())
+        }
     }
 
     /// Writes the key in hex to a file that does not exist yet, with mode 0600, and makes it durable.
@@ -152,6 +175,21 @@ mod tests {
         assert!(refusal(&[b'a'; 2000]).contains("longer than 1024"));
         assert!(!refusal(b"hunter2").contains("hunter2"));
         assert_eq!(format!("{:?}", Key::generate()), "Key(..)");
+    }
+
+    #[test]
+    fn text_and_zeros_parse_but_are_no_keys_for_new_data() {
+        let check = |encoded: &[u8]| Key::parse(encoded).unwrap().check_new();
+        let message = format!("{:.<64}", "error: the vault is sealed, try again later or ask an operator");
+        let cut_short = format!("x{}", "ключ".repeat(8));
+        for text in [message.as_bytes(), hex::encode(&message).as_bytes(), &cut_short.as_bytes()[..64]] {
+            assert!(matches!(check(text), Err(KeyError::Text)));
+        }
+        let padded = [&Key::generate().bytes()[..32], &[0; 32]].concat();
+        for bytes in [&[0; 64][..], &[b'0'; 128], "deadbeef".repeat(16).as_bytes(), &padded] {
+            assert!(matches!(check(bytes), Err(KeyError::Repetitive)));
+        }
+        assert!((0..1000).all(|_| Key::generate().check_new().is_ok()));
     }
 
     #[test]

@@ -10,6 +10,9 @@ use forebay_reactor::{Op, Reactor};
 use crate::aws_lc::{self, Source, XtsKey};
 use crate::{CipherError, Key};
 
+/// What every back end writes whole.
+const ATOMIC_BYTES: usize = 512;
+
 /// It has no header, so any key opens it: the caller compares [`Key::fingerprint`] with its record.
 pub struct Xts {
     device: Arc<dyn Device>,
@@ -34,7 +37,7 @@ impl Xts {
         if size_bytes == 0 {
             return Err(CipherError::TooSmall { needed: block_size.into(), available: below.size_bytes });
         }
-        let geometry = Geometry { size_bytes, block_size, read_only: below.read_only, discard_zeroes: true };
+        let geometry = Geometry { size_bytes, block_size, discard_zeroes: true, ..below };
         Ok(Arc::new(Self { device, key: key.clone(), sector_bytes: sector_size as usize, geometry }))
     }
 }
@@ -94,7 +97,17 @@ impl XtsChannel {
         let mut key = self.decrypt.borrow_mut();
         for (sector, stored, out) in self.sectors(offset, stored, out) {
             // Never written, or trimmed: no real ciphertext is all zeros.
-            if stored.is_zero() { out.fill(0) } else { key.apply(sector, stored, out) }
+            if stored.is_zero() {
+                out.fill(0);
+                continue;
+            }
+            key.apply(sector, stored, out);
+            // The first write to a large sector may have been torn. XTS decrypts each part on its own.
+            for (at, out) in out.chunks_exact_mut(ATOMIC_BYTES).enumerate() {
+                if stored.part(at * ATOMIC_BYTES, ATOMIC_BYTES).is_zero() {
+                    out.fill(0);
+                }
+            }
         }
     }
 }

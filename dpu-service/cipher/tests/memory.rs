@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forebay_backends::{File, FileOptions, Ram};
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::allocator::{self, Counting};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use uuid::Uuid;
@@ -19,8 +19,13 @@ fn with_volume<T: Send + 'static>(
 ) -> T {
     let threads = Threads::start(&allowed_cores().unwrap()[..1], std::time::Duration::ZERO).unwrap();
     threads.block_on(async move |reactor| {
-        let (key, options) =
-            (Key::generate(), GcmOptions { cache_bytes, ..GcmOptions::new(Role::Writer("a".into())) });
+        let (key, options) = (
+            Key::generate(),
+            GcmOptions {
+                cache_bytes,
+                ..GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }))
+            },
+        );
         Gcm::format(&reactor, &backend, &key, Uuid::nil(), None).await.unwrap();
         task(&reactor, Gcm::open(&reactor, backend, &key, &options).await.unwrap()).await
     })

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use forebay_backends::Ram;
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::allocator::{Counting, allocations};
 use forebay_nvme::Status;
 use forebay_qos::Limits;
@@ -45,7 +45,14 @@ impl Rig {
         let gcm = simulation.block_on(&reactor, async move {
             let key = Key::generate();
             Gcm::format(&ours, &device, &key, Default::default(), None).await.unwrap();
-            Gcm::open(&ours, device, &key, &GcmOptions::new(Role::Writer("a".into()))).await.unwrap()
+            Gcm::open(
+                &ours,
+                device,
+                &key,
+                &GcmOptions::new(Role::Writer(Writer { service_id: Default::default(), name: "a".into() })),
+            )
+            .await
+            .unwrap()
         });
         let limits = Limits { iops: NonZeroU64::new(iops), burst: Duration::ZERO, ..Limits::default() };
         let (tenant, volume) = (Tenant::new("t", limits), Volume::new("v", Default::default()));

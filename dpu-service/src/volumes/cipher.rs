@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forebay_backends::{Access, Slice};
 use forebay_block::Device;
-use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Key, Role, Xts};
+use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Key, Role, Writer, Xts};
 use forebay_document::units::format_size;
 use forebay_document::{Cipher, Volume};
 use forebay_fabrics::ReadBack;
@@ -60,7 +60,8 @@ pub(super) async fn check(
 
 /// The other service that holds a volume which we are to write.
 pub(super) fn rival(service: &Service, spec: &Volume, header: &GcmInfo) -> Option<String> {
-    header.writer.clone().filter(|writer| !spec.read_only && !is_us(service, writer))
+    let is_rival = |writer: &Writer| !spec.read_only && writer.service_id != service.live().state.service_id;
+    header.writer.clone().filter(is_rival).map(|writer| writer.name)
 }
 
 pub(super) fn held_by(writer: &str) -> Problem {
@@ -129,11 +130,6 @@ async fn read_header(
     service.on_reactor(read).await
 }
 
-/// The name changes with `--host-nqn`, but the ID in it does not.
-fn is_us(service: &Service, writer: &str) -> bool {
-    writer.contains(&service.live().state.service_id.to_string())
-}
-
 async fn contents(service: &Service, slice: Arc<dyn Device>) -> Result<Contents, CipherError> {
     service.on_reactor(|reactor| async move { Gcm::inspect(&reactor, &slice).await }).await
 }
@@ -144,8 +140,9 @@ pub(crate) async fn inspect(service: &Service, slice: Arc<dyn Device>) -> Result
         Contents::Blank => ("no data was found: its ends and the places sampled are all zeros".into(), false),
         Contents::Erased => ("a GCM volume that has been erased".into(), false),
         Contents::Data => ("IT HOLDS DATA".into(), true),
-        Contents::Gcm(GcmInfo { uuid, size_bytes, writer }) => {
-            let held = writer.map(|writer| format!(", held for writing by {writer:?}")).unwrap_or_default();
+        Contents::Gcm(GcmInfo { uuid, size_bytes, writer, .. }) => {
+            let held =
+                writer.map(|writer| format!(", held for writing by {:?}", writer.name)).unwrap_or_default();
             (
                 format!(
                     "IT HOLDS DATA: the GCM volume {uuid} of {}, under another key{held}",
@@ -185,7 +182,7 @@ pub(super) async fn open(
     if let Some(sector_size) = prepared.cipher.sector_size() {
         return Ok((Xts::new(slice, &key, sector_size).map_err(problem)?, None));
     }
-    let name = service.writer_name.clone();
+    let name = Writer { service_id: service.live().state.service_id, name: service.writer_name.clone() };
     let options = |role| {
         let default = GcmOptions::new(role);
         let cache_bytes = prepared.cipher.cache_bytes().unwrap_or(default.cache_bytes);
@@ -198,9 +195,7 @@ pub(super) async fn open(
     let opened =
         match open(options(if prepared.read_only { Role::Reader } else { Role::Writer(name.clone()) })).await
         {
-            Err(CipherError::HeldBy(writer))
-                if is_us(service, &writer) || prepared.held_by.as_ref() == Some(&writer) =>
-            {
+            Err(CipherError::HeldBy(writer)) if prepared.held_by.as_ref() == Some(&writer.name) => {
                 open(options(Role::Takeover(name))).await
             }
             opened => opened,
@@ -217,7 +212,7 @@ fn problem(error: CipherError) -> Problem {
         CipherError::BadSize(_) | CipherError::TooSmall { .. } | CipherError::Shrink { .. } => {
             Problem::mistake("size", error)
         }
-        CipherError::HeldBy(writer) => held_by(&writer),
+        CipherError::HeldBy(writer) => held_by(&writer.name),
         _ => Problem::mistake("backend", error),
     }
 }

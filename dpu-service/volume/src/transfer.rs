@@ -122,12 +122,19 @@ impl<'g> Grant<'g> {
         let last = whole.len() - block_size;
         let needs_first = self.bytes.start > 0;
         let needs_last = self.bytes.end < whole.len() && !(needs_first && last == 0);
-        let mut edge = IoBuf::new(block_size);
-        for at in [needs_first.then_some(0), needs_last.then_some(last)].into_iter().flatten() {
-            channel.read(self.blocks.start + at as u64, &mut edge).await?;
-            whole[at..at + block_size].copy_from_slice(&edge);
-        }
         whole[self.bytes.clone()].copy_from_slice(bytes);
+        let mut old = IoBuf::new(block_size);
+        for at in [needs_first.then_some(0), needs_last.then_some(last)].into_iter().flatten() {
+            let offset = self.blocks.start + at as u64;
+            channel.read(offset, &mut old).await?;
+            let new = &mut whole[at..at + block_size];
+            let start = self.bytes.start.saturating_sub(at);
+            let end = block_size.min(self.bytes.end - at);
+            new[..start].copy_from_slice(&old[..start]);
+            new[end..].copy_from_slice(&old[end..]);
+            self.lease.check()?;
+            channel.prepare_patch(offset, &old, new).await?;
+        }
         self.issue(channel, Call::Write { fua }, &mut whole).await
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! It is as unkind as the `Channel` contract allows. Operations take effect at any moment between their
 //! start and their end. A failed write may have stored any of its blocks. A power cut leaves each block,
-//! on its own, at any version since its last durable one. It does write 4 KiB atomically.
+//! on its own, at any version since its last durable one. With [`Disk::tear_writes`] that holds
+//! for each 512 bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -18,6 +19,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::sync::Semaphore;
 
 const BLOCK: usize = 4096;
+const SECTOR: usize = 512;
 const EIO: IoError = IoError::Os(5);
 
 /// `None` is a hole, which reads as zeros.
@@ -60,6 +62,9 @@ struct Block {
 struct State {
     random: SmallRng,
     faults: Faults,
+    tears: bool,
+    /// Where blocks start that have been torn.
+    torn: BTreeSet<u64>,
     /// What a block holds before it is first written.
     virgin: Content,
     blocks: BTreeMap<u64, Block>,
@@ -116,12 +121,28 @@ impl State {
         self.losses += 1;
         for index in std::mem::take(&mut self.dirty) {
             let block = self.blocks.get_mut(&index).expect("dirty");
-            let mut cached = std::mem::take(&mut block.cached);
-            cached.truncate(self.random.random_range(0..=cached.len()));
-            if let Some((_, content)) = cached.pop() {
-                block.durable = content;
-            }
+            let cached = std::mem::take(&mut block.cached).into_iter().map(|(_, content)| content);
+            let versions: Vec<_> = std::iter::once(block.durable.clone()).chain(cached).collect();
+            let survivor = self.any_of(index, &versions);
+            self.blocks.get_mut(&index).expect("dirty").durable = survivor;
         }
+    }
+
+    /// One of the `versions` of a block or, on a disk that tears, perhaps one for each sector.
+    fn any_of(&mut self, index: u64, versions: &[Content]) -> Content {
+        if !(self.tears && self.random.random()) {
+            return versions[self.random.random_range(0..versions.len())].clone();
+        }
+        let bytes_of = |version: usize| versions[version].as_deref().unwrap_or(&[0; BLOCK]);
+        let mut mix = [0; BLOCK];
+        for at in (0..BLOCK).step_by(SECTOR) {
+            let version = bytes_of(self.random.random_range(0..versions.len()));
+            mix[at..at + SECTOR].copy_from_slice(&version[at..at + SECTOR]);
+        }
+        if (0..versions.len()).all(|version| mix != bytes_of(version)) {
+            self.torn.insert(index * BLOCK as u64);
+        }
+        Some(mix.into())
     }
 
     fn happens(&mut self, chance: impl FnOnce(&Faults) -> f64) -> bool {
@@ -143,6 +164,8 @@ impl Disk {
         let state = State {
             random: SmallRng::seed_from_u64(seed),
             faults: Faults::default(),
+            tears: false,
+            torn: BTreeSet::new(),
             virgin: None,
             blocks: BTreeMap::new(),
             dirty: BTreeSet::new(),
@@ -171,6 +194,16 @@ impl Disk {
         theirs.persist(0..u64::MAX, u64::MAX);
         drop(theirs);
         copy
+    }
+
+    /// From now on it writes only 512 bytes atomically. Call it before the disk is used.
+    pub fn tear_writes(&self) {
+        self.state.lock().tears = true;
+    }
+
+    /// Whether the block at `offset` has ever been left as a mix of versions.
+    pub fn has_torn(&self, offset: u64) -> bool {
+        self.state.lock().torn.contains(&offset)
     }
 
     pub fn set_faults(&self, faults: Faults) {
@@ -215,6 +248,7 @@ impl Device for Disk {
             block_size: BLOCK as u32,
             read_only: false,
             discard_zeroes: false,
+            atomic_4k: !self.state.lock().tears,
         }
     }
 
@@ -305,8 +339,13 @@ impl DiskChannel {
                 let content = content(at);
                 if content.is_some() && !state.has_room_for(index) {
                     return Err(IoError::NoSpace);
-                } else if !fails || state.random.random() {
-                    state.put(index, content);
+                }
+                let stored = match fails {
+                    true => state.any_of(index, &[state.current(index).clone(), content]),
+                    false => content,
+                };
+                if !fails || stored != *state.current(index) {
+                    state.put(index, stored);
                 }
             }
             if fails { Err(EIO) } else { Ok(()) }
@@ -391,5 +430,28 @@ mod tests {
         }
         let possible = [[1, 0, 5], [1, 4, 5], [2, 0, 5], [2, 4, 5], [3, 0, 5], [3, 4, 5]];
         assert_eq!(outcomes, possible.into());
+    }
+
+    #[test]
+    fn a_disk_that_tears_keeps_each_sector_whole_and_says_which_blocks_it_tore() {
+        let mut outcomes = BTreeSet::new();
+        for seed in 0..40 {
+            let simulation = Simulation::new(seed);
+            let disk = Disk::new(seed, 1 << 20);
+            let fails = seed % 2 == 1;
+            disk.tear_writes();
+            disk.set_faults(Faults { write_error: f64::from(u8::from(fails)), ..Faults::default() });
+            let reactor = simulation.add_service(1).remove(0);
+            let channel = disk.clone().channel(&reactor);
+            let write = async move { channel.write(0, &mut IoBuf::copy_of(&[1; BLOCK]), false).await };
+            if simulation.block_on(&reactor, write).is_ok() {
+                disk.power_cut();
+            }
+            let block = disk.peek(0);
+            assert!(block.chunks(SECTOR).all(|sector| sector == [0; SECTOR] || sector == [1; SECTOR]));
+            assert_eq!(disk.has_torn(0), block.contains(&0) && block.contains(&1));
+            outcomes.insert((fails, disk.has_torn(0)));
+        }
+        assert_eq!(outcomes.len(), 4);
     }
 }

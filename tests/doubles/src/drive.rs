@@ -29,7 +29,13 @@ impl Drive {
     /// A device on this drive that keeps no data and leaves buffers as they are. Like a drive with DMA,
     /// it costs the reactor no copy.
     pub fn hollow(self: &Arc<Self>, size_bytes: u64) -> Arc<dyn Device> {
-        let geometry = Geometry { size_bytes, block_size: 4096, read_only: false, discard_zeroes: false };
+        let geometry = Geometry {
+            size_bytes,
+            block_size: 4096,
+            read_only: false,
+            discard_zeroes: false,
+            atomic_4k: true,
+        };
         Arc::new(Part { drive: self.clone(), geometry, store: None })
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Scrubbed};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role, Scrubbed, Writer};
 use forebay_doubles::disk::Disk;
 use forebay_reactor::Reactor;
 use uuid::Uuid;
@@ -39,7 +39,11 @@ fn key() -> Key {
 }
 
 fn options(settings: u8) -> GcmOptions {
-    GcmOptions::new(if settings & READER != 0 { Role::Reader } else { Role::Writer("a".into()) })
+    GcmOptions::new(if settings & READER != 0 {
+        Role::Reader
+    } else {
+        Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() })
+    })
 }
 
 /// A volume that opens has its size, and each block reads as it was written or not at all.

@@ -175,6 +175,8 @@ impl Device for File {
             block_size: self.block_size,
             read_only: self.read_only,
             discard_zeroes: !self.descriptor.is_block_device,
+            // A file system promises no more than the disk under it does.
+            atomic_4k: self.descriptor.is_block_device && self.block_size == 4096,
         }
     }
 

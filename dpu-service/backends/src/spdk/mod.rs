@@ -78,6 +78,7 @@ impl Device for Drive {
             block_size: block_bytes,
             read_only: false,
             discard_zeroes: false,
+            atomic_4k: block_bytes == 4096,
         }
     }
 

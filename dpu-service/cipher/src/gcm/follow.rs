@@ -13,6 +13,7 @@ use super::layout::{BLOCK_BYTES, PAGE_BLOCKS, Run, page_offset, places_in};
 use super::page::image_of;
 use super::read::stored_block;
 use super::seal::Slot;
+use super::torn;
 
 /// A read that overlaps a write can be torn, so a block is damaged only after failing this often under
 /// unchanged slots.
@@ -24,7 +25,18 @@ const ATTEMPTS: u32 = 256;
 impl Lane {
     /// Returns a mask of the page's blocks that are damaged.
     pub async fn follow(&self, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+        let result = self.read_afresh(run, out).await;
+        if matches!(result, Ok(1..) | Err(IoError::Corrupt)) {
+            // It is no damage if the volume has been erased, or has another key.
+            self.volume.follow_header(&*self.disk).await;
+            self.volume.running()?;
+        }
+        result
+    }
+
+    async fn read_afresh(&self, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
         let regions = &self.volume.regions;
+        self.survey(run.region()).await?;
         if !regions.is_ready(run.region()) {
             regions.reload(&*self.disk, run.region()).await?;
             if !regions.is_ready(run.region()) {
@@ -47,7 +59,7 @@ impl Lane {
             let unchanged = places_in(missing).all(|place| image_of(&page)[place] == image_of(&newer)[place]);
             steady = if unchanged { steady + 1 } else { 0 };
             if missing == 0 || steady == STEADY_FAILURES {
-                return Ok(missing);
+                return Ok(stored.map_or(missing, |stored| self.open_torn(run, missing, &page, &stored, out)));
             }
             if unchanged {
                 self.reactor.sleep(PAUSE * steady).await;
@@ -56,6 +68,22 @@ impl Lane {
         }
         // Nothing is known to be damaged, and this error invites a retry.
         Err(IoError::Unreachable)
+    }
+
+    /// Returns those of the `missing` blocks that cannot be put together again.
+    fn open_torn(&self, run: Run, mut missing: u64, page: &[u8], stored: &[u8], out: &mut [u8]) -> u64 {
+        for place in places_in(missing) {
+            let index = place - run.places().start;
+            let bytes = index * BLOCK_BYTES..(index + 1) * BLOCK_BYTES;
+            let block = run.first + index as u64;
+            let slots = &image_of(page)[place];
+            let keys = self.volume.keys.get();
+            if torn::reassemble(&keys, block, slots, &stored[bytes.clone()], &mut out[bytes]).is_some() {
+                self.volume.counters.torn_blocks.fetch_add(1, Ordering::Relaxed);
+                missing &= !(1 << place);
+            }
+        }
+        missing
     }
 
     async fn read_page(&self, run: Run) -> Result<IoBuf, IoError> {

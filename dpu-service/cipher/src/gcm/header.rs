@@ -1,7 +1,6 @@
-//! The header: what the volume is, who writes to it, and its wrapped key. It is stored twice.
+//! The header's bytes: what the volume is, who writes to it, and its wrapped keys. It is stored twice.
 
 use std::mem::offset_of;
-use std::sync::Arc;
 
 use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
 use aws_lc_rs::digest::{SHA256, digest};
@@ -10,16 +9,17 @@ use uuid::Uuid;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::layout::{BLOCK_BYTES, COPIES};
-use super::seal::VolumeKeys;
-use super::{GcmInfo, GcmOptions};
+use super::keyring::{Keyring, VolumeKeys};
+use super::layout::{BLOCK_BYTES, COPIES, FIRST_REGION};
+use super::mirror::Mirror;
+use super::{Gcm, GcmInfo, Writer};
+use crate::CipherError;
 use crate::aws_lc::{self, Secret};
-use crate::{CipherError, Key};
 
 const MAGIC: [u8; 16] = *b"forebay-gcm\0\0\0\0\0";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
-/// The volume key under one operator's key. Unused, it is all zeros.
+/// A volume key under another key. Unused, it is all zeros.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub struct KeySlot {
@@ -29,14 +29,15 @@ pub struct KeySlot {
 }
 
 impl KeySlot {
-    pub fn wrap(key: &Key, uuid: &[u8; 16], volume_key: &Secret) -> Self {
-        let (salt, mut wrapped) = (aws_lc::random(), **volume_key);
+    pub fn wrap(key: &[u8], uuid: &[u8; 16], volume_key: &[u8; 32]) -> Self {
+        let salt = aws_lc::random();
+        let mut wrapped = *volume_key;
         let tag =
             Self::cipher(key, &salt).encrypt_inout_detached(&[0; 12].into(), uuid, (&mut wrapped[..]).into());
         Self { salt, wrapped, tag: tag.expect("GCM seals 32 bytes").into() }
     }
 
-    pub fn unwrap(&self, key: &Key, uuid: &[u8; 16]) -> Option<Secret> {
+    pub fn unwrap(&self, key: &[u8], uuid: &[u8; 16]) -> Option<Secret> {
         let mut volume_key = Secret::new(self.wrapped);
         Self::cipher(key, &self.salt)
             .decrypt_inout_detached(&[0; 12].into(), uuid, (&mut volume_key[..]).into(), &self.tag.into())
@@ -44,12 +45,17 @@ impl KeySlot {
         Some(volume_key)
     }
 
+    pub fn is_used(&self) -> bool {
+        *self != Self::new_zeroed()
+    }
+
     /// Each salt gives a key that is used once, so the nonce can be zero.
-    fn cipher(key: &Key, salt: &[u8; 32]) -> Aes256Gcm {
-        Aes256Gcm::new((&*aws_lc::hmac_sha256(key.bytes(), &[&b"forebay wrap"[..], salt].concat())).into())
+    fn cipher(key: &[u8], salt: &[u8; 32]) -> Aes256Gcm {
+        Aes256Gcm::new((&*aws_lc::hmac_sha256(key, &[&b"forebay wrap"[..], salt].concat())).into())
     }
 }
 
+/// Format 1 has zeros from `writer_id` on, and forgets its writer's name when that closes.
 #[derive(Clone, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Header {
@@ -62,15 +68,23 @@ pub struct Header {
     pub size_bytes: U64,
     /// Drawn at every open for writing, so that a writer can tell when it has been replaced.
     pub tenure: [u8; 8],
-    writer: [u8; GcmOptions::MAX_WRITER_BYTES],
-    /// The second is used only while a key is being rotated.
+    /// The last writer's name.
+    writer: [u8; Writer::MAX_NAME_BYTES],
+    /// The volume key under operators' keys. The second is used only while a key is being rotated.
     pub key_slots: [KeySlot; 2],
-    reserved: [u8; 3552],
+    writer_id: [u8; 16],
+    /// One until the last writer has closed the volume or finished erasing it, and else zero.
+    is_held: U64,
+    /// Nothing before this offset is under a retired key.
+    pub reencrypted_bytes: U64,
+    /// Earlier volume keys under the present one, newest first.
+    pub retired: [KeySlot; Gcm::MAX_RETIRED_KEYS],
+    reserved: [u8; 2880],
     mac: [u8; 32],
     /// Needs no key, and so tells damage from a wrong key.
     checksum: [u8; 32],
 }
-const _: () = assert!(size_of::<Header>() == BLOCK_BYTES);
+const _: () = assert!(size_of::<Header>() == BLOCK_BYTES && offset_of!(Header, retired) == 512);
 
 /// What one of the header's two places holds.
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
@@ -80,34 +94,74 @@ pub enum Found {
     Nothing,
 }
 
+/// A copy whose checksum is right.
+pub struct Intact {
+    pub header: Header,
+    /// How to replace it without being left with none.
+    pub mirror: Mirror,
+}
+
 impl Header {
     pub fn new(uuid: Uuid, size_bytes: u64) -> Self {
-        let (uuid, size_bytes) = (uuid.into_bytes(), size_bytes.into());
-        Self { magic: MAGIC, version: VERSION.into(), uuid, size_bytes, ..Self::new_zeroed() }
-    }
-
-    pub fn info(&self) -> GcmInfo {
-        let writer = self.writer.get(..self.writer_len.get() as usize).unwrap_or(&self.writer);
-        GcmInfo {
-            uuid: Uuid::from_bytes(self.uuid),
-            size_bytes: self.size_bytes.get(),
-            writer: (!writer.is_empty()).then(|| String::from_utf8_lossy(writer).into()),
+        Self {
+            magic: MAGIC,
+            version: VERSION.into(),
+            uuid: uuid.into_bytes(),
+            size_bytes: size_bytes.into(),
+            ..Self::new_zeroed()
         }
     }
 
-    /// An empty name means that nobody writes.
-    pub fn set_writer(&mut self, name: &str) {
-        self.writer.zero();
-        self.writer[..name.len()].copy_from_slice(name.as_bytes());
-        self.writer_len.set(name.len() as u32);
+    pub fn info(&self) -> GcmInfo {
+        let name = self.writer.get(..self.writer_len.get() as usize).unwrap_or(&self.writer);
+        let is_format_1 = self.version == 1;
+        let last_writer = (!name.is_empty()).then(|| match String::from_utf8_lossy(name).into() {
+            name if is_format_1 => Writer::of_format_1(name),
+            name => Writer { service_id: Uuid::from_bytes(self.writer_id), name },
+        });
+        GcmInfo {
+            uuid: Uuid::from_bytes(self.uuid),
+            size_bytes: self.size_bytes.get(),
+            writer: last_writer.clone().filter(|_| is_format_1 || self.is_held != 0),
+            last_writer,
+        }
     }
 
-    pub fn keep_key(&mut self, index: usize) {
-        self.key_slots = [self.key_slots[index], KeySlot::new_zeroed()];
+    /// This is all that it takes to migrate from format 1.
+    pub fn hold(&mut self, writer: &Writer, tenure: [u8; 8]) {
+        self.version.set(VERSION);
+        self.writer.zero();
+        self.writer[..writer.name.len()].copy_from_slice(writer.name.as_bytes());
+        self.writer_len.set(writer.name.len() as u32);
+        self.writer_id = writer.service_id.into_bytes();
+        self.is_held.set(1);
+        self.tenure = tenure;
+    }
+
+    pub fn release(&mut self) {
+        self.is_held.set(0);
     }
 
     pub fn is_erased(&self) -> bool {
-        self.key_slots == [KeySlot::new_zeroed(); 2]
+        !self.key_slots.iter().any(KeySlot::is_used)
+    }
+
+    pub fn is_reencrypting(&self) -> bool {
+        self.retired[0].is_used()
+    }
+
+    pub fn is_signed_by(&self, keys: &VolumeKeys) -> bool {
+        aws_lc::equal(&keys.mac(self.signed()), &self.mac)
+    }
+
+    /// The keys, if the header is authentic under `volume_key`.
+    pub fn keyring(&self, volume_key: &[u8; 32]) -> Option<Keyring> {
+        let uuid = Uuid::from_bytes(self.uuid);
+        let current = VolumeKeys::new(volume_key, uuid);
+        let unwrap = |slot: &KeySlot| Some(VolumeKeys::new(&*slot.unwrap(volume_key, &self.uuid)?, uuid));
+        let retired: Vec<_> =
+            self.retired.iter().filter(|slot| slot.is_used()).map(unwrap).collect::<Option<_>>()?;
+        self.is_signed_by(&current).then(|| Keyring::new(current, &retired))
     }
 
     fn signed(&self) -> &[u8] {
@@ -119,21 +173,18 @@ impl Header {
         sum.as_ref().try_into().expect("32 bytes")
     }
 
-    /// Writes the next generation to both places, one after the other.
-    pub async fn store(&mut self, disk: &dyn Channel, keys: &VolumeKeys) -> Result<(), IoError> {
+    /// The next generation, ready to be stored. An erased volume has no keys to sign it with.
+    pub fn next_generation(&mut self, keys: Option<&VolumeKeys>) -> IoBuf {
         self.generation.set(self.generation.get().saturating_add(1));
-        self.mac = keys.mac(self.signed());
+        self.mac = keys.map_or([0; 32], |keys| keys.mac(self.signed()));
         self.checksum = self.sum();
-        let mut block = IoBuf::copy_of(self.as_bytes());
-        for offset in COPIES {
-            disk.write(offset, &mut block, true).await?;
-        }
-        Ok(())
+        IoBuf::copy_of(self.as_bytes())
     }
 
     /// Reads both places. One that cannot be read counts as damaged, if the other has a header.
     pub async fn read_copies(disk: &dyn Channel) -> Result<Vec<Found>, IoError> {
-        let (mut copies, mut readable) = (Vec::with_capacity(2), Ok(()));
+        let mut copies = Vec::with_capacity(2);
+        let mut readable = Ok(());
         for offset in COPIES {
             let mut block = IoBuf::new(BLOCK_BYTES);
             let read = disk.read(offset, &mut block).await;
@@ -150,39 +201,24 @@ impl Header {
         Ok(copies)
     }
 
-    /// The intact copies, newest first. There is at least one.
-    pub async fn load(disk: &dyn Channel) -> Result<Vec<Self>, CipherError> {
-        let (mut intact, mut if_none) = (Vec::new(), CipherError::NotFormatted);
-        for copy in Self::read_copies(disk).await? {
-            match copy {
-                Found::Header(header) if header.version == VERSION => intact.push(header),
+    /// The intact copies on a back end of this size, newest first. There is at least one.
+    pub async fn load(disk: &dyn Channel, backend_bytes: u64) -> Result<Vec<Intact>, CipherError> {
+        let mut if_none = CipherError::NotFormatted;
+        if backend_bytes < FIRST_REGION {
+            return Err(if_none);
+        }
+        let mut intact = Vec::new();
+        for (copy, found) in Self::read_copies(disk).await?.into_iter().enumerate() {
+            match found {
+                Found::Header(header) if (1..=VERSION).contains(&header.version.get()) => {
+                    intact.push(Intact { header, mirror: Mirror::relying_on(copy) })
+                }
                 Found::Header(header) => return Err(CipherError::UnknownVersion(header.version.get())),
                 Found::Damaged => if_none = CipherError::DamagedHeader,
                 Found::Nothing => {}
             }
         }
-        intact.sort_by_key(|header| std::cmp::Reverse(header.generation.get()));
-        match intact.first() {
-            None => Err(if_none),
-            Some(newest) if newest.is_erased() => Err(CipherError::Erased),
-            Some(_) => Ok(intact),
-        }
-    }
-
-    /// The newest of `copies` that `key` opens and that is authentic, less any other key.
-    pub fn unlock(copies: Vec<Self>, key: &Key) -> Result<(Self, Arc<VolumeKeys>), CipherError> {
-        let mut refusal = CipherError::WrongKey;
-        for mut header in copies {
-            let unwrap = |index: usize| Some((index, header.key_slots[index].unwrap(key, &header.uuid)?));
-            if let Some((index, volume_key)) = (0..2).find_map(unwrap) {
-                let keys = VolumeKeys::new(volume_key, Uuid::from_bytes(header.uuid));
-                if aws_lc::equal(&keys.mac(header.signed()), &header.mac) {
-                    header.keep_key(index);
-                    return Ok((header, keys));
-                }
-                refusal = CipherError::DamagedHeader;
-            }
-        }
-        Err(refusal)
+        intact.sort_by_key(|copy| std::cmp::Reverse(copy.header.generation.get()));
+        if intact.is_empty() { Err(if_none) } else { Ok(intact) }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use forebay_block::{Health, IoError, Report};
 use forebay_reactor::{Instant, RateLimit};
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::Gcm;
 use super::layout::{Run, place_of};
@@ -18,6 +19,8 @@ const MAX_DAMAGED: usize = 4096;
 pub enum Halt {
     Closed,
     Erased,
+    /// A reader's keys are no longer the volume's.
+    Rekeyed,
     Replaced(Option<String>),
 }
 
@@ -28,11 +31,16 @@ pub struct Counters {
     pub metadata_reads: AtomicU64,
     pub metadata_writes: AtomicU64,
     pub replayed_writes: AtomicU64,
+    pub torn_blocks: AtomicU64,
+    pub stale_regions: AtomicU64,
 }
 
 #[derive(Default)]
 pub struct Faults {
     halt: OnceLock<Halt>,
+    /// Dropped at the halt.
+    until_halt: Mutex<Option<oneshot::Sender<()>>>,
+    reencryption_failure: Mutex<Option<IoError>>,
     any_damaged: AtomicBool,
     damaged: Mutex<BTreeSet<u64>>,
     damage_log: RateLimit,
@@ -43,7 +51,7 @@ impl Gcm {
         match self.faults.halt.get() {
             None => Ok(()),
             Some(Halt::Replaced(_)) => Err(IoError::Fenced),
-            Some(Halt::Closed | Halt::Erased) => Err(IoError::Unreachable),
+            Some(Halt::Closed | Halt::Erased | Halt::Rekeyed) => Err(IoError::Unreachable),
         }
     }
 
@@ -52,6 +60,23 @@ impl Gcm {
             tracing::error!(uuid = %self.info.uuid, ?writer, "another service has taken the volume over");
         }
         let _ = self.faults.halt.set(why);
+        self.faults.until_halt.lock().take();
+    }
+
+    /// Ends once the volume has halted or is gone. There is one for each volume.
+    pub(super) fn halting(&self) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        *self.faults.until_halt.lock() = Some(sender);
+        receiver
+    }
+
+    /// Whether this reader has stopped, because the volume has been erased, formatted or given another key.
+    pub fn must_reopen(&self) -> bool {
+        self.read_only && matches!(self.faults.halt.get(), Some(Halt::Erased | Halt::Rekeyed))
+    }
+
+    pub(super) fn note_reencryption(&self, failure: Option<IoError>) {
+        *self.faults.reencryption_failure.lock() = failure;
     }
 
     pub(super) fn is_erased(&self) -> bool {
@@ -92,12 +117,21 @@ impl Gcm {
             (Health::Healthy, below) | (_, below @ Health::Failed(_)) => below,
             (ours, _) => ours,
         };
-        let Counters { tag_failures, metadata_reads, metadata_writes, replayed_writes } = &*self.counters;
+        let Counters {
+            tag_failures,
+            metadata_reads,
+            metadata_writes,
+            replayed_writes,
+            torn_blocks,
+            stale_regions,
+        } = &*self.counters;
         let counters = [
             ("tag_failures", tag_failures),
             ("metadata_reads", metadata_reads),
             ("metadata_writes", metadata_writes),
             ("replayed_writes", replayed_writes),
+            ("torn_blocks", torn_blocks),
+            ("stale_regions", stale_regions),
         ];
         report.counters.extend(counters.map(|(name, counter)| (name, counter.load(Ordering::Relaxed))));
     }
@@ -112,6 +146,7 @@ impl Gcm {
                 Health::Failed("another service has taken the volume over".into())
             }
             (Some(Halt::Erased), ..) => Health::Failed("the volume has been erased".into()),
+            (Some(Halt::Rekeyed), ..) => Health::Failed("its writer has given the volume another key".into()),
             (Some(Halt::Closed), ..) => Health::Failed("the volume is closed".into()),
             (_, Some(error), _) => Health::Degraded(format!("writes cannot be made durable: {error}")),
             (.., Some(first)) => Health::Degraded(format!(
@@ -124,7 +159,11 @@ impl Gcm {
                 "both copies of the region map are damaged: blocks that were never written fail to read"
                     .into(),
             ),
-            _ => Health::Healthy,
+            _ => self.faults.reencryption_failure.lock().map_or(Health::Healthy, |error| {
+                Health::Degraded(format!(
+                    "its re-encryption is held up: {error}; `forebay scrub` lists bad blocks"
+                ))
+            }),
         }
     }
 }

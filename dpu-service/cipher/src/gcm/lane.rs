@@ -21,10 +21,14 @@ pub const MAX_RUNS: usize = 5;
 pub struct Lane {
     pub volume: Arc<Gcm>,
     pub disk: Rc<dyn Channel>,
+    /// The same without the checks of a writer's tenure, for those checks themselves.
+    pub unguarded: Rc<dyn Channel>,
     pub reactor: Reactor,
     pub sealer: RefCell<Sealer>,
     /// The back end is memory that only we write to: reads decrypt it in place, and nothing is volatile.
     pub in_memory: bool,
+    /// Whether the back end may tear a block.
+    pub tears: bool,
     pub cleaner_armed: Cell<bool>,
     pub cleaning_early: Cell<bool>,
     /// Kept between checkpoints for its capacity.
@@ -33,16 +37,19 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(volume: Arc<Gcm>, reactor: &Reactor) -> Rc<Self> {
-        let mut disk = volume.device.clone().channel(reactor);
+        let unguarded = volume.device.clone().channel(reactor);
+        let mut disk = unguarded.clone();
         let in_memory = !volume.read_only && disk.mapped(0, BLOCK_BYTES).is_some();
         if !volume.read_only && !in_memory {
             disk = Rc::new(Guarded { volume: volume.clone(), disk, reactor: reactor.clone() });
         }
         Rc::new(Self {
             in_memory,
+            tears: !volume.device.geometry().atomic_4k,
             sealer: Sealer::new(volume.keys.clone()).into(),
             volume,
             disk,
+            unguarded,
             reactor: reactor.clone(),
             cleaner_armed: Cell::new(false),
             cleaning_early: Cell::new(false),
@@ -117,6 +124,13 @@ impl Channel for GcmChannel {
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         self.change(|| Op::new(self.0.write(offset, buf, fua)))
+    }
+
+    fn prepare_patch<'a>(&'a self, offset: u64, old: &'a [u8], new: &'a [u8]) -> IoOp<'a> {
+        if !self.0.tears {
+            return Op::ready(Ok(()));
+        }
+        self.change(|| Op::new(self.0.prepare_patch(offset, old, new)))
     }
 
     fn flush(&self) -> IoOp<'_> {

@@ -1,7 +1,7 @@
 //! Where things lie on the back end.
 //!
 //! ```text
-//! | header, map (1 MiB) | their copies (1 MiB) | region 0 | region 1 | ...
+//! | header, map, challenge (1 MiB) | header, map (1 MiB) | region 0 | region 1 | ...
 //! region: | 32 metadata pages | 2048 data blocks |
 //! ```
 
@@ -15,6 +15,8 @@ pub const REGION_PAGES: u64 = 32;
 pub const REGION_BLOCKS: u64 = REGION_PAGES * PAGE_BLOCKS as u64;
 /// Where the two copies of the header start. A copy of the map follows each.
 pub const COPIES: [u64; 2] = [0, 1 << 20];
+/// The last block before the second copy, which even the largest map leaves free.
+pub const CHALLENGE: u64 = COPIES[1] - BLOCK;
 pub const FIRST_REGION: u64 = 2 << 20;
 const REGION_SPAN: u64 = (REGION_PAGES + REGION_BLOCKS) * BLOCK;
 
@@ -52,6 +54,15 @@ impl Run {
     pub fn over(offset: u64, mut buf: &mut [u8]) -> impl Iterator<Item = (Self, &mut [u8])> {
         Self::split(blocks_of(offset, buf.len() as u64))
             .map(move |run| (run, buf.split_off_mut(..run.len_bytes()).expect("the runs cover the buffer")))
+    }
+
+    /// The longest runs of its blocks that are `wanted`.
+    pub fn parts_where(self, wanted: impl Fn(u64) -> bool) -> impl Iterator<Item = Self> {
+        let mut rest = self.blocks();
+        std::iter::from_fn(move || {
+            let first = rest.find(|block| wanted(*block))?;
+            Some(Self { first, count: 1 + rest.by_ref().take_while(|block| wanted(*block)).count() })
+        })
     }
 
     pub fn page(self) -> u64 {

@@ -1,23 +1,33 @@
 //! AES-256-GCM volumes. This is the part that all reactors share; each has a [`lane::Lane`].
 
-mod admin;
 mod barrier;
 mod cache;
+mod challenge;
 mod clean;
+mod erase;
 mod follow;
 mod header;
 mod health;
 mod insist;
+mod keyring;
 mod lane;
 mod layout;
+mod mirror;
 mod page;
 mod read;
 mod regions;
+mod rotate;
+mod scrub;
 mod seal;
 mod setup;
+mod survey;
 mod table;
 mod tenure;
+mod torn;
+mod unlocked;
+mod watch;
 mod write;
+mod writer;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -28,21 +38,12 @@ use forebay_block::{Channel, Device, Geometry, IoError, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
 use uuid::Uuid;
 
-pub use self::admin::Scrubbed;
+use self::header::{Header, KeySlot};
 use self::lane::{GcmChannel, Lane};
+pub use self::scrub::Scrubbed;
 pub use self::setup::Contents;
-
-/// How a service opens a volume. A writer's name is what others are told when they are refused; it
-/// must be the same after a restart, and no other service's. The host NQN is such a name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// Any number may read beside the writer.
-    Reader,
-    /// Refused if the header names another writer.
-    Writer(String),
-    /// Replaces another writer, which must be powered off or fenced.
-    Takeover(String),
-}
+pub use self::writer::{Role, Writer};
+use crate::{CipherError, Key};
 
 #[derive(Clone, Debug)]
 pub struct GcmOptions {
@@ -53,13 +54,20 @@ pub struct GcmOptions {
     pub cache_bytes: u64,
     /// How much unflushed data is kept for replay before writes wait for a flush.
     pub replay_bytes: usize,
+    /// Whether no lock or reservation keeps other writers off the back end. Then a writer makes sure
+    /// that it is the only one, which takes 0.2 s, or 1.5 s after a crash, and answers others who do.
+    pub is_shared_storage: bool,
 }
 
 impl GcmOptions {
-    pub const MAX_WRITER_BYTES: usize = 256;
-
     pub fn new(role: Role) -> Self {
-        Self { role, size_bytes: None, cache_bytes: 256 << 20, replay_bytes: 32 << 20 }
+        Self {
+            role,
+            size_bytes: None,
+            cache_bytes: 256 << 20,
+            replay_bytes: 32 << 20,
+            is_shared_storage: false,
+        }
     }
 }
 
@@ -69,7 +77,22 @@ pub struct GcmInfo {
     pub uuid: Uuid,
     pub size_bytes: u64,
     /// The service that has it open for writing, or crashed while it had.
-    pub writer: Option<String>,
+    pub writer: Option<Writer>,
+    /// That service, or else the last one that had it.
+    pub last_writer: Option<Writer>,
+}
+
+/// The part of the header that changes while a volume is open, for callers that cannot wait for I/O.
+struct Summary {
+    key_slots: [KeySlot; 2],
+    reencrypted_bytes: Option<u64>,
+}
+
+impl Summary {
+    fn of(header: &Header) -> Self {
+        let reencrypted_bytes = header.is_reencrypting().then(|| header.reencrypted_bytes.get());
+        Self { key_slots: header.key_slots, reencrypted_bytes }
+    }
 }
 
 /// An open volume. What writes change is padded away from what every read looks at.
@@ -78,7 +101,8 @@ pub struct Gcm {
     device: Arc<dyn Device>,
     read_only: bool,
     replay_bytes: usize,
-    keys: Arc<seal::VolumeKeys>,
+    keys: Arc<keyring::SharedKeyring>,
+    summary: CachePadded<parking_lot::Mutex<Summary>>,
     cache: cache::Cache,
     faults: health::Faults,
     regions: CachePadded<regions::Regions>,
@@ -100,12 +124,31 @@ impl Gcm {
     pub fn info(&self) -> &GcmInfo {
         &self.info
     }
+
+    /// Whether `key` would open the volume again. It does no I/O.
+    pub fn opens_with(&self, key: &Key) -> bool {
+        let key_slots = self.summary.lock().key_slots;
+        key_slots.iter().any(|slot| slot.unwrap(key.bytes(), self.info.uuid.as_bytes()).is_some())
+    }
+
+    fn summarize(&self, header: &Header) {
+        *self.summary.lock() = Summary::of(header);
+    }
+
+    fn writer_lane(self: &Arc<Self>, reactor: &Reactor) -> Result<Rc<Lane>, CipherError> {
+        if self.read_only { Err(CipherError::ReadOnly) } else { Ok(Lane::new(self.clone(), reactor)) }
+    }
 }
 
 impl Device for Gcm {
     fn geometry(&self) -> Geometry {
-        let (size_bytes, read_only) = (self.info.size_bytes, self.read_only);
-        Geometry { size_bytes, block_size: layout::BLOCK as u32, read_only, discard_zeroes: true }
+        Geometry {
+            size_bytes: self.info.size_bytes,
+            block_size: layout::BLOCK as u32,
+            read_only: self.read_only,
+            discard_zeroes: true,
+            atomic_4k: self.device.geometry().atomic_4k,
+        }
     }
 
     fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {

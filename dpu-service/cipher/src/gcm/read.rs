@@ -2,20 +2,30 @@
 //! cannot be racing a write, may report that a tag is bad.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use forebay_block::{IoBuf, IoError, IoOp, Lead, prefetch_destination};
 use forebay_reactor::Op;
 
 use super::lane::{Lane, MAX_RUNS};
-use super::layout::{BLOCK, BLOCK_BYTES, Run, blocks_of, data_offset, place_of};
+use super::layout::{BLOCK, BLOCK_BYTES, Run, blocks_of, data_offset, place_of, places_in};
 use super::seal::Slot;
 use super::table::Claim;
+use super::torn::{self, Reassembled};
 use crate::aws_lc::Source;
 use crate::join;
 
 /// The bytes of the `index`th block of a run, if the run was read.
 pub fn stored_block(stored: &Option<IoBuf>, index: usize) -> Option<Source<'_>> {
     stored.as_ref().map(|stored| stored[index * BLOCK_BYTES..][..BLOCK_BYTES].into())
+}
+
+/// What became of the blocks of a run that no slot opens.
+#[derive(Default)]
+struct Unopened {
+    damaged: u64,
+    /// These have been read after all, but stay in doubt.
+    torn: Vec<Reassembled>,
 }
 
 impl Lane {
@@ -107,6 +117,7 @@ impl Lane {
 
     async fn verify_as_writer(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
         self.confirm_tenure().await?;
+        self.survey(run.region()).await?;
         if !self.volume.regions.is_ready(run.region()) {
             out.fill(0);
             return Ok(0);
@@ -118,13 +129,13 @@ impl Lane {
             self.arm_cleaner();
         }
         let was_durable = self.volume.barrier.durable() >= durable_at;
-        let damaged = self.open_claimed(&claim, run, early, out).await?;
+        let damaged = self.open_claimed(&claim, run, early, out).await?.damaged;
         if damaged == 0 || was_durable {
             return Ok(damaged);
         }
         // The back end may have lost a write, which the flush replays.
         self.make_durable(durable_at).await?;
-        self.open_claimed(&claim, run, None, out).await
+        Ok(self.open_claimed(&claim, run, None, out).await?.damaged)
     }
 
     /// Loads the page. If that takes a read, the data is read beside it, so that a miss costs one round
@@ -143,34 +154,51 @@ impl Lane {
         Ok(early)
     }
 
-    /// Decrypts blocks that the caller owns, learning the winners of any that are in doubt. Returns a
-    /// mask of the damaged ones.
-    pub async fn open_claimed(
+    /// As [`Self::open_claimed`], for blocks that are durable and about to be written. Returns a mask of the
+    /// damaged ones, which are the only ones that it leaves in doubt.
+    pub async fn open_and_heal(&self, claim: &Claim<'_>, run: Run, out: &mut [u8]) -> Result<u64, IoError> {
+        let Unopened { damaged, torn } = self.open_claimed(claim, run, None, out).await?;
+        for whole in torn {
+            self.heal(claim, whole).await?;
+        }
+        Ok(damaged)
+    }
+
+    /// Decrypts blocks that the caller owns, learning the winners of any that are in doubt.
+    async fn open_claimed(
         &self,
         claim: &Claim<'_>,
         run: Run,
         early: Option<IoBuf>,
         out: &mut [u8],
-    ) -> Result<u64, IoError> {
+    ) -> Result<Unopened, IoError> {
         // From before the read: data that became durable later might have been lost in between.
         let durable = self.volume.barrier.durable();
         let has_data = |slots: [Slot; 2]| !slots.iter().all(Slot::has_no_data);
         let any_data = claim.with(|page| run.places().any(|place| has_data(page.candidates(place))));
         let stored = self.fetch(run, any_data && early.is_none()).await?.or(early);
-        let (mut damaged, mut second_won) = (0, 0);
+        let mut unopened = Unopened::default();
+        let mut opened = 0;
+        let mut second_won = 0;
+        let mut sealer = self.sealer.borrow_mut();
         for (index, (block, out)) in run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate() {
             let place = place_of(block);
             let slots = claim.with(|page| page.candidates(place));
-            match self.sealer.borrow_mut().open_either(block, &slots, stored_block(&stored, index), out) {
-                Some(side) => second_won |= side << place,
-                None => damaged |= 1 << place,
+            if let Some(side) = sealer.open_either(block, &slots, stored_block(&stored, index), out) {
+                opened |= 1 << place;
+                second_won |= side << place;
+            } else if let Some(bytes) = stored.as_ref().map(|all| &all[index * BLOCK_BYTES..][..BLOCK_BYTES])
+                && let Some(whole) = torn::reassemble(sealer.keyring(), block, &slots, bytes, out)
+            {
+                self.volume.counters.torn_blocks.fetch_add(1, Ordering::Relaxed);
+                unopened.torn.push(whole);
+            } else {
+                unopened.damaged |= 1 << place;
             }
         }
         claim.change(|page| {
-            for place in run.places().filter(|place| damaged >> place & 1 == 0) {
-                page.resolve(place, second_won >> place & 1, durable);
-            }
+            places_in(opened).for_each(|place| page.resolve(place, second_won >> place & 1, durable));
         });
-        Ok(damaged)
+        Ok(unopened)
     }
 }

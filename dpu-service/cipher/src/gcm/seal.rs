@@ -1,137 +1,132 @@
-//! A block's cryptography: slots, zero markers and subkeys.
+//! A block's cryptography: slots, zero markers and subkeys. Each reactor has a [`Sealer`].
 
 use std::sync::Arc;
 
-use uuid::Uuid;
 use zerocopy::big_endian::U32;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
-use zeroize::Zeroizing;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::aws_lc::{self, Aes, GcmKey, Secret, Source};
+use super::keyring::{Keyring, SharedKeyring};
+use crate::aws_lc::{self, GcmKey, Source};
+use crate::locked;
 
-/// How many subkeys a reactor keeps ready. Deriving one again costs less than a block does.
+/// The most subkeys that a reactor keeps ready. Deriving one again costs less than a block does.
 const SUBKEYS: usize = 64;
 
-type Salt = [u8; 12];
+pub type Salt = [u8; 12];
 
 /// What is needed to decrypt one version of a block. With a counter of zero it is a marker instead,
 /// which says that the block reads as zeros.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Slot {
-    salt: Salt,
+    pub salt: Salt,
     counter: U32,
-    tag: [u8; 16],
+    pub tag: [u8; 16],
 }
 const _: () = assert!(size_of::<Slot>() == 32);
 
 impl Slot {
     /// Opens nothing: not even a valid marker.
-    pub const NONE: Self = Self { salt: [0; 12], counter: U32::ZERO, tag: [0; 16] };
+    pub const NONE: Self = Self::marker([0; 16]);
 
-    /// Whether it claims to be a marker. [`VolumeKeys::is_marker`] checks the claim.
+    pub const fn marker(tag: [u8; 16]) -> Self {
+        Self { salt: [0; 12], counter: U32::ZERO, tag }
+    }
+
+    /// Whether it claims to be a marker. [`Keyring::is_marker`] checks the claim.
     pub fn has_no_data(&self) -> bool {
         self.counter == U32::ZERO
     }
 
-    fn nonce(&self) -> [u8; 12] {
+    /// Compares in constant time.
+    pub fn matches(&self, other: &Self) -> bool {
+        aws_lc::equal(self.as_bytes(), other.as_bytes())
+    }
+
+    pub fn nonce(&self) -> [u8; 12] {
         let mut nonce = [0; 12];
         nonce[8..].copy_from_slice(self.counter.as_bytes());
         nonce
     }
 }
 
-/// The volume key, and the keys that derive from it.
-pub struct VolumeKeys {
-    uuid: Uuid,
-    volume: Secret,
-    data: Aes,
-    /// CMAC's first subkey under `data`.
-    k1: Zeroizing<u128>,
-    marker: Aes,
-    mac: Secret,
-}
-
-impl VolumeKeys {
-    pub fn new(volume: Secret, uuid: Uuid) -> Arc<Self> {
-        let derive = |label: &[u8]| aws_lc::hmac_sha256(&*volume, &[label, uuid.as_bytes()].concat());
-        let data = Aes::new(&derive(b"forebay data"));
-        let (marker, mac) = (Aes::new(&derive(b"forebay marker")), derive(b"forebay mac"));
-        let l = Zeroizing::new(u128::from_be_bytes(data.encrypt([0; 16])));
-        let k1 = Zeroizing::new((*l << 1) ^ ((*l >> 127) * 0x87));
-        Arc::new(Self { uuid, volume, data, k1, marker, mac })
-    }
-
-    pub fn volume_key(&self) -> &Secret {
-        &self.volume
-    }
-
-    /// Authenticates a header or a page of the map.
-    pub fn mac(&self, bytes: &[u8]) -> [u8; 32] {
-        *aws_lc::hmac_sha256(&*self.mac, bytes)
-    }
-
-    pub fn marker(&self, block: u64) -> Slot {
-        Slot { tag: self.marker.encrypt(u128::from(block).to_le_bytes()), ..Slot::new_zeroed() }
-    }
-
-    pub fn is_marker(&self, block: u64, slot: &Slot) -> bool {
-        slot.has_no_data() && aws_lc::equal(slot.as_bytes(), self.marker(block).as_bytes())
-    }
-
-    /// The key derivation of XAES-256-GCM (c2sp.org/XAES-256-GCM); the salt is its nonce's first half.
-    fn subkey(&self, salt: &Salt) -> Secret {
-        let mut key = Secret::default();
-        for (half, number) in key.chunks_exact_mut(16).zip(1..) {
-            let mut message = [0, number, b'X', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-            message[4..].copy_from_slice(salt);
-            half.copy_from_slice(&self.data.encrypt((u128::from_be_bytes(message) ^ *self.k1).to_be_bytes()));
-        }
-        key
-    }
-
-    fn associated_data(&self, block: u64) -> [u8; 24] {
-        let mut bytes = [0; 24];
-        bytes[..16].copy_from_slice(self.uuid.as_bytes());
-        bytes[16..].copy_from_slice(&block.to_le_bytes());
-        bytes
-    }
+struct Subkey {
+    salt: Salt,
+    /// The place in the keyring of the key that it derives from.
+    age: usize,
+    key: GcmKey,
 }
 
 /// One reactor's salt and subkeys.
 pub struct Sealer {
-    keys: Arc<VolumeKeys>,
+    shared: Arc<SharedKeyring>,
+    version: u64,
+    ring: Keyring,
     salt: Salt,
     /// The last counter used with `salt`. It starts used up, so the first write draws a salt.
     counter: u32,
-    subkeys: Vec<(Salt, GcmKey)>,
+    subkeys: Vec<Subkey>,
     next_victim: usize,
 }
 
 impl Sealer {
-    pub fn new(keys: Arc<VolumeKeys>) -> Self {
-        Self { keys, salt: [0; 12], counter: u32::MAX, subkeys: Vec::new(), next_victim: 0 }
+    pub fn new(shared: Arc<SharedKeyring>) -> Self {
+        // In this order, so that the copy is no older than its version says.
+        let version = shared.version();
+        let ring = shared.get();
+        Self { shared, version, ring, salt: [0; 12], counter: u32::MAX, subkeys: Vec::new(), next_victim: 0 }
+    }
+
+    /// Catches up with the volume's keyring, and returns the version that [`Self::seal`] now uses.
+    pub fn refresh(&mut self) -> u64 {
+        if self.version != self.shared.version() {
+            *self = Self::new(self.shared.clone());
+        }
+        self.version
+    }
+
+    pub fn keyring(&mut self) -> &Keyring {
+        self.refresh();
+        &self.ring
     }
 
     pub fn seal(&mut self, block: u64, plain: &[u8], out: &mut [u8]) -> Slot {
         if self.counter == u32::MAX {
-            (self.salt, self.counter) = (aws_lc::random(), 0);
+            self.salt = aws_lc::random();
+            self.counter = 0;
         }
         self.counter += 1;
         let slot = Slot { salt: self.salt, counter: self.counter.into(), tag: [0; 16] };
-        let aad = self.keys.associated_data(block);
-        Slot { tag: self.subkey(&slot.salt).seal(&slot.nonce(), &aad, plain, out), ..slot }
+        let index = self.find(&slot.salt);
+        // Whoever has a retired key could have made a block under our salt.
+        if self.subkeys[index].age != 0 {
+            self.derive(index, 0);
+        }
+        let aad = self.ring.current().associated_data(block);
+        Slot { tag: self.subkeys[index].key.seal(&slot.nonce(), &aad, plain, out), ..slot }
     }
 
     /// Puts the version of `block` that `slot` stands for in `out`, if both are authentic. Otherwise
     /// `out` keeps nothing of the attempt. A marker needs no `stored` bytes.
     #[must_use]
     pub fn open(&mut self, block: u64, slot: &Slot, stored: Option<Source<'_>>, out: &mut [u8]) -> bool {
+        self.refresh();
         if slot.has_no_data() {
-            return self.keys.is_marker(block, slot).then(|| out.fill(0)).is_some();
+            return self.ring.is_marker(block, slot).then(|| out.fill(0)).is_some();
         }
-        let aad = self.keys.associated_data(block);
-        stored.is_some_and(|stored| self.subkey(&slot.salt).open(&slot.nonce(), &aad, stored, &slot.tag, out))
+        let Some(stored) = stored else { return false };
+        let aad = self.ring.current().associated_data(block);
+        let index = self.find(&slot.salt);
+        let ages = self.ring.all().len();
+        for _ in 0..ages {
+            let subkey = &self.subkeys[index];
+            if subkey.key.open(&slot.nonce(), &aad, stored, &slot.tag, out) {
+                return true;
+            } else if ages > 1 {
+                self.derive(index, (subkey.age + 1) % ages);
+            }
+        }
+        false
     }
 
     /// Opens a block that is in doubt, and says which slot won. A marker wins only if no tag verifies.
@@ -147,34 +142,51 @@ impl Sealer {
         order.into_iter().take(distinct).find(|&side| self.open(block, &slots[side], stored, out))
     }
 
-    fn subkey(&mut self, salt: &Salt) -> &GcmKey {
-        let index =
-            self.subkeys.iter().position(|(known, _)| known == salt).unwrap_or_else(|| self.derive(salt));
-        &self.subkeys[index].1
+    fn find(&mut self, salt: &Salt) -> usize {
+        self.subkeys.iter().position(|known| known.salt == *salt).unwrap_or_else(|| self.add(salt))
     }
 
     #[cold]
-    fn derive(&mut self, salt: &Salt) -> usize {
-        let (key, index) = (self.keys.subkey(salt), self.next_victim);
-        self.next_victim = (index + 1) % SUBKEYS;
-        match self.subkeys.get_mut(index) {
-            Some(victim) => {
-                victim.0 = *salt;
-                victim.1.replace(&key);
-            }
-            None => self.subkeys.push((*salt, GcmKey::new(&key))),
+    fn add(&mut self, salt: &Salt) -> usize {
+        let index = self.next_victim;
+        if index < self.subkeys.len() {
+            self.subkeys[index].salt = *salt;
+            self.derive(index, 0);
+        } else {
+            self.subkeys.push(Subkey {
+                salt: *salt,
+                age: 0,
+                key: GcmKey::new(&self.ring.current().subkey(salt)),
+            });
         }
+        let next = index + 1;
+        let is_usable = next < self.subkeys.len() || (next < SUBKEYS && locked::has_room());
+        self.next_victim = if is_usable { next } else { 0 };
         index
+    }
+
+    #[cold]
+    fn derive(&mut self, index: usize, age: usize) {
+        let subkey = &mut self.subkeys[index];
+        subkey.key.replace(&self.ring.all()[age].subkey(&subkey.salt));
+        subkey.age = age;
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use uuid::Uuid;
+
+    use super::super::keyring::VolumeKeys;
     use super::*;
+
+    fn sealer(current: &Arc<VolumeKeys>, retired: &[Arc<VolumeKeys>]) -> Sealer {
+        Sealer::new(SharedKeyring::new(Keyring::new(current.clone(), retired)))
+    }
 
     #[test]
     fn a_new_salt_is_drawn_before_the_counter_wraps_and_old_salts_still_open() {
-        let mut sealer = Sealer::new(VolumeKeys::new(Secret::default(), Uuid::nil()));
+        let mut sealer = sealer(&VolumeKeys::generate(Uuid::nil()), &[]);
         let mut sealed: Vec<(Slot, [u8; 64])> = Vec::new();
         for _ in 0..2 * SUBKEYS {
             for counter in [1, u32::MAX] {
@@ -191,5 +203,19 @@ mod tests {
             assert!(!sealer.open(6, &slot, Some(stored[..].into()), &mut out) && out == [0; 64]);
             assert!(sealer.open(5, &slot, Some(stored[..].into()), &mut out) && out == [7; 64]);
         }
+    }
+
+    #[test]
+    fn a_block_under_a_retired_key_and_our_salt_does_not_make_us_seal_under_that_key() {
+        let [old, new] = [(); 2].map(|()| VolumeKeys::generate(Uuid::nil()));
+        let mut ours = sealer(&new, std::slice::from_ref(&old));
+        let [mut stored, mut out] = [[0; 64]; 2];
+        let salt = ours.seal(5, &[7; 64], &mut stored).salt;
+        let mut theirs = Sealer { salt, counter: 100, ..sealer(&old, &[]) };
+        let forged = theirs.seal(5, &[8; 64], &mut stored);
+        assert!(ours.open(5, &forged, Some(stored[..].into()), &mut out));
+        let slot = ours.seal(5, &[9; 64], &mut stored);
+        assert!(!theirs.open(5, &slot, Some(stored[..].into()), &mut out));
+        assert!(sealer(&new, &[]).open(5, &slot, Some(stored[..].into()), &mut out));
     }
 }

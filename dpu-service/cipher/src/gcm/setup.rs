@@ -8,14 +8,15 @@ use uuid::Uuid;
 
 use super::barrier::ATTEMPTS;
 use super::cache::Cache;
-use super::header::{Header, KeySlot};
-use super::layout::{self, BLOCK, BLOCK_BYTES, COPIES, FIRST_REGION, PAGE_BLOCKS};
+use super::challenge::Challenge;
+use super::header::Header;
+use super::keyring::SharedKeyring;
+use super::layout::{self, BLOCK, BLOCK_BYTES, COPIES, PAGE_BLOCKS};
 use super::regions::{Regions, pages_for};
-use super::seal::VolumeKeys;
 use super::tenure::Tenure;
-use super::{Gcm, GcmInfo, GcmOptions, Role};
-use crate::aws_lc::{self, Secret};
-use crate::{CipherError, Key};
+use super::unlocked::Unlocked;
+use super::{Gcm, GcmInfo, GcmOptions, Role, Summary, Writer, erase, watch};
+use crate::{CipherError, Key, aws_lc};
 
 /// How many places between its ends are sampled to judge whether a back end is blank.
 const SAMPLES: u64 = 128;
@@ -51,9 +52,9 @@ impl Gcm {
 
     pub async fn inspect(reactor: &Reactor, device: &Arc<dyn Device>) -> Result<Contents, CipherError> {
         let (disk, size_bytes) = (device.clone().channel(reactor), device.geometry().size_bytes);
-        match load_headers(&*disk, size_bytes).await {
-            Ok(copies) => Ok(Contents::Gcm(copies[0].info())),
-            Err(CipherError::Erased) => Ok(Contents::Erased),
+        match Header::load(&*disk, size_bytes).await {
+            Ok(copies) if copies[0].header.is_erased() => Ok(Contents::Erased),
+            Ok(copies) => Ok(Contents::Gcm(copies[0].header.info())),
             Err(CipherError::NotFormatted) if is_blank(&*disk, size_bytes).await? => Ok(Contents::Blank),
             Err(error @ CipherError::Io(_)) => Err(error),
             Err(_) => Ok(Contents::Data),
@@ -74,20 +75,17 @@ impl Gcm {
         if device.geometry().read_only {
             return Err(CipherError::ReadOnly);
         }
+        // Afterwards nothing would say which regions it has left.
+        erase::finish(reactor, device, |_| true).await?;
         let disk = device.clone().channel(reactor);
         // Or a crash could leave an older volume's header over the new one's map.
         for offset in COPIES {
             disk.write(offset, &mut IoBuf::zeroed(BLOCK_BYTES), true).await?;
         }
-        let keys = VolumeKeys::new(Secret::new(aws_lc::random()), uuid);
-        let regions = Regions::new(keys.clone(), size_bytes);
-        for index in 0..pages_for(size_bytes) {
-            regions.store(&*disk, index).await?;
-        }
-        let mut header = Header::new(uuid, size_bytes);
-        header.key_slots[0] = KeySlot::wrap(key, uuid.as_bytes(), keys.volume_key());
-        header.store(&*disk, &keys).await?;
-        Ok(header.info())
+        let mut unlocked = Unlocked::create(uuid, size_bytes, key);
+        Regions::new(SharedKeyring::new(unlocked.keys.clone()), size_bytes).store_all(&*disk).await?;
+        unlocked.store(&*disk).await?;
+        Ok(unlocked.header.info())
     }
 
     /// Opens the volume without a scan, however it was left. Closing it closes `device`; a refusal
@@ -99,26 +97,18 @@ impl Gcm {
         options: &GcmOptions,
     ) -> Result<Arc<Self>, CipherError> {
         let disk = device.clone().channel(reactor);
-        let (mut header, keys) =
-            Header::unlock(load_headers(&*disk, device.geometry().size_bytes).await?, key)?;
-        let found = header.info();
-        let writer = check_role(&options.role, &found, &*device)?;
-        let (actual, wanted) = (found.size_bytes, options.size_bytes.unwrap_or(found.size_bytes));
-        if wanted < actual {
-            return Err(CipherError::Shrink { actual, wanted });
-        } else if wanted > actual && writer.is_none() {
-            return Err(CipherError::CannotGrow { actual, wanted });
+        let opening = Opening { reactor, device: &*device, disk: &*disk, key, options };
+        let mut unlocked = opening.look().await?;
+        let pages = opening.wanted_bytes(&unlocked).div_ceil(PAGE_BLOCKS as u64 * BLOCK);
+        let cache = Cache::new(options.cache_bytes, pages)?;
+        let writer = options.role.writer();
+        if let Some(writer) = writer {
+            unlocked = opening.take_header(writer).await?;
         }
-        check_fit(&*device, wanted)?;
-        let cache = Cache::new(options.cache_bytes, wanted.div_ceil(PAGE_BLOCKS as u64 * BLOCK))?;
 
-        if let Some(name) = writer {
-            // What a crashed service left in the back end's cache must hold still before we judge it.
-            flush_despite_losses(&*disk).await?;
-            header.set_writer(name);
-            header.tenure = aws_lc::random();
-            header.store(&*disk, &keys).await?;
-        }
+        let actual = unlocked.header.size_bytes.get();
+        let wanted = opening.wanted_bytes(&unlocked);
+        let keys = SharedKeyring::new(unlocked.keys.clone());
         let regions = Regions::new(keys.clone(), wanted);
         let unsound = regions.load(&*disk, 0..pages_for(actual)).await?;
         if writer.is_some() {
@@ -127,26 +117,94 @@ impl Gcm {
             }
         }
         if wanted > actual {
-            header.size_bytes.set(wanted);
-            header.store(&*disk, &keys).await?;
+            unlocked.header.size_bytes.set(wanted);
+            unlocked.store(&*disk).await?;
         }
-        Ok(Arc::new(Self {
-            info: header.info(),
+        let volume = Arc::new(Self {
+            info: unlocked.header.info(),
             device,
             read_only: writer.is_none(),
             replay_bytes: options.replay_bytes.max(BLOCK_BYTES),
             keys,
+            summary: parking_lot::Mutex::new(Summary::of(&unlocked.header)).into(),
             cache,
             faults: Default::default(),
             regions: regions.into(),
             table: Default::default(),
             barrier: Default::default(),
-            tenure: Box::new(Tenure::new(header)),
+            tenure: Box::new(Tenure::new(unlocked, options.is_shared_storage)),
             counters: Default::default(),
             cleaning: Default::default(),
             flush_failure: Default::default(),
             orphans: 0.into(),
-        }))
+        });
+        if volume.read_only || options.is_shared_storage {
+            watch::start(&volume, reactor, volume.halting());
+        }
+        Ok(volume)
+    }
+}
+
+struct Opening<'a> {
+    reactor: &'a Reactor,
+    device: &'a dyn Device,
+    disk: &'a dyn Channel,
+    key: &'a Key,
+    options: &'a GcmOptions,
+}
+
+impl Opening<'_> {
+    fn wanted_bytes(&self, unlocked: &Unlocked) -> u64 {
+        self.options.size_bytes.unwrap_or(unlocked.header.size_bytes.get())
+    }
+
+    /// Reads the header, and checks that the volume can be opened as we were asked to.
+    async fn look(&self) -> Result<Unlocked, CipherError> {
+        let geometry = self.device.geometry();
+        let unlocked = Unlocked::new(Header::load(self.disk, geometry.size_bytes).await?, self.key)?;
+        let is_writer = self.options.role.writer().is_some();
+        if is_writer && geometry.read_only {
+            return Err(CipherError::ReadOnly);
+        }
+        let found = unlocked.header.info();
+        self.options.role.check(&found)?;
+        let actual = found.size_bytes;
+        let wanted = self.wanted_bytes(&unlocked);
+        if wanted < actual {
+            return Err(CipherError::Shrink { actual, wanted });
+        } else if wanted > actual && !is_writer {
+            return Err(CipherError::CannotGrow { actual, wanted });
+        }
+        check_fit(self.device, wanted)?;
+        Ok(unlocked)
+    }
+
+    /// Makes us the volume's one writer.
+    async fn take_header(&self, writer: &Writer) -> Result<Unlocked, CipherError> {
+        // What a crashed service left in the back end's cache must hold still before we judge it.
+        flush_despite_losses(self.disk).await?;
+        let mut unlocked = self.look().await?;
+        let challenge = Challenge { disk: self.disk, tenure: aws_lc::random() };
+        let is_takeover = matches!(self.options.role, Role::Takeover(_));
+        if self.options.is_shared_storage && !is_takeover {
+            challenge.make(self.reactor, unlocked.header.info().writer.is_some()).await?;
+            let tenure_before = unlocked.header.tenure;
+            unlocked = self.look().await?;
+            if unlocked.header.tenure != tenure_before {
+                return Err(CipherError::Contended);
+            }
+        }
+        unlocked.keep_only(self.key);
+        unlocked.header.hold(writer, challenge.tenure);
+        unlocked.store(self.disk).await?;
+        if self.options.is_shared_storage {
+            if is_takeover || !challenge.is_marked().await? {
+                challenge.outlast(self.reactor).await?;
+            }
+            // The last writer may have gone on while we waited.
+            flush_despite_losses(self.disk).await?;
+        }
+        Ok(unlocked)
     }
 }
 
@@ -161,28 +219,9 @@ async fn flush_despite_losses(disk: &dyn Channel) -> Result<(), IoError> {
     disk.flush().await
 }
 
-/// Returns the name to record, unless the role is to read.
-fn check_role<'a>(
-    role: &'a Role,
-    found: &GcmInfo,
-    device: &dyn Device,
-) -> Result<Option<&'a str>, CipherError> {
-    let (Role::Writer(name) | Role::Takeover(name)) = role else { return Ok(None) };
-    match (role, &found.writer) {
-        _ if !(1..=GcmOptions::MAX_WRITER_BYTES).contains(&name.len()) => Err(CipherError::BadWriterName),
-        _ if device.geometry().read_only => Err(CipherError::ReadOnly),
-        (Role::Writer(_), Some(holder)) if holder != name => Err(CipherError::HeldBy(holder.clone())),
-        _ => Ok(Some(name)),
-    }
-}
-
 fn check_fit(device: &dyn Device, size_bytes: u64) -> Result<(), CipherError> {
     let (needed, available) = (Gcm::backend_bytes(size_bytes)?, device.geometry().size_bytes);
     if needed <= available { Ok(()) } else { Err(CipherError::TooSmall { needed, available }) }
-}
-
-async fn load_headers(disk: &dyn Channel, size_bytes: u64) -> Result<Vec<Header>, CipherError> {
-    if size_bytes < FIRST_REGION { Err(CipherError::NotFormatted) } else { Header::load(disk).await }
 }
 
 /// File systems, partition tables and RAID all sign a device near one of its ends.

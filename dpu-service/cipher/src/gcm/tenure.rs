@@ -13,19 +13,23 @@ use forebay_reactor::{Op, Reactor};
 use tokio::sync::Mutex;
 
 use super::Gcm;
+use super::challenge::Challenge;
 use super::header::{Found, Header};
 use super::health::Halt;
 use super::lane::Lane;
+use super::mirror::Mirror;
+use super::unlocked::Unlocked;
 
 /// A writer reads the header again when it last did so this long ago, or the back end has reconnected.
-const TRUSTED_FOR: Duration = Duration::from_secs(1);
+pub const TRUSTED_FOR: Duration = Duration::from_secs(1);
 /// How often a write is issued again that the back end has handed back.
 const REISSUES: usize = 16;
 
 /// The atomics only spare a read of the header, so their accesses are relaxed.
 pub struct Tenure {
-    pub header: Mutex<Header>,
-    /// The header's mark of this writer's time, for checks that run while `header` is locked.
+    pub unlocked: Mutex<Unlocked>,
+    is_shared_storage: bool,
+    /// The header's mark of this writer's time, for checks that run while it is locked.
     ours: [u8; 8],
     /// The mark that our erasure gives it.
     pub erased: OnceLock<[u8; 8]>,
@@ -36,15 +40,15 @@ pub struct Tenure {
 }
 
 impl Tenure {
-    pub fn new(header: Header) -> Self {
-        let (ours, (checking, trusted_until_nanos, losses)) = (header.tenure, Default::default());
+    pub fn new(unlocked: Unlocked, is_shared_storage: bool) -> Self {
         Self {
-            header: Mutex::new(header),
-            ours,
+            ours: unlocked.header.tenure,
+            unlocked: Mutex::new(unlocked),
+            is_shared_storage,
             erased: OnceLock::new(),
-            checking,
-            trusted_until_nanos,
-            losses,
+            checking: Mutex::new(()),
+            trusted_until_nanos: AtomicU64::new(0),
+            losses: AtomicU64::new(0),
         }
     }
 
@@ -71,24 +75,38 @@ impl Gcm {
         self.not_replaced()
     }
 
-    /// Compares the stored copies with ours, and returns how many are damaged.
-    async fn check_header(&self, disk: &dyn Channel, reactor: &Reactor) -> Result<u64, IoError> {
+    /// Renews the trust in our tenure, and answers any challenge to it. Says which copies are intact.
+    pub(super) async fn check_header(
+        &self,
+        disk: &dyn Channel,
+        reactor: &Reactor,
+    ) -> Result<[bool; 2], IoError> {
         self.not_replaced()?;
-        let (until, losses) = (reactor.now() + TRUSTED_FOR, self.device.loss_count());
-        let mut damaged = 0;
-        for copy in Header::read_copies(disk).await? {
-            match copy {
-                Found::Header(found) if !self.tenure.is_ours(found.tenure) => {
-                    self.halt(Halt::Replaced(found.info().writer));
-                    return Err(IoError::Fenced);
-                }
-                Found::Header(_) => {}
-                Found::Damaged | Found::Nothing => damaged += 1,
-            }
+        let until = reactor.now() + TRUSTED_FOR;
+        let losses = self.device.loss_count();
+        let challenge = Challenge { disk, tenure: self.tenure.ours };
+        if self.tenure.is_shared_storage && !challenge.is_marked().await? {
+            self.compare_header(disk).await?;
+            challenge.mark().await?;
         }
+        // Last, since an answer may have come too late.
+        let intact = self.compare_header(disk).await?;
         self.tenure.trusted_until_nanos.store(until.as_nanos(), Ordering::Relaxed);
         self.tenure.losses.store(losses, Ordering::Relaxed);
-        Ok(damaged)
+        Ok(intact)
+    }
+
+    async fn compare_header(&self, disk: &dyn Channel) -> Result<[bool; 2], IoError> {
+        let mut intact = [false; 2];
+        for (copy, intact) in Header::read_copies(disk).await?.into_iter().zip(&mut intact) {
+            let Found::Header(found) = copy else { continue };
+            if !self.tenure.is_ours(found.tenure) {
+                self.halt(Halt::Replaced(found.info().last_writer.map(|writer| writer.name)));
+                return Err(IoError::Fenced);
+            }
+            *intact = true;
+        }
+        Ok(intact)
     }
 
     /// A volume that is being closed or erased has its header still to write.
@@ -148,19 +166,25 @@ impl Lane {
     /// Fails if another service has taken the volume over.
     pub async fn confirm_tenure(&self) -> Result<(), IoError> {
         self.volume.running()?;
-        self.volume.confirm_tenure(&*self.disk, &self.reactor).await?;
+        self.volume.confirm_tenure(&*self.unguarded, &self.reactor).await?;
         self.volume.running()
     }
 
     /// Changes the header, if it is still ours. Returns how many of its copies were damaged.
-    pub async fn update_header(&self, change: impl FnOnce(&mut Header)) -> Result<u64, IoError> {
-        let mut header = self.volume.tenure.header.lock().await;
-        self.volume.running()?;
-        let damaged = self.volume.check_header(&*self.disk, &self.reactor).await?;
-        self.volume.running()?;
-        change(&mut header);
-        header.store(&*self.disk, &self.volume.keys).await?;
-        Ok(damaged)
+    pub async fn update_header(&self, change: impl FnOnce(&mut Unlocked)) -> Result<u64, IoError> {
+        let volume = &*self.volume;
+        let mut unlocked = volume.tenure.unlocked.lock().await;
+        volume.running()?;
+        let intact = volume.check_header(&*self.unguarded, &self.reactor).await?;
+        volume.running()?;
+        if intact[0] != intact[1] {
+            unlocked.mirror = Mirror::relying_on(usize::from(intact[1]));
+        }
+        change(&mut unlocked);
+        unlocked.store(&*self.disk).await?;
+        volume.keys.set(&unlocked.keys);
+        volume.summarize(&unlocked.header);
+        Ok(intact.into_iter().filter(|intact| !intact).count() as u64)
     }
 
     /// Settles everything and frees the volume for another writer. After a failure it stays ours.
@@ -174,8 +198,8 @@ impl Lane {
             return Ok(());
         }
         self.checkpoint(|_| true).await?;
-        let step_down = |header: &mut Header| {
-            header.set_writer("");
+        let step_down = |unlocked: &mut Unlocked| {
+            unlocked.header.release();
             self.volume.halt(Halt::Closed);
         };
         self.update_header(step_down).await.map(drop)

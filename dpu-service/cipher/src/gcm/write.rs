@@ -18,37 +18,60 @@ use crate::join;
 /// How many pages one trim works on at a time.
 const TRIM_DEPTH: usize = 16;
 
+/// The blocks of a run, encrypted.
+pub struct Sealed {
+    pub slots: [Slot; PAGE_BLOCKS],
+    pub stored: IoBuf,
+    keyring_version: u64,
+}
+
 impl Lane {
-    pub async fn write(self: &Rc<Self>, offset: u64, mut plain: &[u8], fua: bool) -> Result<(), IoError> {
-        let runs = Run::split(blocks_of(offset, plain.len() as u64)).map(|run| {
-            let plain = plain.split_off(..run.len_bytes()).expect("the runs cover the buffer");
-            let (mut stored, mut slots) = (IoBuf::new(run.len_bytes()), [Slot::NONE; PAGE_BLOCKS]);
-            let blocks = plain.chunks_exact(BLOCK_BYTES).zip(stored.chunks_exact_mut(BLOCK_BYTES));
-            for ((block, slot), (plain, out)) in run.blocks().zip(&mut slots).zip(blocks) {
-                prefetch_block(plain.as_ptr_range().end, Lead::Next);
-                *slot = self.sealer.borrow_mut().seal(block, plain, out);
+    pub async fn write(self: &Rc<Self>, offset: u64, plain: &[u8], fua: bool) -> Result<(), IoError> {
+        loop {
+            let keyring_version = self.sealer.borrow_mut().refresh();
+            let mut rest = plain;
+            let runs = Run::split(blocks_of(offset, plain.len() as u64)).map(|run| {
+                let sealed =
+                    self.seal_run(run, rest.split_off(..run.len_bytes()).expect("the runs cover it"));
+                self.unstoppable(async move |lane| lane.write_run(run, sealed, fua).await)
+            });
+            match join::all::<MAX_RUNS>(runs).await {
+                Err(IoError::LostWrites) if self.volume.keys.version() != keyring_version => {}
+                result => return result,
             }
-            self.unstoppable(async move |lane| lane.write_run(run, &slots, stored, fua).await)
-        });
-        join::all::<MAX_RUNS>(runs).await
+        }
     }
 
-    async fn write_run(
-        self: &Rc<Self>,
-        run: Run,
-        slots: &[Slot],
-        stored: IoBuf,
-        fua: bool,
-    ) -> Result<(), IoError> {
+    pub fn seal_run(&self, run: Run, plain: &[u8]) -> Sealed {
+        let mut sealer = self.sealer.borrow_mut();
+        let mut sealed = Sealed {
+            slots: [Slot::NONE; PAGE_BLOCKS],
+            stored: IoBuf::new(run.len_bytes()),
+            keyring_version: sealer.refresh(),
+        };
+        let blocks = plain.chunks_exact(BLOCK_BYTES).zip(sealed.stored.chunks_exact_mut(BLOCK_BYTES));
+        for ((block, slot), (plain, out)) in run.blocks().zip(&mut sealed.slots).zip(blocks) {
+            prefetch_block(plain.as_ptr_range().end, Lead::Next);
+            *slot = sealer.seal(block, plain, out);
+        }
+        sealed
+    }
+
+    async fn write_run(self: &Rc<Self>, run: Run, sealed: Sealed, fua: bool) -> Result<(), IoError> {
         let (volume, disk) = (&*self.volume, &*self.disk);
         self.admit_change().await?;
         if !volume.regions.is_ready(run.region()) {
+            Op::new(self.survey(run.region())).await?;
             Op::new(volume.regions.set_up(disk, run.region())).await?;
         }
         let claim = self.claim_durable(run).await?;
+        // A re-encryption may have passed these blocks while we waited, so they must be sealed again.
+        if sealed.keyring_version != volume.keys.version() {
+            return Err(IoError::LostWrites);
+        }
         if claim.with(|page| page.in_doubt(run)) {
             let mut old = IoBuf::new(run.len_bytes());
-            match Op::new(insist(async || self.open_claimed(&claim, run, None, &mut old).await)).await {
+            match Op::new(insist(async || self.open_and_heal(&claim, run, &mut old).await)).await {
                 // One unreadable block hides which slots the others need, so it can only be replaced alone.
                 Err(IoError::Corrupt) if run.count == 1 => {}
                 result => drop(result?),
@@ -56,13 +79,13 @@ impl Lane {
         }
         claim.change(|page| {
             page.settle(volume.barrier.durable());
-            page.stage(run, slots);
+            page.stage(run, &sealed.slots);
         });
         // After a failure the blocks stay in doubt, which is always safe.
         claim.store(disk).await?;
 
         let fua = fua || self.in_memory;
-        self.issue(&claim, run, Payload::Data(stored), fua).await?;
+        self.issue(&claim, run, Payload::Data(sealed.stored), fua).await?;
         if fua {
             let holds_up = claim.with(|page| {
                 page.settle(volume.barrier.durable());
@@ -78,7 +101,9 @@ impl Lane {
     pub async fn trim(self: &Rc<Self>, offset: u64, len_bytes: u64, deallocate: bool) -> Result<(), IoError> {
         self.volume.running()?;
         let blocks = blocks_of(offset, len_bytes);
-        let runs = (blocks.start / REGION_BLOCKS..blocks.end.div_ceil(REGION_BLOCKS))
+        let regions = blocks.start / REGION_BLOCKS..blocks.end.div_ceil(REGION_BLOCKS);
+        self.survey_all(regions.clone(), async || {}).await?;
+        let runs = regions
             .filter(|region| self.volume.regions.is_ready(*region))
             .map(|region| region * REGION_BLOCKS)
             .flat_map(|start| Run::split(start.max(blocks.start)..(start + REGION_BLOCKS).min(blocks.end)))
@@ -89,14 +114,18 @@ impl Lane {
     async fn trim_run(self: &Rc<Self>, run: Run, deallocate: bool) -> Result<(), IoError> {
         self.admit_change().await?;
         let claim = self.claim_durable(run).await?;
-        claim.change(|page| page.mark(run, |block| self.volume.keys.marker(block)));
+        claim.change(|page| {
+            let mut sealer = self.sealer.borrow_mut();
+            let keys = sealer.keyring().current();
+            page.mark(run, |block| keys.marker(block));
+        });
         claim.store(&*self.disk).await?;
         // Zeroed, not just discarded: a read-only service's cached slots must stop verifying.
         self.issue(&claim, run, Payload::Zeroes { deallocate }, false).await
     }
 
     /// Takes the blocks, once no earlier write to them can be lost or replayed any more.
-    async fn claim_durable(self: &Rc<Self>, run: Run) -> Result<Claim<'_>, IoError> {
+    pub async fn claim_durable(self: &Rc<Self>, run: Run) -> Result<Claim<'_>, IoError> {
         let claim = Claim::take(&self.volume, run.page(), run.mask()).await;
         claim.load(&*self.disk).await?;
         self.make_durable(claim.with(|page| page.durable_at(run))).await?;
@@ -104,7 +133,13 @@ impl Lane {
     }
 
     /// Writes the data of blocks whose slots are durable.
-    async fn issue(&self, claim: &Claim<'_>, run: Run, payload: Payload, fua: bool) -> Result<(), IoError> {
+    pub async fn issue(
+        &self,
+        claim: &Claim<'_>,
+        run: Run,
+        payload: Payload,
+        fua: bool,
+    ) -> Result<(), IoError> {
         self.volume.running()?;
         let barrier = &self.volume.barrier;
         let mut write = DataWrite { run, payload, losses: Some(self.volume.device.loss_count()) };

@@ -60,7 +60,7 @@ fn xaes_open(key: &[u8; 32], nonce: &[u8], aad: &[u8], sealed: &[u8], tag: &[u8]
 
 fn decrypt(disk: &Disk, key: &[u8], block: u64) -> Option<Vec<u8>> {
     let header = disk.peek(0);
-    assert_eq!(header[..20], *b"forebay-gcm\0\0\0\0\0\x01\0\0\0");
+    assert_eq!(header[..20], *b"forebay-gcm\0\0\0\0\0\x02\0\0\0");
     assert_eq!(header[4064..], *digest::digest(&digest::SHA256, &header[..4064]).as_ref());
     let (uuid, key_slot) = (&header[32..48], &header[320..400]);
     let wrapping = mac(key, &[b"forebay wrap", &key_slot[..32]]);

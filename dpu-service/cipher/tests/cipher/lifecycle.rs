@@ -8,7 +8,7 @@ use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Role};
 use forebay_doubles::disk::{Disk, Faults};
 
 use crate::decryptor::SECOND_COPY;
-use crate::rig::{Opened, Service, UUID, key, writer};
+use crate::rig::{Opened, Service, UUID, key, named, writer};
 
 const SIZE: u64 = 9 << 20;
 
@@ -47,7 +47,8 @@ fn inspection_tells_blank_from_data_from_a_volume() {
         assert_eq!(inspect(disk), Contents::Data);
     }
     let (disk, volume) = Service::new().create(SIZE);
-    let info = GcmInfo { uuid: UUID, size_bytes: SIZE, writer: Some("a".into()) };
+    let info =
+        GcmInfo { uuid: UUID, size_bytes: SIZE, writer: Some(named("a")), last_writer: Some(named("a")) };
     assert_eq!(inspect(disk.clone()), Contents::Gcm(info.clone()));
     volume.close().unwrap();
     assert_eq!(inspect(disk), Contents::Gcm(GcmInfo { writer: None, ..info }));
@@ -60,7 +61,7 @@ fn a_refused_open_names_the_cause_and_writes_nothing() {
     let refusal = |key_byte, options| open(&disk, key_byte, options).err().unwrap();
     let sized = |size, options| GcmOptions { size_bytes: Some(size), ..options };
     assert_eq!(refusal(2, writer("a")), CipherError::WrongKey);
-    assert_eq!(refusal(1, writer("b")), CipherError::HeldBy("a".into()));
+    assert_eq!(refusal(1, writer("b")), CipherError::HeldBy(named("a")));
     assert_eq!(refusal(1, writer(&"a".repeat(257))), CipherError::BadWriterName);
     assert_eq!(refusal(1, GcmOptions { cache_bytes: 1, ..writer("a") }), CipherError::BadCacheSize(1));
     assert!(matches!(refusal(1, sized(4096, writer("a"))), CipherError::Shrink { .. }));
@@ -80,7 +81,8 @@ fn the_largest_volumes_are_created_and_recovered_without_a_scan() {
         let volume = Service::new().open(disk.clone());
         assert!(disk.counts().reads - before < most / 2);
         assert_eq!(volume.read(size / 4096 - 2, 2).unwrap(), [0, 1]);
-        assert_eq!(volume.trim(0, size / 4096).and(volume.read(size / 4096 - 1, 1)), Ok(vec![0]));
+        let last_gib = (size - (1 << 30)) / 4096;
+        assert_eq!(volume.trim(last_gib, (1 << 30) / 4096).and(volume.read(size / 4096 - 1, 1)), Ok(vec![0]));
     }
 }
 
@@ -96,7 +98,7 @@ fn a_replaced_writer_that_comes_back_changes_nothing() {
     for reconnects in [false, true] {
         let (disk, old) = Service::new().create(SIZE);
         old.write(0, 2, 1).and(old.flush()).and(old.write(1, 1, 2)).unwrap();
-        let new = open(&disk, 1, GcmOptions::new(Role::Takeover("b".into()))).unwrap();
+        let new = open(&disk, 1, GcmOptions::new(Role::Takeover(named("b")))).unwrap();
         new.write(1, 1, 3).and(new.flush()).unwrap();
         let writes = disk.counts().writes;
         match reconnects {
@@ -107,7 +109,7 @@ fn a_replaced_writer_that_comes_back_changes_nothing() {
         assert_eq!(old.read(0, 1), Err(IoError::Fenced));
         assert!(matches!(old.device.report().health, Health::Failed(why) if why.contains("\"b\"")));
         assert_eq!(old.close(), Err(IoError::Fenced));
-        assert_eq!(open(&disk, 1, writer("a")).err(), Some(CipherError::HeldBy("b".into())));
+        assert_eq!(open(&disk, 1, writer("a")).err(), Some(CipherError::HeldBy(named("b"))));
         assert_eq!((disk.counts().writes, new.read(0, 2).unwrap()), (writes, vec![1, 3]));
     }
 }
@@ -120,7 +122,7 @@ fn a_replaced_writer_does_not_give_zeros_for_what_its_successor_wrote() {
         old.write(0, 1, 1).and(old.flush()).unwrap();
         old.service.simulation.run_for(Duration::from_secs(3));
         assert_eq!(old.read(block, 1).unwrap(), [0]);
-        let new = open(&disk, 1, GcmOptions::new(Role::Takeover("b".into()))).unwrap();
+        let new = open(&disk, 1, GcmOptions::new(Role::Takeover(named("b")))).unwrap();
         new.write(block, 1, 3).and(new.flush()).unwrap();
         old.service.simulation.run_for(Duration::from_secs(2));
         assert_eq!(old.read(block, 1), Err(IoError::Fenced), "block {block}");
@@ -186,7 +188,7 @@ fn a_rotation_cut_short_leaves_the_recorded_key_working_and_then_no_other() {
     let rotate = async move |service: &Service, volume: Opened, _| {
         volume.device.add_key(&service.reactor, &key(2)).await.unwrap();
         record.set(2);
-        volume.device.drop_old_key(&service.reactor).await.unwrap();
+        volume.device.switch_key(&service.reactor, &key(2)).await.unwrap();
     };
     interrupt(rotate, |disk| {
         outcomes.insert([1, 2].map(|key_byte| open(&disk, key_byte, reader()).is_ok()));

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forebay_block::{Channel, Device, IoBuf, IoError};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, Role};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::disk::Disk;
 use forebay_reactor::{Reactor, Simulation};
 use uuid::Uuid;
@@ -15,8 +15,13 @@ pub fn key(byte: u8) -> Key {
     Key::parse(&std::array::from_fn::<u8, 64, _>(|at| 0x80 | (byte + at as u8))).unwrap()
 }
 
+/// Names that start with the same letter are one service's.
+pub fn named(name: &str) -> Writer {
+    Writer { service_id: Uuid::from_u128(name.as_bytes()[0].into()), name: name.into() }
+}
+
 pub fn writer(name: &str) -> GcmOptions {
-    GcmOptions::new(Role::Writer(name.into()))
+    GcmOptions::new(Role::Writer(named(name)))
 }
 
 /// Blocks that name themselves and their version. Version 0 is zeros.

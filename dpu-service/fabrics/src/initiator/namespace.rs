@@ -53,6 +53,8 @@ impl Description {
             // To any other target a discard is a hint, which it may ignore.
             discard_zeroes: admin.vendor_data().is_some()
                 && namespace.dlfeat & 7 == identify::Namespace::DEALLOCATED_READS_ZEROS,
+            // NVMe writes a block atomically. A Forebay target's blocks may lie in a file, which does not.
+            atomic_4k: block_size == 4096 && admin.vendor_data().is_none(),
         };
         let (own, controller) = (identifier(admin, nsid, &namespace).await?, &admin.identity);
         let is_unique = own.is_some();

@@ -2,7 +2,7 @@
 //! after a flush, so a block that changed later would fail its tag for good.
 
 use forebay_block::IoError;
-use forebay_cipher::{Gcm, GcmOptions, Key, Role};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
 use forebay_fabrics::{Access, Credentials, InitiatorOptions};
@@ -127,7 +127,10 @@ fn a_gcm_volume_opens_though_a_path_fails_under_its_first_flush() {
         namespace.set_sole_writer(true);
         // Reads stay on the better path, so only the flush finds out.
         net.set_route(address(2), Route::BlackHole);
-        let (device, options) = (namespace.device(), GcmOptions::new(Role::Writer("a".into())));
+        let (device, options) = (
+            namespace.device(),
+            GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() })),
+        );
         Gcm::open(&reactor, device.clone(), &key, &options).await.map(|_| counter(&device, "cache_losses"))
     };
     assert_eq!(world.run(opening).unwrap(), 1);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role};
+use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_fabrics::{Initiator, Prospect, RemoteNamespace};
 use uuid::Uuid;
 
@@ -185,7 +185,8 @@ fn gcm(world: &World, id: u128, address: u8) -> Arc<dyn Device> {
         } else {
             namespace.preempt(&reactor).await.unwrap();
         }
-        let options = GcmOptions::new(Role::Takeover(id.to_string()));
+        let options =
+            GcmOptions::new(Role::Takeover(Writer { service_id: Uuid::from_u128(id), name: id.to_string() }));
         Gcm::open(&reactor, device, &key, &options).await.unwrap() as Arc<dyn Device>
     })
 }

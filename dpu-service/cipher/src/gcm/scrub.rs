@@ -1,19 +1,16 @@
-//! What an operator does to an open volume: rotate its key, scrub it, erase it. Any reactor may run
-//! these, under I/O. Let each run to its end.
+//! Verifying all that a volume holds. Any reactor may run this, under I/O. Let each step run to its end.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use forebay_block::{IoBuf, IoError};
 use forebay_reactor::Reactor;
-use zerocopy::FromZeros;
 
 use super::Gcm;
-use super::header::{Header, KeySlot};
-use super::health::Halt;
 use super::lane::Lane;
-use super::layout::{BLOCK, PAGE_BLOCKS, REGION_BLOCKS, Run, places_in};
-use crate::{CipherError, Key, aws_lc};
+use super::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, places_in};
+use crate::CipherError;
 
 /// What a scrub has found so far.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -25,7 +22,7 @@ pub struct Scrubbed {
     pub damaged_blocks: u64,
     /// The byte ranges of the damaged blocks, up to [`Self::MAX_RANGES`] of them.
     pub damaged: Vec<Range<u64>>,
-    /// Copies of the header and pages of the map that were damaged and have been rewritten.
+    /// Copies of the header and pages of the map that were damaged or stale and have been rewritten.
     pub mended_copies: u64,
 }
 
@@ -43,50 +40,6 @@ impl Scrubbed {
 }
 
 impl Gcm {
-    async fn change_header(
-        self: &Arc<Self>,
-        reactor: &Reactor,
-        change: impl FnOnce(&mut Header),
-    ) -> Result<u64, CipherError> {
-        if self.read_only {
-            return Err(CipherError::ReadOnly);
-        }
-        Ok(Lane::new(self.clone(), reactor).update_header(change).await?)
-    }
-
-    /// The first half of a rotation: `new` opens the volume, beside the present key. Record it as the
-    /// volume's key, and then call [`Self::drop_old_key`]. After a crash in between, the writer's next
-    /// open keeps whichever of the two it is given.
-    pub async fn add_key(self: &Arc<Self>, reactor: &Reactor, new: &Key) -> Result<(), CipherError> {
-        let add = |header: &mut Header| {
-            header.key_slots[1] = KeySlot::wrap(new, &header.uuid, self.keys.volume_key());
-        };
-        self.change_header(reactor, add).await.map(drop)
-    }
-
-    /// The second half of a rotation: only the added key opens the volume.
-    pub async fn drop_old_key(self: &Arc<Self>, reactor: &Reactor) -> Result<(), CipherError> {
-        // In memory whatever happens next, so that another rotation cannot displace the recorded key.
-        let mut header = self.tenure.header.lock().await;
-        if header.key_slots[1] != KeySlot::new_zeroed() {
-            header.keep_key(1);
-        }
-        drop(header);
-        self.change_header(reactor, |_| {}).await.map(drop)
-    }
-
-    /// Overwrites both copies of the wrapped volume key, without which nothing can be decrypted. All
-    /// I/O fails from then on; close the volume, which also wipes the keys in memory once it is dropped.
-    pub async fn erase(self: &Arc<Self>, reactor: &Reactor) -> Result<(), CipherError> {
-        let erase = |header: &mut Header| {
-            header.key_slots.zero();
-            header.set_writer("");
-            header.tenure = *self.tenure.erased.get_or_init(aws_lc::random);
-            self.halt(Halt::Erased);
-        };
-        self.change_header(reactor, erase).await.map(drop)
-    }
-
     /// Verifies the next 8 MiB that hold data, from the back end. Call it, with any pause in between,
     /// until it returns false. A writer also settles what a crash left in doubt, and mends the copies
     /// of the header, the map and each block's slot.
@@ -112,13 +65,14 @@ impl Gcm {
         if found.position == 0 && self.read_only {
             self.regions.load(&*lane.disk, 0..super::regions::pages_for(self.info.size_bytes)).await?;
         } else if found.position == 0 {
-            found.mended_copies += self.change_header(reactor, |_| {}).await?;
+            found.mended_copies += lane.update_header(|_| {}).await?;
             found.mended_copies += self.regions.mend(&*lane.disk).await?;
         }
-        let mut regions = (found.position / BLOCK).div_ceil(REGION_BLOCKS)..end.div_ceil(REGION_BLOCKS);
-        let first = regions
-            .find(|region| self.regions.is_ready(*region))
-            .map_or(end, |region| region * REGION_BLOCKS);
+        let stale_regions = || self.counters.stale_regions.load(Ordering::Relaxed);
+        let stale_before = stale_regions();
+        let (region, position) = lane.next_region(found.position, async || leave(BLOCK_BYTES).await).await?;
+        found.mended_copies += u64::from(stale_regions() > stale_before);
+        let first = region.map_or(end, |region| region * REGION_BLOCKS);
         let blocks = first..(first + REGION_BLOCKS).min(end);
         let mut plain = IoBuf::new(PAGE_BLOCKS * BLOCK as usize);
         let mut next = first;
@@ -148,7 +102,7 @@ impl Gcm {
         if lane.cleaner_armed.get() {
             lane.checkpoint(|_| true).await?;
         }
-        found.position = blocks.end * BLOCK;
-        Ok(blocks.end < end)
+        found.position = position;
+        Ok(position < self.info.size_bytes)
     }
 }

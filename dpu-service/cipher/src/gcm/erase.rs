@@ -1,0 +1,79 @@
+//! Erasing a volume: first its keys, and then its slots, so that an old header opens nothing either. Any
+//! reactor may run this. Let it run to its end.
+
+use std::sync::Arc;
+
+use forebay_block::{Device, IoBuf, IoError};
+use forebay_reactor::{Op, Reactor};
+use uuid::Uuid;
+use zerocopy::FromZeros;
+
+use super::header::{Header, Intact};
+use super::health::Halt;
+use super::layout::{BLOCK, BLOCK_BYTES, REGION_BLOCKS, REGION_PAGES, page_offset};
+use super::unlocked::Unlocked;
+use super::{Gcm, regions};
+use crate::{CipherError, aws_lc, join};
+
+/// How many regions are wiped at a time.
+const DEPTH: usize = 8;
+
+impl Gcm {
+    /// Overwrites both copies of the wrapped keys. All I/O fails from then on. Close the volume, which also
+    /// wipes the keys in memory once it is dropped, and call [`Self::finish_erasing`].
+    pub async fn erase(self: &Arc<Self>, reactor: &Reactor) -> Result<(), CipherError> {
+        let erase = |Unlocked { header, .. }: &mut Unlocked| {
+            header.key_slots.zero();
+            header.retired.zero();
+            header.tenure = *self.tenure.erased.get_or_init(aws_lc::random);
+            self.halt(Halt::Erased);
+        };
+        self.writer_lane(reactor)?.update_header(erase).await?;
+        Ok(())
+    }
+
+    /// Overwrites the slots of a volume whose keys this service has erased, unless that has been done.
+    /// Without its slot's random salt, no key decrypts a block. It takes no key, and may be repeated
+    /// after a crash.
+    pub async fn finish_erasing(
+        reactor: &Reactor,
+        device: &Arc<dyn Device>,
+        service_id: Uuid,
+    ) -> Result<(), CipherError> {
+        finish(reactor, device, |eraser| eraser == service_id).await
+    }
+}
+
+/// Does nothing unless the volume is erased, and still held by a service whose work `is_ours`.
+pub async fn finish(
+    reactor: &Reactor,
+    device: &Arc<dyn Device>,
+    is_ours: impl Fn(Uuid) -> bool,
+) -> Result<(), CipherError> {
+    let disk = &*device.clone().channel(reactor);
+    let backend_bytes = device.geometry().size_bytes;
+    let Intact { mut header, mut mirror } = match Header::load(disk, backend_bytes).await {
+        Ok(mut copies) => copies.remove(0),
+        Err(error @ CipherError::Io(_)) => return Err(error),
+        Err(_) => return Ok(()),
+    };
+    let info = header.info();
+    if !header.is_erased() || !info.writer.is_some_and(|writer| is_ours(writer.service_id)) {
+        return Ok(());
+    }
+    // A crash may have left the keys in the other copy.
+    mirror.store(disk, 0, &mut header.next_generation(None)).await?;
+    // Nothing here is authentic any more.
+    let size_bytes = info.size_bytes.min(Gcm::volume_bytes(backend_bytes)?);
+    let end = size_bytes.div_ceil(REGION_BLOCKS * BLOCK);
+    for index in 0..regions::pages_for(size_bytes) {
+        let wipe = async |region| -> Result<(), IoError> {
+            let mut zeros = IoBuf::zeroed(REGION_PAGES as usize * BLOCK_BYTES);
+            disk.write(page_offset(region * REGION_PAGES), &mut zeros, true).await
+        };
+        let listed = regions::perhaps_set_up(disk, index).await?.take_while(|region| *region < end);
+        join::all::<DEPTH>(listed.map(|region| Op::new(wipe(region)))).await?;
+    }
+    header.release();
+    Ok(mirror.store(disk, 0, &mut header.next_generation(None)).await?)
+}
