@@ -6,7 +6,9 @@ use forebay_backends::{File, FileOptions, Ram};
 use forebay_block::{Device, IoBuf};
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::allocator::{self, Counting};
-use forebay_reactor::{Reactor, Threads, allowed_cores};
+use forebay_doubles::disk::Disk;
+use forebay_reactor::{Reactor, Simulation, Threads, allowed_cores};
+use rustix::process::{Resource, getrlimit};
 use uuid::Uuid;
 
 #[global_allocator]
@@ -29,6 +31,47 @@ fn with_volume<T: Send + 'static>(
         Gcm::format(&reactor, &backend, &key, Uuid::nil(), None).await.unwrap();
         task(&reactor, Gcm::open(&reactor, backend, &key, &options).await.unwrap()).await
     })
+}
+
+fn own_kib(field: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    value.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+#[test]
+fn the_keys_of_a_thousand_volumes_on_four_reactors_are_locked_within_the_usual_limit() {
+    let simulation = Simulation::new(1);
+    let reactor = simulation.add_service(1).remove(0);
+    simulation.block_on(&reactor.clone(), async move {
+        let disk: Arc<dyn Device> = Disk::new(1, 3 << 20);
+        let key = Key::generate();
+        Gcm::format(&reactor, &disk, &key, Uuid::nil(), None).await.unwrap();
+        let options = GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }));
+        let volume = Gcm::open(&reactor, disk.clone(), &key, &options).await.unwrap();
+        // Each channel has a salt of its own, for which each reader needs another subkey.
+        for block in 0..3 {
+            volume
+                .clone()
+                .channel(&reactor)
+                .write(block * 4096, &mut IoBuf::zeroed(4096), true)
+                .await
+                .unwrap();
+        }
+        let mut channels = Vec::new();
+        for _ in 0..1000 {
+            let volume =
+                Gcm::open(&reactor, disk.clone(), &key, &GcmOptions::new(Role::Reader)).await.unwrap();
+            for _ in 0..4 {
+                let channel = volume.clone().channel(&reactor);
+                channel.read(0, &mut IoBuf::new(3 * 4096)).await.unwrap();
+                channels.push(channel);
+            }
+        }
+        let limit_kib = getrlimit(Resource::Memlock).current.map_or(u64::MAX, |bytes| bytes >> 10);
+        let locked_kib = own_kib("VmLck:");
+        assert!((limit_kib.min(3 << 10)..6 << 10).contains(&locked_kib), "{locked_kib} KiB");
+    });
 }
 
 #[test]
@@ -76,9 +119,7 @@ fn a_terabyte_volume_is_served_in_bounded_memory() {
         }
         volume.close(reactor).await.unwrap();
     });
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak_kib: u64 = peak.trim_end_matches("kB").trim().parse().unwrap();
+    let peak_kib = own_kib("VmHWM:");
     println!("peak memory: {} MiB", peak_kib >> 10);
     assert!(peak_kib < 1 << 20);
 }

@@ -27,6 +27,13 @@ struct Write {
     fate: Fate,
 }
 
+impl Write {
+    /// Whether a read that began at `start` must see it, or a later one.
+    fn is_certain(&self, start: u64, by_the_writer: bool) -> bool {
+        self.durable < start || (by_the_writer && self.fate == Fate::Kept && self.acknowledged < start)
+    }
+}
+
 #[derive(Default)]
 pub struct Model {
     now: u64,
@@ -101,9 +108,15 @@ impl Model {
 
     /// For a read that began at `start`, and has just ended.
     pub fn permits(&self, block: u64, version: u32, start: u64, by_the_writer: bool) -> bool {
-        self.is_visible(block, version, |write| {
-            write.durable < start || (by_the_writer && write.fate == Fate::Kept && write.acknowledged < start)
-        })
+        self.is_visible(block, version, |write| write.is_certain(start, by_the_writer))
+    }
+
+    /// Whether such a read may meet a write of data that has not been stored whole.
+    pub fn may_be_torn(&self, block: u64, start: u64, by_the_writer: bool) -> bool {
+        let writes = || self.by_block.get(&block).into_iter().flatten().map(|id| &self.writes[*id]);
+        let is_certain = |write: &&Write| write.is_certain(start, by_the_writer);
+        let horizon = writes().filter(is_certain).map(|write| write.start).max().unwrap_or(0);
+        writes().any(|write| write.version != 0 && write.end >= horizon && !is_certain(&write))
     }
 
     /// Whether such a read would be permitted if no write had been lost.

@@ -28,8 +28,7 @@ impl Lane {
         let result = self.read_afresh(run, out).await;
         if matches!(result, Ok(1..) | Err(IoError::Corrupt)) {
             // It is no damage if the volume has been erased, or has another key.
-            self.volume.follow_header(&*self.disk).await;
-            self.volume.running()?;
+            self.volume.follow_header(&*self.disk).await?;
         }
         result
     }

@@ -41,6 +41,8 @@ pub struct Faults {
     /// Dropped at the halt.
     until_halt: Mutex<Option<oneshot::Sender<()>>>,
     reencryption_failure: Mutex<Option<IoError>>,
+    /// Relaxed: it is set while the blocks are claimed.
+    pub any_write_failed: AtomicBool,
     any_damaged: AtomicBool,
     damaged: Mutex<BTreeSet<u64>>,
     damage_log: RateLimit,

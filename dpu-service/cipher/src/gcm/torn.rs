@@ -6,6 +6,7 @@
 //! part of a block goes a sector at a time. So neither needs a journal.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use forebay_block::{IoBuf, IoError};
 
@@ -125,11 +126,16 @@ impl Lane {
         if is_empty {
             return Ok(());
         }
-        let mut changed = (0..SECTORS).map(sector).filter(|bytes| old[bytes.clone()] != new[bytes.clone()]);
-        changed.next_back();
         let mut step = IoBuf::copy_of(old);
-        for bytes in changed {
-            step[bytes.clone()].copy_from_slice(&new[bytes]);
+        if self.volume.faults.any_write_failed.load(Ordering::Relaxed) {
+            // `old` may be what a failed write left in the back end's cache, and be lost by now.
+            drop(self.claim_durable(Run { first: block, count: 1 }).await?);
+            self.read(offset, &mut step).await?;
+        }
+        let changed = (0..SECTORS).filter(|at| step[sector(*at)] != new[sector(*at)]);
+        let mut changed = places_in(changed.fold(0, |mask, at| mask | 1 << at)).peekable();
+        while let Some(at) = changed.next().filter(|_| changed.peek().is_some()) {
+            step[sector(at)].copy_from_slice(&new[sector(at)]);
             self.write(offset, &step, false).await?;
         }
         Ok(())

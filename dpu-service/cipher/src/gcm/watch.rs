@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use forebay_block::Channel;
+use forebay_block::{Channel, IoError};
 use forebay_reactor::Reactor;
 use tokio::sync::oneshot;
 
@@ -11,6 +11,7 @@ use super::Gcm;
 use super::challenge::ANSWER_EVERY;
 use super::header::Header;
 use super::health::Halt;
+use crate::CipherError;
 
 const FOLLOW_EVERY: Duration = Duration::from_secs(1);
 
@@ -33,19 +34,22 @@ async fn watch(volume: Weak<Gcm>, reactor: Reactor, period: Duration) {
         reactor.sleep(period).await;
         let Some(volume) = volume.upgrade() else { return };
         let disk = disk.get_or_insert_with(|| volume.device.clone().channel(&reactor));
-        if volume.read_only {
-            volume.follow_header(&**disk).await;
-        } else {
-            // Writes make their own check once this one has failed for long enough.
-            let _ = volume.check_header(&**disk, &reactor).await;
-        }
+        // I/O makes its own check where it must have an answer.
+        let _ = match volume.read_only {
+            true => volume.follow_header(&**disk).await,
+            false => volume.check_header(&**disk, &reactor).await.map(drop),
+        };
     }
 }
 
 impl Gcm {
-    /// Halts a reader whose keys are no longer the volume's. A header that cannot be read says nothing.
-    pub(super) async fn follow_header(&self, disk: &dyn Channel) {
-        let Ok(copies) = Header::load(disk, self.device.geometry().size_bytes).await else { return };
+    /// Halts a reader whose keys are no longer the volume's. A header that is damaged says nothing.
+    pub(super) async fn follow_header(&self, disk: &dyn Channel) -> Result<(), IoError> {
+        let copies = match Header::load(disk, self.device.geometry().size_bytes).await {
+            Ok(copies) => copies,
+            Err(CipherError::Io(error)) => return Err(error),
+            Err(_) => return Ok(()),
+        };
         let newest = &copies[0].header;
         let keys = self.keys.get();
         self.summarize(newest);
@@ -56,5 +60,6 @@ impl Gcm {
         } else if !newest.is_reencrypting() && !keys.retired().is_empty() {
             self.keys.set(&keys.without_retired());
         }
+        self.running()
     }
 }

@@ -3,6 +3,7 @@
 //! other's data is durable.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use forebay_block::{IoBuf, IoError, Lead, prefetch_block};
 use forebay_reactor::Op;
@@ -147,7 +148,10 @@ impl Lane {
         let durable_at = match result {
             Ok(()) if fua => 0,
             Ok(()) => barrier.keep(write),
-            Err(_) => barrier.next(),
+            Err(_) => {
+                self.volume.faults.any_write_failed.store(true, Ordering::Relaxed);
+                barrier.next()
+            }
         };
         claim.change(|page| page.data_issued(run, result.is_ok(), durable_at));
         result.inspect(|()| self.volume.note_damage(run, 0, self.reactor.now()))

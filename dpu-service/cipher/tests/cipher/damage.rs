@@ -8,7 +8,7 @@ use forebay_cipher::{CipherError, Gcm, Scrubbed};
 use forebay_doubles::disk::{Disk, Faults};
 
 use crate::decryptor::{SECOND_COPY, data_offset, page_offset, slots};
-use crate::rig::{Opened, Service, key, writer};
+use crate::rig::{Service, key, writer};
 
 const SIZE: u64 = 32 << 20;
 
@@ -24,15 +24,6 @@ fn slots_of(block: usize) -> std::ops::Range<usize> {
     block % 64 * 64..block % 64 * 64 + 64
 }
 
-fn scrub(volume: &Opened) -> Scrubbed {
-    let gcm = volume.device.clone();
-    volume.service.run(async move |reactor| {
-        let mut found = Scrubbed::default();
-        while gcm.scrub_step(reactor, &mut found).await.unwrap() {}
-        found
-    })
-}
-
 fn fails_just(damaged: &[u64], damage: impl Fn(&Disk)) {
     let (service, disk) = written();
     damage(&disk);
@@ -44,7 +35,7 @@ fn fails_just(damaged: &[u64], damage: impl Fn(&Disk)) {
     assert_eq!(volume.counter("tag_failures"), damaged.len() as u64);
     assert!(matches!(volume.device.report().health, Health::Degraded(_)));
     assert_eq!(volume.read(0, 200), Err(IoError::Corrupt));
-    let found = scrub(&volume).damaged.into_iter().flat_map(|bytes| bytes.start / 4096..bytes.end / 4096);
+    let found = volume.scrub().damaged.into_iter().flat_map(|bytes| bytes.start / 4096..bytes.end / 4096);
     assert_eq!(found.collect::<Vec<_>>(), damaged);
 
     damaged.iter().for_each(|block| volume.write(*block, 1, 1).unwrap());
@@ -121,9 +112,9 @@ fn a_scrub_mends_whatever_has_a_second_copy() {
     disk.tamper(0, |header| header[100] ^= 1);
     disk.tamper(SECOND_COPY + 4096, |map| map.fill(0));
     let clean = Scrubbed { position: SIZE, checked_bytes: 8 << 20, ..Scrubbed::default() };
-    assert_eq!(scrub(&volume), Scrubbed { mended_copies: 2, ..clean.clone() });
+    assert_eq!(volume.scrub(), Scrubbed { mended_copies: 2, ..clean.clone() });
     assert_eq!(slots(&disk, 5)[0], slots(&disk, 5)[1]);
-    assert_eq!(scrub(&volume), clean);
+    assert_eq!(volume.scrub(), clean);
 }
 
 #[test]
@@ -172,7 +163,7 @@ fn a_bad_sector_costs_only_its_own_blocks() {
     bad(0);
     let volume = service.open(disk.clone());
     bad(data_offset(70));
-    assert_eq!(scrub(&volume).damaged_blocks, 1);
+    assert_eq!(volume.scrub().damaged_blocks, 1);
     volume.close().unwrap();
 
     bad(page_offset(64));

@@ -7,21 +7,12 @@ use forebay_block::{Device, Health, IoError};
 use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Role};
 use forebay_doubles::disk::{Disk, Faults};
 
-use crate::decryptor::SECOND_COPY;
-use crate::rig::{Opened, Service, UUID, key, named, writer};
+use crate::rig::{Opened, Service, UUID, key, named, open, reader, writer};
 
 const SIZE: u64 = 9 << 20;
 
 fn inspect(device: Arc<dyn Device>) -> Contents {
     Service::new().run(async move |reactor| Gcm::inspect(reactor, &device).await).unwrap()
-}
-
-fn open(disk: &Arc<Disk>, key_byte: u8, options: GcmOptions) -> Result<Opened, CipherError> {
-    Service::new().open_with(disk.clone(), key(key_byte), options)
-}
-
-fn reader() -> GcmOptions {
-    GcmOptions::new(Role::Reader)
 }
 
 #[test]
@@ -162,7 +153,7 @@ fn a_grown_volume_keeps_its_data_and_its_new_tail_reads_as_zeros() {
 }
 
 /// Starts `task` on a new volume, and cuts the power at each 20 µs of it. `check` gets what is left.
-fn interrupt(
+pub fn interrupt(
     task: impl AsyncFn(&Service, Opened, Arc<Disk>) + Clone + 'static,
     mut check: impl FnMut(Arc<Disk>),
 ) {
@@ -193,7 +184,9 @@ fn a_rotation_cut_short_leaves_the_recorded_key_working_and_then_no_other() {
     interrupt(rotate, |disk| {
         outcomes.insert([1, 2].map(|key_byte| open(&disk, key_byte, reader()).is_ok()));
         let recorded = recorded.replace(1);
-        assert_eq!(open(&disk, recorded, writer("a")).unwrap().read(0, 1).unwrap(), [1]);
+        let volume = open(&disk, recorded, writer("a")).unwrap();
+        assert_eq!(volume.read(0, 1).unwrap(), [1]);
+        assert_eq!(volume.device.reencrypted_bytes().is_some(), recorded == 2);
         assert_eq!(open(&disk, 3 - recorded, reader()).err(), Some(CipherError::WrongKey));
     });
     assert_eq!(outcomes, [[true, false], [true, true], [false, true]].into());
@@ -226,17 +219,4 @@ fn a_format_cut_short_leaves_the_old_volume_none_or_the_new_one() {
         outcomes.insert(outcome.inspect_err(|error| assert_eq!(*error, CipherError::NotFormatted)).ok());
     });
     assert_eq!(outcomes, [Some(1), None, Some(0)].into());
-}
-
-#[test]
-fn an_erased_volume_serves_nothing_and_opens_with_no_key() {
-    let (disk, volume) = Service::new().create(SIZE);
-    volume.write(0, 1, 1).unwrap();
-    let gcm = volume.device.clone();
-    volume.service.run(async move |reactor| gcm.erase(reactor).await).unwrap();
-    assert!(volume.read(0, 1).is_err() && volume.write(0, 1, 2).is_err());
-    volume.close().unwrap();
-    [0, SECOND_COPY].into_iter().for_each(|copy| assert_eq!(disk.peek(copy)[320..480], [0; 160]));
-    assert_eq!(open(&disk, 1, reader()).err(), Some(CipherError::Erased));
-    assert_eq!(inspect(disk), Contents::Erased);
 }

@@ -3,8 +3,13 @@
 mod crash;
 mod damage;
 mod decryptor;
+mod erasure;
 mod faults;
 mod lifecycle;
 mod rig;
+mod rollback;
+mod rotation;
 mod threads;
+mod torn;
+mod writers;
 mod xts;

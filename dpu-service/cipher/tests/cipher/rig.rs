@@ -4,15 +4,21 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forebay_block::{Channel, Device, IoBuf, IoError};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, Role, Writer};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, Role, Scrubbed, Writer};
 use forebay_doubles::disk::Disk;
 use forebay_reactor::{Reactor, Simulation};
 use uuid::Uuid;
 
+use crate::decryptor::SECOND_COPY;
+
 pub const UUID: Uuid = Uuid::from_u128(0x0b1c6f3e_52a7_4d0e_9c41_7e5d2a8f6b90);
 
+pub fn key_bytes(byte: u8) -> [u8; 64] {
+    std::array::from_fn(|at| 0x80 | (byte + at as u8))
+}
+
 pub fn key(byte: u8) -> Key {
-    Key::parse(&std::array::from_fn::<u8, 64, _>(|at| 0x80 | (byte + at as u8))).unwrap()
+    Key::parse(&key_bytes(byte)).unwrap()
 }
 
 /// Names that start with the same letter are one service's.
@@ -22,6 +28,29 @@ pub fn named(name: &str) -> Writer {
 
 pub fn writer(name: &str) -> GcmOptions {
     GcmOptions::new(Role::Writer(named(name)))
+}
+
+pub fn reader() -> GcmOptions {
+    GcmOptions::new(Role::Reader)
+}
+
+/// Opens it in a service of its own.
+pub fn open(disk: &Arc<Disk>, key_byte: u8, options: GcmOptions) -> Result<Opened, CipherError> {
+    Service::new().open_with(disk.clone(), key(key_byte), options)
+}
+
+/// Puts `block` in both copies of the header or the map.
+pub fn put_back(disk: &Disk, offset: u64, block: &[u8]) {
+    for copy in [0, SECOND_COPY] {
+        disk.tamper(copy + offset, |stored| stored.copy_from_slice(block));
+    }
+}
+
+pub async fn reencrypt(volume: &Arc<Gcm>, reactor: &Reactor) -> Result<(), CipherError> {
+    while volume.reencrypted_bytes().is_some() {
+        volume.reencrypt_step(reactor, async |len_bytes| ((), len_bytes)).await?;
+    }
+    Ok(())
 }
 
 /// Blocks that name themselves and their version. Version 0 is zeros.
@@ -137,5 +166,32 @@ impl<D: Device + 'static> Opened<D> {
 
     pub fn close(self) -> Result<(), IoError> {
         self.service.run(async move |reactor| self.device.close(reactor).await)
+    }
+}
+
+impl Opened {
+    pub fn admin<T: 'static>(&self, task: impl AsyncFnOnce(&Arc<Gcm>, &Reactor) -> T + 'static) -> T {
+        let gcm = self.device.clone();
+        self.service.run(async move |reactor| task(&gcm, reactor).await)
+    }
+
+    /// Leaves the re-encryption to be done.
+    pub fn rotate(&self, key_byte: u8) -> Result<(), CipherError> {
+        self.admin(async move |gcm, reactor| {
+            gcm.add_key(reactor, &key(key_byte)).await?;
+            gcm.switch_key(reactor, &key(key_byte)).await
+        })
+    }
+
+    pub fn reencrypt(&self) -> Result<(), CipherError> {
+        self.admin(reencrypt)
+    }
+
+    pub fn scrub(&self) -> Scrubbed {
+        self.admin(async |gcm, reactor| {
+            let mut found = Scrubbed::default();
+            while gcm.scrub_step(reactor, &mut found).await.unwrap() {}
+            found
+        })
     }
 }

@@ -16,6 +16,9 @@ pub enum Barrier {
     MapBeforeData,
     FlushAtOpen,
     NoticingLostWrites,
+    OneHeaderAtATime,
+    OneSectorAtATime,
+    DataBeforeProgress,
 }
 
 /// Stands for one open of the volume.
@@ -23,11 +26,14 @@ pub struct Sabotaged {
     pub disk: Arc<Disk>,
     pub missing: Barrier,
     pub has_flushed: AtomicBool,
+    /// Whether the volume is left to its re-encryption, so that all flushes are for that.
+    pub is_idle: bool,
 }
 
 impl Device for Sabotaged {
     fn geometry(&self) -> Geometry {
-        self.disk.geometry()
+        let geometry = self.disk.geometry();
+        Geometry { atomic_4k: geometry.atomic_4k || self.missing == Barrier::OneSectorAtATime, ..geometry }
     }
 
     fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
@@ -59,7 +65,8 @@ impl Channel for SabotagedChannel {
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         let barrier = match (offset / 4096).checked_sub(512).map(|block| block % 2080) {
-            None if !offset.is_multiple_of(1 << 20) => Some(Barrier::MapBeforeData),
+            None if offset.is_multiple_of(1 << 20) => Some(Barrier::OneHeaderAtATime),
+            None => Some(Barrier::MapBeforeData),
             Some(..32) if buf.len() == 4096 => Some(Barrier::SlotBeforeData),
             Some(..32) => Some(Barrier::MarkersBeforeMap),
             _ => None,
@@ -69,7 +76,11 @@ impl Channel for SabotagedChannel {
 
     fn flush(&self) -> IoOp<'_> {
         let at_open = !self.device.has_flushed.swap(true, Ordering::Relaxed);
-        let barrier = if at_open { Barrier::FlushAtOpen } else { Barrier::DataBeforeSlotReuse };
+        let barrier = match (at_open, self.device.is_idle) {
+            (true, _) => Barrier::FlushAtOpen,
+            (false, true) => Barrier::DataBeforeProgress,
+            (false, false) => Barrier::DataBeforeSlotReuse,
+        };
         if barrier == self.device.missing { Op::ready(Ok(())) } else { self.disk.flush() }
     }
 

@@ -1,57 +1,57 @@
 //! One seeded history of a volume: several lives of a service under load and faults, each ending in a
-//! crash or a close, with a read-only service beside it throughout.
+//! crash or a close, with a read-only service beside it throughout. Some start from format 1, some are on a
+//! disk that tears blocks, and some rotate the key.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_block::{Channel, Device, IoBuf, IoError};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Scrubbed};
+use forebay_block::{Device, IoError};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, Scrubbed};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::model::Model;
 use forebay_reactor::{Reactor, Simulation};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
+use super::commands::{HOT_SPOTS, PATCHED, SECTORS};
 use super::sabotage::{Barrier, Sabotaged};
-use crate::decryptor::{has_data, slots};
-use crate::rig::{UUID, blocks, key, versions, writer};
+use crate::decryptor::{data_offset, has_data, make_format_1, slots};
+use crate::rig::{UUID, key, key_bytes, reader, reencrypt, writer};
 
-const LATENCY: Duration = Duration::from_micros(100);
-/// Commands start just after these blocks, so that they collide, and straddle pages and regions.
-const HOT_SPOTS: [u64; 4] = [0, 60, 2044, 4200];
+pub const LATENCY: Duration = Duration::from_micros(100);
 const VOLUME_BYTES: u64 = 4300 * 4096;
 
-struct World {
-    disk: Arc<Disk>,
+pub struct World {
+    pub disk: Arc<Disk>,
     missing: Option<Barrier>,
     random: RefCell<SmallRng>,
-    model: RefCell<Model>,
-    last_version: Cell<u32>,
+    pub model: RefCell<Model>,
+    pub last_version: Cell<u32>,
+    pub patching: tokio::sync::Mutex<()>,
+    rotates: bool,
+    /// The key that the service has recorded.
+    pub key_byte: Cell<u8>,
     /// Whether the disk is failing commands, so that ours may fail too.
     faulty: Cell<bool>,
     violation: RefCell<Option<String>>,
 }
 
 impl World {
-    fn below(&self, limit: u64) -> u64 {
+    pub fn below(&self, limit: u64) -> u64 {
         self.random.borrow_mut().random_range(0..limit)
     }
 
-    fn pick<T: Copy>(&self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&self, choices: &[T]) -> T {
         choices[self.below(choices.len() as u64) as usize]
     }
 
-    fn pick_blocks(&self) -> (u64, usize) {
-        (self.pick(&HOT_SPOTS) + self.below(6), self.pick(&[1, 1, 1, 2, 3, 5]))
-    }
-
-    fn violate(&self, what: String) {
+    pub fn violate(&self, what: String) {
         self.violation.borrow_mut().get_or_insert(what);
     }
 
-    fn succeeded(&self, what: &str, result: Result<(), impl Into<CipherError>>) -> bool {
+    pub fn succeeded(&self, what: &str, result: Result<(), impl Into<CipherError>>) -> bool {
         let Err(error) = result.map_err(Into::into) else { return true };
         let injected =
             matches!(error, CipherError::Io(IoError::Os(_) | IoError::Unreachable | IoError::LostWrites));
@@ -74,71 +74,60 @@ impl World {
         });
     }
 
-    async fn read(&self, channel: &dyn Channel, (first, count): (u64, usize), by_the_writer: bool) {
-        let (start, mut buf) = (self.model.borrow_mut().tick(), IoBuf::new(count * 4096));
-        if !self.succeeded(&format!("a read at block {first}"), channel.read(first * 4096, &mut buf).await) {
-            return;
-        }
-        let Some(versions) = versions(first, &buf) else {
-            return self.violate(format!("garbage at {first}"));
-        };
-        for (version, block) in versions.into_iter().zip(first..) {
-            if !self.model.borrow().permits(block, version, start, by_the_writer) {
-                self.violate(format!("block {block} read as version {version} (writer: {by_the_writer})"));
-            }
-        }
-    }
-
-    async fn change(&self, channel: &dyn Channel, trim: bool) {
-        let (first, count) = self.pick_blocks();
-        let fua = !trim && self.below(5) == 0;
-        let version = if trim { 0 } else { self.last_version.replace(self.last_version.get() + 1) + 1 };
-        let id = self.model.borrow_mut().start_write(first..first + count as u64, version);
-        let result = match trim {
-            true => channel.discard(first * 4096, count as u64 * 4096).await,
-            false => channel.write(first * 4096, &mut blocks(first, count, version), fua).await,
-        };
-        self.model.borrow_mut().end_write(id, self.succeeded("a write", result), fua);
-    }
-
-    async fn work(&self, reactor: &Reactor, channel: &dyn Channel, flush_weight: u64) {
-        for _ in 0..self.below(14) {
-            match self.below(20 + flush_weight) {
-                0..10 => self.change(channel, false).await,
-                10..12 => self.change(channel, true).await,
-                12..18 => self.read(channel, self.pick_blocks(), true).await,
-                // A reader that gives up.
-                18 => drop(reactor.timeout(LATENCY, self.read(channel, self.pick_blocks(), true)).await),
-                19 => reactor.sleep(self.pick(&[LATENCY, LATENCY, Duration::from_millis(1100)])).await,
-                _ => {
-                    let start = self.model.borrow_mut().tick();
-                    if self.succeeded("a flush", channel.flush().await) {
-                        self.model.borrow_mut().flushed(start);
-                    }
-                }
-            }
-        }
-    }
-
-    async fn open(&self, reactor: &Reactor) -> Option<Arc<Gcm>> {
+    async fn open(&self, reactor: &Reactor, is_idle: bool) -> Option<Arc<Gcm>> {
         let device: Arc<dyn Device> = match self.missing {
             Some(missing) => {
-                Arc::new(Sabotaged { disk: self.disk.clone(), missing, has_flushed: false.into() })
+                Arc::new(Sabotaged { disk: self.disk.clone(), missing, has_flushed: false.into(), is_idle })
             }
             None => self.disk.clone(),
         };
         let cache_bytes = self.pick(&[4096, 8192, 1 << 20]);
         let options =
             GcmOptions { cache_bytes, replay_bytes: self.pick(&[4096, 65536, 1 << 25]), ..writer("a") };
-        let opened = Gcm::open(reactor, device, &key(1), &options).await;
+        self.open_as(reactor, device, options).await
+    }
+
+    async fn open_as(
+        &self,
+        reactor: &Reactor,
+        device: Arc<dyn Device>,
+        options: GcmOptions,
+    ) -> Option<Arc<Gcm>> {
+        let opened = Gcm::open(reactor, device, &key(self.key_byte.get()), &options).await;
         self.succeeded("opening", opened.as_ref().map(drop).map_err(Clone::clone));
         opened.ok()
     }
 
+    /// Perhaps rotates the key, and goes on with any re-encryption.
+    async fn look_after(&self, volume: &Arc<Gcm>, reactor: &Reactor) {
+        if self.rotates && self.below(2) == 0 {
+            reactor.sleep(LATENCY * self.below(20) as u32).await;
+            let next = self.key_byte.get() + 1;
+            if self.succeeded("adding a key", volume.add_key(reactor, &key(next)).await) {
+                self.key_byte.set(next);
+                self.succeeded("switching keys", volume.switch_key(reactor, &key(next)).await);
+            }
+        }
+        for _ in 0..3 {
+            self.succeeded("re-encrypting", reencrypt(volume, reactor).await);
+        }
+    }
+
+    async fn scrub(&self, volume: &Arc<Gcm>, reactor: &Reactor) {
+        let start = self.model.borrow_mut().tick();
+        let mut found = Scrubbed::default();
+        self.succeeded("a scrub", volume.scrub_step(reactor, &mut found).await.map(drop));
+        let mut damaged = found.damaged.iter().flat_map(|bytes| bytes.start / 4096..bytes.end / 4096);
+        if !self.faulty.get() && damaged.any(|block| !self.may_be_unreadable(block, start, true)) {
+            self.violate(format!("a scrub found {found:?}"));
+        }
+    }
+
     /// Opens the volume, loads it from every reactor, and perhaps closes it.
     async fn live(self: Rc<Self>, reactors: Vec<Reactor>) {
-        let Some(volume) = self.open(&reactors[0]).await else { return };
-        let (flush_weight, workers) = (self.pick(&[0, 1, 5]), 1 + self.below(5));
+        let workers = if self.rotates && self.below(4) == 0 { 0 } else { 1 + self.below(5) };
+        let Some(volume) = self.open(&reactors[0], workers == 0).await else { return };
+        let flush_weight = self.pick(&[0, 1, 5]);
         let (running, mut finished) = tokio::sync::mpsc::channel::<()>(1);
         for reactor in reactors.iter().cycle().take(workers as usize) {
             let (world, volume, running) = (self.clone(), volume.clone(), running.clone());
@@ -149,12 +138,9 @@ impl World {
         }
         drop(running);
         if self.below(60) == 0 {
-            let mut found = Scrubbed::default();
-            self.succeeded("a scrub", volume.scrub_step(&reactors[0], &mut found).await.map(drop));
-            if found.damaged_blocks > 0 && !self.faulty.get() {
-                self.violate(format!("a scrub found {found:?}"));
-            }
+            self.scrub(&volume, &reactors[0]).await;
         }
+        self.look_after(&volume, &reactors[0]).await;
         finished.recv().await;
         let start = self.model.borrow_mut().tick();
         if self.below(3) == 0 && self.succeeded("closing", volume.close(&reactors[0]).await) {
@@ -166,7 +152,7 @@ impl World {
     fn check_markers(&self) {
         let now = self.model.borrow_mut().tick();
         let model = self.model.borrow();
-        for block in model.written_blocks() {
+        for block in model.written_blocks().into_iter().filter(|block| !SECTORS.contains(block)) {
             if !model.permits(block, 0, now, false) && !slots(&self.disk, block).iter().all(has_data) {
                 self.violate(format!("block {block} has been flushed but still has a marker"));
             }
@@ -189,31 +175,51 @@ pub fn run(seed: u64, missing: Option<Barrier>) -> Option<String> {
         random: SmallRng::seed_from_u64(!seed).into(),
         model: RefCell::default(),
         last_version: Cell::new(0),
+        patching: Default::default(),
+        rotates: seed.is_multiple_of(5),
+        key_byte: Cell::new(1),
         faulty: Cell::new(false),
         violation: RefCell::default(),
     });
+    if world.below(4) > 0 {
+        world.disk.tear_writes();
+    }
     let outside = simulation.add_service(1).remove(0);
     let (reactor, disk) = (outside.clone(), world.disk.clone() as Arc<dyn Device>);
-    let follower = simulation.block_on(&outside, async move {
-        Gcm::format(&reactor, &disk, &key(1), UUID, None).await.unwrap();
-        Gcm::open(&reactor, disk, &key(1), &GcmOptions::new(Role::Reader)).await.unwrap().channel(&reactor)
-    });
+    simulation
+        .block_on(&outside, async move { Gcm::format(&reactor, &disk, &key(1), UUID, None).await })
+        .unwrap();
+    if world.below(3) == 0 {
+        make_format_1(&world.disk, &key_bytes(1), "");
+    }
+    let mut follower: Option<Arc<Gcm>> = None;
+    let mut follow = || {
+        if follower.as_ref().is_none_or(|follower| follower.must_reopen()) {
+            world.set_faults(false);
+            let (reactor, shared) = (outside.clone(), world.clone());
+            let opening = async move { shared.open_as(&reactor, shared.disk.clone(), reader()).await };
+            follower = simulation.block_on(&outside, opening);
+        }
+        follower.clone()
+    };
 
     for _ in 0..2 + world.below(4) {
+        let Some(follower) = follow() else { return world.violation.take() };
         world.set_faults(world.below(2) == 0);
         let reactors = simulation.add_service(1 + world.below(3) as usize);
         reactors[0].spawn(world.clone().live(reactors.clone()));
         let (reading, done) = tokio::sync::oneshot::channel();
-        let (shared, channel) = (world.clone(), follower.clone());
+        let shared = world.clone();
         spawn(&outside, async move |reactor| {
+            let channel = follower.clone().channel(reactor);
             for _ in 0..shared.below(8) {
                 reactor.sleep(LATENCY * shared.below(10) as u32).await;
-                shared.read(&*channel, shared.pick_blocks(), false).await;
+                shared.read(&*channel, shared.pick_blocks(), Some(&follower)).await;
             }
             reading.send(()).unwrap();
         });
         // The shortest lives end during recovery, and the longest once all is quiet.
-        let life = world.below(world.pick(&[1_500, 5_000, 5_000, 10_000, 3_000_000]));
+        let life = world.below(world.pick(&[1_500, 5_000, 5_000, 10_000, 20_000, 3_000_000]));
         simulation.run_for(Duration::from_micros(life));
         simulation.crash(&reactors[0]);
         if world.below(3) > 0 {
@@ -224,14 +230,23 @@ pub fn run(seed: u64, missing: Option<Barrier>) -> Option<String> {
         simulation.block_on(&outside, done).unwrap();
     }
 
+    let Some(follower) = follow() else { return world.violation.take() };
     world.set_faults(false);
     let (reactor, shared) = (outside.clone(), world.clone());
     simulation.block_on(&outside, async move {
-        let Some(volume) = shared.open(&reactor).await else { return };
+        let Some(volume) = shared.open(&reactor, false).await else { return };
+        // Whatever is still under a retired key fails after this.
+        shared.succeeded("re-encrypting", reencrypt(&volume, &reactor).await);
         let channel = volume.channel(&reactor);
-        for first in HOT_SPOTS {
-            shared.read(&*channel, (first, 11), true).await;
-            shared.read(&*follower, (first, 11), false).await;
+        let followed = follower.clone().channel(&reactor);
+        // One by one where that keeps a torn block from hiding its neighbours.
+        let runs = |first| match (first..first + 11).any(|block| shared.disk.has_torn(data_offset(block))) {
+            true => (first..first + 11).map(|block| (block, 1)).collect(),
+            false => vec![(first, 11)],
+        };
+        for blocks in HOT_SPOTS.into_iter().flat_map(runs).chain([(PATCHED, 1)]) {
+            shared.read(&*channel, blocks, None).await;
+            shared.read(&*followed, blocks, Some(&follower)).await;
         }
     });
     world.violation.take()
