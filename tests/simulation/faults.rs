@@ -35,6 +35,10 @@ pub fn effects() -> Vec<String> {
         "fenced_by_command",
         "fenced_by_time",
         "replayed_writes",
+        "a re-encryption",
+        "a re-encryption that was resumed",
+        "a block that was torn while a client replaced it",
+        "torn_blocks",
     ];
     let statuses =
         FAULT_STATUSES.into_iter().chain([Status::INVALID_NAMESPACE, Status::NAMESPACE_WRITE_PROTECTED]);
@@ -43,7 +47,7 @@ pub fn effects() -> Vec<String> {
 }
 
 /// Each says what it did. One that does not call `trouble` must fail no command.
-const EVENTS: [fn(&Stage) -> String; 21] = [
+const EVENTS: [fn(&Stage) -> String; 23] = [
     cut_hosts,
     stall_hosts,
     cut_path,
@@ -64,6 +68,8 @@ const EVENTS: [fn(&Stage) -> String; 21] = [
     change_readers,
     grow_volume,
     withdraw_volume,
+    rotate_keys,
+    crash_while_reencrypting,
     mend,
 ];
 
@@ -308,6 +314,18 @@ fn withdraw_volume(stage: &Stage) -> String {
     oracle.borrow_mut().accounts[volume].is_troubled = true;
     stage.service().reopen(volume, Some(dice.up_to(ms(20))));
     format!("volume {volume} goes offline for a while")
+}
+
+fn rotate_keys(stage: &Stage) -> String {
+    (0..HONEST_VOLUMES).for_each(|volume| stage.service().rotate(volume));
+    "the GCM volumes get new keys".into()
+}
+
+fn crash_while_reencrypting(stage: &Stage) -> String {
+    let World { dice, diary, .. } = &*stage.world;
+    diary.log(rotate_keys(stage));
+    stage.simulation.run_for(dice.up_to(ms(20)));
+    if dice.one_in(3) { crash_node(stage) } else { crash_service(stage) }
 }
 
 fn mend(stage: &Stage) -> String {

@@ -13,7 +13,8 @@ use crate::diary::Diary;
 use crate::plan::{BackEnd, Cipher, HONEST, Plan, VolumePlan, ms};
 use crate::quota::Quota;
 use crate::request::{Kind, LONGEST_BLOCKS, Outcome, Request};
-use crate::stamps::{self, BLOCK, CELL};
+use crate::stamps::{self, BLOCK, BLOCK_CELLS, CELL};
+use crate::storage::Storage;
 
 /// What a fault may turn a command's status into.
 pub const FAULT_STATUSES: [Status; 6] = [
@@ -47,6 +48,8 @@ pub struct Account {
     plan: VolumePlan,
     /// The local disk under a volume that cannot write again what that loses, and its losses so far.
     volatile: Option<(Arc<Disk>, u64)>,
+    /// The disk under a volume that cannot read a torn block, and the offset of its first block.
+    tearable: Option<(Arc<Disk>, u64)>,
     /// Flushes that the service may have. A loss is reported to one flush only.
     open_flushes: u64,
     /// Rises whenever the report of a loss may have gone elsewhere.
@@ -74,6 +77,24 @@ pub struct Oracle {
 }
 
 impl Account {
+    pub fn has_torn(&self, block: u64) -> bool {
+        self.tearable.as_ref().is_some_and(|(disk, start)| disk.has_torn(start + block * BLOCK))
+    }
+
+    /// Whether the command has to read a block that was torn while a client wrote all of it.
+    fn meets_torn_block(&self, Ticket { request, start, .. }: &Ticket) -> bool {
+        let is_met = |block| {
+            let cells = block * BLOCK_CELLS..(block + 1) * BLOCK_CELLS;
+            let is_read = match request.kind {
+                Kind::Read => true,
+                Kind::Write { .. } => cells.start < request.cells.start || cells.end > request.cells.end,
+                _ => false,
+            };
+            is_read && self.has_torn(block) && self.model.may_be_torn(cells, *start, true)
+        };
+        (request.lba()..).take(request.blocks() as usize).any(is_met)
+    }
+
     fn notice_losses(&mut self) {
         if let Some((disk, known)) = &mut self.volatile
             && std::mem::replace(known, disk.loss_count()) != *known
@@ -144,21 +165,22 @@ impl Account {
 }
 
 impl Oracle {
-    pub fn new(plan: &Plan, local: &Arc<Disk>) -> Self {
-        let account = |plan: &VolumePlan| Account {
+    pub fn new(plan: &Plan, storage: &Storage) -> Self {
+        let account = |(index, plan): (usize, &VolumePlan)| Account {
             model: Model::default(),
             blocks: plan.blocks,
             is_troubled: false,
             grants: 0,
             plan: *plan,
             volatile: (plan.back_end == BackEnd::Disk && plan.cipher != Cipher::Gcm)
-                .then(|| (local.clone(), 0)),
+                .then(|| (storage.local.clone(), 0)),
+            tearable: storage.data_of_gcm(index, plan.back_end).filter(|_| plan.cipher == Cipher::Gcm),
             open_flushes: 0,
             diversions: 0,
             last_version: 0,
         };
         let (limits, capacity) = Default::default();
-        Self { accounts: plan.volumes.iter().map(account).collect(), limits, capacity }
+        Self { accounts: plan.volumes.iter().enumerate().map(account).collect(), limits, capacity }
     }
 
     /// Lets the commands of the volumes that are `struck` fail until the next calm.
@@ -240,6 +262,10 @@ fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: b
         Status::SUCCESS => is_owner || (may_see && is_read),
         Status::INVALID_NAMESPACE => !is_owner && (!is_shared || has_changed),
         Status::NAMESPACE_WRITE_PROTECTED => !is_owner && may_see && !is_read,
+        Status::UNRECOVERED_READ_ERROR if may_see && account.meets_torn_block(ticket) => {
+            diary.saw("a block that was torn while a client replaced it");
+            true
+        }
         _ => may_see && account.is_troubled && FAULT_STATUSES.contains(&status),
     };
     assert!(is_permitted, "tenant {}'s {:?} ended with {status}", ticket.tenant, ticket.request);
@@ -254,7 +280,8 @@ fn only_a_flush_that_may_have_been_told_of_a_loss_excuses_it_from_the_next() {
     let is_excused = |status, severed: Option<usize>| {
         let mut plan = Plan::new(0);
         plan.volumes[0] = VolumePlan { cipher: Cipher::None, back_end: BackEnd::Remote, ..plan.volumes[0] };
-        let (mut oracle, diary) = (Oracle::new(&plan, &Disk::new(0, BLOCK)), Diary::new(&reactor));
+        let (mut oracle, diary) =
+            (Oracle::new(&plan, &Storage::new(&crate::dice::Dice::new(0))), Diary::new(&reactor));
         let now = reactor.now();
         let flush = Request { volume: 0, kind: Kind::Flush, cells: 0..0, version: 0 };
         let account = &mut oracle.accounts[0];

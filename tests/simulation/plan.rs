@@ -40,6 +40,8 @@ pub struct VolumePlan {
     pub blocks: u64,
     /// Whether the other honest tenant may read it.
     pub is_shared: bool,
+    /// How many keys it has had before its present one.
+    pub rotations: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +75,7 @@ impl Plan {
             back_end,
             blocks: FIRST_BLOCKS,
             is_shared: index % 2 == 1,
+            rotations: 0,
         };
         // The least memory, so that a tenant can use all of its own.
         let terms = Terms { pooled_bytes: 2 << 20, ..Terms::default() };

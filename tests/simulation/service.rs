@@ -7,27 +7,29 @@ use std::time::Duration;
 
 use forebay_backends::Slice;
 use forebay_block::{Device, Health};
-use forebay_cipher::{Gcm, GcmOptions, Role, Writer, Xts};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer, Xts};
 use forebay_fabrics::{
     Credentials, Endpoint, Initiator, InitiatorOptions, ReadBack, RemoteNamespace, SubsystemConfig, Target,
     TargetOptions,
 };
 use forebay_qos::Pool;
 use forebay_reactor::{Reactor, Simulation};
-use forebay_volume::{Export, Setting, Tenant, Volume};
+use forebay_volume::{Background, Export, Setting, Tenant, Volume};
 use tokio::sync::Mutex;
 use uuid::Uuid;
 
 use crate::plan::{BackEnd, Cipher, ROGUE, SERVICE, VolumePlan, host_nqn, ms, nsid, subsystem_nqn};
 use crate::stamps::BLOCK;
 use crate::storage::{SERVICE_NQN, Storage};
-use crate::world::{World, key};
+use crate::world::{World, key, rotated_key};
 
 const RETRY: Duration = ms(20);
 
 struct Slot {
     volume: Arc<Volume>,
     remote: RefCell<Option<RemoteNamespace>>,
+    /// What it was last opened as, if that is GCM.
+    gcm: RefCell<Option<Arc<Gcm>>>,
     turn: Mutex<()>,
 }
 
@@ -54,7 +56,7 @@ impl Service {
         let slot = |(index, plan): (usize, &VolumePlan)| {
             let volume = Volume::new(format!("volume-{index}"), Uuid::from_u128(index as u128 + 1));
             volume.set_setting(Setting { pool: pool.clone(), is_encrypted: plan.cipher != Cipher::None });
-            Slot { volume, remote: None.into(), turn: Mutex::new(()) }
+            Slot { volume, remote: None.into(), gcm: None.into(), turn: Mutex::new(()) }
         };
         let slots = world.plan.borrow().volumes.iter().enumerate().map(slot).collect();
         let options = TargetOptions { token: world.dice.seed(), ..TargetOptions::default() };
@@ -132,7 +134,7 @@ impl Service {
     pub fn reopen(self: &Rc<Self>, index: usize, offline: Option<Duration>) {
         self.change(async move |this| {
             let (Slot { volume, turn, .. }, world) = (&this.slots[index], &this.world);
-            let _turn = turn.lock().await;
+            let turn = turn.lock().await;
             let old = if offline.is_some() { volume.take_offline().await } else { volume.pause().await };
             let mut is_paused = old.is_some() && offline.is_none();
             if let Some(old) = old {
@@ -167,7 +169,49 @@ impl Service {
             world.diary.saw_if(is_paused && blocks > known, "a volume that grew under a pause");
             world.diary.log(format!("volume {index} is online with {blocks} blocks"));
             this.tenants.iter().for_each(|tenant| tenant.announce());
+            drop(turn);
+            this.reencrypt(index).await;
         });
+    }
+
+    /// Gives a GCM volume its next key, as `upkeep` does.
+    pub fn rotate(self: &Rc<Self>, index: usize) {
+        self.change(async move |this| {
+            let (slot, reactor) = (&this.slots[index], &this.reactors[0]);
+            let turn = slot.turn.lock().await;
+            let Some(gcm) = slot.gcm.borrow().clone() else { return };
+            let next = rotated_key(index, this.world.plan.borrow().volumes[index].rotations + 1);
+            let rotating = async {
+                gcm.add_key(reactor, &next).await?;
+                this.world.plan.borrow_mut().volumes[index].rotations += 1;
+                gcm.switch_key(reactor, &next).await
+            };
+            match rotating.await {
+                Ok(()) | Err(CipherError::TooManyRotations) => {}
+                Err(error) => this.excuse(index, &format!("rotating its key failed: {error}")),
+            }
+            drop(turn);
+            this.reencrypt(index).await;
+        });
+    }
+
+    /// Goes on until that is done, or the volume is closed.
+    async fn reencrypt(&self, index: usize) {
+        let (slot, reactor) = (&self.slots[index], &self.reactors[0]);
+        let background = Background::new(reactor, &slot.volume);
+        while let Some(hold) = background.hold() {
+            let gcm = slot.gcm.borrow().clone();
+            let Some(gcm) = gcm.filter(|gcm| gcm.reencrypted_bytes().is_some()) else { return };
+            let step = gcm.reencrypt_step(reactor, async |len_bytes| hold.piece(len_bytes).await).await;
+            drop(hold);
+            match step {
+                Ok(rewritten_bytes) => self.world.diary.saw_if(rewritten_bytes > 0, "a re-encryption"),
+                Err(error) => {
+                    self.excuse(index, &format!("re-encrypting it failed: {error}"));
+                    reactor.sleep(RETRY).await;
+                }
+            }
+        }
     }
 
     fn excuse(&self, index: usize, what: &str) {
@@ -205,7 +249,7 @@ impl Service {
 
     async fn open(&self, index: usize) -> Result<Arc<dyn Device>, Box<dyn std::error::Error>> {
         let (reactor, dice) = (&self.reactors[0], &self.world.dice);
-        let VolumePlan { cipher, back_end, blocks, .. } = self.world.plan.borrow().volumes[index];
+        let VolumePlan { cipher, back_end, blocks, rotations, .. } = self.world.plan.borrow().volumes[index];
         let store = match back_end {
             BackEnd::Remote => {
                 let remote = self.connect(index).await?;
@@ -232,7 +276,12 @@ impl Service {
                     replay_bytes: dice.pick(&[65536, 32 << 20]),
                     is_shared_storage: false,
                 };
-                Gcm::open(reactor, slice, &key(index), &options).await?
+                let gcm = Gcm::open(reactor, slice, &rotated_key(index, rotations), &options).await?;
+                self.world
+                    .diary
+                    .saw_if(gcm.reencrypted_bytes().is_some(), "a re-encryption that was resumed");
+                self.slots[index].gcm.replace(Some(gcm.clone()));
+                gcm
             }
         })
     }
@@ -248,8 +297,13 @@ impl Service {
 
     fn inspect(&self, index: usize, device: &dyn Device) -> Health {
         let report = device.report();
+        let account = &self.world.oracle.borrow().accounts[index];
+        let is_torn = (0..account.blocks).any(|block| account.has_torn(block));
         for (name, count) in report.counters {
-            assert!(name != "tag_failures" || count == 0, "volume {index} found damage that nobody did");
+            assert!(
+                name != "tag_failures" || count == 0 || is_torn,
+                "volume {index} found damage that nobody did"
+            );
             self.world.diary.saw_if(count > 0, name);
         }
         report.health

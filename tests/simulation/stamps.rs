@@ -2,8 +2,8 @@
 
 use forebay_block::{IoBuf, MAX_IO_BYTES};
 
-/// The unit of the model. Rings read and write cells, and hosts whole blocks.
-pub const CELL: u64 = 1024;
+/// The unit of the model, which every disk writes whole. Rings read and write cells, and hosts whole blocks.
+pub const CELL: u64 = 512;
 pub const BLOCK: u64 = 4096;
 pub const BLOCK_CELLS: u64 = BLOCK / CELL;
 

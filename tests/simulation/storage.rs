@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use forebay_backends::{Ram, Slice};
 use forebay_block::Device;
+use forebay_cipher::Gcm;
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::SimNetwork;
 use forebay_fabrics::{
@@ -19,6 +20,7 @@ use uuid::Uuid;
 
 use crate::dice::Dice;
 use crate::plan::{BackEnd, NODE, ROGUE_VOLUME, nsid};
+use crate::stamps::BLOCK;
 
 pub const SERVICE_NQN: &str = "nqn.2020-01.com.example:service";
 const NODE_NQN: &str = "nqn.2020-01.com.example:node";
@@ -39,6 +41,7 @@ pub struct Storage {
 impl Storage {
     pub fn new(dice: &Dice) -> Self {
         let [local, remote] = [(); 2].map(|()| Disk::new(dice.seed(), TOTAL_BYTES));
+        [&local, &remote].into_iter().filter(|_| !dice.one_in(4)).for_each(|disk| disk.tear_writes());
         Self { local, remote, ram: Ram::new(TOTAL_BYTES).unwrap(), node: None.into() }
     }
 
@@ -50,6 +53,16 @@ impl Storage {
             BackEnd::Ram => self.ram.clone(),
         };
         Slice::new(whole, volume as u64 * EXTENT_BYTES, Some(EXTENT_BYTES)).unwrap()
+    }
+
+    /// The disk under a GCM volume, and where its first block of data lies on that.
+    pub fn data_of_gcm(&self, volume: usize, back_end: BackEnd) -> Option<(Arc<Disk>, u64)> {
+        let disk = match back_end {
+            BackEnd::Remote => &self.remote,
+            BackEnd::Disk => &self.local,
+            BackEnd::Ram => return None,
+        };
+        Some((disk.clone(), volume as u64 * EXTENT_BYTES + Gcm::backend_bytes(BLOCK).unwrap() - BLOCK))
     }
 
     pub fn paths(volume: usize) -> [PathAddress; 2] {

@@ -29,7 +29,7 @@ impl World {
     pub fn new(seed: u64, reactor: Reactor) -> Self {
         let (dice, plan) = (Dice::new(seed), Plan::new(seed));
         let (storage, net) = (Storage::new(&dice), SimNetwork::new(dice.seed()));
-        let (oracle, diary) = (Oracle::new(&plan, &storage.local).into(), Diary::new(&reactor));
+        let (oracle, diary) = (Oracle::new(&plan, &storage).into(), Diary::new(&reactor));
         Self { reactor, dice, diary, net, storage, plan: plan.into(), oracle, upsets: Default::default() }
     }
 
@@ -38,6 +38,11 @@ impl World {
     }
 }
 
+/// The key that a volume starts with.
 pub fn key(volume: usize) -> Key {
-    Key::parse(&std::array::from_fn::<u8, 64, _>(|at| (128 + at + volume) as u8)).unwrap()
+    rotated_key(volume, 0)
+}
+
+pub fn rotated_key(volume: usize, rotations: usize) -> Key {
+    Key::parse(&std::array::from_fn::<u8, 64, _>(|at| (128 + at + volume + 8 * rotations) as u8)).unwrap()
 }

@@ -111,12 +111,14 @@ impl Model {
         self.is_visible(block, version, |write| write.is_certain(start, by_the_writer))
     }
 
-    /// Whether such a read may meet a write of data that has not been stored whole.
-    pub fn may_be_torn(&self, block: u64, start: u64, by_the_writer: bool) -> bool {
-        let writes = || self.by_block.get(&block).into_iter().flatten().map(|id| &self.writes[*id]);
+    /// Whether such a read may meet a write of data to all of `blocks` that has not been stored whole.
+    pub fn may_be_torn(&self, blocks: Range<u64>, start: u64, by_the_writer: bool) -> bool {
+        let ids = |block| self.by_block.get(&block).map_or(&[][..], Vec::as_slice);
+        let covering = ids(blocks.start).iter().filter(|id| ids(blocks.end - 1).contains(id));
+        let mut writes = covering.map(|id| &self.writes[*id]);
         let is_certain = |write: &&Write| write.is_certain(start, by_the_writer);
-        let horizon = writes().filter(is_certain).map(|write| write.start).max().unwrap_or(0);
-        writes().any(|write| write.version != 0 && write.end >= horizon && !is_certain(&write))
+        let horizon = writes.clone().filter(is_certain).map(|write| write.start).max().unwrap_or(0);
+        writes.any(|write| write.version != 0 && write.end >= horizon && !is_certain(&write))
     }
 
     /// Whether such a read would be permitted if no write had been lost.

@@ -45,7 +45,8 @@ impl World {
 
     /// Only a user's own write of a whole block may cost that block.
     pub fn may_be_unreadable(&self, block: u64, start: u64, by_the_writer: bool) -> bool {
-        self.disk.has_torn(data_offset(block)) && self.model.borrow().may_be_torn(block, start, by_the_writer)
+        self.disk.has_torn(data_offset(block))
+            && self.model.borrow().may_be_torn(block..block + 1, start, by_the_writer)
     }
 
     /// Through the writer, unless there is a `follower`.
