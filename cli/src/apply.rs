@@ -19,6 +19,9 @@ pub struct Args {
     /// Refuse unless the service is at this generation, which `status` shows
     #[arg(long, value_name = "N")]
     if_generation: Option<u64>,
+    /// Let the change destroy, replace or hand over this volume's data; may be repeated
+    #[arg(long, value_name = "VOLUME")]
+    confirm: Vec<String>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -26,8 +29,8 @@ pub struct Args {
     control: Control,
 }
 
-pub fn run(Args { file, dry_run, if_generation, json, control }: Args) -> Result<()> {
-    let request = ApplyRequest { dry_run, if_generation, ..forebay_service::read_document(&file)? };
+pub fn run(Args { file, dry_run, if_generation, confirm, json, control }: Args) -> Result<()> {
+    let request = ApplyRequest { dry_run, if_generation, confirm, ..forebay_service::read_document(&file)? };
     report(&send(&control, &file, request)?, dry_run, json)
 }
 

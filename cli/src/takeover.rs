@@ -18,6 +18,9 @@ pub struct Args {
     /// Show what would be taken from whom, but change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Let the change destroy, replace or hand over this volume's data; may be repeated
+    #[arg(long, value_name = "VOLUME")]
+    confirm: Vec<String>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -25,8 +28,9 @@ pub struct Args {
     control: Control,
 }
 
-pub fn run(Args { file, force, dry_run, json, control }: Args) -> Result<()> {
-    let request = ApplyRequest { take_over: true, force, dry_run, ..forebay_service::read_document(&file)? };
+pub fn run(Args { file, force, dry_run, confirm, json, control }: Args) -> Result<()> {
+    let request =
+        ApplyRequest { take_over: true, force, dry_run, confirm, ..forebay_service::read_document(&file)? };
     let reply = apply::send(&control, &file, request)?;
     apply::report(&reply, dry_run, json)?;
     if !dry_run {

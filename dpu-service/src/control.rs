@@ -20,7 +20,7 @@ pub(crate) fn server(service: &Arc<Service>) -> ControlServiceServer<Control> {
 impl ControlService for Control {
     async fn apply(&self, request: Request<ApplyRequest>) -> Result<Response<ApplyResponse>, Status> {
         let (service, caller) = (self.0.clone(), caller(&request)?);
-        detached(async move { apply::apply(&service, &caller, request.into_inner()).await }).await
+        detached(async move { apply::apply(&service, &caller, request.into_inner(), None).await }).await
     }
 
     async fn export(&self, _: Request<ExportRequest>) -> Result<Response<ExportResponse>, Status> {

@@ -1,5 +1,6 @@
 //! The process: start, signals and shutdown. Runs Tokio on the main thread.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
@@ -19,15 +20,18 @@ use tracing_subscriber::EnvFilter;
 
 use crate::caller::Caller;
 use crate::doors::Doors;
-use crate::live::Live;
 use crate::options::LogFormat;
 use crate::state::StateDir;
 use crate::tls::{self, Tls};
-use crate::volumes::Batch;
-use crate::{Options, Service, apply, attach, crash, retry, systemd};
+use crate::volumes::{monitor, opener};
+use crate::{Options, Service, apply, attach, crash, secrets, systemd};
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
+
+/// How long a start waits for the keys and targets that its document brings, and then for volumes to open.
+const APPLY_PATIENCE: Duration = Duration::from_secs(1);
+const START_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// `forebayd`.
 pub fn main() -> ExitCode {
@@ -42,6 +46,7 @@ pub fn run(options: Options) -> Result<()> {
     let tls = options.tls.files().map(Tls::load).transpose()?;
     let context = |path: &Path| format!("{path:?} is refused");
     let request = options.apply.as_deref().map(read_document).transpose()?;
+    let request = request.map(|request| ApplyRequest { confirm: options.confirm, ..request });
     start_logging(options.log_format);
     systemd::abort_on_panic();
     // A core file would hold keys and plaintext. Unlike RLIMIT_CORE, this also stops a dump to a pipe.
@@ -68,16 +73,24 @@ pub fn run(options: Options) -> Result<()> {
         }
         let doors = Doors::claim(sockets, &ports, options.metrics.as_ref()).await?;
         let crashed = crash::note_start(&service).await?;
+        let started = tokio::time::Instant::from_std(service.started);
         match request.zip(options.apply) {
             Some((request, path)) => {
-                let applied = apply::apply(&service, &Caller::own(), request).await;
+                let applied =
+                    apply::apply(&service, &Caller::own(), request, Some(started + APPLY_PATIENCE)).await;
                 if applied.is_err() && !crashed {
                     crash::note_stop(&service);
                 }
-                applied.with_context(|| context(&path))?;
+                applied
+                    .with_context(|| context(&path))?
+                    .warnings
+                    .iter()
+                    .for_each(|it| tracing::warn!("{it}"));
             }
-            None => apply::resume(&service).await?,
+            None => apply::resume(&service, started + APPLY_PATIENCE).await?,
         }
+        tokio::spawn(opener::run(service.clone()));
+        let _ = tokio::time::timeout_at(started + START_PATIENCE, opener::all_tried(&service)).await;
         let served = serve(&service, doors, &mut signals).await;
         let drained = tokio::select! {
             drained = drain(&service) => drained,
@@ -142,7 +155,8 @@ impl Signals {
 /// The sockets exist for just as long as this runs.
 async fn serve(service: &Arc<Service>, doors: Doors, signals: &mut Signals) -> Result<()> {
     let _open = doors.open(service)?;
-    tokio::spawn(retry::run(service.clone()));
+    tokio::spawn(monitor::run(service.clone()));
+    tokio::spawn(secrets::retry(service.clone()));
     tracing::info!(control = ?service.control_path(), cores = ?service.cores, "ready");
     systemd::ready(service.reactors());
     signals.next().await;
@@ -153,14 +167,19 @@ async fn serve(service: &Arc<Service>, doors: Doors, signals: &mut Signals) -> R
 
 /// Hosts are cut off first, so that they wait to reconnect rather than see their volumes fail.
 async fn drain(service: &Service) -> Result<()> {
-    let mut turn = service.turn().await?;
-    turn.stop();
+    service.turn().await?.stop();
     tokio::join!(service.listeners.shut_down(), service.attachments.shut_down());
-    let live = service.live();
-    let mut after = Live::clone(&live);
-    let closed = join_all(after.volumes.values_mut().map(|slot| slot.close(service))).await;
-    let released = Batch::new(service, &live, false).finish(&after).await;
-    if let Some(error) = closed.into_iter().chain([released]).find_map(Result::err) {
+    // A volume that has been dropped may still be closing, under its lock.
+    let mut names: BTreeSet<_> = service.volumes.locks.names().into_iter().collect();
+    names.extend(service.live().volumes.keys().cloned());
+    let close = async |name: String| {
+        let _lock = service.volumes.locks.lock(&name).await;
+        match service.live().volumes.get(&name) {
+            Some(slot) => slot.retire(service).await,
+            None => Ok(()),
+        }
+    };
+    if let Some(error) = join_all(names.into_iter().map(close)).await.into_iter().find_map(Result::err) {
         bail!("a volume could not be flushed: {error}");
     }
     crash::note_stop(service);

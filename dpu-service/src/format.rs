@@ -1,14 +1,23 @@
 //! Writes a GCM header on storage that a document would not format by itself.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forebay_block::Device;
+use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo};
 use forebay_control::v1::{FormatRequest, FormatResponse};
+use forebay_document::units::format_size;
+use forebay_stack::Encryption;
 use serde_json::json;
 use uuid::Uuid;
 
 use crate::caller::Caller;
+use crate::guard::{self, Need};
 use crate::keys::Keys;
 use crate::live::Live;
-use crate::retry::open_waiting;
-use crate::volumes::{Batch, Problem, Supplies, cipher};
+use crate::usage::format_of;
+use crate::volumes::opener::open_waiting;
+use crate::volumes::{self, Placement, Problem, Request, Slot, Supplies};
 use crate::{Error, Service};
 
 pub(crate) async fn format(
@@ -36,29 +45,36 @@ async fn format_waiting(
 ) -> Result<FormatResponse, Error> {
     let name = &request.volume;
     let refuse = |reason: String| Error::CannotFormat { volume: name.clone(), reason };
-    let turn = service.turn_for(caller).await?;
+    let _lock = service.volumes.locks.lock(name).await;
+    guard::judge(service, caller, Need::Admin)?;
     let live = service.live();
     live.state.check_generation(request.if_generation)?;
     let unknown = || Error::NoVolume(crate::error::clip(name));
     let spec = live.state.document.volumes.get(name).ok_or_else(unknown)?;
-    if !spec.cipher.has_header() {
+    if !format_of(&spec.cipher).needs_formatting() {
         return Err(refuse("its cipher has no header, so it needs no formatting".into()));
     } else if spec.read_only {
         return Err(refuse("it is read-only here; format it on the service that writes it".into()));
-    } else if live.volumes[name].problem().is_none() {
+    } else if live.volumes[name].is_online() {
         return Err(refuse("it is formatted and online; to lose its data, run `forebay erase` first".into()));
     }
 
     let keys = Keys::default();
     let gather = || Supplies::gather(service, &live, &keys, name, spec);
-    let mut batch = Batch::new(service, &live, true);
-    let written = async { write_header(service, &live, &mut batch, request, gather().await?).await }.await;
-    let flushed = batch.finish(&live).await;
-    let reply = written.map_err(|problem| refuse(problem.reason))?;
+    let writing = async {
+        let supplies = gather().await?;
+        let encryption = supplies.encryption.clone();
+        let placement =
+            volumes::locate(service, Request { dry_run: true, ..Request::as_saved(name, &live) }, supplies);
+        let placement = Arc::new(placement.await?);
+        let written = write_header(service, &live, request, &placement, encryption).await;
+        let flushed = placement.release(service).await;
+        written.and_then(|reply| flushed.map(|()| reply).map_err(Problem::unreachable))
+    };
+    let reply = writing.await.map_err(|problem| refuse(problem.reason))?;
     if !request.dry_run {
-        flushed.map_err(|error| refuse(error.to_string()))?;
         tracing::info!(volume = name, "formatted");
-        let opened = open_waiting(service, &turn, name, gather().await).await;
+        let opened = open_waiting(service, name, gather().await).await;
         opened.map_err(|problem| refuse(format!("its header is written, but {}", problem.reason)))?;
     }
     Ok(reply)
@@ -67,20 +83,23 @@ async fn format_waiting(
 async fn write_header(
     service: &Service,
     live: &Live,
-    batch: &mut Batch<'_>,
     request: &FormatRequest,
-    supplies: Supplies,
+    placement: &Arc<Placement>,
+    encryption: Encryption,
 ) -> Result<FormatResponse, Problem> {
-    let name = &request.volume;
-    let spec = &live.state.document.volumes[name];
-    let key = supplies.key.as_ref().expect("the caller has seen that there is one");
-    batch.adopt(&supplies);
-    let placement = batch.locate(&live.state, name, &supplies).await?;
+    let spec = &live.state.document.volumes[&request.volume];
+    let key = encryption.key().expect("a format with a header has one").clone();
+    key.check_new().map_err(Problem::bad_key)?;
     placement.check_fits()?;
-    cipher::check_replaceable(service, placement.slice()?, key).await?;
-    let (contents, holds_data) = cipher::inspect(service, placement.slice()?).await?;
+    service.volumes.claims.admission(&live.state.document, &BTreeSet::new()).claim(placement)?;
+    check_replaceable(service, placement.slice()?, encryption).await?;
+    let (contents, holds_data) = describe_contents(service, placement.slice()?).await?;
     if !request.dry_run {
-        cipher::format(service, placement.slice()?, key, spec.uuid.unwrap_or_else(Uuid::new_v4)).await?;
+        let uuid = start_over(service, &request.volume).await.map_err(Problem::unreachable)?;
+        let slice = placement.slice()?;
+        service
+            .on_reactor(move |reactor| async move { Gcm::format(&reactor, &slice, &key, uuid, None).await })
+            .await?;
     }
     Ok(FormatResponse {
         backend: spec.backend.to_string(),
@@ -89,5 +108,63 @@ async fn write_header(
         contents,
         holds_data,
         generation: live.state.generation,
+    })
+}
+
+/// Saves that the volume has given up the data that it had, and gives the UUID for the new header.
+async fn start_over(service: &Service, name: &str) -> Result<Uuid, Error> {
+    let turn = service.turn().await?;
+    let mut after = Live::clone(&service.live());
+    let spec = after.state.document.volumes[name].clone();
+    if !after.state.used.contains_key(name) {
+        return Ok(spec
+            .uuid
+            .filter(|uuid| !after.state.vacated.has_uuid(*uuid))
+            .unwrap_or_else(Uuid::new_v4));
+    }
+    after.state.give_up_data(name, &spec);
+    service.state_dir.save(&after.state).await?;
+    let stand_in = Slot::new(name, None);
+    stand_in.wait(Problem::unformatted(name));
+    after.volumes.insert(name.into(), stand_in);
+    after.update_tenants();
+    turn.publish(after);
+    Ok(Uuid::new_v4())
+}
+
+/// Refuses to format a volume that its key opens, or that cannot be read to find out.
+async fn check_replaceable(
+    service: &Service,
+    slice: Arc<dyn Device>,
+    encryption: Encryption,
+) -> Result<(), Problem> {
+    let examine = |reactor| async move { forebay_stack::examine(&reactor, slice, &encryption).await };
+    match service.on_reactor(examine).await {
+        Err(
+            CipherError::NotFormatted
+            | CipherError::Erased
+            | CipherError::DamagedHeader
+            | CipherError::WrongKey,
+        ) => Ok(()),
+        Err(error) => Err(error.into()),
+        Ok(_) => {
+            Err(Problem::unreachable("it is formatted already; `forebay status` says why it is not online"))
+        }
+    }
+}
+
+/// What the slice holds, in words, and whether that is data.
+async fn describe_contents(service: &Service, slice: Arc<dyn Device>) -> Result<(String, bool), Problem> {
+    let contents = service.on_reactor(|reactor| async move { Gcm::inspect(&reactor, &slice).await }).await?;
+    Ok(match contents {
+        Contents::Blank => ("no data was found: its ends and the places sampled are all zeros".into(), false),
+        Contents::Erased => ("a GCM volume that has been erased".into(), false),
+        Contents::Data => ("IT HOLDS DATA".into(), true),
+        Contents::Gcm(GcmInfo { uuid, size_bytes, writer, .. }) => {
+            let held =
+                writer.map(|writer| format!(", held for writing by {:?}", writer.name)).unwrap_or_default();
+            let size = format_size(size_bytes);
+            (format!("IT HOLDS DATA: the GCM volume {uuid} of {size}, under another key{held}"), true)
+        }
     })
 }

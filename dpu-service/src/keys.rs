@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use forebay_cipher::Key;
@@ -18,12 +18,18 @@ use tokio::process::Command;
 use tokio::sync::{OnceCell, Semaphore};
 use zeroize::Zeroizing;
 
+use crate::locks::Locks;
 use crate::service::blocking;
 use crate::volumes::Problem;
 
 const TIME_OUT: Duration = Duration::from_secs(10);
-/// How many fetches run at once.
-static TURNS: Semaphore = Semaphore::const_new(32);
+/// So many commands may be young at once. One that takes longer than [`YOUTH`] is waiting rather than
+/// working, and makes room for the next.
+static YOUNG_COMMANDS: Semaphore = Semaphore::const_new(32);
+const YOUTH: Duration = Duration::from_millis(100);
+static ALL_COMMANDS: Semaphore = Semaphore::const_new(1024);
+/// By path, so that a file system that hangs keeps only one thread for each file.
+static READING: LazyLock<Locks> = LazyLock::new(Locks::default);
 
 /// For a secret of any kind, as it is stored.
 const MAX_BYTES: usize = Key::MAX_ENCODED_BYTES;
@@ -87,15 +93,22 @@ impl Keys {
 }
 
 async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {
-    let _turn = TURNS.acquire().await;
-    let fetching = async {
-        match secret {
-            Secret::File(path) => read(path).await,
-            Secret::Exec { words, folder } => run(words, folder).await,
+    let fetched = match secret {
+        Secret::File(path) => tokio::time::timeout(time_out, read(path)).await,
+        Secret::Exec { words, folder } => {
+            let _running = ALL_COMMANDS.acquire().await;
+            let young = YOUNG_COMMANDS.acquire().await;
+            let mut running = std::pin::pin!(tokio::time::timeout(time_out, run(words, folder)));
+            let early = tokio::time::timeout(YOUTH, &mut running).await;
+            drop(young);
+            match early {
+                Ok(fetched) => fetched,
+                Err(_) => running.await,
+            }
         }
     };
     let late = |_| Problem::key_unavailable(format!("the key did not arrive within {time_out:?}"));
-    tokio::time::timeout(time_out, fetching).await.map_err(late)?.map(Arc::new)
+    fetched.map_err(late)?.map(Arc::new)
 }
 
 /// With room to spare, so that no reallocation leaves a copy behind.
@@ -105,7 +118,9 @@ fn blank() -> Text {
 
 async fn read(path: &Path) -> Result<Text, Problem> {
     let path = path.to_owned();
+    let lock = READING.lock(&path.to_string_lossy()).await;
     let read = move || {
+        let _lock = lock;
         // Opening a pipe could block this thread for good.
         if path.metadata().is_ok_and(|found| !found.is_file()) {
             return Err(Problem::bad_key(format!("{path:?} is not a regular file")));

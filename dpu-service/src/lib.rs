@@ -1,8 +1,7 @@
 //! `forebayd`: the control plane, which runs on Tokio and sets up the data path on the reactors.
 //!
-//! One [`Service`] holds what is running. Changes take turns: an apply, a format or a retry prepares
-//! all that can fail, saves the state, and only then touches what serves I/O. Readers see a snapshot
-//! and never wait for a change.
+//! One [`Service`] holds what is running. A change prepares all that can fail or wait, takes the turn to save
+//! the state, and only then touches what serves I/O. Readers see a snapshot and never wait for a change.
 
 mod apply;
 mod attach;
@@ -21,13 +20,12 @@ mod error;
 mod format;
 mod guard;
 mod health;
-mod identity;
 mod keys;
 mod listeners;
 mod live;
+mod locks;
 mod metrics;
 mod options;
-mod retry;
 mod rpc;
 mod scheduling;
 mod seats;
@@ -40,6 +38,7 @@ mod systemd;
 mod tcp;
 mod tls;
 mod upkeep;
+mod usage;
 mod view;
 mod volumes;
 mod watch;

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use forebay_document::Backend;
 use forebay_qos::Limits;
 use forebay_volume::{Export, Tenant};
 
 use crate::scheduling::{Pools, terms};
 use crate::secrets::Secrets;
 use crate::state::State;
-use crate::volumes::{Problem, Slot, Store};
+use crate::volumes::Slot;
 
 /// Once the service is ready, the maps have the same keys as the document's.
 #[derive(Clone)]
@@ -25,15 +26,11 @@ impl Live {
     /// The service as it starts.
     pub fn closed(state: State) -> Self {
         let closed = |(name, spec): (&String, &forebay_document::Volume)| {
-            (name.clone(), Slot::waiting(name, spec.uuid, Problem::unreachable("it has not been opened yet")))
+            let has_data = state.used.contains_key(name) && spec.backend != Backend::Ram;
+            (name.clone(), Slot::new(name, spec.uuid.filter(|_| has_data)))
         };
         let volumes = state.document.volumes.iter().map(closed).collect();
         Self { state, pools: Pools::default(), secrets: Arc::default(), tenants: BTreeMap::new(), volumes }
-    }
-
-    /// The back ends that online volumes use, with repeats.
-    pub fn stores(&self) -> impl Iterator<Item = &Arc<Store>> {
-        self.volumes.values().filter_map(|slot| Some(&slot.placement()?.store))
     }
 
     /// Makes the pools and tenants match the document and the volumes. One that already does notices nothing.

@@ -22,6 +22,9 @@ pub struct Options {
     /// Apply this document before listening
     #[arg(long, value_name = "FILE")]
     pub(crate) apply: Option<PathBuf>,
+    /// Let that document destroy, replace or hand over this volume's data; may be repeated
+    #[arg(long, value_name = "VOLUME", requires = "apply")]
+    pub(crate) confirm: Vec<String>,
     /// Where to take control calls; may be repeated. Unless one is a Unix socket, unix:DIR/control.sock is added
     #[arg(long, value_name = "unix:PATH|HOST:PORT")]
     control: Vec<Address>,

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -21,9 +22,11 @@ use crate::error::clip;
 use crate::guard::{self, Need};
 use crate::listeners::Listeners;
 use crate::live::Live;
+use crate::locks::Locks;
 use crate::seats::Seats;
 use crate::state::{State, StateDir};
 use crate::tls::Tls;
+use crate::volumes::Volumes;
 use crate::watch::{Watchers, announce};
 use crate::{Error, apply};
 
@@ -37,6 +40,9 @@ pub(crate) struct Service {
     pub(crate) started: Instant,
     pub(crate) listeners: Listeners,
     pub(crate) initiator: Initiator,
+    pub(crate) volumes: Volumes,
+    /// Lets one at a time fetch each set of NVMe-oF secrets.
+    pub(crate) fetches: Locks,
     pub(crate) attachments: Attachments,
     pub(crate) connections: Seats<String>,
     pub(crate) watchers: Watchers,
@@ -48,8 +54,10 @@ pub(crate) struct Service {
     reactors: Arc<[Handle]>,
     live: watch::Sender<Arc<Live>>,
     applied: watch::Sender<u64>,
-    /// Held for each change. It holds whether the service has stopped.
-    turn: Mutex<bool>,
+    /// Held for each change of the state.
+    turn: Mutex<()>,
+    /// Set within the last turn. Relaxed: only Tokio's thread looks.
+    is_stopping: AtomicBool,
 }
 
 /// Where the control plane listens on TCP.
@@ -76,7 +84,7 @@ pub(crate) struct VisibleVolume {
 
 /// The sole right to change the service.
 pub(crate) struct Turn<'a> {
-    stopped: MutexGuard<'a, bool>,
+    _guard: MutexGuard<'a, ()>,
     service: &'a Service,
 }
 
@@ -110,8 +118,8 @@ impl Turn<'_> {
     }
 
     /// Makes this the last turn.
-    pub fn stop(&mut self) {
-        *self.stopped = true;
+    pub fn stop(self) {
+        self.service.is_stopping.store(true, Ordering::Relaxed);
     }
 }
 
@@ -154,7 +162,10 @@ impl Service {
             reactors,
             applied: watch::Sender::new(state.generation),
             live: watch::Sender::new(Arc::new(Live::closed(state))),
-            turn: Mutex::new(false),
+            volumes: Volumes::default(),
+            fetches: Locks::default(),
+            turn: Mutex::default(),
+            is_stopping: false.into(),
         })
     }
 
@@ -205,8 +216,12 @@ impl Service {
     }
 
     pub(crate) async fn turn(&self) -> Result<Turn<'_>, Error> {
-        let stopped = self.turn.lock().await;
-        if *stopped { Err(Error::Stopping) } else { Ok(Turn { stopped, service: self }) }
+        let _guard = self.turn.lock().await;
+        if self.is_stopping() { Err(Error::Stopping) } else { Ok(Turn { _guard, service: self }) }
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
     }
 
     /// The turn, if `caller` is still an admin after the changes that went before.
@@ -250,7 +265,7 @@ mod tests {
              readers = ['reader']\nbackend = 'ram:'\nsize = '1MiB'\ncipher = 'none'\nscratch = true"
         );
         let request = ApplyRequest { document: document.into(), folder: "/".into(), ..Default::default() };
-        crate::apply::apply(&service, &Caller::own(), request).await.unwrap();
+        crate::apply::apply(&service, &Caller::own(), request, None).await.unwrap();
         assert!(applied.has_changed().unwrap());
 
         assert!(service.authorize("owner", &Caller::own()).unwrap().volumes[0].scratch);

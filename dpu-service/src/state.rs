@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use forebay_document::Document;
+use forebay_document::{Document, Volume};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::Error;
+use crate::usage::{Usage, VacatedSpace};
 
-const FORMAT: u64 = 1;
+/// Format 1 lacks only fields that have defaults.
+const FORMAT: u64 = 2;
 const STATE_FILE: &str = "state.json";
 /// A killed service holds its lock until the kernel has torn it down, so a restart waits a little.
 const LOCK_ATTEMPTS: u32 = 50;
@@ -23,7 +25,7 @@ const LOCK_PAUSE: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct State {
-    format: u64,
+    pub format: u64,
     /// Rises with each apply that changes something.
     pub generation: u64,
     /// Names this service, in its default host NQN and as the writer of GCM volumes.
@@ -33,17 +35,12 @@ pub(crate) struct State {
     pub document: Document,
     /// The volumes whose storage has been in use. If its file is gone, such a one has lost data.
     pub used: BTreeMap<String, Usage>,
+    #[serde(default)]
+    pub vacated: VacatedSpace,
     /// For each tenant and NSID, the volume that has it or had it last.
     pub nsid_holders: BTreeMap<String, BTreeMap<u32, String>>,
     /// The ports that listeners on port 0 were given, so that hosts find them again after a restart.
     pub ports: BTreeMap<String, u16>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Usage {
-    /// Only for XTS, where nothing on the back end can tell a wrong key.
-    pub key_fingerprint: Option<String>,
 }
 
 impl State {
@@ -54,8 +51,21 @@ impl State {
             service_id: Uuid::new_v4(),
             document: Document::default(),
             used: BTreeMap::new(),
+            vacated: VacatedSpace::default(),
             nsid_holders: BTreeMap::new(),
             ports: BTreeMap::new(),
+        }
+    }
+
+    /// Notes that the volume `name`, which was `before`, no longer has the data that it had, nor its UUID.
+    pub fn give_up_data(&mut self, name: &str, before: &Volume) {
+        let Some(usage) = self.used.remove(name) else { return };
+        self.vacated.add(name, before, &usage);
+        if let Some(volume) = self.document.volumes.get_mut(name) {
+            volume.uuid.take_if(|uuid| Some(*uuid) == before.uuid);
+            volume
+                .key_fingerprint
+                .take_if(|fingerprint| Some(&*fingerprint) == usage.key_fingerprint.as_ref());
         }
     }
 
@@ -137,14 +147,15 @@ impl StateDir {
         let damaged = || format!("{path:?} is damaged; restore it, or move it away and apply a document");
         let Versioned { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
         ensure!(
-            format == FORMAT,
-            "{path:?} has format {format}, and this version reads format {FORMAT}; run the version that wrote it"
+            (1..=FORMAT).contains(&format),
+            "{path:?} has format {format}, and this version reads formats 1 to {FORMAT}; run the version that wrote it"
         );
-        serde_json::from_slice(&bytes).with_context(|| {
+        let state = serde_json::from_slice(&bytes).with_context(|| {
             format!(
                 "{path:?} is damaged, or uses a feature of a later version; run that version, or restore it"
             )
-        })
+        })?;
+        Ok(State { format: FORMAT, ..state })
     }
 
     /// A crash at any point leaves the old state or the new one.

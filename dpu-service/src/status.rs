@@ -116,11 +116,16 @@ fn controller(report: &ControllerReport) -> v1::ControllerStatus {
 }
 
 fn report(slot: &Slot) -> Report {
-    let of_device = slot.volume.device().map(|device| device.report());
-    of_device.map(|it| Report { health: slot.volume.health(it.health), ..it }).unwrap_or_else(|| {
-        let reason = slot.problem().map_or("it is being reconfigured", |problem| &problem.reason);
-        Report { health: Health::Failed(reason.into()), ..Report::default() }
-    })
+    let Some(device) = slot.volume.device() else {
+        let reason = slot.problem().map_or("it is being reconfigured".into(), |problem| problem.reason);
+        return Report { health: Health::Failed(reason), ..Report::default() };
+    };
+    let report = device.report();
+    let health = match (slot.volume.health(report.health), slot.outlook()) {
+        (Health::Healthy, Some(outlook)) => Health::Degraded(outlook),
+        (health, _) => health,
+    };
+    Report { health, ..report }
 }
 
 fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {

@@ -1,5 +1,5 @@
-//! Rotating, scrubbing and erasing a GCM volume that is online. Each holds the turn or the volume, so that
-//! the volume is not closed under it.
+//! Rotating, scrubbing and erasing a GCM volume that is online. Each holds the volume's lock or the volume,
+//! so that it is not closed under it.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -15,9 +15,11 @@ use tokio::sync::oneshot;
 
 use crate::caller::Caller;
 use crate::error::clip;
+use crate::guard::{self, Need};
 use crate::keys::Keys;
 use crate::live::Live;
-use crate::volumes::{Batch, Problem};
+use crate::locks::Lock;
+use crate::volumes::Problem;
 use crate::{Error, Service};
 
 /// What is being done to which volume.
@@ -32,12 +34,18 @@ impl Task<'_> {
         Error::Upkeep { action: self.action, volume: self.name.into(), reason: reason.to_string() }
     }
 
+    /// The volume's lock, if `caller` is still an admin after the changes that went before.
+    async fn lock(self, service: &Service, caller: &Caller) -> Result<Lock, Error> {
+        let lock = service.volumes.locks.lock(self.name).await;
+        guard::judge(service, caller, Need::Admin).map(|_| lock)
+    }
+
     fn find(self, live: &Live) -> Result<Arc<Gcm>, Error> {
         let unknown = || Error::NoVolume(clip(self.name));
         let cipher = &live.state.document.volumes.get(self.name).ok_or_else(unknown)?.cipher;
         let slot = &live.volumes[self.name];
         match (slot.gcm(), slot.problem().filter(|_| cipher.has_header())) {
-            (Some(gcm), _) => Ok(gcm.clone()),
+            (Some(gcm), _) => Ok(gcm),
             (None, Some(Problem { state, reason, .. })) => {
                 Err(self.refuse(format!("it is {state}: {reason}")))
             }
@@ -73,22 +81,26 @@ pub(crate) async fn rotate(
 ) -> Result<RotateResponse, Error> {
     let task = Task { action: "rotate", name: &request.volume };
     let rotating = async {
-        let turn = service.turn_for(caller).await?;
-        let mut after = Live::clone(&service.live());
-        let gcm = task.find_writable(&after)?;
-        let secret = set_key(&mut after.state.document, task, &request)?;
+        let _lock = task.lock(service, caller).await?;
+        let gcm = task.find_writable(&service.live())?;
+        let secret = set_key(&mut service.live().state.document.clone(), task, &request)?;
         let key = Keys::default().get(&secret).await.map_err(|problem| task.refuse(problem.reason))?;
+        key.check_new().map_err(|error| task.refuse(error))?;
 
         let adding = gcm.clone();
         let added_key = key.clone();
         let added =
             service.on_reactor(|reactor| async move { adding.add_key(&reactor, &added_key).await }).await;
         added.map_err(|error| task.refuse(error))?;
+        let turn = service.turn_for(caller).await?;
+        let mut after = Live::clone(&service.live());
+        set_key(&mut after.state.document, task, &request)?;
         after.state.generation += 1;
         let details = json!({ "volume": task.name, "key": secret.to_string() });
         turn.save_change(&after.state, caller, task.action, details).await?;
         let generation = after.state.generation;
         turn.publish(after);
+        drop(turn);
         let dropped = service.on_reactor(|reactor| async move { gcm.switch_key(&reactor, &key).await }).await;
         dropped.map_err(|error| {
             task.refuse(format!(
@@ -110,6 +122,7 @@ fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> 
     let old = document.volumes[task.name].cipher.key().expect("it is a GCM volume");
     let exec_dir = document.secrets().filter(|it| !std::ptr::eq(*it, old)).find_map(Secret::exec_dir);
     let secret = Secret::parse(&request.key, folder, exec_dir.unwrap_or(folder))
+        .and_then(|secret| secret.check_holds_no_key().map(|()| secret))
         .map_err(|reason| task.refuse(format!("the new key: {reason}")))?;
     let cipher = &mut document.volumes.get_mut(task.name).expect("found").cipher;
     *cipher = Cipher::Gcm { key: secret.clone(), cache_bytes: cipher.cache_bytes() };
@@ -138,7 +151,7 @@ async fn scrub_step(
     request: &ScrubRequest,
 ) -> Result<ScrubResponse, Error> {
     let task = Task { action: "scrub", name: &request.volume };
-    let turn = service.turn_for(caller).await?;
+    let lock = task.lock(service, caller).await?;
     let gcm = task.find(&service.live())?;
     let volume = service.live().volumes[task.name].volume.clone();
     let (size_bytes, mut found) =
@@ -157,7 +170,7 @@ async fn scrub_step(
     // The step waits for the pool, which must not hold up an apply.
     let (found, ()) = tokio::join!(service.on_reactor(step), async move {
         let _ = held.await;
-        drop(turn);
+        drop(lock);
     });
     let Scrubbed { position, checked_bytes, damaged_blocks, damaged, mended_copies } =
         found.map_err(|error| task.refuse(error))?;
@@ -181,7 +194,7 @@ pub(crate) async fn erase(
 ) -> Result<EraseResponse, Error> {
     let task = Task { action: "erase", name: &request.volume };
     let erasing = async {
-        let turn = service.turn_for(caller).await?;
+        let _lock = task.lock(service, caller).await?;
         let live = service.live();
         live.state.check_generation(request.if_generation)?;
         let gcm = task.find_writable(&live)?;
@@ -195,8 +208,7 @@ pub(crate) async fn erase(
         if request.dry_run {
             return Ok(reply);
         }
-        let mut after = Live::clone(&live);
-        let slot = after.volumes.get_mut(task.name).expect("found");
+        let slot = &live.volumes[task.name];
         slot.volume.take_offline().await;
         let erase = |reactor| async move {
             let erased = gcm.erase(&reactor).await;
@@ -206,10 +218,9 @@ pub(crate) async fn erase(
         };
         let erased = service.on_reactor(erase).await;
         // Either way the volume is tried again, and then shows what its back end holds.
-        slot.wait(erased.as_ref().map_or_else(Problem::unreachable, |()| Problem::unformatted(task.name)));
-        let _ = Batch::new(service, &live, false).finish(&after).await;
-        after.announce(task.name);
-        turn.publish(after);
+        let problem = erased.as_ref().map_or_else(Problem::unreachable, |()| Problem::unformatted(task.name));
+        let _ = slot.close(service, problem).await;
+        service.live().announce(task.name);
         erased
             .map_err(|error| task.refuse(format!("{error}; the data may still be readable, so try again")))?;
         tracing::warn!(volume = task.name, "erased");

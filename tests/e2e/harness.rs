@@ -141,8 +141,17 @@ impl Service {
         self.start_with(&[]);
     }
 
-    /// Starts with further flags, and waits until the service is ready.
+    /// Starts with further flags, and waits until every volume has been tried.
     pub fn start_with(&mut self, flags: &[&str]) {
+        self.launch(flags);
+        eventually("every volume has been tried", || {
+            let status = self.status();
+            status["volumes"].as_array()?.iter().all(|volume| volume["state"] != "opening").then_some(())
+        });
+    }
+
+    /// Waits only until the service answers.
+    pub fn launch(&mut self, flags: &[&str]) {
         assert!(self.process.is_none(), "the service is running");
         let log = fs::File::options().create(true).append(true).open(self.path("service.log")).unwrap();
         let mut command = self.command(&["serve", "--state-dir", "state"]);

@@ -199,7 +199,7 @@ impl fmt::Display for Backend {
 }
 
 /// Where a secret is to be had. A document never holds one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Secret {
     File(PathBuf),
     /// A program and its arguments, to be run in `folder` without a shell.
@@ -234,6 +234,36 @@ impl Secret {
             ));
         }
         Ok(secret)
+    }
+
+    /// Refuses a reference that has a key within it, in hex or Base64, or an NVMe-oF secret.
+    pub fn check_holds_no_key(&self) -> Result<(), String> {
+        /// The shortest forms of a volume's key and of a 32-byte secret with its checksum.
+        const HEX_KEY_DIGITS: usize = 128;
+        const BASE64_KEY_CHARS: usize = 86;
+        const BASE64_SECRET_CHARS: usize = 48;
+        let text = self.to_string();
+        let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/".contains(c);
+        let longest =
+            |text: &str, belongs: &dyn Fn(char) -> bool| text.split(|c| !belongs(c)).map(str::len).max();
+
+        // A key's digits may be spread over words, or written as `\x5e`.
+        let packed = text.replace("\\x", "").replace([' ', '\'', '"', '\\'], "");
+        let has_hex = longest(&packed, &|c| c.is_ascii_hexdigit()) >= Some(HEX_KEY_DIGITS);
+        let ends_in_key =
+            |head: &str| head.rsplit(|c| !is_base64(c)).next().is_some_and(|it| it.len() == BASE64_KEY_CHARS);
+        let has_base64 = text.match_indices("==").any(|(at, _)| ends_in_key(&text[..at]));
+        let after = |prefix| text.split_once(prefix).and_then(|(_, rest)| longest(rest, &is_base64));
+        let has_secret =
+            ["DHHC-1:", "NVMeTLSkey-1:"].into_iter().any(|it| after(it) >= Some(BASE64_SECRET_CHARS));
+        match self {
+            Self::Exec { .. } if has_hex || has_base64 || has_secret => Err(
+                "the command holds a key, and would be saved, logged and exported; put the key in a file, or have \
+                 the command fetch it"
+                    .into(),
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// Where its command runs, if it has one.

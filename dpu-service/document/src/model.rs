@@ -101,6 +101,8 @@ pub struct Volume {
     /// What tenants see; a cipher's metadata comes on top. `None` takes the rest of the back end.
     pub size_bytes: Option<u64>,
     pub cipher: Cipher,
+    /// Of an XTS volume's key, which nothing on its back end can tell to be wrong.
+    pub key_fingerprint: Option<String>,
     pub read_only: bool,
     /// Whether benchmarks may overwrite it.
     pub scratch: bool,
@@ -116,6 +118,21 @@ impl Volume {
     /// The owner, then the readers.
     pub fn tenants(&self) -> impl Iterator<Item = &String> {
         std::iter::once(&self.tenant).chain(&self.readers)
+    }
+
+    /// Whether two versions of a volume spell the same bytes. Paths may come and go while one stays.
+    pub fn has_same_storage(&self, other: &Self) -> bool {
+        let has_same_backend = match (&self.backend, &other.backend) {
+            (Backend::Remote(ours), Backend::Remote(theirs)) => ours.iter().any(|path| theirs.contains(path)),
+            (ours, theirs) => ours == theirs,
+        };
+        has_same_backend && self.offset_bytes == other.offset_bytes
+    }
+
+    /// Whether `next` differs in more than who may use it, and its pool.
+    pub fn must_reopen_for(&self, next: &Self) -> bool {
+        let Self { tenant, readers, scratch, pool, .. } = self.clone();
+        *self != Self { tenant, readers, scratch, pool, ..next.clone() }
     }
 }
 

@@ -48,6 +48,7 @@ const VOLUME: Fields = Fields {
         "sector_size",
         "metadata_cache",
         "key",
+        "key_fingerprint",
         "read_only",
         "scratch",
         "shared",
@@ -205,6 +206,7 @@ fn volume(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Volume, Fault
         offset_bytes: table.or_default("offset", bytes(0))?,
         size_bytes: table.optional("size", bytes(4096))?,
         cipher: cipher(&table, folder, exec_dir)?,
+        key_fingerprint: table.optional("key_fingerprint", fingerprint)?,
         read_only: table.or_default("read_only", Value::boolean)?,
         scratch: table.or_default("scratch", Value::boolean)?,
         shared: table.or_default("shared", Value::boolean)?,
@@ -218,6 +220,13 @@ fn uuid(value: &Value) -> Result<Uuid, Fault> {
     value.parse(|text| match Uuid::try_parse(text) {
         Ok(uuid) if !uuid.is_nil() => Ok(uuid),
         _ => Err("must be a UUID other than zero, such as `uuidgen` prints"),
+    })
+}
+
+fn fingerprint(value: &Value) -> Result<String, Fault> {
+    value.parse(|text| match text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        true => Ok(text.to_ascii_lowercase()),
+        false => Err("must be the 32 hex digits that `forebay export` prints; it is not the key"),
     })
 }
 

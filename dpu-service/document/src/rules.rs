@@ -134,6 +134,9 @@ fn check_storage(name: &str, volume: &Volume) -> Result<(), Fault> {
         Backend::Ram | Backend::Remote(_) | Backend::Spdk { .. } if volume.resident => {
             fault("resident", "applies only to file: back ends")
         }
+        _ if volume.key_fingerprint.is_some() && volume.cipher.sector_size().is_none() => {
+            fault("key_fingerprint", "applies only to aes-256-xts")
+        }
         _ if volume.resident && !volume.read_only => fault("resident", "needs `read_only = true`"),
         _ if volume.shared && volume.cipher.has_header() => {
             fault("shared", "cannot be used with GCM, which has one writer")

@@ -9,7 +9,7 @@ use crate::{Backend, Document, Fault, MAX_LIST_LEN, Secret, Tenant, Transport, V
 const HOST: Fields = Fields { known: &["nqn", "tls_key", "dhchap_key", "dhchap_ctrl_key"] };
 
 /// What one host and one subsystem share.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FabricKeys {
     pub tls_key: Option<Secret>,
     /// With which the host proves itself.
@@ -44,7 +44,12 @@ impl FabricKeys {
         self.named().map(|(field, secret)| (field, secret.map(quoted))).into()
     }
 
-    fn secrets(&self) -> impl Iterator<Item = &Secret> {
+    /// By its field's name.
+    pub fn get(&self, field: &str) -> Option<&Secret> {
+        self.named().into_iter().find(|(name, _)| *name == field)?.1
+    }
+
+    pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
         self.named().into_iter().filter_map(|(_, secret)| secret)
     }
 }
@@ -114,6 +119,33 @@ impl Document {
     /// Every reference to a secret, with repeats.
     pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
         self.tenants.values().flat_map(Tenant::secrets).chain(self.volumes.values().flat_map(Volume::secrets))
+    }
+
+    /// Refuses a reference that holds its own secret, unless `saved` has it already: that state must still open,
+    /// and take other changes.
+    pub fn check_new_secrets(&self, saved: &Self) -> Result<(), Fault> {
+        let check = |secret: &Secret| match secret.check_holds_no_key() {
+            Err(_) if saved.secrets().any(|known| known == secret) => Ok(()),
+            result => result,
+        };
+        for (name, tenant) in &self.tenants {
+            for (index, host) in tenant.hosts.iter().enumerate() {
+                host.keys
+                    .secrets()
+                    .try_for_each(check)
+                    .map_err(|why| Fault::in_host(name, index, None, why))?;
+            }
+        }
+        for (name, volume) in &self.volumes {
+            volume.cipher.key().map_or(Ok(()), check).map_err(|why| Fault::in_volume(name, "key", why))?;
+            volume
+                .fabric
+                .keys
+                .secrets()
+                .try_for_each(check)
+                .map_err(|why| Fault::in_volume(name, "fabric", why))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn check_security(&self) -> Result<(), Fault> {

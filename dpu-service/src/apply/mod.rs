@@ -1,24 +1,34 @@
-//! Makes the service match a document, wholly or not at all.
+//! Makes the service match a document, wholly or not at all. Runs on Tokio.
+//!
+//! A change is planned, and the volumes that it touches are locked and checked. Only then does it take the
+//! turn, in which it is saved and published. Its volumes are closed and opened after the turn. So a change
+//! that waits for a key or a target holds up no change of other things.
 
-mod steps;
+mod commit;
+mod plan;
+mod successor;
+mod transition;
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use forebay_block::Health;
 use forebay_control::v1::{self, ApplyRequest, ApplyResponse};
-use forebay_document::{Action, Document, Lines, MAX_DOCUMENT_BYTES};
+use forebay_document::{Action, Document, Lines};
+use futures_util::future::join_all;
 use serde_json::json;
+use tokio::time::Instant;
 
-use self::steps::{commit, fault, prepare, taken_from, warning};
+use self::commit::{Committed, commit};
+use self::plan::Plan;
+use self::transition::Transition;
 use crate::caller::{Caller, Role};
 use crate::error::clip;
-use crate::live::Live;
-use crate::secrets::Fetched;
-use crate::volumes::{Batch, Prepared, Takeover, cipher};
-use crate::{Error, Service, identity};
-
-/// Room for the UUID that a volume gets when it first opens.
-const UUID_LINE_BYTES: usize = 48;
+use crate::guard::{self, Need};
+use crate::keys::Keys;
+use crate::secrets::{self, Fetched};
+use crate::volumes::{self, Checked, Problem, Request, Supplies, Takeover};
+use crate::{Error, Service};
 
 /// Who asks for a change, and on what terms.
 #[derive(Clone, Copy)]
@@ -29,14 +39,34 @@ pub(crate) struct Order<'a> {
     pub dry_run: bool,
     pub if_generation: Option<u64>,
     pub takeover: Takeover,
+    /// The volumes whose data it may destroy, replace or hand over.
+    pub confirm: &'a [String],
+    /// At a start: when it stops waiting for keys, targets and openings, which then go on by themselves.
+    pub deadline: Option<Instant>,
 }
 
+impl<'a> Order<'a> {
+    pub fn new(caller: &'a Caller, action: &'a str) -> Self {
+        let takeover = Takeover::Refused;
+        Self { caller, action, dry_run: false, if_generation: None, takeover, confirm: &[], deadline: None }
+    }
+}
+
+/// Makes a new document of the current one. It runs again whenever another change has come in between.
+pub(crate) trait Edit: Fn(&Document) -> Result<(Document, Lines), Error> {}
+
+impl<F: Fn(&Document) -> Result<(Document, Lines), Error>> Edit for F {}
+
+/// The volumes that a change opens, and how far each has come.
+type Checks = BTreeMap<String, Result<Checked, Problem>>;
+
 pub(crate) async fn apply(
-    service: &Service,
+    service: &Arc<Service>,
     caller: &Caller,
     request: ApplyRequest,
+    deadline: Option<Instant>,
 ) -> Result<ApplyResponse, Error> {
-    let ApplyRequest { document, folder, dry_run, if_generation, take_over, force } = request;
+    let ApplyRequest { document, folder, dry_run, if_generation, take_over, force, confirm } = request;
     let takeover = Takeover::new(take_over, force);
     let read = |_: &Document| {
         if !folder.is_empty() && Path::new(&folder).is_relative() {
@@ -44,25 +74,25 @@ pub(crate) async fn apply(
         }
         Ok(forebay_document::parse(&document, Path::new(&folder))?)
     };
-    let order = Order { caller, action: "apply", dry_run, if_generation, takeover };
+    let order =
+        Order { caller, action: "apply", dry_run, if_generation, takeover, confirm: &confirm, deadline };
     Ok(change(service, order, read).await?.0)
 }
 
-/// Opens what the saved state describes. Whatever fails waits, and is tried again.
-pub(crate) async fn resume(service: &Service) -> Result<(), Error> {
-    let caller = &Caller::own();
-    let order =
-        Order { caller, action: "start", dry_run: false, if_generation: None, takeover: Takeover::Refused };
-    change(service, order, |saved| Ok((saved.clone(), Lines::default()))).await.map(drop)
+/// Serves what the saved state describes.
+pub(crate) async fn resume(service: &Arc<Service>, deadline: Instant) -> Result<(), Error> {
+    let caller = Caller::own();
+    let order = Order { deadline: Some(deadline), ..Order::new(&caller, "start") };
+    change(service, order, |saved: &Document| Ok((saved.clone(), Lines::default()))).await.map(drop)
 }
 
 /// Applies the document that `edit` makes of the current one, and gives it with its identifiers.
 ///
 /// Do not drop this future early: it would stop between steps that belong together.
 pub(crate) async fn change(
-    service: &Service,
+    service: &Arc<Service>,
     order: Order<'_>,
-    edit: impl FnOnce(&Document) -> Result<(Document, Lines), Error>,
+    edit: impl Edit,
 ) -> Result<(ApplyResponse, Document), Error> {
     let Order { caller, action, dry_run, .. } = order;
     let result = reconcile(service, order, edit).await;
@@ -83,97 +113,114 @@ pub(crate) async fn change(
 }
 
 async fn reconcile(
-    service: &Service,
-    Order { caller, action, dry_run, if_generation, takeover }: Order<'_>,
-    edit: impl FnOnce(&Document) -> Result<(Document, Lines), Error>,
+    service: &Arc<Service>,
+    order: Order<'_>,
+    edit: impl Edit,
 ) -> Result<(ApplyResponse, Document), Error> {
-    let turn = service.turn_for(caller).await?;
-    let live = service.live();
-    live.state.check_generation(if_generation)?;
-    let (document, lines) = edit(&live.state.document)?;
-    let refuse = |fault| Error::Document(lines.locate(fault));
-    let mut next = identity::successor(&live.state, document, &lines).map_err(refuse)?;
-    next.document.check_slices(cipher::stored_bytes).map_err(refuse)?;
-    check_export_size(&next.document)?;
-    let moved = identity::moves(&live.state.document, &next.document);
-
-    let fetched = Fetched::new(&live, &next.document).await.map_err(refuse)?;
-    let mut batch = Batch::new(service, &live, dry_run);
-    batch.takeover = takeover;
-    let preparing = async {
-        let reserved = service.listeners.reserve(&live.state, &mut next).await.map_err(refuse)?;
-        let steps = prepare(service, &live, &mut next, &mut batch).await.map_err(refuse)?;
-        let changes = live.state.document.changes_to(&next.document);
-        if !dry_run {
-            // Last of all that can refuse, since a file is not made shorter again.
-            for (name, Prepared { placement, .. }) in
-                steps.iter().filter_map(|(name, step)| Some((name, step.as_ref().ok()?)))
-            {
-                placement
-                    .store
-                    .grow(placement.extent.end)
-                    .await
-                    .map_err(|problem| refuse(fault(name, problem)))?;
-            }
-            if !changes.is_empty() {
-                next.generation += 1;
-                let in_full = changes
-                    .iter()
-                    .map(|it| v1::Change { details: [&*it.details, &*it.fields].concat(), ..describe(it) });
-                turn.save_change(&next, caller, action, json!({ "changes": in_full.collect::<Vec<_>>() }))
-                    .await?;
-                tracing::info!(generation = next.generation, changes = changes.len(), "applied a document");
-            } else if next != live.state {
-                service.state_dir.save(&next).await?;
-            }
+    loop {
+        let wanted = Plan::new(service.live(), order, &edit)?;
+        let locks = service.volumes.locks.lock_all(&wanted.touched()).await;
+        let mut plan = wanted.revised(service.live(), order, &edit)?.unwrap_or(wanted);
+        plan.retried.retain(|name| locks.contains_key(name) && !plan.live.volumes[name].is_online());
+        if !plan.touched().iter().all(|name| locks.contains_key(name)) {
+            continue;
         }
-        Ok((reserved, steps, changes.iter().map(describe).collect()))
-    };
-    let (reserved, steps, changes) = match preparing.await {
-        Ok(prepared) if !dry_run => prepared,
-        abandoned => {
-            let _ = batch.finish(&live).await;
-            return abandoned.map(|(_, steps, changes)| {
-                let problems =
-                    steps.iter().filter_map(|(name, step)| Some(warning(name, step.as_ref().err()?)));
-                let (warnings, taken_from) =
-                    (problems.chain(fetched.warnings).chain(moved).collect(), taken_from(&steps));
-                (ApplyResponse { changes, warnings, generation: next.generation, taken_from }, next.document)
-            });
-        }
-    };
 
-    service.listeners.revoke(&live, &next, &fetched.secrets).await;
-    let mut after = Live { state: next, secrets: fetched.secrets.clone(), ..Live::clone(&live) };
-    let mut taken_from = taken_from(&steps);
-    let mut warnings = commit(service, &mut after, steps).await;
-    fetched.give_to_back_ends(&after);
-    warnings.extend(fetched.warnings);
-    taken_from.retain(|name, _| after.volumes[name].problem().is_none());
-    warnings.extend(moved);
-    if let Err(error) = batch.finish(&after).await {
-        warnings.push(format!("a back end that is no longer used could not be flushed: {error}"));
-    }
-    service.listeners.update(&after, reserved).await;
-    for (endpoint, _, health) in service.listeners.report(&after.state) {
-        if let Health::Failed(reason) = health {
-            warnings.push(format!("listener {endpoint} is down: {reason}"));
+        guard::judge(service, order.caller, Need::Admin)?;
+        let fetching = Fetched::new(&plan.live, &plan.next.document, order.deadline);
+        let (fetched, mut checks) = tokio::join!(fetching, check_all(service, &plan, order));
+        let committing = async {
+            let turn = service.turn_for(order.caller).await?;
+            let plan = match plan.revised(service.live(), order, &edit)? {
+                Some(latest) if !latest.has_the_checks_of(&plan) => return Ok(None),
+                Some(latest) => Plan { retried: plan.retried, ..latest },
+                None => plan,
+            };
+            let fetched = fetched.map_err(|fault| plan.refuse(fault))?;
+            commit(service, turn, order, plan, fetched, &mut checks).await.map(Some)
+        };
+        let committed = committing.await;
+        join_all(checks.into_values().flatten().map(|checked| checked.discard(service))).await;
+        if let Some(Committed { mut reply, document, transition }) = committed? {
+            if let Some(transition) = transition {
+                complete(service, order, transition.with_locks(locks), &mut reply).await;
+            }
+            return Ok((reply, document));
         }
     }
-    let (generation, document) = (after.state.generation, after.state.document.clone());
-    turn.publish(after);
-    Ok((ApplyResponse { changes, warnings, generation, taken_from }, document))
 }
 
-/// The state holds the export, which absolute paths and identifiers make longer than the document.
-fn check_export_size(document: &Document) -> Result<(), forebay_document::Error> {
-    let unnamed = document.volumes.values().filter(|volume| volume.uuid.is_none()).count();
-    if document.to_string().len() + unnamed * UUID_LINE_BYTES <= MAX_DOCUMENT_BYTES {
-        return Ok(());
+async fn check_all(service: &Service, plan: &Plan, order: Order<'_>) -> Checks {
+    let keys = Keys::default();
+    let names: Vec<String> = plan.changed.union(&plan.retried).cloned().collect();
+    let mut gathering = Vec::new();
+    for name in &names {
+        gathering.push(gather(service, plan, &keys, name, order.deadline));
     }
-    let message =
-        format!("with its paths written out, the document exceeds {} MiB", MAX_DOCUMENT_BYTES >> 20);
-    Err(forebay_document::Error { line: None, message })
+    let gathered = names.iter().zip(join_all(gathering).await);
+
+    // Writers go before readers, who may need a file that they create.
+    let (readers, writers): (Vec<_>, Vec<_>) =
+        gathered.partition(|(name, _)| plan.next.document.volumes[*name].read_only);
+    let mut checks = Checks::new();
+    for group in [writers, readers] {
+        let mut checking = Vec::new();
+        for (name, supplies) in group {
+            let Order { confirm, dry_run, takeover, .. } = order;
+            let request =
+                Request { name, live: &plan.live, next: &plan.next, confirmed: confirm, dry_run, takeover };
+            checking.push(async move {
+                let checked = async { volumes::check(service, request, supplies?).await };
+                (name.clone(), checked.await)
+            });
+        }
+        checks.extend(join_all(checking).await);
+    }
+    checks
+}
+
+async fn gather(
+    service: &Service,
+    plan: &Plan,
+    keys: &Keys,
+    name: &str,
+    deadline: Option<Instant>,
+) -> Result<Supplies, Problem> {
+    let gathering = Supplies::gather(service, &plan.live, keys, name, &plan.next.document.volumes[name]);
+    match deadline.filter(|_| !plan.must_work(name)) {
+        Some(deadline) => {
+            tokio::time::timeout_at(deadline, gathering).await.unwrap_or(Err(Problem::opening()))
+        }
+        None => gathering.await,
+    }
+}
+
+/// What follows the turn. Nothing here can refuse the document, so what fails comes back as a warning.
+async fn complete(
+    service: &Arc<Service>,
+    order: Order<'_>,
+    transition: Transition,
+    reply: &mut ApplyResponse,
+) {
+    let patience = match order.deadline {
+        Some(deadline) => secrets::Patience::Until(deadline),
+        None if reply.changes.is_empty() => secrets::Patience::All,
+        None => secrets::Patience::Files,
+    };
+    let transiting = tokio::spawn(transition.run(service.clone()));
+    service.volumes.opener.hurry();
+    reply.warnings.extend(secrets::refresh(service, patience).await);
+    let warnings = match order.deadline {
+        Some(deadline) => tokio::time::timeout_at(deadline, transiting).await.ok(),
+        None => Some(transiting.await),
+    };
+    reply.warnings.extend(warnings.and_then(Result::ok).unwrap_or_default());
+    let live = service.live();
+    reply.taken_from.retain(|name, _| live.volumes.get(name).is_some_and(|slot| slot.is_online()));
+}
+
+fn warning(name: &str, problem: &Problem) -> String {
+    format!("volume {name:?} is {}: {}", problem.state, problem.reason)
 }
 
 pub(crate) fn describe(change: &forebay_document::Change) -> v1::Change {

@@ -107,6 +107,7 @@ pub(super) fn volume(name: &str, volume: &model::Volume) -> Volume {
         resident,
         fabric,
         pool,
+        key_fingerprint,
     } = volume.clone();
     let (cipher, key, sector_size, metadata_cache_bytes) = match cipher {
         model::Cipher::None => (Cipher::None, None, None, None),
@@ -135,6 +136,7 @@ pub(super) fn volume(name: &str, volume: &model::Volume) -> Volume {
         resident,
         fabric: (fabric != model::Fabric::default()).then(|| self::fabric(fabric)),
         pool: text(pool),
+        key_fingerprint,
     }
 }
 

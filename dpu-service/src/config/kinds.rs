@@ -10,7 +10,7 @@ use super::{describe, tables};
 use crate::error::clip;
 use crate::{Error, view};
 
-pub(super) trait Kind: Sized {
+pub(super) trait Kind: Clone {
     const KIND: &'static str;
 
     fn name(&self) -> &str;

@@ -7,10 +7,11 @@ mod rpc;
 mod tables;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use forebay_control::v1::{ApplyResponse, Settings};
+use forebay_control::v1::{ApplyResponse, Settings, Volume};
 use forebay_document::{Document, Lines};
 use toml::Table;
 
@@ -69,9 +70,9 @@ fn list<K: Kind>(
 
 /// Applies the current document as `edit` leaves it.
 async fn change(
-    service: &Service,
+    service: &Arc<Service>,
     order: Order<'_>,
-    edit: impl FnOnce(&Document, &mut Table) -> Result<(), Error>,
+    edit: impl Fn(&Document, &mut Table) -> Result<(), Error>,
 ) -> Result<(ApplyResponse, Document), Error> {
     let edited = |current: &Document| {
         let mut tree = current.to_string().parse().expect("an export is TOML");
@@ -85,16 +86,15 @@ async fn change(
 
 /// Puts `object` in place of the one named `replaced`, or else beside the others. Gives it as it is stored.
 async fn put<K: Kind>(
-    service: &Service,
+    service: &Arc<Service>,
     order: Order<'_>,
     replaced: Option<String>,
     object: Option<K>,
 ) -> Result<(ApplyResponse, Option<K>), Error> {
-    let mut name = String::new();
     let edit = |current: &Document, tree: &mut Table| {
-        let object = given(K::KIND, object)?;
-        name = K::canonical(object.name())?;
-        let replaced = replaced.map(|old| get::<K>(current, Some(&Role::Admin), &old)).transpose()?;
+        let object = given(K::KIND, object.clone())?;
+        let name = K::canonical(object.name())?;
+        let replaced = replaced.as_ref().map(|old| get::<K>(current, Some(&Role::Admin), old)).transpose()?;
         if replaced.as_ref().map(K::name) != Some(name.as_str()) && K::find(current, &name).is_some() {
             return Err(Error::Exists { kind: K::KIND, name: name.clone() });
         }
@@ -102,10 +102,15 @@ async fn put<K: Kind>(
         Ok(())
     };
     let (reply, document) = change(service, order, edit).await?;
+    let name = K::canonical(given(K::KIND, object)?.name())?;
     Ok((reply, K::find(&document, &name)))
 }
 
-async fn delete<K: Kind>(service: &Service, order: Order<'_>, name: &str) -> Result<ApplyResponse, Error> {
+async fn delete<K: Kind>(
+    service: &Arc<Service>,
+    order: Order<'_>,
+    name: &str,
+) -> Result<ApplyResponse, Error> {
     let edit = |current: &Document, tree: &mut Table| {
         let object = get::<K>(current, Some(&Role::Admin), name)?;
         if let Some((volume, _)) = current.volumes.iter().find(|(_, volume)| object.is_needed_by(volume)) {
@@ -114,16 +119,18 @@ async fn delete<K: Kind>(service: &Service, order: Order<'_>, name: &str) -> Res
         K::store(tree, object.name(), None);
         Ok(())
     };
-    Ok(change(service, order, edit).await?.0)
+    // Naming a volume to delete says all that a confirmation would.
+    let confirm = Vec::from_iter((K::KIND == Volume::KIND).then(|| name.to_owned()));
+    Ok(change(service, Order { confirm: &confirm, ..order }, edit).await?.0)
 }
 
 async fn put_settings(
-    service: &Service,
+    service: &Arc<Service>,
     order: Order<'_>,
     settings: Option<Settings>,
 ) -> Result<(ApplyResponse, Settings), Error> {
     let edit = |_: &Document, tree: &mut Table| {
-        for (field, value) in tables::settings(given("settings", settings)?) {
+        for (field, value) in tables::settings(given("settings", settings.clone())?) {
             tables::set(tree, field, value);
         }
         Ok(())

@@ -6,6 +6,7 @@ use forebay_control::v1::config_service_server::{ConfigService, ConfigServiceSer
 use forebay_control::v1::*;
 use tonic::{Request, Response, Status};
 
+use super::kinds::Kind;
 use super::{delete, describe, get, list, put, put_settings};
 use crate::Service;
 use crate::apply::Order;
@@ -17,19 +18,18 @@ pub(crate) fn server(service: &Arc<Service>) -> ConfigServiceServer<Config> {
     ConfigServiceServer::new(Config(service.clone()))
 }
 
+/// What `--confirm` would name for a request that has its `confirm` set or not.
+fn confirmed(confirm: bool, object: &Option<impl Kind>) -> Vec<String> {
+    object.iter().filter(|_| confirm).map(|object| object.name().into()).collect()
+}
+
 /// The body of a method that changes something: `$run` with the service, the order and the message.
 macro_rules! changing {
     ($self:ident, $request:ident, $action:expr, |$service:ident, $order:ident| $run:expr) => {{
         let ($service, caller, $request) = ($self.0.clone(), caller(&$request)?, $request.into_inner());
         let (if_generation, dry_run) = ($request.if_generation, $request.dry_run);
         detached(async move {
-            let $order = Order {
-                caller: &caller,
-                action: $action,
-                if_generation,
-                dry_run,
-                takeover: crate::volumes::Takeover::Refused,
-            };
+            let $order = Order { if_generation, dry_run, ..Order::new(&caller, $action) };
             $run
         })
         .await
@@ -38,7 +38,7 @@ macro_rules! changing {
 
 macro_rules! config_service {
     ($(
-        $Kind:ident { $one:ident, $many:ident, $key:ident, replaces: $replaces:expr }
+        $Kind:ident { $one:ident, $many:ident, $key:ident, replaces: $replaces:expr $(, confirmed by $confirm:ident)? }
         $create:ident($CreateRequest:ident) -> $CreateResponse:ident;
         $get:ident($GetRequest:ident) -> $GetResponse:ident;
         $list:ident($ListRequest:ident) -> $ListResponse:ident;
@@ -50,8 +50,9 @@ macro_rules! config_service {
             $(
                 async fn $create(&self, request: Request<$CreateRequest>) -> Result<Response<$CreateResponse>, Status> {
                     changing!(self, request, concat!("create ", stringify!($one)), |service, order| {
+                        let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
                         let (ApplyResponse { generation, changes, warnings, .. }, $one) =
-                            put(&service, order, None, request.$one).await?;
+                            put(&service, Order { confirm: &confirm, ..order }, None, request.$one).await?;
                         Ok($CreateResponse { $one, generation, changes, warnings })
                     })
                 }
@@ -75,8 +76,9 @@ macro_rules! config_service {
                     changing!(self, request, concat!("update ", stringify!($one)), |service, order| {
                         let named: fn(&$UpdateRequest) -> Option<String> = $replaces;
                         let replaced = named(&request).or_else(|| Some(request.$one.as_ref()?.$key.clone()));
+                        let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
                         let (ApplyResponse { generation, changes, warnings, .. }, $one) =
-                            put(&service, order, replaced, request.$one).await?;
+                            put(&service, Order { confirm: &confirm, ..order }, replaced, request.$one).await?;
                         Ok($UpdateResponse { $one, generation, changes, warnings })
                     })
                 }
@@ -118,7 +120,7 @@ config_service! {
     update_tenant(UpdateTenantRequest) -> UpdateTenantResponse;
     delete_tenant(DeleteTenantRequest) -> DeleteTenantResponse;
 
-    Volume { volume, volumes, name, replaces: |_| None }
+    Volume { volume, volumes, name, replaces: |_| None, confirmed by confirm }
     create_volume(CreateVolumeRequest) -> CreateVolumeResponse;
     get_volume(GetVolumeRequest) -> GetVolumeResponse;
     list_volumes(ListVolumesRequest) -> ListVolumesResponse;

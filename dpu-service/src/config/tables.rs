@@ -130,6 +130,7 @@ pub(super) fn volume(volume: Volume) -> Value {
         resident,
         fabric,
         pool,
+        key_fingerprint,
     } = volume;
     table([
         ("tenant", text(tenant)),
@@ -141,6 +142,7 @@ pub(super) fn volume(volume: Volume) -> Value {
         ("size", number(size_bytes)),
         ("cipher", choice(cipher, &["aes-256-gcm", "aes-256-xts", "none"])),
         ("key", text(key)),
+        ("key_fingerprint", key_fingerprint.and_then(text)),
         ("sector_size", number(sector_size)),
         ("metadata_cache", number(metadata_cache_bytes)),
         ("read_only", Some(read_only.into())),

@@ -2,6 +2,9 @@
 
 use std::fmt::Display;
 
+use forebay_backends::BackendError;
+use forebay_cipher::CipherError;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Problem {
     /// The volume's state in `status`.
@@ -17,6 +20,11 @@ pub(crate) struct Problem {
 impl Problem {
     pub fn mistake(field: &'static str, reason: impl Display) -> Self {
         Self { state: "offline", field, reason: reason.to_string(), refuses: true }
+    }
+
+    /// Data of the volume `name` is at `stake`, and nobody has agreed to that.
+    pub fn unconfirmed(name: &str, field: &'static str, stake: impl Display) -> Self {
+        Self::mistake(field, format!("{stake}; if that is meant, apply with `--confirm {name}`"))
     }
 
     pub fn unreachable(reason: impl Display) -> Self {
@@ -39,5 +47,50 @@ impl Problem {
     pub fn unformatted(name: &str) -> Self {
         let reason = format!("its back end has no GCM header; `forebay format {name}` writes one");
         Self { state: "unformatted", ..Self::unreachable(reason) }
+    }
+
+    /// Nothing has failed so far, and commands for the volume wait.
+    pub fn opening() -> Self {
+        Self { state: "opening", ..Self::unreachable("its key or its back end has not answered yet") }
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.state == "opening"
+    }
+
+    pub fn held_by(writer: &str) -> Self {
+        Self::mistake(
+            "backend",
+            format!(
+                "the volume is held for writing by {writer:?}; drop it there, add `read_only = true` here or, to \
+                 replace that service, run `forebay takeover`"
+            ),
+        )
+    }
+}
+
+impl From<CipherError> for Problem {
+    fn from(error: CipherError) -> Self {
+        match error {
+            CipherError::WrongKey | CipherError::WeakKey => Self::bad_key(error),
+            // A damaged header is accepted, so that `forebay format` can be given the volume.
+            CipherError::Io(_) | CipherError::DamagedHeader => Self::unreachable(error),
+            CipherError::BadSize(_) | CipherError::TooSmall { .. } | CipherError::Shrink { .. } => {
+                Self::mistake("size", error)
+            }
+            CipherError::HeldBy(writer) => Self::held_by(&writer.name),
+            _ => Self::mistake("backend", error),
+        }
+    }
+}
+
+impl From<BackendError> for Problem {
+    fn from(error: BackendError) -> Self {
+        let field = match error {
+            BackendError::BadOffset { .. } => "offset",
+            BackendError::BadSize { .. } | BackendError::BeyondEnd { .. } => "size",
+            _ => "backend",
+        };
+        Self::mistake(field, error)
     }
 }

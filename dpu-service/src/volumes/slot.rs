@@ -1,115 +1,220 @@
-//! A volume's place in the running service, and the steps that put it online and take it off.
+//! A volume's place in the running service, and the steps that put it online and take it off. Those need the
+//! volume's lock.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use forebay_block::IoError;
+use forebay_block::{Device, IoError};
 use forebay_cipher::Gcm;
+use forebay_stack::{Encryption, Stack, StackSpec};
 use forebay_volume::Volume;
 use uuid::Uuid;
 
-use super::{Placement, Prepared, Problem, cipher};
+use super::{Admitted, Checked, Continuity, Placement, Problem, Store, clearing, takeover};
 use crate::Service;
 
+/// It stands for one UUID, and so for the same data, as long as it lives. Clones share its condition.
 #[derive(Clone)]
 pub(crate) struct Slot {
-    /// If the UUID is not known yet, this is a stand-in that never goes online.
     pub volume: Arc<Volume>,
-    condition: Result<Online, Problem>,
+    condition: Arc<Mutex<Result<Online, Problem>>>,
 }
 
-#[derive(Clone)]
 struct Online {
-    placement: Placement,
+    placement: Arc<Placement>,
     read_only: bool,
     cache_bytes: Option<u64>,
     gcm: Option<Arc<Gcm>>,
+    /// Why the next start would not open it, if that is known.
+    outlook: Option<String>,
 }
 
 impl Slot {
-    pub fn waiting(name: &str, uuid: Option<Uuid>, problem: Problem) -> Self {
-        Self { volume: Volume::new(name, uuid.unwrap_or_else(Uuid::new_v4)), condition: Err(problem) }
+    /// It is opening. Without a UUID it is a stand-in, which never goes online.
+    pub fn new(name: &str, uuid: Option<Uuid>) -> Self {
+        let volume = uuid.map_or_else(|| Volume::stand_in(name), |uuid| Volume::new(name, uuid));
+        volume.set_opening(true);
+        Self { volume, condition: Arc::new(Mutex::new(Err(Problem::opening()))) }
     }
 
-    pub fn placement(&self) -> Option<&Placement> {
-        self.condition.as_ref().ok().map(|online| &online.placement)
+    pub fn uuid(&self) -> Option<Uuid> {
+        (!self.volume.is_stand_in()).then(|| self.volume.uuid())
+    }
+
+    fn condition(&self) -> MutexGuard<'_, Result<Online, Problem>> {
+        self.condition.lock().expect("nothing panics under it")
+    }
+
+    fn online<T>(&self, get: impl FnOnce(&Online) -> Option<T>) -> Option<T> {
+        self.condition().as_ref().ok().and_then(get)
+    }
+
+    pub fn is_online(&self) -> bool {
+        self.condition().is_ok()
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.condition().as_ref().err().cloned()
+    }
+
+    /// Its back end, while it is online.
+    pub fn store(&self) -> Option<Arc<Store>> {
+        self.online(|online| Some(online.placement.store.clone()))
     }
 
     /// The volume's cipher, if that is GCM and the volume is online.
-    pub fn gcm(&self) -> Option<&Arc<Gcm>> {
-        self.condition.as_ref().ok()?.gcm.as_ref()
+    pub fn gcm(&self) -> Option<Arc<Gcm>> {
+        self.online(|online| online.gcm.clone())
     }
 
-    pub fn problem(&self) -> Option<&Problem> {
-        self.condition.as_ref().err()
+    pub fn outlook(&self) -> Option<String> {
+        self.online(|online| online.outlook.clone())
     }
 
-    /// Whether the volume can become `prepared` without going offline.
-    pub fn can_become(&self, prepared: &Prepared) -> bool {
-        self.condition.as_ref().is_ok_and(|online| {
-            prepared.was_used
-                && prepared.held_by.is_none()
-                && prepared.preempts.is_none()
-                && online.placement.store.continues_as(&prepared.placement.store)
-                && online.read_only == prepared.read_only
-                && self.volume.uuid() == prepared.uuid
-                && online.placement.extent.end <= prepared.placement.extent.end
+    pub fn set_outlook(&self, outlook: Option<String>) {
+        if let Ok(online) = &mut *self.condition() {
+            online.outlook = outlook;
+        }
+    }
+
+    /// Whether the volume can become `admitted` without going offline.
+    pub fn can_become(&self, Admitted { checked, uuid, .. }: &Admitted) -> bool {
+        let block_size = |placement: &Placement| placement.store.device().geometry().block_size;
+        self.condition().as_ref().is_ok_and(|online| {
+            checked.continuity == Continuity::Same
+                && checked.held_by.is_none()
+                && checked.preempts.is_none()
+                && block_size(&online.placement) == block_size(&checked.placement)
+                && online.read_only == checked.read_only
+                && self.uuid() == Some(*uuid)
+                && online.placement.extent.end <= checked.placement.extent.end
         })
     }
 
     /// Records why a volume that is not online stays so.
-    pub fn wait(&mut self, problem: Problem) {
-        if self.problem() != Some(&problem) {
-            tracing::warn!(volume = self.volume.name(), "{}: {}", problem.state, problem.reason);
-        }
-        self.condition = Err(problem);
+    pub fn wait(&self, problem: Problem) {
+        debug_assert!(!self.is_online());
+        self.set_problem(problem);
     }
 
-    /// Makes the volume `prepared`: it is either closed, or [`Self::can_become`] that. Returns whether
-    /// hosts should look at it again.
-    pub async fn open(&mut self, service: &Service, prepared: Prepared) -> Result<bool, Problem> {
-        if let Ok(online) = &self.condition
-            && Arc::ptr_eq(&online.placement.store, &prepared.placement.store)
-            && online.placement.extent == prepared.placement.extent
-            && online.cache_bytes == prepared.cipher.cache_bytes()
-        {
-            return Ok(false);
+    fn set_problem(&self, problem: Problem) -> Option<Online> {
+        if self.problem().is_some_and(|known| known != problem) && !problem.is_opening() {
+            tracing::warn!(volume = self.volume.name(), "{}: {}", problem.state, problem.reason);
         }
-        if self.volume.uuid() != prepared.uuid {
-            self.volume = Volume::new(self.volume.name(), prepared.uuid);
+        self.volume.set_opening(problem.is_opening());
+        std::mem::replace(&mut *self.condition(), Err(problem)).ok()
+    }
+
+    /// Makes the volume `admitted`: it is either closed, or [`Self::can_become`] that. Returns whether
+    /// hosts should look at it again.
+    pub async fn open(&self, service: &Service, admitted: Admitted) -> Result<bool, Problem> {
+        let opened = self.serve(service, &admitted).await;
+        let Checked { placement, read_only, encryption, .. } = admitted.checked;
+        let is_altered = opened.as_ref().map(Option::is_some).map_err(Problem::clone);
+        let gcm = match opened {
+            Ok(Some(stack)) => stack.gcm,
+            Ok(None) => self.gcm(),
+            Err(problem) => {
+                tracing::warn!(volume = self.volume.name(), "cannot open: {}", problem.reason);
+                let _ = self.close(service, problem).await;
+                let _ = placement.release(service).await;
+                return is_altered;
+            }
+        };
+        let online =
+            Online { placement, read_only, cache_bytes: cache_bytes(&encryption), gcm, outlook: None };
+        let before = std::mem::replace(&mut *self.condition(), Ok(online));
+        if let Ok(before) = before {
+            // Closing its stack has flushed it.
+            let _ = before.placement.release(service).await;
+        }
+        is_altered
+    }
+
+    /// Gives the new stack, unless the one that serves will do.
+    async fn serve(&self, service: &Service, admitted: &Admitted) -> Result<Option<Stack>, Problem> {
+        let checked = &admitted.checked;
+        clearing::clear(service, admitted).await?;
+        let is_unchanged = self.condition().as_ref().is_ok_and(|online| {
+            Arc::ptr_eq(&online.placement.store, &checked.placement.store)
+                && online.placement.extent == checked.placement.extent
+                && online.cache_bytes == cache_bytes(&checked.encryption)
+        });
+        if is_unchanged {
+            return Ok(None);
         }
         let paused = self.volume.pause().await;
-        let opening = async {
-            if let Some(device) = paused.clone() {
-                let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
-                closed.map_err(|error| {
-                    Problem::unreachable(format!("unflushed writes may be lost: {error}"))
-                })?;
-            }
-            cipher::open(service, &self.volume, &prepared).await
-        };
-        let (device, gcm) = match opening.await {
-            Ok(opened) => opened,
+        let stack = match self.replace_stack(service, checked, paused.clone()).await {
+            Ok(stack) => stack,
             Err(problem) => {
+                // The device that it still has is closed already.
                 self.volume.take_offline().await;
-                self.wait(problem.clone());
                 return Err(problem);
             }
         };
         match paused {
-            Some(_) => self.volume.resume(device),
-            None => self.volume.bring_online(device),
+            Some(_) => self.volume.resume(stack.device.clone()),
+            None => self.volume.bring_online(stack.device.clone()),
         }
-        tracing::info!(volume = self.volume.name(), size_bytes = prepared.size_bytes, "online");
-        let Prepared { placement, read_only, cipher, .. } = prepared;
-        self.condition = Ok(Online { placement, read_only, cache_bytes: cipher.cache_bytes(), gcm });
-        Ok(true)
+        tracing::info!(
+            volume = self.volume.name(),
+            size_bytes = stack.device.geometry().size_bytes,
+            "online"
+        );
+        Ok(Some(stack))
     }
 
-    /// Drains and flushes. The back end stays open, for [`super::Batch::finish`] to close.
-    pub async fn close(&mut self, service: &Service) -> Result<(), IoError> {
-        let Some(device) = self.volume.take_offline().await else { return Ok(()) };
-        self.condition = Err(Problem::unreachable("it is closed"));
+    async fn replace_stack(
+        &self,
+        service: &Service,
+        checked: &Checked,
+        old: Option<Arc<dyn Device>>,
+    ) -> Result<Stack, Problem> {
+        if let Some(device) = old {
+            let closed = self.close_device(service, device).await;
+            closed.map_err(|error| Problem::unreachable(format!("unflushed writes may be lost: {error}")))?;
+        }
+        takeover::take_place(service, checked).await?;
+        let spec = StackSpec {
+            slice: checked.placement.slice()?,
+            loses_writes: checked.placement.store.namespace().is_some(),
+            encryption: checked.encryption.clone(),
+        };
+        let volume = self.volume.clone();
+        let build = |reactor| async move { forebay_stack::build(&reactor, &volume, spec).await };
+        Ok(service.on_reactor(build).await?)
+    }
+
+    async fn close_device(&self, service: &Service, device: Arc<dyn Device>) -> Result<(), IoError> {
         let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
         closed.inspect_err(|error| tracing::error!(volume = self.volume.name(), "cannot flush: {error}"))
+    }
+
+    /// Drains, flushes and lets go of the back end. `problem` is what the volume waits for from now on.
+    pub async fn close(&self, service: &Service, problem: Problem) -> Result<(), IoError> {
+        let online = self.set_problem(problem);
+        let closed = match self.volume.take_offline().await {
+            Some(device) => self.close_device(service, device).await,
+            None => Ok(()),
+        };
+        match online {
+            Some(online) => closed.and(online.placement.release(service).await),
+            None => closed,
+        }
+    }
+
+    /// Ends the slot of a volume that is dropped, has other data now, or whose service stops.
+    pub async fn retire(&self, service: &Service) -> Result<(), IoError> {
+        if self.is_online() {
+            return self.close(service, Problem::unreachable("it is closed")).await;
+        }
+        self.volume.set_opening(false);
+        Ok(())
+    }
+}
+
+fn cache_bytes(encryption: &Encryption) -> Option<u64> {
+    match encryption {
+        Encryption::Gcm { options, .. } => Some(options.cache_bytes),
+        _ => None,
     }
 }

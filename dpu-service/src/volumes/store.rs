@@ -1,24 +1,25 @@
-//! An open back end, which volumes may share, and the part of it that one volume takes.
+//! An open back end, which volumes may share.
 
-use std::ops::Range;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
-use forebay_backends::{Access, BackendError, File, FileOptions, Ram, Slice, open_drive};
+use forebay_backends::{Access, File, FileIdentity, FileOptions, OpenDrive, Ram, open_drive};
 use forebay_block::{Device, IoError};
 use forebay_document::PciAddress;
 use forebay_fabrics::RemoteNamespace;
+use forebay_stack::StorageId;
 use uuid::Uuid;
 
 use super::Problem;
 use crate::Service;
 use crate::service::blocking;
 
-/// What a back end really is, however the document spells it.
+/// Which back end it is while it is open, however the document spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Identity {
+pub(crate) enum StoreKey {
     Ram(Uuid),
     /// Derived from the namespace's identifier or, if it has none, from the paths to it.
     Remote(Uuid),
@@ -33,10 +34,10 @@ pub(crate) enum Identity {
     },
 }
 
-impl Identity {
-    pub async fn of_path(path: &Path) -> io::Result<Self> {
-        let path = path.to_owned();
-        let found = blocking(move || fs::metadata(path)).await?;
+impl StoreKey {
+    /// This blocks.
+    pub fn of_path(path: &Path) -> io::Result<Self> {
+        let found = fs::metadata(path)?;
         Ok(match found.file_type().is_block_device() {
             true => Self::BlockDevice(found.rdev()),
             false => Self::File { device: found.dev(), inode: found.ino() },
@@ -48,31 +49,40 @@ enum Kind {
     Ram(Arc<Ram>),
     File { file: Arc<File>, path: PathBuf, access: Access },
     Remote(RemoteNamespace),
-    Drive(Arc<dyn Device>),
+    Drive(OpenDrive),
 }
 
+/// End with [`Self::release`]. Dropping it instead is safe, but flushes nothing.
 pub(crate) struct Store {
-    pub identity: Identity,
+    pub key: StoreKey,
     kind: Kind,
+    /// Whether we made it, and the saved state does not know of it yet. Relaxed: only Tokio's thread looks.
+    is_new: AtomicBool,
 }
 
 impl Store {
+    fn new(key: StoreKey, kind: Kind, is_new: bool) -> Arc<Self> {
+        Arc::new(Self { key, kind, is_new: is_new.into() })
+    }
+
     pub fn ram(size_bytes: u64) -> Result<Arc<Self>, Problem> {
         let ram = Ram::new(size_bytes).map_err(|error| Problem::mistake("size", error))?;
-        Ok(Arc::new(Self { identity: Identity::Ram(Uuid::new_v4()), kind: Kind::Ram(ram) }))
+        Ok(Self::new(StoreKey::Ram(Uuid::new_v4()), Kind::Ram(ram), true))
     }
 
     pub async fn file(path: &Path, access: Access, create_bytes: Option<u64>) -> Result<Arc<Self>, Problem> {
-        let (owned, options) =
-            (path.to_owned(), FileOptions { access, create_bytes, ..FileOptions::default() });
-        let file = blocking(move || File::open(&owned, &options)).await.map_err(backend_problem)?;
-        let identity = Identity::of_path(path).await;
-        let identity = identity.map_err(|error| Problem::mistake("backend", format!("{path:?}: {error}")))?;
-        Ok(Arc::new(Self { identity, kind: Kind::File { file, path: path.into(), access } }))
+        let path = path.to_owned();
+        blocking(move || {
+            let file = File::open(&path, &FileOptions { access, create_bytes, ..FileOptions::default() })?;
+            let key = StoreKey::of_path(&path);
+            let key = key.map_err(|error| Problem::mistake("backend", format!("{path:?}: {error}")))?;
+            let is_new = file.created();
+            Ok(Self::new(key, Kind::File { file, path, access }, is_new))
+        })
+        .await
     }
 
-    pub async fn drive(service: &Service, pci: PciAddress, nsid: u32) -> Result<Arc<Self>, Problem> {
-        let reactors = service.reactors().len();
+    pub async fn drive(pci: PciAddress, nsid: u32, reactors: usize) -> Result<Arc<Self>, Problem> {
         // SPDK waits for ever on a drive that is silent. Its thread keeps this, so that no more pile up.
         static OPENING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let open = async {
@@ -82,12 +92,11 @@ impl Store {
         let drive = tokio::time::timeout(std::time::Duration::from_secs(60), open)
             .await
             .map_err(|_| Problem::unreachable(format!("the drive {pci} was not opened within 60 s")))?;
-        let kind = Kind::Drive(drive.map_err(backend_problem)?.device);
-        Ok(Arc::new(Self { identity: Identity::Drive { pci, nsid }, kind }))
+        Ok(Self::new(StoreKey::Drive { pci, nsid }, Kind::Drive(drive?), false))
     }
 
     pub fn remote(name: Uuid, namespace: RemoteNamespace) -> Arc<Self> {
-        Arc::new(Self { identity: Identity::Remote(name), kind: Kind::Remote(namespace) })
+        Self::new(StoreKey::Remote(name), Kind::Remote(namespace), false)
     }
 
     pub fn device(&self) -> Arc<dyn Device> {
@@ -95,7 +104,7 @@ impl Store {
             Kind::Ram(ram) => super::stand_in::for_ram(ram.clone()),
             Kind::File { file, .. } => file.clone(),
             Kind::Remote(namespace) => namespace.device(),
-            Kind::Drive(drive) => drive.clone(),
+            Kind::Drive(drive) => drive.device.clone(),
         }
     }
 
@@ -103,44 +112,63 @@ impl Store {
         if let Kind::Remote(namespace) = &self.kind { Some(namespace) } else { None }
     }
 
+    pub fn as_file(&self) -> Option<&Arc<File>> {
+        if let Kind::File { file, .. } = &self.kind { Some(file) } else { None }
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.device().geometry().size_bytes
     }
 
-    pub fn is_file(&self, identity: Identity, wanted: Access) -> bool {
-        self.identity == identity && matches!(self.kind, Kind::File { access, .. } if access == wanted)
+    pub fn is_ram(&self) -> bool {
+        matches!(self.kind, Kind::Ram(_))
     }
 
-    /// Whether opening it made it, so that it held nothing then.
-    pub fn was_created(&self) -> bool {
-        match &self.kind {
-            Kind::Ram(_) => true,
-            Kind::File { file, .. } => file.created(),
-            Kind::Remote(_) | Kind::Drive(_) => false,
-        }
+    pub fn is_file(&self, key: StoreKey, wanted: Access) -> bool {
+        self.key == key && matches!(self.kind, Kind::File { access, .. } if access == wanted)
+    }
+
+    /// Whether it is known to hold nothing, since we have just made it.
+    pub fn is_new(&self) -> bool {
+        self.is_new.load(Ordering::Relaxed)
+    }
+
+    /// Says that the saved state has a volume on it, so that a new file stays.
+    pub fn keep(&self) {
+        self.is_new.store(false, Ordering::Relaxed);
+    }
+
+    /// What it is known by after a reboot, unless it has no identifier. With `marks`, a file gets one.
+    pub async fn storage_id(&self, marks: bool) -> Result<Option<StorageId>, Problem> {
+        let device = |identifier| StorageId::Device { identifier };
+        let file = match &self.kind {
+            Kind::Ram(_) => return Ok(Some(StorageId::Ram)),
+            Kind::Remote(namespace) => return Ok(namespace.identifier().map(device)),
+            Kind::Drive(drive) => return Ok(drive.identifier.clone().map(device)),
+            Kind::File { file, .. } => file.clone(),
+        };
+        let identify = move || {
+            if marks {
+                file.mark()?;
+            }
+            file.identity()
+        };
+        Ok(match blocking(identify).await? {
+            FileIdentity::Regular { mark, inode, born } => Some(StorageId::File { mark, inode, born }),
+            FileIdentity::BlockDevice(identifier) => identifier.map(device),
+        })
     }
 
     /// The same on every service that reaches this remote namespace.
     pub fn uuid_of_slice(&self, offset_bytes: u64) -> Option<Uuid> {
-        let Identity::Remote(name) = self.identity else { return None };
+        let StoreKey::Remote(name) = self.key else { return None };
         Some(Uuid::new_v5(&name, offset_bytes.to_string().as_bytes()))
-    }
-
-    /// Whether `next`, which a volume's document gives as the same storage, can be taken for that.
-    pub fn continues_as(&self, next: &Self) -> bool {
-        let same = match (self.identity, next.identity) {
-            (Identity::Remote(_), Identity::Remote(_)) => true,
-            (ours, theirs) => ours == theirs,
-        };
-        same && self.device().geometry().block_size == next.device().geometry().block_size
     }
 
     pub fn can_grow(&self) -> bool {
         match &self.kind {
             Kind::Ram(_) => true,
-            Kind::File { access, .. } => {
-                !access.is_read_only() && matches!(self.identity, Identity::File { .. })
-            }
+            Kind::File { access, .. } => !access.is_read_only() && matches!(self.key, StoreKey::File { .. }),
             Kind::Remote(_) | Kind::Drive(_) => false,
         }
     }
@@ -164,61 +192,24 @@ impl Store {
         grown.map_err(|error| Problem::mistake("size", error))
     }
 
-    pub async fn close(&self, service: &Service) -> Result<(), IoError> {
-        let device = self.device();
-        service.on_reactor(move |reactor| device.close(&reactor)).await
+    /// Flushes and closes it, unless somebody else has it too.
+    pub async fn release(self: Arc<Self>, service: &Service) -> Result<(), IoError> {
+        let Some(store) = Arc::into_inner(self) else { return Ok(()) };
+        let device = store.device();
+        let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
+        closed.inspect_err(|error| tracing::error!("cannot flush a back end: {error}"))
     }
+}
 
-    /// Undoes the creation of a file that no volume has come to use.
-    pub async fn remove_if_created(&self) {
-        if let Kind::File { file, path, .. } = &self.kind
-            && file.created()
-            && Identity::of_path(path).await.is_ok_and(|identity| identity == self.identity)
+/// Undoes the creation of a file that no volume has come to use.
+impl Drop for Store {
+    fn drop(&mut self) {
+        if let Kind::File { path, .. } = &self.kind
+            && self.is_new()
+            && StoreKey::of_path(path).is_ok_and(|key| key == self.key)
             && let Err(error) = fs::remove_file(path)
         {
             tracing::warn!("cannot remove {path:?}, which is empty and unused: {error}");
         }
     }
-}
-
-#[derive(Clone)]
-pub(crate) struct Placement {
-    pub store: Arc<Store>,
-    /// The volume's data and metadata.
-    pub extent: Range<u64>,
-    /// The UUID in the GCM header that it writes on a remote namespace. That is all that gives away
-    /// another volume which reaches the same place through a namespace with another identifier, or none.
-    pub remote_header: Option<Uuid>,
-}
-
-impl Placement {
-    /// As much of the extent as the back end has at present.
-    pub fn slice(&self) -> Result<Arc<dyn Device>, Problem> {
-        let Range { start, end } = self.extent;
-        let present = end.min(self.store.size_bytes()).checked_sub(start).filter(|len| *len > 0);
-        Ok(Slice::new(self.store.device(), start, present).map_err(backend_problem)?)
-    }
-
-    pub fn check_fits(&self) -> Result<(), Problem> {
-        let (end, size_bytes) = (self.extent.end, self.store.size_bytes());
-        match end <= size_bytes {
-            true => Ok(()),
-            false => Err(backend_problem(BackendError::BeyondEnd { end: end.into(), size_bytes })),
-        }
-    }
-
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.store.identity == other.store.identity
-            && self.extent.start < other.extent.end
-            && other.extent.start < self.extent.end
-    }
-}
-
-pub(super) fn backend_problem(error: BackendError) -> Problem {
-    let field = match error {
-        BackendError::BadOffset { .. } => "offset",
-        BackendError::BadSize { .. } | BackendError::BeyondEnd { .. } => "size",
-        _ => "backend",
-    };
-    Problem::mistake(field, error)
 }

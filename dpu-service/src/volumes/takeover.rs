@@ -1,8 +1,9 @@
 //! Keeps a GCM volume's last writer out, by a reservation on its remote back end.
 
+use forebay_stack::Writers;
 use uuid::Uuid;
 
-use super::{Prepared, Problem, Store};
+use super::{Checked, Problem, Store};
 use crate::Service;
 
 /// What may be done about a volume that another service holds for writing.
@@ -32,7 +33,7 @@ impl Takeover {
         held_by: Option<&str>,
     ) -> Result<bool, Problem> {
         match (self, held_by) {
-            (Self::Refused, Some(writer)) => return Err(super::cipher::held_by(writer)),
+            (Self::Refused, Some(writer)) => return Err(Problem::held_by(writer)),
             (Self::Refused | Self::Fenced, None) => return Ok(false),
             _ => {}
         }
@@ -68,13 +69,14 @@ fn service_id(writer: &str) -> Option<Uuid> {
 
 /// Comes before a volume's first write. A writer of a slice registers whatever its cipher, so that a
 /// takeover of another slice sees whom a reservation would stop.
-pub(super) async fn take_place(service: &Service, prepared: &Prepared) -> Result<(), Problem> {
-    let store = &prepared.placement.store;
+pub(super) async fn take_place(service: &Service, checked: &Checked) -> Result<(), Problem> {
+    let store = &checked.placement.store;
     let Some(namespace) = store.namespace().cloned() else { return Ok(()) };
-    let is_slice = prepared.placement.extent != (0..store.size_bytes());
-    let registers = !prepared.read_only && (prepared.cipher.has_header() || is_slice);
-    namespace.set_sole_writer(registers && prepared.cipher.has_header());
-    let preempts = prepared.preempts;
+    let is_slice = checked.placement.extent != (0..store.size_bytes());
+    let has_one_writer = checked.identity.format.writers() == Writers::One;
+    let registers = !checked.read_only && (has_one_writer || is_slice);
+    namespace.set_sole_writer(registers && has_one_writer);
+    let preempts = checked.preempts;
     let taking = move |reactor| async move {
         namespace.set_registered(&reactor, registers).await;
         let Some(takeover) = preempts else { return Ok(()) };

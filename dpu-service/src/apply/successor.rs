@@ -3,60 +3,61 @@
 use std::collections::{BTreeMap, HashSet};
 use std::mem::discriminant;
 
-use forebay_document::units::format_size;
 use forebay_document::{Backend, Document, Fault, Lines, MAX_NSID, Volume};
 
 use crate::state::State;
+use crate::volumes::cannot_shrink;
 
-pub(crate) const START_OVER: &str = "to start over, apply a document without the volume, then add it again";
-
-/// Whether two versions of a volume name the same bytes. Paths may come and go while one stays.
-pub(crate) fn same_storage(old: &Volume, new: &Volume) -> bool {
-    let same_backend = match (&old.backend, &new.backend) {
-        (Backend::Remote(old), Backend::Remote(new)) => old.iter().any(|path| new.contains(path)),
-        (old, new) => old == new,
-    };
-    same_backend && old.offset_bytes == new.offset_bytes
-}
+const START_OVER: &str = "to start over, apply a document without the volume, then add it again";
 
 /// The state that follows `old` once `document` is applied, with an NSID for every volume.
-pub(crate) fn successor(old: &State, document: Document, lines: &Lines) -> Result<State, Fault> {
-    let mut next = old.clone();
-    next.document = document;
-    next.used.clear();
-    for (name, volume) in &mut next.document.volumes {
-        let Some(before) = old.document.volumes.get(name) else { continue };
+pub(super) fn successor(
+    old: &State,
+    document: Document,
+    lines: &Lines,
+    warnings: &mut Vec<String>,
+) -> Result<State, Fault> {
+    let mut next = State { document, ..old.clone() };
+    for (name, before) in &old.document.volumes {
+        let Some(volume) = next.document.volumes.get_mut(name) else {
+            match before.backend {
+                Backend::Ram => drop(next.used.remove(name)),
+                _ => next.give_up_data(name, before),
+            }
+            continue;
+        };
         if let Some(nsid) = before.nsid.filter(|nsid| *volume.nsid.get_or_insert(*nsid) != *nsid) {
             return Err(Fault::in_volume(name, "nsid", format!("is {nsid} and never changes; {START_OVER}")));
         }
-        if same_storage(before, volume) {
-            volume.uuid = volume.uuid.or(before.uuid);
-            if let Some(usage) = old.used.get(name) {
-                check_change(name, before, volume)?;
-                next.used.insert(name.clone(), usage.clone());
-            }
+        let is_in_place = before.has_same_storage(volume);
+        let Some(usage) = next.used.get_mut(name) else {
+            volume.uuid = volume.uuid.or(before.uuid.filter(|_| is_in_place));
+            continue;
+        };
+        let is_outdated = |uuid| before.backend == Backend::Ram || old.vacated.has_uuid(uuid);
+        if let Some(uuid) = volume.uuid.filter(|uuid| Some(*uuid) != before.uuid && is_outdated(*uuid)) {
+            warnings.push(format!(
+                "volume {name:?} keeps its UUID, since {uuid} stands for other data; leave `uuid` out"
+            ));
+            volume.uuid = None;
+        }
+        volume.uuid = volume.uuid.or(before.uuid);
+        if volume.key_fingerprint.is_none() && volume.cipher.sector_size().is_some() {
+            volume.key_fingerprint.clone_from(&before.key_fingerprint);
+        }
+        if is_in_place {
+            check_change(name, before, volume)?;
+        } else if before.backend == Backend::Ram {
+            next.give_up_data(name, before);
+        } else {
+            // Whether it is the same data in its new place shows when that is opened.
+            usage.holding = Some(usage.holding_or_assumed(before));
         }
     }
     next.nsid_holders.retain(|tenant, _| next.document.tenants.contains_key(tenant));
     assign_nsids(&mut next, lines)?;
     next.document.check()?;
     Ok(next)
-}
-
-/// Warns of each volume that takes its UUID along to other storage, as one does that was read and edited.
-pub(crate) fn moves(old: &Document, new: &Document) -> Vec<String> {
-    let moved = new.volumes.iter().filter(|(name, new)| {
-        old.volumes
-            .get(*name)
-            .is_some_and(|old| new.uuid.is_some() && new.uuid == old.uuid && !same_storage(old, new))
-    });
-    let warning = |(name, _)| {
-        format!(
-            "volume {name:?} keeps its `uuid` on another `backend` or `offset`, so hosts take what is there \
-             for the same data; unless it is, leave `uuid` out"
-        )
-    };
-    moved.map(warning).collect()
 }
 
 fn check_change(name: &str, old: &Volume, new: &Volume) -> Result<(), Fault> {
@@ -74,12 +75,8 @@ fn check_change(name: &str, old: &Volume, new: &Volume) -> Result<(), Fault> {
     }
 }
 
-pub(crate) fn cannot_shrink(size_bytes: u64) -> String {
-    format!("the volume has {}, and shrinking it would cut off data", format_size(size_bytes))
-}
-
 /// Numbers new volumes in the order written. An NSID that another volume had is the last choice, because
-/// a client that still remembers it would write to the wrong volume.
+/// a client that still remembers it gets only errors there.
 fn assign_nsids(state: &mut State, lines: &Lines) -> Result<(), Fault> {
     let mut volumes: Vec<_> = state.document.volumes.iter_mut().collect();
     volumes.sort_by_cached_key(|(name, volume)| (volume.nsid.is_none(), lines.of_volume(name)));
@@ -125,7 +122,7 @@ mod tests {
                 &format!("[volumes.{name}]\nbackend='ram:'\nsize='1MiB'\ncipher='none'\n{owner}\n{fields}\n");
         }
         let (document, lines) = forebay_document::parse(text.as_bytes(), "/".as_ref()).unwrap();
-        successor(old, document, &lines)
+        successor(old, document, &lines, &mut Vec::new())
     }
 
     fn nsids(state: &State) -> Vec<(&str, u32)> {

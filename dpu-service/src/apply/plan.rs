@@ -1,0 +1,162 @@
+//! What a change would do, worked out from a snapshot of the service. No I/O.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forebay_document::{Backend, Document, Fault, Lines, MAX_DOCUMENT_BYTES};
+
+use super::successor::successor;
+use super::{Edit, Order};
+use crate::Error;
+use crate::error::clip;
+use crate::live::Live;
+use crate::secrets::changed_hosts;
+use crate::state::State;
+use crate::usage::stored_bytes;
+use crate::volumes::{Problem, Takeover};
+
+/// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
+const ASSIGNED_BYTES: usize = 104;
+
+pub(super) struct Plan {
+    pub live: Arc<Live>,
+    pub next: State,
+    pub lines: Lines,
+    /// The volumes that are new, or must be opened anew.
+    pub changed: BTreeSet<String>,
+    pub dropped: BTreeSet<String>,
+    /// Other volumes, which wait, and which the change tries again itself.
+    pub retried: BTreeSet<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(live: Arc<Live>, order: Order<'_>, edit: &impl Edit) -> Result<Self, Error> {
+        live.state.check_generation(order.if_generation)?;
+        let before = &live.state.document;
+        let (document, lines) = edit(before)?;
+        let refuse = |fault| Error::Document(lines.locate(fault));
+        document.check_new_secrets(before).map_err(refuse)?;
+        let is_known =
+            |name: &&String| before.volumes.contains_key(*name) || document.volumes.contains_key(*name);
+        if let Some(name) = order.confirm.iter().find(|name| !is_known(name)) {
+            return Err(Error::Invalid(format!(
+                "--confirm names {:?}, and there is no such volume",
+                clip(name)
+            )));
+        }
+        let mut warnings = Vec::new();
+        let next = successor(&live.state, document, &lines, &mut warnings).map_err(refuse)?;
+        next.document.check_slices(stored_bytes).map_err(refuse)?;
+        check_export_size(&next.document)?;
+
+        // An apply that changes nothing is how an admin asks for another try.
+        let retries_all =
+            order.takeover != Takeover::Refused || (order.deadline.is_none() && *before == next.document);
+        let mut changed = BTreeSet::new();
+        let mut retried = BTreeSet::new();
+        for (name, spec) in &next.document.volumes {
+            let is_confirmed = order.confirm.contains(name);
+            if before.volumes.get(name).is_none_or(|old| old.must_reopen_for(spec)) {
+                changed.insert(name.clone());
+            } else if (retries_all || is_confirmed) && !live.volumes[name].is_online() {
+                retried.insert(name.clone());
+            }
+        }
+        let dropped = before
+            .volumes
+            .keys()
+            .filter(|name| !next.document.volumes.contains_key(*name))
+            .cloned()
+            .collect();
+        Ok(Self { live, next, lines, changed, dropped, retried, warnings })
+    }
+
+    /// The plan for `live`, unless that is still the snapshot of this one.
+    pub fn revised(
+        &self,
+        live: Arc<Live>,
+        order: Order<'_>,
+        edit: &impl Edit,
+    ) -> Result<Option<Self>, Error> {
+        if Arc::ptr_eq(&live, &self.live) {
+            return Ok(None);
+        }
+        Self::new(live, order, edit).map(Some)
+    }
+
+    /// The volumes whose locks the change needs.
+    pub fn touched(&self) -> BTreeSet<String> {
+        self.changed.iter().chain(&self.dropped).chain(&self.retried).cloned().collect()
+    }
+
+    /// Whether what was checked and fetched for `earlier` holds for this plan too.
+    pub fn has_the_checks_of(&self, earlier: &Self) -> bool {
+        let is_alike = |name: &String| {
+            let spec = &self.next.document.volumes[name];
+            let checked = &earlier.next.document.volumes[name];
+            !checked.must_reopen_for(spec) && checked.tenant == spec.tenant
+        };
+        let hosts = |plan: &Self| changed_hosts(&plan.live.state.document, &plan.next.document);
+        self.changed == earlier.changed
+            && self.dropped == earlier.dropped
+            && self.changed.iter().chain(&earlier.retried).all(is_alike)
+            && hosts(self) == hosts(earlier)
+    }
+
+    pub fn is_moved(&self, name: &str) -> bool {
+        let before = self.live.state.document.volumes.get(name);
+        before.is_some_and(|before| !before.has_same_storage(&self.next.document.volumes[name]))
+    }
+
+    /// A working volume is not given up for a version of itself that does not work, and a new size is saved
+    /// only once the back end has it.
+    pub fn must_work(&self, name: &str) -> bool {
+        let Some(before) = self.live.state.document.volumes.get(name) else { return false };
+        let is_resized = before.size_bytes != self.next.document.volumes[name].size_bytes;
+        self.next.used.contains_key(name) && (is_resized || self.live.volumes[name].is_online())
+    }
+
+    /// Refuses what the document alone shows to be at stake, unless that is `confirmed`.
+    pub fn check_stakes(&self, confirmed: &[String]) -> Result<(), Fault> {
+        for (name, before) in
+            self.live.state.document.volumes.iter().filter(|(name, _)| !confirmed.contains(name))
+        {
+            let slot = &self.live.volumes[name];
+            let is_in_ram = before.backend == Backend::Ram;
+            let holds_data = match is_in_ram {
+                true => slot.is_online() && slot.volume.stats().writes > 0,
+                false => self.live.state.used.contains_key(name),
+            };
+            let (field, stake) = match self.next.document.volumes.get(name) {
+                _ if !holds_data => continue,
+                None if is_in_ram => ("backend", "leaving the volume out destroys its data in ram:".into()),
+                Some(spec) if is_in_ram && spec.backend != Backend::Ram => {
+                    ("backend", "another back end destroys the volume's data in ram:".into())
+                }
+                Some(spec) if spec.tenant != before.tenant => (
+                    "tenant",
+                    format!("would hand the data of tenant {:?} to {:?}", before.tenant, spec.tenant),
+                ),
+                _ => continue,
+            };
+            return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, stake).reason));
+        }
+        Ok(())
+    }
+
+    pub fn refuse(&self, fault: Fault) -> Error {
+        Error::Document(self.lines.locate(fault))
+    }
+}
+
+/// The state holds the export, which absolute paths and identifiers make longer than the document.
+fn check_export_size(document: &Document) -> Result<(), forebay_document::Error> {
+    let unnamed = document.volumes.values().filter(|volume| volume.uuid.is_none()).count();
+    if document.to_string().len() + unnamed * ASSIGNED_BYTES <= MAX_DOCUMENT_BYTES {
+        return Ok(());
+    }
+    let message =
+        format!("with its paths written out, the document exceeds {} MiB", MAX_DOCUMENT_BYTES >> 20);
+    Err(forebay_document::Error { line: None, message })
+}

@@ -1,0 +1,208 @@
+//! What the saved state remembers of storage: which data each volume has, and who last had the space that
+//! none has now. No I/O.
+
+use std::ops::Range;
+
+use forebay_document::{Backend, Cipher, Volume};
+use forebay_stack::{Format, Identity, StorageId};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// Beyond this, the oldest is forgotten.
+const MAX_VACATED: usize = 65_536;
+
+/// The record of a volume whose storage has been in use.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Usage {
+    /// Only for XTS, where nothing on the back end can tell a wrong key.
+    pub key_fingerprint: Option<String>,
+    /// A state of format 1 has none, until the volume next opens.
+    #[serde(default)]
+    pub holding: Option<Holding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clearing: Option<Clearing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Holding {
+    pub identity: Identity,
+    /// Of its data and metadata.
+    pub len_bytes: u64,
+}
+
+/// Another tenant's old space, which an admin has allowed to be zeroed, and which has not been yet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Clearing {
+    pub extents: Vec<Range<u64>>,
+    /// Whether the volume is then formatted.
+    pub formats: bool,
+}
+
+/// Data that a volume has left behind.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Vacated {
+    pub volume: String,
+    pub tenant: String,
+    pub uuid: Option<Uuid>,
+    pub identity: Identity,
+    pub key_fingerprint: Option<String>,
+    /// The parts of its back end that no volume has taken since.
+    pub extents: Vec<Range<u64>>,
+}
+
+/// A back end as it was found, and as its document spells it.
+#[derive(Clone, Debug)]
+pub(crate) struct Site {
+    pub storage: StorageId,
+    pub spelled: StorageId,
+}
+
+/// Oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct VacatedSpace(Vec<Vacated>);
+
+pub(crate) fn format_of(cipher: &Cipher) -> Format {
+    match cipher {
+        Cipher::None => Format::Plain,
+        Cipher::Gcm { .. } => Format::Gcm,
+        Cipher::Xts { sector_size, .. } => Format::Xts { sector_size: *sector_size },
+    }
+}
+
+/// How much of its back end a volume takes. A size that its format refuses counts as it is.
+pub(crate) fn stored_bytes(cipher: &Cipher, size_bytes: u64) -> u64 {
+    format_of(cipher).stored_bytes(size_bytes).unwrap_or(size_bytes)
+}
+
+/// Where the volume ends on its back end, if it has a size.
+pub(crate) fn end_of(spec: &Volume) -> Option<u64> {
+    Some(spec.offset_bytes + stored_bytes(&spec.cipher, spec.size_bytes?))
+}
+
+/// All that a document can tell of a back end's identity.
+pub(crate) fn spelling(backend: &Backend) -> StorageId {
+    match backend {
+        Backend::Ram => StorageId::Ram,
+        Backend::Remote(paths) => {
+            StorageId::Unnamed { addresses: paths.iter().map(ToString::to_string).collect() }
+        }
+        local => StorageId::Unnamed { addresses: vec![local.to_string()] },
+    }
+}
+
+pub(crate) fn intersection(a: &Range<u64>, b: &Range<u64>) -> Option<Range<u64>> {
+    Some(a.start.max(b.start)..a.end.min(b.end)).filter(|common| !common.is_empty())
+}
+
+impl Usage {
+    /// For a volume that has not opened since its state was of format 1, it goes by `spec`.
+    pub fn holding_or_assumed(&self, spec: &Volume) -> Holding {
+        self.holding.clone().unwrap_or_else(|| {
+            let format = format_of(&spec.cipher);
+            let header = spec.uuid.filter(|_| format.needs_formatting());
+            let offset_bytes = spec.offset_bytes;
+            Holding {
+                identity: Identity { storage: spelling(&spec.backend), offset_bytes, format, header },
+                len_bytes: end_of(spec).unwrap_or(u64::MAX) - offset_bytes,
+            }
+        })
+    }
+}
+
+impl Holding {
+    pub fn extent(&self) -> Range<u64> {
+        self.identity.offset_bytes..self.identity.offset_bytes + self.len_bytes
+    }
+}
+
+impl Site {
+    pub fn is(&self, storage: &StorageId) -> bool {
+        self.storage.is(storage) || self.spelled.is(storage)
+    }
+}
+
+impl Vacated {
+    /// Its parts within `extent` of the storage at `site`, or of a copy of that file.
+    pub fn within(&self, site: &Site, extent: &Range<u64>) -> Vec<Range<u64>> {
+        if !site.is(&self.identity.storage) && !site.storage.is_or_was(&self.identity.storage) {
+            return Vec::new();
+        }
+        self.extents.iter().filter_map(|own| intersection(own, extent)).collect()
+    }
+}
+
+impl VacatedSpace {
+    /// Notes that the volume `name`, which was `spec`, has left its data behind.
+    pub fn add(&mut self, name: &str, spec: &Volume, usage: &Usage) {
+        let holding = usage.holding_or_assumed(spec);
+        self.0.push(Vacated {
+            volume: name.into(),
+            tenant: spec.tenant.clone(),
+            uuid: spec.uuid,
+            key_fingerprint: usage.key_fingerprint.clone(),
+            extents: vec![holding.extent()],
+            identity: holding.identity,
+        });
+        if self.0.len() > MAX_VACATED {
+            self.0.remove(0);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Vacated> {
+        self.0.iter()
+    }
+
+    pub fn has_uuid(&self, uuid: Uuid) -> bool {
+        self.iter().any(|left| left.uuid == Some(uuid))
+    }
+
+    /// Forgets the entry of data that `tenant` has back as a volume.
+    pub fn restore(&mut self, tenant: &str, identity: &Identity) {
+        self.0.retain(|left| {
+            !(left.tenant == tenant
+                && left.identity.is_same_data(identity)
+                && left.identity.is_same_place(identity))
+                || left.extents.is_empty()
+        });
+    }
+
+    /// Notes that `extent` no longer holds what the tenants that `was_theirs` picks left there. An entry stays
+    /// when it has no space left, so that no other data gets its UUID.
+    pub fn take(&mut self, site: &Site, extent: &Range<u64>, was_theirs: impl Fn(&str) -> bool) {
+        for left in
+            self.0.iter_mut().filter(|left| site.is(&left.identity.storage) && was_theirs(&left.tenant))
+        {
+            let around =
+                |own: &Range<u64>| [own.start..own.end.min(extent.start), own.start.max(extent.end)..own.end];
+            left.extents = left.extents.iter().flat_map(around).filter(|part| !part.is_empty()).collect();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn taking_the_middle_of_vacated_space_leaves_both_ends_to_their_tenant() {
+        let text =
+            "[tenants.a]\n[volumes.v]\ntenant = 'a'\nbackend = 'file:/d'\nsize = '3MiB'\ncipher = 'none'";
+        let (document, _) = forebay_document::parse(text.as_bytes(), "/".as_ref()).unwrap();
+        let spec = &document.volumes["v"];
+        let mut space = VacatedSpace::default();
+        space.add("v", spec, &Usage { key_fingerprint: None, holding: None, clearing: None });
+        let site =
+            Site { storage: StorageId::Device { identifier: "x".into() }, spelled: spelling(&spec.backend) };
+        let everywhere = 0..u64::MAX;
+
+        space.take(&site, &everywhere, |tenant| tenant == "b");
+        space.take(&site, &(1 << 20..2 << 20), |tenant| tenant == "a");
+        assert_eq!(space.0[0].within(&site, &everywhere), [0..1 << 20, 2 << 20..3 << 20]);
+        let elsewhere = Site { spelled: site.storage.clone(), ..site };
+        assert!(space.0[0].within(&elsewhere, &everywhere).is_empty());
+    }
+}

@@ -1,0 +1,241 @@
+//! Lets checked volumes in: claims their space, picks their UUIDs, and records what they hold. It runs within
+//! a turn, so that each is judged against all others.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, Weak};
+
+use forebay_backends::memory_limit;
+use forebay_cipher::Gcm;
+use forebay_document::units::format_size;
+use forebay_document::{Document, describe_overlap};
+use forebay_stack::Identity;
+use uuid::Uuid;
+
+use super::provenance::foreign_space;
+use super::{Checked, Continuity, Placement, Problem};
+use crate::Service;
+use crate::state::State;
+use crate::usage::{Clearing, Holding, Usage, intersection};
+
+/// The space of the volumes that are opening, online or closing. A claim ends with its placement.
+#[derive(Default)]
+pub(crate) struct Claims(Mutex<Vec<Weak<Placement>>>);
+
+/// A volume that the state knows to hold what was found.
+pub(crate) struct Admitted {
+    pub checked: Checked,
+    pub uuid: Uuid,
+    pub(super) clearing: Option<Clearing>,
+}
+
+pub(crate) struct Admission<'a> {
+    claims: &'a Claims,
+    /// The document before the change, if this is one.
+    before: &'a Document,
+    taken: Vec<Weak<Placement>>,
+}
+
+impl Claims {
+    /// Starts an admission in which the space of the volumes that are `leaving` counts as free.
+    pub fn admission<'a>(&'a self, before: &'a Document, leaving: &BTreeSet<String>) -> Admission<'a> {
+        let mut all = self.0.lock().expect("nothing panics under it");
+        all.retain(|claim| claim.strong_count() > 0);
+        let stays =
+            |claim: &&Weak<Placement>| claim.upgrade().is_some_and(|it| !leaving.contains(&it.volume));
+        Admission { claims: self, before, taken: all.iter().filter(stays).cloned().collect() }
+    }
+}
+
+impl Admission<'_> {
+    /// Gives the volume's UUID, or refuses it. The state has given up the data that it replaces.
+    pub fn decide(&self, state: &State, checked: &Checked) -> Result<Uuid, Problem> {
+        self.check_space(state, checked)?;
+        if checked.placement.store.is_ram() {
+            self.check_memory(&checked.placement)?;
+        }
+        Ok(pick_uuid(state, checked))
+    }
+
+    /// Keeps other volumes out of a place that is about to be formatted.
+    pub fn claim(&mut self, placement: &Arc<Placement>) -> Result<(), Problem> {
+        self.check_overlap(placement).map(|()| self.add_claim(placement))
+    }
+
+    fn add_claim(&mut self, placement: &Arc<Placement>) {
+        self.taken.push(Arc::downgrade(placement));
+        self.claims.0.lock().expect("nothing panics under it").push(Arc::downgrade(placement));
+    }
+
+    fn check_overlap(&self, placement: &Placement) -> Result<(), Problem> {
+        for claim in self.taken.iter().filter_map(Weak::upgrade) {
+            if claim.overlaps(placement) {
+                let overlap = describe_overlap(&placement.extent, &claim.volume, &claim.extent);
+                return Err(Problem::mistake("backend", overlap));
+            }
+            // The header cannot keep a second writer out if that is this service too.
+            if claim.remote_header.is_some() && claim.remote_header == placement.remote_header {
+                let twin = format!("holds volume {:?} or a copy of it", claim.volume);
+                return Err(Problem::mistake("backend", format!("{twin}; make one of the two `read_only`")));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_space(&self, state: &State, checked: &Checked) -> Result<(), Problem> {
+        let Checked { placement, site, inheritance, .. } = checked;
+        self.check_overlap(placement)?;
+        // A volume that waits has no claim, but its data is still its own.
+        for (other, usage) in state.used.iter().filter(|(other, _)| **other != placement.volume) {
+            if let Some(holding) = &usage.holding
+                && site.storage.is(&holding.identity.storage)
+                && intersection(&holding.extent(), &inheritance.gained).is_some()
+            {
+                return Err(Problem::mistake(
+                    "backend",
+                    describe_overlap(&placement.extent, other, &holding.extent()),
+                ));
+            }
+        }
+        let tenant = &state.document.volumes[&placement.volume].tenant;
+        if foreign_space(state, tenant, site, &inheritance.gained) != inheritance.foreign {
+            let reason =
+                "takes space that another tenant gives up at the same time; make one change after the other";
+            return Err(Problem::mistake("backend", reason));
+        }
+        Ok(())
+    }
+
+    fn check_memory(&self, placement: &Placement) -> Result<(), Problem> {
+        let others = self.taken.iter().filter_map(Weak::upgrade).filter(|claim| claim.store.is_ram());
+        let total_bytes = others.map(|claim| claim.extent.end).sum::<u64>() + placement.extent.end;
+        let limit_bytes = memory_limit();
+        if total_bytes <= limit_bytes {
+            return Ok(());
+        }
+        Err(Problem::mistake(
+            "size",
+            format!(
+                "brings the ram: volumes to {} in all, and this service can have {} of memory; choose a smaller \
+                 size or a file",
+                format_size(total_bytes),
+                format_size(limit_bytes)
+            ),
+        ))
+    }
+
+    /// Notes in `state` what [`Self::decide`] has allowed.
+    pub fn record(&mut self, state: &mut State, mut checked: Checked, uuid: Uuid) -> Admitted {
+        let name = checked.placement.volume.clone();
+        let extent = checked.placement.extent.clone();
+        let earlier = state.used.remove(&name).filter(|_| checked.continuity == Continuity::Same);
+        let clearing = clearing_of(&checked, earlier.as_ref());
+        if checked.identity.format.needs_formatting()
+            && (checked.identity.header.is_none() || formats(&clearing))
+        {
+            checked.identity.header = Some(uuid);
+        }
+
+        // A moved image leaves its original behind.
+        if let Some(earlier) = &earlier
+            && let Some(holding) = &earlier.holding
+            && !checked.placement.store.is_ram()
+            && !holding.identity.storage.is_or_was(&checked.identity.storage)
+        {
+            state.vacated.add(&name, &self.before.volumes[&name], earlier);
+        }
+        let spec = state.document.volumes.get_mut(&name).expect("it was checked for this state");
+        state.vacated.restore(&spec.tenant, &checked.identity);
+        if !spec.read_only {
+            state.vacated.take(&checked.site, &extent, |tenant| tenant == spec.tenant);
+        }
+
+        if spec.uuid.is_some_and(|stated| stated != uuid)
+            && checked.continuity == Continuity::First
+            && !checked.placement.store.is_ram()
+        {
+            checked.notes.push(format!("its `uuid` was that of other data, so it has {uuid} instead"));
+        }
+        let key = checked.encryption.key().filter(|_| checked.identity.format.takes_any_key());
+        spec.uuid = Some(uuid);
+        spec.key_fingerprint = key.map(|key| key.fingerprint());
+        let holding = Holding { identity: checked.identity.clone(), len_bytes: extent.end - extent.start };
+        let usage = Usage {
+            key_fingerprint: spec.key_fingerprint.clone(),
+            holding: Some(holding),
+            clearing: clearing.clone(),
+        };
+        state.used.insert(name, usage);
+
+        self.add_claim(&checked.placement);
+        Admitted { checked, uuid, clearing }
+    }
+}
+
+fn formats(clearing: &Option<Clearing>) -> bool {
+    clearing.as_ref().is_some_and(|clearing| clearing.formats)
+}
+
+/// What is left of an earlier clearing, and what the volume has inherited since.
+fn clearing_of(checked: &Checked, earlier: Option<&Usage>) -> Option<Clearing> {
+    let unfinished = earlier.and_then(|usage| usage.clearing.clone());
+    if checked.read_only || checked.inheritance.foreign.is_empty() {
+        return unfinished;
+    }
+    let takes_header = checked.inheritance.gained.start == checked.placement.extent.start;
+    let formats = takes_header && checked.identity.format.needs_formatting();
+    let mut clearing = unfinished.unwrap_or(Clearing { extents: Vec::new(), formats });
+    clearing.extents.extend(checked.inheritance.foreign.iter().cloned());
+    Some(clearing)
+}
+
+/// Other data always gets another UUID, whatever the document says.
+fn pick_uuid(state: &State, checked: &Checked) -> Uuid {
+    let Checked { placement, identity, .. } = checked;
+    let spec = &state.document.volumes[&placement.volume];
+    if let (Continuity::Same, Some(uuid)) = (checked.continuity, spec.uuid) {
+        return uuid;
+    } else if placement.store.is_ram() {
+        return Uuid::new_v4();
+    }
+    let is_emptied =
+        placement.store.is_new() || (!checked.read_only && !checked.inheritance.foreign.is_empty());
+    let is_this_data = |left: &Identity| {
+        !is_emptied && checked.continuity == Continuity::First && left.is_same_data(identity)
+    };
+    let is_free = |uuid: &Uuid| {
+        // A copied image has the header of its original, but hosts must tell the two apart.
+        let mut others = state.document.volumes.iter().filter(|(other, _)| **other != placement.volume);
+        let mut former = state.vacated.iter().filter(|left| left.uuid == Some(*uuid));
+        others.all(|(_, other)| other.uuid != Some(*uuid)) && former.all(|left| is_this_data(&left.identity))
+    };
+    let returning = state.vacated.iter().find(|left| is_this_data(&left.identity)).and_then(|left| left.uuid);
+    let natural =
+        identity.header.or_else(|| placement.store.uuid_of_slice(spec.offset_bytes)).filter(|_| !is_emptied);
+    [spec.uuid, returning, natural].into_iter().flatten().find(is_free).unwrap_or_else(Uuid::new_v4)
+}
+
+impl Checked {
+    /// Grows the back end, and formats one that we have just made. Neither waits for a target.
+    pub async fn prepare_storage(&self, service: &Service, uuid: Uuid) -> Result<(), Problem> {
+        let Placement { store, extent, .. } = &*self.placement;
+        if store.size_bytes() < extent.end {
+            store.grow(extent.end).await?;
+        }
+        if store.is_new() {
+            self.format(service, uuid).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes a new header, if the volume's format has one.
+    pub(super) async fn format(&self, service: &Service, uuid: Uuid) -> Result<(), Problem> {
+        let Some(key) = self.encryption.key().filter(|_| self.identity.format.needs_formatting()).cloned()
+        else {
+            return Ok(());
+        };
+        let slice = self.placement.slice()?;
+        let format = move |reactor| async move { Gcm::format(&reactor, &slice, &key, uuid, None).await };
+        service.on_reactor(format).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! Zeroes the space that a volume has taken from another tenant, before the volume serves it. The state
+//! keeps the duty until it is done, so a crash only repeats it.
+
+use std::ops::Range;
+
+use forebay_block::IoError;
+
+use super::{Admitted, Problem, takeover};
+use crate::Service;
+use crate::live::Live;
+
+/// So much is zeroed by one operation.
+const STEP_BYTES: u64 = 256 << 20;
+
+pub(super) async fn clear(service: &Service, admitted: &Admitted) -> Result<(), Problem> {
+    let Admitted { checked, uuid, clearing: Some(clearing) } = admitted else { return Ok(()) };
+    let name = &checked.placement.volume;
+    if checked.read_only {
+        return Err(Problem::mistake(
+            "read_only",
+            "keeps it from zeroing what another tenant left in its space",
+        ));
+    }
+    tracing::info!(volume = name, "zeroing what another tenant left in its space");
+    takeover::take_place(service, checked).await?;
+    for extent in &clearing.extents {
+        for start in extent.clone().step_by(STEP_BYTES as usize) {
+            if service.is_stopping() {
+                return Err(Problem::unreachable("the service is stopping"));
+            }
+            let zeroed = zero(service, admitted, start..extent.end.min(start + STEP_BYTES)).await;
+            zeroed
+                .map_err(|error| Problem::unreachable(format!("its space could not be zeroed: {error}")))?;
+        }
+    }
+    if clearing.formats {
+        checked.format(service, *uuid).await?;
+    }
+
+    let turn = service.turn().await.map_err(Problem::unreachable)?;
+    let mut after = Live::clone(&service.live());
+    for extent in &clearing.extents {
+        after.state.vacated.take(&checked.site, extent, |_| true);
+    }
+    after.state.used.get_mut(name).expect("its lock is held").clearing = None;
+    service.state_dir.save(&after.state).await.map_err(Problem::unreachable)?;
+    turn.publish(after);
+    Ok(())
+}
+
+async fn zero(service: &Service, admitted: &Admitted, extent: Range<u64>) -> Result<(), IoError> {
+    let device = admitted.checked.placement.store.device();
+    let zero = move |reactor| async move {
+        let channel = device.channel(&reactor);
+        channel.write_zeroes(extent.start, extent.end - extent.start, true).await?;
+        channel.flush().await
+    };
+    service.on_reactor(zero).await
+}
