@@ -101,7 +101,11 @@ impl Api {
         let (mut head, mut body) = request.into_parts();
         // Only reflection takes a stream of requests.
         if !method.starts_with("/grpc.reflection.") {
-            body = call::receive(body, MAX_REQUEST_BYTES[rank(&role)], call::REQUEST_TIME).await?;
+            let most = match method.starts_with("/forebay.v1.AttachService/") {
+                true => attach::MAX_REQUEST_BYTES,
+                false => MAX_REQUEST_BYTES[rank(&role)],
+            };
+            body = call::receive(body, most, call::REQUEST_TIME).await?;
             role = judge()?;
         }
         let routes = self.routes[rank(&role)].clone();

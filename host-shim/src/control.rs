@@ -34,9 +34,8 @@ impl Control {
         call(&self.0, gone, async |mut client| client.probe(request).await).map(drop)
     }
 
-    pub fn namespaces(&self, tenant: &str) -> Result<Vec<Namespace>, Error> {
-        let request = NamespacesRequest { tenant: tenant.into() };
-        Ok(call(&self.0, Error::Refused, async |mut client| client.namespaces(request).await)?.namespaces)
+    pub fn namespaces(&self, request: NamespacesRequest) -> Result<NamespacesResponse, Error> {
+        call(&self.0, Error::Refused, async |mut client| client.namespaces(request).await)
     }
 }
 
@@ -49,6 +48,9 @@ pub(crate) fn patiently<T>(mut step: impl FnMut() -> Result<T, Error>) -> Result
     let started = Instant::now();
     loop {
         match step() {
+            Err(Error::Connect(error)) if error.refusal_of_certificate().is_some() => {
+                return Err(error.into());
+            }
             Err(Error::Connect(_) | Error::Interrupted(_)) if started.elapsed() < PATIENCE => {
                 std::thread::sleep(Duration::from_millis(50));
             }

@@ -10,6 +10,10 @@ pub enum Error {
     Connect(#[from] forebay_control::ConnectError),
     #[error("the service refused: {0}")]
     Refused(String),
+    #[error(
+        "the client's certificate has lapsed, and its files hold no renewed one ({0}); renew it, and attach again"
+    )]
+    Lapsed(String),
     /// A refusal that may not last.
     #[error("the service refused: {0}")]
     NotNow(String),

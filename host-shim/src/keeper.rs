@@ -12,11 +12,14 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use crate::Error;
 use crate::control::Control;
+use crate::ticket::Ticket;
 
 /// The pause between tries doubles from the first to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(500)];
 /// How often a link that cannot tell by itself asks whether the service still has it.
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+/// How long the files may go on holding a certificate that the service refuses, as while they are replaced.
+const RENEWAL_TIME: Duration = Duration::from_secs(2);
 
 /// A link that can be made again.
 pub(crate) trait Resumable: Send + Sync {
@@ -36,8 +39,9 @@ pub(crate) trait Resumable: Send + Sync {
 
 pub(crate) struct Plan {
     pub control: Control,
-    /// Asks for the same rings again.
+    /// Asks for the same rings again, once it is given the ticket.
     pub request: AttachRequest,
+    pub ticket: Arc<Ticket>,
     pub link: Arc<dyn Resumable>,
 }
 
@@ -106,6 +110,7 @@ impl Plan {
             if linked.elapsed() > PROBE_INTERVAL {
                 pause = PAUSES[0];
             }
+            let mut refused_since = None;
             let resumed = loop {
                 self.link.let_go().then_some(())?;
                 wait(stop, &[], pause)?;
@@ -113,6 +118,11 @@ impl Plan {
                 match self.resume() {
                     Ok(resumed) => break resumed,
                     Err(refusal @ Error::Refused(_)) => return Some(refusal),
+                    Err(Error::Connect(error)) if error.refusal_of_certificate().is_some() => {
+                        if refused_since.get_or_insert_with(Instant::now).elapsed() >= RENEWAL_TIME {
+                            return error.refusal_of_certificate().map(Error::Lapsed);
+                        }
+                    }
                     Err(error) => tracing::debug!("cannot resume the attachment yet: {error}"),
                 }
             };
@@ -123,7 +133,9 @@ impl Plan {
 
     /// Gives the new number.
     fn resume(&self) -> Result<u64, Error> {
-        let offer = self.control.attach(self.request.clone())?;
+        let offer = self
+            .control
+            .attach(AttachRequest { resume_ticket: self.ticket.get(), ..self.request.clone() })?;
         let fits = offer.ring_version == forebay_queue::VERSION
             && (offer.queues, offer.depth) == (self.request.queues, self.request.depth);
         let link = offer.link.filter(|_| fits).ok_or_else(Error::unusable)?;

@@ -11,6 +11,7 @@ pub mod nic;
 mod rdma;
 mod route;
 mod shared_memory;
+mod ticket;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub use shared_memory::SharedMemory;
 
 use crate::control::{Control, patiently};
 use crate::keeper::{Plan, Resumable};
+use crate::ticket::Ticket;
 
 /// How long any step of attaching or detaching may take.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -59,7 +61,7 @@ pub struct Attachment {
     pub tenant: String,
     pub layout: Layout,
     pub link: Link,
-    /// Asks the service which volumes the tenant has now.
+    /// Asks the service which volumes the tenant has now. Their NSIDs then mean these volumes for good.
     pub namespaces: Box<dyn Fn() -> Result<Vec<Namespace>, Error> + Send + Sync>,
 }
 
@@ -139,14 +141,18 @@ impl Attachment {
                 (LinkKind::Rdma, rdma.clone(), Link::OneSided(rdma))
             }
         };
-        let again = AttachRequest { queues, depth, links: vec![kind.into()], resume_ticket, ..asked };
+        let again = AttachRequest { queues, depth, links: vec![kind.into()], ..asked };
+        let ticket = Arc::new(Ticket::new(resume_ticket));
         let tenant = request.tenant.to_owned();
         Ok(Self {
-            keeper: Keeper::new(id, Plan { control: control.clone(), request: again, link: resumable }),
+            keeper: Keeper::new(
+                id,
+                Plan { control: control.clone(), request: again, ticket: ticket.clone(), link: resumable },
+            ),
             tenant: tenant.clone(),
             layout,
             link,
-            namespaces: Box::new(move || patiently(|| control.namespaces(&tenant))),
+            namespaces: Box::new(move || patiently(|| ticket.namespaces(&control, &tenant))),
         })
     }
 }

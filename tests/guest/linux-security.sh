@@ -52,7 +52,7 @@ protection_is() {
 test_security_linux_connects_with_tls() {
   make_secret right gen-tls-key --hmac=1
   make_secret wrong gen-tls-key --hmac=1
-  serve_protected "tls_key = 'file:right'" "'tls'"
+  serve_protected "tls_key = 'file:right'" ""
   guest '
     in_guest_start_tlshd
     equal "the record" "$(in_guest_fabrics discover --traddr=$FIRST -o json | jq -r ".records[0] | .sectype, .treq")" \
@@ -169,7 +169,8 @@ test_security_rdma_has_dhchap_and_no_tenant_that_requires_tls() {
     nvme gen-dhchap-key >host; nvme gen-dhchap-key >controller; nvme gen-tls-key >tls
     keys="dhchap_key = \"file:/tmp/host\", dhchap_ctrl_key = \"file:/tmp/controller\""
     require() {
-      local fields="$keys, tls_key = \"file:/tmp/tls\""
+      local fields=$keys
+      [[ $1 == dhchap ]] || fields+=", tls_key = \"file:/tmp/tls\""
       printf "%s\n" "listeners = [\"nvme+rdma://$ROCE:4420\"]" "[tenants.train]" "require = [\"$1\"]" \
         "hosts = [{ nqn = \"$HOST_NQN\", $fields }, { nqn = \"$DPU_NQN\", $fields }]" "[volumes.corpus]" \
         "tenant = \"train\"" "size = \"16MiB\"" "backend = \"ram:\"" "cipher = \"none\"" | in_guest_apply storage

@@ -22,7 +22,10 @@ pub fn effects() -> Vec<String> {
         "a host's command that was lost with its connection",
         "a host that was taken off its list",
         "a ring command that was resumed",
-        "a flush that reported a fault",
+        "a flush that reported a fault to Rings",
+        "a flush that reported a fault to Host",
+        "a loss that was counted after a crash",
+        "unflushed writes that outlasted a crash",
         "an unflushed write that was lost",
         "a volume that grew under a pause",
         "a read of another tenant's shared volume",
@@ -47,7 +50,7 @@ pub fn effects() -> Vec<String> {
 }
 
 /// Each says what it did. One that does not call `trouble` must fail no command.
-const EVENTS: [fn(&Stage) -> String; 23] = [
+const EVENTS: [fn(&Stage) -> String; 25] = [
     cut_hosts,
     stall_hosts,
     cut_path,
@@ -62,6 +65,8 @@ const EVENTS: [fn(&Stage) -> String; 23] = [
     crash_node,
     fail_writes_and_cut_power,
     crash_service,
+    crash_service,
+    fill_state_folder,
     change_limits,
     change_pool,
     change_doors,
@@ -213,6 +218,7 @@ fn crash_node(stage: &Stage) -> String {
     storage.crash_node(&stage.simulation);
     if loses_power {
         storage.remote.power_cut();
+        storage.node_archive.reboot();
         oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.note_remote_power_cut());
     }
     if restarts {
@@ -236,6 +242,7 @@ fn crash_service(stage: &Stage) -> String {
     let mut told = "the service crashes".to_owned();
     stage.restart(|| {
         if !dice.one_in(3) {
+            trouble(stage, BackEnd::Disk);
             storage.local.power_cut();
             told += " in a power cut";
         }
@@ -244,6 +251,14 @@ fn crash_service(stage: &Stage) -> String {
         }
     });
     told
+}
+
+/// Writes are then flushed one by one, and no loss may be forgotten.
+fn fill_state_folder(stage: &Stage) -> String {
+    stage.world.archive.set_full(true);
+    work_for(stage, 1);
+    stage.world.archive.set_full(false);
+    "the state folder has been full".into()
 }
 
 fn change_limits(stage: &Stage) -> String {

@@ -7,6 +7,7 @@ use forebay_nvme::Status;
 
 use crate::dice::Dice;
 use crate::host::Host;
+use crate::oracle::Writer;
 use crate::plan::{HONEST_VOLUMES, ms};
 use crate::request::{Kind, LONGEST_BLOCKS, Request};
 use crate::ring::{self, Ring};
@@ -79,14 +80,15 @@ impl Client {
 
     async fn run(&self, lane: usize, request: Request) -> Option<Status> {
         let World { oracle, reactor, diary, plan, .. } = &*self.world;
-        if lane >= ring::LANES {
+        let writer = if lane < ring::LANES { Writer::Rings } else { Writer::Host };
+        if writer == Writer::Host {
             self.host.connect().await;
         }
-        let ticket = oracle.borrow_mut().begin(self.tenant, request, reactor.now());
+        let ticket = oracle.borrow_mut().begin(self.tenant, writer, request, reactor.now());
         diary.log(format!("{}.{lane} {:?}", self.tenant, ticket.request));
-        let outcome = match lane < ring::LANES {
-            true => self.ring.run(lane, &ticket.request).await,
-            false => self.host.run(lane, &ticket.request).await,
+        let outcome = match writer {
+            Writer::Rings => self.ring.run(lane, &ticket.request).await,
+            Writer::Host => self.host.run(lane, &ticket.request).await,
         };
         let status = outcome.as_ref().map(|(status, _)| *status);
         diary.log(format!("{}.{lane} {status:?}", self.tenant));
@@ -94,16 +96,18 @@ impl Client {
         status
     }
 
-    /// With all faults mended: flushes each of its volumes, after which none may fail, and reads it whole.
+    /// With all faults mended: has both writers flush each of its volumes, after which none may fail, and reads it whole.
     pub fn audit(self: &Rc<Self>) {
         for (volume, lane) in self.own_volumes().into_iter().zip([LAST_LANE, LAST_LANE - 1]) {
             self.start(lane, async move |this| {
                 let request = |kind, cells| Request { volume, kind, cells, version: 0 };
-                let mut failures = 0;
-                while this.run(lane, request(Kind::Flush, 0..1)).await != Some(Status::SUCCESS) {
-                    failures += 1;
-                    assert!(failures < 4, "volume {volume} cannot be flushed, though all is mended");
-                    this.world.reactor.sleep(ms(1)).await;
+                for lane in [lane, lane - ring::LANES] {
+                    let mut failures = 0;
+                    while this.run(lane, request(Kind::Flush, 0..1)).await != Some(Status::SUCCESS) {
+                        failures += 1;
+                        assert!(failures < 4, "volume {volume} cannot be flushed, though all is mended");
+                        this.world.reactor.sleep(ms(1)).await;
+                    }
                 }
                 this.world.oracle.borrow_mut().accounts[volume].is_troubled = false;
                 let cells = this.world.oracle.borrow().accounts[volume].blocks * BLOCK_CELLS;

@@ -36,6 +36,20 @@ const UNTOLD_STATUSES: [Status; 5] = [
 /// A tenant's lines: for reads and writes, of rings and hosts, on two reactors.
 const LINES: u64 = 8;
 
+/// The two writers of each volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    Rings,
+    Host,
+}
+
+/// One writer's flushes of one volume.
+#[derive(Default)]
+struct Flushes {
+    started: u64,
+    open: u64,
+}
+
 /// What is known of one volume.
 pub struct Account {
     pub model: Model,
@@ -50,23 +64,24 @@ pub struct Account {
     volatile: Option<(Arc<Disk>, u64)>,
     /// The disk under a volume that cannot read a torn block, and the offset of its first block.
     tearable: Option<(Arc<Disk>, u64)>,
-    /// Flushes that the service may have. A loss is reported to one flush only.
-    open_flushes: u64,
-    /// Rises whenever the report of a loss may have gone elsewhere.
-    diversions: u64,
+    /// Whether a fault has ever struck that may cost it writes. A crash of the service alone is none.
+    may_have_lost: bool,
+    flushes: [Flushes; 2],
     last_version: u32,
 }
 
 /// A command in flight.
 pub struct Ticket {
     tenant: usize,
+    writer: Writer,
     pub request: Request,
     submitted: Instant,
     start: u64,
     write: Option<usize>,
-    /// The account's counts at the start.
+    /// The account's count at the start.
     grants: u64,
-    diversions: u64,
+    /// Its number among its writer's flushes, if it began when no other was open.
+    lone_flush: Option<u64>,
 }
 
 pub struct Oracle {
@@ -99,7 +114,7 @@ impl Account {
         if let Some((disk, known)) = &mut self.volatile
             && std::mem::replace(known, disk.loss_count()) != *known
         {
-            self.model.forfeit();
+            self.model.doubt();
         }
     }
 
@@ -110,39 +125,35 @@ impl Account {
         }
     }
 
-    /// The service may have reported a loss that no client has heard of.
-    fn divert(&mut self) {
-        self.diversions += 1;
-        self.model.forfeit_doubted();
-    }
-
-    /// A flush that failed while its rings were severed has posted nothing, and runs again.
-    pub fn note_severed(&mut self, tenant: usize) {
-        if self.plan.owner == tenant && self.open_flushes > 0 {
-            self.divert();
+    /// What GCM had kept to write again is gone too.
+    pub fn note_crash(&mut self) {
+        self.is_troubled = true;
+        // Nothing is known of the node's cache while a path is down.
+        self.may_have_lost |= self.plan.back_end == BackEnd::Remote;
+        if self.may_have_lost {
+            self.model.doubt();
         }
     }
 
-    /// The service has no command left.
-    pub fn note_drained(&mut self) {
-        self.model.end_all();
-        if std::mem::take(&mut self.open_flushes) > 0 {
-            self.divert();
-        }
+    /// A host is told again through each new controller, in case it has not heard.
+    fn may_fail_flush(&self, writer: Writer) -> bool {
+        self.may_have_lost && (self.is_troubled || writer == Writer::Host)
     }
 
+    /// A flush whose answer is lost excuses nothing.
     fn end_flush(&mut self, ticket: &Ticket, status: Option<Status>, diary: &Diary) {
-        self.open_flushes -= u64::from(status.is_some());
-        let is_alone = self.open_flushes == 0 && self.diversions == ticket.diversions;
+        let writer = ticket.writer as usize;
+        let flushes = &mut self.flushes[writer];
+        flushes.open -= 1;
+        // Of two flushes at once, either may be the one that reports a loss.
+        let is_alone = ticket.lone_flush == Some(flushes.started);
         match status {
-            Some(Status::SUCCESS) if is_alone => {}
-            Some(status) if UNTOLD_STATUSES.contains(&status) => {}
-            _ => self.divert(),
-        }
-        match status {
-            Some(Status::SUCCESS) => self.model.flushed(ticket.start),
-            Some(Status::WRITE_FAULT) => diary.saw("a flush that reported a fault"),
+            Some(Status::SUCCESS) => self.model.flushed_by(is_alone.then_some(writer), ticket.start),
+            Some(status) if !UNTOLD_STATUSES.contains(&status) => self.model.excuse(writer),
             _ => {}
+        }
+        if status == Some(Status::WRITE_FAULT) {
+            diary.saw(&format!("a flush that reported a fault to {:?}", ticket.writer));
         }
     }
 
@@ -175,8 +186,8 @@ impl Oracle {
             volatile: (plan.back_end == BackEnd::Disk && plan.cipher != Cipher::Gcm)
                 .then(|| (storage.local.clone(), 0)),
             tearable: storage.data_of_gcm(index, plan.back_end).filter(|_| plan.cipher == Cipher::Gcm),
-            open_flushes: 0,
-            diversions: 0,
+            may_have_lost: false,
+            flushes: Default::default(),
             last_version: 0,
         };
         let (limits, capacity) = Default::default();
@@ -185,7 +196,10 @@ impl Oracle {
 
     /// Lets the commands of the volumes that are `struck` fail until the next calm.
     pub fn trouble(&mut self, struck: impl Fn(&VolumePlan) -> bool) {
-        self.accounts.iter_mut().for_each(|account| account.is_troubled |= struck(&account.plan));
+        for account in self.accounts.iter_mut().filter(|account| struck(&account.plan)) {
+            account.is_troubled = true;
+            account.may_have_lost = true;
+        }
     }
 
     fn set_limits(&mut self, tenant: usize, limits: Limits, now: Instant) {
@@ -206,7 +220,7 @@ impl Oracle {
         self.capacity = Quota::new(capacity.iops, ms(6), LINES, now);
     }
 
-    pub fn begin(&mut self, tenant: usize, mut request: Request, now: Instant) -> Ticket {
+    pub fn begin(&mut self, tenant: usize, writer: Writer, mut request: Request, now: Instant) -> Ticket {
         let account = &mut self.accounts[request.volume];
         account.notice_losses();
         if matches!(request.kind, Kind::Write { .. }) {
@@ -216,10 +230,17 @@ impl Oracle {
         let changes = account.plan.owner == tenant && !matches!(request.kind, Kind::Read | Kind::Flush);
         let is_undefined = request.kind == Kind::Trim && account.plan.cipher == Cipher::None;
         let version = if is_undefined { Model::ANY } else { request.version };
-        let write = changes.then(|| account.model.start_write(request.cells.clone(), version));
-        account.open_flushes += u64::from(request.kind == Kind::Flush);
-        let (start, grants, diversions) = (account.model.tick(), account.grants, account.diversions);
-        Ticket { tenant, request, submitted: now, start, write, grants, diversions }
+        let write =
+            changes.then(|| account.model.start_write_by(writer as usize, request.cells.clone(), version));
+        let mut lone_flush = None;
+        if request.kind == Kind::Flush {
+            let flushes = &mut account.flushes[writer as usize];
+            flushes.started += 1;
+            flushes.open += 1;
+            lone_flush = (flushes.open == 1).then_some(flushes.started);
+        }
+        let start = account.model.tick();
+        Ticket { tenant, writer, request, submitted: now, start, write, grants: account.grants, lone_flush }
     }
 
     pub fn end(&mut self, ticket: &Ticket, outcome: &Outcome, plan: &Plan, now: Instant, diary: &Diary) {
@@ -266,6 +287,7 @@ fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: b
             diary.saw("a block that was torn while a client replaced it");
             true
         }
+        Status::WRITE_FAULT if ticket.request.kind == Kind::Flush => account.may_fail_flush(ticket.writer),
         _ => may_see && account.is_troubled && FAULT_STATUSES.contains(&status),
     };
     assert!(is_permitted, "tenant {}'s {:?} ended with {status}", ticket.tenant, ticket.request);
@@ -274,29 +296,28 @@ fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: b
 }
 
 #[test]
-fn only_a_flush_that_may_have_been_told_of_a_loss_excuses_it_from_the_next() {
+fn only_a_failure_that_the_writer_has_heard_excuses_its_lost_write() {
     let simulation = forebay_reactor::Simulation::new(0);
     let reactor = simulation.add_service(1).remove(0);
-    let is_excused = |status, severed: Option<usize>| {
+    let is_excused = |flusher, status| {
         let mut plan = Plan::new(0);
         plan.volumes[0] = VolumePlan { cipher: Cipher::None, back_end: BackEnd::Remote, ..plan.volumes[0] };
-        let (mut oracle, diary) =
-            (Oracle::new(&plan, &Storage::new(&crate::dice::Dice::new(0))), Diary::new(&reactor));
-        let now = reactor.now();
+        let mut oracle = Oracle::new(&plan, &Storage::new(&crate::dice::Dice::new(0)));
         let flush = Request { volume: 0, kind: Kind::Flush, cells: 0..0, version: 0 };
         let account = &mut oracle.accounts[0];
-        let write = account.model.start_write(0..1, 1);
+        let write = account.model.start_write_by(Writer::Host as usize, 0..1, 1);
         account.model.end_write(write, true, false);
         account.note_remote_power_cut();
-        for status in [status, Status::SUCCESS] {
-            let ticket = oracle.begin(0, flush.clone(), now);
-            severed.into_iter().for_each(|tenant| oracle.accounts[0].note_severed(tenant));
-            oracle.accounts[0].end_flush(&ticket, Some(status), &diary);
+        account.note_crash();
+        for (writer, status) in [(flusher, status), (Writer::Host, Some(Status::SUCCESS))] {
+            let ticket = oracle.begin(0, writer, flush.clone(), reactor.now());
+            oracle.accounts[0].end_flush(&ticket, status, &Diary::new(&reactor));
         }
         let model = &mut oracle.accounts[0].model;
         let start = model.tick();
         model.permits(0, 0, start, true)
     };
-    assert!(is_excused(Status::WRITE_FAULT, None) && is_excused(Status::SUCCESS, Some(0)));
-    assert!(!is_excused(Status::INTERNAL_PATH_ERROR, None) && !is_excused(Status::SUCCESS, Some(1)));
+    assert!(is_excused(Writer::Host, Some(Status::WRITE_FAULT)));
+    assert!(!is_excused(Writer::Rings, Some(Status::WRITE_FAULT)));
+    assert!(!is_excused(Writer::Host, None) && !is_excused(Writer::Host, Some(Status::INTERNAL_PATH_ERROR)));
 }

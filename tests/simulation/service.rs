@@ -14,7 +14,7 @@ use forebay_fabrics::{
 };
 use forebay_qos::Pool;
 use forebay_reactor::{Reactor, Simulation};
-use forebay_volume::{Background, Export, Setting, Tenant, Volume};
+use forebay_volume::{Background, Cache, CacheProbe, Export, Setting, Tenant, Volume, local_cache};
 use tokio::sync::Mutex;
 use uuid::Uuid;
 
@@ -37,6 +37,8 @@ pub struct Service {
     pub reactors: Vec<Reactor>,
     pub tenants: Vec<Arc<Tenant>>,
     pub target: Target,
+    /// The local disk's count when this process started.
+    pub local_losses: u64,
     world: Rc<World>,
     initiator: Initiator,
     pool: Arc<Pool>,
@@ -56,15 +58,21 @@ impl Service {
         let slot = |(index, plan): (usize, &VolumePlan)| {
             let volume = Volume::new(format!("volume-{index}"), Uuid::from_u128(index as u128 + 1));
             volume.set_setting(Setting { pool: pool.clone(), is_encrypted: plan.cipher != Cipher::None });
+            volume.set_opening(true);
             Slot { volume, remote: None.into(), gcm: None.into(), turn: Mutex::new(()) }
         };
         let slots = world.plan.borrow().volumes.iter().enumerate().map(slot).collect();
-        let options = TargetOptions { token: world.dice.seed(), ..TargetOptions::default() };
+        let options = TargetOptions {
+            token: world.dice.seed(),
+            archive: Some(world.archive.shared()),
+            ..TargetOptions::default()
+        };
         let this = Rc::new(Self {
             tenants: (0..=ROGUE)
                 .map(|index| Tenant::new(format!("tenant-{index}"), Default::default()))
                 .collect(),
             target: Target::new(peers.clone(), net, options),
+            local_losses: world.storage.local.loss_count(),
             world: world.clone(),
             reactors,
             initiator,
@@ -139,9 +147,9 @@ impl Service {
             let mut is_paused = old.is_some() && offline.is_none();
             if let Some(old) = old {
                 this.inspect(index, &*old);
-                let closed = old.close(&this.reactors[0]).await;
+                let closed = volume.close_device(&this.reactors[0], old).await;
                 if let Err(error) = closed {
-                    world.oracle.borrow_mut().accounts[index].model.forfeit();
+                    world.oracle.borrow_mut().accounts[index].model.doubt();
                     this.excuse(index, &format!("closing it failed: {error}"));
                 }
             }
@@ -155,10 +163,12 @@ impl Service {
                     Err(error) => this.excuse(index, &format!("opening it failed: {error}")),
                 }
                 volume.take_offline().await;
+                volume.set_opening(false);
                 is_paused = false;
                 this.disconnect(index).await;
                 this.reactors[0].sleep(RETRY).await;
             };
+            this.open_record(index, &*device).await;
             let blocks = device.geometry().size_bytes / BLOCK;
             if is_paused {
                 volume.resume(device)
@@ -211,6 +221,24 @@ impl Service {
                     reactor.sleep(RETRY).await;
                 }
             }
+        }
+    }
+
+    async fn open_record(&self, index: usize, device: &dyn Device) {
+        let Slot { volume, remote, .. } = &self.slots[index];
+        let remote = remote.borrow().clone();
+        let back_end = self.world.plan.borrow().volumes[index].back_end;
+        let probe: CacheProbe = match (&remote, back_end) {
+            (Some(remote), _) => remote.cache_probe(),
+            (None, BackEnd::Disk) => local_cache(&(self.world.storage.local.clone() as _), self.local_losses),
+            (None, _) => Arc::new(|| Cache::Absent),
+        };
+        if volume.open_record(&self.world.archive.shared(), device, probe).await.unwrap() {
+            remote.iter().for_each(RemoteNamespace::inherit_unflushed);
+            self.world.diary.saw(match volume.losses() {
+                0 => "unflushed writes that outlasted a crash",
+                _ => "a loss that was counted after a crash",
+            });
         }
     }
 

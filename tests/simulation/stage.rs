@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use forebay_block::Device;
 use forebay_cipher::Gcm;
 use forebay_doubles::net::Route;
 use forebay_fabrics::Access;
@@ -77,10 +78,9 @@ impl Stage {
             return;
         }
         // On the service's reactor, so that a crash ends it.
-        let (service, world) = (self.service(), self.world.clone());
+        let service = self.service();
         self.service().reactors[0].spawn(async move {
             assert!(ring.sever().await.is_resumable(), "sound rings were ended for good");
-            world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.note_severed(tenant));
             ring.resume(&service);
             severed.set(false);
         });
@@ -91,10 +91,13 @@ impl Stage {
         let (world, old) = (&self.world, self.service());
         old.inspect_all(false);
         world.upset(0..HONEST);
-        world.oracle.borrow_mut().trouble(|_| true);
         self.simulation.crash(&old.reactors[0]);
         meanwhile();
-        world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.model.forfeit());
+        // A real disk of the service's own loses its cache unseen only when the machine stops.
+        if world.storage.local.loss_count() != old.local_losses {
+            world.archive.reboot();
+        }
+        world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.note_crash());
         let service = Service::start(&self.simulation, world, true);
         for (client, severed) in self.clients.iter().zip(&self.severed) {
             client.ring.resume(&service);
@@ -124,9 +127,10 @@ impl Stage {
             service.is_settled() && !self.severed.iter().any(|severed| severed.get())
         });
         self.wait_until("the service has let go of the connections that ended", || {
-            service.target.report().connections == self.clients.iter().map(|it| it.host.connections()).sum()
+            service.target.report().connections
+                == self.clients.iter().map(|it| it.host.connections()).sum::<usize>()
         });
-        world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.note_drained());
+        world.oracle.borrow_mut().accounts.iter_mut().for_each(|account| account.model.end_all());
         self.clients.iter().for_each(Client::audit);
         self.wait_for_commands();
         service.inspect_all(true);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use forebay_backends::{Ram, Slice};
 use forebay_block::Device;
 use forebay_cipher::Gcm;
+use forebay_doubles::archive::MemoryArchive;
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::SimNetwork;
 use forebay_fabrics::{
@@ -15,7 +16,7 @@ use forebay_fabrics::{
 };
 use forebay_qos::Limits;
 use forebay_reactor::{Reactor, Simulation};
-use forebay_volume::{Export, Tenant, Volume};
+use forebay_volume::{Cache, Export, Tenant, Volume};
 use uuid::Uuid;
 
 use crate::dice::Dice;
@@ -34,6 +35,7 @@ pub fn sound() -> Faults {
 pub struct Storage {
     pub local: Arc<Disk>,
     pub remote: Arc<Disk>,
+    pub node_archive: MemoryArchive,
     ram: Arc<Ram>,
     node: RefCell<Option<(Reactor, Arc<Target>)>>,
 }
@@ -42,7 +44,13 @@ impl Storage {
     pub fn new(dice: &Dice) -> Self {
         let [local, remote] = [(); 2].map(|()| Disk::new(dice.seed(), TOTAL_BYTES));
         [&local, &remote].into_iter().filter(|_| !dice.one_in(4)).for_each(|disk| disk.tear_writes());
-        Self { local, remote, ram: Ram::new(TOTAL_BYTES).unwrap(), node: None.into() }
+        Self {
+            local,
+            remote,
+            node_archive: MemoryArchive::default(),
+            ram: Ram::new(TOTAL_BYTES).unwrap(),
+            node: None.into(),
+        }
     }
 
     /// A volume's place, with no network in between.
@@ -74,12 +82,20 @@ impl Storage {
         if self.node.borrow().is_some() {
             return;
         }
+        let reactors = simulation.add_service(2);
         let export = |index| {
             let volume = Volume::new("extent", Uuid::from_u128(100 + index as u128));
-            volume.bring_online(self.extent(index, BackEnd::Remote));
-            (nsid(index), Export { volume, read_only: false })
+            let export = Export { volume: volume.clone(), read_only: false };
+            let device = self.extent(index, BackEnd::Remote);
+            let archive = self.node_archive.shared();
+            volume.set_opening(true);
+            reactors[0].spawn(async move {
+                volume.open_record(&archive, &*device, Arc::new(|| Cache::Local)).await.unwrap();
+                volume.bring_online(device);
+            });
+            (nsid(index), export)
         };
-        let (tenant, reactors) = (Tenant::new("service", Limits::default()), simulation.add_service(2));
+        let tenant = Tenant::new("service", Limits::default());
         tenant.set_exports((0..=ROGUE_VOLUME).map(export).collect());
         let options = TargetOptions { token: dice.seed(), ..TargetOptions::default() };
         let target = Arc::new(Target::new(reactors[0].peers().clone(), Arc::new(net.clone()), options));

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use forebay_cipher::Key;
+use forebay_doubles::archive::MemoryArchive;
 use forebay_doubles::net::SimNetwork;
 use forebay_reactor::Reactor;
 
@@ -19,6 +20,8 @@ pub struct World {
     pub diary: Diary,
     pub net: SimNetwork,
     pub storage: Storage,
+    /// The records in the service's state folder.
+    pub archive: MemoryArchive,
     pub plan: RefCell<Plan>,
     pub oracle: RefCell<Oracle>,
     /// For each tenant, rises with each event that may cost its host a connection.
@@ -30,7 +33,17 @@ impl World {
         let (dice, plan) = (Dice::new(seed), Plan::new(seed));
         let (storage, net) = (Storage::new(&dice), SimNetwork::new(dice.seed()));
         let (oracle, diary) = (Oracle::new(&plan, &storage).into(), Diary::new(&reactor));
-        Self { reactor, dice, diary, net, storage, plan: plan.into(), oracle, upsets: Default::default() }
+        Self {
+            reactor,
+            dice,
+            diary,
+            net,
+            storage,
+            archive: MemoryArchive::default(),
+            plan: plan.into(),
+            oracle,
+            upsets: Default::default(),
+        }
     }
 
     pub fn upset(&self, tenants: impl IntoIterator<Item = usize>) {

@@ -79,6 +79,7 @@ pub trait Device: Send + Sync {
 
     /// Rises whenever writes that completed but were not flushed may have been lost: a connection
     /// broke, or a flush failed. It rises before any operation that started after the loss completes.
+    /// A wrapper that writes them again, or finds out at each flush whether they are lost, keeps it at zero.
     fn loss_count(&self) -> u64 {
         0
     }

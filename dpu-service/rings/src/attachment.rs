@@ -1,5 +1,6 @@
 //! One client's queues as a whole: their placement, their counters and their end. Any thread may use it.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -8,9 +9,11 @@ use forebay_queue::{Layout, STAGING_REGION};
 use forebay_reactor::{Handle, Reactor};
 use forebay_volume::Tenant;
 use tokio::sync::watch;
+use uuid::Uuid;
 
 use crate::Link;
-use crate::queues::Queues;
+use crate::bindings::Bindings;
+use crate::queues::{Queues, Share};
 
 /// Why an attachment ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,8 +38,8 @@ impl End {
 /// What an attachment must know to serve rings that an earlier one has left.
 #[derive(Clone, Debug, Default)]
 pub struct Resumption {
-    /// Volumes whose contents went with an earlier process. Commands to them fail, rather than find zeros.
-    pub lost_nsids: Vec<u32>,
+    /// The volume that the client means by each NSID that it knows.
+    pub bindings: BTreeMap<u32, Uuid>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,6 +85,7 @@ impl Ending {
 pub struct Attachment {
     ending: Ending,
     counters: Vec<Arc<Counters>>,
+    bindings: Arc<Bindings>,
 }
 
 impl Attachment {
@@ -118,21 +122,36 @@ impl Attachment {
             NEXT_REACTOR.fetch_add(shares as usize, Ordering::Relaxed)
         };
         let (ending, link) = (Ending(watch::Sender::new(None)), Arc::new(link));
-        let start = |share: u32| {
-            // Neighbours, so that one read fetches all of a reactor's doorbells.
-            let ids = share * layout.queues() / shares..(share + 1) * layout.queues() / shares;
+        let bindings = Bindings::new();
+        if let Some(resumption) = &resumption {
+            bindings.bind(&resumption.bindings);
+        }
+        let start = |index: u32| {
             let counters = Arc::new(Counters::default());
-            let (tenant, link, ending, ours) =
-                (tenant.clone(), link.clone(), ending.clone(), counters.clone());
-            let (ended, resumption) = (ending.0.subscribe(), resumption.clone());
-            reactors[(first + share as usize) % reactors.len()].send(move |reactor| {
-                let (tenant, link) = (tenant.io(reactor), link(reactor));
-                Queues::start(reactor, tenant, link, layout, ids, resumption, ours, ending, ended);
-            });
+            let share = Share {
+                layout,
+                // Neighbours, so that one read fetches all of a reactor's doorbells.
+                ids: index * layout.queues() / shares..(index + 1) * layout.queues() / shares,
+                resumes: resumption.is_some(),
+                bindings: bindings.clone(),
+                counters: counters.clone(),
+                ending: ending.clone(),
+                ended: ending.0.subscribe(),
+            };
+            let tenant = tenant.clone();
+            let link = link.clone();
+            reactors[(first + index as usize) % reactors.len()]
+                .send(move |reactor| Queues::start(reactor, tenant.io(reactor), link(reactor), share));
             counters
         };
         let counters = (0..shares).map(start).collect();
-        Self { ending, counters }
+        Self { ending, counters, bindings }
+    }
+
+    /// Says which volumes the client has been told of. An NSID keeps the meaning that it was first given, here or
+    /// by a command, and its commands fail once it names another volume.
+    pub fn bind(&self, uuids: &BTreeMap<u32, Uuid>) {
+        self.bindings.bind(uuids);
     }
 
     pub fn traffic(&self) -> Traffic {

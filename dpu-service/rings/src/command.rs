@@ -8,9 +8,10 @@ use forebay_queue::{Command, DataPointer, Request, Transfer};
 use forebay_reactor::Op;
 use forebay_volume::{Clearing, Direction, Grant, Namespace};
 
+use crate::bindings::Bound;
 use crate::completions::{self, Completion};
-use crate::queues::Queues;
-use crate::{LinkDown, Place};
+use crate::queues::{BUDGET, Queues};
+use crate::{LinkDown, Place, flush, parking};
 
 const ABORTED: Status = Status::ABORTED_BY_HOST.do_not_retry();
 
@@ -22,7 +23,7 @@ struct Moved {
     delivered: Option<DataPointer>,
 }
 
-type Checked = Result<(Request, Rc<Namespace>), Status>;
+type Checked = Result<(Request, Bound), Status>;
 
 fn announce(queues: &Queues, checked: &Checked, lead: Lead) {
     if let Ok((Request::Read(transfer), namespace)) = checked {
@@ -43,14 +44,16 @@ pub(crate) struct Fetched {
 }
 
 impl Fetched {
-    /// `None` if the command has been put aside until its volume is back.
-    pub fn new(queues: &Queues, queue: usize, command: &Command) -> Option<Self> {
-        let checked =
-            command.request().and_then(|request| Ok((request, queues.namespace(command.nsid.get())?)));
-        if matches!(checked, Err(Status::NAMESPACE_NOT_READY))
-            && queues.absentees.park(queue, *command, queues.reactor.now())
-        {
-            return None;
+    /// `None` if the command has been put aside until its volume is online.
+    pub fn new(queues: &Rc<Queues>, queue: usize, command: &Command) -> Option<Self> {
+        let check =
+            || command.request().and_then(|request| Ok((request, queues.namespace(command.nsid.get())?)));
+        let mut checked = check();
+        if matches!(checked, Err(Status::NAMESPACE_NOT_READY)) {
+            if parking::park(queues, queue, command) {
+                return None;
+            }
+            checked = check();
         }
         let (slot, sequence, region) = (command.slot.get(), command.sequence.get(), command.region.get());
         announce(queues, &checked, Lead::Later);
@@ -74,6 +77,7 @@ impl Fetched {
         let Ok((0, len_bytes)) = transfer.bytes(block_size) else { return false };
         let (offset, bytes) = (transfer.lba.saturating_mul(block_size.into()), len_bytes as usize);
         let done = !queues.has_ended()
+            && namespace.check_reservation(None, Direction::Read).is_ok()
             && queues.link.fill(transfer.data, bytes, &mut |buf| namespace.read_now(offset, buf));
         if done {
             self.finish(queues, Ok(Moved { bytes, delivered: Some(transfer.data) }));
@@ -86,11 +90,30 @@ impl Fetched {
         let result = match &self.checked {
             Ok((Request::Read(transfer), namespace)) => read(&queues, queue, namespace, transfer).await,
             // Out of line, which keeps the task of a read small.
+            Ok((Request::Flush, namespace)) => return Op::new(self.flush(&queues, namespace)).await,
             Ok((request, namespace)) => Op::new(modify(&queues, queue, namespace, request)).await,
             Err(status) => Err(*status),
         };
+        self.finish_unless_resumed(&queues, result);
+    }
+
+    async fn flush(&self, queues: &Rc<Queues>, namespace: &Bound) {
+        let Some(grant) = queues.unless_ended(self.queue, namespace.admit_metadata()).await else {
+            return self.finish_unless_resumed(queues, Err(ABORTED));
+        };
+        match flush::flush(queues, namespace, grant).await {
+            Ok(()) => self.finish(queues, Ok(Moved::default())),
+            Err(_) if queues.is_left_to_resume() => {}
+            Err(failure) => {
+                failure.report(queues, namespace, |status| self.finish(queues, Err(status))).await
+            }
+        }
+    }
+
+    /// A command that has failed is left to the next attachment, if there is to be one.
+    fn finish_unless_resumed(&self, queues: &Rc<Queues>, result: Result<Moved, Status>) {
         if result.is_ok() || !queues.is_left_to_resume() {
-            self.finish(&queues, result);
+            self.finish(queues, result);
         }
     }
 
@@ -111,6 +134,14 @@ pub(crate) fn start_all(queues: &Rc<Queues>, commands: impl Iterator<Item = Fetc
         if !command.run_now(queues) {
             queues.reactor.run_now(command.run(queues.clone()));
         }
+    }
+}
+
+/// Starts commands that were rung earlier, each with the index of its queue.
+pub(crate) async fn start_in_turns(queues: &Rc<Queues>, commands: Vec<(usize, Command)>) {
+    for turn in commands.chunks(BUDGET as usize).take_while(|_| !queues.has_ended()) {
+        start_all(queues, turn.iter().filter_map(|(queue, command)| Fetched::new(queues, *queue, command)));
+        queues.reactor.yield_now().await;
     }
 }
 
@@ -140,6 +171,7 @@ async fn read(
     transfer: &Transfer,
 ) -> Result<Moved, Status> {
     let (grant, bytes) = admit(queues, queue, namespace, Direction::Read, transfer).await?;
+    namespace.check_reservation(None, Direction::Read)?;
     let mut buf = queues.link.window(transfer.data, bytes).unwrap_or_else(|| IoBuf::new(bytes));
     let in_place = buf.is_shared();
     grant.read(&mut buf).await?;
@@ -150,17 +182,38 @@ async fn read(
     Ok(Moved { bytes, delivered: Some(transfer.data) })
 }
 
+/// Runs a command that changes data, unless a host's reservation forbids it.
 async fn modify(
+    queues: &Queues,
+    queue: usize,
+    namespace: &Bound,
+    request: &Request,
+) -> Result<Moved, Status> {
+    let check_reservation = || namespace.check_reservation(None, Direction::Write);
+    check_reservation()?;
+    let losses = namespace.volume().losses();
+    let moved = store(queues, queue, namespace, request, &|| check_reservation().is_ok()).await;
+    let moved = moved.map_err(|status| check_reservation().err().unwrap_or(status))?;
+    if !matches!(request, Request::Write { fua: true, .. } | Request::WriteZeroes { fua: true, .. }) {
+        flush::note_write(queues, namespace, losses).await?;
+    }
+    Ok(moved)
+}
+
+/// Nothing more reaches the device once `is_allowed` says no.
+async fn store(
     queues: &Queues,
     queue: usize,
     namespace: &Namespace,
     request: &Request,
+    is_allowed: &dyn Fn() -> bool,
 ) -> Result<Moved, Status> {
     let admit_clearing = async |kind, len_bytes| {
-        queues.unless_ended(queue, namespace.admit_clearing(kind, len_bytes)).await.ok_or(ABORTED)
+        let grant = queues.unless_ended(queue, namespace.admit_clearing(kind, len_bytes)).await;
+        grant.map(|grant| grant.only_while(is_allowed)).ok_or(ABORTED)
     };
     match *request {
-        Request::Read(_) => unreachable!("reads do not modify"),
+        Request::Read(_) | Request::Flush => unreachable!("they store nothing"),
         Request::Write { ref transfer, fua } => {
             let (grant, bytes) = admit(queues, queue, namespace, Direction::Write, transfer).await?;
             let window = grant.is_unpaced().then(|| queues.link.window(transfer.data, bytes)).flatten();
@@ -171,11 +224,8 @@ async fn modify(
                 };
                 grant.copy(&mut buf, fetch).await.map_err(|down| lose_link(queues, down))?;
             }
-            grant.write(&mut buf, fua).await?;
+            grant.only_while(is_allowed).write(&mut buf, fua).await?;
             return Ok(Moved { bytes, delivered: None });
-        }
-        Request::Flush => {
-            queues.unless_ended(queue, namespace.admit_metadata()).await.ok_or(ABORTED)?.flush().await?
         }
         Request::WriteZeroes { lba, blocks, deallocate, fua } => {
             let (offset, len_bytes) = namespace.locate(lba, blocks.into())?;

@@ -4,9 +4,13 @@
 //! only through a [`Link`], and trusts nothing that it finds there.
 
 mod attachment;
+mod bindings;
 mod command;
 mod completions;
+mod flush;
 mod link;
+mod marks;
+mod parking;
 mod queues;
 pub mod rdma;
 mod recovery;

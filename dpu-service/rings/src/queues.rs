@@ -14,15 +14,17 @@ use forebay_block::IoBuf;
 use forebay_nvme::Status;
 use forebay_queue::{Command, Layout};
 use forebay_reactor::{Instant, Reactor};
-use forebay_volume::{Namespace, TenantIo};
+use forebay_volume::TenantIo;
 use tokio::sync::{Notify, watch};
 use zerocopy::FromBytes;
 
 use crate::attachment::{Counters, Ending};
+use crate::bindings::{Bindings, Bound, LocalBindings};
 use crate::command::Fetched;
 use crate::completions::Completions;
-use crate::recovery::Absentees;
-use crate::{End, Link, LinkDown, Place, Resumption, command, recovery};
+use crate::marks::Marks;
+use crate::parking::Parking;
+use crate::{End, Link, LinkDown, Place, command, marks, recovery};
 
 /// The most commands taken in one turn, so that a busy client cannot starve the reactor's others.
 pub(crate) const BUDGET: u32 = 64;
@@ -83,6 +85,18 @@ impl Queue {
     }
 }
 
+/// One reactor's part of an attachment.
+pub(crate) struct Share {
+    pub layout: Layout,
+    pub ids: Range<u32>,
+    /// Whether the rings may be in use.
+    pub resumes: bool,
+    pub bindings: Arc<Bindings>,
+    pub counters: Arc<Counters>,
+    pub ending: Ending,
+    pub ended: watch::Receiver<Option<End>>,
+}
+
 pub(crate) struct Queues {
     pub reactor: Reactor,
     pub tenant: Rc<TenantIo>,
@@ -91,7 +105,9 @@ pub(crate) struct Queues {
     pub queues: Vec<Queue>,
     pub completions: Completions,
     pub counters: Arc<Counters>,
-    pub absentees: Absentees,
+    pub bindings: LocalBindings,
+    pub marks: Marks,
+    pub parking: Parking,
     /// A turn's commands. It is kept for its capacity.
     batch: RefCell<Vec<Fetched>>,
     ending: Ending,
@@ -102,18 +118,8 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    #[expect(clippy::too_many_arguments, reason = "the parts of one structure, with one caller")]
-    pub fn start(
-        reactor: &Reactor,
-        tenant: Rc<TenantIo>,
-        link: Rc<dyn Link>,
-        layout: Layout,
-        ids: Range<u32>,
-        resumption: Option<Resumption>,
-        counters: Arc<Counters>,
-        ending: Ending,
-        ended: watch::Receiver<Option<End>>,
-    ) {
+    pub fn start(reactor: &Reactor, tenant: Rc<TenantIo>, link: Rc<dyn Link>, share: Share) {
+        let Share { layout, ids, resumes, bindings, counters, ending, ended } = share;
         let queue = |id| Queue {
             id,
             head: Cell::new(0),
@@ -122,18 +128,17 @@ impl Queues {
             progress: Cell::new(0),
             progressed: Cell::new(false),
         };
-        let resumes = resumption.is_some();
         let this = Rc::new(Self {
             reactor: reactor.clone(),
             tenant,
             link,
             layout,
+            marks: Marks::new(ids.len()),
             queues: ids.map(queue).collect(),
             completions: Completions::default(),
             counters,
-            absentees: resumption
-                .map(|resumption| Absentees::new(resumption, reactor.now()))
-                .unwrap_or_default(),
+            bindings: LocalBindings::new(bindings),
+            parking: Parking::new(resumes.then(|| reactor.now())),
             batch: Vec::with_capacity(BUDGET as usize).into(),
             ending,
             ended,
@@ -149,11 +154,8 @@ impl Queues {
         });
     }
 
-    pub fn namespace(&self, nsid: u32) -> Result<Rc<Namespace>, Status> {
-        if self.absentees.lost_nsids.contains(&nsid) {
-            return Err(Status::INVALID_NAMESPACE.do_not_retry());
-        }
-        self.tenant.namespace(nsid)
+    pub fn namespace(&self, nsid: u32) -> Result<Bound, Status> {
+        self.bindings.check(nsid, self.tenant.namespace(nsid)?)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -193,10 +195,6 @@ impl Queues {
 
     async fn serve(self: &Rc<Self>, resumes: bool) -> Result<std::convert::Infallible, End> {
         if resumes {
-            let this = self.clone();
-            self.reactor.spawn(async move {
-                recovery::await_volumes(&this).await.unwrap_or_else(|end| this.end(end))
-            });
             recovery::recover(self).await?;
         }
         let mut doorbells = IoBuf::new(4 * self.queues.len());
@@ -208,6 +206,7 @@ impl Queues {
             }
             self.link.read(Place::Rings(self.layout.doorbell(self.queues[0].id)), &mut doorbells).await?;
             let served = self.fetch(doorbells.as_chunks().0, first).await?;
+            marks::refresh(self);
             let now = self.reactor.now();
             if now >= next_report {
                 next_report = now + PROGRESS_INTERVAL;

@@ -1,75 +1,13 @@
 //! Picks up queues that an earlier attachment left, from the client's memory alone. Runs on their reactor.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
 
 use forebay_block::IoBuf;
-use forebay_nvme::Status;
 use forebay_queue::{Command, Layout};
-use forebay_reactor::Instant;
 use zerocopy::FromBytes;
 
-use crate::command::Fetched;
-use crate::queues::{BUDGET, Queues};
-use crate::{End, Place, Resumption, command};
-
-/// For how long after a resumption commands wait for a volume that has yet to come online.
-const PATIENCE: Duration = Duration::from_secs(60);
-const LOOK_INTERVAL: Duration = Duration::from_millis(50);
-
-/// What becomes of commands whose volume has not come back with the service. The default concerns none.
-#[derive(Default)]
-pub(crate) struct Absentees {
-    pub lost_nsids: Vec<u32>,
-    patient_until: Option<Instant>,
-    /// By volume: each command with the index of its queue.
-    parked: RefCell<BTreeMap<u32, Vec<(usize, Command)>>>,
-}
-
-impl Absentees {
-    pub fn new(resumption: Resumption, now: Instant) -> Self {
-        Self { lost_nsids: resumption.lost_nsids, patient_until: Some(now + PATIENCE), ..Self::default() }
-    }
-
-    fn is_patient(&self, now: Instant) -> bool {
-        self.patient_until.is_some_and(|until| now < until)
-    }
-
-    /// Keeps a command whose volume is not ready, unless it is time for that to be an error.
-    #[cold]
-    pub fn park(&self, queue: usize, command: Command, now: Instant) -> bool {
-        if self.is_patient(now) {
-            self.parked.borrow_mut().entry(command.nsid.get()).or_default().push((queue, command));
-        }
-        self.is_patient(now)
-    }
-}
-
-/// Starts parked commands as their volumes come online, and the rest once the time is up.
-pub(crate) async fn await_volumes(queues: &Rc<Queues>) -> Result<(), End> {
-    let Absentees { parked, .. } = &queues.absentees;
-    while !queues.has_ended()
-        && (queues.absentees.is_patient(queues.reactor.now()) || !parked.borrow().is_empty())
-    {
-        queues.reactor.sleep(LOOK_INTERVAL).await;
-        let nsids: Vec<_> = parked.borrow().keys().copied().collect();
-        for nsid in nsids {
-            if queues.absentees.is_patient(queues.reactor.now())
-                && queues.namespace(nsid).err() == Some(Status::NAMESPACE_NOT_READY)
-            {
-                // Like throttling, this wait is the service's choice, and has an end.
-                queues.queues.iter().for_each(|queue| queue.note_progress());
-                continue;
-            }
-            check_not_given_up(queues).await?;
-            let commands = parked.borrow_mut().remove(&nsid).unwrap_or_default();
-            start_in_turns(queues, commands).await;
-        }
-    }
-    Ok(())
-}
+use crate::queues::Queues;
+use crate::{End, Place, command, marks};
 
 async fn read(queues: &Queues, offset: u64, len_bytes: usize) -> Result<IoBuf, End> {
     let mut buf = IoBuf::new(len_bytes);
@@ -77,18 +15,8 @@ async fn read(queues: &Queues, offset: u64, len_bytes: usize) -> Result<IoBuf, E
     Ok(buf)
 }
 
-async fn check_not_given_up(queues: &Queues) -> Result<(), End> {
+pub(crate) async fn check_not_given_up(queues: &Queues) -> Result<(), End> {
     if *read(queues, Layout::ABORT, 8).await? == [0; 8] { Ok(()) } else { Err(End::Detached) }
-}
-
-async fn start_in_turns(queues: &Rc<Queues>, commands: Vec<(usize, Command)>) {
-    for turn in commands.chunks(BUDGET as usize).take_while(|_| !queues.has_ended()) {
-        command::start_all(
-            queues,
-            turn.iter().filter_map(|(queue, command)| Fetched::new(queues, *queue, command)),
-        );
-        queues.reactor.yield_now().await;
-    }
 }
 
 /// Starts again each command that was rung and has no completion. Nothing else may be serving the rings,
@@ -96,6 +24,8 @@ async fn start_in_turns(queues: &Rc<Queues>, commands: Vec<(usize, Command)>) {
 pub(crate) async fn recover(queues: &Rc<Queues>) -> Result<(), End> {
     let layout = queues.layout;
     check_not_given_up(queues).await?;
+    let places = layout.marks();
+    marks::restore(queues, &read(queues, places.start, (places.end - places.start) as usize).await?);
     let depth = layout.depth() as usize;
     for (index, queue) in queues.queues.iter().enumerate() {
         // In this order. A command that the doorbell covers then stays as it is until we complete it, so
@@ -109,7 +39,8 @@ pub(crate) async fn recover(queues: &Rc<Queues>) -> Result<(), End> {
             .ok_or(queue.mangled("its held commands do not match its doorbell"))?;
         queue.skip_to(head);
         unfinished.iter().try_for_each(|command| queue.occupy(command))?;
-        start_in_turns(queues, unfinished.into_iter().map(|command| (index, command)).collect()).await;
+        command::start_in_turns(queues, unfinished.into_iter().map(|command| (index, command)).collect())
+            .await;
     }
     Ok(())
 }
@@ -132,6 +63,8 @@ fn survey(doorbell: u32, completions: &[[u8; 8]], held: &[Command]) -> Option<(u
 
 #[cfg(test)]
 mod tests {
+    use forebay_nvme::Status;
+
     use super::*;
 
     /// Each slot is its command's sequence number and its completion's.

@@ -22,7 +22,7 @@ use forebay_volume::{Claim, Holdings, Tenant};
 use serde_json::json;
 use uuid::Uuid;
 
-pub(crate) use rpc::server;
+pub(crate) use rpc::{MAX_REQUEST_BYTES, server};
 
 use self::resume::Ticket;
 use crate::caller::{Caller, Role};
@@ -32,6 +32,8 @@ use crate::{Error, Service, watch};
 const MAX_PER_TENANT: usize = 64;
 /// How long a client has to take up an offer.
 const OFFER_TIME: Duration = Duration::from_secs(60);
+/// How often an attached client's certificate is checked.
+const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
 const NEEDS_DIRECT: Error = Error::CannotLink(
     "the tenant requires a direct path; `forebay check` says what this machine lacks for one",
 );
@@ -51,7 +53,7 @@ struct Client {
     /// Authorizes later calls.
     key: Secret,
     ticket: Ticket,
-    resumption: Option<Resumption>,
+    resumes: bool,
     _claim: Arc<Claim>,
 }
 
@@ -121,9 +123,11 @@ impl Registry {
             return Err(Error::Stopping);
         }
         let Entry { client, running, .. } = self.entries.get_mut(&id).ok_or(Error::NoAttachment)?;
-        let resumption = client.resumption.clone();
+        let bindings = &*client.ticket.bindings;
+        let resumption = client.resumes.then(|| Resumption { bindings: bindings.clone() });
         let attachment =
             Attachment::resume(service.reactors(), &client.tenant, client.layout, resumption, link);
+        attachment.bind(bindings);
         Ok(running.insert(Arc::new(attachment)).clone())
     }
 }
@@ -201,7 +205,7 @@ fn offer(
     tenant: Arc<Tenant>,
     layout: Layout,
     link: LinkKind,
-    resumed: Option<(Ticket, Resumption)>,
+    resumed: Option<Ticket>,
 ) -> Result<(Client, u32), Error> {
     let mut registry = service.attachments.registry();
     if registry.entries.values().filter(|entry| Arc::ptr_eq(&entry.client.tenant, &tenant)).count()
@@ -221,10 +225,10 @@ fn offer(
     })?);
     registry.last_id += 1;
     let (id, [token, key]) = (registry.last_id, [(); 2].map(|()| Uuid::new_v4().into_bytes()));
-    let (ticket, resumption) = resumed.unzip();
-    let ticket = ticket.unwrap_or_else(|| Ticket::new(service));
+    let resumes = resumed.is_some();
+    let ticket = resumed.unwrap_or_else(|| Ticket::new(service, &tenant));
     let client =
-        Client { id, caller, tenant, layout, link, staged: true, token, key, ticket, resumption, _claim };
+        Client { id, caller, tenant, layout, link, staged: true, token, key, ticket, resumes, _claim };
     let entry = Entry {
         client: client.clone(),
         claims_left,
@@ -250,13 +254,26 @@ fn check_right(service: &Service, client: &Client) -> Result<(), Error> {
     if access.requires_direct && client.staged { Err(NEEDS_DIRECT) } else { Ok(()) }
 }
 
+/// Waits until the caller's certificate, if it has one, has expired or is no longer trusted.
+async fn await_lapse(service: &Service, caller: &Caller) -> Error {
+    let (Caller::Certificate(holder), Some(tls)) = (caller, service.tls.get()) else {
+        return std::future::pending().await;
+    };
+    loop {
+        tokio::time::sleep(CERTIFICATE_INTERVAL).await;
+        if let Err(lapse) = tls.verify(holder) {
+            return lapse;
+        }
+    }
+}
+
 /// Keeps a running attachment until it ends, its client has `left`, or it loses its right.
 async fn supervise(service: &Service, client: &Client, attachment: &Attachment, left: impl Future) {
     let (id, tenant, mut applied) = (client.id, client.tenant.name(), service.applied());
     let revoked = async { while check_right(service, client).is_ok() && applied.changed().await.is_ok() {} };
-    match client.resumption {
-        Some(_) => tracing::info!(id, ?tenant, "resumed an attachment"),
-        None => tracing::debug!(id, ?tenant, caller = %client.caller, "attached"),
+    match client.resumes {
+        true => tracing::info!(id, ?tenant, "resumed an attachment"),
+        false => tracing::debug!(id, ?tenant, caller = %client.caller, "attached"),
     }
     note(service, client, attachment, false);
     tokio::select! {
@@ -266,6 +283,11 @@ async fn supervise(service: &Service, client: &Client, attachment: &Attachment, 
         () = revoked => {
             tracing::info!(id, ?tenant, "detaching a client that the document no longer allows");
             attachment.detach();
+        }
+        // Its shim comes back if it has a renewed certificate, and otherwise tells the application.
+        lapse = await_lapse(service, &client.caller) => {
+            tracing::info!(id, ?tenant, "suspending an attachment: {lapse}");
+            attachment.suspend();
         }
     }
     let end = attachment.drained().await;

@@ -1,6 +1,7 @@
 //! The gRPC service that tenants' hosts call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_control::v1::attach_response::Link;
 use forebay_control::v1::attach_service_server::{AttachService, AttachServiceServer};
@@ -16,11 +17,16 @@ use crate::{Error, Service};
 /// Enough commands in flight to fill a PCIe 5 link from a dozen cores, in 2 MiB of staging for each.
 const DEFAULT_QUEUES_PER_REACTOR: u32 = 8;
 const DEFAULT_DEPTH: u32 = 64;
+/// Room for a ticket that binds every NSID.
+pub(crate) const MAX_REQUEST_BYTES: usize = 80 << 10;
+/// How long a new client waits for its tenant's volumes that are opening, and how often it looks.
+const OPENING_PATIENCE: Duration = Duration::from_secs(10);
+const OPENING_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Attach(Arc<Service>);
 
 pub(crate) fn server(service: &Arc<Service>) -> AttachServiceServer<Attach> {
-    AttachServiceServer::new(Attach(service.clone())).max_decoding_message_size(4096)
+    AttachServiceServer::new(Attach(service.clone())).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 /// The most queues, up to `wanted`, that the tenant's caps leave room for, and at least one.
@@ -31,6 +37,47 @@ fn within_caps(tenant: &forebay_volume::Tenant, wanted: u32, depth: u32) -> u32 
             && layout.ring_bytes() + layout.staging_bytes() <= room.pinned_bytes
     };
     (1..=wanted).rfind(|queues| Layout::new(*queues, depth).is_ok_and(fits)).unwrap_or(1)
+}
+
+/// Kernels learn the volumes' sizes when their client attaches.
+async fn await_volumes(tenant: &forebay_volume::Tenant) {
+    let opened = async {
+        while tenant.exports().values().any(|export| export.volume.is_opening()) {
+            tokio::time::sleep(OPENING_INTERVAL).await;
+        }
+    };
+    let _ = tokio::time::timeout(OPENING_PATIENCE, opened).await;
+}
+
+fn namespaces(
+    service: &Service,
+    caller: &Caller,
+    request: NamespacesRequest,
+) -> Result<NamespacesResponse, Error> {
+    let access = service.authorize(&request.tenant, caller)?;
+    let exports = access.tenant.exports();
+    let mut namespaces = Vec::new();
+    let mut online = Vec::new();
+    for volume in access.volumes {
+        let Some(export) = exports.get(&volume.nsid).filter(|it| it.volume.name() == volume.name) else {
+            continue;
+        };
+        let geometry = export.volume.geometry();
+        online.extend(geometry.map(|_| (volume.nsid, export.volume.uuid())));
+        namespaces.push(Namespace {
+            volume: volume.name,
+            nsid: volume.nsid,
+            size_bytes: geometry.map_or(0, |geometry| geometry.size_bytes),
+            block_size: geometry.map_or(0, |geometry| geometry.block_size),
+            read_only: export.read_only || geometry.is_some_and(|geometry| geometry.read_only),
+            scratch: volume.scratch,
+        });
+    }
+    let resume_ticket = match request.resume_ticket.is_empty() {
+        true => Vec::new(),
+        false => resume::extend(service, &access.tenant, &request.resume_ticket, online)?,
+    };
+    Ok(NamespacesResponse { namespaces, resume_ticket })
 }
 
 async fn attach(
@@ -56,7 +103,10 @@ async fn attach(
     let kind = choose_link(&request, caller, rdma_address.is_some(), access.requires_direct)?;
     let resumed = match resumes {
         true => Some(resume::redeem(service, &access.tenant, &request.resume_ticket).await?),
-        false => None,
+        false => {
+            await_volumes(&access.tenant).await;
+            None
+        }
     };
     let (Client { id, token, key, ticket, .. }, connections) =
         offer(service, caller.clone(), access.tenant, layout, kind, resumed)?;
@@ -123,22 +173,8 @@ impl AttachService for Attach {
         request: Request<NamespacesRequest>,
     ) -> Result<Response<NamespacesResponse>, Status> {
         let caller = &caller(&request)?;
-        let access =
-            audited(&self.0, caller, "namespaces", self.0.authorize(&request.get_ref().tenant, caller))?;
-        let exports = access.tenant.exports();
-        let namespaces = access.volumes.into_iter().filter_map(|volume| {
-            let export = exports.get(&volume.nsid)?;
-            let geometry = export.volume.geometry();
-            Some(Namespace {
-                volume: volume.name,
-                nsid: volume.nsid,
-                size_bytes: geometry.map_or(0, |geometry| geometry.size_bytes),
-                block_size: geometry.map_or(0, |geometry| geometry.block_size),
-                read_only: export.read_only || geometry.is_some_and(|geometry| geometry.read_only),
-                scratch: volume.scratch,
-            })
-        });
-        Ok(Response::new(NamespacesResponse { namespaces: namespaces.collect() }))
+        let listed = namespaces(&self.0, caller, request.into_inner());
+        Ok(Response::new(audited(&self.0, caller, "namespaces", listed)?))
     }
 }
 

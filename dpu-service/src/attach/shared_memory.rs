@@ -38,9 +38,9 @@ async fn serve(service: Arc<Service>, mut connection: Connection) {
             connection.stream.write_all(b"the offer of rings is unknown or has expired; attach again").await;
         return;
     };
-    let (stream, memory) = match client.resumption {
-        None => ({ connection }.stream, SharedMemory::create(client.layout)),
-        Some(_) => {
+    let (stream, memory) = match client.resumes {
+        false => ({ connection }.stream, SharedMemory::create(client.layout)),
+        true => {
             let Some((connection, memory)) = adopt(connection, client.layout).await else { return };
             (connection.stream, memory)
         }

@@ -27,6 +27,27 @@ impl Clearing {
 const KEEPING_STEP_BYTES: u64 = 1 << 20;
 const FREEING_STEP_BYTES: u64 = 16 << 20;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlushError {
+    Failed(Status),
+    /// The device has flushed, but writes of the caller may have been lost before that.
+    EarlierLoss(Status),
+}
+
+impl FlushError {
+    /// Whether it tells the caller that its writes may be lost. If not, the next flush answers for them.
+    pub fn is_final(self) -> bool {
+        !Status::from(self).is_retryable()
+    }
+}
+
+impl From<FlushError> for Status {
+    fn from(error: FlushError) -> Self {
+        let (FlushError::Failed(status) | FlushError::EarlierLoss(status)) = error;
+        status
+    }
+}
+
 /// Leave to run one command that is for no single namespace.
 pub struct AdminGrant(pub(crate) ());
 
@@ -49,10 +70,10 @@ impl<'a> MetadataGrant<'a> {
         Self { lease: Lease(Some(holds)), ..self }
     }
 
-    pub async fn flush(self) -> Result<(), Status> {
-        let read_only = self.namespace.geometry().read_only;
-        let result = if read_only { Ok(()) } else { self.namespace.enter().await?.channel.flush().await };
-        self.account(result)
+    /// `oldest` is from the [`crate::Coverage`] of the caller's own writes.
+    pub async fn flush(self, oldest: Option<u64>) -> Result<(), FlushError> {
+        self.namespace.flush_since(oldest).await?;
+        self.account(Ok(())).map_err(FlushError::Failed)
     }
 
     /// Zeroes whole blocks.
@@ -63,12 +84,13 @@ impl<'a> MetadataGrant<'a> {
         deallocate: bool,
         fua: bool,
     ) -> Result<(), Status> {
-        let clear = async |channel: &dyn Channel, start, len| {
-            channel.write_zeroes(start, len, deallocate).await?;
-            if fua && start + len == offset + len_bytes { channel.flush().await } else { Ok(()) }
-        };
+        let namespace = self.namespace;
+        let losses = namespace.volume().losses();
+        let clear =
+            async |channel: &dyn Channel, start, len| channel.write_zeroes(start, len, deallocate).await;
         let step_bytes = if deallocate { FREEING_STEP_BYTES } else { KEEPING_STEP_BYTES };
-        self.clear(&[(offset, len_bytes)], step_bytes, clear).await
+        self.clear(&[(offset, len_bytes)], step_bytes, clear).await?;
+        if fua { namespace.make_durable(losses).await } else { Ok(()) }
     }
 
     /// Deallocates runs of whole blocks, each an offset and a length. All are checked before any goes.

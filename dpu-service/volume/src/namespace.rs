@@ -15,10 +15,11 @@ use forebay_qos::{Allowance, Cost, Direction, Flow, Member};
 
 use crate::latency::{Sample, Totals};
 use crate::lease::Lease;
+use crate::reserved::HeldReservation;
 use crate::stats::Shard;
 use crate::tenant::Admission;
 use crate::volume::{Entered, Port};
-use crate::{Clearing, Export, Grant, MAX_TRANSFER_BYTES, MetadataGrant, Volume};
+use crate::{Clearing, Export, FlushError, Grant, HostWrites, MAX_TRANSFER_BYTES, MetadataGrant, Volume};
 
 pub struct Namespace {
     export: Export,
@@ -31,6 +32,7 @@ pub struct Namespace {
     setting_version: u64,
     stats: Arc<Shard>,
     pub(crate) latencies: Arc<Totals>,
+    pub(crate) reservation: HeldReservation,
 }
 
 impl Namespace {
@@ -50,6 +52,7 @@ impl Namespace {
             setting_version,
             stats,
             latencies,
+            reservation: HeldReservation::default(),
         })
     }
 
@@ -154,6 +157,40 @@ impl Namespace {
     async fn admit_ops(&self, ops: u64) -> MetadataGrant<'_> {
         self.count_wait(self.admission.gate.admit(Cost::Metadata { ops }).await);
         MetadataGrant { namespace: self, lease: Lease::default() }
+    }
+
+    /// Whether the volume's record tells of a write that began at this count of losses, and for a host that
+    /// it is the host's. If not, [`Self::record_write`] must come before the write's acknowledgement.
+    #[inline]
+    pub fn is_write_recorded(&self, losses: u64, host: Option<&HostWrites>) -> bool {
+        let record = &self.export.volume.record;
+        !record.is_archived() || (record.expects_writes() && host.is_none_or(|host| host.is_saved(losses)))
+    }
+
+    /// Saves the record, with the writes that hosts have noted. If it cannot, the write is made durable.
+    pub async fn record_write(&self, losses: u64) -> Result<(), Status> {
+        match self.export.volume.record_writes().await {
+            true => Ok(()),
+            false => self.make_durable(losses).await,
+        }
+    }
+
+    /// Flushes for a write that began at this count of losses, and of which no memory can be kept.
+    pub async fn make_durable(&self, losses: u64) -> Result<(), Status> {
+        Ok(self.flush_since(Some(losses)).await?)
+    }
+
+    pub(crate) async fn flush_since(&self, oldest: Option<u64>) -> Result<(), FlushError> {
+        if self.geometry().read_only && oldest.is_none() {
+            return Ok(());
+        }
+        let account = |result| self.account(result, Status::WRITE_FAULT, |_| {});
+        let entered = self.enter().await.map_err(FlushError::Failed)?;
+        if !entered.is_read_only() {
+            account(self.export.volume.flush(&entered).await).map_err(FlushError::Failed)?;
+        }
+        let may_be_lost = oldest.is_some_and(|losses| losses != self.export.volume.losses());
+        account(if may_be_lost { Err(IoError::LostWrites) } else { Ok(()) }).map_err(FlushError::EarlierLoss)
     }
 
     pub(crate) fn check_writable(&self) -> Result<(), Status> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use forebay_nvme::Status;
 use forebay_qos::{Budget, Caps, Cost, FrontEnd, Gate, Ledger, Limits, Member, Memory, Share};
@@ -167,6 +168,7 @@ impl Tenant {
 
     fn view(&self, reactor: &Reactor, front_end: FrontEnd, gate: Gate, memory: Rc<Memory>) -> Rc<TenantIo> {
         let admission = Admission {
+            tenant: self.name.clone(),
             reactor: reactor.clone(),
             front_end,
             gate,
@@ -187,6 +189,7 @@ impl Tenant {
 
 /// What all of a tenant's namespaces on one reactor share.
 pub(crate) struct Admission {
+    pub tenant: String,
     pub reactor: Reactor,
     pub front_end: FrontEnd,
     pub gate: Gate,
@@ -225,6 +228,15 @@ impl TenantIo {
         );
         self.namespaces.borrow_mut().insert(nsid, namespace.clone());
         Ok(namespace)
+    }
+
+    /// Whether a command that found `nsid` not ready should wait, because its volume is opening. All commands
+    /// together wait for one opening no longer than `patience`. After a no, look the namespace up once more.
+    pub fn is_opening(&self, nsid: u32, patience: Duration) -> bool {
+        // Borrowed throughout, so that a stand-in cannot give way to its successor in between.
+        let exports = self.shared.exports.borrow();
+        let now = self.admission.reactor.now();
+        exports.get(&nsid).is_some_and(|export| export.volume.is_worth_waiting_for(now, patience))
     }
 
     #[cold]

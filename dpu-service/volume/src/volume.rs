@@ -2,19 +2,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use forebay_block::{Channel, Device, Geometry};
 use forebay_qos::Pool;
-use forebay_reactor::{PerReactor, RateLimit, Reactor};
-use parking_lot::RwLock;
+use forebay_reactor::{Instant, PerReactor, RateLimit, Reactor};
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 use uuid::Uuid;
 
 use crate::failures::Failures;
 use crate::latency::Totals;
+use crate::losses::Losses;
 use crate::range_lock::RangeLock;
+use crate::record::Record;
 use crate::stats::Shards;
 use crate::{Histogram, Meter, Stats};
 
@@ -24,7 +27,7 @@ pub struct Volume {
     name: String,
     uuid: Uuid,
     is_stand_in: bool,
-    opening: AtomicBool,
+    opening: Mutex<Option<Opening>>,
     backing: RwLock<Backing>,
     /// Changes only under the write lock of `backing`.
     paused: watch::Sender<bool>,
@@ -37,6 +40,15 @@ pub struct Volume {
     pub(crate) back_end: Arc<Meter>,
     pub(crate) failures: Failures,
     pub(crate) error_log: RateLimit,
+    pub(crate) record: Record,
+    pub(crate) losses: Losses,
+    pub(crate) cannot_save: AtomicBool,
+}
+
+#[derive(Default)]
+struct Opening {
+    /// When a command first waited for it.
+    awaited_since: Option<Instant>,
 }
 
 /// What the scheduler needs to know of a volume. By default it has a pool to itself.
@@ -70,7 +82,7 @@ impl Volume {
             name,
             uuid,
             is_stand_in,
-            opening: AtomicBool::new(false),
+            opening: Mutex::default(),
             backing: RwLock::default(),
             paused: watch::Sender::new(false),
             ports: PerReactor::default(),
@@ -82,6 +94,9 @@ impl Volume {
             back_end: Arc::default(),
             failures: Failures::default(),
             error_log: RateLimit::default(),
+            record: Record::new(uuid),
+            losses: Losses::default(),
+            cannot_save: AtomicBool::new(false),
         })
     }
 
@@ -101,12 +116,18 @@ impl Volume {
     /// Says whether an offline volume is expected online shortly. Going online ends that too. Export a
     /// stand-in's successor before ending the stand-in's.
     pub fn set_opening(&self, is_opening: bool) {
-        // Pairs with the load in `is_opening`: who sees the end also sees the device, or the new exports.
-        self.opening.store(is_opening, Ordering::Release);
+        let mut opening = self.opening.lock();
+        *opening = is_opening.then(|| opening.take().unwrap_or_default());
     }
 
     pub fn is_opening(&self) -> bool {
-        self.opening.load(Ordering::Acquire)
+        self.opening.lock().is_some()
+    }
+
+    /// Whether it is opening, and the first command to wait for that has waited for less than `patience`.
+    pub(crate) fn is_worth_waiting_for(&self, now: Instant, patience: Duration) -> bool {
+        let mut opening = self.opening.lock();
+        opening.as_mut().is_some_and(|opening| now - *opening.awaited_since.get_or_insert(now) < patience)
     }
 
     pub fn device(&self) -> Option<Arc<dyn Device>> {
@@ -147,6 +168,7 @@ impl Volume {
     /// Puts an offline volume online. Follow it with [`crate::Tenant::announce`], so that hosts rescan.
     pub fn bring_online(&self, device: Arc<dyn Device>) {
         self.failures.clear();
+        self.losses.follow(&*device);
         let previous = self.backing.write().device.replace(device);
         assert!(previous.is_none(), "volume {:?} was already online", self.name);
         self.set_opening(false);
@@ -181,6 +203,7 @@ impl Volume {
         let mut backing = self.backing.write();
         assert!(self.paused.send_replace(false), "volume {:?} was not paused", self.name);
         self.failures.clear();
+        self.losses.follow(&*device);
         backing.device = Some(device);
     }
 
@@ -192,6 +215,7 @@ impl Volume {
         let port = |channel| {
             Rc::new(Port {
                 geometry: device.geometry(),
+                device: Arc::downgrade(device),
                 term: backing.term,
                 channel: RefCell::new(channel),
                 in_flight: Cell::new(0),
@@ -219,6 +243,7 @@ impl Volume {
 /// One reactor's channel to one device, and the commands that are using it.
 pub(crate) struct Port {
     pub geometry: Geometry,
+    device: Weak<dyn Device>,
     term: u64,
     /// I/O that may wait must [`Self::enter`] instead.
     pub channel: RefCell<Option<Rc<dyn Channel>>>,
@@ -254,6 +279,14 @@ pub(crate) struct Entered {
 }
 
 impl Entered {
+    pub fn is_read_only(&self) -> bool {
+        self.port.geometry.read_only
+    }
+
+    pub fn loss_count(&self) -> Option<u64> {
+        self.port.device.upgrade().map(|device| device.loss_count())
+    }
+
     /// Waits until a pause or a closing waits for this.
     pub async fn is_awaited(&self) {
         if self.port.is_open() {

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::tls::{TlsError, TlsFiles, hung_up};
+use crate::tls::{CertificateRefused, TlsError, TlsFiles, hung_up};
 
 /// What `sockaddr_un` holds, less the terminating zero.
 const MAX_PATH_BYTES: usize = 107;
@@ -63,6 +63,14 @@ pub enum ConnectError {
     Silent(String, Duration),
     #[error("what listens at {0:?} does not answer as a Forebay service")]
     Handshake(String, #[source] tonic::transport::Error),
+}
+
+impl ConnectError {
+    /// What the service said, if it is our own certificate that it will not have.
+    pub fn refusal_of_certificate(&self) -> Option<String> {
+        let Self::Socket(_, error) = self else { return None };
+        error.get_ref()?.downcast_ref::<CertificateRefused>().map(ToString::to_string)
+    }
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}

@@ -153,14 +153,20 @@ impl Credentials {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the service refuses our certificate: {0}")]
+pub(crate) struct CertificateRefused(io::Error);
+
 fn explain(error: io::Error) -> io::Error {
-    let what = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(Error::InvalidCertificate(_)) => "the service's certificate is not trusted",
-        Some(Error::AlertReceived(_)) => "the service refuses our certificate",
-        Some(_) => return io::Error::other(format!("the TLS handshake failed: {error}")),
-        None => return hung_up(error),
-    };
-    io::Error::new(io::ErrorKind::InvalidData, format!("{what}: {error}"))
+    let kind = io::ErrorKind::InvalidData;
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(Error::InvalidCertificate(_)) => {
+            io::Error::new(kind, format!("the service's certificate is not trusted: {error}"))
+        }
+        Some(Error::AlertReceived(_)) => io::Error::new(kind, CertificateRefused(error)),
+        Some(_) => io::Error::other(format!("the TLS handshake failed: {error}")),
+        None => hung_up(error),
+    }
 }
 
 pub(crate) fn hung_up(cause: io::Error) -> io::Error {

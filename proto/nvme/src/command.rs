@@ -20,6 +20,9 @@ open_enum! {
         RESERVATION_REPORT = 0x0e,
         RESERVATION_ACQUIRE = 0x11,
         RESERVATION_RELEASE = 0x15,
+        /// Forebay's own: Reservation Acquire with Preempt and Abort, which also ends the controllers of the
+        /// hosts whose registrations it takes.
+        EVICT = 0x81,
 
         GET_LOG_PAGE = 0x02,
         IDENTIFY = 0x06,

@@ -168,7 +168,10 @@ wire_struct! {
         pub nguid @ 104: [u8; 16],
         pub eui64: [u8; 8],
         pub lbaf @ 128: [LbaFormat; 64],
-        pub reserved384: [u8; 3712],
+        /// Vendor specific. From a Forebay target: a number that changes whenever the namespace may have lost
+        /// unflushed writes.
+        pub cache_epoch @ 384: U64,
+        pub reserved392: [u8; 3704],
     }
 }
 

@@ -81,6 +81,10 @@ wire_struct! {
     }
 }
 
+/// Forebay's own, in dword 0 of a Flush that fails with Write Fault: the flush itself has worked, but writes of
+/// the host may have been lost before it.
+pub const EARLIER_LOSS: u64 = 1;
+
 open_enum! {
     ReservationKind(u8) {
         WRITE_EXCLUSIVE = 1,
@@ -119,7 +123,9 @@ impl ReservationAction {
     pub const RELEASE: u8 = 0;
     pub const CLEAR: u8 = 1;
 
-    /// The value of `persistence` that asks for state to survive a power loss.
+    /// Values of `persistence`: whether the namespace's state is to survive a power loss.
+    pub const KEEP_PERSISTENCE: u8 = 0;
+    pub const DO_NOT_PERSIST: u8 = 2;
     pub const PERSIST: u8 = 3;
 }
 
@@ -138,7 +144,10 @@ wire_struct! {
         pub generation: U32,
         pub kind: ReservationKind,
         pub registrants: U16,
-        pub reserved: [u8; 57],
+        pub reserved7: [u8; 2],
+        /// PTPLS.
+        pub persists @ 9: u8,
+        pub reserved10: [u8; 54],
     }
 }
 

@@ -9,7 +9,7 @@ const NEVER: u64 = u64::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fate {
     Kept,
-    /// It may be lost, and then a flush must fail.
+    /// It may be lost, and then its writer's flush must fail.
     Doubted,
     /// It may be lost, and no flush answers for it.
     Forfeited,
@@ -25,6 +25,9 @@ struct Write {
     /// From when it hides them from everyone, and for good.
     durable: u64,
     fate: Fate,
+    writer: usize,
+    /// Whether its writer has been told that it may be lost.
+    is_excused: bool,
 }
 
 impl Write {
@@ -55,10 +58,22 @@ impl Model {
     }
 
     pub fn start_write(&mut self, blocks: Range<u64>, version: u32) -> usize {
+        self.start_write_by(0, blocks, version)
+    }
+
+    pub fn start_write_by(&mut self, writer: usize, blocks: Range<u64>, version: u32) -> usize {
         let start = self.tick();
         blocks.for_each(|block| self.by_block.entry(block).or_default().push(self.writes.len()));
-        let fate = Fate::Kept;
-        self.writes.push(Write { version, start, end: NEVER, acknowledged: NEVER, durable: NEVER, fate });
+        self.writes.push(Write {
+            version,
+            start,
+            end: NEVER,
+            acknowledged: NEVER,
+            durable: NEVER,
+            fate: Fate::Kept,
+            writer,
+            is_excused: false,
+        });
         self.writes.len() - 1
     }
 
@@ -71,9 +86,18 @@ impl Model {
     }
 
     pub fn flushed(&mut self, flush_start: u64) {
+        self.flushed_by(Some(0), flush_start);
+    }
+
+    /// A flush covers everybody's writes, but says of its `writer`'s alone that they had not been lost.
+    pub fn flushed_by(&mut self, writer: Option<usize>, flush_start: u64) {
         let now = self.tick();
-        let is_covered =
-            |write: &&mut Write| write.acknowledged < flush_start && write.fate != Fate::Forfeited;
+        let is_there = |write: &Write| match write.fate {
+            Fate::Kept => true,
+            Fate::Doubted => Some(write.writer) == writer && !write.is_excused,
+            Fate::Forfeited => false,
+        };
+        let is_covered = |write: &&mut Write| write.acknowledged < flush_start && is_there(write);
         for write in self.writes.iter_mut().filter(is_covered) {
             write.durable = write.durable.min(now);
         }
@@ -89,10 +113,10 @@ impl Model {
         self.writes.iter_mut().for_each(|write| write.fate = Fate::Forfeited);
     }
 
-    /// Any loss so far has been reported, so later flushes do not answer for it.
-    pub fn forfeit_doubted(&mut self) {
-        let doubted = self.writes.iter_mut().filter(|write| write.fate == Fate::Doubted);
-        doubted.for_each(|write| write.fate = Fate::Forfeited);
+    /// A writer has been told that its writes so far may be lost, so later flushes do not answer for that.
+    pub fn excuse(&mut self, writer: usize) {
+        let own = self.writes.iter_mut().filter(|write| write.writer == writer);
+        own.for_each(|write| write.is_excused = true);
     }
 
     /// No write that has started can take effect any more.

@@ -50,10 +50,10 @@ async fn a_request_past_its_size_is_refused_with_that_size() {
     assert_refused(control.apply(apply(most - 5)).await, Code::InvalidArgument, "limit of 4 MiB");
     assert_refused(control.apply(apply(most - 4)).await, Code::OutOfRange, &most.to_string());
 
-    let (mut attach, of) =
-        (AttachServiceClient::new(channel), |len| NamespacesRequest { tenant: "t".repeat(len) });
-    assert_refused(attach.namespaces(of(4093)).await, Code::NotFound, "no tenant");
-    assert_refused(attach.namespaces(of(4094)).await, Code::OutOfRange, "4096");
+    let mut attach = AttachServiceClient::new(channel);
+    let of = |len| NamespacesRequest { tenant: "t".repeat(len), resume_ticket: Vec::new() };
+    assert_refused(attach.namespaces(of((80 << 10) - 4)).await, Code::NotFound, "no tenant");
+    assert_refused(attach.namespaces(of((80 << 10) - 3)).await, Code::OutOfRange, "81920");
 }
 
 #[tokio::test]

@@ -99,7 +99,7 @@ impl Node {
 
     /// Starts a target on address 1, whose controllers have IDs from 1 up.
     pub fn serve(&self) -> Target {
-        let options = TargetOptions { in_capsule_bytes: 4096, token: 0 };
+        let options = TargetOptions { in_capsule_bytes: 4096, token: 0, archive: None };
         let target = Target::new(self.reactor.peers().clone(), Arc::new(self.net.clone()), options);
         let host = |index: usize| HostConfig { credentials: Some(credentials(index)), ..HOSTS[index].into() };
         let hosts = (0..HOSTS.len()).map(host).collect();

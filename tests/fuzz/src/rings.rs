@@ -67,7 +67,7 @@ impl Kernel {
         let tail = self.tails[queue as usize];
         let word = self.load(Place::Rings(self.layout.completion(queue, (tail - 1) % DEPTH)), 8).await;
         let word = u64::from_le_bytes(word.as_chunks().0[0]);
-        (word >> 16 == tail.into()).then_some(Status(word as u16))
+        (word >> 16 == u64::from(tail)).then_some(Status(word as u16))
     }
 }
 

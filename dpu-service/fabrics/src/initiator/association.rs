@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use forebay_nvme::admin::Fence;
 use forebay_nvme::log::AnaState;
-use forebay_volume::Meter;
+use forebay_nvme::nvm::EARLIER_LOSS;
+use forebay_nvme::{Command, Completion, Opcode, Status};
+use forebay_volume::{Cache, Meter};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
@@ -46,6 +48,7 @@ pub(super) struct Association {
     pub meter: Arc<Meter>,
     /// Asks the path's task to look at the namespace and its ANA state again.
     pub in_doubt: Notify,
+    pub cache: Mutex<Cache>,
     ana_state: AtomicU8,
     has_ended: AtomicBool,
     cause: watch::Sender<Option<String>>,
@@ -64,6 +67,7 @@ impl Association {
             facts,
             meter,
             in_doubt: Notify::new(),
+            cache: Mutex::default(),
             ana_state: ana_state.0.into(),
             has_ended: false.into(),
             cause: watch::Sender::new(None),
@@ -125,6 +129,14 @@ impl Association {
             self.written_epoch.fetch_max(epoch, Ordering::SeqCst);
         }
         !self.has_ended()
+    }
+
+    /// Whether a Forebay target has flushed, and fails the flush only for writes that it may have lost earlier.
+    pub fn reports_loss(&self, command: &Command, completion: &Completion) -> bool {
+        command.opcode == Opcode::FLUSH
+            && self.facts.fence.is_some()
+            && completion.status().kind() == Status::WRITE_FAULT
+            && completion.result.get() == EARLIER_LOSS
     }
 
     pub fn is_dirty(&self) -> bool {

@@ -10,6 +10,7 @@ use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
 use forebay_nvme::{Command, Opcode, Status};
 use forebay_reactor::{Instant, Op, Reactor};
+use forebay_volume::Cache;
 use forebay_volume::Tally;
 use futures_util::future::{join, join_all};
 use zerocopy::IntoBytes;
@@ -128,6 +129,8 @@ impl RemoteChannel {
             lane.tally.errors.add(1);
         }
         let status = match result {
+            // As after the loss of a controller, the writes may well be there.
+            Ok(completion) if association.reports_loss(&command, &completion) => return Err(Failure::Path),
             Ok(completion) => completion.status(),
             Err(lost) => {
                 if lost.was_sent && effect != Effect::None {
@@ -294,6 +297,8 @@ impl RemoteChannel {
             let result = self.attempt(&lane, command, &mut IoBuf::default(), Effect::None).await;
             if result.is_ok() || !association.has_ended() {
                 if result.is_err() {
+                    *association.cache.lock() = Cache::Unknown;
+                    association.in_doubt.notify_one();
                     self.remote.core.note_loss();
                 }
                 association.finish_flush(epoch);

@@ -5,6 +5,7 @@
 
 mod admin;
 mod association;
+mod cache;
 mod channel;
 mod device;
 mod discovery;

@@ -6,6 +6,7 @@ use forebay_nvme::admin::{GetLog, Identify};
 use forebay_nvme::identify::{self, Cns, DescriptorKind, Multipath, NvmController, OptionalCommands};
 use forebay_nvme::log::{self, AnaGroup, AnaHeader, AnaState, LogId};
 use forebay_nvme::nvm::Blocks;
+use forebay_volume::Cache;
 
 use super::admin::Admin;
 
@@ -24,6 +25,8 @@ pub(super) struct Description {
     pub geometry: Geometry,
     /// Whether it has the kinds of reservation that a takeover uses.
     can_be_reserved: bool,
+    /// As this controller sees it now.
+    pub cache: Cache,
 }
 
 impl Description {
@@ -61,7 +64,12 @@ impl Description {
         let identity = own
             .unwrap_or_else(|| format!("NSID {nsid} of {:?}, serial {:?}", controller.subnqn, controller.sn));
         let can_be_reserved = namespace.rescap & TAKEOVER_KINDS == TAKEOVER_KINDS;
-        Ok((Self { identity, is_unique, geometry, can_be_reserved }, namespace.anagrpid.get()))
+        let cache = match namespace.cache_epoch.get() {
+            _ if controller.vwc & 1 == 0 => Cache::Absent,
+            epoch @ 1.. if admin.vendor_data().is_some() => Cache::Epoch(epoch),
+            _ => Cache::Unknown,
+        };
+        Ok((Self { cache, identity, is_unique, geometry, can_be_reserved }, namespace.anagrpid.get()))
     }
 
     pub fn identifier(&self) -> Option<String> {

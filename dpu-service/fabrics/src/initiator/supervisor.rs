@@ -191,6 +191,7 @@ impl Home {
         let facts = self.negotiate(path, admin, &description).await?;
         let association =
             Association::new(facts, path.meter.clone(), namespace::ana_state(admin, group).await?);
+        *association.cache.lock() = description.cache;
         path.note(&format!("connected to controller {}, {}", admin.cntlid, association.ana_state().name()));
         self.outwait_crash(path, admin);
         path.record().state = State::Live(association.clone());
@@ -297,6 +298,7 @@ impl Home {
             if description.geometry.size_bytes != known.geometry.size_bytes {
                 path.note(&format!("the namespace now has {} bytes", description.geometry.size_bytes));
             }
+            *association.cache.lock() = description.cache;
             known = description;
             let state = namespace::ana_state(admin, group).await?;
             if association.set_ana_state(state) {

@@ -74,10 +74,6 @@ impl Device for ReadBack {
         self.device.report()
     }
 
-    fn loss_count(&self) -> u64 {
-        self.device.loss_count()
-    }
-
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
         let (channel, reactor) = (self.clone().open(reactor), reactor.clone());
         Op::new(async move { channel.flush().await.and(self.device.clone().close(&reactor).await) })

@@ -83,7 +83,7 @@ async fn dispatch<E: Exchange>(
         }
         Opcode::IDENTIFY => {
             request.expect_data(Identify::DATA_BYTES)?;
-            identify::execute(shared, controller, Identify::parse(&command))
+            identify::execute(&request.ticket, controller, Identify::parse(&command)).await
         }
         Opcode::GET_LOG_PAGE => {
             let get = GetLog::parse(&command);
@@ -94,7 +94,7 @@ async fn dispatch<E: Exchange>(
             logs::execute(shared, controller, get, command.nsid.get())
         }
         Opcode::GET_FEATURES => features::get(controller, request),
-        Opcode::SET_FEATURES => features::set(queue, controller, &command),
+        Opcode::SET_FEATURES => features::set(queue, controller, &command).await,
         Opcode::ASYNC_EVENT_REQUEST => {
             let event = request.ticket.interruptible(true, controller.events.next()).await?;
             event.map(|event| Reply::result(event.into_bits())).ok_or(Status::QUEUE_DELETED)
@@ -201,12 +201,19 @@ async fn reset(controller: Arc<Controller>) {
 async fn shut_down(reactor: &forebay_reactor::Reactor, controller: &Controller) {
     controller.stop_io_queues();
     controller.drained().await;
+    controller.loss_reports.note_shutdown();
     let mut durable = true;
     if let Some(subsystem) = controller.subsystem().filter(|_| controller.has_written()) {
         let tenant = subsystem.tenant.host_io(reactor);
         let grant = tenant.admit_admin().await;
         for namespace in subsystem.namespaces().keys().filter_map(|nsid| tenant.namespace(*nsid).ok()) {
-            durable &= grant.on(&namespace).flush().await.is_ok();
+            // Hosts ignore a failure here, so their next flush reports it too.
+            let writes = subsystem.writes_of(&controller.host_nqn, namespace.volume());
+            let coverage = writes.unflushed.start_flush(0);
+            match grant.on(&namespace).flush(coverage.oldest).await {
+                Ok(()) => writes.unflushed.clear(coverage.flushes),
+                Err(_) => durable = false,
+            }
         }
     }
     let status = &mut controller.settings().status;

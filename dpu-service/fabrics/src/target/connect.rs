@@ -89,7 +89,7 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<Connected
         _ => join_controller(queue, connect, data, host_nqn).map(|(it, claim)| (it, Some(claim)))?,
     };
     let io = match &controller.role {
-        Role::Io { subsystem, holds } if connect.qid > 0 => {
+        Role::Io { subsystem, holds, .. } if connect.qid > 0 => {
             Some(IoContext::new(&queue.reactor, subsystem, holds))
         }
         _ => None,
@@ -158,10 +158,7 @@ fn create_controller(
             let subsystem = subsystem.ok_or(Refusal::not_now(BadParameter::SUBNQN, "no such subsystem"))?;
             protection.authenticates = admit(queue, &subsystem, host_nqn)?;
             take_place(queue, &subsystem.nqn)?;
-            (
-                Role::Io { holds: subsystem.holds_of(host_nqn).ok_or(Refusal::host(UNLISTED))?, subsystem },
-                true,
-            )
+            (subsystem.role_for(host_nqn).ok_or(Refusal::host(UNLISTED))?, true)
         }
     };
     let allowance = match &role {

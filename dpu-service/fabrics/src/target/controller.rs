@@ -13,11 +13,13 @@ use forebay_reactor::Instant;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::ControllerReport;
+use super::bindings::Bindings;
 use super::connections::Connection;
 use super::discovery::Listing;
 use super::events::Events;
 use super::handle::QueueHandle;
 use super::listener::Port;
+use super::loss_reports::LossReports;
 use super::protection::Protection;
 use super::sizing::Allowance;
 use super::subsystem::Subsystem;
@@ -34,6 +36,7 @@ pub(super) enum Role {
     Io {
         subsystem: Arc<Subsystem>,
         holds: Arc<Holds>,
+        bindings: Bindings,
     },
 }
 
@@ -67,6 +70,7 @@ pub(super) struct Controller {
     /// The terms on which its admin queue last authenticated, in words.
     pub dhchap: Mutex<String>,
     pub events: Events,
+    pub loss_reports: LossReports,
     /// When the keep-alive timer runs out, in nanoseconds.
     expiry: AtomicU64,
     write_cache: AtomicBool,
@@ -99,6 +103,7 @@ impl Controller {
             protection,
             dhchap: Mutex::default(),
             events: Events::default(),
+            loss_reports: LossReports::default(),
             expiry: Instant::NEVER.as_nanos().into(),
             write_cache: true.into(),
             has_written: false.into(),
@@ -118,6 +123,18 @@ impl Controller {
             Role::Io { subsystem, .. } => Some(subsystem),
             Role::Discovery(_) => None,
         }
+    }
+
+    pub fn bindings(&self) -> Option<&Bindings> {
+        match &self.role {
+            Role::Io { bindings, .. } => Some(bindings),
+            Role::Discovery(_) => None,
+        }
+    }
+
+    /// The host as reservations know it.
+    pub fn registrant(&self) -> forebay_volume::HostId {
+        uuid::Uuid::from_bytes(self.host_id)
     }
 
     pub fn subsystem_nqn(&self) -> &str {

@@ -29,7 +29,6 @@ pub(super) struct Listing {
     port_id: u16,
     transport: Transport,
     address: SocketAddr,
-    has_tls: bool,
     requires_tls: bool,
 }
 
@@ -54,8 +53,7 @@ pub(super) fn listings(registry: &Registry, host_nqn: &str, local: SocketAddr) -
                 port_id: port.id,
                 transport: port.endpoint.transport,
                 address,
-                has_tls: host.requires_tls || host.tls_key().is_some(),
-                requires_tls: host.requires_tls,
+                requires_tls: host.must_use_tls(),
             })
         })
         .filter(|listing| !(listing.requires_tls && listing.transport == Transport::Rdma))
@@ -101,7 +99,7 @@ impl Listing {
         let mut tsas = [0; 256];
         if self.transport == Transport::Rdma {
             tsas[..ADDRESS_SUBTYPE.len()].copy_from_slice(&ADDRESS_SUBTYPE);
-        } else if self.has_tls {
+        } else if self.requires_tls {
             tsas[0] = DiscoveryEntry::TLS_1_3;
         }
         let channel = match self.requires_tls {

@@ -1,8 +1,11 @@
 //! Get Features and Set Features.
 
+use std::sync::Arc;
+
 use forebay_nvme::admin::{Feature, FeatureSelector, Notices};
 use forebay_nvme::log::ReservationNotice;
 use forebay_nvme::{ALL_NAMESPACES, Command, Status};
+use forebay_volume::{Reservation, Volume};
 
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
@@ -48,7 +51,7 @@ fn is_per_namespace(feature: Feature) -> bool {
 }
 
 fn is_changeable(feature: Feature) -> bool {
-    !matches!(feature, Feature::HOST_IDENTIFIER | Feature::RESERVATION_PERSISTENCE)
+    feature != Feature::HOST_IDENTIFIER
 }
 
 fn parse(controller: &Controller, command: &Command) -> Result<(Feature, FeatureSelector), Status> {
@@ -91,11 +94,15 @@ pub(super) fn get<E: Exchange>(controller: &Controller, request: &Request<E>) ->
     }
     let scope = scopes(controller, feature, &request.command)?.first().copied().unwrap_or(0);
     let default = match feature {
-        Feature::VOLATILE_WRITE_CACHE => 1,
+        Feature::VOLATILE_WRITE_CACHE | Feature::RESERVATION_PERSISTENCE => 1,
         Feature::NUMBER_OF_QUEUES => queue_counts(controller.allowance.backlog.queues as u16),
         Feature::TEMPERATURE_THRESHOLD if scope == 0 => u16::MAX.into(),
         _ => 0,
     };
+    if let (FeatureSelector::CURRENT, Feature::RESERVATION_PERSISTENCE) = (selector.select(), feature) {
+        let (tenant, volume) = online_volume(controller, scope)?;
+        return Ok(Reply::result(volume.reservation(tenant).persists));
+    }
     let settings = controller.settings();
     Ok(Reply::result(match (selector.select(), feature) {
         (FeatureSelector::DEFAULT | FeatureSelector::SAVED, _) => default,
@@ -106,7 +113,7 @@ pub(super) fn get<E: Exchange>(controller: &Controller, request: &Request<E>) ->
     }))
 }
 
-pub(super) fn set(queue: &Queue, controller: &Controller, command: &Command) -> Result<Reply, Status> {
+pub(super) async fn set(queue: &Queue, controller: &Controller, command: &Command) -> Result<Reply, Status> {
     let (feature, selector) = parse(controller, command)?;
     let value = command.cdw11.get();
     if selector.save() {
@@ -114,9 +121,7 @@ pub(super) fn set(queue: &Queue, controller: &Controller, command: &Command) -> 
     }
     match feature {
         Feature::HOST_IDENTIFIER => return Err(Status::COMMAND_SEQUENCE_ERROR.do_not_retry()),
-        Feature::RESERVATION_PERSISTENCE if value != 0 => {
-            return Err(Status::FEATURE_NOT_CHANGEABLE.do_not_retry());
-        }
+        Feature::RESERVATION_PERSISTENCE => return set_persistence(controller, command).await,
         Feature::POWER_MANAGEMENT if value != 0 => return Err(INVALID_FIELD),
         Feature::NUMBER_OF_QUEUES => return set_queue_count(controller, value),
         Feature::VOLATILE_WRITE_CACHE => controller.set_write_cache(value & 1 != 0),
@@ -129,6 +134,27 @@ pub(super) fn set(queue: &Queue, controller: &Controller, command: &Command) -> 
     }
     let scopes = scopes(controller, feature, command)?;
     controller.settings().features.extend(scopes.into_iter().map(|scope| ((feature, scope), value)));
+    Ok(Reply::default())
+}
+
+/// With the tenant's name. Only a volume that is online is sure to have loaded its reservations.
+fn online_volume(controller: &Controller, nsid: u32) -> Result<(&str, Arc<Volume>), Status> {
+    let tenant = &controller.subsystem().ok_or(INVALID_FIELD)?.tenant;
+    let export = tenant.exports().get(&nsid).cloned().ok_or(Status::INVALID_NAMESPACE.do_not_retry())?;
+    export.volume.geometry().ok_or(Status::NAMESPACE_NOT_READY)?;
+    Ok((tenant.name(), export.volume))
+}
+
+async fn set_persistence(controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    let persists = command.cdw11.get() & 1 != 0;
+    for nsid in scopes(controller, Feature::RESERVATION_PERSISTENCE, command)? {
+        let (tenant, volume) = online_volume(controller, nsid)?;
+        let change = |reservation: &mut Reservation| {
+            reservation.persists = persists;
+            Ok(())
+        };
+        volume.change_reservation(tenant, change).await?;
+    }
     Ok(Reply::default())
 }
 

@@ -6,14 +6,15 @@ use forebay_nvme::identify::{
     NvmController, OptionalCommands, VendorData,
 };
 use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text};
-use forebay_volume::Clearing;
+use forebay_volume::{Clearing, Export};
 use zerocopy::IntoBytes;
 
 use super::admin::{INVALID_FIELD, VERSION};
 use super::controller::Controller;
+use super::queue::Ticket;
 use super::request::Reply;
 use super::subsystem::NamespaceView;
-use super::{MAX_NSID, Shared, events};
+use super::{MAX_NSID, Shared, events, opening};
 use crate::{Transport, rdma};
 
 pub(super) const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
@@ -25,10 +26,41 @@ const DISCARD_RANGES: u8 = 64;
 /// In SGLS.
 const KEYED_DESCRIPTOR: u32 = 1 << 2;
 const TRANSPORT_DESCRIPTOR: u32 = 1 << 21;
-/// RESCAP: all six kinds, with Ignore Existing Key as from revision 1.3; not kept through a power loss.
-const RESERVATION_CAPABILITIES: u8 = 0xfe;
+/// RESCAP: all six kinds, with Ignore Existing Key as from revision 1.3, and Persist Through Power Loss.
+const RESERVATION_CAPABILITIES: u8 = 0xff;
 
-pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identify) -> Result<Reply, Status> {
+pub(super) async fn execute(
+    ticket: &Ticket,
+    controller: &Controller,
+    identify: Identify,
+) -> Result<Reply, Status> {
+    let Identify { cns, nsid, .. } = identify;
+    let shared = &ticket.queue.connection.shared;
+    let (Some(subsystem), Some(bindings)) = (controller.subsystem(), controller.bindings()) else {
+        return describe(shared, controller, identify, None);
+    };
+    bindings.start().await;
+    if !matches!(cns, Cns::NAMESPACE | Cns::NAMESPACE_DESCRIPTORS | Cns::INDEPENDENT_NAMESPACE) {
+        return describe(shared, controller, identify, None);
+    }
+    opening::wait(ticket, &subsystem.tenant.host_io(&ticket.queue.reactor), nsid).await?;
+    let Some(export) = subsystem.tenant.exports().get(&nsid).cloned() else {
+        return describe(shared, controller, identify, None);
+    };
+    let reply = describe(shared, controller, identify, Some(&export))?;
+    if cns != Cns::INDEPENDENT_NAMESPACE {
+        bindings.identify(nsid, &export.volume).await;
+    }
+    Ok(reply)
+}
+
+/// `export` is what the command's NSID names, if it asks about a namespace.
+fn describe(
+    shared: &Shared,
+    controller: &Controller,
+    identify: Identify,
+    export: Option<&Export>,
+) -> Result<Reply, Status> {
     let reply = |bytes: &[u8]| Ok(Reply::data(bytes, Identify::DATA_BYTES));
     let Identify { cns, nsid, csi } = identify;
     if cns == Cns::CONTROLLER {
@@ -37,7 +69,7 @@ pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identi
     let namespaces = controller.subsystem().filter(|_| csi == 0).ok_or(INVALID_FIELD)?.namespaces();
     let invalid_namespace = Status::INVALID_NAMESPACE.do_not_retry();
     let namespace = match nsid {
-        1..=MAX_NSID => Ok(namespaces.get(&nsid)),
+        1..=MAX_NSID => Ok(export.map(|export| (export, NamespaceView::new(export, namespaces.get(&nsid))))),
         _ => Err(invalid_namespace),
     };
     match cns {
@@ -53,12 +85,15 @@ pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identi
             reply(&namespaces.range(nsid + 1..).flat_map(|(nsid, _)| nsid.to_le_bytes()).collect::<Vec<_>>())
         }
         Cns::NAMESPACE => match namespace? {
-            Some(view) => reply(describe_namespace(nsid, view)?.as_bytes()),
+            Some((export, view)) => {
+                let cache_epoch = export.volume.cache_epoch().into();
+                reply(Namespace { cache_epoch, ..describe_namespace(nsid, &view)? }.as_bytes())
+            }
             None => reply(&[]),
         },
         Cns::INDEPENDENT_NAMESPACE => match namespace? {
-            Some(view) => {
-                let Namespace { nmic, rescap, anagrpid, nsattr, .. } = describe_namespace(nsid, view)?;
+            Some((_, view)) => {
+                let Namespace { nmic, rescap, anagrpid, nsattr, .. } = describe_namespace(nsid, &view)?;
                 reply(
                     IndependentNamespace { nmic, rescap, anagrpid, nsattr, nstat: 1, ..Default::default() }
                         .as_bytes(),
@@ -68,7 +103,8 @@ pub(super) fn execute(shared: &Shared, controller: &Controller, identify: Identi
         },
         Cns::COMMAND_SET_NAMESPACE => namespace.and_then(|_| reply(&[])),
         Cns::NAMESPACE_DESCRIPTORS => {
-            let uuid = namespace?.ok_or(invalid_namespace)?.uuid.into_bytes();
+            let (_, view) = namespace?.ok_or(invalid_namespace)?;
+            let uuid = view.uuid.ok_or(Status::NAMESPACE_NOT_READY)?.into_bytes();
             let descriptors: [(_, &[u8]); 3] = [
                 (DescriptorKind::NGUID, &uuid),
                 (DescriptorKind::UUID, &uuid),
@@ -151,7 +187,7 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
 
 fn describe_namespace(nsid: u32, view: &NamespaceView) -> Result<Namespace, Status> {
     // Retryable: zeros or a final error would make a host that knew the namespace remove it.
-    let geometry = view.geometry.ok_or(Status::NAMESPACE_NOT_READY)?;
+    let (uuid, geometry) = view.uuid.zip(view.geometry).ok_or(Status::NAMESPACE_NOT_READY)?;
     let blocks = (geometry.size_bytes / u64::from(geometry.block_size)).into();
     let zeroing = Namespace::DEALLOCATED_READS_ZEROS | Namespace::WRITE_ZEROES_DEALLOCATES;
     let mut namespace = Namespace {
@@ -163,7 +199,7 @@ fn describe_namespace(nsid: u32, view: &NamespaceView) -> Result<Namespace, Stat
         dlfeat: if geometry.discard_zeroes { zeroing } else { 0 },
         anagrpid: nsid.into(),
         nsattr: if geometry.read_only { Namespace::WRITE_PROTECTED } else { 0 },
-        nguid: view.uuid.into_bytes(),
+        nguid: uuid.into_bytes(),
         ..Default::default()
     };
     namespace.lbaf[0] = LbaFormat { lbads: geometry.block_size.ilog2() as u8, ..Default::default() };

@@ -1,22 +1,27 @@
 //! I/O commands. Runs on the queue's reactor.
 
-use std::rc::Rc;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use forebay_block::{IoBuf, Lead};
-use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
+use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange, EARLIER_LOSS};
 use forebay_nvme::{ALL_NAMESPACES, Command, Opcode, Status};
 use forebay_reactor::{Op, Reactor};
-use forebay_volume::{Clearing, Direction, MAX_TRANSFER_BYTES, MetadataGrant, Namespace, TenantIo};
+use forebay_volume::{
+    Clearing, Direction, FlushError, MAX_TRANSFER_BYTES, MetadataGrant, Namespace, TenantIo,
+};
 use zerocopy::FromBytes;
 
 use super::admin::INVALID_FIELD;
 use super::controller::Controller;
+use super::loss_reports::Writer;
 use super::queue::Ticket;
 use super::request::{Reply, Request};
-use super::reservation::Restrictions;
 use super::subsystem::Subsystem;
-use super::{Exchange, MAX_NSID, reservation_commands};
+use super::{Exchange, MAX_NSID, opening, reservation_commands};
 use crate::holds::Holds;
 
 /// What an I/O queue's commands share.
@@ -24,18 +29,34 @@ pub(super) struct IoContext {
     pub subsystem: Arc<Subsystem>,
     pub holds: Arc<Holds>,
     tenant: Rc<TenantIo>,
-    restrictions: Restrictions,
+    /// The namespaces that have been found to be the ones that the host means.
+    checked: RefCell<BTreeMap<u32, Rc<Checked>>>,
+}
+
+struct Checked {
+    /// Any change of the tenant's volumes makes another.
+    namespace: Weak<Namespace>,
+    writer: Writer,
+}
+
+/// A namespace that is the one which the host means.
+struct Bound {
+    namespace: Rc<Namespace>,
+    checked: Rc<Checked>,
+}
+
+impl Deref for Bound {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
+    }
 }
 
 impl IoContext {
     pub fn new(reactor: &Reactor, subsystem: &Arc<Subsystem>, holds: &Arc<Holds>) -> Self {
         let tenant = subsystem.tenant.host_io(reactor);
-        Self {
-            subsystem: subsystem.clone(),
-            holds: holds.clone(),
-            tenant,
-            restrictions: Restrictions::default(),
-        }
+        Self { subsystem: subsystem.clone(), holds: holds.clone(), tenant, checked: RefCell::default() }
     }
 
     pub fn announce(&self, command: &Command) {
@@ -81,29 +102,45 @@ impl Scope<'_> {
         let reply = match request.command.opcode {
             Opcode::READ => return self.read(request).await,
             Opcode::WRITE => self.write(request).await.map(|()| Reply::default()),
+            Opcode::FLUSH => return Op::new(self.flush(request)).await,
             _ => Op::new(self.other(request)).await,
         }?;
         request.complete(Status::SUCCESS, reply).await;
         Ok(())
     }
 
-    fn namespace(self) -> Result<Rc<Namespace>, Status> {
+    async fn namespace(self, ticket: &Ticket) -> Result<Bound, Status> {
         if self.nsid > MAX_NSID {
             return Err(Status::INVALID_NAMESPACE.do_not_retry());
         }
         if !self.controller.port.ana_state().is_accessible() {
             return Err(Status::ANA_INACCESSIBLE);
         }
-        self.io.tenant.namespace(self.nsid)
+        if let Ok(namespace) = self.io.tenant.namespace(self.nsid)
+            && let Some(checked) = self.io.checked.borrow().get(&self.nsid)
+            && checked.namespace.as_ptr() == Rc::as_ptr(&namespace)
+        {
+            return Ok(Bound { namespace, checked: checked.clone() });
+        }
+        Op::new(self.bind(ticket)).await
     }
 
-    fn check_reservation(self, direction: Direction) -> Result<(), Status> {
-        self.io.restrictions.check(
-            &self.io.subsystem.reservations,
-            self.controller.host_id,
-            self.nsid,
-            direction,
-        )
+    async fn bind(self, ticket: &Ticket) -> Result<Bound, Status> {
+        opening::wait(ticket, &self.io.tenant, self.nsid).await?;
+        let namespace = self.io.tenant.namespace(self.nsid)?;
+        let bindings = self.controller.bindings().expect("only an I/O controller has I/O queues");
+        if !bindings.means(self.nsid, namespace.volume()).await {
+            return Err(Status::INVALID_NAMESPACE.do_not_retry());
+        }
+        let host = self.io.subsystem.writes_of(&self.controller.host_nqn, namespace.volume());
+        let writer = Writer { own: host.under(self.controller.registrant()), host };
+        let checked = Rc::new(Checked { namespace: Rc::downgrade(&namespace), writer });
+        self.io.checked.borrow_mut().insert(self.nsid, checked.clone());
+        Ok(Bound { namespace, checked })
+    }
+
+    fn check_reservation(self, namespace: &Namespace, direction: Direction) -> Result<(), Status> {
+        namespace.check_reservation(Some(self.controller.registrant()), direction)
     }
 
     /// The offset and length of a Read or Write.
@@ -118,11 +155,11 @@ impl Scope<'_> {
     }
 
     async fn read<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
-        let namespace = self.namespace()?;
+        let namespace = self.namespace(&request.ticket).await?;
         let (offset, len_bytes) = Self::locate(request, &namespace)?;
         let grant =
             request.ticket.interruptible(true, namespace.admit(Direction::Read, offset, len_bytes)).await?;
-        self.check_reservation(Direction::Read)?;
+        self.check_reservation(&namespace, Direction::Read)?;
         let mut data = IoBuf::new(len_bytes);
         grant.read(&mut data).await?;
         request.complete(Status::SUCCESS, Reply { result: 0, data }).await;
@@ -130,14 +167,15 @@ impl Scope<'_> {
     }
 
     async fn write<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
-        let namespace = self.namespace()?;
+        let namespace = self.namespace(&request.ticket).await?;
         let (offset, len_bytes) = Self::locate(request, &namespace)?;
         let Request { ticket, command, exchange } = request;
         let grant = ticket.interruptible(true, namespace.admit(Direction::Write, offset, len_bytes)).await?;
         let mut data = ticket.interruptible(false, exchange.receive()).await?;
         let is_wanted = || self.is_wanted(ticket);
         let grant = grant.only_while(&is_wanted);
-        self.store(ticket, grant.write(&mut data, self.is_forced(Blocks::parse(command)))).await
+        let fua = self.is_forced(Blocks::parse(command));
+        self.store(ticket, &namespace, fua, grant.write(&mut data, fua)).await
     }
 
     fn is_forced(self, blocks: Blocks) -> bool {
@@ -158,6 +196,8 @@ impl Scope<'_> {
     async fn store(
         self,
         ticket: &Ticket,
+        namespace: &Bound,
+        is_durable: bool,
         change: impl Future<Output = Result<(), Status>>,
     ) -> Result<(), Status> {
         if !self.io.holds.is_clear() {
@@ -168,25 +208,26 @@ impl Scope<'_> {
             Op::new(ticket.interruptible(true, cleared)).await?;
         }
         // Nothing waits between this check and the store, so a preemption finds one or the other.
-        self.check_reservation(Direction::Write)?;
+        self.check_reservation(namespace, Direction::Write)?;
         self.controller.note_write();
+        let losses = namespace.volume().losses();
         let result = ticket.storing(change).await;
-        result.map_err(|status| if self.is_wanted(ticket) { status } else { Status::QUEUE_DELETED })
+        result.map_err(|status| if self.is_wanted(ticket) { status } else { Status::QUEUE_DELETED })?;
+        if is_durable {
+            return Ok(());
+        }
+        let writer = &namespace.checked.writer;
+        writer.note(losses);
+        if !namespace.is_write_recorded(losses, Some(&writer.host)) {
+            Op::new(namespace.record_write(losses)).await?;
+            // A flush that has failed meanwhile does not speak for a write that is acknowledged after it.
+            writer.note(losses);
+        }
+        Ok(())
     }
 
     async fn other<E: Exchange>(self, request: &mut Request<E>) -> Result<Reply, Status> {
         match request.command.opcode {
-            Opcode::FLUSH if self.nsid == ALL_NAMESPACES => {
-                let grant = Self::admit(&request.ticket, self.io.tenant.admit_admin()).await?;
-                for &nsid in self.io.subsystem.namespaces().keys() {
-                    let scope = Self { nsid, ..self };
-                    scope.flush(grant.on(&*scope.namespace()?)).await?;
-                }
-            }
-            Opcode::FLUSH => {
-                let namespace = self.namespace()?;
-                self.flush(Self::admit(&request.ticket, namespace.admit_metadata()).await?).await?;
-            }
             Opcode::WRITE_ZEROES => {
                 self.write_zeroes(&request.ticket, Blocks::parse(&request.command)).await?
             }
@@ -194,10 +235,11 @@ impl Scope<'_> {
             Opcode::RESERVATION_REGISTER
             | Opcode::RESERVATION_REPORT
             | Opcode::RESERVATION_ACQUIRE
-            | Opcode::RESERVATION_RELEASE => {
+            | Opcode::RESERVATION_RELEASE
+            | Opcode::EVICT => {
                 Self::admit(&request.ticket, self.io.tenant.admit_admin()).await?;
-                let uuid = self.namespace()?.volume().uuid();
-                return reservation_commands::execute(request, self.controller, self.io, uuid).await;
+                let namespace = self.namespace(&request.ticket).await?;
+                return reservation_commands::execute(request, self.controller, self.io, &namespace).await;
             }
             _ => return Err(Status::INVALID_OPCODE.do_not_retry()),
         }
@@ -208,24 +250,58 @@ impl Scope<'_> {
         ticket.interruptible(true, async { Ok(admission.await) }).await
     }
 
-    async fn flush(self, grant: MetadataGrant<'_>) -> Result<(), Status> {
-        self.check_reservation(Direction::Write)?;
-        grant.flush().await
+    async fn flush<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
+        let ticket = &request.ticket;
+        let mut flushed = Ok(());
+        if self.nsid == ALL_NAMESPACES {
+            let grant = Self::admit(ticket, self.io.tenant.admit_admin()).await?;
+            for &nsid in self.io.subsystem.namespaces().keys() {
+                let scope = Self { nsid, ..self };
+                let namespace = scope.namespace(ticket).await?;
+                flushed = scope.flush_namespace(ticket, &namespace, grant.on(&namespace)).await;
+                if flushed.is_err() {
+                    break;
+                }
+            }
+        } else {
+            let namespace = self.namespace(ticket).await?;
+            let grant = Self::admit(ticket, namespace.admit_metadata()).await?;
+            flushed = self.flush_namespace(ticket, &namespace, grant).await;
+        }
+        match flushed {
+            Ok(()) => request.complete(Status::SUCCESS, Reply::default()).await,
+            Err(FlushError::EarlierLoss(status)) => {
+                request.complete(status, Reply::result(EARLIER_LOSS)).await
+            }
+            Err(FlushError::Failed(status)) => return Err(status),
+        }
+        Ok(())
+    }
+
+    async fn flush_namespace(
+        self,
+        ticket: &Ticket,
+        namespace: &Bound,
+        grant: MetadataGrant<'_>,
+    ) -> Result<(), FlushError> {
+        self.check_reservation(namespace, Direction::Write).map_err(FlushError::Failed)?;
+        self.controller.loss_reports.flush(&ticket.queue, self.nsid, &namespace.checked.writer, grant).await
     }
 
     async fn write_zeroes(self, ticket: &Ticket, blocks: Blocks) -> Result<(), Status> {
-        let namespace = self.namespace()?;
+        let namespace = self.namespace(ticket).await?;
         let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
         let is_wanted = || self.is_wanted(ticket);
         let grant = Self::admit(ticket, namespace.admit_clearing(Clearing::Zeroes, len_bytes))
             .await?
             .only_while(&is_wanted);
-        self.store(ticket, grant.write_zeroes(offset, len_bytes, blocks.deallocate, self.is_forced(blocks)))
+        let fua = self.is_forced(blocks);
+        self.store(ticket, &namespace, fua, grant.write_zeroes(offset, len_bytes, blocks.deallocate, fua))
             .await
     }
 
     async fn discard<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
-        let namespace = self.namespace()?;
+        let namespace = self.namespace(&request.ticket).await?;
         let DatasetManagement { ranges, deallocate } = DatasetManagement::parse(&request.command);
         let data = request.receive_parameters(ranges * size_of::<DatasetRange>()).await?;
         let mut ranges = heapless::Vec::<_, { DatasetManagement::MAX_RANGES }>::new();
@@ -239,6 +315,6 @@ impl Scope<'_> {
             return Ok(());
         }
         let is_wanted = || self.is_wanted(&request.ticket);
-        self.store(&request.ticket, grant.only_while(&is_wanted).discard(&ranges)).await
+        self.store(&request.ticket, &namespace, false, grant.only_while(&is_wanted).discard(&ranges)).await
     }
 }

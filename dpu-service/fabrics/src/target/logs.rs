@@ -108,6 +108,7 @@ fn command_effects() -> Vec<u8> {
         Opcode::RESERVATION_REPORT,
         Opcode::RESERVATION_ACQUIRE,
         Opcode::RESERVATION_RELEASE,
+        Opcode::EVICT,
     ];
     let storing = [Opcode::WRITE, Opcode::WRITE_ZEROES, Opcode::DATASET_MANAGEMENT];
     let io = harmless.map(|opcode| (opcode.0, SUPPORTED)).into_iter();

@@ -2,6 +2,7 @@
 
 mod admin;
 mod authentication;
+mod bindings;
 mod connect;
 mod connections;
 mod controller;
@@ -13,11 +14,12 @@ mod identify;
 mod io;
 mod listener;
 mod logs;
+mod loss_reports;
+mod opening;
 mod protection;
 mod queue;
 mod registry;
 mod request;
-mod reservation;
 mod reservation_commands;
 mod sizing;
 mod stall;
@@ -30,7 +32,7 @@ use std::sync::Arc;
 use forebay_net::Network;
 use forebay_nvme::fabrics::MAX_CONTROLLER_ID;
 use forebay_reactor::{Handle, RateLimit};
-use forebay_volume::Tenant;
+use forebay_volume::{Archive, Tenant};
 use parking_lot::Mutex;
 
 pub(crate) use queue::Queue;
@@ -54,12 +56,14 @@ pub struct TargetOptions {
     /// Where the choice of controller IDs starts and what sets this run of the target apart from all
     /// others. Random unless a simulation needs to repeat itself.
     pub token: u64,
+    /// Keeps which volume each host means by an NSID. Without it, that ends with the target.
+    pub archive: Option<Arc<dyn Archive>>,
 }
 
 impl Default for TargetOptions {
     fn default() -> Self {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        Self { in_capsule_bytes: 16 << 10, token: high ^ low }
+        Self { in_capsule_bytes: 16 << 10, token: high ^ low, archive: None }
     }
 }
 
@@ -75,7 +79,7 @@ pub struct SubsystemConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostConfig {
     pub nqn: String,
-    /// With a TLS key it may use TLS, and with a host's secret it must authenticate. While they are
+    /// With a TLS key it must use TLS, and with a host's secret it must authenticate. While they are
     /// unavailable it is refused, in a way that hosts retry.
     pub credentials: Option<Credentials>,
     pub requires_tls: bool,

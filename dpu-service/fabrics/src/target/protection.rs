@@ -36,6 +36,10 @@ impl HostConfig {
         self.credentials.as_ref()?.tls.as_ref()
     }
 
+    pub(super) fn must_use_tls(&self) -> bool {
+        self.requires_tls || self.tls_key().is_some()
+    }
+
     pub(super) fn must_authenticate(&self) -> bool {
         self.credentials.as_ref().is_some_and(|credentials| credentials.host.is_some())
     }
@@ -45,6 +49,7 @@ impl HostConfig {
         match tls {
             Some(tls) if Some(&tls.key) != self.tls_key() => Err("its TLS key has changed"),
             None if self.requires_tls => Err("its tenant requires TLS"),
+            None if self.must_use_tls() => Err("it has a `tls_key`, and must use TLS"),
             _ => Ok(()),
         }
     }

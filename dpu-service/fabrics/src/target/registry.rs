@@ -48,7 +48,7 @@ impl Registry {
         for SubsystemConfig { nqn, tenant, hosts } in configs {
             let kept = previous.remove(&nqn).filter(|old| Arc::ptr_eq(&old.tenant, &tenant));
             let subsystem = kept.unwrap_or_else(|| Subsystem::start(shared, nqn.clone(), tenant));
-            subsystem.set_hosts(hosts);
+            subsystem.set_hosts(shared, hosts);
             self.subsystems.insert(nqn, subsystem);
         }
         let is_shut_out = |controller: &Arc<Controller>| {

@@ -1,4 +1,4 @@
-//! The four reservation commands. Runs on the queue's reactor.
+//! The four reservation commands, and Evict. Runs on the queue's reactor.
 
 use forebay_nvme::fabrics::ANY_CONTROLLER;
 use forebay_nvme::log::ReservationNotice;
@@ -6,15 +6,13 @@ use forebay_nvme::nvm::{
     Registrant, ReservationAction as Action, ReservationKeys, ReservationKind, ReservationStatus,
 };
 use forebay_nvme::{Opcode, Status};
-use forebay_volume::Direction;
-use uuid::Uuid;
+use forebay_volume::{Direction, HostId, Namespace, Notices, Reservation};
 use zerocopy::IntoBytes;
 
 use super::admin::INVALID_FIELD;
-use super::controller::{Controller, HostId};
+use super::controller::Controller;
 use super::io::IoContext;
 use super::request::{Reply, Request};
-use super::reservation::{Notices, Reservation};
 use super::subsystem::Subsystem;
 use super::{Exchange, features};
 
@@ -25,13 +23,14 @@ pub(super) async fn execute<E: Exchange>(
     request: &mut Request<E>,
     controller: &Controller,
     IoContext { subsystem, holds, .. }: &IoContext,
-    uuid: Uuid,
+    namespace: &Namespace,
 ) -> Result<Reply, Status> {
     let (opcode, nsid) = (request.command.opcode, request.command.nsid.get());
+    let volume = namespace.volume();
     if opcode == Opcode::RESERVATION_REPORT {
-        return report(request, subsystem, &subsystem.reservations.with(nsid, uuid, |state| state.clone()));
+        return report(request, subsystem, &volume.reservation(subsystem.tenant.name()));
     }
-    if controller.host_id == HostId::default() {
+    if controller.registrant().is_nil() {
         return Err(Status::COMMAND_SEQUENCE_ERROR.do_not_retry());
     }
     let mut keys = ReservationKeys::default();
@@ -39,36 +38,67 @@ pub(super) async fn execute<E: Exchange>(
     let data = request.receive_parameters(len).await?;
     keys.as_mut_bytes()[..len].copy_from_slice(&data);
     let action = Action::from_bits(request.command.cdw10.get());
+    let evicts = opcode == Opcode::EVICT;
+    if evicts && action.action() != Action::PREEMPT_AND_ABORT {
+        return Err(INVALID_FIELD);
+    }
+    let opcode = if evicts { Opcode::RESERVATION_ACQUIRE } else { opcode };
     let aborts = opcode == Opcode::RESERVATION_ACQUIRE && action.action() == Action::PREEMPT_AND_ABORT;
     // The host is the holder at once, and may give up on this command, which runs to its end all the same.
     // Until then its writes wait, on any of its controllers.
     let _hold = aborts.then(|| holds.hold());
-    let (notices, after) = subsystem.reservations.with(nsid, uuid, |state| {
-        apply(state, controller.host_id, opcode, action, keys).map(|notices| (notices, state.clone()))
-    })?;
+    let change = |state: &mut Reservation| {
+        let notices = apply(state, controller.registrant(), opcode, action, keys)?;
+        if opcode == Opcode::RESERVATION_REGISTER {
+            set_persistence(state, action)?;
+        }
+        Ok((notices, state.clone()))
+    };
+    let (notices, after) = volume.change_reservation(subsystem.tenant.name(), change).await?;
 
-    let (mut victims, mut shut_out) = (Vec::new(), Vec::new());
+    let mut victims = Vec::new();
+    let mut shut_out = Vec::new();
     for other in subsystem.controllers() {
         // A host need not be registered to have a write at the device.
-        if aborts && !after.allows(other.host_id, Direction::Write) {
+        if aborts && !after.allows(Some(other.registrant()), Direction::Write) {
             shut_out.extend(other.io_queues());
         }
-        for &(_, notice) in notices.iter().filter(|(host, _)| *host == other.host_id) {
+        for &(_, notice) in notices.iter().filter(|(host, _)| *host == other.registrant()) {
             if !features::is_masked(&other, nsid, notice) {
                 other.events.reservation_changed(nsid, notice);
             }
             if aborts && notice == ReservationNotice::REGISTRATION_PREEMPTED {
-                victims.extend(other.io_queues());
+                victims.push(other.clone());
             }
         }
     }
-    for queue in victims {
+    if evicts {
+        victims.iter().for_each(|victim| victim.end());
+        for victim in &victims {
+            victim.drained().await;
+        }
+    }
+    for queue in victims.iter().flat_map(|victim| victim.io_queues()).collect::<Vec<_>>() {
         queue.abort_namespace(nsid).await;
     }
     for queue in shut_out {
         queue.settle().await;
     }
+    // Nor is a ring client ever registered. A reader's hosts may not stall the owner's writes.
+    if aborts && !namespace.geometry().read_only && !after.allows(None, Direction::Write) {
+        volume.settle_writes().await;
+    }
     Ok(Reply::default())
+}
+
+fn set_persistence(state: &mut Reservation, action: Action) -> Result<(), Status> {
+    state.persists = match action.persistence() {
+        Action::KEEP_PERSISTENCE => state.persists,
+        Action::DO_NOT_PERSIST => false,
+        Action::PERSIST => true,
+        _ => return Err(INVALID_FIELD),
+    };
+    Ok(())
 }
 
 fn apply(
@@ -83,7 +113,6 @@ fn apply(
     let kind =
         (1..=6).contains(&action.kind()).then_some(ReservationKind(action.kind())).ok_or(INVALID_FIELD);
     match (opcode, action.action()) {
-        (Opcode::RESERVATION_REGISTER, _) if action.persistence() == Action::PERSIST => Err(INVALID_FIELD),
         (Opcode::RESERVATION_REGISTER, Action::REGISTER) => state.register(host, other_key),
         (Opcode::RESERVATION_REGISTER, Action::UNREGISTER) => state.unregister(host, checked_key),
         (Opcode::RESERVATION_REGISTER, Action::REPLACE) => state.replace(host, checked_key, other_key),
@@ -113,15 +142,17 @@ fn report<E: Exchange>(
     request.expect_data(len)?;
     let status = ReservationStatus {
         generation: state.generation.into(),
-        kind: state.held.unwrap_or_default().0,
+        kind: state.held.map(|held| held.kind).unwrap_or_default(),
+        persists: state.persists.into(),
         registrants: (state.keys.len() as u16).into(),
         ..Default::default()
     };
     let (mut page, controllers) = (status.as_bytes().to_vec(), subsystem.controllers());
-    for (&host_id, &key) in &state.keys {
+    for (&host, &key) in &state.keys {
+        let host_id = host.into_bytes();
         let controller = controllers.iter().find(|other| other.host_id == host_id && !other.has_ended());
         let cntlid = controller.map_or(ANY_CONTROLLER, |controller| controller.id).into();
-        let holds_reservation = state.is_holder(host_id).into();
+        let holds_reservation = state.is_holder(host).into();
         page.extend(
             Registrant { cntlid, holds_reservation, key: key.into(), host_id, ..Default::default() }
                 .as_bytes(),

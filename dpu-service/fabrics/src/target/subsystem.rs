@@ -8,25 +8,28 @@ use std::time::Duration;
 use forebay_block::{Geometry, Health};
 use forebay_nvme::log::AnaState;
 use forebay_reactor::Reactor;
-use forebay_volume::{Export, Tenant};
+use forebay_volume::{Export, HostWrites, Tenant, Volume};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use super::controller::Controller;
+use super::bindings::{Bindings, HostBindings};
+use super::controller::{Controller, Role};
 use super::events::Event;
 use super::listener::Port;
-use super::reservation::Reservations;
 use super::{HostConfig, MAX_NSID, Shared};
 use crate::holds::Holds;
 
 /// How often back ends are asked whether they can be reached.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// How often hosts' unflushed writes are reviewed.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A namespace stays listed while its volume is offline, or hosts would remove their device for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct NamespaceView {
-    pub uuid: Uuid,
+    /// None for a volume that has never opened.
+    pub uuid: Option<Uuid>,
     /// The latest known, if the volume has ever been online.
     pub geometry: Option<Geometry>,
     reachable: bool,
@@ -35,8 +38,9 @@ pub(super) struct NamespaceView {
 }
 
 impl NamespaceView {
-    fn new(export: &Export, previous: Option<&Self>) -> Self {
-        let (uuid, device) = (export.volume.uuid(), export.volume.device());
+    pub fn new(export: &Export, previous: Option<&Self>) -> Self {
+        let uuid = (!export.volume.is_stand_in()).then(|| export.volume.uuid());
+        let device = export.volume.device();
         let current = device.as_ref().map(|device| device.geometry());
         let current = current
             .map(|geometry| Geometry { read_only: geometry.read_only || export.read_only, ..geometry });
@@ -65,12 +69,12 @@ struct Listed {
     config: Arc<HostConfig>,
     /// The host's writes wait while a queue that it has lost still has writes at a device.
     holds: Arc<Holds>,
+    bindings: Arc<HostBindings>,
 }
 
 pub(super) struct Subsystem {
     pub nqn: String,
     pub tenant: Arc<Tenant>,
-    pub reservations: Reservations,
     /// Anyone who claims a host's NQN can have us do Diffie-Hellman, so that is done for one at a time.
     pub strangers_turn: tokio::sync::Mutex<()>,
     /// The same for queues that have TLS or have proved a secret before, which no stranger may delay.
@@ -87,7 +91,6 @@ impl Subsystem {
         let this = Arc::new(Self {
             nqn,
             tenant,
-            reservations: Reservations::default(),
             strangers_turn: Default::default(),
             known_hosts_turn: Default::default(),
             hosts: Mutex::default(),
@@ -96,6 +99,8 @@ impl Subsystem {
         });
         let weak = Arc::downgrade(&this);
         drop(shared.reactors[0].call(move |reactor| Self::watch(reactor, weak, changes)));
+        let weak = Arc::downgrade(&this);
+        drop(shared.reactors[0].call(move |reactor| Self::review_writes(reactor, weak)));
         this
     }
 
@@ -110,11 +115,26 @@ impl Subsystem {
         }
     }
 
-    pub fn set_hosts(&self, configs: Vec<HostConfig>) {
+    async fn review_writes(reactor: Reactor, this: Weak<Self>) {
+        loop {
+            reactor.sleep(REVIEW_INTERVAL).await;
+            let Some(this) = this.upgrade() else { return };
+            this.controllers().iter().for_each(|controller| controller.loss_reports.review(reactor.now()));
+            for export in this.tenant.exports().values().filter(|export| !export.read_only) {
+                export.volume.review_hosts().await;
+            }
+        }
+    }
+
+    pub fn set_hosts(&self, shared: &Shared, configs: Vec<HostConfig>) {
         let mut hosts = self.hosts.lock();
         let list = |config: HostConfig| {
-            let holds = hosts.get(&config.nqn).map(|listed| listed.holds.clone()).unwrap_or_default();
-            (config.nqn.clone(), Listed { config: Arc::new(config), holds })
+            let old = hosts.get(&config.nqn);
+            let holds = old.map(|listed| listed.holds.clone()).unwrap_or_default();
+            let bindings = old.map(|listed| listed.bindings.clone()).unwrap_or_else(|| {
+                HostBindings::new(shared.options.archive.clone(), &self.tenant, &self.nqn, &config.nqn)
+            });
+            (config.nqn.clone(), Listed { config: Arc::new(config), holds, bindings })
         };
         *hosts = configs.into_iter().map(list).collect();
     }
@@ -127,9 +147,18 @@ impl Subsystem {
         self.hosts.lock().get(nqn).map(|listed| listed.config.clone())
     }
 
-    /// What holds back the writes of a host, if it is listed.
-    pub fn holds_of(&self, host_nqn: &str) -> Option<Arc<Holds>> {
-        self.hosts.lock().get(host_nqn).map(|listed| listed.holds.clone())
+    /// The role of a new controller of a host, if that is listed.
+    pub fn role_for(self: &Arc<Self>, host_nqn: &str) -> Option<Role> {
+        self.hosts.lock().get(host_nqn).map(|listed| Role::Io {
+            subsystem: self.clone(),
+            holds: listed.holds.clone(),
+            bindings: Bindings::new(listed.bindings.clone()),
+        })
+    }
+
+    /// A host is one writer, whatever controllers and host identifiers it uses.
+    pub fn writes_of(&self, host_nqn: &str, volume: &Volume) -> Arc<HostWrites> {
+        volume.host_writes(&format!("{} {host_nqn}", self.tenant.name()))
     }
 
     pub fn add_controller(&self, controller: &Arc<Controller>) {
@@ -175,7 +204,6 @@ impl Subsystem {
                 controller.events.raise(Event::Ana);
             }
         }
-        self.reservations.retain(|nsid, uuid| new.get(&nsid).is_some_and(|view| view.uuid == uuid));
         published.namespaces = Arc::new(new);
     }
 }

@@ -52,7 +52,7 @@ fn a_wrong_io_command_gets_its_status_and_changes_nothing() {
         (blocks(Opcode::READ, 0, 0, 1), BLOCK, Status::INVALID_NAMESPACE),
         (blocks(Opcode::READ, 1, 0, 2), BLOCK, Status::DATA_SGL_LENGTH_INVALID),
         (blocks(Opcode::WRITE, 1, 0, 1), 0, Status::DATA_SGL_LENGTH_INVALID),
-        (Command::new(Opcode(0x81), 1), 0, Status::INVALID_OPCODE),
+        (Command::new(Opcode(0x85), 1), 0, Status::INVALID_OPCODE),
         (Command { flags: 0x41, ..blocks(Opcode::READ, 1, 0, 1) }, BLOCK, Status::INVALID_FIELD),
         (Property::STATUS.get(), 0, Status::INVALID_OPCODE),
     ] {
@@ -136,6 +136,7 @@ fn with_the_write_cache_off_and_after_a_shutdown_writes_survive_a_power_cut() {
         io.write(0, &pattern(1, BLOCK));
         disk.power_cut();
         assert!(disk.peek(0) == *pattern(1, BLOCK));
+        io.run(Command::new(Opcode::FLUSH, 1), &[]).ok();
 
         host.admin.run(Feature::VOLATILE_WRITE_CACHE.set(1), &[]).ok();
         io.write(0, &pattern(2, BLOCK));

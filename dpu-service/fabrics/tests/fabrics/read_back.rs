@@ -37,7 +37,8 @@ fn writes_that_outlived_their_controller_are_flushed_through_another_without_an_
         let expected = write_some(&world, &device);
         world.sim.crash(&first.reactors[0]);
         let _second = world.node(disk.clone(), &[1]);
-        assert_eq!((world.flush(&device), device.loss_count()), (Ok(()), 1));
+        assert_eq!((world.flush(&device), device.loss_count()), (Ok(()), 0));
+        assert!(device.report().counters.contains(&("cache_losses", 1)));
         disk.power_cut();
         assert!(holds(&disk, &expected));
     }

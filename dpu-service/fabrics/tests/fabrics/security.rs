@@ -178,9 +178,9 @@ fn a_controller_ends_when_its_host_must_have_more_or_another_tls_key() {
     let world = World::new(7);
     let node = world.node(ram(), &[1]);
     let namespace = connect(&world, keys(0, 0, 0));
-    admit(&world, &node, listed(keys(1, 0, 0), false));
+    admit(&world, &node, listed(keys(0, 0, 0), false));
     assert_eq!(node.target.report().controllers.len(), 1);
-    for (credentials, requires_tls) in [(keys(1, 0, 0), true), (keys(1, 2, 0), true), (keys(3, 2, 0), false)]
+    for (credentials, requires_tls) in [(keys(1, 0, 0), false), (keys(1, 2, 0), true), (keys(3, 2, 0), false)]
     {
         admit(&world, &node, listed(credentials.clone(), requires_tls));
         world.sim.run_for(ms(3000));
@@ -208,7 +208,7 @@ fn a_record_damaged_in_transit_ends_its_connection_and_the_command_is_sent_again
 fn discovery_tells_each_host_of_its_own_tls() {
     let world = World::new(9);
     let node = world.node(ram(), &[1]);
-    for (host, requires_tls, expected) in [(HOST, true, (1, 2)), (HOST, false, (2, 2)), (OTHER, true, (2, 0))]
+    for (host, requires_tls, expected) in [(HOST, true, (1, 2)), (HOST, false, (1, 2)), (OTHER, true, (2, 0))]
     {
         admit(&world, &node, listed(keys(1, 0, 0), requires_tls));
         let record = RawHost::new(&world, 1, DISCOVERY_NQN, host).log(LogId::DISCOVERY, 1024, 1024);

@@ -45,7 +45,7 @@ fn a_whole_volume_discard_ignores_a_write_limit_and_a_flood_has_its_own() {
         let namespace = io.namespace(1).unwrap();
         for _ in 0..100 {
             namespace.admit_metadata().await.discard(&[(0, SIZE)]).await.unwrap();
-            namespace.admit_metadata().await.flush().await.unwrap();
+            namespace.admit_metadata().await.flush(None).await.unwrap();
             io.admit_admin().await;
         }
         clock.now().as_nanos() as f64 / 1e9

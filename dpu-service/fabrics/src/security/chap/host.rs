@@ -75,11 +75,11 @@ async fn transact(
     let message = receive(messages, Head::new(MessageKind::CHALLENGE, transaction)).await?;
     let mut rest = &message[..];
     let fixed: Challenge = take(&mut rest)?;
-    let hash = Hash::from_id(fixed.hash).filter(|hash| hash.len_bytes() == fixed.hash_len.into());
+    let hash = Hash::from_id(fixed.hash).filter(|hash| hash.len_bytes() == usize::from(fixed.hash_len));
     let (hash, group) = (hash.ok_or(Explanation::HASH_UNUSABLE)?, Group::from_id(fixed.group));
     ensure(group.is_some() || fixed.group == NO_GROUP, Explanation::GROUP_UNUSABLE)?;
     let (len, value_len) = (hash.len_bytes(), group.map_or(0, Group::len_bytes));
-    ensure(value_len == fixed.value_len.get().into(), Explanation::INCORRECT_PAYLOAD)?;
+    ensure(value_len == usize::from(fixed.value_len.get()), Explanation::INCORRECT_PAYLOAD)?;
     let theirs =
         Question { challenge: take_bytes(&mut rest, len)?.to_vec().into(), sequence: fixed.sequence.get() };
     let (mut terms, mut value) = (Terms { transaction, hash, group, shared: None }, Default::default());

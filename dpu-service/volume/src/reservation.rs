@@ -1,25 +1,23 @@
-//! The rules of reservations, and each subsystem's record of them. All reactors share the record; each
-//! queue keeps a copy of what its host may not do.
+//! The rules of NVMe's reservations, for one namespace. No I/O.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use forebay_nvme::Status;
 use forebay_nvme::log::ReservationNotice;
 use forebay_nvme::nvm::ReservationKind as Kind;
-use forebay_volume::Direction;
-use parking_lot::Mutex;
+use forebay_qos::Direction;
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-
-use super::admin::INVALID_FIELD;
-use super::controller::HostId;
 
 const MAX_REGISTRANTS: usize = 256;
 const CONFLICT: Status = Status::RESERVATION_CONFLICT.do_not_retry();
+const INVALID_FIELD: Status = Status::INVALID_FIELD.do_not_retry();
+
+/// A host's 128-bit identifier.
+pub type HostId = Uuid;
 
 /// The hosts that a change concerns, and how.
-pub(super) type Notices = Vec<(HostId, ReservationNotice)>;
+pub type Notices = Vec<(HostId, ReservationNotice)>;
 
 fn is_for_all(kind: Kind) -> bool {
     matches!(kind, Kind::WRITE_EXCLUSIVE_ALL_REGISTRANTS | Kind::EXCLUSIVE_ACCESS_ALL_REGISTRANTS)
@@ -39,26 +37,47 @@ fn admits_readers(kind: Kind) -> bool {
 }
 
 /// One namespace's registrations and reservation.
-#[derive(Clone, Default)]
-pub(super) struct Reservation {
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Reservation {
     pub generation: u32,
     pub keys: BTreeMap<HostId, u64>,
-    /// Its kind, and the host that acquired it.
-    pub held: Option<(Kind, HostId)>,
+    pub held: Option<Held>,
+    /// Persist Through Power Loss: whether it all outlasts a boot of the machine.
+    pub persists: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    #[serde(with = "KindNumber")]
+    pub kind: Kind,
+    /// The host that acquired it.
+    holder: HostId,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Kind")]
+struct KindNumber(u8);
+
+impl Default for Reservation {
+    fn default() -> Self {
+        Self { generation: 0, keys: BTreeMap::new(), held: None, persists: true }
+    }
 }
 
 impl Reservation {
     pub fn is_holder(&self, host: HostId) -> bool {
-        self.held.is_some_and(
-            |(kind, holder)| if is_for_all(kind) { self.keys.contains_key(&host) } else { holder == host },
-        )
+        self.held.is_some_and(|held| match is_for_all(held.kind) {
+            true => self.keys.contains_key(&host),
+            false => held.holder == host,
+        })
     }
 
-    pub fn allows(&self, host: HostId, direction: Direction) -> bool {
-        self.held.is_none_or(|(kind, _)| {
-            self.is_holder(host)
-                || (admits_registrants(kind) && self.keys.contains_key(&host))
-                || (admits_readers(kind) && direction == Direction::Read)
+    /// Without a `host`, for whoever cannot register.
+    pub fn allows(&self, host: Option<HostId>, direction: Direction) -> bool {
+        self.held.is_none_or(|Held { kind, .. }| {
+            let is_admitted =
+                |host| self.is_holder(host) || (admits_registrants(kind) && self.keys.contains_key(&host));
+            host.is_some_and(is_admitted) || (admits_readers(kind) && direction == Direction::Read)
         })
     }
 
@@ -96,7 +115,7 @@ impl Reservation {
 
     pub fn unregister(&mut self, host: HostId, key: Option<u64>) -> Result<Notices, Status> {
         self.check(host, key)?;
-        let passes_on = self.held.is_some_and(|(kind, _)| is_for_all(kind)) && self.keys.len() > 1;
+        let passes_on = self.held.is_some_and(|held| is_for_all(held.kind)) && self.keys.len() > 1;
         let notices = if self.is_holder(host) && !passes_on { self.give_up(host) } else { Vec::new() };
         self.keys.remove(&host);
         self.advance(notices)
@@ -104,7 +123,7 @@ impl Reservation {
 
     fn give_up(&mut self, host: HostId) -> Notices {
         match self.held.take() {
-            Some((kind, _)) if admits_registrants(kind) => {
+            Some(Held { kind, .. }) if admits_registrants(kind) => {
                 self.tell_others(host, ReservationNotice::RESERVATION_RELEASED)
             }
             _ => Vec::new(),
@@ -114,8 +133,8 @@ impl Reservation {
     pub fn acquire(&mut self, host: HostId, key: u64, kind: Kind) -> Result<Notices, Status> {
         self.check(host, Some(key))?;
         match self.held {
-            None => self.held = Some((kind, host)),
-            Some((held, _)) if held == kind && self.is_holder(host) => {}
+            None => self.held = Some(Held { kind, holder: host }),
+            Some(held) if held.kind == kind && self.is_holder(host) => {}
             Some(_) => return Err(CONFLICT),
         }
         Ok(Vec::new())
@@ -129,9 +148,11 @@ impl Reservation {
         victim_key: u64,
     ) -> Result<Notices, Status> {
         self.check(host, Some(key))?;
-        let everyone = victim_key == 0 && self.held.is_some_and(|(held, _)| is_for_all(held));
+        let everyone = victim_key == 0 && self.held.is_some_and(|held| is_for_all(held.kind));
         let takes_over = everyone
-            || self.held.is_some_and(|(held, holder)| !is_for_all(held) && self.keys[&holder] == victim_key);
+            || self.held.is_some_and(|held| {
+                !is_for_all(held.kind) && self.keys.get(&held.holder) == Some(&victim_key)
+            });
         if !takes_over && !self.keys.values().any(|key| *key == victim_key) {
             return Err(if victim_key == 0 { INVALID_FIELD } else { CONFLICT });
         }
@@ -139,7 +160,8 @@ impl Reservation {
             self.keys.extract_if(.., |other, key| *other != host && (everyone || *key == victim_key));
         let mut notices: Notices =
             victims.map(|(victim, _)| (victim, ReservationNotice::REGISTRATION_PREEMPTED)).collect();
-        if takes_over && self.held.replace((kind, host)).is_some_and(|(held, _)| held != kind) {
+        if takes_over && self.held.replace(Held { kind, holder: host }).is_some_and(|held| held.kind != kind)
+        {
             notices.extend(self.tell_others(host, ReservationNotice::RESERVATION_RELEASED));
         }
         self.advance(notices)
@@ -149,7 +171,7 @@ impl Reservation {
         self.check(host, Some(key))?;
         match self.held.filter(|_| self.is_holder(host)) {
             None => Ok(Vec::new()),
-            Some((held, _)) if held == kind => Ok(self.give_up(host)),
+            Some(held) if held.kind == kind => Ok(self.give_up(host)),
             Some(_) => Err(INVALID_FIELD),
         }
     }
@@ -157,63 +179,8 @@ impl Reservation {
     pub fn clear(&mut self, host: HostId, key: u64) -> Result<Notices, Status> {
         self.check(host, Some(key))?;
         let notices = self.tell_others(host, ReservationNotice::RESERVATION_PREEMPTED);
-        (self.keys, self.held) = Default::default();
+        self.keys.clear();
+        self.held = None;
         self.advance(notices)
-    }
-}
-
-/// By NSID and volume.
-#[derive(Default)]
-pub(super) struct Reservations {
-    all: Mutex<BTreeMap<(u32, Uuid), Reservation>>,
-    /// Rises with each change, under the lock.
-    version: AtomicU64,
-}
-
-impl Reservations {
-    pub fn with<T>(&self, nsid: u32, uuid: Uuid, access: impl FnOnce(&mut Reservation) -> T) -> T {
-        let mut all = self.all.lock();
-        self.version.fetch_add(1, Ordering::Relaxed);
-        access(all.entry((nsid, uuid)).or_default())
-    }
-
-    pub fn retain(&self, exists: impl Fn(u32, Uuid) -> bool) {
-        let mut all = self.all.lock();
-        self.version.fetch_add(1, Ordering::Relaxed);
-        all.retain(|&(nsid, uuid), _| exists(nsid, uuid));
-    }
-}
-
-/// The namespaces that one host may not write, and whether it may still read each.
-#[derive(Default)]
-pub(super) struct Restrictions {
-    version: Cell<u64>,
-    may_read: RefCell<BTreeMap<u32, bool>>,
-}
-
-impl Restrictions {
-    pub fn check(
-        &self,
-        reservations: &Reservations,
-        host: HostId,
-        nsid: u32,
-        direction: Direction,
-    ) -> Result<(), Status> {
-        // Relaxed: the lock orders the record itself, and a preemption's order to settle comes by channel.
-        let version = reservations.version.load(Ordering::Relaxed);
-        if self.version.replace(version) != version {
-            let all = reservations.all.lock();
-            let restricted =
-                all.iter().filter(|(_, reservation)| !reservation.allows(host, Direction::Write));
-            self.may_read.replace(
-                restricted
-                    .map(|(&(nsid, _), reservation)| (nsid, reservation.allows(host, Direction::Read)))
-                    .collect(),
-            );
-        }
-        match self.may_read.borrow().get(&nsid) {
-            Some(&may_read) if !(may_read && direction == Direction::Read) => Err(CONFLICT),
-            _ => Ok(()),
-        }
     }
 }

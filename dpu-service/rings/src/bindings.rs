@@ -1,0 +1,115 @@
+//! The volume that each of an attachment's NSIDs means, and what the attachment has written to it. The
+//! attachment's reactors share it, and each keeps what it uses at hand.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::{Deref, RangeInclusive};
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once, OnceLock};
+
+use forebay_nvme::Status;
+use forebay_queue::Mark;
+use forebay_volume::{Namespace, Unflushed};
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+#[derive(Default)]
+pub(crate) struct Binding {
+    uuid: OnceLock<Uuid>,
+    pub unflushed: Unflushed,
+    /// The last flush that has told the client of a loss. Relaxed: an old value only repeats the failure.
+    pub reported: AtomicU64,
+}
+
+pub(crate) struct Bindings {
+    by_nsid: Mutex<BTreeMap<u32, Arc<Binding>>>,
+    /// Rises after writes have been forgotten, so that each reactor looks at its marks.
+    clearings: AtomicU64,
+    restored: Once,
+}
+
+impl Bindings {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { by_nsid: Mutex::default(), clearings: AtomicU64::new(0), restored: Once::new() })
+    }
+
+    pub fn get(&self, nsid: u32) -> Arc<Binding> {
+        self.by_nsid.lock().entry(nsid).or_default().clone()
+    }
+
+    /// An NSID that is bound already stays as it is.
+    pub fn bind(&self, uuids: &BTreeMap<u32, Uuid>) {
+        for (nsid, uuid) in uuids {
+            self.get(*nsid).uuid.get_or_init(|| *uuid);
+        }
+    }
+
+    /// Takes up an earlier attachment's marks. Only the first call counts, since they change after it.
+    pub fn restore(&self, marks: impl Iterator<Item = Mark>) {
+        self.restored.call_once(|| {
+            for mark in marks {
+                self.get(mark.nsid.into()).unflushed.note(mark.losses);
+            }
+        });
+    }
+
+    /// Forgets the writes of these flushes.
+    pub fn clear(&self, binding: &Binding, flushes: RangeInclusive<u64>) {
+        binding.unflushed.clear(flushes);
+        // Pairs with the load in `clearings`.
+        self.clearings.fetch_add(1, Ordering::Release);
+    }
+
+    pub fn clearings(&self) -> u64 {
+        self.clearings.load(Ordering::Acquire)
+    }
+}
+
+/// A namespace that is the one which its NSID means.
+pub(crate) struct Bound {
+    pub nsid: u32,
+    namespace: Rc<Namespace>,
+    binding: Rc<Hold>,
+}
+
+/// Gives each reactor a reference count of its own for commands to share.
+struct Hold(Arc<Binding>);
+
+impl Bound {
+    pub fn binding(&self) -> &Binding {
+        &self.binding.0
+    }
+}
+
+impl Deref for Bound {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
+    }
+}
+
+/// One reactor's access to the bindings.
+pub(crate) struct LocalBindings {
+    pub shared: Arc<Bindings>,
+    used: RefCell<BTreeMap<u32, Rc<Hold>>>,
+}
+
+impl LocalBindings {
+    pub fn new(shared: Arc<Bindings>) -> Self {
+        Self { shared, used: RefCell::default() }
+    }
+
+    /// Binds `nsid` to `namespace`, unless it means another volume.
+    #[inline]
+    pub fn check(&self, nsid: u32, namespace: Rc<Namespace>) -> Result<Bound, Status> {
+        let mut used = self.used.borrow_mut();
+        let binding = used.entry(nsid).or_insert_with(|| Rc::new(Hold(self.shared.get(nsid))));
+        let uuid = namespace.volume().uuid();
+        match *binding.0.uuid.get_or_init(|| uuid) == uuid {
+            true => Ok(Bound { nsid, namespace, binding: binding.clone() }),
+            false => Err(Status::INVALID_NAMESPACE.do_not_retry()),
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The interface to where small records outlive the service. Any thread may use it.
+
+use std::fmt::Debug;
+use std::io;
+use std::pin::Pin;
+
+use uuid::Uuid;
+
+pub type ArchiveOp<T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send>>;
+
+pub trait Archive: Debug + Send + Sync {
+    /// Gives nothing if no record has that name.
+    fn load(&self, name: &str) -> ArchiveOp<Option<Vec<u8>>>;
+
+    /// Replaces a record durably, whole or not at all. A save never overtakes a later one of the same name,
+    /// even if it is dropped.
+    fn save(&self, name: &str, bytes: Vec<u8>) -> ArchiveOp<()>;
+
+    /// Differs after each boot of the machine.
+    fn boot(&self) -> Uuid;
+}

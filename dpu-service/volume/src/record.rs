@@ -1,0 +1,192 @@
+//! What a volume remembers across restarts, and the one way in which that changes. Shared by all threads.
+//!
+//! A change is saved before it is published. A volume without an archive keeps its record in memory.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::host_writes::Hosts;
+use crate::{Archive, Cache, Reservation};
+
+/// The record as the archive holds it.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    /// How often the volume may have lost writes that it had acknowledged.
+    pub losses: u64,
+    /// Starts at random. Rises with `losses`, and after each crash that left unflushed writes.
+    pub cache_epoch: u64,
+    /// The machine's boot at the time of saving.
+    pub boot: Uuid,
+    /// Where unflushed writes lie: set before the first is acknowledged, and until the volume is closed.
+    pub cache: Option<Cache>,
+    /// The hosts that may have unflushed writes, each with the count of losses when its oldest began.
+    pub hosts: BTreeMap<String, u64>,
+    /// By tenant.
+    pub reservations: BTreeMap<String, Reservation>,
+}
+
+impl Saved {
+    pub fn count_loss(&mut self) {
+        self.losses += 1;
+        self.advance_epoch();
+    }
+
+    pub fn advance_epoch(&mut self) {
+        self.cache_epoch = self.cache_epoch.wrapping_add(1);
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("its record {name:?} cannot be read: {cause}")]
+    Unreadable { name: String, cause: io::Error },
+    #[error(
+        "its record {name:?} is damaged ({cause}); stop the volume's writers, and remove that file from `records` in \
+         the state folder"
+    )]
+    Damaged { name: String, cause: serde_json::Error },
+}
+
+/// What becomes of a change that cannot be saved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfUnsaved {
+    /// It is a fact, which holds for as long as this process runs.
+    Keep,
+    Undo,
+}
+
+struct State {
+    saved: Saved,
+    archive: Option<Arc<dyn Archive>>,
+    /// Whether the archive may hold something else than `saved`.
+    is_stale: bool,
+}
+
+pub(crate) struct Record {
+    name: String,
+    turn: tokio::sync::Mutex<()>,
+    state: Mutex<State>,
+    pub hosts: Hosts,
+    // What the data path reads of `state`, stored under its lock.
+    losses: AtomicU64,
+    is_archived: AtomicBool,
+    expects_writes: AtomicBool,
+    reservations_version: AtomicU64,
+}
+
+/// The sole right to change a record.
+pub(crate) struct Turn<'a> {
+    record: &'a Record,
+    _guard: tokio::sync::MutexGuard<'a, ()>,
+}
+
+impl Record {
+    pub fn new(uuid: Uuid) -> Self {
+        let saved = Saved { cache_epoch: Uuid::new_v4().as_u64_pair().0, ..Saved::default() };
+        Self {
+            name: format!("volume-{uuid}.json"),
+            turn: tokio::sync::Mutex::default(),
+            state: Mutex::new(State { saved, archive: None, is_stale: false }),
+            hosts: Hosts::default(),
+            losses: AtomicU64::new(0),
+            is_archived: AtomicBool::new(false),
+            expects_writes: AtomicBool::new(false),
+            reservations_version: AtomicU64::new(0),
+        }
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Saved) -> T) -> T {
+        look(&self.state.lock().saved)
+    }
+
+    // The loads below pair with the stores in `Turn::publish`.
+    #[inline]
+    pub fn losses(&self) -> u64 {
+        self.losses.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn is_archived(&self) -> bool {
+        self.is_archived.load(Ordering::Acquire)
+    }
+
+    /// Whether the archive says that there may be unflushed writes.
+    #[inline]
+    pub fn expects_writes(&self) -> bool {
+        self.expects_writes.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub fn reservations_version(&self) -> u64 {
+        self.reservations_version.load(Ordering::Acquire)
+    }
+
+    pub async fn turn(&self) -> Turn<'_> {
+        Turn { record: self, _guard: self.turn.lock().await }
+    }
+}
+
+impl Turn<'_> {
+    /// The record, to be changed and committed.
+    pub fn draft(&self) -> Saved {
+        self.record.read(Saved::clone)
+    }
+
+    /// Takes up what `archive` holds, and keeps the record there from now on. Only the first call does anything.
+    pub async fn load(&self, archive: &Arc<dyn Archive>) -> Result<(), RecordError> {
+        if self.record.is_archived() {
+            return Ok(());
+        }
+        let name = &self.record.name;
+        let bytes = archive.load(name).await;
+        let saved = match bytes.map_err(|cause| RecordError::Unreadable { name: name.clone(), cause })? {
+            Some(bytes) => serde_json::from_slice(&bytes)
+                .map_err(|cause| RecordError::Damaged { name: name.clone(), cause })?,
+            None => Saved { boot: archive.boot(), ..self.draft() },
+        };
+        self.record.state.lock().archive = Some(archive.clone());
+        self.record.hosts.restore(&saved.hosts);
+        self.publish(saved, false);
+        Ok(())
+    }
+
+    /// Saves `next`, with the hosts' writes as they are now, unless the archive has that already.
+    pub async fn commit(&self, mut next: Saved, if_unsaved: IfUnsaved) -> io::Result<()> {
+        next.hosts = self.record.hosts.prepare_save(next.losses);
+        let archive = {
+            let mut state = self.record.state.lock();
+            state.is_stale |= state.saved != next;
+            state.archive.clone().filter(|_| state.is_stale)
+        };
+        let result = match archive {
+            Some(archive) => archive.save(&self.record.name, serde_json::to_vec(&next)?).await,
+            None => Ok(()),
+        };
+        if result.is_ok() {
+            self.record.hosts.note_saved(&next.hosts);
+        } else if if_unsaved == IfUnsaved::Undo {
+            next = self.draft();
+        }
+        self.publish(next, result.is_err());
+        result
+    }
+
+    fn publish(&self, saved: Saved, is_stale: bool) {
+        let record = self.record;
+        let mut state = record.state.lock();
+        record.expects_writes.store(saved.cache.is_some() && !is_stale, Ordering::Release);
+        record.losses.store(saved.losses, Ordering::Release);
+        record.is_archived.store(state.archive.is_some(), Ordering::Release);
+        if saved.reservations != state.saved.reservations {
+            record.reservations_version.fetch_add(1, Ordering::Release);
+        }
+        state.saved = saved;
+        state.is_stale = is_stale;
+    }
+}
