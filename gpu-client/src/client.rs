@@ -1,7 +1,9 @@
 //! An attachment, and the state that its kernels share.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use forebay_host_shim::{Attachment, Request};
 use forebay_kernels::state::{self, Patch};
@@ -10,34 +12,73 @@ use forebay_queue::MAX_REGIONS;
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use crate::engine::{self, Allocation, Engine};
+use crate::engine::{self, Allocation, Engine, Order};
 use crate::options::DEADLINES;
 use crate::poison::Poison;
 use crate::rings::Rings;
 use crate::{Argument, DataPath, Error, GpuInfo, Link, Module, Options, Shape, Volume};
 
-/// A tenant's connection to a service, for the kernels of one GPU. Clones share it, and it detaches when
-/// the last clone and the last buffer have gone.
+/// A tenant's connection to a service, for the kernels of one GPU. Clones share it. It is closed, and detaches,
+/// when the last clone and the last buffer have gone; only [`Client::close`] can return a failure of that.
 #[derive(Clone)]
-pub struct Client(Arc<Inner>);
+pub struct Client(pub(crate) Arc<Inner>);
 
-struct Inner {
-    rings: Rings,
+pub(crate) struct Inner {
+    pub rings: Rings,
     state: Arc<Allocation>,
-    poison: Poison,
+    pub poison: Poison,
     builtin: Module,
     no_gpu: Option<String>,
     regions: Mutex<BTreeSet<u32>>,
     volumes: Mutex<state::Volumes>,
+    /// By NSID.
+    names: Mutex<BTreeMap<u32, String>>,
     /// Words for the results of built-in kernels. They are kept, because freeing can wait on a kernel.
     results: Mutex<Vec<Allocation>>,
+    pub deadline: Duration,
+    pub process: u32,
+    pub is_closed: AtomicBool,
 }
 
-impl Drop for Inner {
-    fn drop(&mut self) {
-        // Kernels that the application launched itself must have stopped before their memory goes.
+impl Inner {
+    pub fn abort(&self) {
         self.poison.set();
-        self.rings.engine.quiesce();
+        self.rings.sever();
+    }
+
+    pub fn volume_name(&self, nsid: u32) -> String {
+        self.names.lock().get(&nsid).cloned().unwrap_or_else(|| format!("NSID {nsid}"))
+    }
+
+    /// Runs a kernel that takes the client, then `args`, then a pointer for its status.
+    ///
+    /// # Safety
+    /// As for [`Module::launch`].
+    pub unsafe fn run_builtin(
+        &self,
+        name: &str,
+        shape: Shape,
+        args: &[&dyn Argument],
+        order: Order,
+    ) -> Result<Status, Error> {
+        let spare = self.results.lock().pop();
+        let result = spare.map_or_else(|| Allocation::new(&self.rings.engine, 4), Ok)?;
+        let client = self.state.address();
+        let pointer = result.address();
+        let args = [&[&client as _], args, &[&pointer as _]].concat();
+        // SAFETY: the caller's promise; either way, the kernel is waited for.
+        let start = |stream| unsafe { self.builtin.start(name, shape, &args, stream) };
+        match order {
+            Order::InTurn => start(None)?,
+            Order::AtOnce => self.rings.engine.run_at_once(&|stream| start(Some(stream)))?,
+        }
+        let mut status = 0u32;
+        result.download(0, status.as_mut_bytes())?;
+        if status != 0 {
+            result.upload(0, &[0; 4])?;
+        }
+        self.results.lock().push(result);
+        if status == 0 { Ok(Status::SUCCESS) } else { self.poison.check().map(|()| Status(status as u16)) }
     }
 }
 
@@ -108,13 +149,24 @@ impl Client {
         let theirs = poison.clone();
         rings.attachment.keeper.start(move |refusal| theirs.give_up(refusal))?;
         let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
-        let (regions, volumes, results) = Default::default();
-        let client =
-            Self(Arc::new(Inner { rings, state, poison, builtin, no_gpu, regions, volumes, results }));
+        let client = Self(Arc::new(Inner {
+            rings,
+            state,
+            poison,
+            builtin,
+            no_gpu,
+            regions: Mutex::default(),
+            volumes: Mutex::default(),
+            names: Mutex::default(),
+            results: Mutex::default(),
+            deadline: options.deadline,
+            process: std::process::id(),
+            is_closed: false.into(),
+        }));
         client.patch(head)?;
         client.volumes()?;
         // SAFETY: the kernel takes the client and the result.
-        let answer = unsafe { client.run_builtin("forebay_ping", Shape::new(1, 1), &[])? };
+        let answer = unsafe { client.0.run_builtin("forebay_ping", Shape::new(1, 1), &[], Order::InTurn)? };
         if answer.kind() != Status::INVALID_NAMESPACE {
             return Err(Error::Lanes {
                 action: "reach the service from a kernel",
@@ -183,6 +235,7 @@ impl Client {
                     continue;
                 };
                 self.patch(patch)?;
+                self.0.names.lock().insert(namespace.nsid, namespace.volume.clone());
             }
             volumes.push(Volume(namespace));
         }
@@ -232,36 +285,12 @@ impl Client {
 
     /// Poisons the attachment: calls that are waiting fail with `ABORTED`, and then all later ones.
     pub fn abort(&self) {
-        self.0.poison.set();
-        self.0.rings.sever();
+        self.0.abort();
     }
 
     /// Fails if the attachment is poisoned.
     pub fn check(&self) -> Result<(), Error> {
         self.0.poison.check()
-    }
-
-    /// Launches a kernel that takes the client, then `args`, then a pointer for its status.
-    ///
-    /// # Safety
-    /// As for [`Module::launch`].
-    pub(crate) unsafe fn run_builtin(
-        &self,
-        name: &str,
-        shape: Shape,
-        args: &[&dyn Argument],
-    ) -> Result<Status, Error> {
-        let spare = self.0.results.lock().pop();
-        let result = spare.map_or_else(|| Allocation::new(self.engine(), 4), Ok)?;
-        let (client, pointer, mut status) = (self.address(), result.address(), 0u32);
-        // SAFETY: the caller's promise.
-        unsafe { self.0.builtin.launch(name, shape, &[&[&client as _], args, &[&pointer as _]].concat())? };
-        result.download(0, status.as_mut_bytes())?;
-        if status != 0 {
-            result.upload(0, &[0; 4])?;
-        }
-        self.0.results.lock().push(result);
-        if status == 0 { Ok(Status::SUCCESS) } else { self.check().map(|()| Status(status as u16)) }
     }
 
     /// Gives a range of memory a region, by which commands can name it.

@@ -1,5 +1,7 @@
 //! What can go wrong for an application.
 
+use std::io::Write;
+
 use forebay_nvme::Status;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +24,7 @@ pub enum Error {
     #[error("volume {0:?} is not online; `forebay status` says why")]
     Offline(String),
     /// A command failed. The attachment can be used on.
-    #[error("I/O on volume {volume:?} failed: {status}")]
+    #[error("I/O on volume {volume:?} failed: {status}{}", advice(*status))]
     Io { volume: String, status: Status },
     /// Nothing has moved, and the attachment can be used on.
     #[error("the index at position {position} is outside the {rows} rows of a table in volume {volume:?}")]
@@ -30,6 +32,18 @@ pub enum Error {
     /// A launch was cut short, by [`Self::TimedOut`], [`Self::Aborted`] or a fault of the GPU.
     #[error("I/O on volume {volume:?} failed: {cause}")]
     Unfinished { volume: String, cause: Box<Error> },
+    /// The launch has moved nothing, or only a part. The attachment can be used on.
+    #[error("I/O on volume {volume:?} was stopped, since an earlier call on its stream had failed")]
+    Stopped { volume: String },
+    /// Likewise, by [`crate::Launcher::interrupt`].
+    #[error("I/O on volume {volume:?} was interrupted before it had finished")]
+    Interrupted { volume: String },
+    /// A launch that was waited for has failed, and its own thread has not asked yet.
+    #[error("a call of another thread has failed: {0}")]
+    OtherThread(Box<Error>),
+    /// The client is closed all the same.
+    #[error("writes may be lost, since the last flush of volume {volume:?} failed: {cause}")]
+    Unflushed { volume: String, cause: Box<Error> },
     /// The attachment is poisoned, as it is after [`Self::Aborted`]: attach again.
     #[error("the service made no progress within the deadline; check that it is running, and attach again")]
     TimedOut,
@@ -38,4 +52,22 @@ pub enum Error {
     /// Likewise: after a restart or a lost link, the service would not take the rings back.
     #[error("the attachment could not be resumed, since {0}")]
     NotResumed(String),
+}
+
+fn advice(status: Status) -> &'static str {
+    match status.kind() {
+        Status::INVALID_NAMESPACE => {
+            "; the volume was dropped, or holds other data now, as `ram:` does after a restart; attach again"
+        }
+        Status::WRITE_FAULT => "; what was written since the last flush may be lost, so write it again",
+        _ => "",
+    }
+}
+
+impl Error {
+    /// For where nothing can be returned. A log would be silent unless the application has set one up.
+    #[doc(hidden)]
+    pub fn print(&self) {
+        let _ = writeln!(std::io::stderr(), "forebay: {self}");
+    }
 }

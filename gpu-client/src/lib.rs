@@ -16,6 +16,7 @@
 
 mod buffer;
 mod client;
+mod closing;
 mod disk;
 mod engine;
 mod error;

@@ -1,5 +1,6 @@
 //! Puts an attachment's rings where kernels and the service can both reach them, and settles its path.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -111,6 +112,26 @@ impl Rings {
         }
         // Payloads and completions keep their order only within one memory.
         Ok(link.start(!direct)?)
+    }
+
+    /// A copy of a part of the rings, whatever kernels are running.
+    pub fn download(&self, part: Range<u64>) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; (part.end - part.start) as usize];
+        match (&self.gpu, &self.pinned) {
+            (Some(rings), _) => rings.download(part.start as usize, &mut bytes)?,
+            (None, Some(rings)) => {
+                assert!(part.start.is_multiple_of(8) && part.end as usize <= rings.memory.len());
+                for (word, offset) in bytes.as_chunks_mut().0.iter_mut().zip(part.step_by(8)) {
+                    // SAFETY: aligned, and within the rings. Relaxed: the caller has waited for what it must see.
+                    let shared = unsafe {
+                        AtomicU64::from_ptr(rings.memory.as_ptr().byte_add(offset as usize).cast())
+                    };
+                    *word = shared.load(Ordering::Relaxed).to_ne_bytes();
+                }
+            }
+            (None, None) => unreachable!("the rings are in one memory or the other"),
+        }
+        Ok(bytes)
     }
 
     pub fn link_name(&self) -> String {

@@ -4,7 +4,9 @@ use std::ops::RangeBounds;
 
 use forebay_nvme::Status;
 
-use crate::{Buffer, Client, Error, Shape, Volume};
+use crate::client::Inner;
+use crate::engine::Order;
+use crate::{Argument, Buffer, Client, Error, Shape, Volume};
 
 /// `forebay::Opcode`.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,8 +44,15 @@ impl Client {
         self.transfer(Opcode::Write, volume, offset, buffer.locate(self, part)?)
     }
 
+    /// Makes every completed write to the volume durable. It fails, once, if this client's may have been lost.
     pub fn flush(&self, volume: &Volume) -> Result<(), Error> {
-        self.transfer(Opcode::Flush, volume, 0, (0, 0))
+        self.0.flush(volume.nsid(), volume.name(), Order::InTurn)
+    }
+
+    /// The same, without waiting for the default stream. It is not a stable interface.
+    #[doc(hidden)]
+    pub fn flush_at_once(&self, volume: &Volume) -> Result<(), Error> {
+        self.0.flush(volume.nsid(), volume.name(), Order::AtOnce)
     }
 
     /// Gives whole blocks back to the storage.
@@ -78,14 +87,26 @@ impl Client {
         let (opcode, nsid) = (opcode as u32, volume.nsid());
         // SAFETY: these are the kernel's arguments, and the range is a registered buffer's.
         match unsafe {
-            self.run_builtin(
+            self.0.run_builtin(
                 "forebay_transfer",
                 shape,
                 &[&opcode, &nsid, &offset, &address, &len_bytes, &chunk],
+                Order::InTurn,
             )?
         } {
             Status::SUCCESS => Ok(()),
             status => Err(failed(status)),
+        }
+    }
+}
+
+impl Inner {
+    pub fn flush(&self, nsid: u32, name: &str, order: Order) -> Result<(), Error> {
+        let args: [&dyn Argument; 6] = [&(Opcode::Flush as u32), &nsid, &0u64, &0u64, &0u64, &CHUNK_BYTES];
+        // SAFETY: these are the kernel's arguments, and a flush touches no memory.
+        match unsafe { self.run_builtin("forebay_transfer", Shape::new(1, 1), &args, order)? } {
+            Status::SUCCESS => Ok(()),
+            status => Err(Error::Io { volume: name.into(), status }),
         }
     }
 }

@@ -5,12 +5,26 @@
 #include "moves.cu"
 #include "transfer.cu"
 
-FOREBAY_CPU_ENTRY(forebay_check_rows)
-FOREBAY_CPU_ENTRY(forebay_list)
-FOREBAY_CPU_ENTRY(forebay_rows)
-FOREBAY_CPU_ENTRY(forebay_load)
-FOREBAY_CPU_ENTRY(forebay_ping)
-FOREBAY_CPU_ENTRY(forebay_transfer)
+// A grid of one thread runs on the caller's, since a new thread would cost more than a small read.
+template <class... Params> static bool run(dim3 grid, dim3 block, void (*kernel)(Params...), void** args) {
+  if (std::max({grid.x, grid.y, grid.z, block.x, block.y, block.z}) > 1) return forebay::cpu::launch(grid, block, kernel, args);
+  gridDim = blockDim = {1, 1, 1};
+  blockIdx = threadIdx = {0, 0, 0};
+  forebay::cpu::unpack(kernel, args, std::index_sequence_for<Params...>());
+  return true;
+}
+
+#define ENTRY(kernel) \
+  extern "C" bool forebay_launch_##kernel(const dim3* grid, const dim3* block, void** args) { return run(*grid, *block, kernel, args); }
+
+ENTRY(forebay_check_rows)
+ENTRY(forebay_rank_rows)
+ENTRY(forebay_end_replay)
+ENTRY(forebay_list)
+ENTRY(forebay_rows)
+ENTRY(forebay_load)
+ENTRY(forebay_ping)
+ENTRY(forebay_transfer)
 
 // The offsets that the Rust definitions assert too.
 using forebay::Client;
@@ -22,4 +36,4 @@ static_assert(offsetof(Client, region_count) == 12 && offsetof(Client, abort) ==
 static_assert(offsetof(Client, queues) == 88 && offsetof(Client, regions) == 128);
 static_assert(offsetof(Client, volumes) == 4224);
 static_assert(sizeof(load::Plan) == 48 && sizeof(load::Tally) == 4128);
-static_assert(sizeof(moves::Launch) == 48 && sizeof(moves::Rows) == 72 && sizeof(moves::Part) == 32);
+static_assert(sizeof(moves::Launch) == 72 && sizeof(moves::Rows) == 88 && sizeof(moves::Part) == 32);

@@ -1,6 +1,11 @@
 // The ready-made kernels that are ordered on a stream: rows, by position or by index, and lists of extents.
 //
 // A warp works in rounds, in which each of its first `lanes` lanes moves one part and the others help to copy.
+// Before each round it looks at its stream's gate, which a launch that fails closes for all that follow.
+#ifndef __CUDACC_RTC__
+#include <cassert>
+#endif
+
 #include "forebay.cuh"
 
 namespace moves {
@@ -13,9 +18,16 @@ constexpr u32 ROUND_BYTES = 128 << 10;
 // Not an NVMe status.
 constexpr Status BAD_INDEX = 0x8001;
 
+// What a kernel closes a gate with. An open one is zero, and the host has a value of its own.
+constexpr u64 FAILED = 1;
+
 struct Launch {
   Client* client;
-  u64* failure;  // in host memory: zero, or a status below the position of the index that caused it
+  // In host memory: zero, or a status below the position of the index that caused it. The next word is zero, or
+  // what the gate held that stopped the launch.
+  u64* failure;
+  // Either gate stops the launch, which then closes the first. Its own failure also closes `alarm`.
+  u64 *gate, *other_gate, *alarm;
   u8* bounce;    // on a direct path, the slots and then a lock word for each
   u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed;
 };
@@ -26,6 +38,9 @@ struct Rows {
   u8* data;
   const void* indices;
   u32 index_bytes, region;
+  // For a scatter: a hash table, by row, of the last position that names it plus one. It is at most half full.
+  u32* last;
+  u64 buckets;
 };
 
 // Region 0 is memory that is not registered.
@@ -43,6 +58,55 @@ __device__ inline u64 row_at(const Rows& rows, u64 position) {
   if (!rows.indices) return position;
   return rows.index_bytes == 4 ? (long long)((const int*)rows.indices)[position] : ((const long long*)rows.indices)[position];
 }
+
+// SplitMix64's output for the step `word`.
+__device__ inline u64 weight(u64 word) {
+  u64 bits = (word + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+__device__ inline void raise_to(u32* word, u32 value) {
+#ifdef __CUDACC__
+  atomicMax(word, value);
+#else
+  for (u32 seen = load_relaxed(word); seen < value;) seen = atomicCAS(word, seen, value);
+#endif
+}
+
+__device__ inline bool is_named_again(const Rows& rows, u64 position, u64 row) {
+  for (u64 probe = weight(row);; probe++) {
+    u32 entry = rows.last[probe & (rows.buckets - 1)];
+    if (!entry || row_at(rows, entry - 1) == row) return entry > position + 1;
+  }
+}
+
+__device__ inline u64 reason_to_stop(const Launch& launch) {
+  u64 own = load_relaxed(launch.gate), other = load_relaxed(launch.other_gate);
+  return own ? own : other;
+}
+
+__device__ inline void stop(const Launch& launch, u64 reason) {
+  store_relaxed(launch.failure + 1, reason);
+  store_relaxed(launch.gate, reason);
+}
+
+__device__ inline void fail(const Launch& launch, u64 failure) {
+  store_relaxed(launch.failure, failure);
+  store_relaxed(launch.gate, FAILED);
+  store_relaxed(launch.alarm, FAILED);
+}
+
+// The caller of CPU lanes may go on before their last commands have completed. On a GPU the stream holds it back.
+struct Withdrawn {
+  const Launch& launch;
+#ifdef __CUDACC__
+  __device__ bool operator()() const { return false; }
+#else
+  bool operator()() const { return reason_to_stop(launch) != 0; }
+#endif
+};
 
 // Whoever holds a slot waits only for the service, and under its deadline.
 __device__ inline u32 take_bounce_slot(const Launch& launch, u32* locks) {
@@ -76,8 +140,10 @@ __device__ inline Status move(const Launch& launch, const Group& group, const Pa
     }
     bounce<false>(group, bounces && launch.opcode == WRITE, part, place);
   }
-  Status status = run(launch.client, group, plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, place, part.len, 0, region));
+  Job job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, place, part.len, 0, region);
+  Status status = run(launch.client, group, job, Withdrawn{launch});
   if (any) {
+    if (bounces && launch.opcode == READ && status == OK && Withdrawn{launch}()) status = WITHDRAWN;
     bounce<true>(group, bounces && launch.opcode == READ && status == OK, part, place);
     if (leads(group)) release_bits(locks + slot, 1);
   }
@@ -88,18 +154,16 @@ __device__ inline Status move(const Launch& launch, const Group& group, const Pa
 template <class Round> __device__ inline void in_rounds(const Launch& launch, const Group& group, u64 count, Round round) {
   u64 warps = u64(gridDim.x) * ((block_size() + warp_width() - 1) / warp_width());
   for (u64 first = u64(warp_in_grid()) * launch.lanes; first < count; first += warps * launch.lanes) {
-    u64 failure = round(lane_in_warp() < launch.lanes ? first + lane_in_warp() : count);
-    if (failure) store_relaxed(launch.failure, failure);
+    u64 failure = WITHDRAWN;
+    if (!group.ballot(reason_to_stop(launch) != 0)) failure = round(lane_in_warp() < launch.lanes ? first + lane_in_warp() : count);
+    if (failure == WITHDRAWN) {
+      // Another lane of the group may have been the one to see the reason.
+      if (u64 reason = reason_to_stop(launch)) stop(launch, reason);
+    } else if (failure) {
+      fail(launch, failure);
+    }
     if (group.ballot(failure != 0)) return;
   }
-}
-
-// SplitMix64's output for the step `word`.
-__device__ inline u64 weight(u64 word) {
-  u64 bits = (word + 1) * 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
 }
 
 // Weighs each 32-bit word by its place in the volume, so the sums of parts add up however a range is cut.
@@ -116,22 +180,42 @@ __device__ inline u64 checksum(const Group& group, u64 offset, const u8* data, u
 
 }  // namespace moves
 
-// Runs before forebay_rows, so that a call with a bad index moves nothing. The word after the failure tells it
-// so: the host may clear the failure at any time, but never that. With no rows this clears it, for a replay.
+// Runs before forebay_rows, so that a call with a bad index moves nothing. It also empties a scatter's table.
 extern "C" __global__ void forebay_check_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
-  if (rows.count == 0) store_relaxed(launch.failure + 1, u64(0));
-  for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < rows.count; at += u64(gridDim.x) * blockDim.x) {
-    if (row_at(rows, at) < rows.table_rows) continue;
-    store_relaxed(launch.failure + 1, u64(1));
-    return store_relaxed(launch.failure, at << 16 | BAD_INDEX);
+  u64 first = u64(blockIdx.x) * blockDim.x + threadIdx.x, threads = u64(gridDim.x) * blockDim.x;
+  for (u64 at = first; at < rows.buckets; at += threads) rows.last[at] = 0;
+  // Behind a failure, the indices may be what that has left.
+  if (reason_to_stop(launch)) return;
+  for (u64 at = first; at < rows.count; at += threads) {
+    if (row_at(rows, at) >= rows.table_rows) return fail(launch, at << 16 | BAD_INDEX);
   }
+}
+
+// Runs between those two for a scatter, so that only the last source of each row is written.
+extern "C" __global__ void forebay_rank_rows(moves::Rows rows) {
+  using namespace moves;
+  for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < rows.count; at += u64(gridDim.x) * blockDim.x) {
+    u64 row = row_at(rows, at);
+    for (u64 probe = weight(row);; probe++) {
+      u32* bucket = rows.last + (probe & (rows.buckets - 1));
+      u32 entry = atomicCAS(bucket, 0u, u32(at + 1));
+      if (entry && row_at(rows, entry - 1) != row) continue;
+      if (entry) raise_to(bucket, u32(at + 1));
+      break;
+    }
+  }
+}
+
+// Follows each captured launch. Once its client is closed, CUDA's own error is the only way to report a failure.
+extern "C" __global__ void forebay_end_replay(moves::Launch launch, const forebay::u64* orphaned) {
+  using namespace moves;
+  if (load_relaxed(orphaned) && reason_to_stop(launch)) assert(!"Forebay: a CUDA graph was replayed after its client was closed");
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
   Group group(launch.client);
-  if (rows.indices && group.ballot(load_relaxed(launch.failure + 1) != 0)) return;
   in_rounds(launch, group, rows.count * rows.parts_per_row, [&](u64 number) {
     Part part{};
     u64 position = number / rows.parts_per_row, failure = 0;
@@ -145,7 +229,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch 
       }
       // Another stream may have changed the index since it was checked.
       if (row >= rows.table_rows) failure = position << 16 | BAD_INDEX;
-      else part = Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0};
+      else if (!rows.last || !is_named_again(rows, position, row))
+        part = Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0};
     }
     Status status = move(launch, group, part);
     return failure ? failure : status;

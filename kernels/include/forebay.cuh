@@ -34,6 +34,8 @@ constexpr Status WRITE_PROTECTED = 0x4020;
 constexpr Status OUT_OF_RANGE = 0x4080;
 constexpr Status CAPACITY_EXCEEDED = 0x4081;
 constexpr Status NOT_READY = 0x0082;
+constexpr Status RESERVATION_CONFLICT = 0x4083;
+constexpr Status WRITE_FAULT = 0x4280;
 constexpr Status MEDIA_ERROR = 0x4281;
 // These two poison the attachment: every later call fails, and a write's outcome is unknown.
 constexpr Status TIMED_OUT = 0x4370;
@@ -612,13 +614,22 @@ FOREBAY_FN void take_off_alone(const Rings& rings, u32 queue, u32 word, Job& job
   ring(rings, Solo{}, queue, job, flight);
 }
 
+// A call's owner can withdraw it. Its lanes then start no further command, and deliver no data that is staged.
+struct NeverWithdrawn {
+  FOREBAY_FN bool operator()() const { return false; }
+};
+// Not an NVMe status.
+constexpr Status WITHDRAWN = 0x8002;
+
 // Looks once at each lane's command. One that has completed delivers its data, frees its slots and sets
 // `status`. Says whether any did.
-FOREBAY_FN bool land(const Rings& rings, const Group& group, Flight& flight, Status& status) {
+template <class Withdrawn = NeverWithdrawn>
+FOREBAY_FN bool land(const Rings& rings, const Group& group, Flight& flight, Status& status, Withdrawn withdrawn = {}) {
   u64 word = flight.slots ? acquire_shared(rings.completions + slot_index(rings, flight)) : 0;
   bool done = flight.slots && word >> 16 == (flight.sequence << 16) >> 16;
   if (!group.ballot(done)) return false;
   if (done) status = Status(word & 0xffff);
+  if (done && status == OK && flight.destination && withdrawn()) status = WITHDRAWN;
   copy_payloads<true>(rings, group, flight, done && status == OK ? flight.destination : nullptr);
   if (done) {
     release_bits(&rings.queues[flight.queue].busy[flight.slot / 32], low_bits(flight.slots) << flight.slot % 32);
@@ -638,9 +649,11 @@ FOREBAY_FN void enforce_deadline(const Rings& rings, const Group& group, Flight&
   }
 }
 
-FOREBAY_FN void land_all(const Rings& rings, const Group& group, Flight& flight, Status& status, Watch& watch) {
+template <class Withdrawn = NeverWithdrawn>
+FOREBAY_FN void land_all(const Rings& rings, const Group& group, Flight& flight, Status& status, Watch& watch,
+                         Withdrawn withdrawn = {}) {
   while (group.ballot(flight.slots > 0)) {
-    if (land(rings, group, flight, status) || group.ballot(watch.is_new())) continue;
+    if (land(rings, group, flight, status, withdrawn) || group.ballot(watch.is_new())) continue;
     enforce_deadline(rings, group, flight, status, watch);
     watch.pause();
   }
@@ -652,7 +665,8 @@ FOREBAY_FN u32 home_queue(const Rings& rings, u32 warp) {
 }
 
 // Runs every lane's job to its end, in waves: a lane waits for slots only while the group holds none.
-FOREBAY_FN Status run(Rings rings, const Group& group, Job job) {
+template <class Withdrawn = NeverWithdrawn>
+FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Withdrawn withdrawn = {}) {
   u32 warp = warp_in_grid(), home = home_queue(rings, warp), word = warp / rings.queue_count;
   Flight flight{};
   u32 pending = group.ballot(job.pending);
@@ -669,12 +683,13 @@ FOREBAY_FN Status run(Rings rings, const Group& group, Job job) {
         break;
       }
       if (attempt % 2 == 0) {
-        if (Status poison = agree(group, watch.check(rings.client, home, true))) return job.pending ? poison : job.status;
+        Status end = agree(group, withdrawn() ? WITHDRAWN : watch.check(rings.client, home, true));
+        if (end != OK) return job.pending ? end : job.status;
         watch.pause();
       }
       queue = attempt % 2 ? (home + 1 + attempt / 2) % rings.queue_count : home;
     }
-    land_all(rings, group, flight, job.status, watch);
+    land_all(rings, group, flight, job.status, watch, withdrawn);
     job.pending &= job.status == OK;
     is_up = false;
     // Reading the rings again for each wave frees their registers while one lands.

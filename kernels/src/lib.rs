@@ -25,6 +25,8 @@ pub type CpuEntry = unsafe extern "C" fn(grid: &[u32; 3], block: &[u32; 3], args
 
 unsafe extern "C" {
     fn forebay_launch_forebay_check_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_rank_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
+    fn forebay_launch_forebay_end_replay(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_list(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_load(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
@@ -33,8 +35,10 @@ unsafe extern "C" {
 }
 
 /// The built-in kernels by name, with their CPU build.
-pub const BUILTIN: [(&str, CpuEntry); 6] = [
+pub const BUILTIN: [(&str, CpuEntry); 8] = [
     ("forebay_check_rows", forebay_launch_forebay_check_rows),
+    ("forebay_rank_rows", forebay_launch_forebay_rank_rows),
+    ("forebay_end_replay", forebay_launch_forebay_end_replay),
     ("forebay_list", forebay_launch_forebay_list),
     ("forebay_rows", forebay_launch_forebay_rows),
     ("forebay_load", forebay_launch_forebay_load),

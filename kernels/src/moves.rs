@@ -3,16 +3,21 @@
 use zerocopy::{Immutable, IntoBytes};
 
 pub const SOURCE: &str = include_str!("../builtin/moves.cu");
-pub const KERNELS: [&str; 3] = ["forebay_check_rows", "forebay_rows", "forebay_list"];
+pub const KERNELS: [&str; 4] = ["forebay_check_rows", "forebay_rank_rows", "forebay_rows", "forebay_list"];
 
 pub const ROUND_BYTES: u64 = 128 << 10;
 pub const BAD_INDEX: u16 = 0x8001;
+/// What the host closes a gate with.
+pub const INTERRUPTED: u64 = 2;
 
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Launch {
     pub client: u64,
     pub failure: u64,
+    pub gate: u64,
+    pub other_gate: u64,
+    pub alarm: u64,
     pub bounce: u64,
     pub bounce_slots: u32,
     pub bounce_region: u32,
@@ -35,6 +40,8 @@ pub struct Rows {
     pub indices: u64,
     pub index_bytes: u32,
     pub region: u32,
+    pub last: u64,
+    pub buckets: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -47,4 +54,4 @@ pub struct Part {
     pub sum: u64,
 }
 
-const _: () = assert!(size_of::<Launch>() == 48 && size_of::<Rows>() == 72 && size_of::<Part>() == 32);
+const _: () = assert!(size_of::<Launch>() == 72 && size_of::<Rows>() == 88 && size_of::<Part>() == 32);

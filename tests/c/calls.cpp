@@ -129,4 +129,5 @@ int main() {
   REFUSED(forebay_check(client), ECONNABORTED, "attach again");
   forebay_detach(client);
   forebay_detach(nullptr);
+  EXPECT(forebay_close(attach()) == 0 && forebay_close(nullptr) == 0);
 }

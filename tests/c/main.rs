@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use forebay_gpu_client::GpuInfo;
-use harness::{Outcome, skip};
+use harness::{Outcome, Service, document, skip};
 use prefix::{built, install, source};
 
 #[test]
@@ -40,6 +40,29 @@ fn every_call_works_or_says_why_not() {
     );
     let stored = service.run(&["get", "v", "-", "--length", "160KiB"]).ok();
     assert!(stored.bytes().eq((1..=40).flat_map(|number| [number; 4096])));
+}
+
+#[test]
+fn closing_and_detaching_flush_or_say_that_they_could_not() {
+    let (prefix, flags) = install();
+    let service =
+        Service::with(&document(&[("v", "backend = 'file:v.img'; size = '1MiB'; cipher = 'none'")]));
+    let mut compiler = Command::new("c++");
+    compiler.args(["-std=c++17", "-pthread"]).arg(source("tests/c/closing.cpp"));
+    let program = built(&prefix, &mut compiler, &flags);
+    let run = |args: [&str; 2]| {
+        let mut command = Command::new(program.get_program());
+        command.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let output = command.env("FOREBAY_CONTROL", service.socket()).args(args).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
+    };
+    assert_eq!(run(["close", "whole"]), ["0 \n", ""]);
+    assert_eq!(run(["detach", "whole"]), ["", ""]);
+    assert_eq!(service.volume("v")["counters"]["metadata_ops"], 2);
+    let lost = "writes may be lost, since the last flush of volume \"v\" failed";
+    assert!(run(["close", "aborted"])[0].starts_with(&format!("-5 {lost}")));
+    assert!(run(["detach", "aborted"])[1].starts_with(&format!("forebay: {lost}")));
 }
 
 #[test]

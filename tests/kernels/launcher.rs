@@ -10,7 +10,7 @@ use crate::rig::{Build, Rig, Threads, assert_same, download, noise};
 
 const VOLUME_BYTES: usize = 1 << 20;
 
-fn start(build: Build) -> (Rig, Launcher) {
+pub fn start(build: Build) -> (Rig, Launcher) {
     let rig = Rig::new(build, VOLUME_BYTES, Options::default().queues(2).depth(32));
     let warps = || rig.client.compile(&build.threads.source(moves::SOURCE), &moves::KERNELS).unwrap();
     let launcher =
@@ -19,7 +19,7 @@ fn start(build: Build) -> (Rig, Launcher) {
 }
 
 /// The launcher takes a buffer that it is not told of for memory that is not registered.
-fn launch(
+pub fn launch(
     rig: &Rig,
     launcher: &Launcher,
     direction: Direction,

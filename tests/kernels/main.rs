@@ -6,6 +6,7 @@
 mod calls;
 mod commands;
 mod copy_engine;
+mod failures;
 mod faults;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../e2e/harness.rs"]
@@ -41,6 +42,9 @@ const DATA: Cases = cases![
     commands::submit_is_busy_while_no_slot_is_free,
     commands::the_example_sums_its_rows,
     launcher::ready_made_kernels_move_exactly_their_bytes,
+    failures::a_failed_launch_stops_those_behind_it_until_it_is_reported,
+    failures::a_failure_goes_to_the_thread_that_launched,
+    failures::a_row_that_is_named_twice_gets_its_last_source,
 ];
 /// These need a service that is a process of its own.
 const FAULTS: Cases = cases![
@@ -58,7 +62,14 @@ const RESUMPTION: Cases = cases![
     restarts::a_kernel_waits_for_a_volume_that_comes_back_late,
     restarts::a_write_that_has_timed_out_is_never_taken_up,
 ];
-const HOST_STOPPED: Cases = cases![faults::io_goes_on_while_the_launching_process_is_stopped,];
+const ENDINGS: Cases = cases![
+    failures::an_interrupted_launch_starts_no_further_command,
+    failures::closing_flushes_what_kernels_have_written,
+];
+const ONLY_GPU: Cases = cases![
+    faults::io_goes_on_while_the_launching_process_is_stopped,
+    failures::a_failure_stops_other_threads_on_its_stream,
+];
 const LINK: Cases = cases![
     rdma::only_the_holder_of_an_offer_can_use_it,
     rdma::a_bad_key_or_address_ends_only_that_attachment,
@@ -70,10 +81,10 @@ const LINK: Cases = cases![
 ];
 
 const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
-    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION]),
+    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, ENDINGS]),
     ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS]),
     ("cpu_copied", Threads::Cpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
-    ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, HOST_STOPPED]),
+    ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, ENDINGS, ONLY_GPU]),
     ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
     ("gpu_copied_host_rings", Threads::Gpu, Route::CopyEngine(RingMemory::Host), &[BASIC, DATA]),
     ("rdma", Threads::Cpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, RESTARTS, LINK]),

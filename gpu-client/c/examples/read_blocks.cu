@@ -66,6 +66,6 @@ int main(int argc, char** argv) {
 
   check(forebay_queue_destroy(client, queue));
   check(forebay_buffer_release(client, buffer));
-  forebay_detach(client);
+  check(forebay_close(client));
   for (void* memory : {(void*)buffer, (void*)gpu_commands, (void*)gpu_statuses}) check(cudaFree(memory));
 }

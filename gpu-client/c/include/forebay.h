@@ -1,7 +1,7 @@
 /* Forebay's host API for C and C++. It sets up what kernels use through forebay.cuh, and takes no part in I/O.
  *
  * A function that returns int gives 0, or a negative errno with a message in forebay_last_error(). Any thread may
- * make any call. A client does not cross a fork: in the child its calls fail, and detaching does nothing. */
+ * make any call. A client does not cross a fork: in the child its calls fail, and closing does nothing. */
 #ifndef FOREBAY_H
 #define FOREBAY_H
 
@@ -79,8 +79,12 @@ const char* forebay_last_error(void);
 /* `control` is unix:PATH or HOST:PORT; NULL takes it from FOREBAY_CONTROL. `options` may be NULL. */
 int forebay_attach(const char* control, const char* tenant, const forebay_options* options, forebay_client** client);
 
-/* Fails the calls of running kernels and waits for those, then releases all queues and buffers. NULL is ignored.
- * It cannot wait for CPU lanes: end those first. */
+/* Waits for the GPU's kernels, flushes every volume that they have written, and releases the client with all its queues
+ * and buffers, even if it fails. -EIO means that writes may be lost. NULL is ignored. It cannot wait for CPU lanes: end
+ * those first. */
+int forebay_close(forebay_client* client);
+
+/* The same, but it fails the calls of running kernels before it waits for them, and prints a failure on standard error. */
 void forebay_detach(forebay_client* client);
 
 /* FOREBAY_PATH_DIRECT or FOREBAY_PATH_STAGED, or a negative errno. */

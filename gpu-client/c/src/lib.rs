@@ -9,7 +9,7 @@ mod session;
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 
-use forebay_gpu_client::{Client, DataPath};
+use forebay_gpu_client::{Client, DataPath, Error};
 
 use crate::failure::{Failure, invalid, report};
 use crate::options::RawOptions;
@@ -91,13 +91,27 @@ pub unsafe extern "C" fn forebay_attach(
     report(attach())
 }
 
+fn end(client: Option<Box<Session>>, close: impl FnOnce(&Client) -> Result<(), Error>) -> c_int {
+    match client {
+        Some(session) if session.in_this_process().is_ok() => {
+            report(close(&session.client).map_err(Failure::from))
+        }
+        // The parent's rings, sockets and GPU memory are not a child's to end.
+        inherited => {
+            std::mem::forget(inherited);
+            0
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn forebay_close(client: Option<Box<Session>>) -> c_int {
+    end(client, Client::close)
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn forebay_detach(client: Option<Box<Session>>) {
-    match client {
-        Some(session) if session.in_this_process().is_ok() => session.client.abort(),
-        // The parent's rings, sockets and GPU memory are not a child's to end.
-        inherited => std::mem::forget(inherited),
-    }
+    end(client, |client| client.close_now().inspect_err(Error::print));
 }
 
 #[unsafe(no_mangle)]

@@ -51,7 +51,7 @@ def load(
         # The GPU's attachment may not have heard that the volume has grown.
         lanes.volume(volume, max((base + entry.end for base, entry in stored.values()), default=0))
         tensors = {}
-        with contextlib.closing(_Batches(lanes, volume, write=False)) as batches:
+        with _Batches(lanes, volume) as batches:
             for key, (base, entry) in stored.items():
                 if key in wanted:
                     axis = None if ranks == 1 else split(key) if callable(split) else split
@@ -90,27 +90,44 @@ def save(
         host.write(volume, offset, header)
         for gpu in {memory.gpu for memory in memories.values()}:
             lanes_on(gpu).volume(volume, offset + size)
-            with contextlib.closing(_Batches(lanes_on(gpu), volume, write=True, before=change.check)) as batches:
+            with _Batches(lanes_on(gpu), volume, change) as batches:
                 for key, start in starts.items():
                     if memories[key].gpu == gpu:
                         batches.add(memories[key], offset + start, 1, memories[key].nbytes, 0)
                 batches.launch()
+            if gpu is not None:
+                lanes_on(gpu).flush(volume)
 
 
 class _Batches:
-    """Moves many tensors in few launches. Closing it waits for all, and raises the first failure."""
+    """Reads many tensors, or writes them for a change, in few launches. Its end waits, and raises the first failure."""
 
-    def __init__(self, lanes: Lanes, volume: str, write: bool, before: Callable[[], None] | None = None) -> None:
-        self._lanes, self._volume, self._write, self._before = lanes, volume, write, before
+    def __init__(self, lanes: Lanes, volume: str, change: _native.Change | None = None) -> None:
+        self._lanes, self._volume, self._change = lanes, volume, change
+        self._write = change is not None
         self._stream = stream_for(lanes.gpu)
         self._jobs: list[_native.Job] = []
         self._waiting: list[tuple[int, Memory]] = []
         self._bytes, self._limit = 0, _FIRST_BATCH_BYTES
 
+    def __enter__(self) -> _Batches:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if not isinstance(error, KeyboardInterrupt | Error):
+                self._wait()
+        finally:
+            for job in self._jobs:
+                job.abandon()
+            self._jobs.clear()
+        if error is None:
+            self._lanes.native.check()
+
     def add(self, memory: Memory, offset: int, count: int, run_bytes: int, stride: int) -> None:
         if count > 1 and run_bytes != stride and memory.nbytes:
             table = (offset, count, run_bytes, stride)
-            self._jobs.append(self._lanes.rows(self._stream, self._volume, self._write, table, memory))
+            self._keep(self._lanes.rows(self._stream, self._volume, self._write, table, memory))
         elif memory.nbytes:
             self._waiting.append((offset, memory))
             self._bytes += memory.nbytes
@@ -118,33 +135,25 @@ class _Batches:
                 self.launch()
 
     def launch(self) -> None:
-        if self._before:
+        if self._change:
             self._wait()
-            self._before()
+            self._change.check()
         extents = [(offset, memory.address, memory.nbytes) for offset, memory in self._waiting]
         memories = [memory for _, memory in self._waiting]
-        self._jobs.append(self._lanes.extents(self._stream, self._volume, self._write, extents, memories))
+        self._keep(self._lanes.extents(self._stream, self._volume, self._write, extents, memories))
         self._waiting, self._bytes, self._limit = [], 0, min(4 * self._limit, _BATCH_BYTES)
 
-    def _wait(self) -> None:
-        failures = []
-        for job in self._jobs:
-            try:
-                job.result()
-            except Error as error:
-                failures.append(error)
-        self._jobs.clear()
-        if failures:
-            raise failures[0]
-
-    def close(self) -> None:
-        try:
+    def _keep(self, job: _native.Job) -> None:
+        self._jobs.append(job)
+        if self._change:
+            self._change.outlast(job)
+        if self._lanes.gpu is None:
             self._wait()
-        finally:
-            # An interrupt must not end our turn as the writer while a kernel still writes.
-            while self._write and self._jobs:
-                self._jobs.pop().wait()
-        self._lanes.native.check()
+
+    def _wait(self) -> None:
+        for job in self._jobs:
+            job.result()
+        self._jobs.clear()
 
 
 def _allocator(framework: str, gpu: int | None) -> Callable[[str, str, tuple[int, ...]], Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import math
 import os
@@ -14,9 +14,21 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from . import _checkpoints, _native, _nvrtc
+from ._closing import close_after_interrupt, close_unwatched
 from ._kv import KVStore
 from ._lanes import Choices, File, Lanes, Volume
-from ._tensors import Memory, await_copies, current_gpu, device_name, natural, parse_device, stream_for, view
+from ._tensors import (
+    Memory,
+    await_copies,
+    current_gpu,
+    device_name,
+    has_known_stream,
+    natural,
+    note_change,
+    parse_device,
+    stream_for,
+    view,
+)
 
 Tensor = TypeVar("Tensor")
 _Path = str | os.PathLike[str]
@@ -69,16 +81,17 @@ def attach(
 class Client:
     """A tenant's connection to a service, from `attach`. Threads may share it.
 
-    A call on GPU tensors is put on the current stream, or on `stream`, and returns at once. Its failure is
-    raised once: by a later call, by `synchronize` or by `close`. A call on CPU tensors first waits for the
-    earlier calls, and has finished when it returns. `volume` is a volume's name or, where offsets are given, a `File`.
+    A call on GPU tensors is put on the current stream, or on `stream`, and returns at once. Its failure stops the
+    calls behind it, and is raised once to its thread: by a later call, by `synchronize` or by `close`. A call on CPU
+    tensors first waits for the earlier calls, and has finished when it returns. `volume` is a volume's name or,
+    where offsets are given, a `File`.
     """
 
     def __init__(self, host: Lanes, main: Lanes, why_cpu: str = "") -> None:
         self._host, self._main, self._why_cpu = host, main, why_cpu
         self._stores: list[KVStore] = []
         self._process = os.getpid()
-        self._closer = weakref.finalize(self, _close, self._process, self._main, host)
+        self._closer = weakref.finalize(self, close_unwatched, functools.partial(_detach, self._process, main, host))
         self._path, reason = self._main.native.path()
         if main is not host and reason:
             logging.getLogger("forebay").warning("the data path is staged, since %s", reason)
@@ -86,8 +99,11 @@ class Client:
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            close_after_interrupt(self._close)
+        else:
+            self.close()
 
     @property
     def device(self) -> str:
@@ -156,19 +172,25 @@ class Client:
         rows: int | None = None,
         stream: object = None,
     ) -> None:
-        """`table[indices[i]] = source[i]`, as for `gather`. A row that is named twice gets a mix of both."""
+        """`table[indices[i]] = source[i]`, as for `gather`. A row that is named twice gets its last source."""
         self._move(True, volume, offset, source, _required(indices), rows, stream)
 
     def flush(self, volume: str) -> None:
         """Waits for the earlier calls, and makes all completed writes to the volume durable."""
         self.synchronize()
-        self._host.native.flush(self._host.volume(volume))
+        self._host.flush(volume)
+        if self._main is not self._host:
+            self._main.flush(volume)
 
     def synchronize(self) -> None:
-        """Waits for the earlier calls and replays, and raises the first failure that has not been raised."""
+        """Waits for the earlier calls and replays of all threads, and raises if one has failed unheard."""
+        self._catch_up(all_threads=True)
+
+    def _catch_up(self, all_threads: bool = False) -> None:
         if self._main.native.is_capturing(stream_for(self._main.gpu)):
             raise ValueError("a CUDA graph can capture only read_into, write_from, gather and scatter of GPU tensors")
-        self._main.native.synchronize()
+        self._main.native.synchronize(all_threads)
+        self._host.native.await_abandoned()
         for store in list(self._stores):
             store._poll()
 
@@ -179,13 +201,13 @@ class Client:
 
     def put_files(self, volume: str, path: _Path, name: str | None = None, *, erase_volume: bool = False) -> None:
         """Stores a file or a folder of this machine, as `forebay files put` does."""
-        self.synchronize()
+        self._catch_up()
         with self._host.change(volume, erase_volume) as change:
             change.put(path, name)
 
     def remove_files(self, volume: str, name: str) -> None:
         """Removes a file or a folder from the catalogue."""
-        self.synchronize()
+        self._catch_up()
         name = name.rstrip("/")
         if not any(f"{found}/".startswith(f"{name}/") for found in self._host.files(volume)):
             raise FileNotFoundError(f"volume {volume!r} has no file or folder {name!r}")
@@ -209,7 +231,7 @@ class Client:
         `keys` picks tensors. With `ranks`, each is cut as by `torch.chunk` along the dimension `split`, or the one
         that `split` gives for its key, and only the piece of `rank` is read. One without that dimension comes whole.
         """
-        self.synchronize()
+        self._catch_up()
         if device is None:
             device = "cpu" if framework == "numpy" else self.device
         lanes = self._lanes_on(parse_device(device))
@@ -245,22 +267,26 @@ class Client:
         The first dimension of each of `caches` counts its pages. A block is `pages_per_block` pages of each.
         `model` and `layout` name whatever else gives the bytes their meaning; blocks of other names are never found.
         """
-        self.synchronize()
+        self._catch_up()
         memories = [view(cache) for cache in caches]
         if len({memory.gpu for memory in memories}) != 1:
             raise ValueError("there must be a cache or more, all on one device")
         lanes = self._lanes_on(memories[0].gpu)
-        store = KVStore(self, lanes, volume, memories, model, layout, rank, ranks, pages_per_block, erase_volume)
+        store = KVStore(
+            self, lanes, volume, memories, caches, model, layout, rank, ranks, pages_per_block, erase_volume
+        )
         self._stores.append(store)
         return store
 
     def close(self) -> None:
-        """Waits for the earlier calls, detaches, and raises a failure that has not been raised."""
+        """Waits for the earlier calls, makes all writes durable, detaches, and raises a failure that has not been."""
+        self._close(hurried=False)
+
+    def _close(self, hurried: bool) -> None:
         if self._is_here():
-            with contextlib.ExitStack() as closing:
-                closing.callback(self._closer)
-                for store in list(self._stores):
-                    closing.callback(store.close)
+            self._closer.detach()
+            steps: list[Callable[[bool], None]] = [store._close for store in self._stores]
+            _close_all([*steps, self._main.close, self._host.close], hurried)
 
     def _is_here(self) -> bool:
         return self._process == os.getpid()
@@ -287,17 +313,19 @@ class Client:
         if not (write or memory.writable):
             raise ValueError("the tensor is read-only")
         if lanes is self._host:
-            self.synchronize()
+            self._catch_up()
             if self._main is not self._host:
                 await_copies(tensor, stream)
         else:
+            self._host.native.await_abandoned()
             lanes.native.check()
         if isinstance(place, File):
             self._host.confirm(place)
         handle = stream_for(lanes.gpu, stream, tensor)
+        chosen = None
         if indices is None:
             volume, start, _ = lanes.locate(place, offset, memory.nbytes)
-            job = lanes.rows(handle, volume, write, (start, 1, memory.nbytes, 0), memory)
+            table = (start, 1, memory.nbytes, 0)
         else:
             chosen = view(indices, _Handle(handle))
             row_bytes = _row_bytes(chosen, memory, write)
@@ -305,11 +333,14 @@ class Client:
             volume, start, room = lanes.locate(place, offset, (rows or 0) * row_bytes)
             if rows is None:
                 rows = room // row_bytes if row_bytes else sys.maxsize
-            job = lanes.rows(handle, volume, write, (start, rows, row_bytes, row_bytes), memory, chosen)
+            table = (start, rows, row_bytes, row_bytes)
+        if not write:
+            note_change(tensor)
+        job = lanes.rows(handle, volume, write, table, memory, chosen)
         if lanes is self._host:
             job.result()
-            del job
-            lanes.native.check()
+        elif stream is None and not (has_known_stream(tensor) and (indices is None or has_known_stream(indices))):
+            _await_unordered(lanes, handle, job)
 
 
 class _Handle:
@@ -337,7 +368,30 @@ def _row_bytes(indices: Memory, rows: Memory, write: bool) -> int:
     return rows.nbytes // (math.prod(indices.shape) or 1)
 
 
-def _close(process: int, main: Lanes, host: Lanes) -> None:
+def _await_unordered(lanes: Lanes, stream: int, job: _native.Job) -> None:
+    """DLPack cannot make a framework's later work wait for ours, so the host waits."""
+    if not lanes.native.is_capturing(stream):
+        try:
+            job.result()
+        except KeyboardInterrupt:
+            job.abandon()
+            raise
+
+
+def _detach(process: int, main: Lanes, host: Lanes, hurried: bool) -> None:
     if process == os.getpid():
-        with contextlib.closing(host), contextlib.closing(main):
-            main.native.synchronize()
+        _close_all([main.close, host.close], hurried)
+
+
+def _close_all(steps: Sequence[Callable[[bool], None]], hurried: bool) -> None:
+    """Takes every step, whichever fails. Ctrl-C in one hurries the rest."""
+    if steps:
+        try:
+            steps[0](hurried)
+        except KeyboardInterrupt:
+            close_after_interrupt(functools.partial(_close_all, steps[1:]))
+            raise
+        except BaseException:
+            _close_all(steps[1:], hurried)
+            raise
+        _close_all(steps[1:], hurried)

@@ -18,10 +18,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import _native
+from ._closing import close_after_interrupt, close_unwatched
 from ._lanes import Lanes
 from ._native import Error
 from ._partition import MAX_RANKS, Partition
-from ._tensors import Memory, stream_for
+from ._tensors import Memory, note_change, stream_for
 
 if TYPE_CHECKING:
     from ._client import Client
@@ -66,6 +67,7 @@ class KVStore:
         lanes: Lanes,
         volume: str,
         caches: list[Memory],
+        tensors: Sequence[object],
         model: str,
         layout: str,
         rank: int,
@@ -86,6 +88,7 @@ class KVStore:
             caches,
             pages_per_block,
         )
+        self._tensors = list(tensors)
         self._starts = np.array([cache.address for cache in caches])
         self._page_bytes = np.array([cache.nbytes // cache.shape[0] for cache in caches])
         by_address = sorted((cache.address, cache.address + cache.nbytes) for cache in caches)
@@ -123,8 +126,11 @@ class KVStore:
     def __enter__(self) -> KVStore:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            close_after_interrupt(self._close)
+        else:
+            self.close()
 
     def __len__(self) -> int:
         with self._turn():
@@ -209,6 +215,8 @@ class KVStore:
         with self._turn():
             handle = self._stream(stream)
             slots = [self._stored[key] for key in self._require(keys)]
+            for tensor in self._tensors:
+                note_change(tensor)
             expected, native = (
                 self._partition.index["sum"][slots],
                 self._launch(handle, False, slots, addresses, sizes),
@@ -235,17 +243,27 @@ class KVStore:
 
     def close(self) -> None:
         """Waits for the jobs, makes the partition durable, and raises a failure that no `wait` has raised."""
+        self._close(hurried=False)
+
+    def _close(self, hurried: bool) -> None:
+        """After Ctrl-C it gives up the running jobs, and the order of use."""
         if self._closed or not self._client._is_here():
             return
         with self._lock:
             try:
-                for job in list(self._running):
-                    if job._native:
-                        job._native.wait()
-                self._settle()
-                self._partition.close()
+                if not hurried:
+                    for job in list(self._running):
+                        if job._native:
+                            job._native.wait()
+                    self._settle()
+                    if self._lanes.gpu is not None:
+                        self._lanes.flush(self._partition.volume)
+                    self._partition.close()
             finally:
-                self._closed, self._caches = True, []
+                for job in self._running:
+                    if job._native:
+                        job._native.abandon()
+                self._closed, self._caches, self._tensors = True, [], []
                 atexit.unregister(self._at_exit)
                 with contextlib.suppress(ValueError):
                     self._client._stores.remove(self)
@@ -380,7 +398,7 @@ class KVStore:
 
 def _close_if_alive(store: weakref.ref[KVStore]) -> None:
     if (alive := store()) is not None:
-        alive.close()
+        close_unwatched(alive._close)
 
 
 def _refuse_overlap(addresses: _Array, sizes: _Array) -> None:

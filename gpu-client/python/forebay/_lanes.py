@@ -152,7 +152,10 @@ class Lanes:
 
     def _transfer(self, volume: str, write: bool, offset: int, memory: Memory) -> None:
         self.rows(0, volume, write, (offset, 1, memory.nbytes, 0), memory).result()
-        self.native.check()
+
+    def flush(self, volume: str) -> None:
+        """Only the attachment that made a write hears that it was lost."""
+        self.native.flush(self.volume(volume))
 
     def files(self, volume: str) -> dict[str, File]:
         """On CPU lanes."""
@@ -171,16 +174,18 @@ class Lanes:
         change = _native.Change(self.native, self.native.volume(volume), erase_volume)
         try:
             yield change
-            change.close(commit=True)
+            change.commit()
+        except BaseException:
+            change.discard()
+            raise
         finally:
-            change.close(commit=False)
             self._listed.pop(volume, None)
 
-    def close(self) -> None:
+    def close(self, hurried: bool = False) -> None:
         for entries in list(self._registered.values()):
             for entry in entries:
                 entry.release()
-        self.native.close()
+        self.native.close(hurried)
 
 
 def _release(registered: dict[int, list[_Registered]], key: int) -> None:

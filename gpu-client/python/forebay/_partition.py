@@ -43,7 +43,7 @@ class Partition:
             raise ValueError(f"volume {volume!r} has no room for a block of {block_bytes} bytes for {ranks} ranks each")
         if is_new:
             host.write(volume, 0, _VOLUME_HEADER.pack(b"FOREBAYK", _VERSION, ranks, size).ljust(BLOCK, b"\0"))
-            host.native.flush(host.volume(volume))
+            host.flush(volume)
         self.index: np.ndarray[Any, Any] = np.zeros(
             _whole_blocks(self.slots * _ENTRY.itemsize) // _ENTRY.itemsize, _ENTRY
         )
@@ -51,7 +51,7 @@ class Partition:
         shape = _PARTITION_HEADER.pack(b"FOREBAYP", block_bytes, self.slots)
         if host.read(volume, self._start, len(shape)) != shape:
             host.write(volume, self._start + BLOCK, self.index)
-            host.native.flush(host.volume(volume))
+            host.flush(volume)
         self._header = shape + os.urandom(16)
         host.write(volume, self._start, self._header.ljust(BLOCK, b"\0"))
         self.index = np.frombuffer(host.read(volume, self._start + BLOCK, self.index.nbytes), _ENTRY)
@@ -73,7 +73,7 @@ class Partition:
         """Keeps the order of use too, and makes everything durable."""
         if self.is_ours():
             self._host.write(self.volume, self._start + BLOCK, self.index)
-            self._host.native.flush(self._host.volume(self.volume))
+            self._host.flush(self.volume)
 
 
 def _measure(host: Lanes, volume: str, ranks: int, erase_volume: bool) -> tuple[int, bool]:

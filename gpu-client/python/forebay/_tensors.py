@@ -60,7 +60,7 @@ def stream_for(gpu: int | None, stream: Any = None, tensor: object = None) -> in
         return 0
     if stream is None:
         torch = sys.modules.get("torch")
-        if type(tensor).__module__.partition(".")[0] == "cupy":
+        if _is_cupy(tensor):
             stream = sys.modules["cupy"].cuda.get_current_stream(gpu)
         elif torch and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream(gpu)
@@ -72,6 +72,28 @@ def stream_for(gpu: int | None, stream: Any = None, tensor: object = None) -> in
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     raise TypeError(f"{stream!r} is not a CUDA stream")
+
+
+def has_known_stream(tensor: object) -> bool:
+    """Whether `stream_for` finds the stream on which the tensor's framework puts its later work."""
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(tensor, torch.Tensor)) or _is_cupy(tensor)
+
+
+def _is_cupy(tensor: object) -> bool:
+    return type(tensor).__module__.partition(".")[0] == "cupy"
+
+
+def note_change(tensor: Any) -> None:
+    """Tells autograd that a tensor is about to be overwritten, so that a backward pass that needs it raises."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(tensor, torch.Tensor)) or tensor.is_inference():
+        return
+    if tensor.requires_grad and torch.is_grad_enabled():
+        whole = tensor if tensor._base is None else tensor._base
+        if not whole.is_leaf:
+            raise ValueError("autograd would still take the tensor for the result that it held; detach it first")
+    torch.autograd.graph.increment_version(tensor)
 
 
 def view(tensor: Any, stream: object = None) -> Memory:

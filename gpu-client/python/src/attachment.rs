@@ -1,20 +1,26 @@
-//! One attachment with its launcher. Whatever can take time runs without the GIL.
+//! One attachment with its launcher. Whatever can take time runs without the GIL, and whatever waits
+//! for the service runs on a worker.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forebay_catalogue::Catalogue;
 use forebay_gpu_client as gpu;
 use forebay_gpu_client::{
     Buffer, DataPath, Direction, Extent, Indices, Lanes, Launcher, Stream, Table, Work,
 };
-use pyo3::exceptions::PyValueError;
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyKeyboardInterrupt, PyValueError};
 use pyo3::prelude::*;
 use zerocopy::FromBytes;
 
+use crate::closing;
 use crate::errors::{from_catalogue, from_client, interruptibly};
+use crate::job::Job;
 use crate::owned::Owned;
+use crate::worker::{Abandoned, GRACE, Worker};
 
 #[pyclass(frozen)]
 pub struct Volume(gpu::Volume);
@@ -38,37 +44,100 @@ impl Registration {
     }
 }
 
-#[pyclass(frozen)]
-pub struct Job(Owned<Arc<gpu::Job>>);
-
-#[pymethods]
-impl Job {
-    fn is_done(&self) -> PyResult<bool> {
-        self.0.with(|job| job.is_done())
-    }
-
-    fn wait(&self, py: Python) -> PyResult<()> {
-        let job = self.0.with(|job| job.clone())?;
-        interruptibly(py, move |keep_waiting| Ok(job.wait(keep_waiting))).map(drop)
-    }
-
-    /// Waits, reports a failure once, and gives the checksums.
-    fn result(&self, py: Python) -> PyResult<Vec<u64>> {
-        self.wait(py)?;
-        self.0.with(|job| job.result())?.map_err(from_client)
-    }
-}
-
 /// What the two kinds of launch have in common.
 #[derive(FromPyObject)]
 struct Call(usize, Py<Volume>, bool, Vec<Py<Registration>>, Py<PyAny>);
 
+/// What a worker can take along.
+enum OwnedWork {
+    Rows(Work<'static>),
+    List { extents: Vec<Extent>, summed: bool },
+}
+
+impl OwnedWork {
+    fn borrow(&self) -> Work<'_> {
+        match self {
+            Self::Rows(rows) => *rows,
+            Self::List { extents, summed } => Work::List { extents, summed: *summed },
+        }
+    }
+}
+
+/// What becomes of a worker's I/O when a signal's handler raises.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnSignal {
+    /// It is short, or must not be cut.
+    Leave,
+    Interrupt,
+    /// Also waits for its commands in flight, since the service writes the caller's memory itself.
+    InterruptAndWait,
+}
+
+fn stop<T: Send + 'static>(
+    py: Python,
+    launcher: &Launcher,
+    worker: &mut Worker<T>,
+    on_signal: OnSignal,
+) -> PyResult<()> {
+    if on_signal == OnSignal::Leave {
+        return Ok(());
+    }
+    // It may not have launched yet.
+    for _ in 0..4 {
+        let has_ended = worker.wait_for(py, GRACE).map(|result| result.is_some());
+        if matches!(has_ended, Ok(true)) {
+            return Ok(());
+        }
+        if launcher.interrupt(Some(worker.id())) {
+            break;
+        }
+    }
+    let patience = if on_signal == OnSignal::InterruptAndWait { Duration::MAX } else { GRACE / 5 };
+    worker.wait_for(py, patience).map(drop)
+}
+
 #[pyclass(frozen)]
-pub struct Attachment(Owned<Arc<Launcher>>);
+pub struct Attachment {
+    launcher: Owned<Arc<Launcher>>,
+    pub abandoned: Abandoned,
+    /// By NSID. The service reports a loss once, so a flush that Ctrl-C has left passes its failure on.
+    failed_flushes: Arc<Mutex<BTreeMap<u32, gpu::Error>>>,
+}
 
 impl Attachment {
     fn launcher(&self) -> PyResult<Arc<Launcher>> {
-        self.0.with(|launcher| launcher.clone())
+        self.launcher.with(|launcher| launcher.clone())
+    }
+
+    /// Runs `call` on a worker, after the calls that were abandoned.
+    pub fn run<T: Send + 'static>(
+        &self,
+        py: Python,
+        on_signal: OnSignal,
+        call: impl FnOnce(&dyn Fn() -> bool) -> T + Send + 'static,
+    ) -> PyResult<T> {
+        let launcher = self.launcher()?;
+        self.abandoned.wait_for(py, Duration::MAX)?;
+        let mut worker = Worker::start(call)?;
+        let signal = match worker.wait(py) {
+            Ok(value) => return Ok(value),
+            Err(signal) => signal,
+        };
+        worker.discourage();
+        // Only a further signal makes a wait fail, and one exception is enough.
+        let _ = stop(py, &launcher, &mut worker, on_signal);
+        self.abandoned.add(worker);
+        Err(signal)
+    }
+
+    /// For a call that only asks the service.
+    fn ask<T: Send + 'static>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&gpu::Client) -> Result<T, gpu::Error> + Send + 'static,
+    ) -> PyResult<T> {
+        let client = self.launcher()?.client().clone();
+        Worker::start(move |_| call(&client))?.wait(py)?.map_err(from_client)
     }
 
     fn detached<T: Send>(
@@ -84,21 +153,39 @@ impl Attachment {
         &self,
         py: Python,
         Call(stream, volume, write, registrations, keep): Call,
-        work: Work,
+        work: OwnedWork,
     ) -> PyResult<Job> {
         // One that was closed meanwhile leaves its memory to the pool.
         let buffers: Vec<_> =
             registrations.iter().filter_map(|it| it.get().0.with(|buffer| buffer.clone()).ok()).collect();
         let direction = if write { Direction::Write } else { Direction::Read };
-        let job = self.detached(py, |launcher| {
-            let (named, keep) =
-                (buffers.iter().map(|buffer| &**buffer).collect::<Vec<_>>(), (buffers.clone(), keep));
+        let launcher = self.launcher()?;
+        let is_gpu = launcher.client().gpu().is_some();
+        let reads_direct = !write && !buffers.is_empty() && launcher.client().data_path() == DataPath::Direct;
+        let start = move |launcher: &Launcher| {
+            let named: Vec<_> = buffers.iter().map(|buffer| &**buffer).collect();
+            let keep = (buffers.clone(), keep);
             // SAFETY: the package passes a stream of this GPU, and the tensors that own the memory as `keep`.
             unsafe {
-                launcher.launch(Stream::from_raw(stream), &volume.get().0, direction, work, &named, keep)
+                launcher.launch(
+                    Stream::from_raw(stream),
+                    &volume.get().0,
+                    direction,
+                    work.borrow(),
+                    &named,
+                    keep,
+                )
             }
-        })?;
-        Ok(Job(Owned::new("client", Arc::new(job))))
+        };
+        if is_gpu {
+            return py.detach(move || start(&launcher)).map(Job::on_stream).map_err(from_client);
+        }
+        let on_signal = if reads_direct { OnSignal::InterruptAndWait } else { OnSignal::Interrupt };
+        let run = move |_: &dyn Fn() -> bool| {
+            let result = start(&launcher)?.result();
+            launcher.check().map(|()| Job::finished(result))
+        };
+        self.run(py, on_signal, run)?.map_err(from_client)
     }
 
     pub fn disk(&self, volume: &Volume) -> PyResult<Arc<gpu::HostVolume>> {
@@ -119,7 +206,13 @@ struct Choices {
 #[pymethods]
 impl Attachment {
     #[staticmethod]
-    fn open(py: Python, control: &str, tenant: &str, choices: Choices, gpu: Option<u32>) -> PyResult<Self> {
+    fn open(
+        py: Python,
+        control: String,
+        tenant: String,
+        choices: Choices,
+        gpu: Option<u32>,
+    ) -> PyResult<Self> {
         let deadline = Duration::try_from_secs_f64(choices.deadline)
             .map_err(|_| PyValueError::new_err("the deadline must be from 0.1 to 86,400 seconds"))?;
         let mut options = gpu::Options::default().lanes(gpu.map_or(Lanes::Cpu, Lanes::Gpu));
@@ -133,8 +226,14 @@ impl Attachment {
         if let Some(nic) = &choices.nic {
             options = options.nic(nic);
         }
-        let launcher = py.detach(|| Launcher::new(&gpu::Client::attach(control, tenant, options)?));
-        Ok(Self(Owned::new("client", Arc::new(launcher.map_err(from_client)?))))
+        let attach =
+            move |_: &dyn Fn() -> bool| Launcher::new(&gpu::Client::attach(&control, &tenant, options)?);
+        let launcher = Worker::start(attach)?.wait(py)?.map_err(from_client)?;
+        Ok(Self {
+            launcher: Owned::new("client", Arc::new(launcher)),
+            abandoned: Abandoned::default(),
+            failed_flushes: Arc::default(),
+        })
     }
 
     /// The path, and why it is staged.
@@ -144,11 +243,11 @@ impl Attachment {
     }
 
     fn volumes(&self, py: Python) -> PyResult<Vec<Volume>> {
-        Ok(self.detached(py, |launcher| launcher.client().volumes())?.into_iter().map(Volume).collect())
+        Ok(self.ask(py, gpu::Client::volumes)?.into_iter().map(Volume).collect())
     }
 
-    fn volume(&self, py: Python, name: &str) -> PyResult<Volume> {
-        self.detached(py, |launcher| launcher.client().volume(name)).map(Volume)
+    fn volume(&self, py: Python, name: String) -> PyResult<Volume> {
+        self.ask(py, move |client| client.volume(&name)).map(Volume)
     }
 
     fn register(&self, py: Python, address: u64, len_bytes: usize) -> PyResult<Registration> {
@@ -171,11 +270,8 @@ impl Attachment {
         let indices = indices.map(
             |(at, count, size)| if size == 4 { Indices::I32(at, count) } else { Indices::I64(at, count) },
         );
-        self.launch(
-            py,
-            call,
-            Work::Rows { table: Table { offset, rows, row_bytes, stride }, indices, address },
-        )
+        let table = Table { offset, rows, row_bytes, stride };
+        self.launch(py, call, OwnedWork::Rows(Work::Rows { table, indices, address }))
     }
 
     /// `extents` holds an offset, an address and a length for each, as native 64-bit numbers.
@@ -185,17 +281,29 @@ impl Attachment {
             Extent { offset, address, len_bytes }
         };
         let extents: Vec<_> = extents.as_chunks().0.iter().map(extent).collect();
-        self.launch(py, call, Work::List { extents: &extents, summed })
+        self.launch(py, call, OwnedWork::List { extents, summed })
     }
 
     fn flush(&self, py: Python, volume: &Volume) -> PyResult<()> {
-        self.detached(py, |launcher| launcher.client().flush(&volume.0))
+        let client = self.launcher()?.client().clone();
+        let volume = volume.0.clone();
+        let nsid = volume.nsid();
+        let failures = self.failed_flushes.clone();
+        let flush = move |_: &dyn Fn() -> bool| {
+            if let Err(error) = client.flush_at_once(&volume) {
+                failures.lock().entry(nsid).or_insert(error);
+            }
+        };
+        self.run(py, OnSignal::Leave, flush)?;
+        let failure = self.failed_flushes.lock().remove(&nsid);
+        failure.map_or(Ok(()), |error| Err(from_client(error)))
     }
 
     /// The name, offset, size and id of each file.
     fn files(&self, py: Python, volume: &Volume) -> PyResult<Vec<(String, u64, u64, u64)>> {
         let disk = self.disk(volume)?;
-        let catalogue = py.detach(move || Catalogue::read(&*disk)).map_err(from_catalogue)?;
+        let catalogue =
+            self.run(py, OnSignal::Interrupt, move |_| Catalogue::read(&*disk))?.map_err(from_catalogue)?;
         Ok(catalogue.files().map(|file| (file.name.clone(), file.offset, file.size_bytes, file.id)).collect())
     }
 
@@ -208,14 +316,35 @@ impl Attachment {
         self.detached(py, Launcher::check)
     }
 
-    fn synchronize(&self, py: Python) -> PyResult<()> {
-        let launcher = self.launcher()?;
-        interruptibly(py, move |keep_waiting| launcher.synchronize(keep_waiting).map_err(from_client))
-            .map(drop)
+    /// Waits for the calls that Ctrl-C has left in the service.
+    fn await_abandoned(&self, py: Python) -> PyResult<()> {
+        self.launcher.with(|_| ())?;
+        self.abandoned.wait_for(py, Duration::MAX).map(drop)
     }
 
-    /// Ends what is still running, and keeps the replays of graphs from doing anything.
-    fn close(&self, py: Python) {
-        py.detach(|| self.0.take().inspect(|launcher| launcher.client().abort()).map(drop));
+    /// Waits for the launches so far, and raises this thread's failure or, with `all_threads`, any.
+    fn synchronize(&self, py: Python, all_threads: bool) -> PyResult<()> {
+        let launcher = self.launcher()?;
+        let Err(signal) = interruptibly(py, |keep_waiting| Ok(launcher.wait(keep_waiting))) else {
+            let check = if all_threads { Launcher::check_all } else { Launcher::check };
+            return py.detach(move || check(&launcher)).map_err(from_client);
+        };
+        if signal.is_instance_of::<PyKeyboardInterrupt>(py) {
+            let began = Instant::now();
+            py.detach(move || {
+                if !launcher.wait(|| began.elapsed() < GRACE) {
+                    launcher.interrupt(Some(std::thread::current().id()));
+                }
+            });
+        }
+        Err(signal)
+    }
+
+    /// With `hurried`, as after Ctrl-C, it interrupts the calls instead of waiting for them.
+    fn close(&self, py: Python, hurried: bool) -> PyResult<()> {
+        let Some(launcher) = self.launcher.take() else { return Ok(()) };
+        closing::close(py, launcher, &self.abandoned, hurried)?;
+        let failure = self.failed_flushes.lock().pop_first();
+        failure.map_or(Ok(()), |(_, error)| Err(from_client(error)))
     }
 }

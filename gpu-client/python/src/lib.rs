@@ -3,10 +3,13 @@
 //! It takes addresses on trust. The package gets them from tensors, and nothing else may call it.
 
 mod attachment;
+mod closing;
 mod dlpack;
 mod errors;
 mod files;
+mod job;
 mod owned;
+mod worker;
 
 use pyo3::prelude::*;
 
@@ -18,13 +21,17 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::attachment::{Attachment, Job, Registration, Volume};
+    use crate::attachment::{Attachment, Registration, Volume};
+    #[pymodule_export]
+    use crate::closing::fail_at_exit;
     #[pymodule_export]
     use crate::dlpack::describe_capsule;
     #[pymodule_export]
     use crate::errors::{Error, NoGpuError};
     #[pymodule_export]
     use crate::files::Change;
+    #[pymodule_export]
+    use crate::job::Job;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

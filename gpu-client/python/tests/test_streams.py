@@ -93,18 +93,19 @@ def test_a_graph_replays_with_new_indices_and_reports_bad_ones(client, table, gp
             client.synchronize()
 
 
-def test_a_bad_index_stops_only_its_own_replay(client, table, gpu):
+def test_a_failed_replay_stops_later_ones_until_it_is_raised(client, table, gpu):
     indices, graph = torch.tensor([1, 4096], device=gpu), torch.cuda.CUDAGraph()
     out = torch.zeros(2, 96, device=gpu)
     with torch.cuda.graph(graph):
         client.gather("data", indices, out, rows=4096)
     graph.replay()
-    assert not out.any()
     indices[1] = 2
     graph.replay()
-    assert torch.equal(out, table[1:3])
+    assert not out.any()
     with pytest.raises(IndexError, match="position 1"):
         client.synchronize()
+    graph.replay()
+    assert torch.equal(out, table[1:3])
 
 
 def test_a_pinned_tensor_is_written_after_its_copy(client, table):
@@ -132,7 +133,7 @@ def test_a_graph_keeps_its_tensors_for_as_long_as_it_lives(client, table):
         time.sleep(0.01)
 
 
-def test_a_replay_after_close_does_nothing(service, gpu):
+def test_an_attachment_goes_with_the_last_graph_of_its_closed_client(service, gpu):
     def attachments():
         command = [sys.executable, "-m", "forebay", "status", "--json", "--control", service.control]
         return len(json.loads(subprocess.check_output(command))["attachments"])
@@ -142,8 +143,6 @@ def test_a_replay_after_close_does_nothing(service, gpu):
         client.read_into("data", out)
     del client
     gc.collect()
-    graph.replay()
-    assert out.all()
     del graph
     while attachments():
         service.attach().close()
@@ -173,16 +172,16 @@ def test_cupy_arrays_use_cupys_stream(client, table):
     assert (rows == table[[5, 0, 9]].cpu().numpy()).all()
 
 
-def test_a_signal_ends_a_wait(daemon, gpu):
+def test_another_signal_ends_only_the_wait(daemon, gpu):
     def interrupt(*_):
-        raise KeyboardInterrupt
+        raise TimeoutError
 
     with daemon.attach() as client:
         out = torch.ones(4, device=gpu)
         daemon.process.send_signal(signal.SIGSTOP)
         client.read_into("data", out)
         before = signal.signal(signal.SIGUSR1, interrupt)
-        with subprocess.Popen(["sh", "-c", "sleep 0.3; kill -USR1 $PPID"]), pytest.raises(KeyboardInterrupt):
+        with subprocess.Popen(["sh", "-c", "sleep 0.3; kill -USR1 $PPID"]), pytest.raises(TimeoutError):
             client.synchronize()
         signal.signal(signal.SIGUSR1, before)
         daemon.process.send_signal(signal.SIGCONT)

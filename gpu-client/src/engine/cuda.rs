@@ -48,6 +48,8 @@ pub(super) struct Device {
     context: Arc<CudaContext>,
     /// Waits for no other stream.
     aside: Arc<CudaStream>,
+    /// Nor does this one, which is for kernels: the copy that aborts one must not queue behind it.
+    express: Arc<CudaStream>,
     info: GpuInfo,
     /// Dropping the others makes their context current. This comes last, to undo that.
     leaving: Option<Visit>,
@@ -136,7 +138,8 @@ impl Gpu {
         // would wait for running kernels.
         unsafe { context.disable_event_tracking() };
         let aside = context.new_stream().map_err(describe)?;
-        Ok(Self(Arc::new(Device { context, aside, info, leaving: None })))
+        let express = context.new_stream().map_err(describe)?;
+        Ok(Self(Arc::new(Device { context, aside, express, info, leaving: None })))
     }
 
     /// Makes driver calls with the context current, and so that they spoil no capture of another stream.
@@ -258,6 +261,14 @@ impl Engine for Gpu {
     fn quiesce(&self) {
         // SAFETY: waiting has no precondition.
         let _ = self.call("wait for kernels", || unsafe { sys::cuCtxSynchronize() });
+    }
+
+    fn run_at_once(&self, launch: &dyn Fn(Stream) -> Result<(), Error>) -> Result<(), Error> {
+        let stream = self.express.cu_stream();
+        // SAFETY: the stream lives as long as `self`.
+        launch(unsafe { Stream::from_raw(stream.expose_provenance()) })?;
+        // SAFETY: as above.
+        self.call("run a kernel", || unsafe { sys::cuStreamSynchronize(stream) })
     }
 
     fn is_capturing(&self, stream: Stream) -> Result<bool, Error> {

@@ -116,8 +116,4 @@ impl Mark for Captured {
     fn is_past(&self) -> Result<bool, Error> {
         Ok(Arc::strong_count(&self.0) == 1)
     }
-
-    fn is_graph(&self) -> bool {
-        true
-    }
 }

@@ -15,7 +15,7 @@ pub use nvrtc::compile_cubin;
 
 use crate::{Error, Lanes, Shape, Stream};
 
-/// When a copy happens.
+/// When a copy or a kernel happens.
 #[derive(Clone, Copy)]
 pub(crate) enum Order {
     /// After the work of the default stream.
@@ -56,6 +56,11 @@ pub(crate) trait Engine: Send + Sync {
 
     /// Waits for kernels that the application has launched by itself.
     fn quiesce(&self) {}
+
+    /// Has `launch` start a kernel on a stream that waits for no other, and waits for it.
+    fn run_at_once(&self, launch: &dyn Fn(Stream) -> Result<(), Error>) -> Result<(), Error> {
+        launch(Stream::default())
+    }
 
     fn is_capturing(&self, _stream: Stream) -> Result<bool, Error> {
         Ok(false)
@@ -99,11 +104,6 @@ pub(crate) trait Kernels: Send + Sync {
 pub(crate) trait Mark: Send + Sync {
     /// Whether the work before it has run, and cannot run again.
     fn is_past(&self) -> Result<bool, Error>;
-
-    /// Whether the work was captured, and so runs at each replay for as long as its graph exists.
-    fn is_graph(&self) -> bool {
-        false
-    }
 }
 
 /// Also gives the reason, when CPU lanes stand in for a GPU.

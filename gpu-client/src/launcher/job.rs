@@ -4,20 +4,28 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use forebay_kernels::moves::{BAD_INDEX, Part};
+use forebay_kernels::moves::{BAD_INDEX, INTERRUPTED, Part};
 use forebay_nvme::Status;
 
+use super::Shared;
+use super::gate::Caller;
 use super::pages::Page;
-use super::{Shared, Stream};
 use crate::Error;
 use crate::engine::Mark;
 
-/// A page starts with the word for a failure and one of the kernels' own, and has a list's parts from here on.
+/// A page starts with a word for the launch's own failure and one for what stopped it. A list's parts follow.
+const FAILURE: usize = 0;
+const STOP: usize = 8;
 pub(super) const PARTS: usize = 32;
+
+pub(super) enum Origin {
+    Call(Arc<Caller>),
+    Graph { _capture: Arc<()> },
+}
 
 pub(super) struct Launch {
     pub volume: String,
-    pub stream: Stream,
+    pub origin: Origin,
     pub page: Page,
     pub table_rows: u64,
     /// How many parts each extent has, if their sums are wanted.
@@ -26,43 +34,106 @@ pub(super) struct Launch {
     pub mark: Option<Box<dyn Mark>>,
     /// Whether a [`Job`] will report the failure.
     pub watched: AtomicBool,
+    pub gpu_faulted: AtomicBool,
+    /// A graph's launch can fail again, so its words are cleared instead.
+    pub is_reported: AtomicBool,
     pub _keep: Box<dyn Send + Sync>,
     pub shared: Arc<Shared>,
 }
 
 impl Launch {
+    /// Nobody knows who replays a graph.
+    pub fn caller(&self) -> Option<&Caller> {
+        match &self.origin {
+            Origin::Call(caller) => Some(caller),
+            Origin::Graph { .. } => None,
+        }
+    }
+
     pub fn is_graph(&self) -> bool {
-        self.mark.as_ref().is_some_and(|mark| mark.is_graph())
+        self.caller().is_none()
     }
 
     /// After a fault of the GPU, nothing runs any more.
     pub fn is_past(&self) -> bool {
-        self.mark.as_ref().is_none_or(|mark| mark.is_past().unwrap_or(true))
+        self.mark.as_ref().map_or(Ok(true), |mark| mark.is_past()).unwrap_or_else(|_| {
+            self.gpu_faulted.store(true, Ordering::Relaxed);
+            true
+        })
     }
 
-    fn failure(&self) -> &AtomicU64 {
+    pub fn is_interrupted(&self) -> bool {
+        self.caller().map_or(self.shared.replays.is_interrupted(), |caller| caller.gate.is_interrupted())
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: the page is aligned and ours, and kernels only load and store the whole word.
-        unsafe { AtomicU64::from_ptr(self.page.at(0)) }
+        unsafe { AtomicU64::from_ptr(self.page.at(offset)) }
     }
 
-    pub fn has_failed(&self) -> bool {
-        self.failure().load(Ordering::Relaxed) != 0
+    pub fn has_own_failure(&self) -> bool {
+        self.word(FAILURE).load(Ordering::Relaxed) != 0 || self.gpu_faulted.load(Ordering::Relaxed)
     }
 
-    /// Reports a kernel's failure once.
-    pub fn take_failure(&self) -> Result<(), Error> {
+    pub fn was_stopped(&self) -> bool {
+        self.word(STOP).load(Ordering::Relaxed) != 0
+    }
+
+    /// Whether it has failed, and a thread is yet to hear of that.
+    pub fn needs_report(&self) -> bool {
+        if !(self.has_own_failure() || self.was_stopped()) || self.is_reported.load(Ordering::Relaxed) {
+            return false;
+        }
+        self.caller().is_none_or(|caller| {
+            let is_consequence = !self.has_own_failure() || caller.gate.is_interrupted();
+            let is_known = is_consequence && caller.gate.has_told(caller.thread);
+            !(is_known || (caller.has_ended() && caller.gate.has_told_any()))
+        })
+    }
+
+    /// Why it has failed, if it has.
+    pub fn outcome(&self) -> Result<(), Error> {
         let volume = || self.volume.clone();
         let unfinished = |cause| Error::Unfinished { volume: volume(), cause: Box::new(cause) };
-        match self.failure().swap(0, Ordering::Relaxed) {
-            0 => self.mark.as_ref().map_or(Ok(()), |mark| mark.is_past().map(drop).map_err(unfinished)),
-            word if word as u16 == BAD_INDEX => {
-                Err(Error::BadIndex { volume: volume(), position: word >> 16, rows: self.table_rows })
-            }
-            word => {
-                self.shared.client.check().map_err(unfinished)?;
-                Err(Error::Io { volume: volume(), status: Status(word as u16) })
-            }
+        if let Some(mark) = self.mark.as_ref().filter(|_| self.gpu_faulted.load(Ordering::Relaxed)) {
+            mark.is_past().map_err(unfinished)?;
         }
+        let failure = self.word(FAILURE).load(Ordering::Relaxed);
+        let stop = self.word(STOP).load(Ordering::Relaxed);
+        match failure {
+            0 if stop == 0 => Ok(()),
+            0 if stop == INTERRUPTED => Err(Error::Interrupted { volume: volume() }),
+            0 => Err(Error::Stopped { volume: volume() }),
+            _ if failure as u16 == BAD_INDEX => {
+                Err(Error::BadIndex { volume: volume(), position: failure >> 16, rows: self.table_rows })
+            }
+            _ => match self.shared.client.check() {
+                Ok(()) => Err(Error::Io { volume: volume(), status: Status(failure as u16) }),
+                Err(Error::Aborted) if self.is_interrupted() => Err(Error::Interrupted { volume: volume() }),
+                Err(cause) => Err(unfinished(cause)),
+            },
+        }
+    }
+
+    /// Gives a failure once, and lets the launches that are made from now on run.
+    pub fn report(&self) -> Result<(), Error> {
+        let Err(error) = self.outcome() else { return Ok(()) };
+        if let Some(caller) = self.caller() {
+            if self.is_reported.swap(true, Ordering::Relaxed) {
+                return Ok(());
+            }
+            caller.note_result();
+        }
+        self.shared.reopen_replays();
+        if self.is_graph() {
+            self.word(FAILURE).store(0, Ordering::Relaxed);
+            self.forget_stop();
+        }
+        Err(error)
+    }
+
+    pub fn forget_stop(&self) {
+        self.word(STOP).store(0, Ordering::Relaxed);
     }
 }
 
@@ -98,6 +169,15 @@ impl Job {
         !self.0.is_graph() && wait_until(|| self.is_done(), keep_waiting)
     }
 
+    /// Gives the job up without waiting: its stream's launches start no further command. Only [`Self::result`]
+    /// then says whether this one had finished.
+    pub fn abandon(&self) {
+        if let Some(caller) = self.0.caller() {
+            caller.gate.interrupt();
+            caller.gate.tell(caller.thread);
+        }
+    }
+
     /// Waits, reports a failure once, and gives the checksums if they were asked for.
     pub fn result(&self) -> Result<Vec<u64>, Error> {
         if !self.wait(|| true) {
@@ -105,7 +185,7 @@ impl Job {
                 "a job that was captured in a graph cannot be waited for".into(),
             ));
         }
-        self.0.take_failure()?;
+        self.0.report()?;
         let count = self.0.counts.iter().map(|count| *count as usize).sum();
         // SAFETY: the page holds these parts, and the kernel has finished with them.
         let mut parts = unsafe { std::slice::from_raw_parts(self.0.page.at::<Part>(PARTS), count) }.iter();

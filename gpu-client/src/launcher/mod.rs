@@ -2,20 +2,25 @@
 //!
 //! A launch returns at once. It holds what it was given until a later call finds that its kernel has run,
 //! or that the graph which captured it is gone. On CPU lanes the kernel has run when the launch returns.
+//! A launch that fails stops those behind it on its stream, until the failure has been reported.
 
+mod gate;
 mod job;
 mod pages;
+mod pending;
+mod replays;
 mod work;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use forebay_kernels::moves::{self, Part, ROUND_BYTES};
 use parking_lot::Mutex;
 
+use gate::{Gates, Sequence};
 pub use job::Job;
-use job::{Launch, PARTS, wait_until};
-use pages::Pages;
+use job::{Launch, Origin, PARTS};
+use pages::{Page, Pages, Place};
+use replays::Replays;
 use work::Regions;
 pub use work::{Direction, Extent, Indices, Table, Work};
 
@@ -24,9 +29,6 @@ use crate::{Argument, Buffer, Client, DataPath, Error, Module, Shape, Volume};
 /// Few large blocks leave most multiprocessors wholly free, which a matrix product needs them to be.
 const WARPS_IN_BLOCK: u64 = 8;
 const CPU_LANES: u32 = 32;
-
-/// Launches in graphs that have outlived their launcher.
-static ORPHANS: Mutex<Vec<Arc<Launch>>> = Mutex::new(Vec::new());
 
 /// A CUDA stream. The default is the legacy default stream. CPU lanes ignore it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,13 +53,24 @@ struct Shared {
     most_warps: u32,
     /// Stands in for the built-in kernels.
     module: Option<Module>,
+    replays: Replays,
     client: Client,
 }
 
-/// Launches a client's ready-made kernels. Dropping it waits for them.
+impl Shared {
+    fn reopen_replays(&self) {
+        self.replays.reopen(&**self.client.engine());
+    }
+}
+
+/// Launches a client's ready-made kernels. Dropping it waits for them, and prints on standard error the failures
+/// that it has not reported. A replay that fails after that raises a device-side assertion.
 pub struct Launcher {
     pending: Mutex<Vec<Arc<Launch>>>,
+    gates: Gates,
     pages: Arc<Pages>,
+    /// For scatters.
+    tables: Arc<Pages>,
     shared: Arc<Shared>,
 }
 
@@ -78,8 +91,15 @@ impl Launcher {
         };
         let pool = || client.alloc(most_warps as usize * (ROUND_BYTES as usize + 4));
         let bounce = (client.data_path() == DataPath::Direct).then(pool).transpose()?;
-        let shared = Arc::new(Shared { bounce, most_warps, module, client: client.clone() });
-        let launcher = Self { pending: Mutex::default(), pages: Pages::new(client.engine()), shared };
+        let words = Pages::new(client.engine(), Place::Device);
+        let replays = Replays::new(words.take(64)?);
+        let launcher = Self {
+            pending: Mutex::default(),
+            gates: Gates::new(words),
+            pages: Pages::new(client.engine(), Place::Host),
+            tables: Pages::new(client.engine(), Place::Device),
+            shared: Arc::new(Shared { bounce, most_warps, module, replays, client: client.clone() }),
+        };
         launcher.tend_orphans(Vec::new());
         Ok(launcher)
     }
@@ -102,14 +122,26 @@ impl Launcher {
         buffers: &[&Buffer],
         keep: impl Send + Sync + 'static,
     ) -> Result<Job, Error> {
-        let (shared, client) = (&self.shared, self.client());
-        let (regions, replays) = (Regions::new(client, buffers)?, self.is_capturing(stream)?);
-        let (rows, (parts, counts), summed) = match work {
-            Work::Rows { table, indices, address } => {
-                (Some(work::rows(volume, table, indices, address, &regions)?), Default::default(), false)
+        let client = self.client();
+        let regions = Regions::new(client, buffers)?;
+        let (mut rows, (parts, counts), summed) = match work {
+            Work::Rows { table, indices, address } => (
+                Some(work::rows(volume, direction, table, indices, address, &regions)?),
+                Default::default(),
+                false,
+            ),
+            Work::List { extents, summed } => {
+                if direction == Direction::Write {
+                    work::refuse_overlap(extents)?;
+                }
+                (None, work::parts(volume, extents, &regions)?, summed)
             }
-            Work::List { extents, summed } => (None, work::parts(volume, extents, &regions)?, summed),
         };
+        let origin = match self.is_capturing(stream)? {
+            true => Origin::Graph { _capture: self.shared.replays.captures.clone() },
+            false => Origin::Call(self.gates.enter(Sequence::of(stream, client.gpu().is_some()))?),
+        };
+        let table = rows.as_mut().map(|rows| self.give_table(rows, &origin)).transpose()?;
         let page = self.pages.take(PARTS + size_of_val(parts.as_slice()))?;
         // SAFETY: the page is aligned, ours and long enough.
         unsafe {
@@ -121,60 +153,91 @@ impl Launcher {
             None => (parts.len() as u64, parts.iter().map(|part| part.len.into()).max().unwrap_or(0)),
         };
         let (shape, lanes) = self.spread(count, longest);
-        let head = moves::Launch {
-            client: client.address(),
-            failure: page.address,
-            bounce: shared.bounce.as_ref().map_or(0, Buffer::address),
-            bounce_slots: shared.most_warps,
-            bounce_region: shared.bounce.as_ref().map_or(0, |pool| pool.data_pointer(0).region),
-            opcode: if direction == Direction::Write { 1 } else { 2 },
-            nsid: volume.nsid(),
-            lanes,
-            summed: summed.into(),
-        };
-        let module = shared.module.as_ref().unwrap_or(client.builtin());
+        let head =
+            moves::Launch { lanes, summed: summed.into(), ..self.head(volume, direction, &origin, &page) };
+        let module = self.shared.module.as_ref().unwrap_or(client.builtin());
         // SAFETY: each kernel gets its arguments below, and the caller vouches for the memory.
         let enqueue =
             |name, shape, args: &[&dyn Argument]| unsafe { module.start(name, shape, args, Some(stream)) };
-        let enqueued = match &rows {
-            Some(rows) => {
-                let blocks = rows.count.div_ceil(1024).min(256) as u32;
-                let checkers =
-                    if client.gpu().is_some() { Shape::new(blocks, 256) } else { Shape::new(1, 1) };
-                let check = || {
-                    if replays {
-                        enqueue(
-                            "forebay_check_rows",
-                            Shape::new(1, 1),
-                            &[&head, &moves::Rows { count: 0, ..*rows }],
-                        )?;
+        let enqueue_all = || {
+            match &rows {
+                Some(rows) => {
+                    if rows.indices != 0 && rows.count > 0 {
+                        enqueue("forebay_check_rows", self.index_shape(rows.count), &[&head, rows])?;
                     }
-                    enqueue("forebay_check_rows", checkers, &[&head, rows])
-                };
-                let checked = match rows.indices != 0 && rows.count > 0 {
-                    true => check(),
-                    false => Ok(()),
-                };
-                checked.and_then(|()| enqueue("forebay_rows", shape, &[&head, rows]))
+                    if rows.buckets > 0 {
+                        enqueue("forebay_rank_rows", self.index_shape(rows.count), &[rows])?;
+                    }
+                    enqueue("forebay_rows", shape, &[&head, rows])?;
+                }
+                None => enqueue("forebay_list", shape, &[&head, &(page.address + PARTS as u64), &count])?,
             }
-            None => enqueue("forebay_list", shape, &[&head, &(page.address + PARTS as u64), &count]),
+            if let Origin::Graph { .. } = origin {
+                enqueue("forebay_end_replay", Shape::new(1, 1), &[&head, &self.shared.replays.orphaned()])?;
+            }
+            Ok(())
         };
+        let enqueued: Result<(), Error> = enqueue_all();
         let mut launch = Launch {
             volume: volume.name().into(),
-            stream,
+            origin,
             page,
             table_rows: rows.map_or(0, |rows| rows.table_rows),
             counts: if summed { counts } else { Vec::new() },
             mark: None,
             watched: enqueued.is_ok().into(),
-            _keep: Box::new(keep),
-            shared: shared.clone(),
+            gpu_faulted: false.into(),
+            is_reported: false.into(),
+            _keep: Box::new((keep, table)),
+            shared: self.shared.clone(),
         };
         // Without a mark, waiting is the only way to know that the memory is free to go.
         launch.mark = client.engine().mark(stream).inspect_err(|_| client.engine().quiesce())?;
         let launch = Arc::new(launch);
         self.pending.lock().push(launch.clone());
         enqueued.map(|()| Job(launch))
+    }
+
+    /// Finds the memory in which a scatter notes the last source of each row.
+    fn give_table(&self, rows: &mut moves::Rows, origin: &Origin) -> Result<Option<Arc<Page>>, Error> {
+        let len_bytes = 4 * rows.buckets as usize;
+        let table = match origin {
+            _ if len_bytes == 0 => return Ok(None),
+            Origin::Call(caller) => caller.table(&self.tables, len_bytes)?,
+            Origin::Graph { .. } => Arc::new(self.tables.take(len_bytes)?),
+        };
+        rows.last = table.address;
+        Ok(Some(table))
+    }
+
+    fn head(&self, volume: &Volume, direction: Direction, origin: &Origin, page: &Page) -> moves::Launch {
+        let Shared { bounce, most_warps, replays, client, .. } = &*self.shared;
+        let (gate, other_gate, alarm) = match origin {
+            Origin::Call(caller) => (caller.gate.word.address, replays.gate(), replays.alarm()),
+            Origin::Graph { .. } => (replays.gate(), replays.alarm(), replays.gate()),
+        };
+        moves::Launch {
+            client: client.address(),
+            failure: page.address,
+            gate,
+            other_gate,
+            alarm,
+            bounce: bounce.as_ref().map_or(0, Buffer::address),
+            bounce_slots: *most_warps,
+            bounce_region: bounce.as_ref().map_or(0, |pool| pool.data_pointer(0).region),
+            opcode: if direction == Direction::Write { 1 } else { 2 },
+            nsid: volume.nsid(),
+            lanes: 1,
+            summed: 0,
+        }
+    }
+
+    /// The shape for a pass over `count` indices.
+    fn index_shape(&self, count: u64) -> Shape {
+        match self.client().gpu() {
+            Some(_) => Shape::new(count.div_ceil(1024).min(256) as u32, 256),
+            None => Shape::new(1, 1),
+        }
     }
 
     /// The shape for `count` parts, and how many of them a warp takes in a round.
@@ -193,66 +256,5 @@ impl Launcher {
     /// Whether work on this stream goes into a graph.
     pub fn is_capturing(&self, stream: Stream) -> Result<bool, Error> {
         self.client().engine().is_capturing(stream)
-    }
-
-    /// Reports, once, the earliest failure of the launches and replays that have run. It never waits.
-    pub fn check(&self) -> Result<(), Error> {
-        let (mut busy, mut failed) = (Vec::new(), None);
-        let mut retire = |launch: &mut Arc<Launch>| {
-            if failed.is_some() || launch.watched.load(Ordering::Relaxed) {
-                return false;
-            }
-            // On a stream, what follows a running kernel has not run.
-            let (replays, blocked) = (launch.is_graph(), busy.contains(&launch.stream));
-            let past = (replays || !blocked) && launch.is_past();
-            if !past && !replays && !blocked {
-                busy.push(launch.stream);
-            }
-            if past || (replays && launch.has_failed()) {
-                failed = launch.take_failure().err();
-            }
-            past
-        };
-        let retired: Vec<_> = self.pending.lock().extract_if(.., &mut retire).collect();
-        // What they keep may take its time to go, so that happens outside the lock.
-        drop(retired);
-        failed.map_or(Ok(()), Err)
-    }
-
-    /// Waits for the launches so far, and says so, unless `keep_waiting` says no first. Then it checks. While
-    /// a graph holds one, it waits for the whole GPU, since only that covers the replays.
-    pub fn synchronize(&self, keep_waiting: impl FnMut() -> bool) -> Result<bool, Error> {
-        let (graphs, mut running): (Vec<_>, Vec<_>) =
-            self.pending.lock().iter().cloned().partition(|launch| launch.is_graph());
-        let all_past = || {
-            while running.pop_if(|launch| launch.is_past()).is_some() {}
-            running.is_empty()
-        };
-        if !wait_until(all_past, keep_waiting) {
-            return Ok(false);
-        }
-        if graphs.iter().any(|launch| !launch.is_past()) {
-            self.client().engine().quiesce();
-        }
-        self.check().map(|()| true)
-    }
-
-    fn tend_orphans(&self, more: Vec<Arc<Launch>>) {
-        // A forked child has no GPU, and must leave its parent's attachments alone.
-        if self.client().gpu().is_some() {
-            let mut orphans = ORPHANS.lock();
-            orphans.extend(more);
-            let gone: Vec<_> = orphans.extract_if(.., |launch| launch.is_past()).collect();
-            drop(orphans);
-            drop(gone);
-        }
-    }
-}
-
-impl Drop for Launcher {
-    fn drop(&mut self) {
-        let pending = std::mem::take(self.pending.get_mut());
-        wait_until(|| pending.iter().all(|launch| launch.is_graph() || launch.is_past()), || true);
-        self.tend_orphans(pending);
     }
 }

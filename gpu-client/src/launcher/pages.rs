@@ -1,5 +1,5 @@
-//! Host memory that kernels can reach, for each launch's arguments and results. It is recycled, because
-//! unpinning waits for running kernels.
+//! Memory that kernels can reach, for each launch's arguments, results and tables. It is recycled, because
+//! unpinning and freeing wait for running kernels.
 
 use std::sync::Arc;
 
@@ -7,23 +7,31 @@ use forebay_host_shim::Mapping;
 use parking_lot::Mutex;
 
 use crate::Error;
-use crate::engine::Engine;
+use crate::engine::{Allocation, Engine, Order};
 
 const SLAB_BYTES: usize = 1 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Host,
+    /// The kernels' own memory.
+    Device,
+}
+
 pub(super) struct Pages {
     engine: Arc<dyn Engine>,
+    place: Place,
     stock: Mutex<Stock>,
 }
 
-#[derive(Default)]
 struct Stock {
-    slabs: Vec<Mapping>,
+    pinned: Vec<Mapping>,
+    allocated: Vec<Allocation>,
     /// The host's and the kernels' address of each free page, by the logarithm of its size.
-    free: [Vec<(usize, u64)>; 32],
+    free: [Vec<(usize, u64)>; usize::BITS as usize],
 }
 
-/// Aligned to 64 bytes, with whatever its last user left in it.
+/// Aligned to 64 bytes. It holds zeros, or whatever its last user left in it.
 pub(super) struct Page {
     pages: Arc<Pages>,
     class: usize,
@@ -32,31 +40,46 @@ pub(super) struct Page {
 }
 
 impl Pages {
-    pub fn new(engine: &Arc<dyn Engine>) -> Arc<Self> {
-        Arc::new(Self { engine: engine.clone(), stock: Mutex::default() })
+    pub fn new(engine: &Arc<dyn Engine>, place: Place) -> Arc<Self> {
+        let stock = Stock { pinned: Vec::new(), allocated: Vec::new(), free: [const { Vec::new() }; _] };
+        Arc::new(Self { engine: engine.clone(), place, stock: stock.into() })
     }
 
-    /// `len_bytes` is at most 1 GiB.
     pub fn take(self: &Arc<Self>, len_bytes: usize) -> Result<Page, Error> {
         let size = len_bytes.max(64).next_power_of_two();
-        let (class, mut stock) = (size.ilog2() as usize, self.stock.lock());
+        let class = size.ilog2() as usize;
+        let mut stock = self.stock.lock();
         if stock.free[class].is_empty() {
-            let slab = Mapping::new(size.max(SLAB_BYTES) as u64)
-                .map_err(|error| Error::Lanes { action: "allocate host memory", cause: error.to_string() })?;
-            // SAFETY: it is unpinned before it is dropped.
-            let address = unsafe { self.engine.pin(slab.memory())? };
-            let (host, starts) = (slab.memory().as_ptr().expose_provenance(), 0..slab.memory().len());
-            stock.free[class].extend(starts.step_by(size).map(|at| (host + at, address + at as u64)));
-            stock.slabs.push(slab);
+            let slab_bytes = size.max(SLAB_BYTES);
+            let (host, address) = self.add_slab(&mut stock, slab_bytes)?;
+            stock.free[class]
+                .extend((0..slab_bytes).step_by(size).map(|at| (host + at, address + at as u64)));
         }
         let (host, address) = stock.free[class].pop().expect("just filled");
         Ok(Page { pages: self.clone(), class, host, address })
+    }
+
+    /// Gives the host's address, if it has one, and the kernels'.
+    fn add_slab(&self, stock: &mut Stock, len_bytes: usize) -> Result<(usize, u64), Error> {
+        if self.place == Place::Device {
+            let slab = Allocation::new(&self.engine, len_bytes)?;
+            let address = slab.address();
+            stock.allocated.push(slab);
+            return Ok((0, address));
+        }
+        let slab = Mapping::new(len_bytes as u64)
+            .map_err(|error| Error::Lanes { action: "allocate host memory", cause: error.to_string() })?;
+        // SAFETY: it is unpinned before it is dropped.
+        let address = unsafe { self.engine.pin(slab.memory())? };
+        let host = slab.memory().as_ptr().expose_provenance();
+        stock.pinned.push(slab);
+        Ok((host, address))
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        for slab in &self.stock.get_mut().slabs {
+        for slab in &self.stock.get_mut().pinned {
             // SAFETY: it was pinned, and each launch holds its page until it is past.
             unsafe { self.engine.unpin(slab.memory()) };
         }
@@ -64,8 +87,22 @@ impl Drop for Pages {
 }
 
 impl Page {
+    pub fn len_bytes(&self) -> usize {
+        1 << self.class
+    }
+
+    /// For a page of the host's memory.
     pub fn at<T>(&self, offset: usize) -> *mut T {
+        debug_assert!(self.pages.place == Place::Host);
         std::ptr::with_exposed_provenance_mut(self.host + offset)
+    }
+
+    /// For a page of the kernels' memory, whatever kernels are running.
+    pub fn store(&self, offset: usize, word: u64) {
+        assert!(offset + 8 <= self.len_bytes());
+        let address = self.address + offset as u64;
+        // SAFETY: within the page. It fails only once the GPU's context is lost, and then no kernel runs.
+        let _ = unsafe { self.pages.engine.upload(address, &word.to_ne_bytes(), Order::AtOnce) };
     }
 }
 

@@ -7,6 +7,8 @@ use crate::{Buffer, Client, Error, Volume};
 
 /// A list's extents are cut into parts of at most 128 KiB, and each takes 32 bytes of pinned memory.
 const MAX_PARTS: usize = 1 << 22;
+/// Positions go into a table of 32-bit words.
+const MAX_SCATTER_ROWS: u64 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -42,9 +44,11 @@ pub enum Indices {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Work<'a> {
-    /// The rows that `indices` name, or else all, which follow each other in memory from `address` on.
+    /// The rows that `indices` name, or else all, which follow each other in memory from `address` on. A
+    /// row that a write names twice gets its last source.
     Rows { table: Table, indices: Option<Indices>, address: u64 },
-    /// With `summed`, the job gives a checksum of each extent. docs/formats.md defines it.
+    /// With `summed`, the job gives a checksum of each extent. docs/formats.md defines it. Those of a write
+    /// may not overlap in the volume.
     List { extents: &'a [Extent], summed: bool },
 }
 
@@ -81,8 +85,10 @@ fn check_range(volume: &Volume, offset: u64, len_bytes: Option<u64>) -> Result<(
     }
 }
 
+/// The caller finds the memory for a table of `buckets` words.
 pub(super) fn rows(
     volume: &Volume,
+    direction: Direction,
     Table { offset, rows, row_bytes, stride }: Table,
     indices: Option<Indices>,
     address: u64,
@@ -100,6 +106,17 @@ pub(super) fn rows(
     }
     let too_many = || Error::InvalidArgument(format!("{count} rows of {row_bytes} bytes fit in no memory"));
     let len_bytes = count.checked_mul(row_bytes).ok_or_else(too_many)?;
+    let can_repeat = direction == Direction::Write && index_bytes > 0 && count > 1;
+    if can_repeat && count > MAX_SCATTER_ROWS {
+        return Err(Error::InvalidArgument(format!(
+            "one scatter takes at most {MAX_SCATTER_ROWS} rows, not {count}"
+        )));
+    }
+    if direction == Direction::Write && rows > 1 && stride < row_bytes {
+        return Err(Error::InvalidArgument(format!(
+            "rows of {row_bytes} bytes that start {stride} apart overlap, so they cannot be written"
+        )));
+    }
     Ok(moves::Rows {
         offset,
         stride,
@@ -115,7 +132,20 @@ pub(super) fn rows(
         indices,
         index_bytes,
         region: regions.find(address, len_bytes),
+        last: 0,
+        buckets: if can_repeat { (2 * count).next_power_of_two() } else { 0 },
     })
+}
+
+/// Lanes write in no order, so the volume would get a mix.
+pub(super) fn refuse_overlap(extents: &[Extent]) -> Result<(), Error> {
+    let filled = extents.iter().filter(|extent| extent.len_bytes > 0);
+    let mut ranges: Vec<_> = filled.map(|it| it.offset..it.offset.saturating_add(it.len_bytes)).collect();
+    ranges.sort_unstable_by_key(|range| range.start);
+    match ranges.windows(2).find(|pair| pair[1].start < pair[0].end) {
+        Some(pair) => Err(Error::InvalidArgument(format!("two extents write byte {}", pair[1].start))),
+        None => Ok(()),
+    }
 }
 
 /// Cuts extents into parts that meet on block boundaries. Also gives the number of parts of each.

@@ -1,0 +1,158 @@
+//! How a failed launch stops the ones behind it, without the host. Any thread may use it.
+//!
+//! The launches of a stream share a gate: a word that their kernels read before each round, and that the one
+//! which fails closes. Once the failure has been reported, new launches get a new gate.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::{self, ThreadId};
+
+use forebay_kernels::moves::INTERRUPTED;
+use parking_lot::Mutex;
+
+use super::Stream;
+use super::pages::{Page, Pages};
+use crate::Error;
+
+thread_local! {
+    static ALIVE: Arc<()> = Arc::new(());
+}
+
+/// Launches that run one after the other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Sequence {
+    stream: usize,
+    thread: Option<ThreadId>,
+}
+
+impl Sequence {
+    /// CPU lanes run each thread's launches apart, as CUDA does for `CU_STREAM_PER_THREAD`.
+    pub fn of(stream: Stream, is_gpu: bool) -> Self {
+        const LEGACY: usize = 1;
+        const PER_THREAD: usize = 2;
+        let is_private = !is_gpu || stream.0 == PER_THREAD;
+        // Zero is the legacy stream too.
+        Self { stream: stream.0.max(LEGACY), thread: is_private.then(|| thread::current().id()) }
+    }
+}
+
+pub(super) struct Gate {
+    pub sequence: Sequence,
+    /// Zero while it is open, and in the pool.
+    pub word: Page,
+    is_reported: AtomicBool,
+    is_interrupted: AtomicBool,
+    /// The threads that know that their launches behind the failure have not run.
+    told: Mutex<Vec<ThreadId>>,
+}
+
+impl Gate {
+    pub fn interrupt(&self) {
+        self.is_interrupted.store(true, Ordering::Relaxed);
+        self.word.store(0, INTERRUPTED);
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Ordering::Relaxed)
+    }
+
+    pub fn tell(&self, thread: ThreadId) {
+        self.is_reported.store(true, Ordering::Relaxed);
+        self.told.lock().push(thread);
+    }
+
+    pub fn has_told(&self, thread: ThreadId) -> bool {
+        self.told.lock().contains(&thread)
+    }
+
+    pub fn has_told_any(&self) -> bool {
+        !self.told.lock().is_empty()
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        // No launch that found it closed goes unreported.
+        if *self.is_reported.get_mut() || *self.is_interrupted.get_mut() {
+            self.word.store(0, 0);
+        }
+    }
+}
+
+/// One thread's use of a gate. The thread keeps to that gate until it has learned of the failure itself.
+pub(super) struct Caller {
+    pub gate: Arc<Gate>,
+    pub thread: ThreadId,
+    alive: Weak<()>,
+    has_result: AtomicBool,
+    /// Its launches never overlap, so one table serves all its scatters.
+    table: Mutex<Option<Arc<Page>>>,
+}
+
+impl Caller {
+    pub fn has_ended(&self) -> bool {
+        self.alive.strong_count() == 0
+    }
+
+    /// One of its launches has reported a failure.
+    pub fn note_result(&self) {
+        self.has_result.store(true, Ordering::Relaxed);
+        self.gate.is_reported.store(true, Ordering::Relaxed);
+    }
+
+    pub fn table(&self, pool: &Arc<Pages>, len_bytes: usize) -> Result<Arc<Page>, Error> {
+        let mut table = self.table.lock();
+        match &*table {
+            Some(page) if page.len_bytes() >= len_bytes => Ok(page.clone()),
+            _ => Ok(table.insert(Arc::new(pool.take(len_bytes)?)).clone()),
+        }
+    }
+}
+
+/// The gates that launches hold.
+pub(super) struct Gates {
+    words: Arc<Pages>,
+    callers: Mutex<Vec<Weak<Caller>>>,
+}
+
+impl Gates {
+    pub fn new(words: Arc<Pages>) -> Self {
+        Self { words, callers: Mutex::default() }
+    }
+
+    /// This thread's place for its next launch.
+    pub fn enter(&self, sequence: Sequence) -> Result<Arc<Caller>, Error> {
+        let thread = thread::current().id();
+        let mut callers = self.callers.lock();
+        callers.retain(|caller| caller.strong_count() > 0);
+        let mut unreported = None;
+        for caller in callers.iter().filter_map(Weak::upgrade).filter(|it| it.gate.sequence == sequence) {
+            let knows = caller.has_result.load(Ordering::Relaxed) || caller.gate.has_told(thread);
+            if caller.thread == thread && !knows {
+                return Ok(caller);
+            }
+            if !caller.gate.is_reported.load(Ordering::Relaxed) {
+                unreported = Some(caller.gate.clone());
+            }
+        }
+        let gate = match unreported {
+            Some(gate) => gate,
+            None => Arc::new(Gate {
+                sequence,
+                word: self.words.take(8)?,
+                is_reported: false.into(),
+                is_interrupted: false.into(),
+                told: Mutex::default(),
+            }),
+        };
+        let alive = ALIVE.try_with(Arc::downgrade).unwrap_or_default();
+        let caller =
+            Arc::new(Caller { gate, thread, alive, has_result: false.into(), table: Mutex::default() });
+        callers.push(Arc::downgrade(&caller));
+        Ok(caller)
+    }
+
+    pub fn callers(&self) -> Vec<Arc<Caller>> {
+        self.callers.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
