@@ -60,6 +60,7 @@ pub fn run(options: Options) -> Result<()> {
     let threads = Threads::start(&cores, options.idle_poll).context("cannot start the reactors")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (path, reactors) = (sockets[0].clone(), threads.handles().clone());
+    let _context = runtime.enter();
     let service = Service::new(state_dir, state, options.host_nqn, path, cores, reactors);
     let result = runtime.block_on(async {
         let mut signals = Signals::install()?;

@@ -12,6 +12,7 @@ use forebay_fabrics::{
 };
 use forebay_net::Sockets;
 use forebay_reactor::Handle;
+use forebay_volume::Archive;
 use tokio::net::TcpListener;
 
 use crate::live::Live;
@@ -29,8 +30,9 @@ pub(crate) struct Reserved {
 }
 
 impl Listeners {
-    pub fn new(reactors: &Arc<[Handle]>) -> Self {
-        Self(Target::new(reactors.clone(), Arc::new(Sockets), TargetOptions::default()))
+    pub fn new(reactors: &Arc<[Handle]>, records: &Arc<dyn Archive>) -> Self {
+        let options = TargetOptions { archive: Some(records.clone()), ..TargetOptions::default() };
+        Self(Target::new(reactors.clone(), Arc::new(Sockets), options))
     }
 
     /// Refuses a new listener whose address is taken, and settles the port of those on port 0. An

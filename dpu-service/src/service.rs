@@ -11,7 +11,7 @@ use forebay_control::v1::watch_events_response::Event;
 use forebay_fabrics::Initiator;
 use forebay_net::Sockets;
 use forebay_reactor::{Handle, Reactor};
-use forebay_volume::Tenant;
+use forebay_volume::{Archive, Tenant};
 use tokio::sync::{Mutex, MutexGuard, watch};
 
 use crate::attach::Attachments;
@@ -27,11 +27,13 @@ use crate::seats::Seats;
 use crate::state::{State, StateDir};
 use crate::tls::Tls;
 use crate::volumes::Volumes;
+use crate::volumes::records::Records;
 use crate::watch::{Watchers, announce};
 use crate::{Error, apply};
 
 pub(crate) struct Service {
     pub(crate) state_dir: StateDir,
+    pub(crate) records: Arc<dyn Archive>,
     pub(crate) audit: Audit,
     pub(crate) host_nqn: String,
     /// How GCM headers name this service as their writer. It always holds the service ID.
@@ -139,6 +141,7 @@ impl Service {
             None => own_nqn.clone(),
         };
         let host_nqn = host_nqn.unwrap_or(own_nqn);
+        let records = Records::open(state_dir.path());
         Arc::new(Self {
             audit: Audit::open(state_dir.path(), state.generation),
             state_dir,
@@ -152,7 +155,8 @@ impl Service {
             writer_name,
             cores,
             started: Instant::now(),
-            listeners: Listeners::new(&reactors),
+            listeners: Listeners::new(&reactors, &records),
+            records,
             attachments: Attachments::new(&state.document),
             connections: Seats::new(MAX_CONNECTIONS, "connections for each party"),
             watchers: Watchers::default(),

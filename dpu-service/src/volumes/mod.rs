@@ -18,6 +18,7 @@ pub(crate) mod opener;
 mod placement;
 mod problem;
 mod provenance;
+pub(crate) mod records;
 mod remote;
 mod slot;
 pub(crate) mod stand_in;

@@ -9,7 +9,7 @@ use forebay_stack::{Encryption, Stack, StackSpec};
 use forebay_volume::Volume;
 use uuid::Uuid;
 
-use super::{Admitted, Checked, Continuity, Placement, Problem, Store, clearing, takeover};
+use super::{Admitted, Checked, Continuity, Placement, Problem, Store, clearing, records, takeover};
 use crate::Service;
 
 /// It stands for one UUID, and so for the same data, as long as it lives. Clones share its condition.
@@ -181,11 +181,21 @@ impl Slot {
         };
         let volume = self.volume.clone();
         let build = |reactor| async move { forebay_stack::build(&reactor, &volume, spec).await };
-        Ok(service.on_reactor(build).await?)
+        let stack = service.on_reactor(build).await?;
+        if let Err(error) =
+            records::open(service, &self.volume, &*stack.device, &checked.placement.store).await
+        {
+            // It has served nobody.
+            let _ = service.on_reactor(move |reactor| stack.device.close(&reactor)).await;
+            return Err(Problem::unreachable(error));
+        }
+        Ok(stack)
     }
 
     async fn close_device(&self, service: &Service, device: Arc<dyn Device>) -> Result<(), IoError> {
-        let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
+        let volume = self.volume.clone();
+        let closed =
+            service.on_reactor(|reactor| async move { volume.close_device(&reactor, device).await }).await;
         closed.inspect_err(|error| tracing::error!(volume = self.volume.name(), "cannot flush: {error}"))
     }
 
@@ -204,11 +214,15 @@ impl Slot {
 
     /// Ends the slot of a volume that is dropped, has other data now, or whose service stops.
     pub async fn retire(&self, service: &Service) -> Result<(), IoError> {
-        if self.is_online() {
-            return self.close(service, Problem::unreachable("it is closed")).await;
-        }
+        let closed = match self.is_online() {
+            true => self.close(service, Problem::unreachable("it is closed")).await,
+            false => Ok(()),
+        };
         self.volume.set_opening(false);
-        Ok(())
+        if !service.is_stopping() {
+            self.volume.clear_reservations(&service.records).await;
+        }
+        closed
     }
 }
 

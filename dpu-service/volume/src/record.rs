@@ -148,7 +148,7 @@ impl Turn<'_> {
         let saved = match bytes.map_err(|cause| RecordError::Unreadable { name: name.clone(), cause })? {
             Some(bytes) => serde_json::from_slice(&bytes)
                 .map_err(|cause| RecordError::Damaged { name: name.clone(), cause })?,
-            None => Saved { boot: archive.boot(), ..self.draft() },
+            None => Saved { boot: archive.boot(), cache_epoch: self.draft().cache_epoch, ..Saved::default() },
         };
         self.record.state.lock().archive = Some(archive.clone());
         self.record.hosts.restore(&saved.hosts);

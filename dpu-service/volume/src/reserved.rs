@@ -2,12 +2,13 @@
 //! and rings. A namespace keeps a copy on its reactor.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use forebay_nvme::Status;
 use forebay_qos::Direction;
 
-use crate::record::IfUnsaved;
-use crate::{HostId, Namespace, Reservation, Volume};
+use crate::record::{IfUnsaved, Saved};
+use crate::{Archive, HostId, Namespace, Reservation, Volume};
 
 #[derive(Default)]
 pub(crate) struct HeldReservation {
@@ -35,11 +36,13 @@ impl Volume {
     }
 
     /// Ends the registrations and reservations of a volume that is dropped.
-    pub async fn clear_reservations(&self) {
+    pub async fn clear_reservations(&self, archive: &Arc<dyn Archive>) {
         let turn = self.record.turn().await;
-        let mut next = turn.draft();
-        next.reservations.clear();
-        self.note_save(&turn.commit(next, IfUnsaved::Keep).await);
+        // A record that cannot be loaded keeps the volume from opening, so it binds nobody.
+        if turn.load(archive).await.is_ok() && !turn.draft().reservations.is_empty() {
+            let next = Saved { reservations: Default::default(), ..turn.draft() };
+            self.note_save(&turn.commit(next, IfUnsaved::Keep).await);
+        }
     }
 
     /// Waits for the changes that are at the device now.

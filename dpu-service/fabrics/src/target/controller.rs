@@ -75,6 +75,7 @@ pub(super) struct Controller {
     expiry: AtomicU64,
     write_cache: AtomicBool,
     has_written: AtomicBool,
+    is_shut_out: AtomicBool,
     settings: Mutex<Settings>,
     queues: Mutex<Queues>,
 }
@@ -107,6 +108,7 @@ impl Controller {
             expiry: Instant::NEVER.as_nanos().into(),
             write_cache: true.into(),
             has_written: false.into(),
+            is_shut_out: false.into(),
             settings: Mutex::new(Settings {
                 configuration: Configuration::new(),
                 status: ControllerStatus::new(),
@@ -222,6 +224,13 @@ impl Controller {
             admin.stop();
         }
         self.stop_io_queues();
+    }
+
+    /// Ends a controller whose host has lost its right to it. Says whether that is news.
+    pub fn shut_out(&self) -> bool {
+        self.end();
+        // Relaxed: the registry's lock is held.
+        !self.is_shut_out.swap(true, Ordering::Relaxed)
     }
 
     pub fn has_ended(&self) -> bool {

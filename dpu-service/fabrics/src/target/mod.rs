@@ -162,14 +162,19 @@ impl Target {
     }
 
     /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, if its
-    /// NQN now means another tenant, or if it lacks the protection that its host must now have; this returns
-    /// once those controllers can change no more data.
+    /// NQN now means another tenant, or if it lacks the protection that its host must now have. That takes effect
+    /// at once; the future ends when the controllers that this call has shut out can change no more data.
     /// Call it also after a tenant's limits have changed: hosts that could queue too much must reconnect.
-    pub async fn set_subsystems(&self, subsystems: Vec<SubsystemConfig>) {
-        let ended = self.0.registry.lock().set_subsystems(&self.0, subsystems);
+    pub fn set_subsystems(
+        &self,
+        subsystems: Vec<SubsystemConfig>,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        let shut_out = self.0.registry.lock().set_subsystems(&self.0, subsystems);
         sizing::review(&self.0);
-        for controller in ended {
-            controller.drained().await;
+        async move {
+            for controller in shut_out {
+                controller.drained().await;
+            }
         }
     }
 

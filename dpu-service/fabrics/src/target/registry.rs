@@ -38,7 +38,7 @@ impl Registry {
         }
     }
 
-    /// Returns the controllers that have ended and may not have drained.
+    /// Returns the controllers that it has shut out, which may not have drained.
     pub fn set_subsystems(
         &mut self,
         shared: &Arc<Shared>,
@@ -59,8 +59,7 @@ impl Registry {
                         .is_some_and(|host| host.accepts(&controller.protection))
             })
         };
-        let ended: Vec<_> = self.controllers().filter(is_shut_out).collect();
-        ended.iter().for_each(|controller| controller.end());
+        let ended: Vec<_> = self.controllers().filter(is_shut_out).filter(|it| it.shut_out()).collect();
         self.live_controllers().for_each(|controller| controller.review_secrets());
         self.discovery_changed();
         ended
