@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use forebay_document::Document;
@@ -22,9 +23,21 @@ pub(crate) enum Caller {
         uid: u32,
         pid: Option<i32>,
     },
+    /// On a tenant's own socket, where its uid counts for nothing.
+    Tenant {
+        socket: Arc<TenantSocket>,
+        uid: u32,
+        pid: Option<i32>,
+    },
     Certificate(Arc<Holder>),
     /// On TCP, before it has proved anything.
     Unknown(SocketAddr),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct TenantSocket {
+    pub tenant: String,
+    pub path: PathBuf,
 }
 
 /// One that has proved to hold a certificate.
@@ -70,7 +83,10 @@ impl Caller {
     /// Whether it has no role now, or which.
     pub fn role(&self, document: &Document) -> Result<Role, Error> {
         let is_in = |list: &[String]| self.names().iter().any(|name| list.contains(name));
-        let tenants = document.tenants.iter().filter(|(_, tenant)| match self {
+        let tenants = document.tenants.iter().filter(|(name, tenant)| match self {
+            Self::Tenant { socket, .. } => {
+                socket.tenant == **name && tenant.socket.as_ref() == Some(&socket.path)
+            }
             Self::User { uid, .. } => tenant.uids.contains(uid),
             _ => is_in(&tenant.clients),
         });
@@ -101,6 +117,7 @@ impl Caller {
     pub fn is(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::User { uid, .. }, Self::User { uid: other, .. }) => uid == other,
+            (Self::Tenant { socket, .. }, Self::Tenant { socket: other, .. }) => socket == other,
             _ => self.names().iter().any(|name| other.names().contains(name)),
         }
     }
@@ -122,6 +139,7 @@ impl Caller {
     pub fn denied(&self, what: &str) -> Error {
         Error::Denied(match self {
             Self::User { .. } => format!("{self} {what}; only root and the service's own user administer"),
+            Self::Tenant { .. } => format!("{self} {what}; a tenant's socket is only for attaching"),
             _ => format!("{self} {what}; [access] and tenants' `clients` give the roles"),
         })
     }
@@ -129,6 +147,9 @@ impl Caller {
     pub fn to_json(&self) -> Value {
         match self {
             Self::User { uid, pid } => json!({ "uid": uid, "pid": pid }),
+            Self::Tenant { socket, uid, pid } => {
+                json!({ "socket_of": socket.tenant, "uid": uid, "pid": pid })
+            }
             Self::Certificate(holder) => json!({ "names": self.shown_names(), "peer": holder.peer }),
             Self::Unknown(peer) => json!({ "peer": peer }),
         }
@@ -139,6 +160,9 @@ impl fmt::Display for Caller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::User { uid, .. } => write!(f, "user {uid}"),
+            Self::Tenant { socket, uid, .. } => {
+                write!(f, "user {uid} on the socket of tenant {:?}", socket.tenant)
+            }
             Self::Certificate(_) => write!(f, "the certificate for {:?}", self.shown_names()),
             Self::Unknown(peer) => write!(f, "the client at {peer}"),
         }

@@ -29,7 +29,7 @@ impl<S> Connection<S> {
     pub fn admit(service: &Service, stream: S, caller: Caller) -> Option<Self> {
         let seat = service.connections.take(caller.party(&service.live().state.document));
         let _seat = seat.map_err(|full| service.audit.turned_away(&caller, "connect", &full.into())).ok()?;
-        let mender = matches!(caller, Caller::User { .. }).then(Mender::default);
+        let mender = matches!(caller, Caller::User { .. } | Caller::Tenant { .. }).then(Mender::default);
         Some(Self { stream, caller, mender, _seat })
     }
 }

@@ -155,7 +155,7 @@ impl Signals {
 
 /// The sockets exist for just as long as this runs.
 async fn serve(service: &Arc<Service>, doors: Doors, signals: &mut Signals) -> Result<()> {
-    let _open = doors.open(service)?;
+    let _open = doors.open(service).await?;
     tokio::spawn(monitor::run(service.clone()));
     tokio::spawn(secrets::retry(service.clone()));
     tracing::info!(control = ?service.control_path(), cores = ?service.cores, "ready");

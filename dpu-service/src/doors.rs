@@ -11,9 +11,9 @@ use tokio::task::JoinSet;
 
 use crate::rpc::Api;
 use crate::service::Ports;
-use crate::socket::{self, SocketFile};
+use crate::socket::{self, SocketPair};
 use crate::tcp::{self, Port};
-use crate::{Service, attach, metrics};
+use crate::{Service, metrics, tenant_sockets};
 
 pub(crate) struct Doors {
     sockets: Vec<PathBuf>,
@@ -23,7 +23,8 @@ pub(crate) struct Doors {
 
 /// Dropping it takes no more connections.
 pub(crate) struct Open {
-    _files: Vec<SocketFile>,
+    service: Arc<Service>,
+    sockets: Vec<SocketPair>,
     _tasks: JoinSet<()>,
 }
 
@@ -51,7 +52,7 @@ impl Doors {
     }
 
     /// The sockets come last, so that whoever waits for one finds the ports open.
-    pub fn open(self, service: &Arc<Service>) -> Result<Open> {
+    pub async fn open(self, service: &Arc<Service>) -> Result<Open> {
         let (api, mut tasks, mut ports) = (Api::start(service), JoinSet::new(), Ports::default());
         for port in self.control {
             let (address, listener) = port.listen().context("cannot listen on --control")?;
@@ -68,16 +69,20 @@ impl Doors {
             tracing::info!(%address, "serving metrics");
             ports.metrics = Some(address);
         }
+        tasks.spawn(tenant_sockets::retry(service.clone()));
         service.ports.get_or_init(|| ports);
-        let mut files = Vec::new();
+        service.tenant_sockets.start(api.clone());
+        let mut open = Open { service: service.clone(), sockets: Vec::new(), _tasks: tasks };
+        tenant_sockets::update(service).await.iter().for_each(|warning| tracing::warn!("{warning}"));
         for path in &self.sockets {
-            let (file, connections) = socket::bind(service, &link_path(path))?;
-            tasks.spawn(attach::shared_memory::accept(service.clone(), connections));
-            files.push(file);
-            let (file, connections) = socket::bind(service, path)?;
-            tasks.spawn(api.clone().serve(connections, false));
-            files.push(file);
+            open.sockets.push(SocketPair::serve(service, &api, path, None)?);
         }
-        Ok(Open { _files: files, _tasks: tasks })
+        Ok(open)
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.service.tenant_sockets.stop();
     }
 }

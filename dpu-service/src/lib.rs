@@ -36,6 +36,7 @@ mod state;
 mod status;
 mod systemd;
 mod tcp;
+mod tenant_sockets;
 mod tls;
 mod upkeep;
 mod usage;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_document::Backend;
 use forebay_qos::Limits;
 use forebay_volume::{Export, Tenant};
 
@@ -26,8 +25,7 @@ impl Live {
     /// The service as it starts.
     pub fn closed(state: State) -> Self {
         let closed = |(name, spec): (&String, &forebay_document::Volume)| {
-            let has_data = state.used.contains_key(name) && spec.backend != Backend::Ram;
-            (name.clone(), Slot::new(name, spec.uuid.filter(|_| has_data)))
+            (name.clone(), Slot::new(name, spec.uuid.filter(|_| state.used.contains_key(name))))
         };
         let volumes = state.document.volumes.iter().map(closed).collect();
         Self { state, pools: Pools::default(), secrets: Arc::default(), tenants: BTreeMap::new(), volumes }

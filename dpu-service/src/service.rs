@@ -25,6 +25,7 @@ use crate::live::Live;
 use crate::locks::Locks;
 use crate::seats::Seats;
 use crate::state::{State, StateDir};
+use crate::tenant_sockets::TenantSockets;
 use crate::tls::Tls;
 use crate::volumes::Volumes;
 use crate::volumes::records::Records;
@@ -41,6 +42,7 @@ pub(crate) struct Service {
     pub(crate) cores: Vec<usize>,
     pub(crate) started: Instant,
     pub(crate) listeners: Listeners,
+    pub(crate) tenant_sockets: TenantSockets,
     pub(crate) initiator: Initiator,
     pub(crate) volumes: Volumes,
     /// Lets one at a time fetch each set of NVMe-oF secrets.
@@ -168,6 +170,7 @@ impl Service {
             live: watch::Sender::new(Arc::new(Live::closed(state))),
             volumes: Volumes::default(),
             fetches: Locks::default(),
+            tenant_sockets: TenantSockets::default(),
             turn: Mutex::default(),
             is_stopping: false.into(),
         })
@@ -182,7 +185,11 @@ impl Service {
         let document = &live.state.document;
         if !caller.may_attach(document, tenant) {
             // It does not tell a stranger whether the tenant exists.
-            let list = if matches!(caller, Caller::User { .. }) { "uids" } else { "clients" };
+            let list = match caller {
+                Caller::User { .. } => "uids",
+                Caller::Tenant { .. } => "socket",
+                _ => "clients",
+            };
             return Err(Error::Denied(format!(
                 "{caller} may not attach as tenant {:?}; the tenant must exist and list it in `{list}`",
                 clip(tenant)

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use forebay_document::{Document, Volume};
+use forebay_document::{Backend, Document, Volume};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -25,7 +25,7 @@ const LOCK_PAUSE: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct State {
-    pub format: u64,
+    format: u64,
     /// Rises with each apply that changes something.
     pub generation: u64,
     /// Names this service, in its default host NQN and as the writer of GCM volumes.
@@ -60,13 +60,26 @@ impl State {
     /// Notes that the volume `name`, which was `before`, no longer has the data that it had, nor its UUID.
     pub fn give_up_data(&mut self, name: &str, before: &Volume) {
         let Some(usage) = self.used.remove(name) else { return };
-        self.vacated.add(name, before, &usage);
+        if before.backend != Backend::Ram {
+            self.vacated.add(name, before, &usage);
+        }
         if let Some(volume) = self.document.volumes.get_mut(name) {
             volume.uuid.take_if(|uuid| Some(*uuid) == before.uuid);
             volume
                 .key_fingerprint
                 .take_if(|fingerprint| Some(&*fingerprint) == usage.key_fingerprint.as_ref());
         }
+    }
+
+    /// No document holds the UUID of a volume in `ram:`, since that must not outlast its data. Gives the
+    /// volumes that had one.
+    pub fn forget_ram_uuids(&mut self) -> Vec<String> {
+        let in_ram = self.document.volumes.iter_mut().filter(|(_, volume)| volume.backend == Backend::Ram);
+        in_ram.filter_map(|(name, volume)| volume.uuid.take().map(|_| name.clone())).collect()
+    }
+
+    pub fn with_document(&self, document: Document) -> Self {
+        Self { document, ..self.clone() }
     }
 
     pub fn check_generation(&self, expected: Option<u64>) -> Result<(), Error> {
@@ -150,12 +163,14 @@ impl StateDir {
             (1..=FORMAT).contains(&format),
             "{path:?} has format {format}, and this version reads formats 1 to {FORMAT}; run the version that wrote it"
         );
-        let state = serde_json::from_slice(&bytes).with_context(|| {
+        let mut state: State = serde_json::from_slice(&bytes).with_context(|| {
             format!(
                 "{path:?} is damaged, or uses a feature of a later version; run that version, or restore it"
             )
         })?;
-        Ok(State { format: FORMAT, ..state })
+        state.format = FORMAT;
+        state.forget_ram_uuids();
+        Ok(state)
     }
 
     /// A crash at any point leaves the old state or the new one.

@@ -64,7 +64,9 @@ pub(crate) fn health_of_all(service: &Service) -> Vec<v1::ObjectHealth> {
         let (health, reason) = words(health);
         v1::ObjectHealth { kind: kind.into(), name, health, reason }
     };
-    listeners.chain(volumes).chain(hosts).map(object).collect()
+    let sockets =
+        service.tenant_sockets.report().into_iter().map(|(tenant, health)| ("socket", tenant, health));
+    listeners.chain(volumes).chain(hosts).chain(sockets).map(object).collect()
 }
 
 pub(crate) fn is_healthy(service: &Service) -> bool {
@@ -146,7 +148,7 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
         name: slot.volume.name().into(),
         tenant: spec.tenant.clone(),
         nsid: spec.nsid.unwrap_or_default(),
-        uuid: spec.uuid.map(String::from).unwrap_or_default(),
+        uuid: slot.uuid().or(spec.uuid).map(String::from).unwrap_or_default(),
         backend: spec.backend.to_string(),
         cipher: spec.cipher.to_string(),
         state: if geometry.is_some() { "online" } else { slot.problem().map_or("offline", |it| it.state) }

@@ -114,6 +114,10 @@ impl Usage {
 }
 
 impl Holding {
+    pub fn overlaps(&self, storage: &StorageId, extent: &Range<u64>) -> bool {
+        storage.is(&self.identity.storage) && intersection(&self.extent(), extent).is_some()
+    }
+
     pub fn extent(&self) -> Range<u64> {
         self.identity.offset_bytes..self.identity.offset_bytes + self.len_bytes
     }

@@ -218,7 +218,7 @@ fn one_service_does_not_write_a_remote_volume_twice_by_different_addresses() {
 
     // Under another identifier, only the header gives it away.
     fs::copy(target.path("a.img"), target.path("b.img")).unwrap();
-    target.apply(&(served(PLAIN) + &volume("b", &PLAIN.replace("a.img", "b.img")))).ok();
+    target.confirm(&(served(PLAIN) + &volume("b", &PLAIN.replace("a.img", "b.img"))), "b").ok();
     let twice = served(&fields(0)) + &volume("b", &fields(1).replace(":t/1", ":t/2"));
     dpu.apply(&twice).refused(&["holds volume \"a\""]);
     dpu.apply(&(twice + "read_only = true")).ok();

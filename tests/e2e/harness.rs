@@ -193,6 +193,22 @@ impl Service {
         self.run(&["apply", "doc.toml"])
     }
 
+    /// Applies `document` with `--confirm volume`.
+    pub fn confirm(&self, document: &str, volume: &str) -> Outcome {
+        self.write("doc.toml", document);
+        self.run(&["apply", "doc.toml", "--confirm", volume])
+    }
+
+    /// Writes `text` into a volume through the rings, and flushes.
+    pub fn put_text(&self, volume: &str, offset: u64, text: &str) -> Outcome {
+        self.write("text", text);
+        self.run(&["put", volume, "text", "--offset", &offset.to_string()])
+    }
+
+    pub fn get_text(&self, volume: &str, offset: u64, len_bytes: usize) -> Outcome {
+        self.run(&["get", volume, "-", "--offset", &offset.to_string(), "--length", &len_bytes.to_string()])
+    }
+
     pub fn export(&self) -> String {
         self.run(&["export"]).ok()
     }

@@ -28,7 +28,8 @@ fn only_a_start_after_a_crash_waits_for_old_controllers() {
 fn identifiers_and_configuration_survive_any_kind_of_stop() {
     let mut service = Service::with(&document(&[("b", RAM), ("a", FILE)]));
     let (export, host_nqn) = (service.export(), service.status()["host_nqn"].clone());
-    assert_eq!(export.matches("uuid = ").count(), 2);
+    assert_eq!(export.matches("uuid = ").count(), 1);
+    let mut in_ram = vec![service.volume("b")["uuid"].clone()];
     for signal in [Signal::TERM, Signal::INT, Signal::KILL] {
         assert_eq!(service.end_by(signal).success(), signal != Signal::KILL);
         assert_eq!(service.socket().exists(), signal == Signal::KILL);
@@ -37,6 +38,9 @@ fn identifiers_and_configuration_survive_any_kind_of_stop() {
         let status = service.status();
         assert_eq!((&status["health"], &status["generation"]), (&"healthy".into(), &1.into()));
         assert_eq!((&service.export(), &status["host_nqn"]), (&export, &host_nqn));
+        let uuid = service.volume("b")["uuid"].clone();
+        assert!(!in_ram.contains(&uuid), "an emptied volume is {uuid} again");
+        in_ram.push(uuid);
     }
 }
 
@@ -86,7 +90,7 @@ fn a_refused_start_says_why_and_leaves_no_socket() {
     serve(&["--host-nqn", "me"]).refused(&["not an NQN"]);
     serve(&["--control", "k.key"]).refused(&["is not a socket"]);
     serve(&["--metrics", ":9470"]).refused(&["is not HOST:PORT"]);
-    for (state, words) in [("{\"format\": 2}", "has format 2"), ("{\"form", "is damaged")] {
+    for (state, words) in [("{\"format\": 3}", "has format 3"), ("{\"form", "is damaged")] {
         service.write("state/state.json", state);
         serve(&[]).refused(&[words]);
         assert_eq!(fs::read_to_string(service.path("state/state.json")).unwrap(), state);
@@ -95,21 +99,26 @@ fn a_refused_start_says_why_and_leaves_no_socket() {
 }
 
 #[test]
-fn a_saved_state_keeps_its_format() {
-    let (mut service, saved) = (Service::new(), include_str!("state-1.json"));
-    let path = service.path("state/state.json");
+fn a_state_of_format_1_is_migrated_with_all_that_it_holds() {
+    let mut service = Service::new();
     fs::create_dir(service.path("state")).unwrap();
-    service.write("state/state.json", saved);
-    service.start();
-    assert_eq!((&service.volume("a")["nsid"], &service.status()["health"]), (&2.into(), &"healthy".into()));
-    service.stop();
-    assert_eq!(fs::read_to_string(&path).unwrap(), saved);
-
-    // A change adds nothing that the version which wrote the state could not read.
-    service.start();
-    service.apply(&service.export().replace("20000", "30000")).ok();
-    let changed = saved.replace("20000", "30000").replace("\"generation\": 4", "\"generation\": 5");
-    assert_eq!(fs::read_to_string(&path).unwrap(), changed.trim_end());
+    service.write("state/state.json", include_str!("state-1.json"));
+    let old: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
+    for _ in 0..2 {
+        service.start();
+        assert_eq!(
+            (&service.volume("a")["nsid"], &service.status()["health"]),
+            (&2.into(), &"healthy".into())
+        );
+        assert!(service.export().contains("iops = 20000"));
+        service.stop();
+        let new: serde_json::Value =
+            serde_json::from_slice(&fs::read(service.path("state/state.json")).unwrap()).unwrap();
+        assert_eq!(new["format"], 2);
+        for field in ["generation", "service_id", "nsid_holders", "ports"] {
+            assert_eq!(new[field], old[field], "{field}");
+        }
+    }
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn secrets_are_replaced_under_load_and_never_shown() {
 }
 
 #[test]
-fn a_malformed_secret_refuses_only_a_document_that_brings_it_in_and_changes_nothing() {
+fn a_malformed_secret_refuses_a_document_that_brings_it_in_and_changes_nothing() {
     let (storage, dpu, document) = pair();
     for (file, text, words) in [
         ("tls", format!("DHHC-1:00:{}:", BODIES[0]), ["tls_key", "in fact a DH-HMAC-CHAP secret"]),
@@ -80,23 +80,41 @@ fn a_malformed_secret_refuses_only_a_document_that_brings_it_in_and_changes_noth
         ("controller", BODIES[0].into(), ["dhchap_ctrl_key", "nvme gen-dhchap-key"]),
     ] {
         for (service, document) in [(&storage, &protected(KEYS)), (&dpu, &document)] {
-            service.write(file, &text);
-            let outcome = service.apply(document);
-            let said = outcome.stderr.clone() + &outcome.ok();
-            assert!(said.contains("keeps the secrets that it had") && said.contains(words[1]), "{said}");
-            assert!(!said.contains(&BODIES[0][1..12]), "{said}");
-
             service.write("new", &text);
             let old = if file == "host" { "exec:cat host".into() } else { format!("file:{file}") };
             let outcome = service.apply(&document.replace(&old, "file:new"));
             assert!(!outcome.stderr.contains(&BODIES[0][1..12]), "{outcome:?}");
             outcome.refused(&words);
-            write_secrets(service);
         }
     }
     storage.apply(&protected(&KEYS.replace("file:tls", "file:typo"))).refused(&["line 3", "typo"]);
     host(&dpu).write(0, &text(0), true).unwrap();
     assert_eq!(connects(&dpu), 1);
+}
+
+#[test]
+fn a_secret_that_is_replaced_badly_or_removed_stops_working_on_either_end() {
+    let (storage, dpu, document) = pair();
+    for (service, document, effect) in
+        [(&storage, &protected(KEYS), "is refused for now"), (&dpu, &document, "is locked")]
+    {
+        for (file, text) in [("host", Some("badly pasted")), ("tls", Some("")), ("controller", None)] {
+            match text {
+                Some(text) => service.write(file, text),
+                None => fs::remove_file(service.path(file)).unwrap(),
+            }
+            let outcome = service.apply(document);
+            assert!(outcome.stderr.contains(effect), "{file}: {outcome:?}");
+            let controllers = || storage.status()["tenants"][0]["controllers"].clone();
+            eventually("the old secret's controller has ended", || {
+                (controllers() == json!([])).then_some(())
+            });
+            write_secrets(service);
+            service.apply(document).ok();
+            eventually("the new secret has a controller", || (controllers() != json!([])).then_some(()));
+            dpu.wait_until_healthy();
+        }
+    }
 }
 
 #[test]
@@ -124,8 +142,14 @@ fn a_secret_that_hangs_does_not_hold_up_a_change_that_leaves_it_alone() {
     storage.write("fetch", "cat host");
     let document = protected(&KEYS.replace("cat host", "sh fetch"));
     storage.apply(&document).ok();
-    storage.write("fetch", "sleep 600");
-    let outcome = storage.apply(&format!("{document}\n[tenants.other]\n"));
-    let said = outcome.stderr.clone() + &outcome.ok();
-    assert!(said.contains("keeps the secrets that it had: they did not arrive within 2s"), "{said}");
+    storage.write(
+        "fetch",
+        "touch started; while [ ! -e go ]; do sleep 0.1; done; touch ended; echo badly pasted",
+    );
+    storage.apply(&format!("{document}\n[tenants.other]\n")).ok();
+    eventually("the command runs", || storage.path("started").exists().then_some(()));
+    assert!(!storage.path("ended").exists() && storage.status()["locked_hosts"] == json!([]));
+    // What it gives at last still takes effect.
+    storage.write("go", "");
+    eventually("the host is locked", || (storage.status()["locked_hosts"] != json!([])).then_some(()));
 }

@@ -64,7 +64,12 @@ fn the_saved_state_gives_the_same_service() {
         );
         assert!(status["host_nqn"].as_str().unwrap().ends_with(state["service_id"].as_str().unwrap()));
         let read = |text: &str| forebay_document::parse(text.as_bytes(), Path::new("/")).unwrap().0;
-        assert_eq!(read(&service.export()), read(state["document"].as_str().unwrap()));
+        let mut saved = read(state["document"].as_str().unwrap());
+        for (name, volume) in &mut saved.volumes {
+            volume.key_fingerprint = state["used"][name]["key_fingerprint"].as_str().map(String::from);
+            volume.uuid.take_if(|_| volume.backend == forebay_document::Backend::Ram);
+        }
+        assert_eq!(read(&service.export()), saved);
 
         // Only the saved fingerprint can tell this.
         service.stop();

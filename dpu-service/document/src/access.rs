@@ -1,12 +1,16 @@
 //! The roles of client certificates: the model, its reader, its export and its rule.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
+use crate::address::resolve;
 use crate::error::child;
 use crate::export::{self, list, quoted};
 use crate::table::{Fields, Value};
 use crate::{Document, Fault, MAX_LIST_LEN};
 
+/// Linux takes 107, and the socket beside it may add `.link`.
+const MAX_SOCKET_BYTES: usize = 102;
 const ACCESS: Fields = Fields { known: &["admins", "viewers"] };
 const MAX_CLIENT_BYTES: usize = 2048;
 
@@ -34,6 +38,17 @@ pub(crate) fn clients(value: &Value) -> Result<Vec<String>, Fault> {
     value.list(MAX_LIST_LEN, |value| value.parse(name))
 }
 
+/// The path of a tenant's own socket, with or without `unix:`.
+pub(crate) fn socket(text: &str, folder: &Path) -> Result<PathBuf, String> {
+    let path = resolve(text.strip_prefix("unix:").unwrap_or(text), folder)?;
+    if path.as_os_str().len() > MAX_SOCKET_BYTES {
+        return Err(format!(
+            "written out in full, the path is longer than the limit of {MAX_SOCKET_BYTES} bytes"
+        ));
+    }
+    Ok(path)
+}
+
 impl Access {
     pub(crate) fn read(value: &Value) -> Result<Self, Fault> {
         let table = value.table(&ACCESS)?;
@@ -50,6 +65,23 @@ impl Access {
 }
 
 impl Document {
+    /// A container is given a socket's folder, so that must not hold another tenant's socket.
+    pub(crate) fn check_sockets(&self) -> Result<(), Fault> {
+        let folders =
+            self.tenants.iter().filter_map(|(name, it)| Some((it.socket.as_ref()?.parent()?, name)));
+        let mut folders: Vec<_> = folders.collect();
+        folders.sort();
+        match folders.array_windows().find(|[outer, inner]| inner.0.starts_with(outer.0)) {
+            Some([(_, name), (_, other)]) => {
+                let message = format!(
+                    "its folder holds the socket of tenant {other:?} too; give each a folder of its own"
+                );
+                Err(Fault::in_tenant(name, "socket", message))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn check_access(&self) -> Result<(), Fault> {
         let Access { admins, viewers } = &self.access;
         let lists = [("access.admins".into(), admins), ("access.viewers".into(), viewers)];

@@ -29,7 +29,7 @@ impl Fault {
         Self::new(field.map_or(host.clone(), |field| child(&host, field)), message)
     }
 
-    pub(crate) fn in_tenant(name: &str, field: &str, message: impl fmt::Display) -> Self {
+    pub fn in_tenant(name: &str, field: &str, message: impl fmt::Display) -> Self {
         Self::new(child(&child("tenants", name), field), message)
     }
 }

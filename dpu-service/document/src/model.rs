@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use uuid::Uuid;
@@ -54,6 +55,8 @@ pub struct Tenant {
     pub hosts: Vec<Host>,
     /// Who may attach locally, besides the service's own user.
     pub uids: Vec<u32>,
+    /// Whoever can open this socket may attach, and do nothing else.
+    pub socket: Option<PathBuf>,
     /// Who may attach by certificate.
     pub clients: Vec<String>,
     /// Whether attachments whose path is staged are refused.

@@ -21,7 +21,8 @@ const DOCUMENT: Fields =
 const TARGET: Fields = Fields { known: &["ana_state", "controller_ids"] };
 const TENANT: Fields = Fields {
     known: &[
-        "nqn", "hosts", "uids", "clients", "require", "limit", "burst", "class", "weight", "reserve", "caps",
+        "nqn", "hosts", "uids", "socket", "clients", "require", "limit", "burst", "class", "weight",
+        "reserve", "caps",
     ],
 };
 const LIMIT: Fields = Fields {
@@ -152,6 +153,7 @@ fn tenant(name: &str, value: &Value, folder: &Path, exec_dir: &Path) -> Result<T
         hosts: table.or_default("hosts", |value| value.list(MAX_LIST_LEN, host))?,
         uids: table
             .or_default("uids", |value| value.list(MAX_LIST_LEN, |uid| uid.integer(0..=u32::MAX - 1)))?,
+        socket: table.optional("socket", |value| value.parse(|text| access::socket(text, folder)))?,
         clients: table.or_default("clients", access::clients)?,
         requires_direct,
         requires_tls,

@@ -12,6 +12,7 @@ impl Document {
     pub fn check(&self) -> Result<(), Fault> {
         self.check_subsystems()?;
         self.check_access()?;
+        self.check_sockets()?;
         for (name, volume) in &self.volumes {
             self.check_tenants_of(name, volume)?;
             check_storage(name, volume)?;

@@ -13,7 +13,7 @@ use crate::secrets::Fetched;
 use crate::service::Turn;
 use crate::state::State;
 use crate::volumes::{Continuity, Problem};
-use crate::{Error, Service};
+use crate::{Error, Service, tenant_sockets};
 
 pub(super) struct Committed {
     pub reply: ApplyResponse,
@@ -34,6 +34,8 @@ pub(super) async fn commit(
     let live = plan.live.clone();
     let reserving = service.listeners.reserve(&live.state, &mut plan.next).await;
     let reserved = reserving.map_err(|fault| plan.refuse(fault))?;
+    let checking = tenant_sockets::check_new(service, &live.state.document, &plan.next.document).await;
+    checking.map_err(|fault| plan.refuse(fault))?;
     let mut steps = admit_all(service, &mut plan, order, checks).map_err(|fault| plan.refuse(fault))?;
     plan.check_stakes(order.confirm).map_err(|fault| plan.refuse(fault))?;
     let changes = live.state.document.changes_to(&plan.next.document);

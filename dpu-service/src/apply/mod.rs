@@ -28,7 +28,7 @@ use crate::guard::{self, Need};
 use crate::keys::Keys;
 use crate::secrets::{self, Fetched};
 use crate::volumes::{self, Checked, Problem, Request, Supplies, Takeover};
-use crate::{Error, Service};
+use crate::{Error, Service, tenant_sockets};
 
 /// Who asks for a change, and on what terms.
 #[derive(Clone, Copy)]
@@ -209,6 +209,7 @@ async fn complete(
     };
     let transiting = tokio::spawn(transition.run(service.clone()));
     service.volumes.opener.hurry();
+    reply.warnings.extend(tenant_sockets::update(service).await);
     reply.warnings.extend(secrets::refresh(service, patience).await);
     let warnings = match order.deadline {
         Some(deadline) => tokio::time::timeout_at(deadline, transiting).await.ok(),

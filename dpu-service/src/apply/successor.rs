@@ -17,13 +17,15 @@ pub(super) fn successor(
     lines: &Lines,
     warnings: &mut Vec<String>,
 ) -> Result<State, Fault> {
-    let mut next = State { document, ..old.clone() };
+    let mut next = old.with_document(document);
+    for name in next.forget_ram_uuids() {
+        warnings.push(format!(
+            "volume {name:?} is in ram:, and gets a new UUID whenever it starts empty; leave `uuid` out"
+        ));
+    }
     for (name, before) in &old.document.volumes {
         let Some(volume) = next.document.volumes.get_mut(name) else {
-            match before.backend {
-                Backend::Ram => drop(next.used.remove(name)),
-                _ => next.give_up_data(name, before),
-            }
+            next.give_up_data(name, before);
             continue;
         };
         if let Some(nsid) = before.nsid.filter(|nsid| *volume.nsid.get_or_insert(*nsid) != *nsid) {
@@ -34,14 +36,15 @@ pub(super) fn successor(
             volume.uuid = volume.uuid.or(before.uuid.filter(|_| is_in_place));
             continue;
         };
-        let is_outdated = |uuid| before.backend == Backend::Ram || old.vacated.has_uuid(uuid);
-        if let Some(uuid) = volume.uuid.filter(|uuid| Some(*uuid) != before.uuid && is_outdated(*uuid)) {
+        if let Some(uuid) =
+            volume.uuid.filter(|uuid| Some(*uuid) != before.uuid && old.vacated.has_uuid(*uuid))
+        {
             warnings.push(format!(
                 "volume {name:?} keeps its UUID, since {uuid} stands for other data; leave `uuid` out"
             ));
             volume.uuid = None;
         }
-        volume.uuid = volume.uuid.or(before.uuid);
+        volume.uuid = volume.uuid.or(before.uuid.filter(|_| volume.backend != Backend::Ram));
         if volume.key_fingerprint.is_none() && volume.cipher.sector_size().is_some() {
             volume.key_fingerprint.clone_from(&before.key_fingerprint);
         }

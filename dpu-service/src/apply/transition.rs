@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use forebay_document::Backend;
 use futures_util::future::join_all;
 
 use super::warning;
@@ -33,14 +32,12 @@ impl Transition {
             locks: HashMap::new(),
         };
         for (name, step) in steps {
-            let spec = &document.volumes[&name];
             let uuid = match &step {
                 Ok(admitted) => {
                     admitted.checked.placement.store.keep();
                     Some(admitted.uuid)
                 }
-                Err(_) if spec.backend == Backend::Ram || !live.state.used.contains_key(&name) => None,
-                Err(_) => spec.uuid,
+                Err(_) => document.volumes[&name].uuid.filter(|_| live.state.used.contains_key(&name)),
             };
             if live.volumes.get(&name).is_none_or(|slot| slot.uuid() != uuid) {
                 transition.retired.extend(live.volumes.insert(name.clone(), Slot::new(&name, uuid)));

@@ -60,7 +60,9 @@ struct Client {
 impl Client {
     fn status(&self, attachment: &Attachment) -> AttachmentStatus {
         let (uid, pid) = match self.caller {
-            Caller::User { uid, pid } => (uid, pid.unwrap_or_default() as u32),
+            Caller::User { uid, pid } | Caller::Tenant { uid, pid, .. } => {
+                (uid, pid.unwrap_or_default() as u32)
+            }
             _ => (0, 0),
         };
         let traffic = attachment.traffic();

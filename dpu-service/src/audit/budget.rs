@@ -13,6 +13,8 @@ const MAX_PAYERS: usize = 1024;
 #[derive(PartialEq, Eq, Hash)]
 enum Payer {
     User(u32),
+    /// All on one tenant's socket.
+    Tenant(String),
     /// A certificate's first.
     Name(Option<String>),
     /// All that have proved nothing, since addresses are easy to come by.
@@ -29,6 +31,7 @@ impl Budgets {
     pub fn spend(&mut self, caller: &Caller) -> bool {
         let payer = match caller {
             Caller::User { uid, .. } => Payer::User(*uid),
+            Caller::Tenant { socket, .. } => Payer::Tenant(socket.tenant.clone()),
             Caller::Certificate(holder) => Payer::Name(holder.names.first().cloned()),
             Caller::Unknown(_) => Payer::Strangers,
         };

@@ -27,6 +27,9 @@ pub(super) trait Kind: Clone {
         Ok(name.into())
     }
 
+    /// Takes from `old` the fields that are later than 0.1 and that an update leaves out.
+    fn inherit(&mut self, _old: &Self) {}
+
     /// As much of it as these tenants may see.
     fn for_tenants(self, _: &BTreeSet<String>) -> Option<Self> {
         None
@@ -59,6 +62,10 @@ impl Kind for Tenant {
 
     fn store(tree: &mut Table, name: &str, new: Option<Self>) {
         store_named(tree, "tenants", name, new.map(tables::tenant));
+    }
+
+    fn inherit(&mut self, old: &Self) {
+        self.socket = self.socket.take().or_else(|| old.socket.clone());
     }
 
     fn for_tenants(self, own: &BTreeSet<String>) -> Option<Self> {

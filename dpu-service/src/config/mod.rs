@@ -92,12 +92,13 @@ async fn put<K: Kind>(
     object: Option<K>,
 ) -> Result<(ApplyResponse, Option<K>), Error> {
     let edit = |current: &Document, tree: &mut Table| {
-        let object = given(K::KIND, object.clone())?;
+        let mut object = given(K::KIND, object.clone())?;
         let name = K::canonical(object.name())?;
         let replaced = replaced.as_ref().map(|old| get::<K>(current, Some(&Role::Admin), old)).transpose()?;
         if replaced.as_ref().map(K::name) != Some(name.as_str()) && K::find(current, &name).is_some() {
             return Err(Error::Exists { kind: K::KIND, name: name.clone() });
         }
+        replaced.iter().for_each(|old| object.inherit(old));
         K::store(tree, replaced.as_ref().map_or(name.as_str(), K::name), Some(object));
         Ok(())
     };

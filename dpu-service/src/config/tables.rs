@@ -59,11 +59,13 @@ pub(super) fn tenant(tenant: Tenant) -> Value {
         weight,
         reserve,
         caps,
+        socket,
     } = tenant;
     table([
         ("nqn", text(nqn)),
         ("hosts", list(hosts.into_iter().map(host))),
         ("uids", list(uids)),
+        ("socket", socket.and_then(text)),
         ("clients", list(clients)),
         ("require", list(require.into_iter().map(|it| word(it, &["direct", "tls", "dhchap"])))),
         ("limit", limit.map(rate_limit)),

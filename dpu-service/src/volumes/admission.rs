@@ -15,7 +15,7 @@ use super::provenance::foreign_space;
 use super::{Checked, Continuity, Placement, Problem};
 use crate::Service;
 use crate::state::State;
-use crate::usage::{Clearing, Holding, Usage, intersection};
+use crate::usage::{Clearing, Holding, Usage};
 
 /// The space of the volumes that are opening, online or closing. A claim ends with its placement.
 #[derive(Default)]
@@ -87,8 +87,7 @@ impl Admission<'_> {
         // A volume that waits has no claim, but its data is still its own.
         for (other, usage) in state.used.iter().filter(|(other, _)| **other != placement.volume) {
             if let Some(holding) = &usage.holding
-                && site.storage.is(&holding.identity.storage)
-                && intersection(&holding.extent(), &inheritance.gained).is_some()
+                && holding.overlaps(&site.storage, &inheritance.gained)
             {
                 return Err(Problem::mistake(
                     "backend",
@@ -149,14 +148,11 @@ impl Admission<'_> {
             state.vacated.take(&checked.site, &extent, |tenant| tenant == spec.tenant);
         }
 
-        if spec.uuid.is_some_and(|stated| stated != uuid)
-            && checked.continuity == Continuity::First
-            && !checked.placement.store.is_ram()
-        {
+        if spec.uuid.is_some_and(|stated| stated != uuid) {
             checked.notes.push(format!("its `uuid` was that of other data, so it has {uuid} instead"));
         }
         let key = checked.encryption.key().filter(|_| checked.identity.format.takes_any_key());
-        spec.uuid = Some(uuid);
+        spec.uuid = (!checked.placement.store.is_ram()).then_some(uuid);
         spec.key_fingerprint = key.map(|key| key.fingerprint());
         let holding = Holding { identity: checked.identity.clone(), len_bytes: extent.end - extent.start };
         let usage = Usage {
@@ -192,10 +188,8 @@ fn clearing_of(checked: &Checked, earlier: Option<&Usage>) -> Option<Clearing> {
 fn pick_uuid(state: &State, checked: &Checked) -> Uuid {
     let Checked { placement, identity, .. } = checked;
     let spec = &state.document.volumes[&placement.volume];
-    if let (Continuity::Same, Some(uuid)) = (checked.continuity, spec.uuid) {
+    if let (Continuity::Same, Some(uuid)) = (checked.continuity, spec.uuid.or(checked.present_uuid)) {
         return uuid;
-    } else if placement.store.is_ram() {
-        return Uuid::new_v4();
     }
     let is_emptied =
         placement.store.is_new() || (!checked.read_only && !checked.inheritance.foreign.is_empty());

@@ -10,6 +10,7 @@ use forebay_cipher::{CipherError, Gcm, GcmInfo, Role, Writer};
 use forebay_document::units::format_size;
 use forebay_document::{Backend, Volume};
 use forebay_stack::{Encryption, Identity, Signature, Writers};
+use uuid::Uuid;
 
 use super::provenance::{self, Continuity, Inheritance};
 use super::{Placement, Problem, Store, Supplies, Takeover};
@@ -41,6 +42,8 @@ pub(crate) struct Checked {
     pub held_by: Option<String>,
     /// What the admin should know of it.
     pub notes: Vec<String>,
+    /// That under which it serves now, if it does.
+    pub(super) present_uuid: Option<Uuid>,
     pub(super) site: Site,
     /// It has no header yet if the volume is still to be formatted.
     pub(super) identity: Identity,
@@ -245,6 +248,7 @@ async fn check_placed(
         continuity,
         held_by,
         notes,
+        present_uuid: request.live.volumes.get(request.name).and_then(|slot| slot.uuid()),
         site,
         identity,
         inheritance,

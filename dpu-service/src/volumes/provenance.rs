@@ -8,7 +8,7 @@ use forebay_stack::{Encryption, Format, Identity, Signature, StorageId};
 
 use super::{Placement, Problem, Request, Store};
 use crate::state::State;
-use crate::usage::{Holding, Site, Vacated};
+use crate::usage::{Holding, Site, Usage, Vacated};
 
 /// How far into a GCM volume its headers and maps reach.
 const GCM_HEAD_BYTES: u64 = 2 << 20;
@@ -215,7 +215,15 @@ pub(super) fn check_reading(
     encryption: &Encryption,
     signatures: [Option<Signature>; 2],
 ) -> Result<(), Problem> {
-    if request.is_confirmed() {
+    // An overlap with another volume is refused at admission, and no confirmation helps there.
+    let overlaps = |(other, usage): (&String, &Usage)| {
+        !request.confirmed.contains(other)
+            && usage
+                .holding
+                .as_ref()
+                .is_some_and(|it| it.overlaps(&found.site.storage, &found.placement.extent))
+    };
+    if request.is_confirmed() || request.next.used.iter().any(overlaps) {
         return Ok(());
     }
     let format = found.identity.format;
