@@ -68,13 +68,13 @@ enum Command {
     /// Write a GCM header on a volume that is waiting for one
     #[command(after_help = example("format corpus", "docs/operations.md#formatting"))]
     Format(format::Args),
-    /// Give a GCM volume a new key, while it serves
+    /// Give a GCM volume a new key and re-encrypt it, while it serves
     #[command(after_help = example("rotate corpus --key file:next.key", "docs/operations.md#running-a-gcm-volume"))]
     Rotate(rotate::Args),
     /// Verify every stored block of a GCM volume, while it serves
     #[command(after_help = example("scrub corpus --rate 1GB/s", "docs/operations.md#damage"))]
     Scrub(scrub::Args),
-    /// Destroy a GCM volume's data by destroying its volume key
+    /// Destroy a GCM volume's data by destroying its volume key and its nonces
     #[command(after_help = example("erase corpus", "docs/operations.md#running-a-gcm-volume"))]
     Erase(erase::Args),
     /// Apply the document of a dead service, and become the writer of its GCM volumes

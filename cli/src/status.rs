@@ -141,6 +141,13 @@ fn details(volume: &VolumeStatus) -> Vec<String> {
     for (label, text) in [("problem", &volume.reason), ("engine", &volume.engine)] {
         lines.extend((!text.is_empty()).then(|| format!("  {label}: {text}")));
     }
+    if let Some(done_bytes) = volume.reencrypted_bytes {
+        lines.push(format!(
+            "  re-encrypted: {} of {}",
+            HumanBytes(done_bytes),
+            HumanBytes(volume.size_bytes)
+        ));
+    }
     for path in &volume.paths {
         lines.push(format!("  path {}: {}", path.address, path.state));
         lines.extend(path.protection.iter().map(|it| format!("    protection: {}", protection(it))));

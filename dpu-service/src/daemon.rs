@@ -157,6 +157,7 @@ impl Signals {
 async fn serve(service: &Arc<Service>, doors: Doors, signals: &mut Signals) -> Result<()> {
     let _open = doors.open(service).await?;
     tokio::spawn(monitor::run(service.clone()));
+    tokio::spawn(crate::rekeying::run(service.clone()));
     tokio::spawn(secrets::retry(service.clone()));
     tracing::info!(control = ?service.control_path(), cores = ?service.cores, "ready");
     systemd::ready(service.reactors());

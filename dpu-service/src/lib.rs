@@ -26,6 +26,7 @@ mod live;
 mod locks;
 mod metrics;
 mod options;
+mod rekeying;
 mod rpc;
 mod scheduling;
 mod seats;

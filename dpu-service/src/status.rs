@@ -165,6 +165,7 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
         device_counters: report.counters.into_iter().map(|(name, count)| (name.into(), count)).collect(),
         backend_read_bytes,
         backend_written_bytes,
+        reencrypted_bytes: slot.gcm().and_then(|gcm| gcm.reencrypted_bytes()),
     }
 }
 

@@ -73,7 +73,7 @@ impl Task<'_> {
 }
 
 /// Both keys open the volume while the state is saved, so a crash at any point leaves it with the key
-/// that the state names.
+/// that the state names. [`crate::rekeying`] then re-encrypts it.
 pub(crate) async fn rotate(
     service: &Service,
     caller: &Caller,
@@ -101,10 +101,11 @@ pub(crate) async fn rotate(
         let generation = after.state.generation;
         turn.publish(after);
         drop(turn);
-        let dropped = service.on_reactor(|reactor| async move { gcm.switch_key(&reactor, &key).await }).await;
-        dropped.map_err(|error| {
+        let switched =
+            service.on_reactor(|reactor| async move { gcm.switch_key(&reactor, &key).await }).await;
+        switched.map_err(|error| {
             task.refuse(format!(
-                "the new key is in use, but the old one may work until the next open: {error}"
+                "the new key is recorded, but the old one works until the header can be written: {error}"
             ))
         })?;
         tracing::info!(volume = task.name, "rotated the key");
@@ -221,8 +222,11 @@ pub(crate) async fn erase(
         let problem = erased.as_ref().map_or_else(Problem::unreachable, |()| Problem::unformatted(task.name));
         let _ = slot.close(service, problem).await;
         service.live().announce(task.name);
-        erased
-            .map_err(|error| task.refuse(format!("{error}; the data may still be readable, so try again")))?;
+        erased.map_err(|error| {
+            task.refuse(format!(
+                "{error}; if the volume comes online again, repeat this, and else the service finishes it"
+            ))
+        })?;
         tracing::warn!(volume = task.name, "erased");
         Ok(reply)
     };

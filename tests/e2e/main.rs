@@ -18,6 +18,7 @@ mod lifecycle;
 mod limits;
 mod packaging;
 mod qos;
+mod rekeying;
 mod scale;
 mod security;
 mod stuck;

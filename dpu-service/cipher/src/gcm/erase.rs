@@ -19,8 +19,9 @@ use crate::{CipherError, aws_lc, join};
 const DEPTH: usize = 8;
 
 impl Gcm {
-    /// Overwrites both copies of the wrapped keys. All I/O fails from then on. Close the volume, which also
-    /// wipes the keys in memory once it is dropped, and call [`Self::finish_erasing`].
+    /// Overwrites both copies of the wrapped keys, and then the slots: without its slot's random salt, no
+    /// key decrypts a block. The caller has no I/O in flight, and all fails from then on. Close the volume,
+    /// which also wipes the keys in memory once it is dropped.
     pub async fn erase(self: &Arc<Self>, reactor: &Reactor) -> Result<(), CipherError> {
         let erase = |Unlocked { header, .. }: &mut Unlocked| {
             header.key_slots.zero();
@@ -28,13 +29,14 @@ impl Gcm {
             header.tenure = *self.tenure.erased.get_or_init(aws_lc::random);
             self.halt(Halt::Erased);
         };
-        self.writer_lane(reactor)?.update_header(erase).await?;
-        Ok(())
+        let lane = self.writer_lane(reactor)?;
+        lane.update_header(erase).await?;
+        // No page of slots may be on its way any more.
+        lane.close().await?;
+        finish(reactor, &self.device, |_| true).await
     }
 
-    /// Overwrites the slots of a volume whose keys this service has erased, unless that has been done.
-    /// Without its slot's random salt, no key decrypts a block. It takes no key, and may be repeated
-    /// after a crash.
+    /// Goes on with an erasure that this service has left unfinished, if there is one. It takes no key.
     pub async fn finish_erasing(
         reactor: &Reactor,
         device: &Arc<dyn Device>,

@@ -76,6 +76,7 @@ impl Lane {
         leave: &impl AsyncFn(usize) -> (G, usize),
     ) -> Result<u64, IoError> {
         let volume = &*self.volume;
+        volume.running()?;
         let unlocked = volume.tenure.unlocked.lock().await;
         let keys = unlocked.keys.clone();
         let position = unlocked.header.reencrypted_bytes.get();

@@ -41,10 +41,6 @@ fn an_erased_volume_serves_nothing_and_an_old_header_brings_nothing_back() {
     );
 
     let writes = disk.counts().writes;
-    finish(&disk, "b");
-    assert_eq!(disk.counts().writes, writes);
-    finish(&disk, "a");
-    let writes = disk.counts().writes;
     finish(&disk, "a");
     assert_eq!(disk.counts().writes, writes);
     put_back(&disk, 0, &header);
@@ -56,15 +52,20 @@ fn an_erased_volume_serves_nothing_and_an_old_header_brings_nothing_back() {
 
 #[test]
 fn an_erasure_cut_short_leaves_the_whole_volume_or_is_finished_later() {
-    let erase = async |service: &Service, volume: Opened, disk: Arc<Disk>| {
+    let erase = async |service: &Service, volume: Opened, _| {
         volume.device.erase(&service.reactor).await.unwrap();
-        Gcm::finish_erasing(&service.reactor, &(disk as _), named("a").service_id).await.unwrap();
     };
     let mut outcomes = BTreeSet::new();
     interrupt(erase, |disk| {
         let has_slots = || slots(&disk, 0) != [[0; 32]; 2];
         let had_slots = has_slots();
+        finish(&disk, "b");
+        assert_eq!(has_slots(), had_slots);
+        // A format finishes it too, whoever began.
+        let formatted = disk.image(1 << 40);
+        Service::new().format(formatted.clone(), SIZE);
         finish(&disk, "a");
+        assert_eq!(slots(&formatted, 0), slots(&disk, 0));
         match open(&disk, 1, reader()) {
             Ok(volume) => assert_eq!(volume.read(0, 1).unwrap(), [1]),
             Err(error) => {
@@ -87,7 +88,6 @@ fn a_reader_stops_within_a_second_of_an_erasure_also_if_a_format_has_followed() 
         volume.admin(async |gcm, reactor| gcm.erase(reactor).await).unwrap();
         if formats {
             volume.service.format(disk.clone(), SIZE);
-            assert_eq!(slots(&disk, 0), [[0; 32]; 2]);
         }
         follower.service.simulation.run_for(Duration::from_millis(1010));
         assert!(follower.read(0, 1).is_err() && follower.device.must_reopen());
