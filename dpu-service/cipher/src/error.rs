@@ -10,7 +10,9 @@ pub enum CipherError {
     NotFormatted,
     #[error("the volume has been erased; `forebay format` makes a new one in its place")]
     Erased,
-    #[error("both copies of the GCM header are damaged; restore the back end's first 2 MiB from a backup")]
+    #[error(
+        "both copies of the GCM header are damaged; restore the back end's first 2 MiB from a backup that was made since its last rotation"
+    )]
     DamagedHeader,
     #[error("the volume has format version {0}, which this release of Forebay cannot read")]
     UnknownVersion(u32),
