@@ -21,7 +21,7 @@ const PLACES: [u64; 6] = [0, 1 << 20, BLOCK, (1 << 20) + BLOCK, 2 << 20, (2 << 2
 const SUMMED: u8 = 1;
 const READER: u8 = 2;
 
-/// Its first two blocks are ones.
+/// Its first two blocks are ones, and under a retired key.
 static VOLUME: LazyLock<Arc<Disk>> = LazyLock::new(|| {
     let (node, disk) = (Node::new(), Disk::new(1, DISK_BYTES));
     let (reactor, device) = (node.reactor.clone(), disk.clone() as Arc<dyn Device>);
@@ -29,6 +29,8 @@ static VOLUME: LazyLock<Arc<Disk>> = LazyLock::new(|| {
         Gcm::format(&reactor, &device, &key(), Uuid::from_u128(1), Some(SIZE_BYTES)).await.unwrap();
         let volume = Gcm::open(&reactor, device, &key(), &options(0)).await.unwrap();
         volume.clone().channel(&reactor).write(0, &mut IoBuf::copy_of(&[1; 8192]), true).await.unwrap();
+        volume.add_key(&reactor, &key()).await.unwrap();
+        volume.switch_key(&reactor, &key()).await.unwrap();
         volume.close(&reactor).await.unwrap();
     });
     disk
@@ -65,8 +67,13 @@ pub fn run(input: &[u8]) -> bool {
 
 async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -> bool {
     Gcm::inspect(&reactor, &device).await.expect("the disk has no faults");
+    Gcm::finish_erasing(&reactor, &device, Uuid::nil()).await.expect("the disk has no faults");
     let Ok(volume) = Gcm::open(&reactor, device, &key(), &options).await else { return false };
     assert_eq!((volume.info().uuid, volume.info().size_bytes), (Uuid::from_u128(1), SIZE_BYTES));
+    if options.role != Role::Reader {
+        let step = volume.reencrypt_step(&reactor, async |len_bytes| ((), len_bytes)).await;
+        step.expect("damage does not hold up a re-encryption");
+    }
     let (channel, mut is_whole) = (volume.clone().channel(&reactor), true);
     for block in 0..SIZE_BYTES / BLOCK {
         let mut buf = IoBuf::new(BLOCK as usize);
@@ -90,7 +97,7 @@ async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -
 pub fn seeds() -> Vec<Vec<u8>> {
     let unchanged = |tag| Step::new(tag, [0; 48]);
     // Zeros that a mutation can reach, over all of a header's fields.
-    let header = |tag| [script::encode(SUMMED, [Step::new(tag, [])]), vec![0; 480]].concat();
+    let header = |tag| [script::encode(SUMMED, [Step::new(tag, [])]), vec![0; 600]].concat();
     let both = [header(0), header(1)[1..].into()].concat();
     let slots = [script::encode(READER, [unchanged(4)]), vec![0; 208]].concat();
     vec![both, slots, script::encode(0, (0..PLACES.len() as u8).map(unchanged))]
