@@ -12,6 +12,7 @@ use std::time::Duration;
 use forebay_cipher::Key;
 use forebay_document::{FabricKeys, Secret};
 use forebay_fabrics::{ChapSecret, Credentials, SecretError, TlsKey};
+use forebay_locked::LockedBytes;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
@@ -36,7 +37,8 @@ const MAX_BYTES: usize = Key::MAX_ENCODED_BYTES;
 
 /// Up to one byte more than the limit.
 type Text = Zeroizing<Vec<u8>>;
-type Fetched = Result<Arc<Text>, Problem>;
+/// The same, for as long as a round lasts.
+type Fetched = Result<Arc<LockedBytes<{ MAX_BYTES + 1 }>>, Problem>;
 
 /// The secrets of one round of opening volumes or admitting hosts. Each is fetched once, and wiped when
 /// the round is over.
@@ -108,7 +110,7 @@ async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {
         }
     };
     let late = |_| Problem::key_unavailable(format!("the key did not arrive within {time_out:?}"));
-    fetched.map_err(late)?.map(Arc::new)
+    fetched.map_err(late)?.map(|text| Arc::new(LockedBytes::copy_of(&text)))
 }
 
 /// With room to spare, so that no reallocation leaves a copy behind.

@@ -9,9 +9,8 @@ use std::ptr::{self, NonNull};
 
 use aws_lc_sys as sys;
 use forebay_block::Mapped;
+use forebay_locked::Locked;
 use zeroize::Zeroizing;
-
-use crate::Locked;
 
 /// A key on the stack, on its way to a [`Locked`].
 pub(crate) type Secret = Zeroizing<[u8; 32]>;

@@ -7,9 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::{constant_time, hmac};
+use forebay_locked::Locked;
 use zeroize::Zeroizing;
-
-use crate::Locked;
 
 const KEY_BYTES: usize = 64;
 

@@ -6,11 +6,9 @@ mod error;
 mod gcm;
 mod join;
 mod key;
-mod locked;
 mod xts;
 
 pub use error::CipherError;
 pub use gcm::{Contents, Gcm, GcmInfo, GcmOptions, Role, Scrubbed, Writer};
 pub use key::{Key, KeyError};
-pub use locked::Locked;
 pub use xts::Xts;

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use forebay_locked::Locked;
 use parking_lot::Mutex;
 use uuid::Uuid;
 use zeroize::Zeroizing;
 
 use super::seal::{Salt, Slot};
-use crate::Locked;
 use crate::aws_lc::{self, Aes, Secret};
 
 /// A volume key, and the keys that derive from it.

@@ -7,7 +7,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::keyring::{Keyring, SharedKeyring};
 use crate::aws_lc::{self, GcmKey, Source};
-use crate::locked;
 
 /// The most subkeys that a reactor keeps ready. Deriving one again costs less than a block does.
 const SUBKEYS: usize = 64;
@@ -160,7 +159,7 @@ impl Sealer {
             });
         }
         let next = index + 1;
-        let is_usable = next < self.subkeys.len() || (next < SUBKEYS && locked::has_room());
+        let is_usable = next < self.subkeys.len() || (next < SUBKEYS && forebay_locked::has_room());
         self.next_victim = if is_usable { next } else { 0 };
         index
     }

@@ -30,6 +30,9 @@ pub(crate) struct Parties<'a> {
 /// Bytes that are zeroed when they are dropped. They never grow, which would leave a copy behind.
 type Bytes = zeroize::Zeroizing<Vec<u8>>;
 
+/// A secret that is kept, rather than used in passing.
+type Kept = forebay_locked::LockedBytes<64>;
+
 fn random(len: usize) -> Bytes {
     let mut bytes = Bytes::new(vec![0; len]);
     aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random number generator");

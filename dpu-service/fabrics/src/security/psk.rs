@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use super::hash::Hash;
-use super::{Bytes, Parties, TlsKey};
+use super::{Bytes, Kept, Parties, TlsKey};
 
 /// How HKDF-Expand-Label's input is laid out.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ impl Labels {
 /// A TLS PSK, for one host and one subsystem.
 pub(crate) struct Psk {
     pub identity: String,
-    pub secret: Bytes,
+    pub secret: Kept,
     /// Whether its hash is SHA-384 rather than SHA-256.
     pub is_sha384: bool,
     pub source: Arc<TlsKey>,
@@ -60,7 +60,7 @@ impl Psk {
         let hash = if configured.len() == Hash::Sha384.len_bytes() { Hash::Sha384 } else { Hash::Sha256 };
         let retained = match key.0.transform {
             Some(_) => labels.expand(hash, configured, "HostNQN", host)?,
-            None => configured.clone(),
+            None => configured.to_vec().into(),
         };
         let mut identity = format!("NVMe{version}R{:02} {host} {subsystem}", hash as u8);
         let mut context = identity.clone();
@@ -69,7 +69,7 @@ impl Psk {
             let digest = BASE64_STANDARD.encode(&*digest);
             (identity, context) = (format!("{identity} {digest}"), format!("{:02} {digest}", hash as u8));
         }
-        let secret = labels.expand(hash, &retained, "nvme-tls-psk", &context)?;
+        let secret = Kept::copy_of(&labels.expand(hash, &retained, "nvme-tls-psk", &context)?);
         Some(Self { identity, secret, is_sha384: hash == Hash::Sha384, source: key.clone() })
     }
 }

@@ -8,7 +8,7 @@ use base64::prelude::BASE64_STANDARD;
 use crc_fast::CrcAlgorithm;
 
 use super::hash::Hash;
-use super::{Bytes, are_equal};
+use super::{Bytes, Kept, are_equal};
 
 const CRC_BYTES: usize = 4;
 
@@ -39,7 +39,7 @@ const CHAP: Format = Format {
 pub(super) struct Secret {
     /// What each end transforms it with, once, before it is used.
     pub transform: Option<Hash>,
-    pub bytes: Bytes,
+    pub bytes: Kept,
 }
 
 impl PartialEq for Secret {
@@ -94,8 +94,7 @@ impl Format {
         if bytes[len..][..CRC_BYTES] != crc.to_le_bytes() {
             return Err(self.error("fails its checksum, so it was not copied exactly"));
         }
-        bytes.truncate(len);
-        Ok(Secret { transform, bytes })
+        Ok(Secret { transform, bytes: Kept::copy_of(&bytes[..len]) })
     }
 }
 

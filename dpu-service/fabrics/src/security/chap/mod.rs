@@ -61,7 +61,7 @@ impl Terms {
         let [role, own_nqn, other_nqn] = names.map(str::as_bytes);
         let key = match secret.transform {
             Some(hash) => hash.hmac(&secret.bytes, &[own_nqn, b"NVMe-over-Fabrics"]),
-            None => secret.bytes.clone(),
+            None => secret.bytes.to_vec().into(),
         };
         let challenge = match &self.shared {
             Some(shared) => self.hash.hmac(&self.hash.digest(shared), &[&question.challenge]),

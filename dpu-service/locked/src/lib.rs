@@ -3,6 +3,7 @@
 //! Small cells share their pages. With a page for each key, as in the crates for secrets, 1,000 volumes
 //! would not fit the usual limit of 8 MiB.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::sync::Once;
@@ -73,7 +74,7 @@ fn map_chunk() -> &'static mut [u8] {
 }
 
 /// Whether a cache may take another cell.
-pub(crate) fn has_room() -> bool {
+pub fn has_room() -> bool {
     POOL.lock().used_bytes < PLENTY_BYTES
 }
 
@@ -124,6 +125,35 @@ impl<T: FromZeros + Copy> Drop for Locked<T> {
         // SAFETY: the whole cell is ours, and is aligned for words.
         unsafe { std::slice::from_raw_parts_mut(words, Self::CELL_BYTES / 8) }.zeroize();
         POOL.lock().give_back(self.0.cast(), Self::CELL_BYTES);
+    }
+}
+
+/// Up to `N` bytes in locked memory.
+pub struct LockedBytes<const N: usize> {
+    cell: Locked<[u8; N]>,
+    len: usize,
+}
+
+impl<const N: usize> LockedBytes<N> {
+    /// The caller has seen to it that they fit.
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        let mut cell = Locked::<[u8; N]>::zeroed();
+        cell[..bytes.len()].copy_from_slice(bytes);
+        Self { cell, len: bytes.len() }
+    }
+}
+
+impl<const N: usize> Deref for LockedBytes<N> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.cell[..self.len]
+    }
+}
+
+impl<const N: usize> fmt::Debug for LockedBytes<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
     }
 }
 
