@@ -5,7 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use forebay_queue::DataPointer;
 
 use crate::engine::{Allocation, Order};
-use crate::{Client, Error};
+use crate::{Client, DataPath, Error};
 
 /// Memory of the GPU (on CPU lanes, of this process) that is registered with one client. An attachment
 /// can have 255 at a time.
@@ -15,6 +15,8 @@ pub struct Buffer {
     region: u32,
     address: u64,
     len_bytes: usize,
+    /// For memory of the application that a NIC has pinned.
+    allocation_id: Option<u64>,
 }
 
 impl Client {
@@ -24,7 +26,14 @@ impl Client {
         let address = owned.address();
         // SAFETY: the buffer removes the region before it frees the memory.
         let region = unsafe { self.add_region(address, len_bytes)? };
-        Ok(Buffer { _owned: Some(owned), client: self.clone(), region, address, len_bytes })
+        Ok(Buffer {
+            _owned: Some(owned),
+            client: self.clone(),
+            region,
+            address,
+            len_bytes,
+            allocation_id: None,
+        })
     }
 
     /// Registers memory that the application owns.
@@ -34,7 +43,9 @@ impl Client {
     pub unsafe fn register(&self, address: u64, len_bytes: usize) -> Result<Buffer, Error> {
         // SAFETY: the caller's promise.
         let region = unsafe { self.add_region(address, len_bytes)? };
-        Ok(Buffer { _owned: None, client: self.clone(), region, address, len_bytes })
+        let is_pinned = self.data_path() == DataPath::Direct;
+        let allocation_id = is_pinned.then(|| self.engine().allocation_id(address)).flatten();
+        Ok(Buffer { _owned: None, client: self.clone(), region, address, len_bytes, allocation_id })
     }
 }
 
@@ -65,6 +76,12 @@ impl Buffer {
         let (address, _) = self.locate(&self.client, offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: within the buffer.
         unsafe { self.client.engine().download(address, bytes, Order::InTurn) }
+    }
+
+    /// Whether other memory has taken the address, as when a tensor's storage is resized. The NIC would still
+    /// reach the old pages.
+    pub(crate) fn is_stale(&self) -> bool {
+        self.allocation_id.is_some() && self.allocation_id != self.client.engine().allocation_id(self.address)
     }
 
     /// The address and length of a part, for the kernels of `client`.

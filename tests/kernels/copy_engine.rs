@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cudarc::driver::{CudaContext, CudaStream, result};
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use forebay_backends::Ram;
 use forebay_block::IoBuf;
 use forebay_gpu_client::{Client, Options};
@@ -89,6 +89,15 @@ struct Region {
     address: u64,
     len_bytes: usize,
     on_gpu: bool,
+    allocation: Option<u64>,
+}
+
+/// A NIC pins pages, and so never reaches other memory that takes their address.
+fn allocation_at(address: u64) -> Option<u64> {
+    let mut id = 0u64;
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    // SAFETY: the attribute is 64 bits wide.
+    unsafe { sys::cuPointerGetAttribute((&raw mut id).cast(), attribute, address) }.result().ok().map(|()| id)
 }
 
 impl Reach {
@@ -101,6 +110,9 @@ impl Reach {
         unsafe {
             if let Some(stream) = self.stream.as_ref().filter(|_| region.on_gpu) {
                 stream.context().bind_to_thread().unwrap();
+                if allocation_at(region.address) != region.allocation {
+                    return Err(LinkDown);
+                }
                 match to_client {
                     true => result::memcpy_htod_async(address, ours, stream.cu_stream()).unwrap(),
                     false => result::memcpy_dtoh_async(ours, address, stream.cu_stream()).unwrap(),
@@ -144,11 +156,9 @@ impl OneSided for Nic {
             let size = rustix::fs::seek(fd, rustix::fs::SeekFrom::End(0)).unwrap();
             assert!(offset + len_bytes as u64 <= size && offset % 4096 == address % 4096);
         }
-        self.memory
-            .regions
-            .lock()
-            .unwrap()
-            .insert(region, Region { address, len_bytes, on_gpu: dma_buf.is_some() });
+        let on_gpu = dma_buf.is_some();
+        let allocation = on_gpu.then(|| allocation_at(address).unwrap());
+        self.memory.regions.lock().unwrap().insert(region, Region { address, len_bytes, on_gpu, allocation });
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The ready-made kernels, on memory that is registered and on memory that is not.
 
+use cudarc::driver::{CudaContext, result};
 use forebay_gpu_client::{
     Buffer, Direction, Error, Extent, Indices, Job, Launcher, Options, Stream, Table, Work,
 };
@@ -106,4 +107,26 @@ pub fn ready_made_kernels_move_exactly_their_bytes(build: Build) {
     let aborted =
         launch(&rig, &launcher, Direction::Read, Work::List { extents: &extents[..1], summed: false }, None);
     assert!(matches!(aborted.unwrap().result(), Err(Error::Unfinished { volume, .. }) if volume == "data"));
+}
+
+pub fn memory_that_takes_a_registered_address_gets_its_bytes(build: Build) {
+    const BYTES: usize = 64 << 20;
+    let (rig, launcher) = start(build);
+    let context = CudaContext::new(0).unwrap();
+    context.bind_to_thread().unwrap();
+    let mut found = vec![0u8; 4096];
+    // SAFETY: the address has memory whenever it is used, and the launch is waited for.
+    unsafe {
+        let address = result::malloc_sync(BYTES).unwrap();
+        let buffer = rig.client.register(address, BYTES).unwrap();
+        result::free_sync(address).unwrap();
+        assert_eq!(result::malloc_sync(BYTES).unwrap(), address, "the driver has chosen another address");
+        let extents = &[Extent { offset: 0, address, len_bytes: 4096 }];
+        let work = Work::List { extents, summed: false };
+        launch(&rig, &launcher, Direction::Read, work, Some(&buffer)).unwrap().result().unwrap();
+        result::memcpy_dtoh_sync(&mut found, address).unwrap();
+        drop(buffer);
+        result::free_sync(address).unwrap();
+    }
+    assert_same(&found, &rig.model[..4096], "what was read");
 }

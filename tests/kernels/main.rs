@@ -70,6 +70,7 @@ const ONLY_GPU: Cases = cases![
     faults::io_goes_on_while_the_launching_process_is_stopped,
     failures::a_failure_stops_other_threads_on_its_stream,
 ];
+const GPU_DIRECT: Cases = cases![launcher::memory_that_takes_a_registered_address_gets_its_bytes,];
 const LINK: Cases = cases![
     rdma::only_the_holder_of_an_offer_can_use_it,
     rdma::a_bad_key_or_address_ends_only_that_attachment,
@@ -85,7 +86,7 @@ const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
     ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS]),
     ("cpu_copied", Threads::Cpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
     ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, ENDINGS, ONLY_GPU]),
-    ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
+    ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA, GPU_DIRECT]),
     ("gpu_copied_host_rings", Threads::Gpu, Route::CopyEngine(RingMemory::Host), &[BASIC, DATA]),
     ("rdma", Threads::Cpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, RESTARTS, LINK]),
     ("rdma_staged", Threads::Cpu, Route::Rdma(DataPath::Staged), &[BASIC]),

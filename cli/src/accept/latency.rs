@@ -36,12 +36,20 @@ impl Histogram {
 
     /// None without a read.
     pub fn tail(&self) -> Option<Tail> {
+        self.tail_of_slowest(1.0)
+    }
+
+    /// The percentiles within the slowest reads that fill `part` of the time. No such part has higher ones.
+    pub fn tail_of_slowest(&self, part: f64) -> Option<Tail> {
         let mut total = 0.0;
         let waited_up_to: [f64; BUCKETS] = std::array::from_fn(|bucket| {
             total += self.0[bucket] as f64 * middle_seconds(bucket);
             total
         });
-        let within = |share: f64| middle_seconds(waited_up_to.partition_point(|it| *it < share * total));
+        let within = |share: f64| {
+            let waited = (1.0 - (1.0 - share) * part) * total;
+            middle_seconds(waited_up_to.partition_point(|it| *it < waited))
+        };
         Some(Tail {
             operations: self.0.iter().sum(),
             p50_seconds: within(0.5),
@@ -90,6 +98,14 @@ mod tests {
         assert_near(tail.p99_seconds, 0.001);
         assert_near(tail.p999_seconds, 0.1);
         assert_near(tail.max_seconds, 0.1);
+    }
+
+    #[test]
+    fn quiet_time_in_a_launch_does_not_dilute_a_short_checkpoint() {
+        // A checkpoint takes 5 ms of a launch of a second, and slows reads from 10 µs to 1 ms.
+        let launch = Histogram::of(&tally(&[(99_500, 10_000), (5, 1_000_000)]));
+        assert_near(launch.tail().unwrap().p99_seconds, 10e-6);
+        assert_near(launch.tail_of_slowest(0.005).unwrap().p99_seconds, 0.001);
     }
 
     #[test]

@@ -4,7 +4,7 @@
 //! side by side. No kernel waits for another or for the host. Nothing here may allocate, free, attach or detach: those
 //! wait for every kernel on the GPU, and would stall one tenant for another.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -94,6 +94,8 @@ struct Clock {
     over: AtomicBool,
     /// Rises as a checkpoint starts and as it ends, so it is odd during one.
     edges: AtomicU32,
+    /// The length of the checkpoints that have ended.
+    checkpoint_ns: AtomicU64,
 }
 
 /// Another workload's fault has ended the run.
@@ -103,7 +105,8 @@ struct Over;
 
 /// The loads must be filled, and `saver` is the checkpoints' workload. The first fault ends the run.
 pub fn run(loads: &mut [Load; 3], saver: &Workload, time: Duration, bursts: u32) -> Mix {
-    let clock = Clock { started: Instant::now(), over: false.into(), edges: 0.into() };
+    let clock =
+        Clock { started: Instant::now(), over: false.into(), edges: 0.into(), checkpoint_ns: 0.into() };
     let launch_time = (time / 200).clamp(Duration::from_millis(100), Duration::from_secs(1));
     let moved_before = loads.each_ref().map(Load::moved_bytes);
     let mut checkpoints = Vec::new();
@@ -143,6 +146,7 @@ fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result
     let (mut operations, mut waited_ns) = (0, 0);
     let (mut samples, mut seconds, mut running_seconds) = (Vec::new(), 0.0, 0.0);
     let mut edges = 0u32;
+    let mut overlapping_seconds = 0.0;
     let end = loop {
         let tally = match load.read_for(launch_time) {
             Ok(tally) => tally,
@@ -158,6 +162,9 @@ fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result
         running_seconds +=
             launch_time.as_secs_f64().max(tally.waited_ns as f64 / 1e9 / f64::from(load.threads()));
         let start = std::mem::replace(&mut seconds, clock.started.elapsed().as_secs_f64());
+        if !is_quiet {
+            overlapping_seconds += seconds - start;
+        }
         samples.push(Sample {
             end_seconds: seconds,
             operations_per_second: tally.operations as f64 / (seconds - start),
@@ -173,6 +180,10 @@ fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result
     }
     // The time of a launch that failed counts too.
     let seconds = clock.started.elapsed().as_secs_f64();
+    // A launch that overlaps a checkpoint also has quick reads from before and after it.
+    let checkpoint_seconds = clock.checkpoint_ns.load(Relaxed) as f64 / 1e9;
+    let part =
+        if checkpoint_seconds > 0.0 { (checkpoint_seconds / overlapping_seconds).min(1.0) } else { 1.0 };
     let reads = Reads {
         operations,
         operations_per_second: operations as f64 / seconds,
@@ -180,7 +191,7 @@ fn read(load: &mut Load, clock: &Clock, launch_time: Duration) -> (Reads, Result
         mean_in_flight: waited_ns as f64 / 1e9 / seconds,
         running: running_seconds / seconds,
         between_checkpoints: between.tail(),
-        during_checkpoints: during.tail(),
+        during_checkpoints: during.tail_of_slowest(part),
         samples,
     };
     (reads, end)
@@ -220,6 +231,7 @@ fn save(
             drain_seconds: drained - start_seconds,
             restore_seconds: now() - drained,
         });
+        clock.checkpoint_ns.fetch_add(((now() - start_seconds) * 1e9) as u64, Relaxed);
         clock.edges.fetch_add(1, Relaxed);
     }
     wait_until(time)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._tensors import Memory, natural, view
+from ._tensors import Memory, forbid_resizing, natural, view
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Lanes:
             except BaseException:
                 release.detach()
                 raise
+            forbid_resizing(memory)
             entry = _Registered(memory.address, memory.address + memory.nbytes, registration, release)
             self._registered.setdefault(key, []).append(entry)
 

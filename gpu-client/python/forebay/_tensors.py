@@ -96,6 +96,14 @@ def note_change(tensor: Any) -> None:
     torch.autograd.graph.increment_version(tensor)
 
 
+def forbid_resizing(memory: Memory) -> None:
+    """For the CPU, where nothing tells that new memory has taken a registered address. NumPy refuses by itself."""
+    torch = sys.modules.get("torch")
+    if torch and memory.gpu is None and isinstance(memory.owner, torch.UntypedStorage):
+        # PyTorch never again resizes a storage that NumPy has seen.
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.owner).numpy()
+
+
 def view(tensor: Any, stream: object = None) -> Memory:
     """Refuses what is not contiguous. The producer of a DLPack tensor orders its own work before `stream`."""
     torch = sys.modules.get("torch")

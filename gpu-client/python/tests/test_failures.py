@@ -83,6 +83,14 @@ def test_autograd_learns_that_a_read_has_changed_a_tensor(client, device):
         client.read_into("data", torch.empty(1, device=device))
 
 
+def test_a_registered_cpu_tensor_keeps_its_memory(service):
+    with service.attach(device="cpu") as client:
+        with pytest.raises(RuntimeError, match="not resizable"):
+            client.empty(8, torch.float32).resize_(1 << 20)
+        with pytest.raises(ValueError, match="cannot resize"):
+            client.empty(8, np.float32).resize(1 << 20, refcheck=False)
+
+
 def test_ctrl_c_leaves_a_call_to_a_service_that_stands_still(daemon):
     with daemon.attach(device="cpu", deadline=3600) as client:
         out = np.ones(1 << 20, np.uint8)

@@ -258,6 +258,14 @@ impl Engine for Gpu {
             && attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) == Some(self.context.ordinal() as u32)
     }
 
+    fn allocation_id(&self, address: u64) -> Option<u64> {
+        let mut id = 0u64;
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
+        // SAFETY: the attribute is 64 bits wide.
+        let query = || unsafe { sys::cuPointerGetAttribute((&raw mut id).cast(), attribute, address) };
+        self.call("look a pointer up", query).ok().map(|()| id)
+    }
+
     fn quiesce(&self) {
         // SAFETY: waiting has no precondition.
         let _ = self.call("wait for kernels", || unsafe { sys::cuCtxSynchronize() });

@@ -54,6 +54,11 @@ pub(crate) trait Engine: Send + Sync {
         true
     }
 
+    /// A number that differs once the memory at an address has been freed, even if new memory is there.
+    fn allocation_id(&self, _address: u64) -> Option<u64> {
+        None
+    }
+
     /// Waits for kernels that the application has launched by itself.
     fn quiesce(&self) {}
 

@@ -52,7 +52,7 @@ pub enum Work<'a> {
     List { extents: &'a [Extent], summed: bool },
 }
 
-/// The registered buffers of one call, by address.
+/// The registered buffers of one call, by address. Memory that has replaced a buffer's counts as not registered.
 pub(super) struct Regions(Vec<(u64, u64, u32)>);
 
 impl Regions {
@@ -62,7 +62,8 @@ impl Regions {
                 .locate(client, ..)
                 .map(|(address, len)| (address, address + len, buffer.data_pointer(0).region))
         };
-        let mut regions = buffers.iter().map(describe).collect::<Result<Vec<_>, _>>()?;
+        let current = buffers.iter().filter(|buffer| !buffer.is_stale());
+        let mut regions = current.map(describe).collect::<Result<Vec<_>, _>>()?;
         regions.sort_unstable();
         Ok(Self(regions))
     }
