@@ -13,6 +13,8 @@ use forebay_fabrics::{
 use forebay_net::Sockets;
 use forebay_reactor::Handle;
 use forebay_volume::Archive;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join};
 use tokio::net::TcpListener;
 
 use crate::live::Live;
@@ -20,8 +22,14 @@ use crate::secrets::Secrets;
 use crate::state::State;
 
 const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);
+/// A listener usually binds at once. One that does not may be waiting for a name server or a stuck write.
+const BIND_PATIENCE: Duration = Duration::from_millis(100);
 
-pub(crate) struct Listeners(Target);
+pub(crate) struct Listeners(Arc<Target>);
+
+/// Ends once a change that has taken effect is complete: the hosts that it has cut off can change no more data,
+/// and its listeners have tried to bind. Await it after the turn, since a back end that hangs holds it up.
+pub(crate) type Settling = BoxFuture<'static, ()>;
 
 /// New listeners' addresses, held from their check until the target takes them.
 #[derive(Default)]
@@ -32,7 +40,7 @@ pub(crate) struct Reserved {
 impl Listeners {
     pub fn new(reactors: &Arc<[Handle]>, records: &Arc<dyn Archive>) -> Self {
         let options = TargetOptions { archive: Some(records.clone()), ..TargetOptions::default() };
-        Self(Target::new(reactors.clone(), Arc::new(Sockets), options))
+        Self(Arc::new(Target::new(reactors.clone(), Arc::new(Sockets), options)))
     }
 
     /// Refuses a new listener whose address is taken, and settles the port of those on port 0. An
@@ -51,7 +59,7 @@ impl Listeners {
         let mut sockets = Vec::new();
         for (index, endpoint) in wanted.iter().enumerate() {
             let (is_saved, address) = (old.document.listeners.contains(endpoint), effective(next, endpoint));
-            if (is_saved && running.contains(&address))
+            if (is_saved && (endpoint.port != 0 || running.contains(&address)))
                 || freed_ports.contains(&(address.transport, address.port))
             {
                 continue;
@@ -81,7 +89,7 @@ impl Listeners {
     }
 
     /// Cuts off the hosts that `next` drops or asks more of, before they can see what else it brings.
-    pub async fn revoke(&self, live: &Live, next: &State, secrets: &Secrets) {
+    pub fn revoke(&self, live: &Live, next: &State, secrets: &Secrets) -> Settling {
         let mut staying = subsystems(live);
         staying.retain_mut(|subsystem| {
             let Some(tenant) = next.document.tenants.get(subsystem.tenant.name()) else { return false };
@@ -92,18 +100,16 @@ impl Listeners {
             subsystem.hosts.retain(|host| listed.iter().any(|old| old.nqn == host.nqn));
             tenant.nqn == subsystem.nqn
         });
-        if !live.tenants.is_empty() {
-            self.0.set_subsystems(staying).await;
-        }
+        self.0.set_subsystems(staying).boxed()
     }
 
-    pub async fn set_subsystems(&self, live: &Live) {
-        self.0.set_subsystems(subsystems(live)).await;
+    pub fn set_subsystems(&self, live: &Live) -> Settling {
+        self.0.set_subsystems(subsystems(live)).boxed()
     }
 
     /// Subsystems come first, so that no host that connects is told that its own does not exist.
-    pub async fn update(&self, live: &Live, reserved: Reserved) {
-        self.set_subsystems(live).await;
+    pub async fn update(&self, live: &Live, reserved: Reserved) -> Settling {
+        let draining = self.set_subsystems(live);
         let document = &live.state.document;
         self.0.set_controller_ids(document.target.controller_ids.clone());
         let access = match document.target.ana_state {
@@ -115,8 +121,14 @@ impl Listeners {
             .listeners
             .iter()
             .map(|it| ListenerConfig { endpoint: effective(&live.state, it), access });
+        let listeners = listeners.collect();
         drop(reserved);
-        self.0.set_listeners(listeners.collect()).await;
+        let target = self.0.clone();
+        let mut binding = async move { target.set_listeners(listeners).await }.boxed();
+        match tokio::time::timeout(BIND_PATIENCE, &mut binding).await {
+            Ok(()) => draining,
+            Err(_) => join(draining, binding).map(drop).boxed(),
+        }
     }
 
     /// Each listener of the document, with its first bound address and its health.

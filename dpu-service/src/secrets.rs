@@ -253,7 +253,8 @@ async fn give_to_hosts(service: &Service, outcomes: &Outcomes<'_>, warnings: &mu
     let live = service.live();
     if let Some(secrets) = updated(&live.secrets, outcomes, &mut Vec::new()) {
         let after = Live { secrets: Arc::new(secrets), ..Live::clone(&live) };
-        service.listeners.set_subsystems(&after).await;
+        // The hosts are cut off at once. Nobody needs to wait for their last commands.
+        drop(service.listeners.set_subsystems(&after));
         turn.publish(after);
     }
 }

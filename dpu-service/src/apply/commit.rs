@@ -1,6 +1,5 @@
 //! The part of a change that holds the turn: it is admitted, saved and published.
 
-use forebay_block::Health;
 use forebay_control::v1::{self, ApplyResponse};
 use forebay_document::{Document, Fault};
 use serde_json::json;
@@ -74,15 +73,11 @@ pub(super) async fn commit(
     reply.generation = plan.next.generation;
 
     let secrets = fetched.into_secrets(&live, &plan.next.document);
-    service.listeners.revoke(&live, &plan.next, &secrets).await;
+    let revoking = service.listeners.revoke(&live, &plan.next, &secrets);
     let mut after = Live { state: plan.next, secrets, ..Live::clone(&live) };
-    let transition = Transition::begin(&mut after, steps);
-    service.listeners.update(&after, reserved).await;
-    for (endpoint, _, health) in service.listeners.report(&after.state) {
-        if let Health::Failed(reason) = health {
-            reply.warnings.push(format!("listener {endpoint} is down: {reason}"));
-        }
-    }
+    let mut transition = Transition::begin(&mut after, steps);
+    let updating = service.listeners.update(&after, reserved).await;
+    transition.settling = vec![revoking, updating];
     let document = after.state.document.clone();
     turn.publish(after);
     Ok(Committed { reply, document, transition: Some(transition) })

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use forebay_block::Health;
 use futures_util::future::join_all;
 
 use super::warning;
 use crate::Service;
+use crate::listeners::Settling;
 use crate::live::Live;
 use crate::locks::Lock;
 use crate::volumes::{Admitted, Problem, Slot};
@@ -19,6 +21,8 @@ pub(super) struct Transition {
     retired: Vec<Slot>,
     steps: Vec<(Slot, Result<Admitted, Problem>)>,
     locks: HashMap<String, Lock>,
+    /// What the change has started on the NVMe-oF target.
+    pub settling: Vec<Settling>,
 }
 
 impl Transition {
@@ -30,6 +34,7 @@ impl Transition {
             retired: dropped.map(|(_, slot)| slot).collect(),
             steps: Vec::new(),
             locks: HashMap::new(),
+            settling: Vec::new(),
         };
         for (name, step) in steps {
             let uuid = match &step {
@@ -55,7 +60,17 @@ impl Transition {
 
     /// Gives a warning for each thing that failed.
     pub async fn run(mut self, service: Arc<Service>) -> Vec<String> {
-        let service = &*service;
+        let settling = join_all(std::mem::take(&mut self.settling));
+        let (_, mut warnings) = tokio::join!(settling, self.close_and_open(&service));
+        for (endpoint, _, health) in service.listeners.report(&service.live().state) {
+            if let Health::Failed(reason) = health {
+                warnings.push(format!("listener {endpoint} is down: {reason}"));
+            }
+        }
+        warnings
+    }
+
+    async fn close_and_open(mut self, service: &Service) -> Vec<String> {
         // All closing comes first: another volume may be about to take over the same storage.
         let mut closing = Vec::new();
         for slot in &self.retired {
