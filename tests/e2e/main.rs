@@ -19,6 +19,7 @@ mod limits;
 mod packaging;
 mod qos;
 mod rekeying;
+mod restarts;
 mod scale;
 mod security;
 mod stuck;

@@ -17,7 +17,7 @@ pub(crate) async fn note_write(queues: &Queues, volume: &Bound, losses: u64) -> 
     if !volume.is_write_recorded(losses, None) {
         Box::pin(volume.record_write(losses)).await?;
     }
-    if volume.volume().has_record() && !marks::set(queues, volume.nsid, losses) {
+    if volume.volume().has_record() && !marks::set(queues, volume.nsid, volume.volume(), losses) {
         return Box::pin(volume.make_durable(losses)).await;
     }
     volume.binding().unflushed.note(losses);

@@ -211,6 +211,7 @@ impl Queues {
             if now >= next_report {
                 next_report = now + PROGRESS_INTERVAL;
                 self.report_progress();
+                marks::forget_closed(self);
             }
             if let Some(last_served) = served {
                 (first, last_command) = (last_served + 1, now);

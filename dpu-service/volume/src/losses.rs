@@ -3,7 +3,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use forebay_block::{Device, IoError};
 use forebay_reactor::Reactor;
@@ -48,6 +48,8 @@ pub(crate) struct Losses {
     /// Sequentially consistent: a flush covers the writes of each caller that saw a lower number.
     flushes_started: AtomicU64,
     back_end: Mutex<BackEnd>,
+    /// Sequentially consistent: it is cleared before a new device gets a write.
+    is_closed: AtomicBool,
 }
 
 struct Flush {
@@ -66,6 +68,7 @@ struct BackEnd {
 impl Losses {
     /// Call it before `device` gets any write.
     pub fn follow(&self, device: &dyn Device) {
+        self.is_closed.store(false, Ordering::SeqCst);
         let mut back_end = self.back_end.lock();
         // Otherwise it has been followed since the record was opened.
         if back_end.probe.is_none() {
@@ -162,7 +165,13 @@ impl Volume {
         }
         next.cache = None;
         self.commit(&turn, next).await;
+        self.losses.is_closed.store(true, Ordering::SeqCst);
         result
+    }
+
+    /// Whether [`Self::close_device`] has flushed every write so far, or has counted a loss.
+    pub fn is_closed(&self) -> bool {
+        self.losses.is_closed.load(Ordering::SeqCst)
     }
 
     /// Drops idle hosts from the record, so that a crash fails no flush of theirs. Call it every few seconds.
@@ -185,7 +194,7 @@ impl Volume {
 
     /// Flushes the device, or shares a flush that starts after the call. Any loss has been counted on return.
     pub(crate) async fn flush(&self, entered: &Entered) -> Result<(), IoError> {
-        let Losses { last_flush, flushes_started, back_end } = &self.losses;
+        let Losses { last_flush, flushes_started, back_end, .. } = &self.losses;
         let too_early = flushes_started.load(Ordering::SeqCst);
         let mut last = last_flush.lock().await;
         if let Some(shared) = last.as_ref().filter(|flush| flush.number > too_early) {

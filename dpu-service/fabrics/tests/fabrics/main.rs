@@ -15,6 +15,7 @@ mod quotas;
 mod raw;
 mod read_back;
 mod reservations;
+mod restarts;
 mod security;
 mod strays;
 mod takeover;
