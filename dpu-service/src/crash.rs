@@ -17,7 +17,7 @@ pub(crate) async fn note_start(service: &Service) -> Result<bool> {
         Ok(_) => Ok(false),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             tracing::warn!(
-                "the last run did not stop in order; writes to NVMe-oF back ends wait until its controllers have expired"
+                "the last run did not stop in order; writes to NVMe-oF back ends wait until it is fenced"
             );
             service.initiator.follow_crash(service.on_reactor(|reactor| async move { reactor.now() }).await);
             Ok(true)

@@ -17,7 +17,7 @@ use crate::keys::Keys;
 use crate::live::Live;
 use crate::usage::format_of;
 use crate::volumes::opener::open_waiting;
-use crate::volumes::{self, Placement, Problem, Request, Slot, Supplies};
+use crate::volumes::{self, Placement, Problem, Request, Slot, Supplies, Takeover, takeover};
 use crate::{Error, Service};
 
 pub(crate) async fn format(
@@ -92,7 +92,13 @@ async fn write_header(
     key.check_new().map_err(Problem::bad_key)?;
     placement.check_fits()?;
     service.volumes.claims.admission(&live.state.document, &BTreeSet::new()).claim(placement)?;
-    check_replaceable(service, placement.slice()?, encryption).await?;
+    let place = takeover::may_write(service, placement, encryption.format(), Takeover::Refused, None).await?;
+    check_replaceable(service, placement.slice()?, encryption.clone()).await?;
+    if !request.dry_run {
+        takeover::take_place(service, placement, &place).await?;
+        // Another service may have formatted it until now.
+        check_replaceable(service, placement.slice()?, encryption).await?;
+    }
     let (contents, holds_data) = describe_contents(service, placement.slice()?).await?;
     if !request.dry_run {
         let uuid = start_over(service, &request.volume).await.map_err(Problem::unreachable)?;

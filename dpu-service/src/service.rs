@@ -29,6 +29,7 @@ use crate::tenant_sockets::TenantSockets;
 use crate::tls::Tls;
 use crate::volumes::Volumes;
 use crate::volumes::records::Records;
+use crate::volumes::takeover::this_process;
 use crate::watch::{Watchers, announce};
 use crate::{Error, apply};
 
@@ -143,16 +144,12 @@ impl Service {
             None => own_nqn.clone(),
         };
         let host_nqn = host_nqn.unwrap_or(own_nqn);
+        let process = this_process(state.service_id, state_dir.lock_file());
         let records = Records::open(state_dir.path());
         Arc::new(Self {
             audit: Audit::open(state_dir.path(), state.generation),
+            initiator: Initiator::of_process(reactors.clone(), Arc::new(Sockets), host_nqn.clone(), process),
             state_dir,
-            initiator: Initiator::with_id(
-                reactors.clone(),
-                Arc::new(Sockets),
-                host_nqn.clone(),
-                state.service_id,
-            ),
             host_nqn,
             writer_name,
             cores,

@@ -114,7 +114,7 @@ mod as_export {
 /// The state folder, which this service alone holds.
 pub(crate) struct StateDir {
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl StateDir {
@@ -130,12 +130,17 @@ impl StateDir {
         let lock = open().with_context(|| format!("cannot use {path:?} as the state folder"))?;
         for _ in 0..LOCK_ATTEMPTS {
             match lock.try_lock() {
-                Ok(()) => return Ok(Self { path: path.into(), _lock: lock }),
+                Ok(()) => return Ok(Self { path: path.into(), lock }),
                 Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
                 Err(TryLockError::Error(error)) => bail!("cannot lock the state folder {path:?}: {error}"),
             }
         }
         bail!("another service is using the state folder {path:?}; stop it, or choose another --state-dir")
+    }
+
+    /// It stays locked for as long as the process lives.
+    pub fn lock_file(&self) -> &File {
+        &self.lock
     }
 
     pub fn path(&self) -> &Path {

@@ -26,3 +26,4 @@ mod stuck;
 mod tenant_sockets;
 mod tls;
 mod upkeep;
+mod writers;

@@ -204,7 +204,7 @@ fn a_frozen_writer_is_fenced_at_the_target_even_from_a_spare_with_its_name() {
     let storage = Service::with(&served(PLAIN));
     let old = dpu(&served(&format!("backend = '{}'; key = 'file:k.key'", path(&storage, 0, "t", 1))));
     old.run(&["format", "a", "--yes"]).ok();
-    let (stale, mut spare) = (host(&old), dpu("listeners = []"));
+    let (stale, spare) = (host(&old), dpu("listeners = []"));
     spare.write("export.toml", old.export());
     stale.write(0, &text(0), true).unwrap();
     old.signal(Signal::STOP);
@@ -217,12 +217,6 @@ fn a_frozen_writer_is_fenced_at_the_target_even_from_a_spare_with_its_name() {
     });
     assert_text(&spare, 0);
     host(&spare).write(0, &text(1), true).unwrap();
-
-    // Nobody else can write beneath the volume until its new writer has closed it.
-    let beneath = || host(&storage).write(15 << 20, &text(0), true);
-    assert_eq!(beneath(), Err(IoError::Fenced));
-    spare.stop();
-    beneath().unwrap();
 }
 
 #[test]
@@ -230,19 +224,10 @@ fn a_takeover_that_no_reservation_can_make_safe_needs_force() {
     let (mut writer, heir) = (with_text(GCM), Service::with("listeners = []"));
     heir.write("export.toml", writer.export());
     writer.kill();
-    let (storage, mut old, spare) = fleet();
-    old.kill();
-    let _neighbour = dpu(&served(&format!(
-        "backend = '{}'; offset = '15MiB'; cipher = 'none'",
-        path(&storage, 0, "t", 1)
-    )));
-    for (service, obstacle) in [(&heir, "has no reservations"), (&spare, "would also stop other hosts")] {
-        service.run(&["takeover", "export.toml"]).refused(&[obstacle, "powered off", "--force"]);
-        assert_eq!(service.status()["volumes"], json!([]));
-        service.run(&["takeover", "export.toml", "--force"]).ok();
-        assert_text(service, 0);
-    }
-    host(&storage).write(15 << 20, &text(0), true).unwrap();
+    heir.run(&["takeover", "export.toml"]).refused(&["has no reservations", "powered off", "--force"]);
+    assert_eq!(heir.status()["volumes"], json!([]));
+    heir.run(&["takeover", "export.toml", "--force"]).ok();
+    assert_text(&heir, 0);
 }
 
 #[test]

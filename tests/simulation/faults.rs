@@ -11,6 +11,7 @@ use forebay_qos::{Class, Limits};
 use crate::load::LANES;
 use crate::oracle::FAULT_STATUSES;
 use crate::plan::{self, BackEnd, HONEST, HONEST_VOLUMES, MOST_BLOCKS, NODE, SERVICE, ms};
+use crate::rival;
 use crate::stage::Stage;
 use crate::storage::sound;
 use crate::world::World;
@@ -46,11 +47,12 @@ pub fn effects() -> Vec<String> {
     let statuses =
         FAULT_STATUSES.into_iter().chain([Status::INVALID_NAMESPACE, Status::NAMESPACE_WRITE_PROTECTED]);
     let stacks = plan::stacks().map(|(cipher, back_end)| format!("a read of {cipher:?} on {back_end:?}"));
+    let events = events.into_iter().chain(rival::EFFECTS);
     stacks.chain(events.map(String::from)).chain(statuses.map(|status| status.to_string())).collect()
 }
 
 /// Each says what it did. One that does not call `trouble` must fail no command.
-const EVENTS: [fn(&Stage) -> String; 25] = [
+const EVENTS: [fn(&Stage) -> String; 27] = [
     cut_hosts,
     stall_hosts,
     cut_path,
@@ -75,6 +77,8 @@ const EVENTS: [fn(&Stage) -> String; 25] = [
     withdraw_volume,
     rotate_keys,
     crash_while_reencrypting,
+    rival::intrude,
+    rival::race,
     mend,
 ];
 

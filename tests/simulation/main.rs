@@ -14,6 +14,7 @@ mod plan;
 mod quota;
 mod request;
 mod ring;
+mod rival;
 mod rogue;
 mod service;
 mod session;

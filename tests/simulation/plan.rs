@@ -3,8 +3,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use forebay_cipher::Gcm;
+use forebay_fabrics::Contents;
 use forebay_qos::{Limits, Rates};
 use forebay_volume::Terms;
+
+use crate::stamps::BLOCK;
 
 /// Tenants 0 and 1 keep to the protocols. Each owns two volumes, and may be let read the other's.
 pub const HONEST: usize = 2;
@@ -42,6 +46,22 @@ pub struct VolumePlan {
     pub is_shared: bool,
     /// How many keys it has had before its present one.
     pub rotations: usize,
+}
+
+impl VolumePlan {
+    /// How much of its back end it takes.
+    pub fn stored_bytes(&self) -> u64 {
+        let size_bytes = self.blocks * BLOCK;
+        if self.cipher == Cipher::Gcm { Gcm::backend_bytes(size_bytes).unwrap() } else { size_bytes }
+    }
+
+    pub fn contents(&self) -> Contents {
+        match self.cipher {
+            Cipher::Gcm => Contents::Gcm,
+            Cipher::Xts => Contents::Xts,
+            Cipher::None => Contents::Plain,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -103,6 +123,9 @@ pub fn host_nqn(tenant: usize) -> String {
 /// Addresses on the simulated network, for hosts and for the service's two paths to the storage node.
 pub const SERVICE: [SocketAddr; 2] = [address(1), address(2)];
 pub const NODE: [SocketAddr; 2] = [address(11), address(12)];
+
+/// The node's address for a second service.
+pub const RIVALS_PATH: SocketAddr = address(13);
 
 const fn address(last: u8) -> SocketAddr {
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, last)), 4420)

@@ -9,8 +9,8 @@ use forebay_backends::Slice;
 use forebay_block::{Device, Health};
 use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer, Xts};
 use forebay_fabrics::{
-    Credentials, Endpoint, Initiator, InitiatorOptions, ReadBack, RemoteNamespace, SubsystemConfig, Target,
-    TargetOptions,
+    Claim, Credentials, Endpoint, Initiator, InitiatorOptions, Process, ReadBack, RemoteNamespace,
+    SubsystemConfig, Takeover, Target, TargetOptions,
 };
 use forebay_qos::Pool;
 use forebay_reactor::{Reactor, Simulation};
@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use crate::plan::{BackEnd, Cipher, ROGUE, SERVICE, VolumePlan, host_nqn, ms, nsid, subsystem_nqn};
 use crate::stamps::BLOCK;
-use crate::storage::{SERVICE_NQN, Storage};
+use crate::storage::{SERVICE_ID, SERVICE_NQN, Storage};
 use crate::world::{World, key, rotated_key};
 
 const RETRY: Duration = ms(20);
@@ -30,6 +30,8 @@ struct Slot {
     remote: RefCell<Option<RemoteNamespace>>,
     /// What it was last opened as, if that is GCM.
     gcm: RefCell<Option<Arc<Gcm>>>,
+    /// For its next opening.
+    takeover: Cell<Takeover>,
     turn: Mutex<()>,
 }
 
@@ -51,7 +53,11 @@ impl Service {
     pub fn start(simulation: &Simulation, world: &Rc<World>, follows_crash: bool) -> Rc<Self> {
         let reactors = simulation.add_service_polling(2, world.reactor.idle_poll());
         let (peers, net, pool) = (reactors[0].peers(), Arc::new(world.net.clone()), Arc::<Pool>::default());
-        let initiator = Initiator::new(peers.clone(), net.clone(), SERVICE_NQN);
+        let nonce = world.next_nonce();
+        // After a reboot it cannot tell its predecessor from a clone.
+        let lock = if world.dice.one_in(3) { nonce } else { 0 };
+        let process = Process { service_id: SERVICE_ID, lock, nonce };
+        let initiator = Initiator::of_process(peers.clone(), net.clone(), SERVICE_NQN.into(), process);
         if follows_crash {
             initiator.follow_crash(world.reactor.now());
         }
@@ -59,7 +65,13 @@ impl Service {
             let volume = Volume::new(format!("volume-{index}"), Uuid::from_u128(index as u128 + 1));
             volume.set_setting(Setting { pool: pool.clone(), is_encrypted: plan.cipher != Cipher::None });
             volume.set_opening(true);
-            Slot { volume, remote: None.into(), gcm: None.into(), turn: Mutex::new(()) }
+            Slot {
+                volume,
+                remote: None.into(),
+                gcm: None.into(),
+                takeover: Cell::default(),
+                turn: Mutex::new(()),
+            }
         };
         let slots = world.plan.borrow().volumes.iter().enumerate().map(slot).collect();
         let options = TargetOptions {
@@ -168,6 +180,7 @@ impl Service {
                 this.disconnect(index).await;
                 this.reactors[0].sleep(RETRY).await;
             };
+            this.slots[index].takeover.take();
             this.open_record(index, &*device).await;
             let blocks = device.geometry().size_bytes / BLOCK;
             if is_paused {
@@ -182,6 +195,11 @@ impl Service {
             drop(turn);
             this.reencrypt(index).await;
         });
+    }
+
+    /// Lets the volume's next opening replace another writer.
+    pub fn allow_takeover(&self, index: usize) {
+        self.slots[index].takeover.set(Takeover::Fenced);
     }
 
     /// Gives a GCM volume its next key, as `upkeep` does.
@@ -270,26 +288,28 @@ impl Service {
             data_digest: Some(self.world.dice.one_in(2)),
             ..InitiatorOptions::default()
         };
-        let remote = self.initiator.open(&Storage::paths(index), options, Credentials::default()).await?;
+        let remote =
+            self.initiator.open_slice(0, &Storage::paths(index), options, Credentials::default()).await?;
         self.slots[index].remote.replace(Some(remote.clone()));
         Ok(remote)
     }
 
     async fn open(&self, index: usize) -> Result<Arc<dyn Device>, Box<dyn std::error::Error>> {
         let (reactor, dice) = (&self.reactors[0], &self.world.dice);
-        let VolumePlan { cipher, back_end, blocks, rotations, .. } = self.world.plan.borrow().volumes[index];
+        let plan = self.world.plan.borrow().volumes[index];
+        let VolumePlan { cipher, back_end, blocks, rotations, .. } = plan;
+        let takeover = self.slots[index].takeover.get();
         let store = match back_end {
             BackEnd::Remote => {
                 let remote = self.connect(index).await?;
-                remote.set_sole_writer(cipher == Cipher::Gcm);
-                remote.set_registered(reactor, true).await;
+                let claim = Claim { takeover, ..Claim::new(0..plan.stored_bytes(), plan.contents()) };
+                remote.claim(reactor, &claim).await?;
                 remote.device()
             }
             _ => self.world.storage.extent(index, back_end),
         };
         let size_bytes = blocks * BLOCK;
-        let stored_bytes = if cipher == Cipher::Gcm { Gcm::backend_bytes(size_bytes)? } else { size_bytes };
-        let mut slice = self.slots[index].volume.metered(Slice::new(store, 0, Some(stored_bytes))?);
+        let mut slice = self.slots[index].volume.metered(Slice::new(store, 0, Some(plan.stored_bytes()))?);
         if back_end == BackEnd::Remote && cipher != Cipher::Gcm {
             slice = ReadBack::new(slice);
         }
@@ -297,8 +317,9 @@ impl Service {
             Cipher::None => slice,
             Cipher::Xts => Xts::new(slice, &key(index), if index.is_multiple_of(2) { 512 } else { 4096 })?,
             Cipher::Gcm => {
+                let us = Writer { service_id: SERVICE_ID, name: SERVICE_NQN.into() };
                 let options = GcmOptions {
-                    role: Role::Writer(Writer { service_id: Uuid::nil(), name: SERVICE_NQN.into() }),
+                    role: if takeover == Takeover::Refused { Role::Writer(us) } else { Role::Takeover(us) },
                     size_bytes: Some(size_bytes),
                     cache_bytes: dice.pick(&[4096, 1 << 20]),
                     replay_bytes: dice.pick(&[65536, 32 << 20]),

@@ -20,9 +20,10 @@ use forebay_volume::{Cache, Export, Tenant, Volume};
 use uuid::Uuid;
 
 use crate::dice::Dice;
-use crate::plan::{BackEnd, NODE, ROGUE_VOLUME, nsid};
+use crate::plan::{BackEnd, NODE, RIVALS_PATH, ROGUE_VOLUME, nsid};
 use crate::stamps::BLOCK;
 
+pub const SERVICE_ID: Uuid = Uuid::nil();
 pub const SERVICE_NQN: &str = "nqn.2020-01.com.example:service";
 const NODE_NQN: &str = "nqn.2020-01.com.example:node";
 const EXTENT_BYTES: u64 = 3 << 20;
@@ -114,7 +115,8 @@ impl Storage {
     pub fn set_access(&self, access: [Access; 2]) {
         let Some((reactor, target)) = self.node.borrow().clone() else { return };
         let listener = |(address, access)| ListenerConfig { endpoint: Endpoint::from(address), access };
-        let listeners = NODE.into_iter().zip(access).map(listener).collect();
+        let listeners =
+            NODE.into_iter().zip(access).chain([(RIVALS_PATH, Access::Optimized)]).map(listener).collect();
         reactor.spawn(async move { target.set_listeners(listeners).await });
     }
 }

@@ -26,6 +26,7 @@ pub struct World {
     pub oracle: RefCell<Oracle>,
     /// For each tenant, rises with each event that may cost its host a connection.
     pub upsets: [Cell<u64>; HONEST],
+    processes: Cell<u32>,
 }
 
 impl World {
@@ -43,7 +44,14 @@ impl World {
             plan: plan.into(),
             oracle,
             upsets: Default::default(),
+            processes: Cell::new(0),
         }
+    }
+
+    /// A number that no earlier process of a service has had.
+    pub fn next_nonce(&self) -> u32 {
+        self.processes.update(|count| count + 1);
+        self.processes.get()
     }
 
     pub fn upset(&self, tenants: impl IntoIterator<Item = usize>) {

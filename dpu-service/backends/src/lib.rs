@@ -10,7 +10,7 @@ mod slice;
 mod spdk;
 
 pub use error::BackendError;
-pub use file::{Access, File, FileIdentity, FileOptions};
+pub use file::{Access, File, FileIdentity, FileOptions, OwnedSlice, SliceError};
 pub use memory::memory_limit;
 pub use ram::Ram;
 pub use slice::Slice;

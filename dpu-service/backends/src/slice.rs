@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report};
+use forebay_block::{Channel, Device, Exclusion, Geometry, IoBuf, IoError, IoOp, Lead, Mapped, Report};
 use forebay_reactor::{Op, Reactor};
 
 use crate::{BackendError, check_size};
@@ -78,6 +78,10 @@ impl Channel for Shifted {
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         self.whole.write(self.start + offset, buf, fua)
+    }
+
+    fn exclude_other_writers(&self, offset: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        self.whole.exclude_other_writers(self.start + offset)
     }
 
     fn flush(&self) -> IoOp<'_> {

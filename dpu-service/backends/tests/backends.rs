@@ -6,7 +6,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_backends::{Access, BackendError, File, FileIdentity, FileOptions, Ram, Slice};
+use forebay_backends::{
+    Access, BackendError, File, FileIdentity, FileOptions, OwnedSlice, Ram, Slice, SliceError,
+};
 use forebay_block::{Device, Health, IoBuf, IoError};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use futures_util::FutureExt;
@@ -259,4 +261,50 @@ fn a_file_keeps_its_identity_under_another_name_and_a_new_one_does_not_get_it() 
     assert_eq!(identify("b"), first);
     std::fs::remove_file(folder.path().join("b")).unwrap();
     assert_ne!(identify("b"), first);
+}
+
+const MIB: u64 = 1 << 20;
+
+fn slice_of(service: u128, extent: std::ops::Range<u64>) -> OwnedSlice {
+    OwnedSlice { service_id: uuid::Uuid::from_u128(service), extent }
+}
+
+#[test]
+fn shared_writers_take_the_same_slice_or_separate_ones_and_only_one_alone_writes_parts_of_blocks() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = [(); 2].map(|()| open(&folder.path().join("v.img"), Access::SharedWriter).unwrap());
+    // Clones, which only the locks can tell apart.
+    let claim = |file: &File, extent| file.claim_slice(&slice_of(1, extent), false);
+    claim(&first, 0..MIB).and(claim(&first, MIB..2 * MIB)).and(claim(&second, 2 * MIB..3 * MIB)).unwrap();
+    for (file, extent) in [(&second, 4096..8192), (&second, 0..2 * MIB), (&first, MIB..3 * MIB)] {
+        assert!(matches!(claim(file, extent.clone()), Err(SliceError::Overlap(_))), "{extent:?}");
+    }
+    claim(&second, 0..MIB).unwrap();
+    run(move |reactor| async move {
+        let [ours, theirs] = [&first, &second].map(|file| file.clone().channel(&reactor));
+        assert_eq!(ours.exclude_other_writers(4096).await.err(), Some(IoError::SharedBlock));
+        assert!(theirs.exclude_other_writers(2 * MIB).await.is_ok());
+        second.release_slice(&slice_of(1, 0..MIB));
+        let exclusion = ours.exclude_other_writers(4096).await.unwrap();
+        assert!(matches!(claim(&second, 0..MIB), Err(SliceError::Patching)));
+        drop(exclusion);
+        claim(&second, 0..MIB).unwrap();
+    });
+}
+
+#[test]
+fn a_stopped_services_slice_of_a_file_is_kept_for_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let reopen = || open(&folder.path().join("v.img"), Access::SoleWriter).unwrap();
+    reopen().claim_slice(&slice_of(1, 0..2 * MIB), false).unwrap();
+    if rustix::fs::setxattr(folder.path(), "user.trial", b"", rustix::fs::XattrFlags::empty()).is_err() {
+        return skipped("the file system has no extended attributes");
+    }
+    let (file, newcomer) = (reopen(), slice_of(2, MIB..3 * MIB));
+    assert!(matches!(file.claim_slice(&newcomer, false), Err(SliceError::Overlap(_))));
+    file.check_slice(&slice_of(2, 0..2 * MIB), false).unwrap();
+    file.claim_slice(&newcomer, true).unwrap();
+    assert!(file.check_slice(&slice_of(1, 0..2 * MIB), false).is_err());
+    file.release_slice(&newcomer);
+    file.check_slice(&slice_of(1, 0..2 * MIB), false).unwrap();
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forebay_reactor::{Op, Reactor};
 
-use crate::{IoBuf, IoError, Lead, Mapped};
+use crate::{Exclusion, IoBuf, IoError, Lead, Mapped};
 
 pub type IoOp<'a> = Op<'a, Result<(), IoError>>;
 
@@ -122,6 +122,12 @@ pub trait Channel {
     /// survive. It may store some of `new`.
     fn prepare_patch<'a>(&'a self, _offset: u64, _old: &'a [u8], _new: &'a [u8]) -> IoOp<'a> {
         Op::ready(Ok(()))
+    }
+
+    /// Comes before the block at `offset` is read to change a part of it. A wrapper that other services can
+    /// write through must pass it on.
+    fn exclude_other_writers(&self, _offset: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        Op::ready(Ok(Exclusion::default()))
     }
 
     /// Makes durable all that completed before the call, on every channel of the device. That includes

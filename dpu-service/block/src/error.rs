@@ -17,6 +17,8 @@ pub enum IoError {
     Unreachable,
     #[error("another writer holds the back end")]
     Fenced,
+    #[error("part of a block cannot be written while another service writes the volume")]
+    SharedBlock,
     #[error("writes that were not yet flushed have been lost")]
     LostWrites,
     #[error("{}", io::Error::from_raw_os_error(*.0))]

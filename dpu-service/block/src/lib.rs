@@ -5,6 +5,7 @@
 mod buffer;
 mod device;
 mod error;
+mod exclusion;
 mod pool;
 mod prefetch;
 mod slab;
@@ -12,6 +13,7 @@ mod slab;
 pub use buffer::{IoBuf, Mapped};
 pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Protection, Report};
 pub use error::IoError;
+pub use exclusion::{Exclusion, WriterLock};
 pub use pool::buffers_in_use;
 pub use prefetch::{Lead, prefetch_block, prefetch_destination, prefetch_line};
 pub use slab::Slab;

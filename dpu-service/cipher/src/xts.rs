@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Report};
+use forebay_block::{Channel, Device, Exclusion, Geometry, IoBuf, IoError, IoOp, Lead, Report};
 use forebay_reactor::{Op, Reactor};
 
 use crate::aws_lc::{self, Source, XtsKey};
@@ -143,6 +143,10 @@ impl Channel for XtsChannel {
             key.apply(sector, plain, out);
         }
         Op::new(async move { self.disk.write(offset, &mut stored, fua).await })
+    }
+
+    fn exclude_other_writers(&self, offset: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        self.disk.exclude_other_writers(offset)
     }
 
     fn flush(&self) -> IoOp<'_> {

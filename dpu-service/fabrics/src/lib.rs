@@ -18,7 +18,10 @@ mod tcp;
 mod transport;
 
 pub use address::{AddressError, Endpoint, PathAddress};
-pub use initiator::{ConnectError, Initiator, InitiatorOptions, Prospect, RemoteNamespace};
+pub use forebay_nvme::writer::Contents;
+pub use initiator::{
+    Claim, ClaimError, ConnectError, Initiator, InitiatorOptions, Process, RemoteNamespace, Takeover,
+};
 pub use read_back::ReadBack;
 pub use security::{ChapSecret, Credentials, SecretError, TlsKey};
 pub use target::{

@@ -67,7 +67,11 @@ pub(crate) async fn apply(
     deadline: Option<Instant>,
 ) -> Result<ApplyResponse, Error> {
     let ApplyRequest { document, folder, dry_run, if_generation, take_over, force, confirm } = request;
-    let takeover = Takeover::new(take_over, force);
+    let takeover = match (take_over, force) {
+        (false, _) => Takeover::Refused,
+        (true, false) => Takeover::Fenced,
+        (true, true) => Takeover::Forced,
+    };
     let read = |_: &Document| {
         if !folder.is_empty() && Path::new(&folder).is_relative() {
             return Err(Error::RelativeFolder(clip(&folder)));

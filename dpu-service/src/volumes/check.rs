@@ -13,6 +13,7 @@ use forebay_stack::{Encryption, Identity, Signature, Writers};
 use uuid::Uuid;
 
 use super::provenance::{self, Continuity, Inheritance};
+use super::takeover::{self, Place};
 use super::{Placement, Problem, Store, Supplies, Takeover};
 use crate::Service;
 use crate::live::Live;
@@ -50,11 +51,19 @@ pub(crate) struct Checked {
     pub(super) inheritance: Inheritance,
     pub(super) encryption: Encryption,
     pub(super) read_only: bool,
-    /// Set if its back end is to be reserved, and others' commands aborted, before it opens.
-    pub(super) preempts: Option<Takeover>,
+    /// Unless it is read-only.
+    pub(super) place: Option<Place>,
 }
 
 impl Checked {
+    /// Comes before the volume's first write.
+    pub(super) async fn take_place(&self, service: &Service) -> Result<(), Problem> {
+        match &self.place {
+            Some(place) => takeover::take_place(service, &self.placement, place).await,
+            None => Ok(()),
+        }
+    }
+
     pub async fn discard(self, service: &Service) {
         // Nothing was written, so nothing can be lost.
         let _ = self.placement.release(service).await;
@@ -186,7 +195,7 @@ async fn name_the_holder(service: &Service, spec: &Volume, path: &Path, mut refu
         && let Ok(Some(Signature::Gcm(header))) = signature_at(service, &store, spec.offset_bytes).await
         && let Some(writer) = rival(service, spec, &header)
     {
-        refusal.reason += &format!(" (it is held for writing by {writer:?})");
+        refusal.reason += &format!(" (it is held for writing by {:?})", writer.name);
     }
     refusal
 }
@@ -226,15 +235,19 @@ async fn check_placed(
         provenance::check_reading(request, found, &encryption, [own, outer])?;
     }
 
-    let held_by = header.as_ref().and_then(|header| rival(service, spec, header));
+    let holder = header.as_ref().and_then(|header| rival(service, spec, header));
+    let held_by = holder.map(|holder| holder.name.clone());
+    let place = match spec.read_only {
+        true => None,
+        false => Some(takeover::may_write(service, &placement, format, request.takeover, holder).await?),
+    };
     let is_sole_writer = header.is_some() && !spec.read_only && format.writers() == Writers::One;
-    let preempts =
-        is_sole_writer && request.takeover.plan(service, &placement.store, held_by.as_deref()).await?;
     if is_sole_writer && placement.store.namespace().is_some() {
         placement.remote_header = identity.header;
     }
     if let Encryption::Gcm { options, .. } = &mut encryption {
         options.size_bytes = Some(size_bytes);
+        options.is_shared_storage = takeover::lacks_arbiter(&placement.store);
         options.role = role(service, request, continuity, header.as_ref())?;
     }
 
@@ -254,7 +267,7 @@ async fn check_placed(
         inheritance,
         encryption,
         read_only: spec.read_only,
-        preempts: preempts.then_some(request.takeover),
+        place,
     })
 }
 
@@ -360,9 +373,9 @@ pub(crate) fn cannot_shrink(size_bytes: u64) -> String {
 }
 
 /// The other service that holds a volume which we are to write.
-fn rival(service: &Service, spec: &Volume, header: &GcmInfo) -> Option<String> {
+fn rival<'a>(service: &Service, spec: &Volume, header: &'a GcmInfo) -> Option<&'a Writer> {
     let writer = header.writer.as_ref().filter(|_| !spec.read_only)?;
-    (writer.service_id != service.live().state.service_id).then(|| writer.name.clone())
+    (writer.service_id != service.live().state.service_id).then_some(writer)
 }
 
 /// A service that only comes back to a volume stays off it once another has written it, even if that one has

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use forebay_block::IoError;
 
-use super::{Admitted, Problem, takeover};
+use super::{Admitted, Problem};
 use crate::Service;
 use crate::live::Live;
 
@@ -22,7 +22,7 @@ pub(super) async fn clear(service: &Service, admitted: &Admitted) -> Result<(), 
         ));
     }
     tracing::info!(volume = name, "zeroing what another tenant left in its space");
-    takeover::take_place(service, checked).await?;
+    checked.take_place(service).await?;
     for extent in &clearing.extents {
         for start in extent.clone().step_by(STEP_BYTES as usize) {
             if service.is_stopping() {

@@ -25,7 +25,7 @@ pub(crate) mod stand_in;
 mod store;
 mod stores;
 mod supplies;
-mod takeover;
+pub(crate) mod takeover;
 
 pub(crate) use admission::{Admitted, Claims};
 pub(crate) use check::{Checked, Request, cannot_shrink, check, locate};

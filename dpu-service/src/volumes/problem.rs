@@ -58,6 +58,10 @@ impl Problem {
         self.state == "opening"
     }
 
+    pub fn is_unformatted(&self) -> bool {
+        self.state == "unformatted"
+    }
+
     pub fn held_by(writer: &str) -> Self {
         Self::mistake(
             "backend",
@@ -78,6 +82,7 @@ impl From<CipherError> for Problem {
             CipherError::BadSize(_) | CipherError::TooSmall { .. } | CipherError::Shrink { .. } => {
                 Self::mistake("size", error)
             }
+            CipherError::Contended | CipherError::LiveClone => Self::unreachable(error),
             CipherError::HeldBy(writer) => Self::held_by(&writer.name),
             _ => Self::mistake("backend", error),
         }

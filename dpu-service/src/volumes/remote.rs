@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use forebay_document::{Fabric, RemotePath};
+use forebay_document::{Fabric, RemotePath, Volume};
 use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress};
 use forebay_net::Route;
 use uuid::Uuid;
@@ -46,8 +46,9 @@ pub(super) async fn connect(
     service: &Service,
     keys: &Keys,
     paths: &[RemotePath],
-    fabric: &Fabric,
+    spec: &Volume,
 ) -> Result<Arc<Store>, Problem> {
+    let fabric = &spec.fabric;
     let address = |RemotePath { endpoint, nqn, nsid }: RemotePath| PathAddress {
         endpoint: to_fabrics(&endpoint),
         nqn,
@@ -55,7 +56,7 @@ pub(super) async fn connect(
     };
     let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
     let credentials = keys.credentials(&fabric.keys).await.map_err(Problem::in_fabric)?;
-    match service.initiator.open(&addresses, options(fabric)?, credentials).await {
+    match service.initiator.open_slice(spec.offset_bytes, &addresses, options(fabric)?, credentials).await {
         Ok(namespace) => Ok(Store::remote(name_of(namespace.identifier(), paths), namespace)),
         Err(error @ ConnectError::Unreachable(_)) => Err(Problem::unreachable(error)),
         Err(error) => Err(Problem::mistake("backend", error)),

@@ -81,8 +81,7 @@ impl Slot {
         let block_size = |placement: &Placement| placement.store.device().geometry().block_size;
         self.condition().as_ref().is_ok_and(|online| {
             checked.continuity == Continuity::Same
-                && checked.held_by.is_none()
-                && checked.preempts.is_none()
+                && !checked.place.as_ref().is_some_and(|place| place.fences)
                 && block_size(&online.placement) == block_size(&checked.placement)
                 && online.read_only == checked.read_only
                 && self.uuid() == Some(*uuid)
@@ -173,7 +172,7 @@ impl Slot {
             let closed = self.close_device(service, device).await;
             closed.map_err(|error| Problem::unreachable(format!("unflushed writes may be lost: {error}")))?;
         }
-        takeover::take_place(service, checked).await?;
+        checked.take_place(service).await?;
         let spec = StackSpec {
             slice: checked.placement.slice()?,
             loses_writes: checked.placement.store.namespace().is_some(),
@@ -201,15 +200,25 @@ impl Slot {
 
     /// Drains, flushes and lets go of the back end. `problem` is what the volume waits for from now on.
     pub async fn close(&self, service: &Service, problem: Problem) -> Result<(), IoError> {
+        let leaves = problem.is_unformatted() || !self.is_to_be_written(service);
         let online = self.set_problem(problem);
         let closed = match self.volume.take_offline().await {
             Some(device) => self.close_device(service, device).await,
             None => Ok(()),
         };
-        match online {
-            Some(online) => closed.and(online.placement.release(service).await),
-            None => closed,
+        let Some(online) = online else { return closed };
+        if leaves && !online.read_only {
+            takeover::leave(service, &online.placement).await;
         }
+        closed.and(online.placement.release(service).await)
+    }
+
+    /// Whether the document still has this data as a writable volume.
+    fn is_to_be_written(&self, service: &Service) -> bool {
+        let live = service.live();
+        let name = self.volume.name();
+        live.volumes.get(name).is_some_and(|slot| Arc::ptr_eq(&slot.volume, &self.volume))
+            && live.state.document.volumes.get(name).is_some_and(|spec| !spec.read_only)
     }
 
     /// Ends the slot of a volume that is dropped, has other data now, or whose service stops.

@@ -46,9 +46,7 @@ impl Supplies {
         };
         let remote = match (&spec.backend, connection_to_keep(live, name, spec)) {
             (Backend::Remote(_), Some(store)) => Some(store),
-            (Backend::Remote(paths), None) => {
-                Some(remote::connect(service, keys, paths, &spec.fabric).await?)
-            }
+            (Backend::Remote(paths), None) => Some(remote::connect(service, keys, paths, spec).await?),
             _ => None,
         };
         Ok(Self { encryption, remote })

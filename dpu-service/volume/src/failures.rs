@@ -48,7 +48,8 @@ impl Volume {
     #[cold]
     pub(crate) fn note_failure(&self, direction: Direction, error: IoError) {
         // Devices report these for as long as they last, which may be less than until the next command.
-        if matches!(error, IoError::Unreachable | IoError::LostWrites) {
+        // A partial write that is refused is no fault of the volume.
+        if matches!(error, IoError::Unreachable | IoError::LostWrites | IoError::SharedBlock) {
             return;
         }
         let index = usize::from(direction == Direction::Write);

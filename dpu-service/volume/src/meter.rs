@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report};
-use forebay_reactor::Reactor;
+use forebay_block::{Channel, Device, Exclusion, Geometry, IoBuf, IoError, IoOp, Lead, Mapped, Report};
+use forebay_reactor::{Op, Reactor};
 
 use crate::Volume;
 use crate::stats::{Counter, Shards};
@@ -88,6 +88,10 @@ impl Channel for Counting {
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         self.tally.written_bytes.add(buf.len() as u64);
         self.channel.write(offset, buf, fua)
+    }
+
+    fn exclude_other_writers(&self, offset: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        self.channel.exclude_other_writers(offset)
     }
 
     fn flush(&self) -> IoOp<'_> {

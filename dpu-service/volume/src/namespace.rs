@@ -250,6 +250,7 @@ impl Namespace {
             IoError::Corrupt => Status::UNRECOVERED_READ_ERROR.do_not_retry(),
             IoError::NoSpace => Status::CAPACITY_EXCEEDED.do_not_retry(),
             IoError::ReadOnly => Status::NAMESPACE_WRITE_PROTECTED.do_not_retry(),
+            IoError::SharedBlock => Status::SHARED_BLOCK.do_not_retry(),
             IoError::Fenced => Status::RESERVATION_CONFLICT.do_not_retry(),
             // Retryable, so that a host with another path to the data takes it.
             IoError::Unreachable => Status::INTERNAL_PATH_ERROR,

@@ -117,6 +117,7 @@ impl<'g> Grant<'g> {
 
     /// Writes `bytes` together with the rest of the blocks at their two ends.
     async fn patch(&self, channel: &dyn Channel, bytes: &[u8], fua: bool) -> Result<(), IoError> {
+        let _exclusion = channel.exclude_other_writers(self.blocks.start).await?;
         let block_size = self.namespace.geometry().block_size as usize;
         let mut whole = IoBuf::new(self.blocks_len());
         let last = whole.len() - block_size;

@@ -59,6 +59,7 @@ pub mod rdma;
 mod status;
 pub mod tcp;
 mod text;
+pub mod writer;
 
 pub use command::{ALL_NAMESPACES, Command, Completion, Opcode, Sgl, SglKind, Transfer};
 pub use status::Status;

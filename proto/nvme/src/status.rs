@@ -43,6 +43,7 @@ statuses! {
     CAPACITY_EXCEEDED = 0x081, "capacity exceeded";
     NAMESPACE_NOT_READY = 0x082, "namespace not ready";
     RESERVATION_CONFLICT = 0x083, "reservation conflict";
+    SHARED_BLOCK = 0x0d0, "part of a block cannot be written while another service writes the volume";
     ABORT_LIMIT_EXCEEDED = 0x103, "too many aborts";
     EVENT_LIMIT_EXCEEDED = 0x105, "too many event requests";
     INVALID_LOG_PAGE = 0x109, "invalid log page";

@@ -132,20 +132,23 @@ impl Node {
         let options = InitiatorOptions { io_timeout: patience, fast_io_fail: Some(patience), ..options };
         let reactor = self.reactor.clone();
         async move {
-            let Ok(namespace) = initiator.open(&[path], options, credentials).await else { return false };
+            let Ok(namespace) = initiator.open_slice(0, &[path], options, credentials).await else {
+                return false;
+            };
             let (device, mut is_sound) = (namespace.device(), true);
             let channel = device.clone().channel(&reactor);
             if device.geometry().size_bytes >= 8192 {
-                namespace.set_registered(&reactor, true).await;
+                let claim = Claim { takeover: Takeover::Forced, ..Claim::new(0..8192, Contents::Plain) };
                 let mut buf = stale_buffer(8192);
-                is_sound = channel.write(0, &mut IoBuf::zeroed(4096), true).await.is_ok()
+                is_sound = namespace.claim(&reactor, &claim).await.is_ok()
+                    && channel.exclude_other_writers(0).await.is_ok()
+                    && channel.write(0, &mut IoBuf::zeroed(4096), true).await.is_ok()
                     && channel.write(0, &mut IoBuf::zeroed(8192), false).await.is_ok()
                     && channel.read(0, &mut buf).await.inspect(|()| assert_not_stale(&buf)).is_ok()
                     && channel.write_zeroes(0, 8192, true).await.is_ok()
                     && channel.discard(0, 8192).await.is_ok()
                     && channel.flush().await.is_ok();
-                namespace.prospect(&reactor, None).await;
-                is_sound = is_sound && namespace.preempt(&reactor).await.is_ok();
+                namespace.release(&reactor).await;
             }
             device.report();
             drop(channel);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use forebay_block::{Channel, IoBuf, IoError, IoOp, Lead};
+use forebay_block::{Channel, Exclusion, IoBuf, IoError, IoOp, Lead};
 use forebay_reactor::{Op, Reactor};
 use tokio::sync::Semaphore;
 
@@ -174,6 +174,13 @@ impl Channel for FileChannel {
             self.transfer(Direction::Write, offset, buf).await?;
             // Not RWF_DSYNC, which could swallow the one report of an earlier write's failure.
             if fua { self.sync().await } else { Ok(()) }
+        })
+    }
+
+    fn exclude_other_writers(&self, offset: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        Op::ready(match &self.file.shared_slices {
+            Some(slices) => slices.exclude_other_writers(offset),
+            None => Ok(Exclusion::default()),
         })
     }
 

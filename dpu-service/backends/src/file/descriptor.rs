@@ -100,24 +100,6 @@ impl Descriptor {
         self.no_direct.get().map(String::as_str)
     }
 
-    /// Locks the open file description, not the process: closing another descriptor of the same file
-    /// leaves it in place, and it outlasts a dead service until its last write has landed.
-    pub fn set_lock(&self, kind: libc::c_int) -> io::Result<()> {
-        // SAFETY: all zeros are a valid `flock`, which covers the whole file.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        lock.l_type = kind as libc::c_short;
-        // SAFETY: the call only reads `lock`.
-        match unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_OFD_SETLK, &lock) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    pub fn unlock(&self) {
-        // If this fails, closing the descriptor releases the lock.
-        let _ = self.set_lock(libc::F_UNLCK);
-    }
-
     pub fn transfer(
         &self,
         Transfer { direction, offset, skip }: Transfer,

@@ -4,7 +4,9 @@ mod bus_error;
 mod channel;
 mod descriptor;
 mod identity;
+mod locks;
 mod open;
+mod owners;
 mod pool;
 mod resident;
 mod uring;
@@ -20,6 +22,9 @@ use forebay_reactor::{Op, Reactor};
 
 use self::descriptor::{Damage, Descriptor};
 pub use self::identity::FileIdentity;
+use self::locks::SharedSlices;
+pub use self::locks::SliceError;
+pub use self::owners::OwnedSlice;
 use self::pool::Pool;
 use self::resident::Resident;
 use crate::failures::Failures;
@@ -58,6 +63,8 @@ pub struct FileOptions {
 pub struct File {
     path: PathBuf,
     descriptor: Arc<Descriptor>,
+    /// Set if other services may write the file too.
+    shared_slices: Option<Arc<SharedSlices>>,
     pool: Pool,
     resident: Option<Arc<Resident>>,
     block_size: u32,
@@ -134,6 +141,44 @@ impl File {
 
     fn len_bytes(&self) -> u64 {
         self.descriptor.len_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Refuses a slice that overlaps another service's, unless they start at one byte. With `is_forced`, only
+    /// a service that is running counts. It blocks.
+    pub fn check_slice(&self, slice: &OwnedSlice, is_forced: bool) -> Result<(), SliceError> {
+        let recorded = slice.overlapping(&self.descriptor.file);
+        if let Some(other) = recorded.into_iter().find(|other| !is_forced && slice.conflicts_with(other)) {
+            return Err(SliceError::Overlap(other.extent));
+        }
+        self.shared_slices.as_ref().map_or(Ok(()), |slices| slices.check(&slice.extent))
+    }
+
+    /// Tells other services that we write this slice. Call it before the first write, and again to grow.
+    /// It blocks.
+    pub fn claim_slice(&self, slice: &OwnedSlice, is_forced: bool) -> Result<(), SliceError> {
+        self.check_slice(slice, is_forced)?;
+        if let Some(slices) = &self.shared_slices {
+            slices.claim(&slice.extent)?;
+        }
+        let file = &self.descriptor.file;
+        let recorded = slice.overlapping(file);
+        // A path that shares the volume keeps its record. A sole writer replaces whoever had it.
+        let is_shared = self.shared_slices.is_some();
+        let stays =
+            |other: &&OwnedSlice| *other == slice || (is_shared && other.extent.start == slice.extent.start);
+        recorded.iter().filter(|other| !stays(other)).for_each(|other| other.erase(file));
+        if !recorded.contains(slice) {
+            slice.record(file);
+        }
+        Ok(())
+    }
+
+    /// Gives the slice up, for any service to use. It blocks.
+    pub fn release_slice(&self, slice: &OwnedSlice) {
+        slice.erase(&self.descriptor.file);
+        if let Some(slices) = &self.shared_slices {
+            slices.give_up(slice.extent.start);
+        }
     }
 
     fn health(&self) -> Health {

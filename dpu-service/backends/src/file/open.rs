@@ -11,13 +11,14 @@ use std::time::Duration;
 use forebay_block::IoBuf;
 
 use super::descriptor::Descriptor;
+use super::locks::SharedSlices;
 use super::resident::Resident;
 use super::{Access, File, FileOptions, uring};
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
 /// A killed service keeps its lock until the kernel has finished its writes, so a restart waits a little.
-const LOCK_ATTEMPTS: u32 = 50;
-const LOCK_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const LOCK_ATTEMPTS: u32 = 50;
+pub(super) const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 fn failed<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> BackendError {
     move |cause| BackendError::Os { action, path: path.into(), cause: cause.into() }
@@ -68,9 +69,12 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
     } else if let Err(error) = uring::trial(&descriptor, block_size) {
         no_uring.get_or_init(|| format!("io_uring failed a trial: {error}"));
     }
+    let descriptor = Arc::new(descriptor);
     Ok(File {
+        shared_slices: (options.access == Access::SharedWriter)
+            .then(|| SharedSlices::new(descriptor.clone())),
         path: path.into(),
-        descriptor: Arc::new(descriptor),
+        descriptor,
         pool: Default::default(),
         resident,
         block_size,
@@ -106,8 +110,8 @@ fn open_existing(path: &Path, is_block_device: bool, access: Access) -> Result<D
 fn lock(descriptor: Descriptor, access: Access) -> io::Result<Descriptor> {
     match access {
         Access::ReadOnly | Access::Resident => {}
-        Access::SoleWriter => descriptor.set_lock(libc::F_WRLCK)?,
-        Access::SharedWriter => descriptor.set_lock(libc::F_RDLCK)?,
+        Access::SoleWriter => descriptor.lock_as_sole_writer()?,
+        Access::SharedWriter => descriptor.lock_as_shared_writer()?,
     }
     Ok(descriptor)
 }

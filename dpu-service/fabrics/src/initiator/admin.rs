@@ -20,7 +20,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::device::Core;
 use super::protection::{self, Guard};
-use super::{Host, Opened, QueuePair, QueueSetup};
+use super::{Opened, QueuePair, QueueSetup};
 use crate::security::psk::Psk;
 use crate::{Credentials, Endpoint, Transport};
 
@@ -47,14 +47,15 @@ pub(super) async fn complete(
 /// Makes a queue part of a controller.
 pub(super) async fn connect_queue(
     queue: &dyn QueuePair,
-    host: &Host,
+    core: &Core,
     connect: Connect,
     nqn: &str,
     cntlid: u16,
 ) -> Result<Connected, String> {
+    let host = &core.host;
     let (subnqn, hostnqn) = (Text::terminated(nqn), Text::terminated(&host.nqn));
     let data = ConnectData {
-        host_id: host.id.into_bytes(),
+        host_id: core.host_id.into_bytes(),
         cntlid: cntlid.into(),
         subnqn,
         hostnqn,
@@ -150,7 +151,7 @@ impl Admin {
             protection::open_admin(reactor, core, &credentials, (address, nqn), setup).await?;
         let keep_alive_ms = options.keep_alive.as_millis() as u32;
         let connect = Connect { entries: ENTRIES.into(), keep_alive_ms, ..Connect::default() };
-        let connected = connect_queue(&*queue, &core.host, connect, nqn, ANY_CONTROLLER).await?;
+        let connected = connect_queue(&*queue, core, connect, nqn, ANY_CONTROLLER).await?;
         let authenticates = connected.needs_authentication();
         let guard = Guard { reactor, core, queue: &*queue, nqn, is_admin: true, authenticates };
         let mut this = Self {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::time::Duration;
 
 use forebay_nvme::admin::Fence;
 use forebay_nvme::log::AnaState;
@@ -34,6 +35,8 @@ pub(super) struct Facts {
     pub limits: Limits,
     /// How another controller of the same target can end this one.
     pub fence: Option<Fence>,
+    /// How long a controller of this target can outlive its host.
+    pub longest_life: Duration,
 }
 
 enum Fencing {

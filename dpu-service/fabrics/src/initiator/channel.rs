@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use forebay_block::{Channel, IoBuf, IoError, IoOp};
+use forebay_block::{Channel, Exclusion, IoBuf, IoError, IoOp};
 use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange};
 use forebay_nvme::{Command, Opcode, Status};
 use forebay_reactor::{Instant, Op, Reactor};
@@ -16,6 +16,7 @@ use futures_util::future::{join, join_all};
 use zerocopy::IntoBytes;
 
 use super::association::Association;
+use super::claim::ClaimError;
 use super::device::Remote;
 use super::lanes::{Lane, Lanes};
 
@@ -75,35 +76,31 @@ impl RemoteChannel {
         Self { block_shift: remote.core.geometry().block_size.ilog2(), remote, lanes }
     }
 
-    async fn lane(&self, effect: Effect) -> Result<Rc<Lane>, IoError> {
-        let writes = effect != Effect::None;
-        match self.lanes.pick(writes) {
-            Some(lane) if !(writes && self.lanes.owes_renewal(&lane)) => Ok(lane),
-            _ => Op::new(self.wait_for_lane(writes)).await,
-        }
-    }
-
-    async fn wait_for_lane(&self, writes: bool) -> Result<Rc<Lane>, IoError> {
-        let mut retries = Retries::default();
-        loop {
-            let lane = self.lanes.wait_for_lane(writes).await?;
-            if !(writes && self.lanes.owes_renewal(&lane)) {
-                return Ok(lane);
-            }
-            if !self.lanes.renew(&lane).await {
-                self.before_retry(self.shun(&lane), &mut retries).await?;
-            }
-        }
-    }
-
     /// A lane for an operation that started at `lapses`. A write from before a lapse goes back to its
     /// caller, since another writer may have had the namespace in between.
     async fn lane_since(&self, lapses: u64, effect: Effect) -> Result<Rc<Lane>, IoError> {
-        let lane = self.lane(effect).await?;
-        if effect == Effect::None || self.lanes.lapses.get() == lapses {
-            Ok(lane)
-        } else {
-            Err(IoError::LostWrites)
+        let writes = effect != Effect::None;
+        let may_write = |lane: &Lane| self.lanes.lapses.get() == lapses && !self.lanes.owes_renewal(lane);
+        match self.lanes.pick(writes) {
+            Some(lane) if !writes || may_write(&lane) => Ok(lane),
+            _ if writes => Op::new(self.wait_to_write(lapses)).await,
+            _ => Op::new(self.lanes.wait_for_lane(false)).await,
+        }
+    }
+
+    async fn wait_to_write(&self, lapses: u64) -> Result<Rc<Lane>, IoError> {
+        let mut retries = Retries::default();
+        loop {
+            let lane = self.lanes.wait_for_lane(true).await?;
+            if self.lanes.lapses.get() != lapses {
+                return Err(IoError::LostWrites);
+            } else if !self.lanes.owes_renewal(&lane) {
+                return Ok(lane);
+            }
+            match self.lanes.renew(&lane, true).await {
+                Err(ClaimError::Unreachable(_)) => self.before_retry(self.shun(&lane), &mut retries).await?,
+                outcome => outcome?,
+            }
         }
     }
 
@@ -317,7 +314,7 @@ impl RemoteChannel {
         let core = &self.remote.core;
         let (losses, strays) = (core.reported_losses.owed(), core.strays.owed());
         if losses.is_some() || strays.is_some() {
-            let lane = self.lane(if strays.is_some() { Effect::Cached } else { Effect::None }).await?;
+            let lane = self.lanes.wait_for_lane(strays.is_some()).await?;
             let mut usable = core.associations();
             usable.retain(|association| association.is_usable());
             if !usable.iter().chain([&lane.association]).all(|association| association.note_write()) {
@@ -338,6 +335,24 @@ impl Channel for RemoteChannel {
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
         self.transfer(offset, buf, if fua { Effect::Durable } else { Effect::Cached })
+    }
+
+    fn exclude_other_writers(&self, _: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        if let Some(exclusion) = self.lanes.enter_gate() {
+            return Op::ready(Ok(exclusion));
+        }
+        Op::new(async move {
+            let mut retries = Retries::default();
+            loop {
+                let lane = self.lane_since(self.lanes.lapses.get(), Effect::Cached).await?;
+                match self.lanes.exclude_other_writers().await {
+                    Err(ClaimError::Unreachable(_)) => {
+                        self.before_retry(self.shun(&lane), &mut retries).await?
+                    }
+                    outcome => return Ok(outcome?),
+                }
+            }
+        })
     }
 
     fn flush(&self) -> IoOp<'_> {

@@ -1,23 +1,24 @@
 //! The remote namespace as a [`Device`], and the state that its tasks on all reactors share.
 
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use forebay_block::{Channel, Device, Geometry, Health, IoError, IoOp, Report};
 use forebay_nvme::tcp::Digests;
-use forebay_reactor::{Op, PerReactor, Reactor};
+use forebay_reactor::{Instant, Op, PerReactor, Reactor};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use uuid::Uuid;
 
 use super::association::Association;
 use super::channel::RemoteChannel;
+use super::claim::Registration;
 use super::lanes::Lanes;
 use super::namespace::Description;
 use super::path::{Path, Role};
-use super::reservation::Registration;
 use super::{Host, InitiatorOptions};
-use crate::holds::Holds;
+use crate::holds::{Hold, Holds};
 use crate::{Credentials, Transport};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,14 +72,12 @@ pub(super) struct Core {
     pub credentials: watch::Sender<Credentials>,
     /// Which way of deriving the TLS key last worked.
     pub psk_hint: AtomicUsize,
-    /// Set while the host is to be registered with the namespace as a writer.
-    pub registration: Mutex<Option<Arc<Registration>>>,
-    /// Whether `registration` is set, which spares writes its lock. Relaxed: it is set before they start.
-    pub registers: AtomicBool,
-    /// Whether its user wants writes back after a lapse. Relaxed, for the same reason.
-    pub is_sole_writer: AtomicBool,
-    /// The most lapses of the registration that a sole writer's lane has seen.
-    pub lapses: AtomicU64,
+    pub host_id: Uuid,
+    /// Set by the first claim.
+    pub registration: OnceLock<Arc<Registration>>,
+    /// Hold writes back until the controllers of a process that crashed have expired. `None` once it is
+    /// known that a claim will fence them instead.
+    pub crash_holds: Mutex<Option<Vec<(Instant, Hold)>>>,
     /// Set by the first path that comes up.
     pub namespace: OnceLock<Description>,
     pub paths: Mutex<Vec<Arc<Path>>>,
@@ -97,17 +96,16 @@ pub(super) struct Core {
 }
 
 impl Core {
-    pub fn new(host: Arc<Host>, options: InitiatorOptions, credentials: Credentials) -> Self {
+    pub fn new(host: Arc<Host>, host_id: Uuid, options: InitiatorOptions, credentials: Credentials) -> Self {
         Self {
             reported_losses: Sweeps::new(host.crashed.get().is_some()),
             host,
             options,
             credentials: watch::Sender::new(credentials),
             psk_hint: 0.into(),
-            registration: Mutex::default(),
-            registers: false.into(),
-            is_sole_writer: false.into(),
-            lapses: 0.into(),
+            host_id,
+            registration: OnceLock::new(),
+            crash_holds: Mutex::new(Some(Vec::new())),
             namespace: OnceLock::new(),
             paths: Mutex::default(),
             holds: Arc::default(),
@@ -261,7 +259,7 @@ impl Device for Remote {
     }
 
     fn loss_count(&self) -> u64 {
-        self.core.losses.load(Ordering::SeqCst) + self.core.lapses.load(Ordering::SeqCst)
+        self.core.losses.load(Ordering::SeqCst) + self.core.registration.get().map_or(0, |it| it.lapses())
     }
 
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
@@ -270,7 +268,7 @@ impl Device for Remote {
             let flushed = RemoteChannel::flush_device(&self, &reactor).await;
             // Whoever opens the namespace next must not be overtaken either.
             core.holds.cleared().await;
-            self.unregister(&reactor).await;
+            self.stop_writing(&reactor).await;
             core.advance_to(Life::Closing);
             core.life.closed().await;
             flushed

@@ -24,8 +24,8 @@ pub(super) struct Lane {
     pub in_flight: Cell<u32>,
     /// After a path error the lane is the last choice until then.
     pub shunned_until: Cell<Option<Instant>>,
-    /// Whether the host's registration has been seen to through this lane.
-    pub has_renewed: Cell<bool>,
+    /// The registration's epoch when this lane last found us to be a writer.
+    pub checked_epoch: Cell<u64>,
     pub renewal_turn: Mutex<()>,
 }
 
@@ -137,13 +137,13 @@ impl Lanes {
             no_flow_control: true,
             ..Connect::default()
         };
-        let connected = admin::connect_queue(&*queue, host, connect, &facts.nqn, facts.cntlid).await?;
+        let connected = admin::connect_queue(&*queue, &self.core, connect, &facts.nqn, facts.cntlid).await?;
         self.guard(association, &*queue, connected.needs_authentication()).prove(credentials).await?;
-        let (in_flight, shunned_until, has_renewed, renewal_turn) = Default::default();
+        let (in_flight, shunned_until, checked_epoch, renewal_turn) = Default::default();
         let (association, tally) = (association.clone(), association.meter.on(&self.reactor));
-        let lane = Lane { association, queue, tally, in_flight, shunned_until, has_renewed, renewal_turn };
+        let lane = Lane { association, queue, tally, in_flight, shunned_until, checked_epoch, renewal_turn };
         // A path that is inaccessible refuses this, and must come up all the same. Its first write tries again.
-        self.renew(&lane).await;
+        let _ = self.renew(&lane, false).await;
         Ok((Rc::new(lane), connected.needs_authentication()))
     }
 

@@ -7,6 +7,7 @@ mod admin;
 mod association;
 mod cache;
 mod channel;
+mod claim;
 mod device;
 mod discovery;
 mod lanes;
@@ -14,7 +15,6 @@ mod namespace;
 mod options;
 mod path;
 mod protection;
-mod reservation;
 pub(crate) mod slots;
 mod supervisor;
 
@@ -33,8 +33,8 @@ use forebay_reactor::{Handle, Instant, Op, Reactor};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
+pub use claim::{Claim, ClaimError, Process, Takeover};
 pub use options::InitiatorOptions;
-pub use reservation::Prospect;
 
 use crate::address::is_nqn;
 use crate::security::psk::Psk;
@@ -115,9 +115,9 @@ struct Host {
     reactors: Arc<[Handle]>,
     network: Arc<dyn Network>,
     nqn: String,
-    id: Uuid,
-    /// By the namespace's identity.
-    registrations: Mutex<BTreeMap<String, Weak<reservation::Registration>>>,
+    process: Process,
+    /// By the namespace's identity and the slice's host identifier.
+    registrations: Mutex<BTreeMap<(String, Uuid), Weak<claim::Registration>>>,
     /// By when an earlier process of this host had crashed, if one did.
     crashed: OnceLock<Instant>,
 }
@@ -167,21 +167,33 @@ impl Initiator {
         let nqn = host_nqn.into();
         let hash = |algorithm| crc_fast::checksum(algorithm, nqn.as_bytes());
         let named = nqn.rsplit_once(":uuid:").and_then(|(_, uuid)| uuid.parse().ok());
-        let id = named.unwrap_or_else(|| {
+        let service_id = named.unwrap_or_else(|| {
             Uuid::from_u64_pair(hash(CrcAlgorithm::Crc64Nvme), hash(CrcAlgorithm::Crc64Xz))
         });
-        Self::with_id(reactors, network, nqn, id)
+        Self::of_process(reactors, network, nqn, Process { service_id, lock: 0, nonce: 0 })
     }
 
     /// Reservations know a host by its identifier, so one that takes over another's NQN needs its own.
-    pub fn with_id(reactors: Arc<[Handle]>, network: Arc<dyn Network>, nqn: String, id: Uuid) -> Self {
-        let host =
-            Host { reactors, network, nqn, id, registrations: Mutex::default(), crashed: OnceLock::new() };
+    pub fn of_process(
+        reactors: Arc<[Handle]>,
+        network: Arc<dyn Network>,
+        nqn: String,
+        process: Process,
+    ) -> Self {
+        let host = Host {
+            reactors,
+            network,
+            nqn,
+            process,
+            registrations: Mutex::default(),
+            crashed: OnceLock::new(),
+        };
         Self { host: Arc::new(host), devices: AtomicUsize::new(0) }
     }
 
     /// Says that this host's last process did not close its controllers. Targets may still have writes of
-    /// it, so ours wait until those controllers must have expired. Call it before connecting.
+    /// it, so ours wait until those controllers must have expired, unless a claim fences them. Call it
+    /// before connecting.
     pub fn follow_crash(&self, now: Instant) {
         let _ = self.host.crashed.set(now);
     }
@@ -203,6 +215,34 @@ impl Initiator {
         options: InitiatorOptions,
         credentials: Credentials,
     ) -> Result<RemoteNamespace, ConnectError> {
+        self.open_as(self.host.process.service_id, paths, options, credentials).await
+    }
+
+    /// As [`Self::open`], for the slice that starts at `offset_bytes`. Write to it only after
+    /// [`RemoteNamespace::claim`].
+    pub async fn open_slice(
+        &self,
+        offset_bytes: u64,
+        paths: &[PathAddress],
+        options: InitiatorOptions,
+        credentials: Credentials,
+    ) -> Result<RemoteNamespace, ConnectError> {
+        let host_id = Uuid::from_u128(self.host.process.writer_id(offset_bytes).into_bits());
+        let namespace = self.open_as(host_id, paths, options, credentials).await?;
+        if namespace.fencing_obstacle().is_none() {
+            // A process that crashed is still registered as a writer if it had writes under way.
+            namespace.remote.core.crash_holds.lock().take();
+        }
+        Ok(namespace)
+    }
+
+    async fn open_as(
+        &self,
+        host_id: Uuid,
+        paths: &[PathAddress],
+        options: InitiatorOptions,
+        credentials: Credentials,
+    ) -> Result<RemoteNamespace, ConnectError> {
         options.check().map_err(ConnectError::Invalid)?;
         if !(1..=MAX_PATHS).contains(&paths.len()) {
             return Err(ConnectError::Invalid(format!("a remote namespace needs 1 to {MAX_PATHS} paths")));
@@ -212,7 +252,7 @@ impl Initiator {
             return Err(ConnectError::Invalid(format!("{nqn:?} is not an NQN")));
         }
         let home = self.devices.fetch_add(1, Ordering::Relaxed) % self.host.reactors.len();
-        let core = Arc::new(Core::new(self.host.clone(), options, credentials));
+        let core = Arc::new(Core::new(self.host.clone(), host_id, options, credentials));
         // Made first, so that its destructor ends the tasks however this call ends.
         let remote = Arc::new(Remote::new(core.clone()));
         let paths = paths.to_vec();

@@ -13,8 +13,10 @@ use super::admin::Admin;
 /// Revisions, as the version field has them.
 const HAS_DESCRIPTORS: u32 = 0x0001_0300;
 const HAS_COMMAND_SET_DATA: u32 = 0x0002_0000;
-/// In RESCAP: Write Exclusive, and the same for all registrants.
-const TAKEOVER_KINDS: u8 = 1 << 1 | 1 << 5;
+/// In RESCAP: reservations can be kept through a power loss.
+const PERSISTS: u8 = 1;
+/// In RESCAP: Write Exclusive for all registrants.
+const FENCING_KIND: u8 = 1 << 5;
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Description {
@@ -23,22 +25,20 @@ pub(super) struct Description {
     /// Whether `identity` is the namespace's own identifier, and so one that no other has.
     is_unique: bool,
     pub geometry: Geometry,
-    /// Whether it has the kinds of reservation that a takeover uses.
-    can_be_reserved: bool,
+    rescap: u8,
     /// As this controller sees it now.
     pub cache: Cache,
 }
 
 impl Description {
-    /// Also returns the namespace's ANA group.
-    pub async fn fetch(admin: &Admin, nsid: u32) -> Result<(Self, u32), String> {
-        let absent = || format!("the subsystem has no namespace {nsid}");
+    /// Also returns the namespace's ANA group. It gives nothing if the subsystem has no such namespace.
+    pub async fn fetch(admin: &Admin, nsid: u32) -> Result<Option<(Self, u32)>, String> {
         if nsid > admin.identity.nn.get() {
-            return Err(absent());
+            return Ok(None);
         }
         let namespace: Box<identify::Namespace> = Box::new(admin.identify(Cns::NAMESPACE, nsid).await?);
         if namespace.nsze.get() == 0 {
-            return Err(absent());
+            return Ok(None);
         }
         let format = namespace.format();
         if ![9, 12].contains(&format.lbads) || format.metadata_bytes.get() != 0 {
@@ -61,15 +61,17 @@ impl Description {
         };
         let (own, controller) = (identifier(admin, nsid, &namespace).await?, &admin.identity);
         let is_unique = own.is_some();
-        let identity = own
-            .unwrap_or_else(|| format!("NSID {nsid} of {:?}, serial {:?}", controller.subnqn, controller.sn));
-        let can_be_reserved = namespace.rescap & TAKEOVER_KINDS == TAKEOVER_KINDS;
+        let identity = own.unwrap_or_else(|| {
+            let identify::Controller { subnqn, mn, sn, .. } = &**controller;
+            format!("NSID {nsid} of {subnqn:?}, model {mn:?}, serial {sn:?}")
+        });
         let cache = match namespace.cache_epoch.get() {
             _ if controller.vwc & 1 == 0 => Cache::Absent,
             epoch @ 1.. if admin.vendor_data().is_some() => Cache::Epoch(epoch),
             _ => Cache::Unknown,
         };
-        Ok((Self { cache, identity, is_unique, geometry, can_be_reserved }, namespace.anagrpid.get()))
+        let description = Self { cache, identity, is_unique, geometry, rescap: namespace.rescap };
+        Ok(Some((description, namespace.anagrpid.get())))
     }
 
     pub fn identifier(&self) -> Option<String> {
@@ -88,6 +90,36 @@ impl Description {
         } else if ours.discard_zeroes && !theirs.discard_zeroes {
             Err("its discarded blocks do not read as zeros".into())
         } else {
+            Ok(())
+        }
+    }
+}
+
+/// What has been seen of a namespace over time. Without an identifier, only that can tell that its NSID has
+/// come to name another.
+#[derive(Default)]
+pub(super) struct History {
+    size_bytes: Option<u64>,
+    was_deleted: bool,
+}
+
+impl History {
+    /// Takes note of what a controller shows. `has_watched` says that it has shown the namespace before, and
+    /// so would have told of its deletion.
+    pub fn check(&mut self, found: Option<&Description>, has_watched: bool) -> Result<(), String> {
+        self.was_deleted |= found.is_none() && has_watched;
+        let Some(found) = found.filter(|found| !found.is_unique) else { return Ok(()) };
+        let size_bytes = found.geometry.size_bytes;
+        let before = *self.size_bytes.get_or_insert(size_bytes);
+        if self.was_deleted {
+            Err("its namespace has no identifier and was deleted, so the one there now is another".into())
+        } else if size_bytes < before || (size_bytes > before && !has_watched) {
+            Err(format!(
+                "its namespace has no identifier, and has {size_bytes} bytes where it had {before}, so it may be \
+                 another; if it is the same, restart the service"
+            ))
+        } else {
+            self.size_bytes = Some(size_bytes);
             Ok(())
         }
     }
@@ -130,6 +162,7 @@ pub(super) struct Limits {
     pub discard_blocks: u32,
     pub has_cache: bool,
     pub has_reservations: bool,
+    pub can_persist_reservations: bool,
 }
 
 impl Limits {
@@ -150,7 +183,8 @@ impl Limits {
             zeroes_blocks: if commands.write_zeroes() { zeroes_blocks } else { 0 },
             discard_blocks: if commands.dataset_management() { discard_blocks } else { 0 },
             has_cache: controller.vwc & 1 != 0,
-            has_reservations: commands.reservations() && namespace.can_be_reserved,
+            has_reservations: commands.reservations() && namespace.rescap & FENCING_KIND != 0,
+            can_persist_reservations: namespace.rescap & PERSISTS != 0,
         }
     }
 }

@@ -17,7 +17,7 @@ use forebay_reactor::{Instant, Reactor};
 use super::admin::Admin;
 use super::association::{Association, Facts};
 use super::device::{Core, Life};
-use super::namespace::{self, Description, Limits};
+use super::namespace::{self, Description, History, Limits};
 use super::options::DigestRequest;
 use super::path::{Path, Role, State};
 use super::{ConnectError, QueueSetup, discovery};
@@ -48,6 +48,7 @@ pub(super) struct Home {
     pub core: Arc<Core>,
     /// The admin queues of the live controllers.
     admins: RefCell<Vec<Rc<Admin>>>,
+    history: RefCell<History>,
 }
 
 /// Starts the paths' tasks, and waits for each one's first attempt.
@@ -58,7 +59,12 @@ pub(super) async fn start(
 ) -> Result<(), ConnectError> {
     let role = if core.options.discover { Role::Discovery } else { Role::Listed };
     let (mut changes, reactors) = (core.watch(), 0..reactor.peers().len());
-    let home = Rc::new(Home { reactor, core: core.clone(), admins: RefCell::default() });
+    let home = Rc::new(Home {
+        reactor,
+        core: core.clone(),
+        admins: RefCell::default(),
+        history: RefCell::default(),
+    });
     addresses.into_iter().for_each(|address| home.add(Path::new(address, role, reactors.clone())));
     while core.is_open() && core.paths().iter().any(|path| matches!(path.record().state, State::Connecting)) {
         let _ = changes.changed().await;
@@ -201,27 +207,36 @@ impl Home {
         tokio::select! {
             biased;
             cause = association.ended() => Err(cause.into()),
-            Err(cause) = self.relay_events(admin, &association), if has_events => Err(cause.into()),
+            failure = self.relay_events(path, admin, &association), if has_events => failure,
             failure = self.refresh(path, admin, &association, description) => failure,
         }
     }
 
-    /// Fences the controllers of a process that crashed. Their tokens went with it, so only time can.
+    /// Fences the controllers of a process that crashed by time.
     fn outwait_crash(&self, path: &Path, admin: &Admin) {
         let expiry = self.core.host.crashed.get().map(|crashed| *crashed + admin.longest_life());
-        if let Some(expiry) = expiry.filter(|expiry| *expiry > self.reactor.now()) {
-            path.note("writes wait until the controllers of the process that crashed have expired");
-            let (hold, reactor) = (self.core.holds.hold(), self.reactor.clone());
-            self.reactor.spawn(async move {
-                reactor.sleep_until(expiry).await;
-                drop(hold);
-            });
-        }
+        let Some(expiry) = expiry.filter(|expiry| *expiry > self.reactor.now()) else { return };
+        let mut crash_holds = self.core.crash_holds.lock();
+        let Some(holds) = &mut *crash_holds else { return };
+        path.note("writes wait until the controllers of the process that crashed are fenced");
+        holds.push((expiry, self.core.holds.hold()));
+        let (core, reactor) = (self.core.clone(), self.reactor.clone());
+        self.reactor.spawn(async move {
+            reactor.sleep_until(expiry).await;
+            if let Some(holds) = &mut *core.crash_holds.lock() {
+                holds.retain(|(until, _)| *until > expiry);
+            }
+        });
     }
 
     /// Reads the namespace's description and ANA group, and checks that it is the device's.
     async fn examine(&self, path: &Path, admin: &Admin) -> Result<(Description, u32), Failure> {
-        let (description, group) = Description::fetch(admin, path.address.nsid).await?;
+        let nsid = path.address.nsid;
+        let found = Description::fetch(admin, nsid).await?;
+        let has_watched = path.association().is_some();
+        let seen = found.as_ref().map(|(description, _)| description);
+        self.history.borrow_mut().check(seen, has_watched).map_err(Failure::Mismatch)?;
+        let (description, group) = found.ok_or_else(|| format!("the subsystem has no namespace {nsid}"))?;
         self.core
             .namespace
             .get_or_init(|| description.clone())
@@ -267,15 +282,37 @@ impl Home {
         let PathAddress { nqn, nsid, .. } = path.address.clone();
         let limits = Limits::fetch(admin, description).await;
         let (address, cntlid, psk) = (admin.address, admin.cntlid, admin.psk.clone());
-        Ok(Facts { address, nqn, nsid, cntlid, reactors, queue, psk, limits, fence })
+        Ok(Facts {
+            address,
+            nqn,
+            nsid,
+            cntlid,
+            reactors,
+            queue,
+            psk,
+            limits,
+            fence,
+            longest_life: admin.longest_life(),
+        })
     }
 
-    async fn relay_events(&self, admin: &Admin, association: &Association) -> Result<Infallible, String> {
+    async fn relay_events(
+        &self,
+        path: &Path,
+        admin: &Admin,
+        association: &Association,
+    ) -> Result<Infallible, Failure> {
         loop {
             if admin.next_event().await? == AsyncEvent::NAMESPACE_CHANGED {
-                admin
-                    .log(GetLog { id: LogId::CHANGED_NAMESPACES, len_bytes: 4096, ..GetLog::default() })
-                    .await?;
+                // No write goes out until the NSID is known to name the same namespace.
+                let _hold = self.core.holds.hold();
+                let changes = GetLog { id: LogId::CHANGED_NAMESPACES, len_bytes: 4096, ..GetLog::default() };
+                admin.log(changes).await?;
+                self.examine(path, admin).await.inspect_err(
+                    |(Failure::Down(cause) | Failure::Mismatch(cause))| {
+                        association.end(&self.core, cause);
+                    },
+                )?;
             }
             association.in_doubt.notify_one();
             self.reactor.sleep(REFRESH_PAUSE).await;

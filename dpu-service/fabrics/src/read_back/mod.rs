@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoError, IoOp, Report};
+use forebay_block::{Channel, Device, Exclusion, Geometry, IoBuf, IoError, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -285,6 +285,10 @@ impl Channel for ReadBackChannel {
             }
             Ok(())
         })
+    }
+
+    fn exclude_other_writers(&self, offset: u64) -> Op<'_, Result<Exclusion, IoError>> {
+        self.inner.exclude_other_writers(offset)
     }
 
     fn flush(&self) -> IoOp<'_> {

@@ -1,6 +1,7 @@
 //! The real target and initiator, on a simulated network and clock unless a test says otherwise.
 
 mod admin;
+mod claims;
 mod connections;
 mod data;
 mod discovery;
@@ -20,3 +21,4 @@ mod security;
 mod strays;
 mod takeover;
 mod world;
+mod writers;

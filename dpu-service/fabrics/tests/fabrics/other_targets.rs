@@ -35,6 +35,8 @@ struct Frugal {
     mangle: Cell<Option<Mangle>>,
     /// The logarithm of the block size, and the bytes of metadata, that it claims.
     format: Cell<(u8, u16)>,
+    /// Its namespace has no identifier. With no blocks it is absent.
+    blocks: Cell<u64>,
     controllers: Cell<u16>,
     flushes: Cell<u32>,
     terminations: Cell<u32>,
@@ -47,6 +49,7 @@ impl Frugal {
             bytes: vec![0; 1 << 20].into(),
             mangle,
             format: (9, 0).into(),
+            blocks: 2048.into(),
             controllers,
             flushes,
             terminations,
@@ -139,7 +142,8 @@ impl Frugal {
             }
             (None, Opcode::IDENTIFY) => {
                 assert_eq!(Identify::parse(command).cns, Cns::NAMESPACE);
-                let mut namespace = identify::Namespace { nsze: 2048.into(), flbas: 1, ..Default::default() };
+                let mut namespace =
+                    identify::Namespace { nsze: self.blocks.get().into(), flbas: 1, ..Default::default() };
                 let (lbads, metadata_bytes) = self.format.get();
                 (namespace.lbaf[1].lbads, namespace.lbaf[1].metadata_bytes) = (lbads, metadata_bytes.into());
                 (0, namespace.as_bytes().into())
@@ -295,6 +299,36 @@ fn a_read_that_its_caller_drops_frees_its_place_in_the_queue() {
     });
     assert!(world.read(&device, 0, BLOCK).unwrap() == *pattern(1, BLOCK));
     assert_eq!(counter(&device, "connects"), 1);
+}
+
+#[test]
+fn a_namespace_without_an_identifier_is_refused_if_it_returns_with_another_size() {
+    let world = World::with_reactors(0, 1);
+    let target = Frugal::start(&world);
+    let device = world.connect(&[1], InitiatorOptions::default());
+    for (blocks, state) in [(4096, "refused"), (2048, "live, optimized")] {
+        target.blocks.set(blocks);
+        world.net.cut(address(1));
+        world.sim.run_for(ms(2000));
+        assert_eq!(states(&device), [state]);
+    }
+}
+
+#[test]
+fn a_namespace_without_an_identifier_is_refused_once_it_has_been_deleted() {
+    let world = World::with_reactors(0, 1);
+    let target = Frugal::start(&world);
+    let device = world.connect(&[1], InitiatorOptions::default());
+    target.blocks.set(0);
+    target.mangle.set(Some(|mut pdus| {
+        let answer = Completion::read_from_bytes(&pdus.pop().unwrap()[8..]).unwrap();
+        let refusal = Completion::new(answer.cid.get(), Status::INVALID_NAMESPACE, 0);
+        vec![pdu(PduKind::CAPSULE_RESP, 0, refusal.as_bytes(), &[])]
+    }));
+    assert_eq!(world.read(&device, 0, BLOCK), Err(IoError::Unreachable));
+    target.blocks.set(2048);
+    world.sim.run_for(ms(2000));
+    assert_eq!(states(&device), ["refused"]);
 }
 
 #[test]

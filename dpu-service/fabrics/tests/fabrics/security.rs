@@ -131,11 +131,12 @@ fn a_queue_does_nothing_until_its_host_has_proved_itself_and_does_not_wait_for_l
 fn a_further_queue_of_a_protected_controller_needs_the_same_protection() {
     // The raw host's identifier is its NQN's last byte, repeated.
     let (world, id) = (World::with_reactors(5, 2), uuid::Uuid::from_bytes([b't'; 16]));
+    let process = forebay_fabrics::Process { service_id: id, lock: 0, nonce: 0 };
     let node = world.node(ram(), &[1]);
     for credentials in [keys(0, 2, 0), keys(1, 0, 0)] {
         admit(&world, &node, listed(credentials.clone(), false));
         let (reactors, has_tls) = (world.reactors[0].peers().clone(), credentials.tls.is_some());
-        let initiator = Initiator::with_id(reactors, Arc::new(world.net.clone()), HOST.into(), id);
+        let initiator = Initiator::of_process(reactors, Arc::new(world.net.clone()), HOST.into(), process);
         let _open = world
             .run(async move { initiator.open(&[path(1)], Default::default(), credentials).await })
             .unwrap();

@@ -5,13 +5,14 @@ use forebay_block::IoError;
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{Access, Credentials, InitiatorOptions};
+use forebay_fabrics::{Access, Claim, Contents, Credentials, InitiatorOptions};
 use forebay_nvme::nvm::ReservationAction as Action;
 use forebay_nvme::{Command, Opcode};
 use uuid::Uuid;
 
 use crate::raw::RawHost;
 use crate::world::*;
+use crate::writers::{Slice, service};
 
 const BLOCKS: usize = 16;
 
@@ -68,10 +69,7 @@ fn a_sole_writers_first_flush_covers_what_the_last_writer_left() {
     let (world, disk) = (World::new(0), Disk::new(0, SIZE));
     let _node = world.node(disk.clone(), &[1]);
     world.write(&world.connect(&[1], InitiatorOptions::default()), 0, pattern(1, BLOCKS * BLOCK)).unwrap();
-    let initiator = world.initiator(HOST);
-    let opening = async move { initiator.open(&[path(1)], Default::default(), Credentials::default()).await };
-    let namespace = world.run(opening).unwrap();
-    namespace.set_sole_writer(true);
+    let namespace = Slice::whole(&world, &service(&world, 1), 1).claimed().namespace;
     world.flush(&namespace.device()).unwrap();
     disk.power_cut();
     assert!(contents(&disk) == *pattern(1, BLOCKS * BLOCK));
@@ -121,10 +119,12 @@ fn a_gcm_volume_opens_though_a_path_fails_under_its_first_flush() {
     let opening = async move {
         let key = Key::parse(&std::array::from_fn::<u8, 64, _>(|at| 0x80 | at as u8)).unwrap();
         Gcm::format(&reactor, &(disk as _), &key, Uuid::from_u128(1), Some(1 << 20)).await.unwrap();
-        let namespace =
-            initiator.open(&[path(1), path(2)], Default::default(), Credentials::default()).await.unwrap();
+        let namespace = initiator
+            .open_slice(0, &[path(1), path(2)], Default::default(), Credentials::default())
+            .await
+            .unwrap();
+        namespace.claim(&reactor, &Claim::new(0..SIZE, Contents::Gcm)).await.unwrap();
         reactor.sleep(ms(100)).await;
-        namespace.set_sole_writer(true);
         // Reads stay on the better path, so only the flush finds out.
         net.set_route(address(2), Route::BlackHole);
         let (device, options) = (

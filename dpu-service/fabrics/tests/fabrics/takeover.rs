@@ -1,192 +1,153 @@
-//! One writer replacing another by reservation.
+//! One writer replacing another.
 
 use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
-use forebay_fabrics::{Initiator, Prospect, RemoteNamespace};
+use forebay_doubles::net::Route;
+use forebay_fabrics::{ClaimError, Contents, Takeover};
+use forebay_nvme::nvm::ReservationAction as Action;
+use forebay_nvme::{Command, Opcode, Status};
 use uuid::Uuid;
 
 use crate::gated::Gated;
 use crate::raw::RawHost;
 use crate::world::*;
-
-const OLD: Uuid = Uuid::from_u128(1);
-
-/// All have one NQN, as a spare that stands in for a dead machine may.
-fn host(world: &World, id: u128) -> Arc<Initiator> {
-    let (reactors, network) = (world.reactors[0].peers().clone(), Arc::new(world.net.clone()));
-    Arc::new(Initiator::with_id(reactors, network, HOST.into(), Uuid::from_u128(id)))
-}
-
-fn writer(world: &World, host: &Arc<Initiator>, addresses: &[u8]) -> RemoteNamespace {
-    let (host, reactor, paths) =
-        (host.clone(), world.reactors[0].clone(), Vec::from_iter(addresses.iter().copied().map(path)));
-    world.run(async move {
-        let namespace = host.open(&paths, Default::default(), Default::default()).await.unwrap();
-        namespace.set_registered(&reactor, true).await;
-        namespace
-    })
-}
-
-fn prospect(world: &World, namespace: &RemoteNamespace) -> Prospect {
-    let (namespace, reactor) = (namespace.clone(), world.reactors[0].clone());
-    world.run(async move { namespace.prospect(&reactor, Some(OLD)).await })
-}
-
-fn preempt(world: &World, namespace: &RemoteNamespace) -> Task<()> {
-    let (namespace, reactor) = (namespace.clone(), world.reactors[0].clone());
-    world.start(async move { namespace.preempt(&reactor).await.unwrap() })
-}
-
-fn write(world: &World, namespace: &RemoteNamespace, stamp: u64) -> Result<(), IoError> {
-    world.write(&namespace.device(), 0, pattern(stamp, BLOCK))
-}
-
-fn close(world: &World, namespace: RemoteNamespace) {
-    world.run(namespace.device().close(&world.reactors[0])).unwrap();
-}
-
-/// With a target that has forgotten its registrations, and been reconnected to.
-fn restart(world: &World, node: Node, store: Arc<dyn Device>) -> Node {
-    world.set_listeners(&node, Vec::new());
-    drop(node);
-    let node = world.node(store, &[1]);
-    world.sim.run_for(ms(3000));
-    node
-}
+use crate::writers::*;
 
 #[test]
 fn a_write_that_the_old_writer_has_at_the_device_lands_before_the_takeover_ends() {
-    for (seed, restarts) in [(0, false), (1, true)] {
-        let (world, store) = (World::new(seed), Gated::new(ram()));
-        let mut node = world.node(store.clone(), &[1]);
-        let old = writer(&world, &host(&world, 1), &[1]);
-        if restarts {
-            node = restart(&world, node, store.clone());
-        }
+    for addresses in [FOREBAY, OTHER_MAKE] {
+        let (world, ram) = (World::new(0), ram());
+        let store = Gated::new(ram.clone());
+        let _node = node_of_both_makes(&world, store.clone());
+        let old = Slice::whole(&world, &service(&world, 1), addresses[0]).claimed();
         store.hold(1);
-        let channel = old.device().channel(&world.reactors[0]);
-        let late = world.start(async move { channel.write(0, &mut pattern(1, BLOCK), true).await });
-        let new = writer(&world, &host(&world, 2), &[1]);
-        assert_eq!(prospect(&world, &new), Prospect { obstacle: None, is_reserved: false });
+        let late = old.start_write(1);
+        let new = Slice::whole(&world, &service(&world, 2), addresses[1]);
+        assert!(matches!(new.try_claim(Takeover::Refused), Err(ClaimError::Held { .. })));
 
-        let preempting = preempt(&world, &new);
+        let taking = new.start_claim(Takeover::Fenced);
         world.sim.run_for(ms(1000));
-        assert!(!preempting.is_finished());
+        assert!(!taking.is_finished());
         store.release();
-        world.finish(preempting);
-        world.finish(late).unwrap();
-        write(&world, &new, 2).unwrap();
-        assert_eq!(write(&world, &old, 3), Err(IoError::Fenced));
-        assert!(world.read(&old.device(), 0, BLOCK).unwrap() == *pattern(2, BLOCK));
-        drop(node);
+        world.finish(taking).unwrap();
+        new.write(2).unwrap();
+        let _ = world.finish(late);
+        assert_eq!(old.write(3), Err(IoError::Fenced));
+        assert!(holds(&world, &ram, 2));
     }
 }
 
 #[test]
-fn the_old_writer_stays_out_until_the_new_ones_last_device_closes() {
-    let (world, store) = (World::new(2), ram());
-    let node = world.node(store.clone(), &[1]);
-    let (old, successor) = (writer(&world, &host(&world, 1), &[1]), host(&world, 2));
-    let [first, second] = [(); 2].map(|()| writer(&world, &successor, &[1]));
-    world.finish(preempt(&world, &first));
-    close(&world, first);
-    assert_eq!(write(&world, &old, 1), Err(IoError::Fenced));
-    world.net.cut(address(1));
-    assert_eq!(write(&world, &old, 1), Err(IoError::Fenced));
-    let _node = restart(&world, node, store);
-    assert_eq!(write(&world, &old, 1), Err(IoError::Fenced));
-    assert!(prospect(&world, &old).is_reserved);
-    close(&world, second);
-    write(&world, &old, 1).unwrap();
-}
-
-#[test]
-fn a_successor_is_replaced_in_its_turn() {
-    let world = World::new(4);
-    let _node = world.node(ram(), &[1]);
-    let mut writers = vec![writer(&world, &host(&world, 1), &[1])];
-    for id in [2, 3] {
-        let new = writer(&world, &host(&world, id), &[1]);
-        world.finish(preempt(&world, &new));
-        write(&world, &new, 1).unwrap();
-        assert!(writers.iter().all(|old| write(&world, old, 2) == Err(IoError::Fenced)));
-        writers.push(new);
+fn a_delayed_write_does_not_land_after_the_successor_has_stopped_or_dropped_the_volume() {
+    for (addresses, drops) in [FOREBAY, OTHER_MAKE].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (world, store) = (World::new(1), ram());
+        let _node = node_of_both_makes(&world, store.clone());
+        let old = Slice::whole(&world, &service(&world, 1), addresses[0]).claimed();
+        old.write(0).unwrap();
+        world.net.set_route(address(addresses[0]), Route::BlackHole);
+        let channel = old.namespace.device().channel(&world.reactors[0]);
+        let late = world.start(async move { channel.write(0, &mut pattern(1, BLOCK), true).await });
+        let new = Slice::whole(&world, &service(&world, 2), addresses[1]);
+        new.try_claim(Takeover::Fenced).unwrap();
+        new.write(2).unwrap();
+        if drops {
+            new.release();
+        }
+        new.stop();
+        world.net.set_route(address(addresses[0]), Route::Open);
+        assert!(world.finish(late).is_err() && holds(&world, &store, 2));
+        Slice::whole(&world, &service(&world, 3), addresses[1]).claimed().write(3).unwrap();
     }
 }
 
 #[test]
-fn a_third_writer_or_a_path_that_is_down_is_an_obstacle() {
+fn successors_are_replaced_in_their_turn_while_a_neighbour_goes_on() {
+    for addresses in [FOREBAY, OTHER_MAKE] {
+        let world = World::new(4);
+        let _node = node_of_both_makes(&world, ram());
+        let open = |id, extent| Slice::open(&world, &service(&world, id), &addresses, extent, Contents::Gcm);
+        let neighbour = open(9, MIB..2 * MIB).claimed();
+        let mut writers = vec![open(1, 0..MIB).claimed()];
+        for id in [2, 3] {
+            let new = open(id, 0..MIB);
+            new.try_claim(Takeover::Fenced).unwrap();
+            new.write(1).and(neighbour.write(1)).unwrap();
+            assert!(writers.iter().all(|old| old.write(2) == Err(IoError::Fenced)));
+            writers.push(new);
+        }
+    }
+}
+
+#[test]
+fn a_target_that_forgets_a_takeover_still_admits_one_writer() {
+    for seed in 0..6 {
+        let (world, store) = (World::new(seed), ram());
+        let node = world.node(store.clone(), &FOREBAY);
+        let old = Slice::whole(&world, &service(&world, 1), 1).claimed();
+        let new = Slice::whole(&world, &service(&world, 2), 2);
+        new.try_claim(Takeover::Fenced).unwrap();
+        let _node = restart(&world, node, store, &FOREBAY);
+        let writes = [old.start_write(1), new.start_write(2)].map(|write| world.finish(write));
+        assert!(writes.contains(&Ok(())) && writes.contains(&Err(IoError::Fenced)), "{writes:?}");
+    }
+}
+
+#[test]
+fn a_path_that_is_down_is_an_obstacle() {
     let world = World::new(3);
     let _node = world.node(ram(), &[1]);
-    let [_old, new, third] = [1, 2, 3].map(|id| writer(&world, &host(&world, id), &[1]));
-    assert!(prospect(&world, &new).obstacle.unwrap().contains("other hosts"));
-    close(&world, third);
-    assert_eq!(prospect(&world, &new).obstacle, None);
-    let half = writer(&world, &host(&world, 2), &[1, 2]);
-    assert!(prospect(&world, &half).obstacle.unwrap().contains("a path that is down"));
+    let obstacle = |addresses| {
+        Slice::open(&world, &service(&world, 1), addresses, 0..SIZE, Contents::Gcm)
+            .namespace
+            .fencing_obstacle()
+    };
+    assert_eq!(obstacle(&[1]), None);
+    assert!(obstacle(&[1, 2]).unwrap().contains("a path that is down"));
 }
 
 #[test]
-fn a_registration_that_failed_is_made_before_the_first_write() {
-    let (world, store) = (World::new(5), ram());
-    let node = world.node(store.clone(), &[1]);
-    let (host_3, reactor) = (host(&world, 3), world.reactors[0].clone());
-    let third =
-        world.run(async move { host_3.open(&[path(1)], Default::default(), Default::default()).await });
-    let third = third.unwrap();
-    write(&world, &third, 1).unwrap();
-    let volume = node.tenant.exports()[&1].volume.clone();
-    drop(world.run({
-        let volume = volume.clone();
-        async move { volume.take_offline().await }
-    }));
-    let registering = third.clone();
-    world.run(async move { registering.set_registered(&reactor, true).await });
-    volume.bring_online(store);
-    world.sim.run_for(ms(3000));
-
-    let new = writer(&world, &host(&world, 2), &[1]);
-    assert_eq!(prospect(&world, &new).obstacle, None);
-    write(&world, &third, 2).unwrap();
-    assert!(prospect(&world, &new).obstacle.unwrap().contains("other hosts"));
-}
-
-#[test]
-fn every_attempt_at_a_takeover_waits_for_a_writer_that_is_not_registered() {
-    let (world, store) = (World::new(6), Gated::new(ram()));
-    let _node = world.node(store.clone(), &[1]);
-    let old = RawHost::new(&world, 1, NQN, HOST);
-    let mut io = old.io_queue(1);
-    store.hold(1);
-    io.send(crate::raw::blocks(forebay_nvme::Opcode::WRITE, 1, 0, 1), &[1; BLOCK], BLOCK);
-    let new = writer(&world, &host(&world, 2), &[1]);
-    let attempts = [(); 2].map(|()| {
-        let attempt = preempt(&world, &new);
-        world.sim.run_for(ms(1000));
-        assert!(!attempt.is_finished());
-        attempt
-    });
-    store.release();
-    attempts.into_iter().for_each(|attempt| world.finish(attempt));
+fn a_writer_of_version_0_1_is_shut_out_by_a_reservation_and_its_own_is_taken_over() {
+    for has_reserved in [false, true] {
+        let world = World::new(5);
+        let _node = world.node(ram(), &[1]);
+        // The raw host's identifier is its NQN's last byte, repeated.
+        let (old, old_id) = (RawHost::new(&world, 1, NQN, HOST), Uuid::from_bytes([b't'; 16]));
+        let (mut io, key) = (old.io_queue(1), 0xf0ba_7474_7474_7474_u64);
+        let mut act = |opcode, action: Action, keys: [u64; 2]| {
+            let command = Command { cdw10: action.into_bits().into(), ..Command::new(opcode, 1) };
+            io.run(command, &keys.map(u64::to_le_bytes).concat()).ok();
+        };
+        act(Opcode::RESERVATION_REGISTER, Action::new(), [0, key]);
+        if has_reserved {
+            act(Opcode::RESERVATION_ACQUIRE, Action::new().with_kind(1), [key, 0]);
+        }
+        let mut new = Slice::whole(&world, &service(&world, 2), 1);
+        if has_reserved {
+            assert_eq!(new.try_claim(Takeover::Refused), Err(ClaimError::Reserved));
+        }
+        new.claim.replaces = Some(old_id);
+        new.try_claim(Takeover::Fenced).unwrap();
+        new.write(1).unwrap();
+        assert_eq!(io.write(0, &[1; BLOCK]).kind(), Status::RESERVATION_CONFLICT);
+    }
 }
 
 /// Opens the namespace's GCM volume as the service does. The first host formats it.
-fn gcm(world: &World, id: u128, address: u8) -> Arc<dyn Device> {
-    let (host, reactor) = (host(world, id), world.reactors[0].clone());
+fn gcm(world: &World, id: u8, address: u8) -> Arc<dyn Device> {
+    let slice = Slice::whole(world, &service(world, id), address);
+    slice.try_claim(Takeover::Fenced).unwrap();
+    let (device, reactor) = (slice.namespace.device(), world.reactors[0].clone());
     world.run(async move {
-        let namespace = host.open(&[path(address)], Default::default(), Default::default()).await.unwrap();
-        namespace.set_sole_writer(true);
-        namespace.set_registered(&reactor, true).await;
-        let (device, key) = (namespace.device(), Key::parse(&b"5e".repeat(64)).unwrap());
+        let key = Key::parse(&b"5e".repeat(64)).unwrap();
         if id == 1 {
             Gcm::format(&reactor, &device, &key, Uuid::from_u128(9), None).await.unwrap();
-        } else {
-            namespace.preempt(&reactor).await.unwrap();
         }
-        let options =
-            GcmOptions::new(Role::Takeover(Writer { service_id: Uuid::from_u128(id), name: id.to_string() }));
+        let options = GcmOptions::new(Role::Takeover(Writer {
+            service_id: Uuid::from_u128(id.into()),
+            name: id.to_string(),
+        }));
         Gcm::open(&reactor, device, &key, &options).await.unwrap() as Arc<dyn Device>
     })
 }
@@ -204,7 +165,7 @@ fn cut_off_writer(world: &World, node: &Node) -> (Arc<dyn Device>, Task<Result<(
 }
 
 #[test]
-fn a_pending_write_is_not_sent_again_after_a_takeover_whose_reservation_is_gone() {
+fn a_pending_write_is_not_sent_again_after_a_takeover_whose_successor_is_gone() {
     for (seed, target_restarts) in [(7, false), (8, true)] {
         let (world, store) = (World::new(seed), ram());
         let mut node = world.node(store.clone(), &[1, 2]);
@@ -218,7 +179,7 @@ fn a_pending_write_is_not_sent_again_after_a_takeover_whose_reservation_is_gone(
         let stored = || Vec::from_iter((0..16).map(|mib| world.read(&store, mib << 20, 1 << 20).unwrap()));
         let before = stored();
         match target_restarts {
-            true => node = restart(&world, node, store.clone()),
+            true => node = restart(&world, node, store.clone(), &[1]),
             false => world.set_listeners(&node, listeners(&[1])),
         }
         assert_eq!(world.finish(pending), Err(IoError::Fenced));
@@ -232,7 +193,7 @@ fn a_pending_write_succeeds_after_a_restart_of_the_target_with_no_takeover() {
     let (world, store) = (World::new(9), ram());
     let node = world.node(store.clone(), &[1, 2]);
     let (volume, pending) = cut_off_writer(&world, &node);
-    let _node = restart(&world, node, store);
+    let _node = restart(&world, node, store, &[1]);
     world.finish(pending).and(world.flush(&volume)).unwrap();
     assert!(world.read(&volume, 0, BLOCK).unwrap() == *pattern(2, BLOCK));
 }

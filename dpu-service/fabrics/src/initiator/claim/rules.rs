@@ -1,0 +1,110 @@
+//! What a writer must do about each other registrant before it may write. No I/O.
+
+use forebay_nvme::nvm::ReservationKind;
+use forebay_nvme::writer::Activity;
+use uuid::Uuid;
+
+use super::record::{Entry, Standing, Writer};
+use super::{ClaimError, Takeover};
+
+/// A writer that asks for its place.
+#[derive(Clone, Copy)]
+pub(super) struct Applicant {
+    pub writer: Writer,
+    pub service_id: Uuid,
+    /// Whether it opens the volume now. Otherwise it has had it, and so is not the later of two processes.
+    pub is_opening: bool,
+    pub takeover: Takeover,
+    /// The service that the volume's header names as its writer, if that is another.
+    pub replaces: Option<Uuid>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// It has no write under way, so taking its registration away is enough.
+    Remove,
+    /// It is a dead process or has no controller, but its last writes may yet arrive.
+    FenceAbsent,
+    /// It may be alive, and the operator wants it replaced.
+    FenceLive,
+    /// It has our service's ID, and the target does not tell whether it lives.
+    Challenge,
+}
+
+/// The steps that make room for `applicant`, each with the registrant that it concerns.
+pub(super) fn plan(applicant: &Applicant, standing: &Standing) -> Result<Vec<(Step, Entry)>, ClaimError> {
+    let mut steps = Vec::new();
+    for entry in &standing.others {
+        let step = match entry.writer() {
+            Some(other) => judge(applicant, other, entry.is_connected)?,
+            None if entry.is_of_version_0_1() => judge_version_0_1(applicant, entry)?,
+            None => None,
+        };
+        steps.extend(step.map(|step| (step, *entry)));
+    }
+    // Registering could be a way past a stranger's reservation, so we join only one that writers share.
+    let is_shared = standing.reservation == Some(ReservationKind::WRITE_EXCLUSIVE_ALL_REGISTRANTS)
+        && (standing.own.is_some() || standing.others.iter().any(|entry| entry.writer().is_some()));
+    let becomes_ours = steps.iter().any(|(_, entry)| entry.is_holder);
+    match standing.reservation.is_none() || is_shared || becomes_ours {
+        true => Ok(steps),
+        false => Err(ClaimError::Reserved),
+    }
+}
+
+fn judge(
+    applicant: &Applicant,
+    other: Writer,
+    is_connected: Option<bool>,
+) -> Result<Option<Step>, ClaimError> {
+    let ours = applicant.writer;
+    let activity = other.key.activity();
+    let is_forced = applicant.takeover == Takeover::Forced;
+    let is_our_service = ours.has_service_of(other);
+    if !ours.overlaps(other) {
+        return Ok(None);
+    }
+    if !(activity == Activity::Vacant || is_our_service || ours.has_volume_of(other) || is_forced) {
+        return Err(ClaimError::Overlap { extent: other.extent(), service: other.id.service() });
+    }
+    let nobody_patches = ![activity, ours.key.activity()].contains(&Activity::Patching);
+    let can_stay =
+        activity == Activity::Idle || (activity == Activity::Writing && nobody_patches && !is_forced);
+    if ours.shares_with(other) && can_stay {
+        return Ok(None);
+    }
+    let has_our_lock = is_our_service && ours.id.lock() == other.id.lock();
+    // That is a slice which this process has closed, and could not unregister.
+    let is_our_process = has_our_lock && ours.id.process() == other.id.process();
+    if !activity.may_write() || is_our_process {
+        Ok(Some(Step::Remove))
+    } else if (has_our_lock && applicant.is_opening) || is_connected == Some(false) {
+        Ok(Some(Step::FenceAbsent))
+    } else if is_forced || (applicant.takeover == Takeover::Fenced && !ours.shares_with(other)) {
+        Ok(Some(Step::FenceLive))
+    } else if is_our_service && is_connected.is_none() {
+        Ok(Some(Step::Challenge))
+    } else if is_our_service {
+        Err(ClaimError::Clone)
+    } else if ours.shares_with(other) {
+        Err(ClaimError::Patching { service: other.id.service() })
+    } else {
+        Err(ClaimError::Held { service: other.id.service() })
+    }
+}
+
+fn judge_version_0_1(applicant: &Applicant, entry: &Entry) -> Result<Option<Step>, ClaimError> {
+    let is_our_service = entry.host_id == applicant.service_id;
+    let is_replaced = match applicant.takeover {
+        Takeover::Refused => false,
+        _ if is_our_service || applicant.replaces == Some(entry.host_id) => true,
+        takeover => takeover == Takeover::Forced && entry.is_holder,
+    };
+    match (is_our_service, entry.is_connected) {
+        (true, Some(false)) => Ok(Some(Step::FenceAbsent)),
+        _ if is_replaced => Ok(Some(Step::FenceLive)),
+        (true, Some(true)) => Err(ClaimError::Clone),
+        (true, None) => Ok(Some(Step::Challenge)),
+        (false, _) => Ok(None),
+    }
+}
