@@ -129,6 +129,9 @@ impl Lane {
     async fn reencrypt_run(self: &Rc<Self>, run: Run) -> Result<u64, IoError> {
         let volume = &*self.volume;
         self.admit_change().await?;
+        // A claim of all its blocks would give an unreadable page up, as one that replaces them may.
+        let page = Claim::take(volume, run.page(), 0).await;
+        page.load(&*self.disk).await?;
         let claim = self.claim_durable(run).await?;
         let within = run.first..run.blocks().end.min(volume.info.size_bytes / BLOCK);
         let mut plain = IoBuf::new(run.len_bytes());

@@ -7,7 +7,7 @@ use forebay_cipher::{CipherError, Gcm, GcmOptions};
 use forebay_doubles::disk::{Disk, Faults};
 use futures_util::FutureExt;
 
-use crate::decryptor::{data_offset, decrypt_under, volume_keys};
+use crate::decryptor::{data_offset, decrypt_under, page_offset, volume_keys};
 use crate::rig::{Service, blocks, key, key_bytes, open, reader, reencrypt, writer};
 
 const SIZE: u64 = 20 << 20;
@@ -91,9 +91,16 @@ fn a_block_that_cannot_be_read_holds_the_reencryption_up_and_one_that_is_damaged
     let (disk, volume) = Service::new().create(SIZE);
     volume.write(0, 4, 1).and(volume.flush()).unwrap();
     disk.tamper(data_offset(1), |data| data[0] ^= 1);
-    disk.set_faults(Faults { unreadable: data_offset(2)..data_offset(3), ..Faults::default() });
-    assert_eq!(volume.rotate(2).and(volume.reencrypt()), Err(CipherError::Io(IoError::Corrupt)));
-    assert!(matches!(volume.device.report().health, Health::Degraded(why) if why.contains("re-encryption")));
+    volume.rotate(2).unwrap();
+    volume.close().unwrap();
+    let volume = open(&disk, 2, writer("a")).unwrap();
+    for bad in [page_offset(0), data_offset(2)] {
+        disk.set_faults(Faults { unreadable: bad..bad + 4096, ..Faults::default() });
+        assert_eq!(volume.reencrypt(), Err(CipherError::Io(IoError::Corrupt)));
+        assert!(
+            matches!(volume.device.report().health, Health::Degraded(why) if why.contains("re-encryption"))
+        );
+    }
     disk.set_faults(Faults::default());
     volume.reencrypt().unwrap();
     assert_eq!(volume.device.report().health, Health::Healthy);
