@@ -71,7 +71,9 @@ pub fn abort_and_revocation_end_every_call(build: Build) {
     assert!(matches!((idle.check(), idle.flush(&rig.volume)), (Err(Error::Aborted), Err(Error::Aborted))));
 
     let rig = Rig::new(build, 1 << 20, options());
-    assert_eq!(read_until(&rig, build, || drop(rig.service().apply("listeners = []").ok())).0, ABORTED);
+    rig.service().write("empty.toml", "listeners = []");
+    let apply = ["apply", "empty.toml", "--confirm=data", "--confirm=lent", "--confirm=foreign"];
+    assert_eq!(read_until(&rig, build, || drop(rig.service().run(&apply).ok())).0, ABORTED);
     eventually("the attachment is gone", || {
         rig.service().status()["attachments"].as_array().unwrap().is_empty().then_some(())
     });
