@@ -247,7 +247,6 @@ async fn check_placed(
     }
     if let Encryption::Gcm { options, .. } = &mut encryption {
         options.size_bytes = Some(size_bytes);
-        options.is_shared_storage = takeover::lacks_arbiter(&placement.store);
         options.role = role(service, request, continuity, header.as_ref())?;
     }
 

@@ -173,10 +173,14 @@ impl Slot {
             closed.map_err(|error| Problem::unreachable(format!("unflushed writes may be lost: {error}")))?;
         }
         checked.take_place(service).await?;
+        let mut encryption = checked.encryption.clone();
+        if let Encryption::Gcm { options, .. } = &mut encryption {
+            options.is_shared_storage = takeover::lacks_arbiter(&checked.placement.store);
+        }
         let spec = StackSpec {
             slice: checked.placement.slice()?,
             loses_writes: checked.placement.store.namespace().is_some(),
-            encryption: checked.encryption.clone(),
+            encryption,
         };
         let volume = self.volume.clone();
         let build = |reactor| async move { forebay_stack::build(&reactor, &volume, spec).await };

@@ -191,6 +191,11 @@ impl Core {
             Health::Failed(format!("no path is usable: {troubles}"))
         } else if !troubles.is_empty() {
             Health::Degraded(format!("not every path is usable: {troubles}"))
+        } else if self.is_unregistered() {
+            Health::Degraded(
+                "its target has no room for another registrant, so other services cannot see this slice"
+                    .into(),
+            )
         } else if live.len() > 1 && live.iter().all(|other| far_end(other) == far_end(&live[0])) {
             Health::Degraded("all paths end at one controller, so its failure would end them all".into())
         } else {

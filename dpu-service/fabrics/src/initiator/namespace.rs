@@ -74,6 +74,10 @@ impl Description {
         Ok(Some((description, namespace.anagrpid.get())))
     }
 
+    pub fn can_be_reserved(&self) -> bool {
+        self.rescap & FENCING_KIND != 0
+    }
+
     pub fn identifier(&self) -> Option<String> {
         self.is_unique.then(|| self.identity.clone())
     }
@@ -183,7 +187,7 @@ impl Limits {
             zeroes_blocks: if commands.write_zeroes() { zeroes_blocks } else { 0 },
             discard_blocks: if commands.dataset_management() { discard_blocks } else { 0 },
             has_cache: controller.vwc & 1 != 0,
-            has_reservations: commands.reservations() && namespace.rescap & FENCING_KIND != 0,
+            has_reservations: commands.reservations() && namespace.can_be_reserved(),
             can_persist_reservations: namespace.rescap & PERSISTS != 0,
         }
     }

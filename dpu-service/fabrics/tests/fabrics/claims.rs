@@ -1,6 +1,6 @@
 //! Services that meet on one namespace without a takeover: neighbours, rivals, clones and sharers.
 
-use forebay_block::{Exclusion, IoError};
+use forebay_block::{Exclusion, Health, IoError};
 use forebay_doubles::net::Route;
 use forebay_fabrics::{ClaimError, Contents, InitiatorOptions, Takeover};
 
@@ -119,6 +119,25 @@ fn an_idle_writer_registers_again_after_its_target_forgot() {
     let second = Slice::open(&world, &service(&world, 2), &[1], MIB..2 * MIB, Contents::Plain);
     assert!(matches!(second.try_claim(Takeover::Refused), Err(ClaimError::Overlap { .. })));
     first.write(1).unwrap();
+}
+
+#[test]
+fn a_slice_that_finds_no_room_among_the_registrants_is_checked_and_then_degraded() {
+    let world = World::with_reactors(0, 1);
+    let _node = world.node(ram(), &[1]);
+    let host = service(&world, 1);
+    let open = |host, index: u64, blocks: u64| {
+        Slice::open(&world, host, &[1], index * 8192..index * 8192 + blocks * 4096, Contents::Plain)
+    };
+    (1..=256).for_each(|index| open(&host, index, 1).claimed().stop());
+    let last = open(&host, 257, 1).claimed();
+    last.write(1).unwrap();
+    assert!(!last.namespace.has_reservations());
+    assert!(
+        matches!(last.namespace.device().report().health, Health::Degraded(reason) if reason.contains("no room"))
+    );
+    let stranger = service(&world, 2);
+    assert!(matches!(open(&stranger, 0, 3).try_claim(Takeover::Refused), Err(ClaimError::Overlap { .. })));
 }
 
 fn sharer<'w>(world: &'w World, id: u8, address: u8) -> Slice<'w> {

@@ -19,7 +19,11 @@ const ROUNDS: usize = 80;
 const COLLISION_LOOKS: u32 = 5;
 /// The same, for one that writes parts of blocks, and stops that when it sees another.
 const PATCHING_LOOKS: u32 = 60;
+/// The same, for room among the registrants.
+const FULL_LOOKS: u32 = 20;
 const LOOK_PAUSE: Duration = Duration::from_millis(50);
+/// A target that refuses to register one more than this, as SPDK's does, is taken to be full.
+const FEWEST_PLACES: usize = 16;
 /// A slice that leaves less than this of its namespace has no neighbours.
 const NO_ROOM_BYTES: u64 = 1 << 20;
 
@@ -75,6 +79,16 @@ impl Admission<'_> {
                 // Another writer has changed something since the report.
                 Err(ClaimError::Status(status)) if status.kind() == Status::RESERVATION_CONFLICT => {
                     last_error = ClaimError::Status(status);
+                }
+                // Another slice's new process may be about to remove its predecessor.
+                Err(ClaimError::Status(_))
+                    if standing.own.is_none() && standing.others.len() >= FEWEST_PLACES =>
+                {
+                    if looks >= FULL_LOOKS {
+                        return Err(ClaimError::NoRoom);
+                    }
+                    looks += 1;
+                    self.reactor.sleep(LOOK_PAUSE).await;
                 }
                 other => other?,
             }

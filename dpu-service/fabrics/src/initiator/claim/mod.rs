@@ -18,7 +18,7 @@ use std::sync::{Arc, Weak};
 
 use forebay_block::IoError;
 use forebay_nvme::Status;
-use forebay_nvme::writer::{Activity, Contents, MAX_END_BYTES, WriterId, WriterKey};
+use forebay_nvme::writer::{Activity, Contents, MAX_END_BYTES, WriterId};
 use forebay_reactor::{Instant, Reactor};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -30,7 +30,7 @@ use super::RemoteNamespace;
 use super::device::{Core, Remote};
 use super::lanes::Lanes;
 use patching::Gate;
-use record::Writer;
+use record::{Standing, Writer};
 use rules::{Applicant, Step};
 
 /// What may be done about another service that writes where we are to.
@@ -81,11 +81,13 @@ pub enum ClaimError {
     Interrupted,
     #[error("another host has reserved its namespace")]
     Reserved,
+    #[error("its target has no room for another registrant")]
+    NoRoom,
     #[error("its namespace has too many registrants to list")]
     TooManyRegistrants,
     #[error("a slice must start where it was opened, and end within the first 8 PiB of its namespace")]
     BadExtent,
-    #[error("the target refused a reservation command, as one does that has no room for a registrant: {0}")]
+    #[error("the target refused a reservation command: {0}")]
     Status(Status),
     #[error("{0}")]
     Unreachable(String),
@@ -106,6 +108,8 @@ impl From<ClaimError> for IoError {
 struct State {
     /// What we have claimed, as `Writing`.
     writer: Option<Writer>,
+    /// Whether we write without a registration, since the target has no room for one.
+    is_unregistered: bool,
     /// The devices that have claimed it.
     devices: Vec<Weak<Core>>,
     /// Until when a reservation may be all that stops a write of the writer that we replaced.
@@ -134,7 +138,21 @@ impl Registration {
     }
 }
 
+impl Core {
+    pub(super) fn is_unregistered(&self) -> bool {
+        self.registration.get().is_some_and(|registration| registration.state.lock().is_unregistered)
+    }
+}
+
 impl Lanes {
+    /// Fences a process that crashed by time, which a host that is not registered has no other way to.
+    async fn outwait_predecessor(&self) {
+        let longest_life = self.core.associations().iter().map(|it| it.facts.longest_life).max();
+        if let Some((crashed, life)) = self.core.host.crashed.get().zip(longest_life) {
+            self.reactor.sleep_until(*crashed + life).await;
+        }
+    }
+
     fn applicant_for(&self, claim: &Claim) -> Result<Applicant, ClaimError> {
         let Claim { ref extent, contents, takeover, replaces } = *claim;
         let id = WriterId::from_bits(self.core.host_id.as_u128());
@@ -153,19 +171,21 @@ impl Lanes {
     }
 
     /// Ends our writing, and gives our key on each target the activity that `next` chooses, or removes it.
-    async fn step_down(&self, registration: &Registration, next: impl Fn(bool) -> Option<Activity>) {
-        let _turn = registration.turn.lock().await;
-        if registration.state.lock().writer.take().is_none() {
-            return;
-        }
+    /// The caller has the turn.
+    async fn step_down(
+        &self,
+        registration: &Registration,
+        next: impl Fn(Activity, &Standing) -> Option<Activity>,
+    ) {
+        registration.state.lock().writer = None;
         registration.note_lapse();
         self.core.holds.cleared().await;
         for lane in self.reserving_lanes().await {
             let registrar = self.registrar(&lane);
             let change = async {
                 let standing = registrar.standing().await?;
-                let activity = next(standing.reservation.is_some());
-                let key = standing.own.zip(activity).map(|(key, it)| WriterKey::with_activity(key, it));
+                let key =
+                    standing.own.and_then(|key| Some(key.with_activity(next(key.activity(), &standing)?)));
                 registrar.change_key(standing.own, key).await
             };
             if let Err(cause) = change.await {
@@ -193,6 +213,7 @@ impl Remote {
     /// The process's last device for a slice leaves its registration behind, as one that does not write.
     pub(super) async fn stop_writing(&self, reactor: &Reactor) {
         let Some(registration) = self.core.registration.get() else { return };
+        let _turn = registration.turn.lock().await;
         let is_other = |other: Arc<Core>| !Arc::ptr_eq(&other, &self.core) && other.is_open();
         let is_last = {
             let devices = &mut registration.state.lock().devices;
@@ -200,15 +221,19 @@ impl Remote {
             devices.is_empty()
         };
         if is_last {
-            self.lanes_on(reactor).step_down(registration, |_| Some(Activity::Idle)).await;
+            let next = |now: Activity, _: &Standing| Some(if now.may_write() { Activity::Idle } else { now });
+            self.lanes_on(reactor).step_down(registration, next).await;
         }
     }
 }
 
 impl RemoteNamespace {
-    /// Whether every path that is up has reservations, so that a claim keeps other writers out.
+    /// Whether a claim keeps other writers out: every path that is up has reservations, and room for ours.
     pub fn has_reservations(&self) -> bool {
-        self.remote.core.associations().iter().all(|association| association.facts.limits.has_reservations)
+        let core = &self.remote.core;
+        core.namespace.get().is_some_and(|namespace| namespace.can_be_reserved())
+            && core.associations().iter().all(|association| association.facts.limits.has_reservations)
+            && !core.is_unregistered()
     }
 
     /// Why a writer that is alive could not be fenced now, if it could not.
@@ -251,8 +276,19 @@ impl RemoteNamespace {
         let registration = self.remote.registration(reactor);
         let _turn = registration.turn.lock().await;
         let writer = applicant.writer.doing(registration.activity());
-        lanes.admit(registration, Applicant { writer, ..applicant }).await?;
-        registration.state.lock().writer = Some(applicant.writer);
+        let writer = match lanes.admit(registration, Applicant { writer, ..applicant }).await {
+            Ok(()) => Some(applicant.writer),
+            Err(ClaimError::NoRoom) if claim.takeover != Takeover::Fenced => {
+                lanes.outwait_predecessor().await;
+                None
+            }
+            Err(refusal) => return Err(refusal),
+        };
+        {
+            let mut state = registration.state.lock();
+            state.writer = writer;
+            state.is_unregistered = writer.is_none();
+        }
         registration.epoch.fetch_add(1, Ordering::SeqCst);
         lanes.lapses.set(registration.lapses());
         if !claim.contents.can_be_shared() {
@@ -266,7 +302,10 @@ impl RemoteNamespace {
     pub async fn release(&self, reactor: &Reactor) {
         let Some(registration) = self.remote.core.registration.get() else { return };
         let is_needed = registration.state.lock().reserved_until.is_some_and(|until| reactor.now() < until);
-        let next = |is_reserved| (is_reserved && is_needed).then_some(Activity::Vacant);
+        let next = |_, standing: &Standing| {
+            (is_needed && standing.reservation.is_some()).then_some(Activity::Vacant)
+        };
+        let _turn = registration.turn.lock().await;
         self.remote.lanes_on(reactor).step_down(registration, next).await;
     }
 }

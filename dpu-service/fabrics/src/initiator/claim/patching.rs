@@ -63,7 +63,7 @@ impl Lanes {
     pub async fn exclude_other_writers(&self) -> Result<Exclusion, ClaimError> {
         let Some(registration) = self.core.registration.get() else { return Ok(Exclusion::default()) };
         let _turn = registration.turn.lock().await;
-        let Some(ours) = registration.writer() else { return Err(ClaimError::Replaced) };
+        let Some(ours) = registration.writer() else { return Ok(Exclusion::default()) };
         if let Some(exclusion) = registration.gate.enter() {
             return Ok(exclusion);
         }
