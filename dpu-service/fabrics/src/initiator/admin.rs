@@ -97,6 +97,8 @@ pub(super) struct Admin {
     acknowledged: Cell<Instant>,
     /// Whether a Keep Alive is on its way, and may yet restart that timer.
     unacknowledged: Cell<bool>,
+    /// Whether its namespace has been found to be the right one, and so may be in use.
+    pub has_namespace: Cell<bool>,
 }
 
 impl Admin {
@@ -168,6 +170,7 @@ impl Admin {
             keep_alive: options.keep_alive,
             acknowledged: Cell::new(reactor.now()),
             unacknowledged: Cell::new(false),
+            has_namespace: Cell::new(false),
         };
         this.capabilities =
             Capabilities::from_bits(this.run("reading CAP", Property::CAPABILITIES.get()).await?);
@@ -225,7 +228,12 @@ impl Admin {
     /// `T` is 4,096 bytes long.
     pub async fn identify<T: FromBytes>(&self, cns: Cns, nsid: u32) -> Result<T, String> {
         let mut data = IoBuf::new(Identify::DATA_BYTES);
-        self.transfer("Identify", Identify { cns, nsid, csi: 0 }.command(), &mut data).await?;
+        let mut command = Identify { cns, nsid, csi: 0 }.command();
+        // Otherwise the writes that are on their way could reach another volume that has taken the NSID.
+        if self.has_namespace.get() && self.vendor_data().is_some() {
+            command.cdw15 = Identify::ONLY_CHECKS.into();
+        }
+        self.transfer("Identify", command, &mut data).await?;
         Ok(T::read_from_bytes(&data).expect("the size of Identify's data"))
     }
 

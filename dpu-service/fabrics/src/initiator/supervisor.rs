@@ -194,6 +194,7 @@ impl Home {
         let notices = Notices::new().with_namespace_changed(true).with_ana_changed(true);
         let has_events = admin.enable_notices(notices).await?;
         let (description, group) = self.examine(path, admin).await?;
+        admin.has_namespace.set(true);
         let facts = self.negotiate(path, admin, &description).await?;
         let association =
             Association::new(facts, path.meter.clone(), namespace::ana_state(admin, group).await?);

@@ -83,7 +83,7 @@ async fn dispatch<E: Exchange>(
         }
         Opcode::IDENTIFY => {
             request.expect_data(Identify::DATA_BYTES)?;
-            identify::execute(&request.ticket, controller, Identify::parse(&command)).await
+            identify::execute(&request.ticket, controller, &command).await
         }
         Opcode::GET_LOG_PAGE => {
             let get = GetLog::parse(&command);

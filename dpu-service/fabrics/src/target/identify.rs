@@ -32,8 +32,9 @@ const RESERVATION_CAPABILITIES: u8 = 0xff;
 pub(super) async fn execute(
     ticket: &Ticket,
     controller: &Controller,
-    identify: Identify,
+    command: &Command,
 ) -> Result<Reply, Status> {
+    let identify = Identify::parse(command);
     let Identify { cns, nsid, .. } = identify;
     let shared = &ticket.queue.connection.shared;
     let (Some(subsystem), Some(bindings)) = (controller.subsystem(), controller.bindings()) else {
@@ -48,7 +49,7 @@ pub(super) async fn execute(
         return describe(shared, controller, identify, None);
     };
     let reply = describe(shared, controller, identify, Some(&export))?;
-    if cns != Cns::INDEPENDENT_NAMESPACE {
+    if cns != Cns::INDEPENDENT_NAMESPACE && command.cdw15.get() & Identify::ONLY_CHECKS == 0 {
         bindings.identify(nsid, &export.volume).await;
     }
     Ok(reply)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use forebay_block::{Device, IoError};
 use forebay_doubles::archive::MemoryArchive;
 use forebay_doubles::disk::Disk;
-use forebay_fabrics::{Credentials, TargetOptions};
+use forebay_fabrics::{Credentials, Initiator, Process, TargetOptions};
 use forebay_nvme::admin::{Feature, Identify};
 use forebay_nvme::fabrics::Property;
 use forebay_nvme::identify::{Cns, Namespace};
@@ -197,9 +197,10 @@ fn users_of_one_nqn_hear_of_a_loss_apart() {
     let world = World::new(4);
     let machine = Machine::new(&world);
     let devices = [1, 2].map(|id| {
+        let process = Process { service_id: Uuid::from_u128(id << 100), lock: 0, nonce: 0 };
         let peers = world.reactors[0].peers().clone();
         let net = Arc::new(world.net.clone());
-        let initiator = forebay_fabrics::Initiator::with_id(peers, net, HOST.into(), Uuid::from_u128(id));
+        let initiator = Initiator::of_process(peers, net, HOST.into(), process);
         world.run(async move { initiator.connect(&[path(1)], Default::default()).await }).unwrap()
     });
     devices.iter().for_each(|device| world.write(device, 0, pattern(1, BLOCK)).unwrap());
@@ -230,6 +231,27 @@ fn a_host_reaches_another_volume_under_an_nsid_only_once_it_has_identified_it() 
         machine.start(2);
         assert_eq!(machine.connect(0).write(), OK);
     }
+}
+
+#[test]
+fn a_busy_initiator_writes_nothing_to_the_volume_that_takes_its_nsid() {
+    let world = World::new(10);
+    let node = world.node(ram(), &[1]);
+    let channel = world.connect(&[1], Default::default()).channel(&world.reactors[0]);
+    let _writers = [(); 8].map(|()| {
+        let channel = channel.clone();
+        world.start(async move {
+            for _ in 0..200 {
+                let _ = channel.write(0, &mut pattern(1, BLOCK), false).await;
+            }
+        })
+    });
+    world.sim.run_for(ms(2));
+    assert!((1..1600).contains(&node.tenant.stats().writes), "the writers are at work");
+    let other = Disk::new(0, SIZE);
+    node.tenant.set_exports([(1, export(2, other.clone()))].into());
+    world.sim.run_for(SECOND);
+    assert_eq!(other.counts().writes, 0);
 }
 
 #[test]
