@@ -11,10 +11,10 @@ use forebay_qos::{Class, Limits};
 use crate::load::LANES;
 use crate::oracle::FAULT_STATUSES;
 use crate::plan::{self, BackEnd, HONEST, HONEST_VOLUMES, MOST_BLOCKS, NODE, SERVICE, ms};
-use crate::rival;
 use crate::stage::Stage;
 use crate::storage::sound;
 use crate::world::World;
+use crate::{rival, swap};
 
 /// What clients and counters must show, somewhere in a batch, for its faults to have struck.
 pub fn effects() -> Vec<String> {
@@ -43,6 +43,7 @@ pub fn effects() -> Vec<String> {
         "a re-encryption that was resumed",
         "a block that was torn while a client replaced it",
         "torn_blocks",
+        swap::REFUSED,
     ];
     let statuses =
         FAULT_STATUSES.into_iter().chain([Status::INVALID_NAMESPACE, Status::NAMESPACE_WRITE_PROTECTED]);
@@ -52,7 +53,7 @@ pub fn effects() -> Vec<String> {
 }
 
 /// Each says what it did. One that does not call `trouble` must fail no command.
-const EVENTS: [fn(&Stage) -> String; 27] = [
+const EVENTS: [fn(&Stage) -> String; 28] = [
     cut_hosts,
     stall_hosts,
     cut_path,
@@ -79,6 +80,7 @@ const EVENTS: [fn(&Stage) -> String; 27] = [
     crash_while_reencrypting,
     rival::intrude,
     rival::race,
+    swap::swap_storage,
     mend,
 ];
 
@@ -110,14 +112,14 @@ fn load(stage: &Stage) {
 }
 
 /// Keeps the lanes at work for a few `spells`.
-fn work_for(stage: &Stage, spells: u32) {
+pub fn work_for(stage: &Stage, spells: u32) {
     for _ in 0..spells {
         load(stage);
         stage.simulation.run_for(ms(6));
     }
 }
 
-fn trouble(stage: &Stage, back_end: BackEnd) {
+pub fn trouble(stage: &Stage, back_end: BackEnd) {
     stage.world.oracle.borrow_mut().trouble(|volume| volume.back_end == back_end);
 }
 

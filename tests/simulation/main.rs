@@ -21,6 +21,7 @@ mod session;
 mod stage;
 mod stamps;
 mod storage;
+mod swap;
 mod world;
 
 use std::time::Duration;

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use forebay_backends::Slice;
 use forebay_block::{Device, Health};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer, Xts};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer};
 use forebay_fabrics::{
-    Claim, Credentials, Endpoint, Initiator, InitiatorOptions, Process, ReadBack, RemoteNamespace,
-    SubsystemConfig, Takeover, Target, TargetOptions,
+    Claim, Credentials, Endpoint, Initiator, InitiatorOptions, Process, RemoteNamespace, SubsystemConfig,
+    Takeover, Target, TargetOptions,
 };
 use forebay_qos::Pool;
 use forebay_reactor::{Reactor, Simulation};
+use forebay_stack::{Encryption, Identity, StackSpec, StorageId};
 use forebay_volume::{Background, Cache, CacheProbe, Export, Setting, Tenant, Volume, local_cache};
 use tokio::sync::Mutex;
 use uuid::Uuid;
@@ -21,6 +22,7 @@ use uuid::Uuid;
 use crate::plan::{BackEnd, Cipher, ROGUE, SERVICE, VolumePlan, host_nqn, ms, nsid, subsystem_nqn};
 use crate::stamps::BLOCK;
 use crate::storage::{SERVICE_ID, SERVICE_NQN, Storage};
+use crate::swap;
 use crate::world::{World, key, rotated_key};
 
 const RETRY: Duration = ms(20);
@@ -295,44 +297,69 @@ impl Service {
     }
 
     async fn open(&self, index: usize) -> Result<Arc<dyn Device>, Box<dyn std::error::Error>> {
-        let (reactor, dice) = (&self.reactors[0], &self.world.dice);
-        let plan = self.world.plan.borrow().volumes[index];
-        let VolumePlan { cipher, back_end, blocks, rotations, .. } = plan;
-        let takeover = self.slots[index].takeover.get();
-        let store = match back_end {
-            BackEnd::Remote => {
-                let remote = self.connect(index).await?;
-                let claim = Claim { takeover, ..Claim::new(0..plan.stored_bytes(), plan.contents()) };
-                remote.claim(reactor, &claim).await?;
-                remote.device()
-            }
-            _ => self.world.storage.extent(index, back_end),
+        let (reactor, world) = (&self.reactors[0], &self.world);
+        let plan = world.plan.borrow().volumes[index];
+        let remote = match plan.back_end {
+            BackEnd::Remote => Some(self.connect(index).await?),
+            _ => None,
         };
-        let size_bytes = blocks * BLOCK;
-        let mut slice = self.slots[index].volume.metered(Slice::new(store, 0, Some(plan.stored_bytes()))?);
-        if back_end == BackEnd::Remote && cipher != Cipher::Gcm {
-            slice = ReadBack::new(slice);
+        let (store, identifier) = match &remote {
+            Some(remote) => (remote.device(), remote.identifier().expect("the node gives UUIDs")),
+            None => {
+                let place = world.storage.resolve(index, plan.back_end);
+                (world.storage.extent(place, plan.back_end), format!("place {place}"))
+            }
+        };
+        let slice: Arc<dyn Device> = Slice::new(store, 0, Some(plan.stored_bytes()))?;
+        let encryption = self.encryption(index, plan);
+
+        let header = forebay_stack::examine(reactor, slice.clone(), &encryption).await?;
+        let found = Identity {
+            storage: StorageId::Device { identifier },
+            offset_bytes: 0,
+            format: encryption.format(),
+            header: header.map(|header| header.uuid),
+        };
+        if !world.identities.borrow_mut().entry(index).or_insert(found.clone()).is_same_data(&found) {
+            world.diary.saw(swap::REFUSED);
+            return Err(format!("it holds {found}").into());
         }
-        Ok(match cipher {
-            Cipher::None => slice,
-            Cipher::Xts => Xts::new(slice, &key(index), if index.is_multiple_of(2) { 512 } else { 4096 })?,
+
+        if let Some(remote) = &remote {
+            let takeover = self.slots[index].takeover.get();
+            remote
+                .claim(reactor, &Claim { takeover, ..Claim::new(0..plan.stored_bytes(), plan.contents()) })
+                .await?;
+        }
+        let spec = StackSpec { slice, loses_writes: remote.is_some(), encryption };
+        let stack = forebay_stack::build(reactor, &self.slots[index].volume, spec).await?;
+        if let Some(gcm) = stack.gcm {
+            world.diary.saw_if(gcm.reencrypted_bytes().is_some(), "a re-encryption that was resumed");
+            self.slots[index].gcm.replace(Some(gcm));
+        }
+        Ok(stack.device)
+    }
+
+    fn encryption(&self, index: usize, plan: VolumePlan) -> Encryption {
+        match plan.cipher {
+            Cipher::None => Encryption::None,
+            Cipher::Xts => Encryption::Xts {
+                key: key(index).into(),
+                sector_size: if index.is_multiple_of(2) { 512 } else { 4096 },
+            },
             Cipher::Gcm => {
                 let us = Writer { service_id: SERVICE_ID, name: SERVICE_NQN.into() };
+                let takes_over = self.slots[index].takeover.get() != Takeover::Refused;
                 let options = GcmOptions {
-                    role: if takeover == Takeover::Refused { Role::Writer(us) } else { Role::Takeover(us) },
-                    size_bytes: Some(size_bytes),
-                    cache_bytes: dice.pick(&[4096, 1 << 20]),
-                    replay_bytes: dice.pick(&[65536, 32 << 20]),
+                    role: if takes_over { Role::Takeover(us) } else { Role::Writer(us) },
+                    size_bytes: Some(plan.blocks * BLOCK),
+                    cache_bytes: self.world.dice.pick(&[4096, 1 << 20]),
+                    replay_bytes: self.world.dice.pick(&[65536, 32 << 20]),
                     is_shared_storage: false,
                 };
-                let gcm = Gcm::open(reactor, slice, &rotated_key(index, rotations), &options).await?;
-                self.world
-                    .diary
-                    .saw_if(gcm.reencrypted_bytes().is_some(), "a re-encryption that was resumed");
-                self.slots[index].gcm.replace(Some(gcm.clone()));
-                gcm
+                Encryption::Gcm { key: rotated_key(index, plan.rotations).into(), options }
             }
-        })
+        }
     }
 
     /// Notes what the devices' counters show of faults. With `is_calm`, none may have failed.

@@ -1,7 +1,7 @@
 //! What holds the volumes' bytes: the service's own disk and memory, and a storage node with two paths.
 //! Volumes are neighbouring slices of them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use forebay_volume::{Cache, Export, Tenant, Volume};
 use uuid::Uuid;
 
 use crate::dice::Dice;
-use crate::plan::{BackEnd, NODE, RIVALS_PATH, ROGUE_VOLUME, nsid};
+use crate::plan::{BackEnd, HONEST_VOLUMES, NODE, RIVALS_PATH, ROGUE_VOLUME, nsid};
 use crate::stamps::BLOCK;
 
 pub const SERVICE_ID: Uuid = Uuid::nil();
@@ -37,6 +37,8 @@ pub struct Storage {
     pub local: Arc<Disk>,
     pub remote: Arc<Disk>,
     pub node_archive: MemoryArchive,
+    /// While it is set, the name of each honest volume's place on a disk leads to its neighbour's.
+    pub is_swapped: Cell<bool>,
     ram: Arc<Ram>,
     node: RefCell<Option<(Reactor, Arc<Target>)>>,
 }
@@ -49,9 +51,16 @@ impl Storage {
             local,
             remote,
             node_archive: MemoryArchive::default(),
+            is_swapped: Cell::new(false),
             ram: Ram::new(TOTAL_BYTES).unwrap(),
             node: None.into(),
         }
+    }
+
+    /// Which place the name of a volume's own leads to.
+    pub fn resolve(&self, volume: usize, back_end: BackEnd) -> usize {
+        let is_swapped = self.is_swapped.get() && volume < HONEST_VOLUMES && back_end != BackEnd::Ram;
+        volume ^ usize::from(is_swapped)
     }
 
     /// A volume's place, with no network in between.
@@ -85,9 +94,10 @@ impl Storage {
         }
         let reactors = simulation.add_service(2);
         let export = |index| {
-            let volume = Volume::new("extent", Uuid::from_u128(100 + index as u128));
+            let place = self.resolve(index, BackEnd::Remote);
+            let volume = Volume::new("extent", Uuid::from_u128(100 + place as u128));
             let export = Export { volume: volume.clone(), read_only: false };
-            let device = self.extent(index, BackEnd::Remote);
+            let device = self.extent(place, BackEnd::Remote);
             let archive = self.node_archive.shared();
             volume.set_opening(true);
             reactors[0].spawn(async move {

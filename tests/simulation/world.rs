@@ -1,11 +1,13 @@
 //! What all tasks of one history share, and what outlives the service.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 
 use forebay_cipher::Key;
 use forebay_doubles::archive::MemoryArchive;
 use forebay_doubles::net::SimNetwork;
 use forebay_reactor::Reactor;
+use forebay_stack::Identity;
 
 use crate::diary::Diary;
 use crate::dice::Dice;
@@ -22,6 +24,8 @@ pub struct World {
     pub storage: Storage,
     /// The records in the service's state folder.
     pub archive: MemoryArchive,
+    /// What the service's saved state says that each volume holds.
+    pub identities: RefCell<HashMap<usize, Identity>>,
     pub plan: RefCell<Plan>,
     pub oracle: RefCell<Oracle>,
     /// For each tenant, rises with each event that may cost its host a connection.
@@ -41,6 +45,7 @@ impl World {
             net,
             storage,
             archive: MemoryArchive::default(),
+            identities: RefCell::default(),
             plan: plan.into(),
             oracle,
             upsets: Default::default(),
