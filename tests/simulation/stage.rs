@@ -33,7 +33,7 @@ pub struct Stage {
 impl Stage {
     pub fn new(seed: u64, idle_poll: Duration) -> Self {
         soil_pool();
-        let simulation = Simulation::new(seed);
+        let simulation = Simulation::repeatable(seed);
         let world = Rc::new(World::new(seed, simulation.add_service_polling(1, idle_poll).remove(0)));
         for (index, plan) in world.plan.borrow().volumes.iter().copied().enumerate() {
             world.diary.log(format!("volume {index}: {plan:?}"));

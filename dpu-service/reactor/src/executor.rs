@@ -52,12 +52,14 @@ pub(crate) struct Executor {
     slots: RefCell<Vec<Option<Task>>>,
     vacant: RefCell<Vec<u32>>,
     ready: RefCell<VecDeque<u32>>,
+    /// Whether tasks that are ready together run by their slots, rather than in the order of their wakes.
+    pub runs_by_slot: Cell<bool>,
 }
 
 impl Executor {
     pub fn new(inbox: Arc<Inbox>) -> Self {
         let (slots, vacant, ready) = Default::default();
-        Self { inbox, slots, vacant, ready }
+        Self { inbox, slots, vacant, ready, runs_by_slot: Cell::new(false) }
     }
 
     /// Runs `body` with wakes of this executor's tasks going straight to its ready queue.
@@ -109,6 +111,9 @@ impl Executor {
 
     /// Polls the tasks that are ready now, but not those that they wake.
     pub fn run_ready(&self) {
+        if self.runs_by_slot.get() {
+            self.ready.borrow_mut().make_contiguous().sort_unstable();
+        }
         let count = self.ready.borrow().len();
         for _ in 0..count {
             let Some(index) = self.ready.borrow_mut().pop_front() else { break };

@@ -141,6 +141,10 @@ impl Reactor {
         })
     }
 
+    pub(crate) fn run_tasks_by_slot(&self) {
+        self.0.executor.runs_by_slot.set(true);
+    }
+
     /// When an idle reactor must next take a turn.
     pub(crate) fn wake_time(&self) -> Option<Instant> {
         let poll = (!self.0.polling.borrow().is_empty()).then(|| self.now() + self.idle_poll());

@@ -26,6 +26,7 @@ pub struct Simulation {
     clock: Arc<VirtualClock>,
     reactors: RefCell<Vec<Reactor>>,
     seed: u64,
+    is_repeatable: bool,
     random: Cell<u64>,
     cpu: Rc<Cell<Duration>>,
     /// The reactors that are using CPU time, and until when.
@@ -35,7 +36,15 @@ pub struct Simulation {
 impl Simulation {
     pub fn new(seed: u64) -> Self {
         let (clock, reactors, cpu, busy) = Default::default();
-        Self { clock, reactors, seed, random: Cell::new(seed), cpu, busy }
+        Self { clock, reactors, seed, is_repeatable: false, random: Cell::new(seed), cpu, busy }
+    }
+
+    /// One whose seed decides its history to the nanosecond. Tokio's `watch` wakes its waiters in a random order,
+    /// so here the order of wakes counts for nothing.
+    pub fn repeatable(seed: u64) -> Self {
+        let mut simulation = Self::new(seed);
+        simulation.is_repeatable = true;
+        simulation
     }
 
     /// What a task adds to this is CPU time: its reactor gets no further turn until that has passed.
@@ -59,6 +68,9 @@ impl Simulation {
         let new = |index| Reactor::new(index, peers.clone(), self.clock.clone(), idle_poll);
         let added: Vec<_> =
             (0..count).map(new).collect::<Result<_, _>>().expect("descriptors for the reactors");
+        if self.is_repeatable {
+            added.iter().for_each(Reactor::run_tasks_by_slot);
+        }
         self.reactors.borrow_mut().extend(added.iter().cloned());
         added
     }
