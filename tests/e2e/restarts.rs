@@ -67,15 +67,19 @@ fn after_a_crash_a_flush_fails_only_if_the_storage_node_has_crashed_too() {
     let client = attach(&dpu);
     let volume = client.volume("a").unwrap();
     let buffer = client.alloc(4096).unwrap();
-    for node_crashes in [false, true] {
-        client.write(&volume, 0, &buffer, ..).unwrap();
-        dpu.kill();
-        if node_crashes {
+    let mut crash_node = |is_now| {
+        if is_now {
             node.kill();
             node.start();
         }
+    };
+    for (before_start, after_start) in [(false, false), (true, false), (false, true)] {
+        client.write(&volume, 0, &buffer, ..).unwrap();
+        dpu.kill();
+        crash_node(before_start);
         dpu.start_with(&flags);
-        if node_crashes {
+        crash_node(after_start);
+        if before_start || after_start {
             assert_fails(client.flush(&volume), Status::WRITE_FAULT);
         }
         client.flush(&volume).unwrap();

@@ -63,6 +63,8 @@ struct BackEnd {
     /// The cache, and the device's own count, as of the last time that all losses had been counted.
     cache: Cache,
     loss_count: u64,
+    /// Whether `cache` holds writes of an earlier opening, of which the device knows nothing.
+    has_inherited: bool,
 }
 
 impl Losses {
@@ -74,6 +76,13 @@ impl Losses {
         if back_end.probe.is_none() {
             back_end.loss_count = device.loss_count();
         }
+    }
+
+    /// Call it after a flush. Says whether the cache has changed under the writes that were inherited.
+    fn has_lost_inherited(&self) -> bool {
+        let mut back_end = self.back_end.lock();
+        std::mem::take(&mut back_end.has_inherited)
+            && back_end.probe.as_ref().is_none_or(|probe| probe() != back_end.cache)
     }
 
     /// Whether the device's own count has moved since the last call.
@@ -123,7 +132,8 @@ impl Volume {
         }
         let loss_count = device.loss_count();
         let cache = probe();
-        *self.losses.back_end.lock() = BackEnd { probe: Some(probe), cache, loss_count };
+        *self.losses.back_end.lock() =
+            BackEnd { probe: Some(probe), cache, loss_count, has_inherited: false };
         let Some(before) = next.cache else {
             self.commit(&turn, next).await;
             return Ok(false);
@@ -137,6 +147,7 @@ impl Volume {
             Cache::Unknown => false,
         };
         if is_intact {
+            self.losses.back_end.lock().has_inherited = before != Cache::Absent;
             next.advance_epoch();
             next.cache = Some(cache);
         } else {
@@ -154,7 +165,8 @@ impl Volume {
     /// Closes the device that [`Self::take_offline`] or [`Self::pause`] gave, and counts a failure as a loss.
     pub async fn close_device(&self, reactor: &Reactor, device: Arc<dyn Device>) -> Result<(), IoError> {
         let result = device.clone().close(reactor).await;
-        let is_loss = self.losses.has_device_lost(device.loss_count()) || result.is_err();
+        let has_lost = self.losses.has_device_lost(device.loss_count());
+        let is_loss = self.losses.has_lost_inherited() || has_lost || result.is_err();
         let turn = self.record.turn().await;
         self.losses.back_end.lock().probe = None;
         let mut next = turn.draft();
@@ -207,7 +219,7 @@ impl Volume {
         // A device that cannot be reached still knows what it owes.
         if result != Err(IoError::Unreachable) {
             let has_lost = entered.loss_count().is_some_and(|count| self.losses.has_device_lost(count));
-            let is_loss = has_lost || result.is_err();
+            let is_loss = self.losses.has_lost_inherited() || has_lost || result.is_err();
             if is_loss || cache != back_end.lock().cache {
                 Box::pin(self.record_flush(cache, is_loss)).await;
             }
