@@ -27,7 +27,8 @@ pub use work::{Direction, Extent, Indices, Table, Work};
 use crate::{Argument, Buffer, Client, DataPath, Error, Module, Shape, Volume};
 
 /// Few large blocks leave most multiprocessors wholly free, which a matrix product needs them to be.
-const WARPS_IN_BLOCK: u64 = 8;
+/// This is the kernels' launch bound, at which one block takes all registers of its multiprocessor.
+const WARPS_IN_BLOCK: u64 = 16;
 const CPU_LANES: u32 = 32;
 
 /// A CUDA stream. The default is the legacy default stream. CPU lanes ignore it.
