@@ -84,23 +84,50 @@ const EVENTS: [fn(&Stage) -> String; 28] = [
     mend,
 ];
 
+/// Those that put stored data at risk. Disks tear sectors in each of their power cuts.
+const UPHEAVALS: [fn(&Stage) -> String; 7] = [
+    crash_node,
+    fail_writes_and_cut_power,
+    crash_service,
+    crash_while_reencrypting,
+    rival::intrude,
+    rival::race,
+    swap::swap_storage,
+];
+
 pub fn weather(stage: &Stage) {
-    let World { dice, diary, .. } = &*stage.world;
+    let dice = &stage.world.dice;
     for _ in 0..3 {
         for _ in 0..2 + dice.below(5) {
-            load(stage);
-            stage.simulation.run_for(dice.up_to(ms(dice.pick(&[2, 8, 30]))));
-            diary.log(dice.pick(&EVENTS)(stage));
+            strike(stage, &EVENTS);
             // Long enough for time-outs, and now and then for fencing by time.
             if dice.one_in(4) {
                 load(stage);
                 stage.simulation.run_for(ms(dice.pick(&[150, 150, 300, 1400])));
             }
         }
-        load(stage);
-        stage.simulation.run_for(dice.up_to(ms(10)));
-        stage.calm();
+        subside(stage);
     }
+}
+
+/// A short history, so that a run can afford very many: any event, and then an upheaval.
+pub fn upheaval(stage: &Stage) {
+    strike(stage, &EVENTS);
+    strike(stage, &UPHEAVALS);
+    subside(stage);
+}
+
+fn strike(stage: &Stage, events: &[fn(&Stage) -> String]) {
+    let World { dice, diary, .. } = &*stage.world;
+    load(stage);
+    stage.simulation.run_for(dice.up_to(ms(dice.pick(&[2, 8, 30]))));
+    diary.log(dice.pick(events)(stage));
+}
+
+fn subside(stage: &Stage) {
+    load(stage);
+    stage.simulation.run_for(stage.world.dice.up_to(ms(10)));
+    stage.calm();
 }
 
 fn load(stage: &Stage) {

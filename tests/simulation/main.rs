@@ -30,6 +30,8 @@ use diary::Summary;
 use stage::Stage;
 
 const SEEDS: &str = "FOREBAY_SIMULATION_SEEDS";
+/// A run of chosen seeds stops after so many.
+const MOST_FAILURES: usize = 10;
 
 #[derive(Clone, Copy)]
 struct Scenario {
@@ -39,6 +41,7 @@ struct Scenario {
 
 /// A long `idle_poll`, since rings are polled while the initiator waits a second to fence by time.
 const WEATHER: Scenario = Scenario { play: faults::weather, idle_poll: Duration::from_millis(5) };
+const UPHEAVAL: Scenario = Scenario { play: faults::upheaval, ..WEATHER };
 /// The service's default, since these compare times.
 const MISBEHAVIOUR: Scenario = Scenario { play: rogue::misbehave, idle_poll: Duration::from_micros(200) };
 const HOARDING: Scenario = Scenario { play: rogue::hoard, ..MISBEHAVIOUR };
@@ -64,7 +67,9 @@ fn run_or_explain(seed: u64, scenario: Scenario) -> Summary {
 /// occur. Any change of the code deals the histories anew, so that batch goes on for a while if one has not.
 fn run_batch(quick_seeds: u64, scenario: Scenario, effects: &[impl AsRef<str>]) {
     if let Some(seeds) = forebay_doubles::seeds::chosen_by(SEEDS) {
-        return seeds.for_each(|seed| drop(run_or_explain(seed, scenario)));
+        let failed: Vec<_> =
+            seeds.filter(|seed| run(*seed, scenario).is_none()).take(MOST_FAILURES).collect();
+        return assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     }
     let mut missing: Vec<_> = effects.iter().map(AsRef::as_ref).collect();
     for seed in 0..5 * quick_seeds {
@@ -80,6 +85,11 @@ fn run_batch(quick_seeds: u64, scenario: Scenario, effects: &[impl AsRef<str>]) 
 #[test]
 fn the_service_keeps_its_promises_under_faults() {
     run_batch(18, WEATHER, &faults::effects());
+}
+
+#[test]
+fn stored_data_outlasts_an_upheaval() {
+    run_batch(12, UPHEAVAL, &[swap::REFUSED, "a loss that was counted after a crash", "a re-encryption"]);
 }
 
 #[test]
