@@ -13,6 +13,8 @@ use crate::{initiator, relay};
 
 /// The first byte of a TLS handshake record.
 const HANDSHAKE: u8 = 22;
+/// Data can stand for the response to a command that fetches some.
+const ANSWERS: [PduKind; 2] = [PduKind::CAPSULE_RESP, PduKind::C2H_DATA];
 
 /// It gets through if the target answers a command, or a TLS greeting, on each connection.
 pub fn run(input: &[u8]) -> bool {
@@ -36,7 +38,7 @@ pub fn run(input: &[u8]) -> bool {
     lines.iter().flatten().all(|line| {
         let heard = line.heard.borrow();
         heard.first() == Some(&HANDSHAKE)
-            || pdus(&heard).last().is_some_and(|pdu| PduKind(pdu[0]) == PduKind::CAPSULE_RESP)
+            || pdus(&heard).last().is_some_and(|pdu| ANSWERS.contains(&PduKind(pdu[0])))
     })
 }
 
