@@ -72,6 +72,7 @@ pub fn run(options: Options) -> Result<()> {
             service.tls.get_or_init(|| tls);
             tokio::spawn(tls::follow(service.clone(), loaded, signal(SignalKind::hangup())?));
         }
+        service.tenant_sockets.control_sockets.get_or_init(|| sockets.clone());
         let doors = Doors::claim(sockets, &ports, options.metrics.as_ref()).await?;
         let crashed = crash::note_start(&service).await?;
         let started = tokio::time::Instant::from_std(service.started);

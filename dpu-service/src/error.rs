@@ -15,6 +15,10 @@ pub(crate) enum Error {
     RelativeFolder(String),
     #[error("the configuration is at generation {current}, not {expected}; look at it again, then retry")]
     Stale { expected: u64, current: u64 },
+    #[error(
+        "a later change was made while this document waited, and it would undo that; look at it again, then retry"
+    )]
+    Overtaken,
     #[error("cannot save the state in {path:?}, so nothing was changed: {cause}")]
     Save { path: PathBuf, cause: io::Error },
     #[error("there is no volume {0:?}; `forebay status` lists them")]
@@ -65,7 +69,7 @@ impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::Document(_) | Error::RelativeFolder(_) | Error::Invalid(_) => Code::InvalidArgument,
-            Error::Stale { .. } => Code::Aborted,
+            Error::Stale { .. } | Error::Overtaken => Code::Aborted,
             Error::Save { .. } => Code::Internal,
             Error::NoVolume(_) | Error::NoTenant(_) | Error::NoObject { .. } => Code::NotFound,
             Error::Exists { .. } => Code::AlreadyExists,

@@ -93,6 +93,8 @@ async fn write_header(
     placement.check_fits()?;
     service.volumes.claims.admission(&live.state.document, &BTreeSet::new()).claim(placement)?;
     let place = takeover::may_write(service, placement, encryption.format(), Takeover::Refused, None).await?;
+    let site = volumes::site_of(&placement.store, spec, false).await?;
+    volumes::check_unheld(&live.state, placement, &site, &placement.extent)?;
     check_replaceable(service, placement.slice()?, encryption.clone()).await?;
     if !request.dry_run {
         takeover::take_place(service, placement, &place).await?;

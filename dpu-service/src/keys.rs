@@ -48,6 +48,12 @@ pub(crate) struct Keys(Mutex<HashMap<String, Arc<OnceCell<Fetched>>>>);
 impl Keys {
     /// A volume's key.
     pub async fn get(&self, secret: &Secret) -> Result<Arc<Key>, Problem> {
+        // For an NVMe-oF secret that is malformed instead, so that the old one does not stay.
+        if let Secret::Exec { words, .. } = secret
+            && self.text(secret).await?.is_empty()
+        {
+            return Err(Problem::key_unavailable(format!("the key command {:?} printed nothing", words[0])));
+        }
         self.parsed(secret, Key::parse).await
     }
 
@@ -58,9 +64,12 @@ impl Keys {
             self.optional("dhchap_key", &keys.dhchap_key, ChapSecret::parse),
             self.optional("dhchap_ctrl_key", &keys.dhchap_ctrl_key, ChapSecret::parse),
         );
-        // A mistake comes first, so that a secret that is late does not hide it.
+        // A mistake or a missing file comes first, so that a command that is late does not hide it.
         let problems = [tls.as_ref().err(), host.as_ref().err(), controller.as_ref().err()];
-        if let Some(mistake) = problems.into_iter().flatten().find(|problem| problem.refuses) {
+        let mistakes = problems.into_iter().flatten().filter(|problem| problem.refuses);
+        if let Some(mistake) =
+            mistakes.chain(problems.into_iter().flatten()).find(|problem| !is_passing(keys, problem))
+        {
             return Err(mistake.clone());
         }
         Ok(Credentials { tls: tls?, host: host?, controller: controller? })
@@ -76,13 +85,17 @@ impl Keys {
         self.parsed(secret, parse).await.map(Some).map_err(|problem| Problem { field, ..problem })
     }
 
+    async fn text(&self, secret: &Secret) -> Fetched {
+        let cell = self.0.lock().expect("nothing panics here").entry(secret.to_string()).or_default().clone();
+        cell.get_or_init(|| fetch(secret, TIME_OUT)).await.clone()
+    }
+
     async fn parsed<T, E: Display>(
         &self,
         secret: &Secret,
         parse: fn(&[u8]) -> Result<T, E>,
     ) -> Result<Arc<T>, Problem> {
-        let cell = self.0.lock().expect("nothing panics here").entry(secret.to_string()).or_default().clone();
-        let text = cell.get_or_init(|| fetch(secret, TIME_OUT)).await.clone()?;
+        let text = self.text(secret).await?;
         let source = match secret {
             Secret::File(path) => format!("{path:?}"),
             Secret::Exec { words, .. } => format!("from {:?}", words[0]),
@@ -92,6 +105,11 @@ impl Keys {
         }
         parse(&text).map(Arc::new).map_err(|error| Problem::bad_key(format!("{source}: {error}")))
     }
+}
+
+/// Whether a problem of `keys` is only a command's failure. Anything else may be a revocation that went wrong.
+pub(crate) fn is_passing(keys: &FabricKeys, problem: &Problem) -> bool {
+    !problem.refuses && keys.get(problem.field).is_some_and(|secret| secret.exec_dir().is_some())
 }
 
 async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {
@@ -177,9 +195,6 @@ async fn run(words: &[String], folder: &Path) -> Result<Text, Problem> {
         let status = status.map_err(|error| failed(format!("was lost: {error}")))?;
         if !status.success() {
             return Err(failed(format!("failed ({status}); run it by hand to see why")));
-        }
-        if output.is_empty() {
-            return Err(failed("printed nothing".into()));
         }
     }
     Ok(output)

@@ -12,7 +12,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::Instant;
 
 use crate::Service;
-use crate::keys::Keys;
+use crate::keys::{Keys, is_passing};
 use crate::live::Live;
 use crate::locks::Lock;
 use crate::volumes::Problem;
@@ -211,12 +211,6 @@ async fn fetch_again(service: Arc<Service>, all: Vec<FabricKeys>, insists: bool)
 
 type Outcomes<'a> = BTreeMap<&'a FabricKeys, &'a Result<Credentials, Problem>>;
 
-/// A secret that is malformed, or whose file is gone, may be a revocation that went wrong. So the old one
-/// stays only through the failure of a command.
-fn keeps_the_old(references: &FabricKeys, problem: &Problem) -> bool {
-    !problem.refuses && references.get(problem.field).is_some_and(|secret| secret.exec_dir().is_some())
-}
-
 /// The secrets as `outcomes` leave them, if that is any different.
 fn updated(secrets: &Secrets, outcomes: &Outcomes<'_>, warnings: &mut Vec<String>) -> Option<Secrets> {
     let mut next = None;
@@ -224,7 +218,7 @@ fn updated(secrets: &Secrets, outcomes: &Outcomes<'_>, warnings: &mut Vec<String
         let credentials = match outcomes.get(references) {
             None => continue,
             Some(Ok(credentials)) => Ok(credentials.clone()),
-            Some(Err(problem)) if had.is_ok() && keeps_the_old(references, problem) => {
+            Some(Err(problem)) if had.is_ok() && is_passing(references, problem) => {
                 let (tenant, nqn) = name;
                 warnings.push(format!(
                     "host {nqn:?} of tenant {tenant:?} keeps the secrets that it had: {}",
@@ -251,7 +245,9 @@ async fn give_to_hosts(service: &Service, outcomes: &Outcomes<'_>, warnings: &mu
     }
     let Ok(turn) = service.turn().await else { return };
     let live = service.live();
-    if let Some(secrets) = updated(&live.secrets, outcomes, &mut Vec::new()) {
+    let mut reasons = Vec::new();
+    if let Some(secrets) = updated(&live.secrets, outcomes, &mut reasons) {
+        reasons.iter().for_each(|reason| tracing::warn!("{reason}"));
         let after = Live { secrets: Arc::new(secrets), ..Live::clone(&live) };
         // The hosts are cut off at once. Nobody needs to wait for their last commands.
         drop(service.listeners.set_subsystems(&after));
@@ -270,7 +266,7 @@ fn give_to_back_ends(service: &Arc<Service>, outcomes: &Outcomes<'_>, warnings: 
             Ok(credentials) => {
                 store.namespace().into_iter().for_each(|it| it.set_credentials(credentials.clone()))
             }
-            Err(problem) if keeps_the_old(references, problem) => {
+            Err(problem) if is_passing(references, problem) => {
                 let reason = problem.clone().in_fabric().reason;
                 warnings.push(format!("volume {name:?} keeps the secrets that it had: {reason}"));
             }

@@ -46,6 +46,7 @@ pub(crate) struct Service {
     pub(crate) tenant_sockets: TenantSockets,
     pub(crate) initiator: Initiator,
     pub(crate) volumes: Volumes,
+    pub(crate) arrivals: apply::Arrivals,
     /// Lets one at a time fetch each set of NVMe-oF secrets.
     pub(crate) fetches: Locks,
     pub(crate) attachments: Attachments,
@@ -166,6 +167,7 @@ impl Service {
             applied: watch::Sender::new(state.generation),
             live: watch::Sender::new(Arc::new(Live::closed(state))),
             volumes: Volumes::default(),
+            arrivals: apply::Arrivals::default(),
             fetches: Locks::default(),
             tenant_sockets: TenantSockets::default(),
             turn: Mutex::default(),

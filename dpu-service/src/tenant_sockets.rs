@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -25,6 +25,8 @@ pub(crate) struct TenantSockets {
     /// It is there for as long as the service listens.
     listening: Mutex<Option<Listening>>,
     updating: tokio::sync::Mutex<()>,
+    /// Set at the start. No tenant's folder may hold one.
+    pub control_sockets: OnceLock<Vec<PathBuf>>,
 }
 
 struct Listening {
@@ -78,7 +80,8 @@ async fn check(service: &Service, path: &Path) -> Result<()> {
         return access(existing, Access::WRITE_OK | Access::EXEC_OK)
             .with_context(|| format!("cannot make {folder:?}"));
     };
-    for private in [service.state_dir.path(), service.control_path()] {
+    let control = service.tenant_sockets.control_sockets.get().into_iter().flatten();
+    for private in control.map(PathBuf::as_path).chain([service.state_dir.path()]) {
         let private = private
             .parent()
             .zip(private.file_name())

@@ -129,26 +129,28 @@ impl Site {
     }
 }
 
-impl Vacated {
-    /// Its parts within `extent` of the storage at `site`, or of a copy of that file.
-    pub fn within(&self, site: &Site, extent: &Range<u64>) -> Vec<Range<u64>> {
-        if !site.is(&self.identity.storage) && !site.storage.is_or_was(&self.identity.storage) {
-            return Vec::new();
-        }
-        self.extents.iter().filter_map(|own| intersection(own, extent)).collect()
-    }
+fn without(extents: &[Range<u64>], gone: &Range<u64>) -> Vec<Range<u64>> {
+    let around = |own: &Range<u64>| [own.start..own.end.min(gone.start), own.start.max(gone.end)..own.end];
+    extents.iter().flat_map(around).filter(|part| !part.is_empty()).collect()
 }
 
 impl VacatedSpace {
     /// Notes that the volume `name`, which was `spec`, has left its data behind.
     pub fn add(&mut self, name: &str, spec: &Volume, usage: &Usage) {
         let holding = usage.holding_or_assumed(spec);
+        let mut extents = vec![holding.extent()];
+        // A reader leaves what it has found, which is still the tenant's that wrote it.
+        for left in
+            self.0.iter().filter(|left| spec.read_only && left.identity.storage.is(&holding.identity.storage))
+        {
+            extents = left.extents.iter().fold(extents, |extents, theirs| without(&extents, theirs));
+        }
         self.0.push(Vacated {
             volume: name.into(),
             tenant: spec.tenant.clone(),
             uuid: spec.uuid,
             key_fingerprint: usage.key_fingerprint.clone(),
-            extents: vec![holding.extent()],
+            extents,
             identity: holding.identity,
         });
         if self.0.len() > MAX_VACATED {
@@ -164,14 +166,34 @@ impl VacatedSpace {
         self.iter().any(|left| left.uuid == Some(uuid))
     }
 
-    /// Forgets the entry of data that `tenant` has back as a volume.
-    pub fn restore(&mut self, tenant: &str, identity: &Identity) {
+    /// What has been left within `extent` of the storage at `site`, each with its parts there. A file that was copied
+    /// holds what its original did, wherever nothing is known of the copy itself.
+    pub fn within(&self, site: &Site, extent: &Range<u64>) -> Vec<(&Vacated, Vec<Range<u64>>)> {
+        let related = self
+            .iter()
+            .filter(|left| site.is(&left.identity.storage) || site.storage.is_or_was(&left.identity.storage));
+        let (own, of_copies): (Vec<_>, Vec<_>) = related.partition(|left| site.is(&left.identity.storage));
+        let parts = |left: &Vacated| {
+            left.extents.iter().filter_map(|part| intersection(part, extent)).collect::<Vec<_>>()
+        };
+        let mut found: Vec<_> = own.iter().map(|left| (*left, parts(left))).collect();
+        for left in of_copies {
+            let known = own.iter().flat_map(|left| &left.extents);
+            found.push((left, known.fold(parts(left), |parts, known| without(&parts, known))));
+        }
+        found.retain(|(_, parts)| !parts.is_empty());
+        found
+    }
+
+    /// Notes that `tenant` writes `extent` as a volume again. The entry of that very data goes once all of it is back.
+    pub fn restore(&mut self, tenant: &str, identity: &Identity, site: &Site, extent: &Range<u64>) {
         self.0.retain(|left| {
-            !(left.tenant == tenant
+            let is_back = left.tenant == tenant
                 && left.identity.is_same_data(identity)
-                && left.identity.is_same_place(identity))
-                || left.extents.is_empty()
+                && left.identity.is_same_place(identity);
+            !is_back || left.extents.is_empty() || !without(&left.extents, extent).is_empty()
         });
+        self.take(site, extent, |owner| owner == tenant);
     }
 
     /// Notes that `extent` no longer holds what the tenants that `was_theirs` picks left there. An entry stays
@@ -180,9 +202,7 @@ impl VacatedSpace {
         for left in
             self.0.iter_mut().filter(|left| site.is(&left.identity.storage) && was_theirs(&left.tenant))
         {
-            let around =
-                |own: &Range<u64>| [own.start..own.end.min(extent.start), own.start.max(extent.end)..own.end];
-            left.extents = left.extents.iter().flat_map(around).filter(|part| !part.is_empty()).collect();
+            left.extents = without(&left.extents, extent);
         }
     }
 }
@@ -205,8 +225,8 @@ mod tests {
 
         space.take(&site, &everywhere, |tenant| tenant == "b");
         space.take(&site, &(1 << 20..2 << 20), |tenant| tenant == "a");
-        assert_eq!(space.0[0].within(&site, &everywhere), [0..1 << 20, 2 << 20..3 << 20]);
+        assert_eq!(space.within(&site, &everywhere)[0].1, [0..1 << 20, 2 << 20..3 << 20]);
         let elsewhere = Site { spelled: site.storage.clone(), ..site };
-        assert!(space.0[0].within(&elsewhere, &everywhere).is_empty());
+        assert!(space.within(&elsewhere, &everywhere).is_empty());
     }
 }

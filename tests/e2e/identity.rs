@@ -1,11 +1,12 @@
 //! A volume is its data, whatever path leads to it.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::Value;
 
 use crate::fabrics::{DPU_NQN, dpu, served};
-use crate::harness::{Service, document, eventually, volume};
+use crate::harness::{Outcome, Service, document, eventually, volume};
 use crate::host::path;
 
 pub const GCM: &str = "key = 'file:k.key'";
@@ -25,6 +26,10 @@ pub fn assert_waits(service: &Service, name: &str, words: &[&str]) {
     let volume = service.volume(name);
     let reason = volume["reason"].as_str().unwrap();
     assert!(volume["state"] != "online" && words.iter().all(|word| reason.contains(word)), "{volume}");
+}
+
+pub fn copy_with_attributes(service: &Service, from: &str, to: &str) {
+    Outcome::of(Command::new("cp").arg("-a").arg(service.path(from)).arg(service.path(to))).ok();
 }
 
 fn swap(service: &Service, first: &str, second: &str) {
@@ -56,14 +61,7 @@ fn files_that_trade_names_serve_neither_volume_until_the_document_follows() {
 fn copies_of_one_image_are_told_apart() {
     let mut service = Service::with(&document(&[("a", &on("0", GCM))]));
     service.stop();
-    assert!(
-        std::process::Command::new("cp")
-            .arg("-a")
-            .args(["0", "1"].map(|it| service.path(it)))
-            .status()
-            .unwrap()
-            .success()
-    );
+    copy_with_attributes(&service, "0", "1");
     service.start();
     service.apply(&document(&[("a", &on("0", GCM)), ("b", &on("1", GCM))])).ok();
     assert_ne!(uuid(&service, "a"), uuid(&service, "b"));
@@ -129,6 +127,8 @@ fn a_file_that_is_replaced_or_cut_short_while_the_service_is_down_is_not_served(
     service.start_with(&["--apply", "start.toml", "--confirm", "a"]);
     assert!(service.volume("a")["state"] == "online" && uuid(&service, "a") != before);
     assert_waits(&service, "b", &["cut short"]);
+    service.run(&["apply", "start.toml", "--confirm", "b"]).ok();
+    assert_eq!(service.volume("b")["size_bytes"], 1 << 20);
 }
 
 #[test]
@@ -231,4 +231,38 @@ fn a_service_stays_off_a_volume_that_another_has_written_since() {
     assert_eq!(second.volume("a")["state"], "online");
     second.stop();
     first.run(&["takeover", "export.toml"]).ok();
+}
+
+#[test]
+fn a_service_that_is_given_an_export_serves_only_the_data_that_it_names() {
+    let volumes = [("a", &*on("0", GCM)), ("b", &*on("1", GCM)), ("c", &*on("2", XTS))];
+    let mut first = Service::with(&document(&volumes));
+    let heir = Service::with(&document(&[]));
+    heir.write("export.toml", first.export());
+    first.stop();
+    swap(&first, "0", "1");
+    heir.run(&["takeover", "export.toml"]).refused(&["would be served as the volume", "--confirm a"]);
+    swap(&first, "0", "1");
+    fs::remove_file(first.path("2")).unwrap();
+    heir.run(&["takeover", "export.toml"]).refused(&["empty volume", "--confirm c"]);
+}
+
+#[test]
+fn a_volume_that_finds_anothers_file_is_not_formatted_over_it() {
+    let plain = on("1", PLAIN).replace("1MiB", "4MiB");
+    let mut service = Service::with(&document(&[("a", &on("0", GCM)), ("b", &plain)]));
+    service.stop();
+    swap(&service, "0", "1");
+    service.start();
+    assert_waits(&service, "a", &["no GCM header", "in the place of the data: the GCM volume"]);
+    service.run(&["format", "a", "--yes"]).refused(&["overlaps volume \"b\""]);
+}
+
+#[test]
+fn two_volumes_cannot_trade_their_uuids() {
+    let service = Service::with(&document(&[("a", &on("0", PLAIN)), ("b", &on("1", PLAIN))]));
+    let export = service.export();
+    let [a, b] = ["a", "b"].map(|name| uuid(&service, name).as_str().unwrap().to_owned());
+    service.apply(&export.replace(&a, "spare").replace(&b, &a).replace("spare", &b)).ok();
+    assert_eq!(service.export(), export);
 }

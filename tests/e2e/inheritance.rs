@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::{Service, document, volume};
-use crate::identity::{GCM, PLAIN, XTS, on};
+use crate::identity::{GCM, PLAIN, XTS, copy_with_attributes, on};
 
 /// A document with the tenants `t` and `u`, whose one volume belongs to `u`.
 fn of_another_tenant(name: &str, fields: &str) -> String {
@@ -58,7 +58,11 @@ fn a_change_of_owner_takes_a_confirmation() {
     let service = Service::with(&document(&[("a", &on("0", GCM))]));
     service.put_text("a", 0, "secret").ok();
     let next = of_another_tenant("a", &on("0", GCM));
-    service.apply(&next).refused(&["volumes.a.tenant", "of tenant \"t\" to \"u\"", "--confirm a"]);
+    service.apply(&next).refused(&[
+        "volumes.a.tenant",
+        "of tenant \"t\" would be handed to \"u\"",
+        "--confirm a",
+    ]);
     service.confirm(&next, "a").ok();
     assert_eq!(service.get_text("a", 0, 6).ok(), "secret");
     assert!(fs::read_to_string(service.path("state/audit.log")).unwrap().contains("\"confirmed\":[\"a\"]"));
@@ -74,4 +78,30 @@ fn ram_volumes_cannot_together_exceed_the_memory() {
     let grown = ram.replace(&mib.to_string(), &(2 * mib).to_string());
     service.apply(&document(&[("a", &ram), ("b", &grown)])).refused(&["volumes.b.size", "in all"]);
     service.apply(&document(&[("b", &grown)])).ok();
+}
+
+#[test]
+fn what_a_volume_leaves_behind_when_it_shrinks_or_is_copied_stays_its_tenants() {
+    let whole = on("0", PLAIN).replace("1MiB", "2MiB");
+    let mut service = Service::with(&document(&[("a", &whole)]));
+    service.apply(&document(&[])).ok();
+    service.apply(&document(&[("a", &on("0", PLAIN))])).ok();
+    let beside = |file: &str, fields: &str| of_another_tenant("b", fields) + &volume("a", &on(file, PLAIN));
+    service.apply(&beside("0", &(on("0", PLAIN) + "; offset = '1MiB'"))).refused(&["zeroed", "--confirm b"]);
+
+    service.stop();
+    copy_with_attributes(&service, "0", "1");
+    service.write("start.toml", document(&[("a", &on("1", PLAIN))]));
+    service.start_with(&["--apply", "start.toml"]);
+    service.apply(&beside("1", &on("0", PLAIN))).refused(&["zeroed", "--confirm b"]);
+}
+
+#[test]
+fn an_owner_gets_its_data_back_after_another_tenant_has_only_read_it() {
+    let owned = document(&[("a", &on("0", PLAIN))]);
+    let service = Service::with(&owned);
+    service.put_text("a", 0, "own").ok();
+    service.confirm(&of_another_tenant("b", &(on("0", PLAIN) + "; read_only = true")), "b").ok();
+    service.apply(&owned).ok();
+    assert_eq!(service.get_text("a", 0, 3).ok(), "own");
 }

@@ -11,21 +11,23 @@ fn a_key_within_a_command_is_refused_and_repeated_nowhere() {
     let key = fs::read_to_string(service.path("k.key")).unwrap().trim().to_owned();
     let (first_half, second_half) = key.split_at(64);
     let base64 = format!("{}==", &key[..86]);
-    for command in
-        [format!("echo {key}"), format!("echo {first_half} {second_half}"), format!("decode {base64}")]
-    {
+    for command in [
+        format!("echo {key}"),
+        format!("echo {first_half} {second_half}"),
+        format!("decode {} {}", &base64[..76], &base64[76..]),
+    ] {
         let reference = format!("exec:{command}");
         for outcome in [
             service.apply(&document(&[("a", &on("0", &format!("key = '{reference}'")))])),
             service.run(&["rotate", "a", "--key", &reference]),
         ] {
             assert!(!outcome.stderr.contains(first_half), "{outcome:?}");
-            outcome.refused(&["the command holds a key"]);
+            outcome.refused(&["the reference holds a key"]);
         }
     }
     let secret = format!("exec:echo DHHC-1:00:{}:", &key[..48]);
     let host = format!("[tenants.t]\nhosts = [{{ nqn = 'nqn.2020-01.test:h', dhchap_key = '{secret}' }}]");
-    service.apply(&host).refused(&["the command holds a key"]);
+    service.apply(&host).refused(&["the reference holds a key"]);
     let audit = fs::read_to_string(service.path("state/audit.log")).unwrap();
     assert!(!(audit + &service.log()).contains(&key[..48]));
 

@@ -43,7 +43,7 @@ fn key_commands_that_hang_keep_neither_the_service_nor_other_volumes_from_starti
 }
 
 #[test]
-fn a_change_that_waits_for_a_key_holds_up_no_other_and_is_then_judged_against_them() {
+fn a_change_that_waits_for_a_key_holds_up_no_other_and_undoes_none() {
     let service = Service::with(&document(&[("a", &on("0", GCM))]));
     service.write("fetch", FETCH);
     service.write(
@@ -56,9 +56,8 @@ fn a_change_that_waits_for_a_key_holds_up_no_other_and_is_then_judged_against_th
     service.apply(&(service.export() + "[tenants.other]\n")).ok();
     assert_eq!(slow_apply.try_wait().unwrap(), None);
     service.write("go", "");
-    assert!(slow_apply.wait().unwrap().success());
-    assert!(service.volume("slow0")["state"] == "online" && !service.export().contains("other"));
-    assert_eq!(service.status()["generation"], 3);
+    assert!(!slow_apply.wait().unwrap().success());
+    assert!(service.export().contains("other") && !service.export().contains("slow0"));
 }
 
 #[test]

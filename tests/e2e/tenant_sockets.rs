@@ -44,6 +44,11 @@ fn a_socket_whose_folder_would_give_a_container_more_is_refused() {
         ("socket = 'pod/t.sock'", "socket = 'pod/u/attach.sock'", "socket of tenant \"u\""),
         ("socket = 'state/t.sock'", "", "state or control socket"),
         ("socket = 't.sock'", "", "state or control socket"),
+        (
+            "socket = 'pod/t.sock'",
+            "hosts = [{ nqn = 'nqn.2020-01.test:h', tls_key = 'file:pod/file' }]",
+            "pod/file",
+        ),
         ("socket = 'pod/file'", "", "is not a socket"),
         (&long, "", "102 bytes"),
     ] {

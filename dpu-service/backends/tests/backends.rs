@@ -246,6 +246,17 @@ fn no_flush_succeeds_on_a_file_that_was_deleted_replaced_or_cut_short() {
 }
 
 #[test]
+fn a_write_does_not_hide_that_a_file_was_cut_short() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("disk");
+    let file = open(&path, Access::SoleWriter).unwrap();
+    std::fs::write(&path, []).unwrap();
+    run(|reactor| async move {
+        assert!(file.channel(&reactor).write(SIZE - 4096, &mut IoBuf::zeroed(4096), true).await.is_err());
+    });
+}
+
+#[test]
 fn a_file_keeps_its_identity_under_another_name_and_a_new_one_does_not_get_it() {
     let folder = tempfile::tempdir().unwrap();
     let identify = |name: &str| {

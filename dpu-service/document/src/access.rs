@@ -7,7 +7,7 @@ use crate::address::resolve;
 use crate::error::child;
 use crate::export::{self, list, quoted};
 use crate::table::{Fields, Value};
-use crate::{Document, Fault, MAX_LIST_LEN};
+use crate::{Backend, Document, Fault, MAX_LIST_LEN, Secret};
 
 /// Linux takes 107, and the socket beside it may add `.link`.
 const MAX_SOCKET_BYTES: usize = 102;
@@ -65,12 +65,27 @@ impl Access {
 }
 
 impl Document {
-    /// A container is given a socket's folder, so that must not hold another tenant's socket.
+    /// A container is given a socket's folder, so that must not hold a volume, a key or another tenant's socket.
     pub(crate) fn check_sockets(&self) -> Result<(), Fault> {
         let folders =
             self.tenants.iter().filter_map(|(name, it)| Some((it.socket.as_ref()?.parent()?, name)));
         let mut folders: Vec<_> = folders.collect();
         folders.sort();
+        let backends = self.volumes.values().filter_map(|volume| match &volume.backend {
+            Backend::File(path) => Some(path),
+            _ => None,
+        });
+        let key_files = self.secrets().filter_map(|secret| match secret {
+            Secret::File(path) => Some(path),
+            Secret::Exec { .. } => None,
+        });
+        for path in backends.chain(key_files) {
+            let before = folders.partition_point(|(folder, _)| *folder <= path.as_path());
+            if let Some((_, name)) = folders[..before].last().filter(|(folder, _)| path.starts_with(folder)) {
+                let message = format!("its folder holds {path:?} too; give it a folder of its own");
+                return Err(Fault::in_tenant(name, "socket", message));
+            }
+        }
         match folders.array_windows().find(|[outer, inner]| inner.0.starts_with(outer.0)) {
             Some([(_, name), (_, other)]) => {
                 let message = format!(

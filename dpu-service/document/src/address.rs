@@ -243,27 +243,25 @@ impl Secret {
         const BASE64_KEY_CHARS: usize = 86;
         const BASE64_SECRET_CHARS: usize = 48;
         let text = self.to_string();
-        let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/".contains(c);
+        let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/-_".contains(c);
         let longest =
             |text: &str, belongs: &dyn Fn(char) -> bool| text.split(|c| !belongs(c)).map(str::len).max();
 
-        // A key's digits may be spread over words, or written as `\x5e`.
-        let packed = text.replace("\\x", "").replace([' ', '\'', '"', '\\'], "");
+        // A key may be spread over words, and its bytes written as `\x5e` or `5e:`.
+        let packed = text.replace("\\x", "").replace("\\n", "").replace([' ', '\'', '"', '\\', ':', ','], "");
         let has_hex = longest(&packed, &|c| c.is_ascii_hexdigit()) >= Some(HEX_KEY_DIGITS);
         let ends_in_key =
-            |head: &str| head.rsplit(|c| !is_base64(c)).next().is_some_and(|it| it.len() == BASE64_KEY_CHARS);
-        let has_base64 = text.match_indices("==").any(|(at, _)| ends_in_key(&text[..at]));
+            |head: &str| head.rsplit(|c| !is_base64(c)).next().is_some_and(|it| it.len() >= BASE64_KEY_CHARS);
+        let has_base64 = packed.match_indices("==").any(|(at, _)| ends_in_key(&packed[..at]));
         let after = |prefix| text.split_once(prefix).and_then(|(_, rest)| longest(rest, &is_base64));
         let has_secret =
             ["DHHC-1:", "NVMeTLSkey-1:"].into_iter().any(|it| after(it) >= Some(BASE64_SECRET_CHARS));
-        match self {
-            Self::Exec { .. } if has_hex || has_base64 || has_secret => Err(
-                "the command holds a key, and would be saved, logged and exported; put the key in a file, or have \
-                 the command fetch it"
-                    .into(),
-            ),
-            _ => Ok(()),
+        if has_hex || has_base64 || has_secret {
+            return Err("the reference holds a key, and would be saved, logged and exported; put the key in a file, or \
+                        have a command fetch it"
+                .into());
         }
+        Ok(())
     }
 
     /// Where its command runs, if it has one.

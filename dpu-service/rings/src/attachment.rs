@@ -175,6 +175,12 @@ impl Attachment {
         self.ending.end(End::Suspended);
     }
 
+    /// Suspends it, and flushes what it has written. So its client can close while no service is there.
+    pub fn flush_and_suspend(&self) {
+        self.bindings.flushes_at_end.store(true, Ordering::Relaxed);
+        self.suspend();
+    }
+
     /// Waits until the attachment has ended and none of its commands is left in the service.
     pub async fn drained(&self) -> End {
         self.ending.0.closed().await;

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::{Deref, RangeInclusive};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
 use forebay_nvme::Status;
@@ -23,6 +23,8 @@ pub(crate) struct Binding {
 }
 
 pub(crate) struct Bindings {
+    /// Whether the attachment flushes as it ends. Relaxed: it is set before the end is sent.
+    pub flushes_at_end: AtomicBool,
     by_nsid: Mutex<BTreeMap<u32, Arc<Binding>>>,
     /// Rises after writes have been forgotten, so that each reactor looks at its marks.
     clearings: AtomicU64,
@@ -31,7 +33,12 @@ pub(crate) struct Bindings {
 
 impl Bindings {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { by_nsid: Mutex::default(), clearings: AtomicU64::new(0), restored: Once::new() })
+        Arc::new(Self {
+            flushes_at_end: AtomicBool::new(false),
+            by_nsid: Mutex::default(),
+            clearings: AtomicU64::new(0),
+            restored: Once::new(),
+        })
     }
 
     pub fn get(&self, nsid: u32) -> Arc<Binding> {

@@ -42,6 +42,13 @@ pub(crate) async fn flush(queues: &Queues, volume: &Bound, grant: MetadataGrant<
     Ok(())
 }
 
+/// Flushes each volume that has a mark. After a failure its mark stays, for the client's own flush to find.
+pub(crate) async fn flush_marked(queues: &Queues) {
+    for volume in marks::nsids(queues).into_iter().filter_map(|nsid| queues.namespace(nsid).ok()) {
+        let _ = flush(queues, &volume, volume.admit_metadata().await).await;
+    }
+}
+
 impl Failure {
     /// Has `complete` post the failure. The marks stay until it has reached the client's memory, so that the
     /// flush fails again if it is resumed.

@@ -4,7 +4,7 @@
 //! A mark is posted before its write's completion, and so is visible first. It may stay for a moment too long.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use forebay_queue::{MARKS_PER_QUEUE, Mark};
@@ -51,6 +51,10 @@ pub(crate) fn set(queues: &Queues, nsid: u32, volume: &Arc<Volume>, losses: u64)
         volumes.insert(nsid, volume.clone());
     }
     true
+}
+
+pub(crate) fn nsids(queues: &Queues) -> BTreeSet<u32> {
+    queues.marks.places.borrow().iter().flatten().map(|mark| mark.nsid.into()).collect()
 }
 
 /// Forgets the writes that a volume's close has made durable. If it was dropped, no flush could.

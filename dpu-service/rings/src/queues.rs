@@ -150,6 +150,8 @@ impl Queues {
             this.end(reason);
             if !this.is_left_to_resume() {
                 this.link.post(Layout::ABORT, 1);
+            } else if this.bindings.shared.flushes_at_end.load(std::sync::atomic::Ordering::Relaxed) {
+                crate::flush::flush_marked(&this).await;
             }
         });
     }

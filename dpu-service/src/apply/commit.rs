@@ -71,6 +71,9 @@ pub(super) async fn commit(
     prepare_storage(service, &steps).await.map_err(|fault| plan.refuse(fault))?;
     save(service, &turn, order, &live.state, &mut plan.next, &changes).await?;
     reply.generation = plan.next.generation;
+    if !changes.is_empty() {
+        service.arrivals.note_commit(order.arrival);
+    }
 
     let secrets = fetched.into_secrets(&live, &plan.next.document);
     let revoking = service.listeners.revoke(&live, &plan.next, &secrets);
@@ -95,7 +98,11 @@ fn admit_all(
         let is_replaced = match checked {
             Ok(checked) => checked.continuity == Continuity::Replaced,
             // Whatever turns up there is welcome.
-            Err(problem) => !problem.refuses && order.confirm.contains(name) && plan.is_moved(name),
+            Err(problem) => {
+                !problem.refuses
+                    && order.confirm.contains(name)
+                    && (plan.is_moved(name) || problem.is_unformatted())
+            }
         };
         if is_replaced {
             plan.next.give_up_data(name, &before.volumes[name]);
@@ -117,8 +124,10 @@ fn admit_all(
                 let checked = checks.remove(&name).and_then(Result::ok).expect("it has just passed");
                 Ok(admission.record(&mut plan.next, checked, uuid))
             }
-            Err(problem) if plan.changed.contains(&name) && (problem.refuses || plan.must_work(&name)) => {
-                return Err(fault(&name, problem));
+            Err(problem) if plan.is_refused_for(&name, &problem) => {
+                let mut refusal = fault(&name, problem);
+                refusal.message.extend(plan.stake_in(&name).map(|(_, stake)| format!("; also: {stake}")));
+                return Err(refusal);
             }
             Err(problem) => Err(problem),
         };

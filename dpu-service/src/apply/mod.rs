@@ -12,6 +12,7 @@ mod transition;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use forebay_control::v1::{self, ApplyRequest, ApplyResponse};
 use forebay_document::{Action, Document, Lines};
@@ -43,12 +44,47 @@ pub(crate) struct Order<'a> {
     pub confirm: &'a [String],
     /// At a start: when it stops waiting for keys, targets and openings, which then go on by themselves.
     pub deadline: Option<Instant>,
+    /// Whether it brings a whole document, which would undo any change that has overtaken it.
+    pub is_whole: bool,
+    /// Its place among the changes, which [`change`] gives it.
+    pub arrival: u64,
 }
 
 impl<'a> Order<'a> {
     pub fn new(caller: &'a Caller, action: &'a str) -> Self {
         let takeover = Takeover::Refused;
-        Self { caller, action, dry_run: false, if_generation: None, takeover, confirm: &[], deadline: None }
+        Self {
+            caller,
+            action,
+            dry_run: false,
+            if_generation: None,
+            takeover,
+            confirm: &[],
+            deadline: None,
+            is_whole: false,
+            arrival: 0,
+        }
+    }
+}
+
+/// Numbers the changes as they arrive. Relaxed: only Tokio's thread looks.
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    count: AtomicU64,
+    latest_committed: AtomicU64,
+}
+
+impl Arrivals {
+    fn next(&self) -> u64 {
+        self.count.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    fn note_commit(&self, arrival: u64) {
+        self.latest_committed.fetch_max(arrival, Ordering::Relaxed);
+    }
+
+    fn is_overtaken(&self, arrival: u64) -> bool {
+        self.latest_committed.load(Ordering::Relaxed) > arrival
     }
 }
 
@@ -78,8 +114,17 @@ pub(crate) async fn apply(
         }
         Ok(forebay_document::parse(&document, Path::new(&folder))?)
     };
-    let order =
-        Order { caller, action: "apply", dry_run, if_generation, takeover, confirm: &confirm, deadline };
+    let order = Order {
+        caller,
+        action: "apply",
+        dry_run,
+        if_generation,
+        takeover,
+        confirm: &confirm,
+        deadline,
+        is_whole: true,
+        arrival: 0,
+    };
     Ok(change(service, order, read).await?.0)
 }
 
@@ -99,6 +144,7 @@ pub(crate) async fn change(
     edit: impl Edit,
 ) -> Result<(ApplyResponse, Document), Error> {
     let Order { caller, action, dry_run, .. } = order;
+    let order = Order { arrival: service.arrivals.next(), ..order };
     let result = reconcile(service, order, edit).await;
     let (mut reply, document) = result.inspect_err(|error| service.audit.refused(caller, action, error))?;
     if dry_run {
@@ -125,7 +171,7 @@ async fn reconcile(
         let wanted = Plan::new(service.live(), order, &edit)?;
         let locks = service.volumes.locks.lock_all(&wanted.touched()).await;
         let mut plan = wanted.revised(service.live(), order, &edit)?.unwrap_or(wanted);
-        plan.retried.retain(|name| locks.contains_key(name) && !plan.live.volumes[name].is_online());
+        plan.retried.retain(|name| locks.contains_key(name));
         if !plan.touched().iter().all(|name| locks.contains_key(name)) {
             continue;
         }
@@ -135,6 +181,9 @@ async fn reconcile(
         let (fetched, mut checks) = tokio::join!(fetching, check_all(service, &plan, order));
         let committing = async {
             let turn = service.turn_for(order.caller).await?;
+            if order.is_whole && service.arrivals.is_overtaken(order.arrival) {
+                return Err(Error::Overtaken);
+            }
             let plan = match plan.revised(service.live(), order, &edit)? {
                 Some(latest) if !latest.has_the_checks_of(&plan) => return Ok(None),
                 Some(latest) => Plan { retried: plan.retried, ..latest },
@@ -191,7 +240,7 @@ async fn gather(
     deadline: Option<Instant>,
 ) -> Result<Supplies, Problem> {
     let gathering = Supplies::gather(service, &plan.live, keys, name, &plan.next.document.volumes[name]);
-    match deadline.filter(|_| !plan.must_work(name)) {
+    match deadline {
         Some(deadline) => {
             tokio::time::timeout_at(deadline, gathering).await.unwrap_or(Err(Problem::opening()))
         }

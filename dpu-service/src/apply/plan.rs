@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use forebay_document::{Backend, Document, Fault, Lines, MAX_DOCUMENT_BYTES};
+use forebay_stack::Writers;
 
 use super::successor::successor;
 use super::{Edit, Order};
@@ -12,7 +13,7 @@ use crate::error::clip;
 use crate::live::Live;
 use crate::secrets::changed_hosts;
 use crate::state::State;
-use crate::usage::stored_bytes;
+use crate::usage::{format_of, stored_bytes};
 use crate::volumes::{Problem, Takeover};
 
 /// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
@@ -56,10 +57,23 @@ impl Plan {
         let mut changed = BTreeSet::new();
         let mut retried = BTreeSet::new();
         for (name, spec) in &next.document.volumes {
-            let is_confirmed = order.confirm.contains(name);
-            if before.volumes.get(name).is_none_or(|old| old.must_reopen_for(spec)) {
+            let Some(old) = before.volumes.get(name).filter(|old| !old.must_reopen_for(spec)) else {
                 changed.insert(name.clone());
-            } else if (retries_all || is_confirmed) && !live.volumes[name].is_online() {
+                continue;
+            };
+            let slot = &live.volumes[name];
+            // One that agrees to a handover has not heard what else the volume waits for.
+            let is_confirmed = order.confirm.contains(name) && old.tenant == spec.tenant;
+            let may_be_shared = matches!(spec.backend, Backend::Remote(_))
+                && format_of(&spec.cipher).writers() == Writers::Many;
+            let is_retried = match slot.is_online() {
+                true => {
+                    (is_confirmed && slot.outlook().is_some())
+                        || (order.takeover == Takeover::Forced && may_be_shared)
+                }
+                false => is_confirmed || retries_all,
+            };
+            if is_retried {
                 retried.insert(name.clone());
             }
         }
@@ -111,36 +125,46 @@ impl Plan {
 
     /// A working volume is not given up for a version of itself that does not work, and a new size is saved
     /// only once the back end has it.
-    pub fn must_work(&self, name: &str) -> bool {
+    fn must_work(&self, name: &str) -> bool {
         let Some(before) = self.live.state.document.volumes.get(name) else { return false };
         let is_resized = before.size_bytes != self.next.document.volumes[name].size_bytes;
         self.next.used.contains_key(name) && (is_resized || self.live.volumes[name].is_online())
     }
 
-    /// Refuses what the document alone shows to be at stake, unless that is `confirmed`.
+    /// Whether the document is refused, rather than the volume left to wait.
+    pub fn is_refused_for(&self, name: &str, problem: &Problem) -> bool {
+        (problem.refuses && self.changed.contains(name)) || (self.must_work(name) && !problem.is_opening())
+    }
+
+    /// What the document alone shows to be at stake for a volume, with the field that does it.
+    pub fn stake_in(&self, name: &str) -> Option<(&'static str, String)> {
+        let before = self.live.state.document.volumes.get(name)?;
+        let slot = &self.live.volumes[name];
+        let is_in_ram = before.backend == Backend::Ram;
+        let holds_data = match is_in_ram {
+            true => slot.is_online() && slot.volume.stats().writes > 0,
+            false => self.live.state.used.contains_key(name),
+        };
+        match self.next.document.volumes.get(name) {
+            _ if !holds_data => None,
+            None if is_in_ram => Some(("backend", "leaving the volume out destroys its data in ram:".into())),
+            Some(spec) if is_in_ram && spec.backend != Backend::Ram => {
+                Some(("backend", "another back end destroys the volume's data in ram:".into()))
+            }
+            Some(spec) if spec.tenant != before.tenant => Some((
+                "tenant",
+                format!("the data of tenant {:?} would be handed to {:?}", before.tenant, spec.tenant),
+            )),
+            _ => None,
+        }
+    }
+
+    /// Refuses each such stake that is not `confirmed`.
     pub fn check_stakes(&self, confirmed: &[String]) -> Result<(), Fault> {
-        for (name, before) in
-            self.live.state.document.volumes.iter().filter(|(name, _)| !confirmed.contains(name))
-        {
-            let slot = &self.live.volumes[name];
-            let is_in_ram = before.backend == Backend::Ram;
-            let holds_data = match is_in_ram {
-                true => slot.is_online() && slot.volume.stats().writes > 0,
-                false => self.live.state.used.contains_key(name),
-            };
-            let (field, stake) = match self.next.document.volumes.get(name) {
-                _ if !holds_data => continue,
-                None if is_in_ram => ("backend", "leaving the volume out destroys its data in ram:".into()),
-                Some(spec) if is_in_ram && spec.backend != Backend::Ram => {
-                    ("backend", "another back end destroys the volume's data in ram:".into())
-                }
-                Some(spec) if spec.tenant != before.tenant => (
-                    "tenant",
-                    format!("would hand the data of tenant {:?} to {:?}", before.tenant, spec.tenant),
-                ),
-                _ => continue,
-            };
-            return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, stake).reason));
+        for name in self.live.state.document.volumes.keys().filter(|name| !confirmed.contains(name)) {
+            if let Some((field, stake)) = self.stake_in(name) {
+                return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, stake).reason));
+            }
         }
         Ok(())
     }

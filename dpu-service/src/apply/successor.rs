@@ -23,6 +23,8 @@ pub(super) fn successor(
             "volume {name:?} is in ram:, and gets a new UUID whenever it starts empty; leave `uuid` out"
         ));
     }
+    let is_another_volumes =
+        |uuid| old.vacated.has_uuid(uuid) || old.document.volumes.values().any(|it| it.uuid == Some(uuid));
     for (name, before) in &old.document.volumes {
         let Some(volume) = next.document.volumes.get_mut(name) else {
             next.give_up_data(name, before);
@@ -36,8 +38,7 @@ pub(super) fn successor(
             volume.uuid = volume.uuid.or(before.uuid.filter(|_| is_in_place));
             continue;
         };
-        if let Some(uuid) =
-            volume.uuid.filter(|uuid| Some(*uuid) != before.uuid && old.vacated.has_uuid(*uuid))
+        if let Some(uuid) = volume.uuid.filter(|uuid| Some(*uuid) != before.uuid && is_another_volumes(*uuid))
         {
             warnings.push(format!(
                 "volume {name:?} keeps its UUID, since {uuid} stands for other data; leave `uuid` out"
@@ -49,7 +50,7 @@ pub(super) fn successor(
             volume.key_fingerprint.clone_from(&before.key_fingerprint);
         }
         if is_in_place {
-            check_change(name, before, volume)?;
+            check_change(name, before, volume, usage.holding.is_some())?;
         } else if before.backend == Backend::Ram {
             next.give_up_data(name, before);
         } else {
@@ -63,7 +64,8 @@ pub(super) fn successor(
     Ok(next)
 }
 
-fn check_change(name: &str, old: &Volume, new: &Volume) -> Result<(), Fault> {
+/// Where the size of the data `is_recorded`, the opening compares a new size with that instead.
+fn check_change(name: &str, old: &Volume, new: &Volume, is_recorded: bool) -> Result<(), Fault> {
     let fault = |field, what: &str| Err(Fault::in_volume(name, field, format!("{what}; {START_OVER}")));
     match (old.size_bytes, new.size_bytes) {
         _ if discriminant(&old.cipher) != discriminant(&new.cipher) => {
@@ -73,7 +75,9 @@ fn check_change(name: &str, old: &Volume, new: &Volume) -> Result<(), Fault> {
             fault("sector_size", "cannot change for the stored data")
         }
         _ if old.shared != new.shared => fault("shared", "cannot change while the file is held"),
-        (Some(old), Some(new)) if new < old => Err(Fault::in_volume(name, "size", cannot_shrink(old))),
+        (Some(old), Some(new)) if new < old && !is_recorded => {
+            Err(Fault::in_volume(name, "size", cannot_shrink(old)))
+        }
         _ => Ok(()),
     }
 }

@@ -193,7 +193,7 @@ impl Attachments {
     pub async fn shut_down(&self) {
         self.registry().stopping = true;
         let running = self.running();
-        running.iter().for_each(|(_, attachment)| attachment.suspend());
+        running.iter().for_each(|(_, attachment)| attachment.flush_and_suspend());
         for (_, attachment) in running {
             attachment.drained().await;
         }

@@ -2,6 +2,7 @@
 //! a turn, so that each is judged against all others.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use forebay_backends::memory_limit;
@@ -15,7 +16,7 @@ use super::provenance::foreign_space;
 use super::{Checked, Continuity, Placement, Problem};
 use crate::Service;
 use crate::state::State;
-use crate::usage::{Clearing, Holding, Usage};
+use crate::usage::{Clearing, Holding, Site, Usage};
 
 /// The space of the volumes that are opening, online or closing. A claim ends with its placement.
 #[derive(Default)]
@@ -84,17 +85,7 @@ impl Admission<'_> {
     fn check_space(&self, state: &State, checked: &Checked) -> Result<(), Problem> {
         let Checked { placement, site, inheritance, .. } = checked;
         self.check_overlap(placement)?;
-        // A volume that waits has no claim, but its data is still its own.
-        for (other, usage) in state.used.iter().filter(|(other, _)| **other != placement.volume) {
-            if let Some(holding) = &usage.holding
-                && holding.overlaps(&site.storage, &inheritance.gained)
-            {
-                return Err(Problem::mistake(
-                    "backend",
-                    describe_overlap(&placement.extent, other, &holding.extent()),
-                ));
-            }
-        }
+        check_unheld(state, placement, site, &inheritance.gained)?;
         let tenant = &state.document.volumes[&placement.volume].tenant;
         if foreign_space(state, tenant, site, &inheritance.gained) != inheritance.foreign {
             let reason =
@@ -138,14 +129,13 @@ impl Admission<'_> {
         if let Some(earlier) = &earlier
             && let Some(holding) = &earlier.holding
             && !checked.placement.store.is_ram()
-            && !holding.identity.storage.is_or_was(&checked.identity.storage)
+            && !holding.identity.is_same_place(&checked.identity)
         {
             state.vacated.add(&name, &self.before.volumes[&name], earlier);
         }
         let spec = state.document.volumes.get_mut(&name).expect("it was checked for this state");
-        state.vacated.restore(&spec.tenant, &checked.identity);
         if !spec.read_only {
-            state.vacated.take(&checked.site, &extent, |tenant| tenant == spec.tenant);
+            state.vacated.restore(&spec.tenant, &checked.identity, &checked.site, &extent);
         }
 
         if spec.uuid.is_some_and(|stated| stated != uuid) {
@@ -165,6 +155,26 @@ impl Admission<'_> {
         self.add_claim(&checked.placement);
         Admitted { checked, uuid, clearing }
     }
+}
+
+/// Refuses to take `gained` from another volume. One that waits has no claim, but its data is still its own.
+pub(crate) fn check_unheld(
+    state: &State,
+    placement: &Placement,
+    site: &Site,
+    gained: &Range<u64>,
+) -> Result<(), Problem> {
+    for (other, usage) in state.used.iter().filter(|(other, _)| **other != placement.volume) {
+        if let Some(holding) =
+            usage.holding.as_ref().filter(|holding| holding.overlaps(&site.storage, gained))
+        {
+            return Err(Problem::mistake(
+                "backend",
+                describe_overlap(&placement.extent, other, &holding.extent()),
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn formats(clearing: &Option<Clearing>) -> bool {

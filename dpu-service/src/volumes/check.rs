@@ -10,6 +10,7 @@ use forebay_cipher::{CipherError, Gcm, GcmInfo, Role, Writer};
 use forebay_document::units::format_size;
 use forebay_document::{Backend, Volume};
 use forebay_stack::{Encryption, Identity, Signature, Writers};
+use forebay_volume::host_name;
 use uuid::Uuid;
 
 use super::provenance::{self, Continuity, Inheritance};
@@ -51,6 +52,8 @@ pub(crate) struct Checked {
     pub(super) inheritance: Inheritance,
     pub(super) encryption: Encryption,
     pub(super) read_only: bool,
+    /// The hosts whose unflushed writes only the service that it is taken from knew of.
+    pub(super) uncertain_hosts: Vec<String>,
     /// Unless it is read-only.
     pub(super) place: Option<Place>,
 }
@@ -170,8 +173,12 @@ async fn open_file(service: &Service, request: Request<'_>, path: &Path) -> Resu
 fn size_to_create(request: Request<'_>, path: &Path) -> Result<Option<u64>, Problem> {
     let volumes = request.next.document.volumes.iter();
     let sharers = volumes.filter(|(_, other)| other.backend == request.spec().backend);
-    let has_data = |name: &String| request.next.used.contains_key(name) && !request.confirmed.contains(name);
-    if let Some((name, _)) = sharers.clone().find(|(name, _)| has_data(name)) {
+    let has_data = |(name, spec): &(&String, &Volume)| {
+        let is_exported =
+            spec.key_fingerprint.is_some() || (request.takeover != Takeover::Refused && spec.uuid.is_some());
+        (request.next.used.contains_key(*name) || is_exported) && !request.confirmed.contains(name)
+    };
+    if let Some((name, _)) = sharers.clone().find(has_data) {
         let fate = if request.is_moved() { "does not exist" } else { "has vanished, and should be put back" };
         let stake =
             format!("{path:?} {fate}; creating it would put an empty volume in the place of the data");
@@ -227,7 +234,7 @@ async fn check_placed(
         placement: &placement,
     };
     let inheritance = provenance::inheritance(request, continuity, found, &mut notes)?;
-    provenance::check_key(request, continuity, found, &encryption)?;
+    provenance::check_key(request, continuity, found, &inheritance, &encryption)?;
     if continuity != Continuity::Same && !placement.store.is_new() && !format.needs_formatting() {
         let own = signature_at(service, &placement.store, spec.offset_bytes).await?;
         let outer =
@@ -241,6 +248,13 @@ async fn check_placed(
         true => None,
         false => Some(takeover::may_write(service, &placement, format, request.takeover, holder).await?),
     };
+    // Without a header, nothing tells whether the last service stopped in order.
+    let takes_shared = request.takeover != Takeover::Refused && format.writers() == Writers::Many;
+    let is_taken =
+        holder.is_some() || (takes_shared && continuity != Continuity::Same && !placement.store.is_new());
+    let hosts =
+        request.next.document.tenants[&spec.tenant].hosts.iter().filter(|_| is_taken && !spec.read_only);
+    let uncertain_hosts = hosts.map(|host| host_name(&spec.tenant, &host.nqn)).collect();
     let is_sole_writer = header.is_some() && !spec.read_only && format.writers() == Writers::One;
     if is_sole_writer && placement.store.namespace().is_some() {
         placement.remote_header = identity.header;
@@ -266,11 +280,12 @@ async fn check_placed(
         inheritance,
         encryption,
         read_only: spec.read_only,
+        uncertain_hosts,
         place,
     })
 }
 
-async fn site_of(store: &Store, spec: &Volume, marks: bool) -> Result<Site, Problem> {
+pub(crate) async fn site_of(store: &Store, spec: &Volume, marks: bool) -> Result<Site, Problem> {
     let spelled = spelling(&spec.backend);
     let storage = store.storage_id(marks).await?.unwrap_or_else(|| spelled.clone());
     Ok(Site { storage, spelled })
@@ -309,8 +324,15 @@ async fn read_header(
         }
         Err(CipherError::NotFormatted | CipherError::Erased) => {
             encryption.key().map_or(Ok(()), |key| key.check_new()).map_err(Problem::bad_key)?;
-            if request.usage().is_some() && request.is_moved() && !request.is_confirmed() {
-                let stake = "has no GCM header, so it would put an empty volume in the place of the data";
+            let holding = request.usage().and_then(|usage| usage.holding.as_ref());
+            let is_in_place =
+                |saved: &Identity| site.storage.is_or_was(&saved.storage) && !request.is_moved();
+            let saved = holding.map(|holding| &holding.identity).filter(|saved| !is_in_place(saved));
+            if let Some(saved) = saved.filter(|_| !request.is_confirmed()) {
+                let stake = format!(
+                    "is {}, which has no GCM header, so it would put an empty volume in the place of the data: {saved}",
+                    site.storage
+                );
                 return Err(Problem::unconfirmed(request.name, "backend", stake));
             }
             Err(Problem::unformatted(request.name))
@@ -346,6 +368,7 @@ fn settle_size(
     let is_resized = request.before().is_some_and(|before| before.size_bytes != spec.size_bytes);
     let grows = match present {
         Some(present) => Some(present) < spec.size_bytes,
+        None if continuity == Continuity::Replaced => header.is_none() && !request.is_moved(),
         None => continuity == Continuity::Same && is_resized,
     };
     if !(grows && placement.store.can_grow()) {

@@ -27,8 +27,8 @@ mod stores;
 mod supplies;
 pub(crate) mod takeover;
 
-pub(crate) use admission::{Admitted, Claims};
-pub(crate) use check::{Checked, Request, cannot_shrink, check, locate};
+pub(crate) use admission::{Admitted, Claims, check_unheld};
+pub(crate) use check::{Checked, Request, cannot_shrink, check, locate, site_of};
 pub(crate) use placement::Placement;
 pub(crate) use problem::Problem;
 pub(crate) use provenance::Continuity;

@@ -1,5 +1,6 @@
 //! Whose data lies where a volume is to open, and what would be at stake if it did. No I/O.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use forebay_cipher::GcmInfo;
@@ -45,7 +46,9 @@ pub(super) fn continuity(
     store: &Store,
     notes: &mut Vec<String>,
 ) -> Result<Continuity, Problem> {
-    let Some(usage) = request.usage() else { return Ok(Continuity::First) };
+    let Some(usage) = request.usage() else {
+        return check_stated_uuid(request, found).map(|()| Continuity::First);
+    };
     if store.is_ram() && !request.is_moved() {
         return Ok(if store.is_new() { Continuity::First } else { Continuity::Same });
     }
@@ -77,6 +80,17 @@ pub(super) fn continuity(
         }
         Some(stake) => Err(Problem::unconfirmed(request.name, "backend", stake)),
     }
+}
+
+/// A document's `uuid` is all that a service knows of a volume that it gets from another's export.
+fn check_stated_uuid(request: Request<'_>, found: &Identity) -> Result<(), Problem> {
+    let (Some(stated), Some(header)) = (request.spec().uuid, found.header) else { return Ok(()) };
+    // One that has stood for data here is judged at admission.
+    if stated == header || request.is_confirmed() || request.next.vacated.has_uuid(stated) {
+        return Ok(());
+    }
+    let stake = format!("holds {found}, which would be served as the volume {stated}");
+    Err(Problem::unconfirmed(request.name, "backend", stake))
 }
 
 /// Why `found` is not the data that the volume has had, if it is not.
@@ -125,8 +139,8 @@ pub(super) fn foreign_space(
     site: &Site,
     extent: &Range<u64>,
 ) -> Vec<Range<u64>> {
-    let foreign = state.vacated.iter().filter(|left| left.tenant != tenant);
-    foreign.flat_map(|left| left.within(site, extent)).collect()
+    let foreign = state.vacated.within(site, extent).into_iter().filter(|(left, _)| left.tenant != tenant);
+    foreign.flat_map(|(_, parts)| parts).collect()
 }
 
 /// Refuses to take another tenant's old space, unless that is confirmed.
@@ -138,25 +152,28 @@ pub(super) fn inheritance(
 ) -> Result<Inheritance, Problem> {
     let spec = request.spec();
     let extent = &found.placement.extent;
-    let is_foreign =
-        |left: &&Vacated| left.tenant != spec.tenant && !left.within(found.site, extent).is_empty();
+    let others_within = |extent: &Range<u64>| {
+        let left = request.next.vacated.within(found.site, extent).into_iter().map(|(left, _)| left);
+        left.filter(|left| left.tenant != spec.tenant).collect::<Vec<_>>()
+    };
     let own_bytes = match (continuity, found.header) {
         (Continuity::Same, _) => {
             request.usage().and_then(|it| it.holding.as_ref()).map_or(u64::MAX, |it| it.len_bytes)
         }
         // Whatever lay there before, a header that somebody has written since shows none of it.
-        (_, Some(header))
-            if !request.next.vacated.iter().filter(is_foreign).any(|left| may_have(left, header)) =>
-        {
+        (_, Some(header)) if !others_within(extent).iter().any(|left| may_have(left, header)) => {
             Format::Gcm.stored_bytes(header.size_bytes)?
         }
         _ => 0,
     };
     let gained = extent.start.saturating_add(own_bytes).min(extent.end)..extent.end;
     let foreign = foreign_space(request.next, &spec.tenant, found.site, &gained);
-    let mut owners = request.next.vacated.iter().filter(is_foreign);
-    if let Some(left) = owners.find(|left| !left.within(found.site, &gained).is_empty()) {
-        let whose = format!("holds what tenant {:?} had in volume {:?}", left.tenant, left.volume);
+    let owners: BTreeSet<_> = others_within(&gained)
+        .iter()
+        .map(|left| format!("tenant {:?} had in volume {:?}", left.tenant, left.volume))
+        .collect();
+    if !owners.is_empty() {
+        let whose = format!("holds what {}", Vec::from_iter(owners).join(" and what "));
         let fate = if spec.read_only { "shown to its new tenant" } else { "zeroed" };
         if continuity == Continuity::Replaced {
             let remedy = format!("for that to be {fate}, drop this volume and then add it again");
@@ -181,6 +198,7 @@ pub(super) fn check_key(
     request: Request<'_>,
     continuity: Continuity,
     found: Found<'_>,
+    inheritance: &Inheritance,
     encryption: &Encryption,
 ) -> Result<(), Problem> {
     let Some(key) = encryption.key() else { return Ok(()) };
@@ -202,6 +220,7 @@ pub(super) fn check_key(
     let has_encrypted_data = continuity == Continuity::Same
         || found.header.is_some()
         || (!found.placement.store.is_new()
+            && inheritance.foreign.is_empty()
             && found.identity.format.takes_any_key()
             && (stated.is_some() || request.is_confirmed()));
     if has_encrypted_data { Ok(()) } else { key.check_new().map_err(Problem::bad_key) }
@@ -233,10 +252,9 @@ pub(super) fn check_reading(
     };
     let extent = &found.placement.extent;
     let fingerprint = encryption.key().map(|key| key.fingerprint());
-    let mut earlier =
-        request.next.vacated.iter().filter(|left| !left.within(found.site, extent).is_empty()).peekable();
-    let is_known = earlier.peek().is_some_and(|left| left.identity.offset_bytes == extent.start);
-    for left in earlier {
+    let earlier = request.next.vacated.within(found.site, extent);
+    let is_known = earlier.first().is_some_and(|(left, _)| left.identity.offset_bytes == extent.start);
+    for (left, _) in earlier {
         let is_shifted = left.identity.offset_bytes != extent.start && format != Format::Plain;
         if left.identity.format != format {
             return refuse(

@@ -192,6 +192,9 @@ impl Slot {
             let _ = service.on_reactor(move |reactor| stack.device.close(&reactor)).await;
             return Err(Problem::unreachable(error));
         }
+        if !checked.uncertain_hosts.is_empty() {
+            self.volume.presume_loss(checked.uncertain_hosts.clone()).await;
+        }
         Ok(stack)
     }
 

@@ -125,6 +125,10 @@ impl From<ClaimError> for Problem {
     fn from(error: ClaimError) -> Self {
         match error {
             ClaimError::Overlap { .. } => Self::mistake("backend", format!("{error}; {OVERLAP_REMEDY}")),
+            ClaimError::Shared { .. } => Self::mistake(
+                "backend",
+                format!("{error}; make sure that it is powered off, and then pass --force"),
+            ),
             ClaimError::BadExtent => Self::mistake("offset", error),
             ClaimError::Held { .. } | ClaimError::Clone => Self::unreachable(format!(
                 "{error}; stop that service or, to replace it, run `forebay takeover`"

@@ -14,6 +14,11 @@ use crate::{HostId, Unflushed};
 
 const ABSENT: u64 = u64::MAX;
 
+/// Names a host as the same writer after a restart.
+pub fn host_name(tenant: &str, host_nqn: &str) -> String {
+    format!("{tenant} {host_nqn}")
+}
+
 pub struct HostWrites {
     pub unflushed: Unflushed,
     by_identifier: Mutex<BTreeMap<HostId, Weak<Unflushed>>>,

@@ -30,7 +30,7 @@ mod volume;
 pub use archive::{Archive, ArchiveOp};
 pub use background::{Background, Hold};
 pub use forebay_qos::{Backlog, Claim, Direction, Holdings, OverCap};
-pub use host_writes::HostWrites;
+pub use host_writes::{HostWrites, host_name};
 pub use latency::{Histogram, Latencies};
 pub use losses::{Cache, CacheProbe, local_cache};
 pub use metadata::{AdminGrant, Clearing, FlushError, MetadataGrant};

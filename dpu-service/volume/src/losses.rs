@@ -162,6 +162,21 @@ impl Volume {
         Ok(true)
     }
 
+    /// Counts a loss, and fails the next flush of each of `hosts`. Call it after [`Self::open_record`] if the volume
+    /// is taken from another service, which alone knew what they had not flushed.
+    pub async fn presume_loss(&self, hosts: impl IntoIterator<Item = String>) {
+        if self.losses.back_end.lock().cache == Cache::Absent {
+            return;
+        }
+        let turn = self.record.turn().await;
+        let mut next = turn.draft();
+        for host in hosts {
+            self.record.hosts.get(&host).unflushed.note(next.losses);
+        }
+        next.count_loss();
+        self.commit(&turn, next).await;
+    }
+
     /// Closes the device that [`Self::take_offline`] or [`Self::pause`] gave, and counts a failure as a loss.
     pub async fn close_device(&self, reactor: &Reactor, device: Arc<dyn Device>) -> Result<(), IoError> {
         let result = device.clone().close(reactor).await;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import logging
 import math
@@ -92,6 +93,10 @@ class Client:
         self._stores: list[KVStore] = []
         self._process = os.getpid()
         self._closer = weakref.finalize(self, close_unwatched, functools.partial(_detach, self._process, main, host))
+        # Ahead of the handlers that are there already, one of which may stop the service.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+        _CLIENTS.add(self)
         self._path, reason = self._main.native.path()
         if main is not host and reason:
             logging.getLogger("forebay").warning("the data path is staged, since %s", reason)
@@ -395,3 +400,11 @@ def _close_all(steps: Sequence[Callable[[bool], None]], hurried: bool) -> None:
             _close_all(steps[1:], hurried)
             raise
         _close_all(steps[1:], hurried)
+
+
+_CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
+
+
+def _close_all() -> None:
+    for client in list(_CLIENTS):
+        client._closer()

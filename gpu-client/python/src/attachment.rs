@@ -289,14 +289,24 @@ impl Attachment {
         let volume = volume.0.clone();
         let nsid = volume.nsid();
         let failures = self.failed_flushes.clone();
+        // The caller's own result, until it stops waiting.
+        let outcome = Arc::new(Mutex::new(Some(Ok(()))));
+        let awaited = outcome.clone();
         let flush = move |_: &dyn Fn() -> bool| {
-            if let Err(error) = client.flush_at_once(&volume) {
-                failures.lock().entry(nsid).or_insert(error);
+            let Err(error) = client.flush_at_once(&volume) else { return };
+            match &mut *awaited.lock() {
+                Some(result) => *result = Err(error),
+                None => drop(failures.lock().insert(nsid, error)),
             }
         };
-        self.run(py, OnSignal::Leave, flush)?;
-        let failure = self.failed_flushes.lock().remove(&nsid);
-        failure.map_or(Ok(()), |error| Err(from_client(error)))
+        let waited = self.run(py, OnSignal::Leave, flush);
+        let result = outcome.lock().take().expect("only this call takes it");
+        if waited.is_err() {
+            self.failed_flushes.lock().extend(result.err().map(|error| (nsid, error)));
+            return waited;
+        }
+        let left = self.failed_flushes.lock().remove(&nsid);
+        result.and(left.map_or(Ok(()), Err)).map_err(from_client)
     }
 
     /// The name, offset, size and id of each file.

@@ -170,6 +170,10 @@ impl Channel for FileChannel {
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
+        if offset + buf.len() as u64 >= self.file.len_bytes() && !self.file.descriptor.is_block_device {
+            // It would give a file that has been cut short its length back.
+            self.file.examine();
+        }
         self.change(async move {
             self.transfer(Direction::Write, offset, buf).await?;
             // Not RWF_DSYNC, which could swallow the one report of an earlier write's failure.

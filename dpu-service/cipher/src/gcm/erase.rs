@@ -30,10 +30,14 @@ impl Gcm {
             self.halt(Halt::Erased);
         };
         let lane = self.writer_lane(reactor)?;
+        // The wipe goes by the map, which may be stale. The keys go whether or not that can be mended.
+        let regions = 0..self.info.size_bytes.div_ceil(REGION_BLOCKS * BLOCK);
+        let surveyed = lane.survey_all(regions, async || ()).await;
         lane.update_header(erase).await?;
         // No page of slots may be on its way any more.
         lane.close().await?;
-        finish(reactor, &self.device, |_| true).await
+        finish(reactor, &self.device, |_| true).await?;
+        Ok(surveyed?)
     }
 
     /// Goes on with an erasure that this service has left unfinished, if there is one. It takes no key.

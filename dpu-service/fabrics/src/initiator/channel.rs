@@ -265,7 +265,7 @@ impl RemoteChannel {
         clearing.await.inspect_err(|_| self.note_failure(Effect::Cached, &retries))
     }
 
-    /// Flushes every controller that has been written through.
+    /// Flushes every controller that may have writes in its cache.
     pub async fn flush_device(remote: &Arc<Remote>, reactor: &Reactor) -> Result<(), IoError> {
         let core = &remote.core;
         let flush = |association: Arc<Association>| async move {
@@ -280,7 +280,9 @@ impl RemoteChannel {
         };
         core.reporting_losses(async {
             let mut dirty = core.associations();
-            dirty.retain(|association| association.is_dirty());
+            // The caller may have written through another service, as a host with two paths does.
+            let is_shared = core.may_have_other_writers();
+            dirty.retain(|association| association.is_dirty() || (is_shared && association.is_usable()));
             join_all(dirty.into_iter().map(flush)).await.into_iter().collect()
         })
         .await

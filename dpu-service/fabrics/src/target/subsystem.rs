@@ -158,7 +158,7 @@ impl Subsystem {
 
     /// A host is one writer, whatever controllers and host identifiers it uses.
     pub fn writes_of(&self, host_nqn: &str, volume: &Volume) -> Arc<HostWrites> {
-        volume.host_writes(&format!("{} {host_nqn}", self.tenant.name()))
+        volume.host_writes(&forebay_volume::host_name(self.tenant.name(), host_nqn))
     }
 
     pub fn add_controller(&self, controller: &Arc<Controller>) {

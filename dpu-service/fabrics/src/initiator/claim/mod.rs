@@ -75,6 +75,8 @@ pub enum ClaimError {
     Clone,
     #[error("the service {service:07x}… writes the volume too, and one of the two writes parts of blocks")]
     Patching { service: u32 },
+    #[error("the service {service:07x}… writes the volume too, and without a header nothing can keep it out")]
+    Shared { service: u32 },
     #[error("another service has taken the volume over")]
     Replaced,
     #[error("the registration lapsed during a write to part of a block")]
@@ -139,6 +141,11 @@ impl Registration {
 }
 
 impl Core {
+    pub(super) fn may_have_other_writers(&self) -> bool {
+        let writer = self.registration.get().and_then(|registration| registration.writer());
+        writer.is_some_and(|writer| writer.key.contents().can_be_shared())
+    }
+
     pub(super) fn is_unregistered(&self) -> bool {
         self.registration.get().is_some_and(|registration| registration.state.lock().is_unregistered)
     }

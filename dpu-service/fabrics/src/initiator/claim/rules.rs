@@ -67,6 +67,10 @@ fn judge(
     if !(activity == Activity::Vacant || is_our_service || ours.has_volume_of(other) || is_forced) {
         return Err(ClaimError::Overlap { extent: other.extent(), service: other.id.service() });
     }
+    let may_live = activity.may_write() && is_connected != Some(false) && !is_our_service;
+    if applicant.takeover == Takeover::Fenced && ours.shares_with(other) && may_live {
+        return Err(ClaimError::Shared { service: other.id.service() });
+    }
     let nobody_patches = ![activity, ours.key.activity()].contains(&Activity::Patching);
     let can_stay =
         activity == Activity::Idle || (activity == Activity::Writing && nobody_patches && !is_forced);
