@@ -1,4 +1,5 @@
 # The RDMA link between kernels and the service, on soft-RoCE. The kernels are the CPU build.
+# tests/rdma/run has all of these kernel tests on the verbs double; a few run here, to show that it is a fair stand-in.
 
 # Runs the kernel tests whose names contain $1, with any further arguments.
 kernel_tests() {
@@ -12,51 +13,23 @@ kernel_tests() {
   fi
   PATIENCE=1800 guest "ulimit -l unlimited
     export CXX=/jobs/cached-c++ FOREBAY_BIN=/usr/bin/forebay
-    export FOREBAY_TEST_RDMA=$ROCE FOREBAY_TEST_RDMA_PEER=rxe1 FOREBAY_TEST_RDMA_CUT=roce0
+    export FOREBAY_TEST_RDMA=$ROCE FOREBAY_TEST_ROUNDS=${ROUNDS:-100}
     kernel-tests ${*@Q} 2>&1 | tee kernel-tests.log
     grep -q 'ok. [1-9][0-9]* passed' kernel-tests.log || fail 'no test ran'"
 }
 
-test_link_carries_the_ring_tests() {
-  kernel_tests rdma --skip gpu --skip leak_nothing --skip a_kernel_ --skip restart
-}
-
-test_link_resumes_under_a_running_kernel() {
-  kernel_tests rdma::a_kernel_ --skip gpu
-  kernel_tests rdma::what_a_restart --skip gpu
+test_link_carries_rings_on_both_paths() {
+  kernel_tests a_batch_gives_each_command --skip cpu --skip gpu
+  kernel_tests rdma::a_bad_key_or_address
+  kernel_tests rdma::the_demo
 }
 
 test_link_leaks_nothing_when_either_end_dies() {
-  kernel_tests rdma::deaths_and_cuts_leak_nothing
+  ROUNDS=4 kernel_tests rdma::deaths_and_cuts_leak_nothing
 }
 
-test_link_runs_the_demo_and_the_check() {
-  use_soft_roce
-  guest "ulimit -l unlimited
-    head -c 300000 /usr/bin/bash >file
-    forebay demo file --link rdma | tee demo.log
-    grep -q \$(sha256sum <file | cut -c-64) demo.log
-    grep -q 'direct, over RDMA on rxe' demo.log
-    grep -q NVMe/RDMA demo.log
-
-    in_guest_start dpu --rdma-link $ROCE:0
-    printf '[tenants.t]\n[volumes.v]\ntenant = \"t\"\nbackend = \"ram:\"\nsize = \"512KiB\"\nkey = \"file:volume.key\"\n' | in_guest_apply dpu
-    in_guest_forebay dpu put v file
-    in_guest_forebay dpu check | tee check.log
-    grep -q 'rxe0 port 1: active' check.log
-    grep -q 'direct, over RDMA.*the staged path read the same' check.log
-    for path in direct staged; do
-      equal 'the path' \$(in_guest_forebay dpu bench v --path \$path --nic rxe1 --threads 4 --time 200ms --json | jq -r .path) \$path
-    done"
-}
-
-test_link_runs_the_acceptance_test() {
-  use_soft_roce
-  guest "ulimit -l unlimited
-    forebay accept --loopback rdma --link rdma --cpu --cores 1 --size 8KiB --time 1ms --bursts 1 \
-      --dataset-io 4KiB --checkpoint-io 4KiB --kv-io 4KiB --out accept --json >accept.json
-    equal 'the verdict' \$(jq -r .verdict accept.json) speed_not_judged
-    equal 'the paths' \$(jq -r '[.workloads[].path] | join(\",\")' accept.json) direct,direct,direct"
+test_long_link_passes_every_kernel_test() {
+  kernel_tests rdma --skip gpu_rdma
 }
 
 # As on a DPU: the client has only a tenant's certificate and the service's address.

@@ -154,5 +154,10 @@ test_rdma_listeners_and_paths_say_what_is_wrong() {
 
 test_rdma_survives_bad_and_dying_peers_without_leaks() {
   use_soft_roce
-  guest_cargo_test "--workspace --test rdma"
+  ROUNDS=3 guest_cargo_test "--workspace --test rdma"
+}
+
+test_long_rdma_leaks_nothing_in_a_hundred_rounds() {
+  use_soft_roce
+  guest_cargo_test "--workspace --test rdma" dying_peers
 }

@@ -34,14 +34,15 @@ cargo_test_program() {
 }
 
 # Runs such a program in the guest, with the other arguments.
-# FOREBAY_TEST_RDMA tells it which address has an RDMA device.
+# FOREBAY_TEST_RDMA tells it which address has an RDMA device, and ROUNDS how often to repeat a fault.
 guest_cargo_test() {
   local program
   program=$(cargo_test_program "$1")
   copy_to_guest "$program" cargo-test
   shift
   PATIENCE=600 guest "ulimit -l unlimited
-    FOREBAY_TEST_RDMA=$ROCE timeout 600 cargo-test --test-threads=1 --nocapture ${*@Q} 2>&1 | tee cargo-test.log
+    FOREBAY_TEST_RDMA=$ROCE FOREBAY_TEST_ROUNDS=${ROUNDS:-100} \
+      timeout 600 cargo-test --test-threads=1 --nocapture ${*@Q} 2>&1 | tee cargo-test.log
     grep -q 'ok. [1-9][0-9]* passed' cargo-test.log || fail 'no test ran'"
 }
 

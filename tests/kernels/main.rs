@@ -1,11 +1,14 @@
 //! Kernels against a real service. The cases run on CPU lanes, on CPU lanes that form warps, and on a GPU
 //! where there is one; over shared memory, over a stand-in for a NIC, and over RDMA where there is a device.
 //!
-//! `FOREBAY_REQUIRE_GPU=1` makes a missing GPU a failure. `FOREBAY_TEST_RDMA` is an RDMA device's address.
+//! `FOREBAY_REQUIRE_GPU=1` makes a missing GPU a failure. `FOREBAY_TEST_RDMA` is an RDMA device's address;
+//! `tests/rdma/run` provides one.
 
 mod calls;
 mod commands;
 mod copy_engine;
+#[path = "../rdma/fabric.rs"]
+mod fabric;
 mod failures;
 mod faults;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
@@ -13,6 +16,7 @@ mod faults;
 mod harness;
 mod launcher;
 mod rdma;
+mod rdma_commands;
 mod restarts;
 mod rig;
 
@@ -79,6 +83,9 @@ const LINK: Cases = cases![
     restarts::a_kernel_outlasts_the_loss_of_the_control_socket,
     restarts::a_kernel_outlasts_a_cut_of_its_link,
     rdma::deaths_and_cuts_leak_nothing,
+    rdma_commands::the_demo_takes_the_direct_path,
+    rdma_commands::check_and_bench_take_both_paths,
+    rdma_commands::the_acceptance_test_takes_the_direct_path,
 ];
 
 const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
@@ -99,7 +106,7 @@ fn main() {
         return faults::echo(&control);
     }
     let no_gpu = GpuInfo::probe(0).err().filter(|_| std::env::var_os("FOREBAY_REQUIRE_GPU").is_none());
-    let no_rdma = rdma::address().is_none();
+    let no_rdma = fabric::address().is_none();
     let mut trials = Vec::new();
     for (suite, threads, route, cases) in SUITES {
         let ignored =
@@ -133,7 +140,7 @@ fn main() {
         }
         if no_rdma {
             harness::skip(
-                "the kernel tests over RDMA on this machine, since FOREBAY_TEST_RDMA names no device (the guest runs them)",
+                "the kernel tests on a NIC, since FOREBAY_TEST_RDMA names none (the stage rdma has a double)",
             );
         }
     }

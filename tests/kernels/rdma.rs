@@ -1,8 +1,6 @@
-//! What is particular to the RDMA link. `FOREBAY_TEST_RDMA_PEER` may name a second device, and
-//! `FOREBAY_TEST_RDMA_CUT` the network interface where its packets arrive, which the tests then cut and mend.
+//! What is particular to the RDMA link.
 
-use std::net::IpAddr;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use forebay_control::v1::attach_service_client::AttachServiceClient;
@@ -18,15 +16,12 @@ use forebay_rdma_sys::{
 use tonic::transport::Channel;
 use zerocopy::IntoBytes;
 
+use crate::fabric::{self, Fabric, Port, address};
 use crate::harness::{Service, document, eventually};
 use crate::rig::{Build, Rig, assert_same, download};
 
 const HOST_NQN: &str = "nqn.2026-12.io.forebay:test-dpu";
 const PATIENCE: Duration = Duration::from_secs(60);
-
-pub fn address() -> Option<IpAddr> {
-    Some(std::env::var("FOREBAY_TEST_RDMA").ok()?.parse().expect("FOREBAY_TEST_RDMA is an IP address"))
-}
 
 pub fn start(service: &mut Service) {
     let link = std::net::SocketAddr::new(address().unwrap(), 0).to_string();
@@ -227,52 +222,19 @@ pub fn a_tenant_that_requires_a_direct_path_gets_no_other(build: Build) {
     assert_reads(&rig);
 }
 
-/// The service's queue pairs, completion queues, regions, endpoints and descriptors, as the kernel counts them.
+/// The service's queue pairs, completion queues, regions, endpoints and descriptors.
 fn holdings(pid: u64) -> [usize; 5] {
-    let count = |kind| {
-        let output = Command::new("rdma")
-            .args(["resource", "show", kind])
-            .output()
-            .expect("iproute2's `rdma` is installed");
-        String::from_utf8_lossy(&output.stdout).matches(&format!(" pid {pid} ")).count()
-    };
-    [
-        count("qp"),
-        count("cq"),
-        count("mr"),
-        count("cm_id"),
-        std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
-    ]
+    let [queue_pairs, completion_queues, regions, endpoints] = fabric::resources(pid);
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+    [queue_pairs, completion_queues, regions, endpoints, descriptors]
 }
 
-/// The second device's way to the first.
-pub struct Cable {
-    pub nic: String,
-    interface: String,
-}
-
-impl Cable {
-    pub fn find() -> Option<Self> {
-        let [Ok(nic), Ok(interface)] = ["FOREBAY_TEST_RDMA_PEER", "FOREBAY_TEST_RDMA_CUT"].map(std::env::var)
-        else {
-            crate::harness::skip("taking the RDMA link down, since FOREBAY_TEST_RDMA_CUT names no interface");
-            return None;
-        };
-        Some(Self { nic, interface })
+pub fn fabric_to_cut() -> Option<Fabric> {
+    let fabric = Fabric::find();
+    if fabric.is_none() {
+        fabric::skip("cutting the RDMA link, which takes the verbs double or the guest's soft-RoCE");
     }
-
-    /// A dead link loses every packet on arrival; tests/guest/soft-roce.sh says why.
-    pub fn cut(&self) {
-        self.set_accept_local("0");
-    }
-
-    pub fn mend(&self) {
-        self.set_accept_local("1");
-    }
-
-    fn set_accept_local(&self, value: &str) {
-        std::fs::write(format!("/proc/sys/net/ipv4/conf/{}/accept_local", self.interface), value).unwrap();
-    }
+    fabric
 }
 
 /// In each round a client is reading when it is killed, or its link is cut. In the last ones the service is.
@@ -280,6 +242,7 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
     let mut service = Service::new();
     start(&mut service);
     service.apply(&document(&[("data", "backend = 'ram:'; size = '64KiB'; cipher = 'none'")])).ok();
+    service.put_text("data", 0, &"x".repeat(1 << 16)).ok();
     let (pid, ours, control) = (service.status()["pid"].as_u64().unwrap(), census(), service.socket());
     let attach = |options: Options| {
         let options =
@@ -300,13 +263,14 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
         });
         assert!(matches!(error, Error::TimedOut), "{error}");
     };
-    let cable = Cable::find();
+    let fabric = fabric_to_cut();
     let mut settled = None;
-    for round in 0..100 {
-        if let Some(cable) = cable.as_ref().filter(|_| round % 40 == 20) {
-            read_until(Options::default().nic(&cable.nic), &mut || cable.cut());
+    for round in 0..fabric::rounds() {
+        if let Some(fabric) = fabric.as_ref().filter(|_| round % 50 == 2) {
+            let mut cut = None;
+            read_until(Options::default().nic(&fabric.device(Port::Far)), &mut || cut = Some(fabric.cut()));
             eventually("the service gives the client up", || attachments(&service).is_empty().then_some(()));
-            cable.mend();
+            drop(cut);
         } else {
             let mut reader = service.command(&[
                 "bench",

@@ -7,6 +7,7 @@ use std::time::Duration;
 use forebay_gpu_client::{Error, Options, Shape};
 use rustix::process::Signal;
 
+use crate::fabric::Port;
 use crate::harness::eventually;
 use crate::rdma;
 use crate::rig::*;
@@ -94,14 +95,14 @@ pub fn a_kernel_outlasts_the_loss_of_the_control_socket(build: Build) {
 }
 
 pub fn a_kernel_outlasts_a_cut_of_its_link(build: Build) {
-    let Some(cable) = rdma::Cable::find() else { return };
-    churn(Rig::new(build, SIZE, options(600).nic(&cable.nic)), build, |rig| {
+    let Some(fabric) = rdma::fabric_to_cut() else { return };
+    churn(Rig::new(build, SIZE, options(600).nic(&fabric.device(Port::Far))), build, |rig| {
         keeps_writing(rig);
-        cable.cut();
+        let cut = fabric.cut();
         eventually("the service lets go", || {
             rig.service().status()["attachments"].get(0).is_none().then_some(())
         });
-        cable.mend();
+        drop(cut);
     });
 }
 

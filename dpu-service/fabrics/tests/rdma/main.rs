@@ -1,7 +1,10 @@
-//! NVMe/RDMA on the two soft-RoCE devices of the Linux guest: `tests/guest/run rdma_survives`.
+//! NVMe/RDMA between two devices: those of the verbs double under `tests/rdma/run`, or soft-RoCE's under
+//! `tests/guest/run rdma_survives`.
 
 mod bad_hosts;
 mod bad_targets;
+#[path = "../../../../tests/rdma/fabric.rs"]
+mod fabric;
 mod node;
 mod raw;
 mod rounds;

@@ -16,29 +16,33 @@ use forebay_reactor::{Reactor, Threads, allowed_cores};
 use forebay_volume::{Export, Tenant, Volume};
 use uuid::Uuid;
 
+use crate::fabric::{self, Fabric, Port};
+
 pub const NQN: &str = "nqn.2026-12.io.forebay:train";
 pub const HOST: &str = "nqn.2020-01.com.example:host";
-/// The ends of the guest's link.
-pub const NEAR: &str = "roce0";
-pub const FAR: &str = "roce1";
+pub const NEAR: Port = Port::Near;
+pub const FAR: Port = Port::Far;
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Runs a test by itself, since the counts of leaks are the process's.
 pub fn alone() -> Option<MutexGuard<'static, ()>> {
     static ALONE: Mutex<()> = Mutex::new(());
-    if std::env::var_os("FOREBAY_TEST_RDMA").is_none()
-        || !std::path::Path::new("/sys/class/net").join(FAR).exists()
-    {
-        println!("SKIPPED: it needs the soft-RoCE devices that tests/guest/run sets up");
+    if Fabric::find().is_none() {
+        fabric::skip(
+            "the NVMe/RDMA tests outside the stages rdma and guest, which have the two devices they need",
+        );
         return None;
     }
     Some(ALONE.lock().unwrap_or_else(|poison| poison.into_inner()))
 }
 
-pub fn address(interface: &str, port: u16) -> SocketAddr {
-    let any = SocketAddr::from(([0; 4], 0));
-    SocketAddr::new(interface.parse::<Interface>().unwrap().source_for(any).unwrap().ip(), port)
+pub fn fabric() -> Fabric {
+    Fabric::find().expect("`alone` has found it")
+}
+
+pub fn address(end: Port, port: u16) -> SocketAddr {
+    SocketAddr::new(fabric().address(end), port)
 }
 
 fn endpoint(address: SocketAddr) -> Endpoint {
@@ -63,8 +67,8 @@ pub struct Node {
 }
 
 impl Node {
-    /// Serves a namespace in RAM on port 4420 of `interface`.
-    pub fn start(interface: &str) -> Self {
+    /// Serves a namespace in RAM on port 4420 of `end`.
+    pub fn start(end: Port) -> Self {
         let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_micros(200)).unwrap();
         let target =
             Arc::new(Target::new(threads.handles().clone(), Arc::new(Sockets), TargetOptions::default()));
@@ -72,7 +76,7 @@ impl Node {
             (Tenant::new("train", Limits::default()), Volume::new("corpus", Uuid::from_u128(1)));
         volume.bring_online(Ram::new(1 << 20).unwrap());
         tenant.set_exports([(1, Export { volume, read_only: false })].into());
-        let (owned, listener) = (target.clone(), endpoint(address(interface, 4420)));
+        let (owned, listener) = (target.clone(), endpoint(address(end, 4420)));
         threads.block_on(|_| async move {
             owned
                 .set_subsystems(vec![SubsystemConfig { nqn: NQN.into(), tenant, hosts: vec![HOST.into()] }])
@@ -81,7 +85,7 @@ impl Node {
         });
         settles(|| target.report().listeners[0].bound.as_ref().err().cloned(), None);
         let initiator = Arc::new(Initiator::new(threads.handles().clone(), Arc::new(Sockets), HOST));
-        Self { target, initiator, interface: interface.parse().unwrap(), threads }
+        Self { target, initiator, interface: fabric().interface(end).parse().unwrap(), threads }
     }
 
     pub fn try_connect(&self, to: SocketAddr, keep_alive: Duration) -> Result<Arc<dyn Device>, ConnectError> {

@@ -8,9 +8,9 @@ use std::time::Duration;
 use forebay_block::{Device, IoError, buffers_in_use};
 use forebay_rdma_sys::{Census, census};
 
+use crate::fabric::rounds;
 use crate::node::*;
 
-const ROUNDS: u32 = 100;
 const LANES: u64 = 4;
 /// Set in the peer's process, to its keep-alive time in seconds.
 const PEER: &str = "FOREBAY_TEST_PEER";
@@ -65,14 +65,6 @@ fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
-/// A dead link loses every packet on arrival; tests/guest/soft-roce.sh says why.
-fn set_link_dead(is_dead: bool) {
-    for interface in [NEAR, FAR] {
-        let switch = format!("/proc/sys/net/ipv4/conf/{interface}/accept_local");
-        std::fs::write(switch, if is_dead { "0" } else { "1" }).unwrap();
-    }
-}
-
 #[test]
 fn dying_peers_and_dead_links_give_errors_and_leak_nothing() {
     let Some(_alone) = alone() else { return };
@@ -80,8 +72,9 @@ fn dying_peers_and_dead_links_give_errors_and_leak_nothing() {
         return Peer::run(Duration::from_secs(seconds.parse().unwrap()));
     }
     let (node, mut descriptors_before) = (Node::start(NEAR), None);
-    for round in 0..=ROUNDS {
-        let (cuts_link, windows) = (round % 20 == 10 + round / 20 % 2, ["on", "off"][round as usize % 2]);
+    for round in 0..=rounds() {
+        let cuts_link = matches!(round % 50, 2 | 3);
+        let windows = ["on", "off"][round as usize % 2];
         // Only silence shows a dead link, and a kill must be noticed without it.
         let keep_alive = if cuts_link { Duration::from_secs(1) } else { 4 * PATIENCE };
         use_windows(Some(windows));
@@ -89,15 +82,13 @@ fn dying_peers_and_dead_links_give_errors_and_leak_nothing() {
         let reports = start_load(&node, &node.connect(address(FAR, 4420), keep_alive));
         let first = reports.recv_timeout(PATIENCE).unwrap();
         assert!(first.is_ok() || cuts_link, "round {round}: {first:?}");
-        let peer = cuts_link.then_some(peer).inspect(|_| set_link_dead(true));
+        // Unless the link is cut, this kills the peer.
+        let cut_off = cuts_link.then_some(peer).map(|peer| (peer, fabric().cut_both_interfaces()));
         let rest = std::iter::from_fn(|| reports.recv_timeout(PATIENCE).ok());
         let errors: Vec<_> = [first].into_iter().chain(rest).filter_map(Result::err).collect();
         assert_eq!(errors, [IoError::Unreachable; LANES as usize], "round {round}");
         settles(|| node.target.report().connections, 0);
-        if peer.is_some() {
-            drop(peer);
-            set_link_dead(false);
-        }
+        drop(cut_off);
         let listener = Census { endpoints: 1, ..Census::default() };
         settles(|| (census(), buffers_in_use()), (listener, 0));
         // The first round opens the devices, which stay open.

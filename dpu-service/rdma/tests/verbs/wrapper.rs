@@ -1,103 +1,16 @@
-//! The verbs wrapper on a real device. `tests/guest/run rdma_verbs` provides one.
-
-use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+//! What the wrapper offers: devices, connections, transfers and windows.
 
 use forebay_block::IoBuf;
 use forebay_rdma::PoolKeys;
 use forebay_rdma_sys::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-
-/// Runs alone, and checks at its end that nothing is left.
-struct Bench {
-    ip: IpAddr,
-    _alone: MutexGuard<'static, ()>,
-}
-
-fn bench() -> Option<Bench> {
-    static ALONE: Mutex<()> = Mutex::new(());
-    let Ok(ip) = std::env::var("FOREBAY_TEST_RDMA") else {
-        println!("SKIPPED: FOREBAY_TEST_RDMA does not name the address of an RDMA device");
-        return None;
-    };
-    Some(Bench { ip: ip.parse().unwrap(), _alone: ALONE.lock().unwrap_or_else(|poison| poison.into_inner()) })
-}
-
-impl Drop for Bench {
-    fn drop(&mut self) {
-        assert!(std::thread::panicking() || census() == Census::default(), "{:?}", census());
-    }
-}
-
-struct End {
-    endpoint: Endpoint,
-    completions: Arc<CompletionQueue>,
-    pair: QueuePair,
-}
-
-impl End {
-    fn new(endpoint: Endpoint) -> Self {
-        let device = endpoint.device().unwrap();
-        let (domain, completions) =
-            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 256).unwrap());
-        let capacity = Capacity { sends: 128, receives: 1, inline_bytes: 8 };
-        Self {
-            pair: QueuePair::new(&endpoint, &domain, &completions, capacity).unwrap(),
-            endpoint,
-            completions,
-        }
-    }
-
-    fn event(&self) -> Event {
-        self.endpoint.wait_event(PATIENCE).unwrap().unwrap()
-    }
-
-    /// Runs the actions, with a completion for the last one only.
-    fn run(&self, actions: &[Action<'_>]) -> Result<(), WorkError> {
-        let work = actions.iter().enumerate().map(|(index, action)| {
-            let inline = matches!(action, Action::Write { from, .. } if from.lkey == 0);
-            Work::new(index as u64, *action).signalled(index + 1 == actions.len()).inline(inline)
-        });
-        // SAFETY: the callers' buffers outlive this call, which waits for the last request.
-        unsafe { self.pair.post(work) }.unwrap();
-        let (mut space, started) = ([Completion::default()], Instant::now());
-        while self.completions.poll(&mut space).unwrap().is_empty() {
-            assert!(started.elapsed() < PATIENCE);
-            std::thread::yield_now();
-        }
-        space[0].result()
-    }
-}
-
-impl Bench {
-    fn request(&self, hello: &[u8]) -> (End, Request) {
-        let listener = Listener::bind(SocketAddr::new(self.ip, 0)).unwrap();
-        let route = Route { source: Some(SocketAddr::new(self.ip, 0)), tos: Some(104) };
-        let endpoint = Endpoint::resolve(listener.local_addr(), route).unwrap();
-        assert!(matches!(endpoint.wait_event(PATIENCE), Ok(Some(Event::Resolved))));
-        let active = End::new(endpoint);
-        active.endpoint.connect(hello).unwrap();
-        (active, listener.wait_request(PATIENCE).unwrap().unwrap())
-    }
-
-    fn connect(&self) -> (End, End) {
-        let (active, request) = self.request(b"hello");
-        assert!(request.private_data.starts_with(b"hello"));
-        assert_eq!(request.endpoint.peer_addr(), active.endpoint.local_addr());
-        let passive = End::new(request.endpoint);
-        passive.endpoint.accept(b"welcome").unwrap();
-        assert!(matches!(active.event(), Event::Established(data) if data.starts_with(b"welcome")));
-        assert!(matches!(passive.event(), Event::Established(_)));
-        (active, passive)
-    }
-}
+use crate::bench::{End, bench};
+use crate::fabric::skip;
 
 #[test]
 fn a_machine_without_a_device_says_what_it_lacks() {
     if devices().is_ok_and(|devices| !devices.is_empty()) {
-        return println!("SKIPPED: this machine has an RDMA device");
+        return skip("the error for a machine without an RDMA device, since this one has one");
     }
     let error = Listener::bind("127.0.0.1:0".parse().unwrap()).err().unwrap();
     assert!(matches!(error, Error::NoDevice | Error::NoLibrary(_)), "{error}");
@@ -177,7 +90,7 @@ fn a_peer_reaches_pooled_memory_only_through_an_open_window() {
         let (owner, peer) = bench.connect();
         let limits = owner.pair.domain().device().limits();
         if !limits.windows || mistake == "beyond the window" && !limits.windows_are_bounded {
-            println!("SKIPPED: {mistake}: the device has no windows, or is known not to bound them");
+            skip(&format!("trying {mistake} on a device that has no windows, or is known not to bound them"));
             continue;
         }
         let (secret, copy) = (IoBuf::copy_of(&[7; 1024]), IoBuf::zeroed(512));

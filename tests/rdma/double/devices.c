@@ -1,0 +1,111 @@
+// The two RoCE devices and their protection domains. double0 has the address 127.0.0.1, and double1 has
+// 127.0.0.2. Each has a folder in place of sysfs, where tests set the port's `mtu`, or make a file `cut`.
+
+#include "double.h"
+
+#include <arpa/inet.h>
+#include <limits.h>
+
+#undef ibv_query_port
+
+enum { DEVICES = 2 };
+
+static struct ibv_device devices[DEVICES];
+static struct ibv_context contexts[DEVICES];
+
+__attribute__((constructor)) static void describe_devices(void) {
+  for (int index = 0; index < DEVICES; index++) {
+    struct ibv_device *device = &devices[index];
+    snprintf(device->name, sizeof device->name, "double%d", index);
+    snprintf(device->ibdev_path, sizeof device->ibdev_path, "%s/double%d", fabric_folder(), index);
+    contexts[index].device = device;
+    contexts[index].ops = (struct ibv_context_ops){
+        .post_send = post_send,
+        .post_recv = post_receive,
+        .poll_cq = poll_completions,
+        .req_notify_cq = arm_completions,
+        .alloc_mw = allocate_window,
+        .dealloc_mw = free_window,
+    };
+  }
+}
+
+struct ibv_context *device_at(struct in_addr address) {
+  uint32_t index = ntohl(address.s_addr) - INADDR_LOOPBACK;
+  return index < DEVICES ? &contexts[index] : NULL;
+}
+
+uint32_t port_mtu_bytes(struct ibv_context *device) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/mtu", device->device->ibdev_path);
+  FILE *file = fopen(path, "re");
+  uint32_t mtu_bytes;
+  if (!file || fscanf(file, "%u", &mtu_bytes) != 1) die("read a port's MTU");
+  fclose(file);
+  return mtu_bytes;
+}
+
+bool port_is_cut(struct ibv_context *device) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/cut", device->device->ibdev_path);
+  return access(path, F_OK) == 0;
+}
+
+struct ibv_device **ibv_get_device_list(int *count) {
+  static struct ibv_device *list[] = {&devices[0], &devices[1], NULL};
+  if (count) *count = DEVICES;
+  return list;
+}
+
+void ibv_free_device_list(struct ibv_device **list) {}
+
+struct ibv_context **rdma_get_devices(int *count) {
+  static struct ibv_context *list[] = {&contexts[0], &contexts[1], NULL};
+  if (count) *count = DEVICES;
+  return list;
+}
+
+void rdma_free_devices(struct ibv_context **list) {}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device) {
+  return &contexts[device - devices];
+}
+
+int ibv_close_device(struct ibv_context *device) {
+  return 0;
+}
+
+int ibv_query_device(struct ibv_context *device, struct ibv_device_attr *attributes) {
+  *attributes = (struct ibv_device_attr){
+      .max_qp_wr = MAX_QUEUE_DEPTH,
+      .max_sge = MAX_SGES,
+      .max_cqe = 4 * MAX_QUEUE_DEPTH,
+      .max_qp_rd_atom = 16,
+      .max_qp_init_rd_atom = 16,
+      .device_cap_flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+      .phys_port_cnt = 1,
+  };
+  return 0;
+}
+
+int ibv_query_port(struct ibv_context *device, uint8_t number, struct _compat_ibv_port_attr *attributes) {
+  struct ibv_port_attr *port = (struct ibv_port_attr *)attributes;
+  port->state = IBV_PORT_ACTIVE;
+  port->link_layer = IBV_LINK_LAYER_ETHERNET;
+  port->active_mtu = IBV_MTU_256 + __builtin_ctz(port_mtu_bytes(device) / 256);
+  return 0;
+}
+
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *device) {
+  static uint32_t domains;
+  LOCKED;
+  struct ibv_pd *domain = allocate(sizeof *domain);
+  domain->context = device;
+  domain->handle = ++domains;
+  return domain;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *domain) {
+  free(domain);
+  return 0;
+}

@@ -1,0 +1,150 @@
+//! The RDMA devices that tests run on, and what tests can do to them. The RDMA test programs include this file.
+//!
+//! `FOREBAY_TEST_RDMA` is a device's address. `FOREBAY_VERBS_DOUBLE`, which `tests/rdma/run` sets, is the folder of
+//! the verbs double. In the Linux guest there are the two soft-RoCE devices of `tests/guest/soft-roce.sh`.
+
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::fs;
+use std::io::Write;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Says that a test cannot run here, past the test runner's capture.
+pub fn skip(reason: &str) {
+    std::io::stderr().write_all(format!("skipped: {reason}\n").as_bytes()).unwrap();
+}
+
+pub fn address() -> Option<IpAddr> {
+    Some(std::env::var("FOREBAY_TEST_RDMA").ok()?.parse().expect("FOREBAY_TEST_RDMA is an IP address"))
+}
+
+/// Lists `tests` as skipped if there is no device.
+pub fn address_for(tests: &str) -> Option<IpAddr> {
+    let address = address();
+    if address.is_none() {
+        skip(&format!("{tests} on a NIC, since FOREBAY_TEST_RDMA names none (the stage rdma has a double)"));
+    }
+    address
+}
+
+/// How often a test that looks for leaks repeats its fault. `FOREBAY_TEST_ROUNDS` changes it.
+pub fn rounds() -> u32 {
+    std::env::var("FOREBAY_TEST_ROUNDS").map_or(100, |rounds| rounds.parse().expect("a number of rounds"))
+}
+
+/// Two devices and the link between them.
+pub enum Fabric {
+    Double(PathBuf),
+    SoftRoce,
+}
+
+#[derive(Clone, Copy)]
+pub enum Port {
+    /// The one that `FOREBAY_TEST_RDMA` names.
+    Near = 0,
+    Far = 1,
+}
+
+impl Fabric {
+    pub fn find() -> Option<Self> {
+        address()?;
+        match std::env::var_os("FOREBAY_VERBS_DOUBLE") {
+            Some(folder) => Some(Self::Double(folder.into())),
+            None => Path::new("/sys/class/net/roce1").exists().then_some(Self::SoftRoce),
+        }
+    }
+
+    pub fn device(&self, port: Port) -> String {
+        match self {
+            Self::Double(_) => format!("double{}", port as u8),
+            Self::SoftRoce => format!("rxe{}", port as u8),
+        }
+    }
+
+    pub fn address(&self, port: Port) -> IpAddr {
+        match self {
+            Self::Double(_) => [127, 0, 0, 1 + port as u8].into(),
+            Self::SoftRoce => [198, 51, 100, 1 + port as u8].into(),
+        }
+    }
+
+    pub fn interface(&self, port: Port) -> String {
+        match self {
+            Self::Double(_) => "lo".into(),
+            Self::SoftRoce => format!("roce{}", port as u8),
+        }
+    }
+
+    /// Loses every packet to and from the far port, until the result is dropped.
+    pub fn cut(&self) -> Change {
+        match self {
+            Self::Double(folder) => Change::write([folder.join("double1/cut")], ""),
+            // tests/guest/soft-roce.sh says why in this way.
+            Self::SoftRoce => Change::write(
+                [Port::Near, Port::Far].map(|port| {
+                    format!("/proc/sys/net/ipv4/conf/{}/accept_local", self.interface(port)).into()
+                }),
+                "0",
+            ),
+        }
+    }
+
+    /// Also ends connections that were bound to the far port's interface. The double's ports share one
+    /// interface, so there those stay within the near port.
+    pub fn cut_both_interfaces(&self) -> Change {
+        match self {
+            Self::Double(folder) => {
+                Change::write(["double0/cut", "double1/cut"].map(|file| folder.join(file)), "")
+            }
+            Self::SoftRoce => self.cut(),
+        }
+    }
+
+    /// Holds for the connections that are made until the result is dropped. Only the double can do this.
+    pub fn set_mtu(&self, port: Port, mtu_bytes: u32) -> Option<Change> {
+        let Self::Double(folder) = self else { return None };
+        Some(Change::write([folder.join(self.device(port)).join("mtu")], &mtu_bytes.to_string()))
+    }
+}
+
+/// Files that have been written, and what they held. Dropping it puts that back.
+#[must_use]
+pub struct Change(Vec<(PathBuf, Option<Vec<u8>>)>);
+
+impl Change {
+    fn write(files: impl IntoIterator<Item = PathBuf>, contents: &str) -> Self {
+        let write = |file: PathBuf| {
+            let before = fs::read(&file).ok();
+            fs::write(&file, contents).unwrap();
+            (file, before)
+        };
+        Self(files.into_iter().map(write).collect())
+    }
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        for (file, before) in &self.0 {
+            match before {
+                Some(contents) => fs::write(file, contents).unwrap(),
+                None => fs::remove_file(file).unwrap(),
+            }
+        }
+    }
+}
+
+/// A process's queue pairs, completion queues, regions and endpoints, as the kernel or the double counts them.
+pub fn resources(pid: u64) -> [usize; 4] {
+    if let Some(Fabric::Double(folder)) = Fabric::find() {
+        let line = fs::read_to_string(folder.join(format!("resources/{pid}"))).unwrap();
+        let counts: Vec<usize> = line.split_whitespace().map(|count| count.parse().unwrap()).collect();
+        return counts.try_into().unwrap();
+    }
+    ["qp", "cq", "mr", "cm_id"].map(|kind| {
+        let listed = Command::new("rdma").args(["resource", "show", kind]).output();
+        let listed = listed.expect("iproute2's `rdma` is installed");
+        String::from_utf8_lossy(&listed.stdout).matches(&format!(" pid {pid} ")).count()
+    })
+}
