@@ -135,10 +135,10 @@ start_service() {
   eventually forebay export &>/dev/null
 }
 
-# Applies the document on standard input.
+# Applies the document on standard input, with any flags.
 apply() {
   cat >document.toml
-  forebay apply document.toml
+  forebay apply document.toml "$@"
 }
 
 # Whether a jq condition holds of the service's status.

@@ -195,10 +195,12 @@ test_security_rdma_has_dhchap_and_no_tenant_that_requires_tls() {
 }
 
 test_security_dm_crypt_and_an_xts_volume_read_what_the_other_wrote() {
-  local sector
+  local sector confirm=()
   guest "in_guest_add_target; modprobe -a dm-crypt xts; printf '$(sed 's/../\\x&/g' volume.key)' >raw.key"
   for sector in 512 4096; do
-    use_array "$(array 4420 2)" "cipher = 'aes-256-xts'"$'\n'"sector_size = $sector"$'\n'"key = 'file:volume.key'"
+    use_array "$(array 4420 2)" "cipher = 'aes-256-xts'"$'\n'"sector_size = $sector"$'\n'"key = 'file:volume.key'" "${confirm[@]}"
+    # The next sector size makes noise of this one's data.
+    confirm=(--confirm remote)
     head -c 1M /dev/urandom >ours
     forebay put remote ours --offset 40MiB
     guest "

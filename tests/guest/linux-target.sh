@@ -44,9 +44,9 @@ array() {
   echo "'nvme+tcp://127.0.0.1:1$1/$ARRAY_NQN/$2'"
 }
 
-# Applies a document whose volume `remote` has this back end and these further lines.
+# Applies a document whose volume `remote` has this back end and these further lines. The rest are flags.
 use_array() {
-  apply <<END
+  apply "${@:3}" <<END
 [tenants.train]
 [volumes.remote]
 tenant = "train"
