@@ -67,6 +67,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let size_bytes = args.size.unwrap_or(DEFAULT_SPAN_BYTES);
     ensure!(
+        // limit: bench.size
         (args.io_size..=1 << 40).contains(&size_bytes),
         "with --loopback, --size must be from --io-size to 1TiB"
     );

@@ -15,7 +15,11 @@ use time::OffsetDateTime;
 use crate::example;
 use crate::output::print;
 
+// limit: cert.days
+const DAYS: std::ops::RangeInclusive<i64> = 1..=3650;
+
 /// With the longest names, the certificate still fits the 64 KiB that a TLS peer takes in one message.
+// limit: cert.hosts
 const MAX_HOSTS: usize = 100;
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -34,7 +38,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         tenant: Vec<String>,
         /// How long the certificates last
-        #[arg(long, value_name = "N", default_value_t = 90, value_parser = clap::value_parser!(u32).range(1..=3650))]
+        #[arg(long, value_name = "N", default_value_t = 90, value_parser = clap::value_parser!(u32).range(DAYS))]
         days: u32,
     },
 }

@@ -18,6 +18,7 @@ use crate::loopback::{self, Loopback, Node, Scratch, Setup, TENANT, VOLUME};
 use crate::output;
 
 /// The file is held in memory several times over.
+// limit: demo.file-bytes
 const MAX_FILE_BYTES: u64 = 2 << 30;
 const LIMITED: &str = "limited";
 const LIMIT_IOPS: u64 = 2000;

@@ -13,9 +13,12 @@ use crate::output;
 
 pub const DEFAULT_SPAN_BYTES: u64 = 1 << 30;
 /// The CPU build runs this many threads at once, and a timed run needs all of them to.
+// limit: load.cpu-threads
 const MAX_CPU_THREADS: u32 = 64;
+// limit: load.gpu-threads
 const MAX_GPU_THREADS: u32 = 1 << 16;
 /// Meant to leave room for two more such kernels on a data-centre GPU. `accept` checks that its readers overlap.
+// limit: load.sharing-warps
 const MAX_SHARING_WARPS: u32 = 256;
 /// A block runs on one multiprocessor. Warps are packed into this many, so that most of the GPU stays free.
 const BLOCKS: u32 = 16;
@@ -36,6 +39,7 @@ pub fn parse_io_size(text: &str) -> Result<u64> {
 pub fn parse_run_time(text: &str) -> Result<Duration> {
     let time = parse_duration(text)?;
     ensure!(
+        // limit: load.time
         (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&time),
         "it must be from 1ms to an hour"
     );

@@ -27,6 +27,7 @@ pub struct Args {
 
 fn rate(text: &str) -> Result<u64> {
     let rate = parse_bandwidth(text)?;
+    // limit: scrub.rate
     ensure!(rate >= 1_000_000, "must be at least 1MB/s");
     Ok(rate)
 }

@@ -10,9 +10,12 @@ use tonic::body::Body;
 use crate::Error;
 use crate::seats::{Seat, Seats};
 
+// limit: call.calls
 const MAX_CALLS: usize = 64;
 /// These have small replies, and all attachments of a tenant may call at once.
+// limit: call.attach-calls
 const MAX_ATTACH_CALLS: usize = 128;
+// limit: call.request-time
 pub(crate) const REQUEST_TIME: Duration = Duration::from_secs(60);
 /// gRPC's flag and length before each message.
 const PREFIX_BYTES: usize = 5;

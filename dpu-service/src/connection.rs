@@ -15,6 +15,7 @@ use crate::caller::Caller;
 use crate::seats::Seat;
 
 /// For each [`Caller::party`].
+// limit: connection.connections
 pub(crate) const MAX_CONNECTIONS: usize = 256;
 
 pub(crate) struct Connection<S = UnixStream> {

@@ -27,10 +27,12 @@ use crate::volumes::{monitor, opener};
 use crate::{Options, Service, apply, attach, crash, secrets, systemd};
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
+// limit: daemon.drain-limit
 const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 
 /// How long a start waits for the keys and targets that its document brings, and then for volumes to open.
 const APPLY_PATIENCE: Duration = Duration::from_secs(1);
+// limit: daemon.start-patience
 const START_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// `forebayd`.

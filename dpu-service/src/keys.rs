@@ -23,11 +23,14 @@ use crate::locks::Locks;
 use crate::service::blocking;
 use crate::volumes::Problem;
 
+// limit: keys.time-out
 const TIME_OUT: Duration = Duration::from_secs(10);
 /// So many commands may be young at once. One that takes longer than [`YOUTH`] is waiting rather than
 /// working, and makes room for the next.
+// limit: keys.young-commands
 static YOUNG_COMMANDS: Semaphore = Semaphore::const_new(32);
 const YOUTH: Duration = Duration::from_millis(100);
+// limit: keys.all-commands
 static ALL_COMMANDS: Semaphore = Semaphore::const_new(1024);
 /// By path, so that a file system that hangs keeps only one thread for each file.
 static READING: LazyLock<Locks> = LazyLock::new(Locks::default);

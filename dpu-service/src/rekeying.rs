@@ -18,6 +18,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// The pause after a step that has failed doubles up to this.
 const MAX_PAUSE: Duration = Duration::from_secs(8);
 /// How many volumes take a step at once. Each keeps what it has written until the step's flush.
+// limit: rekeying.steps
 static STEPS: Semaphore = Semaphore::const_new(16);
 
 /// Each volume gets a task of its own, so that one that is stuck delays no other.

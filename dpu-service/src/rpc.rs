@@ -23,11 +23,17 @@ use crate::error::clip;
 use crate::{Error, Service, attach, config, control, guard, health};
 
 /// The largest message from an admin, and from anybody else.
-const MAX_REQUEST_BYTES: [usize; 2] = [MAX_DOCUMENT_BYTES + (64 << 10), 4096];
+const MAX_REQUEST_BYTES: [usize; 2] = [MAX_DOCUMENT_BYTES + ENVELOPE_BYTES, SMALL_REQUEST_BYTES];
+// limit: rpc.envelope-bytes
+const ENVELOPE_BYTES: usize = 64 << 10;
+// limit: rpc.small-request-bytes
+const SMALL_REQUEST_BYTES: usize = 4096;
+// limit: rpc.calls-per-connection
 const MAX_CALLS_PER_CONNECTION: u32 = 64;
 /// How much a connection may send that no method has read.
 const WINDOW_BYTES: u32 = 64 << 10;
 /// Over TCP: how long a peer may be silent before it is asked for a sign of life, and then dropped.
+// limit: rpc.keep-alive
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]

@@ -16,8 +16,11 @@ use crate::connection::{Connection, next_client};
 use crate::seats::Seats;
 use crate::{Error, Service, certificate};
 
+// limit: tcp.handshake-time
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+// limit: tcp.handshakes
 const MAX_HANDSHAKES: usize = 1024;
+// limit: tcp.handshakes-per-ip
 const MAX_HANDSHAKES_PER_IP: usize = 64;
 
 /// A port that is bound, and takes no connections yet.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 /// Beyond this, the oldest is forgotten.
+// limit: usage.vacated
 const MAX_VACATED: usize = 65_536;
 
 /// The record of a volume whose storage has been in use.

@@ -17,9 +17,12 @@ use crate::guard::{self, Need};
 use crate::seats::{Seat, Seats};
 use crate::{Error, Service, scheduling, status, view};
 
+// limit: watch.backlog
 const MAX_BACKLOG: usize = 1024;
 /// For each [`Caller::party`].
+// limit: watch.streams
 const MAX_STREAMS: usize = 32;
+// limit: watch.intervals
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(3600);
 
 pub(crate) type Watch<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;

@@ -5,6 +5,9 @@ use zerocopy::{Immutable, IntoBytes};
 use crate::engine::Kernels;
 use crate::{Error, Stream};
 
+// limit: kernel.block-threads
+const BLOCK_THREADS: std::ops::RangeInclusive<u32> = 1..=1024;
+
 /// A kernel's argument: a number, an address, or a `#[repr(C)]` structure of such.
 pub trait Argument {
     fn bytes(&self) -> &[u8];
@@ -63,7 +66,7 @@ impl Module {
             )));
         };
         let threads = shape.block.iter().fold(1u32, |threads, side| threads.saturating_mul(*side));
-        if shape.grid.contains(&0) || !(1..=1024).contains(&threads) {
+        if shape.grid.contains(&0) || !BLOCK_THREADS.contains(&threads) {
             return Err(Error::InvalidArgument(format!(
                 "a launch needs a block or more, of 1 to 1,024 threads, not {shape:?}"
             )));

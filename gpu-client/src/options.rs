@@ -7,6 +7,7 @@ use std::time::Duration;
 use forebay_host_shim::TlsFiles;
 
 pub(crate) const DEADLINES: RangeInclusive<Duration> =
+    // limit: client.deadline
     Duration::from_millis(100)..=Duration::from_secs(86_400);
 
 /// What runs the kernels.

@@ -33,6 +33,7 @@ use crate::keeper::{Plan, Resumable};
 use crate::ticket::Ticket;
 
 /// How long any step of attaching or detaching may take.
+// limit: host-shim.patience
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// What a client asks for.

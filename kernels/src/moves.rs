@@ -5,6 +5,7 @@ use zerocopy::{Immutable, IntoBytes};
 pub const SOURCE: &str = include_str!("../builtin/moves.cu");
 pub const KERNELS: [&str; 4] = ["forebay_check_rows", "forebay_rank_rows", "forebay_rows", "forebay_list"];
 
+// limit: moves.round-bytes
 pub const ROUND_BYTES: u64 = 128 << 10;
 pub const BAD_INDEX: u16 = 0x8001;
 /// What the host closes a gate with.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use forebay_queue::{Layout, MAX_REGIONS};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+// limit: state.volume-buckets
 const VOLUME_BUCKETS: usize = 4096;
 /// One bucket stays empty, which ends a search.
 pub const MAX_VOLUMES: usize = VOLUME_BUCKETS - 1;

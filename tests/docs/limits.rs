@@ -1,9 +1,13 @@
-//! Holds the rows of docs/limits.md to the source. A row ends in `<!-- FILE WORD WORD; FILE WORD -->`, where
-//! FILE is the end of a path. The numbers that follow each WORD in its line there must be in the row.
+//! Generates the figures of docs/limits.md from the source, and fails if the page has others.
+//!
+//! In the source, a comment `limit: NAME` stands above the line that holds a limit. On the page, `<!--NAME-->`
+//! follows the figure, which keeps the unit that it is written in. A range's bounds take the name in turn.
 
+use std::collections::BTreeMap;
 use std::fs;
 
-use crate::report;
+use regex_lite::{Captures, Regex};
+
 use crate::tree::{files, root};
 
 /// Sizes are in bytes, and times in milliseconds.
@@ -20,23 +24,14 @@ const UNITS: [(&str, u64); 10] = [
     ("h", 3_600_000),
 ];
 
-fn words(text: &str) -> Vec<&str> {
-    text.split(|c: char| !c.is_alphanumeric() && !"_<*".contains(c)).filter(|word| !word.is_empty()).collect()
-}
+type Limits = BTreeMap<String, Vec<u64>>;
 
-fn stated(row: &str) -> Vec<u64> {
-    let row = row.replace(',', "") + " end";
-    let figure = |pair: &[&str]| {
-        let unit = UNITS.iter().find(|(name, _)| *name == pair[1]).map_or(1, |(_, unit)| *unit);
-        Some(pair[0].parse::<u64>().ok()? * unit)
-    };
-    words(&row).windows(2).filter_map(figure).collect()
-}
-
-/// Works out the shifts, products and durations of some code.
+/// Works out the shifts, products and durations in a line of code.
 fn values(code: &str) -> Vec<u64> {
-    let (mut values, mut before) = (Vec::new(), "");
-    for word in words(code) {
+    let mut values = Vec::new();
+    let mut before = "";
+    let words = code.split(|c: char| !c.is_alphanumeric() && !"_<*".contains(c));
+    for word in words.filter(|word| !word.is_empty()) {
         let number = match word.strip_prefix("0x") {
             Some(hex) => u64::from_str_radix(hex, 16),
             None => word.replace('_', "").parse(),
@@ -53,32 +48,66 @@ fn values(code: &str) -> Vec<u64> {
     values
 }
 
-/// Those of the constant `word` or, if there is none, those after it in the first line of code that has any.
-fn defined(source: &str, word: &str) -> Option<Vec<u64>> {
-    if let Some((_, rest)) = source.split_once(&format!("const {word}:")) {
-        return Some(values(rest.split_once('=')?.1.split_once(';')?.0)).filter(|values| !values.is_empty());
+fn limits_in_source() -> Limits {
+    let mark = Regex::new(r"(?m)^\s*(?://|#) limit: (\S+)\n(.*)").unwrap();
+    let mut limits = Limits::new();
+    for (path, source) in files() {
+        for found in mark.captures_iter(&source) {
+            let earlier = limits.insert(found[1].into(), values(&found[2]));
+            assert!(earlier.is_none(), "{} marks {} again", path.display(), &found[1]);
+        }
     }
-    let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
-    code.filter_map(|line| Some(values(&line[line.find(word)?..]))).find(|values| !values.is_empty())
+    limits
+}
+
+fn with_commas(number: u64) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", with_commas(number / 1000), number % 1000),
+    }
+}
+
+fn generate(page: &str, limits: &Limits) -> String {
+    let figure = Regex::new(r"[\d,]*\d( [A-Za-z]+)?<!--([^>]+)-->").unwrap();
+    let mut uses = BTreeMap::<String, usize>::new();
+    let mut next_value = |name: &str| {
+        let values = limits.get(name).unwrap_or_else(|| panic!("no source line has `limit: {name}`"));
+        let count = uses.entry(name.into()).or_default();
+        *count += 1;
+        values[(*count - 1) % values.len()]
+    };
+    let generated = figure.replace_all(page, |found: &Captures| {
+        let unit = found.get(1).map_or("", |unit| unit.as_str());
+        let names = &found[2];
+        let scale = UNITS.iter().find(|(name, _)| *name == unit.trim()).map_or(1, |(_, scale)| *scale);
+        let values: Vec<u64> = names.split(' ').map(&mut next_value).collect();
+        assert!(values.iter().all(|value| *value == values[0]), "{names} differ, and need a figure each");
+        assert!(values[0] % scale == 0, "{names} is {}, which needs a smaller unit than{unit}", values[0]);
+        format!("{}{unit}<!--{names}-->", with_commas(values[0] / scale))
+    });
+    let unlisted: Vec<_> = limits.keys().filter(|name| !uses.contains_key(*name)).collect();
+    assert!(unlisted.is_empty(), "docs/limits.md lacks {unlisted:?}");
+    generated.into_owned()
 }
 
 #[test]
 fn the_limits_are_those_of_the_code() {
-    let (files, page) = (files(), fs::read_to_string(root().join("docs/limits.md")).unwrap());
-    let mut results = Vec::new();
-    for (row, sources) in page.lines().filter_map(|line| line.strip_prefix('|')?.split_once("<!--")) {
-        for source in sources.split_once("-->").unwrap().0.split(';') {
-            let (file, names) = source.trim().split_once(' ').unwrap();
-            let found: Vec<_> = files.iter().filter(|(path, _)| path.ends_with(file)).collect();
-            for name in names.split(' ') {
-                results.push(
-                    match found.iter().filter_map(|(_, text)| defined(text, name)).collect::<Vec<_>>()[..] {
-                        [ref values] if values.iter().all(|value| stated(row).contains(value)) => Ok(()),
-                        ref values => Err(format!("{row}: {name} in {file} is {values:?}")),
-                    },
-                );
-            }
-        }
+    let path = root().join("docs/limits.md");
+    let page = fs::read_to_string(&path).unwrap();
+    let generated = generate(&page, &limits_in_source());
+    if std::env::var_os("FOREBAY_WRITE_LIMITS").is_some() {
+        return fs::write(path, generated).unwrap();
     }
-    report(results, 100);
+    for (written, generated) in page.lines().zip(generated.lines()) {
+        assert_eq!(written, generated, "FOREBAY_WRITE_LIMITS=1 makes this test update the page");
+    }
+}
+
+#[test]
+fn swapped_figures_are_put_right() {
+    let limits = Limits::from([("size".into(), vec![4096, 2 << 30]), ("calls".into(), vec![1024])]);
+    assert_eq!(
+        generate("2 KiB<!--size--> to 4 GiB<!--size-->; 7<!--calls-->", &limits),
+        "4 KiB<!--size--> to 2 GiB<!--size-->; 1,024<!--calls-->"
+    );
 }

@@ -28,6 +28,9 @@ use report::{Folder, Report, Verdict};
 use topology::Topology;
 use workload::{Role, Shape, Workload};
 
+// limit: accept.rounds
+const ROUNDS: std::ops::RangeInclusive<i64> = 1..=100;
+
 const LOOPBACK_SPAN_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
@@ -70,7 +73,7 @@ struct Work {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_run_time)]
     time: Duration,
     /// How many checkpoints are spread over that time, up to 100
-    #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=100))]
+    #[arg(long, value_name = "COUNT", default_value_t = 3, value_parser = clap::value_parser!(u32).range(ROUNDS))]
     bursts: u32,
     /// How much of each volume to use, up to 1TiB [default: at most 1GiB; with --loopback, 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_span)]
@@ -100,6 +103,7 @@ struct Work {
 
 fn parse_span(text: &str) -> Result<u64> {
     let bytes = parse_size(text)?;
+    // limit: accept.size
     ensure!((1024..=1 << 40).contains(&bytes), "it must be from 1KiB to 1TiB");
     Ok(bytes)
 }

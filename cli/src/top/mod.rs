@@ -17,6 +17,7 @@ use self::view::View;
 use crate::client::Control;
 use crate::output::{print, print_lines, printable};
 
+// limit: top.interval
 const INTERVAL: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(60);
 
 #[derive(clap::Args)]

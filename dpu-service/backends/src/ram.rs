@@ -18,6 +18,7 @@ use crate::{BLOCK_BYTES, BackendError, check_size};
 /// The mapping starts and ends on this boundary, which suits huge pages and every base page size.
 const HUGE_PAGE: usize = 2 << 20;
 /// Address space is set aside for this many times the first size, since growing must not move a byte.
+// limit: ram.growth
 pub(crate) const GROWTH: u64 = 64;
 
 /// Reads as zeros at first, and takes memory only as it is written.

@@ -43,6 +43,7 @@ pub struct Key(Locked<[u8; KEY_BYTES]>);
 
 impl Key {
     /// The most that [`Self::parse`] takes, and so the most that is worth reading from a key's source.
+    // limit: key.encoded-bytes
     pub const MAX_ENCODED_BYTES: usize = 1024;
 
     fn blank() -> Self {

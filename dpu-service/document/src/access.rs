@@ -10,8 +10,10 @@ use crate::table::{Fields, Value};
 use crate::{Backend, Document, Fault, MAX_LIST_LEN, Secret};
 
 /// Linux takes 107, and the socket beside it may add `.link`.
+// limit: document.socket-bytes
 const MAX_SOCKET_BYTES: usize = 102;
 const ACCESS: Fields = Fields { known: &["admins", "viewers"] };
+// limit: document.client-bytes
 const MAX_CLIENT_BYTES: usize = 2048;
 
 /// Names in client certificates, as [`client_name`] gives them.

@@ -11,7 +11,9 @@ use crate::{Document, Fault, Limit, Rates, Tenant};
 
 /// The least limits for each controller that a tenant's hosts may have. They drain in 10 s the one queue of
 /// 128 commands of 8 KiB that a Linux host is left with after a reconnect.
+// limit: document.host-floor-ops
 const HOST_FLOOR_OPS: u64 = 16;
+// limit: document.host-floor-bandwidth
 const HOST_FLOOR_BANDWIDTH: u64 = 128 << 10;
 /// How many reservations a refusal spells out.
 const SHOWN: usize = 8;

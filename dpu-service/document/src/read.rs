@@ -77,11 +77,16 @@ const FABRIC: Fields = Fields {
 };
 
 /// Those that NVMe allows.
+// limit: document.controller-ids
 const CONTROLLER_IDS: RangeInclusive<u32> = 1..=0xffef;
+// limit: document.ops
 pub(crate) const OPS: RangeInclusive<u64> = 1..=1_000_000_000;
 /// The floor is one block a second. It also catches a `200` that was meant as megabytes.
+// limit: document.bandwidth
 pub(crate) const BANDWIDTH: RangeInclusive<u64> = 4096..=10_000_000_000_000;
+// limit: document.burst
 const BURST: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
+// limit: document.time-out
 const TIME_OUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
 
 pub(crate) fn document(tree: &DeTable, folder: &Path) -> Result<Document, Fault> {
@@ -257,6 +262,7 @@ fn cipher(volume: &Table, folder: &Path, exec_dir: &Path) -> Result<Cipher, Faul
         }
     })?;
     let cache_bytes = volume
+        // limit: document.metadata-cache
         .optional("metadata_cache", |value| value.quantity(parse_size, 4096..=64 << 30, format_size))?;
     let cipher = match name.as_deref() {
         None | Some("aes256gcm") => Cipher::Gcm { key: key()?, cache_bytes },
@@ -289,6 +295,7 @@ fn fabric(value: &Value, folder: &Path, exec_dir: &Path) -> Result<Fabric, Fault
         header_digest: table.optional("header_digest", Value::boolean)?,
         data_digest: table.optional("data_digest", Value::boolean)?,
         discover: table.optional("discover", Value::boolean)?,
+        // limit: document.tos
         tos: table.optional("tos", |value| value.integer(0..=255))?.map(|tos| tos as u8),
         host_iface: table.optional("host_iface", |value| value.parse(crate::address::parse_interface))?,
         keys: FabricKeys::read(&table, folder, exec_dir)?,

@@ -13,9 +13,13 @@ const POOL: Fields = Fields { known: &["capacity"] };
 const RATES: Fields = Fields { known: &["iops", "bandwidth"] };
 const CAPS: Fields = Fields { known: &["connections", "queues", "pinned_memory", "pooled_memory"] };
 
+// limit: document.weight
 const WEIGHT: RangeInclusive<u32> = 1..=10_000;
+// limit: document.count
 const COUNT: RangeInclusive<u32> = 1..=1_000_000;
+// limit: document.pinned-bytes
 const PINNED_BYTES: RangeInclusive<u64> = 128 << 10..=1 << 40;
+// limit: document.pooled-bytes
 const POOLED_BYTES: RangeInclusive<u64> = 2 << 20..=1 << 30;
 
 /// Back ends that contend.

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// The highest core number that a list may name.
+// limit: document.core
 const MAX_CORE: usize = 1023;
 
 const BYTE_UNITS: [(&str, u64); 11] = [

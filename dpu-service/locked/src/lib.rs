@@ -18,6 +18,7 @@ const STEP_BYTES: usize = 64;
 const MAX_CELL_BYTES: usize = 2048;
 const CHUNK_BYTES: usize = 64 << 10;
 /// Caches of keys stop growing once this much is in use.
+// limit: locked.plenty-bytes
 const PLENTY_BYTES: usize = 2 << 20;
 
 /// Chunks are never unmapped. What is not in use holds zeros.

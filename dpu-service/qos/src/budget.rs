@@ -17,6 +17,7 @@ pub(crate) const LEASE: Duration = Duration::from_micros(50);
 /// to this much of the rate.
 const LONGEST_TURN: Duration = Duration::from_millis(100);
 /// Timers fire a little late. Without this much carry-over, each late wake would lose quota.
+// limit: budget.min-burst
 const MIN_BURST: Duration = Duration::from_millis(1);
 /// For this long, a host's command waits for its turn like any other.
 const HOST_PATIENCE: Duration = Duration::from_secs(5);

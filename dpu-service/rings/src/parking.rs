@@ -13,6 +13,7 @@ use crate::queues::Queues;
 use crate::{End, command, recovery};
 
 /// For how long commands wait for a volume that is opening, or for any that is offline after a resumption.
+// limit: parking.patience
 const PATIENCE: Duration = Duration::from_secs(60);
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 

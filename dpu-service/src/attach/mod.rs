@@ -29,8 +29,10 @@ use crate::caller::{Caller, Role};
 use crate::view::{Scope, covers};
 use crate::{Error, Service, watch};
 
+// limit: attach.per-tenant
 const MAX_PER_TENANT: usize = 64;
 /// How long a client has to take up an offer.
+// limit: attach.offer-time
 const OFFER_TIME: Duration = Duration::from_secs(60);
 /// How often an attached client's certificate is checked.
 const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);

@@ -15,11 +15,15 @@ use crate::rpc::{audited, caller};
 use crate::{Error, Service};
 
 /// Enough commands in flight to fill a PCIe 5 link from a dozen cores, in 2 MiB of staging for each.
+// limit: rpc.default-queues-per-reactor
 const DEFAULT_QUEUES_PER_REACTOR: u32 = 8;
+// limit: rpc.default-depth
 const DEFAULT_DEPTH: u32 = 64;
 /// Room for a ticket that binds every NSID.
+// limit: attach-rpc.request-bytes
 pub(crate) const MAX_REQUEST_BYTES: usize = 80 << 10;
 /// How long a new client waits for its tenant's volumes that are opening, and how often it looks.
+// limit: rpc.opening-patience
 const OPENING_PATIENCE: Duration = Duration::from_secs(10);
 const OPENING_INTERVAL: Duration = Duration::from_millis(20);
 

@@ -5,8 +5,11 @@ use std::collections::HashMap;
 use crate::caller::Caller;
 
 /// How many of the entries that anybody can cause are written for a [`Payer`] at once, and then each second.
+// limit: audit.burst
 pub(super) const BURST: u32 = 1000;
+// limit: audit.rate
 const RATE: u32 = 10;
+// limit: audit.callers
 const MAX_PAYERS: usize = 1024;
 
 /// Whose budget an entry counts against.

@@ -21,6 +21,7 @@ const OVERFLOW: &str = "audit.overflow.log";
 /// The entry of a change that is being saved.
 const PENDING: &str = "audit.pending";
 /// At this size a log gets `.1` added to its name, in place of the one before.
+// limit: audit.rotate-bytes
 const ROTATE_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Audit {

@@ -23,7 +23,9 @@ use crate::caller::Role;
 use crate::error::clip;
 use crate::{Error, Service, view};
 
+// limit: config.default-page
 const DEFAULT_PAGE: usize = 100;
+// limit: config.page
 const MAX_PAGE: usize = 1000;
 
 fn missing<K: Kind>(name: &str) -> Error {

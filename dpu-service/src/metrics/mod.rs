@@ -22,11 +22,16 @@ use crate::seats::{Full, Seats};
 use crate::service::blocking;
 use crate::{Service, status};
 
+// limit: metrics.connections
 const MAX_CONNECTIONS: usize = 64;
+// limit: metrics.connections-per-ip
 const MAX_CONNECTIONS_PER_IP: usize = 16;
+// limit: metrics.request-bytes
 const MAX_REQUEST_BYTES: usize = 16 << 10;
+// limit: metrics.request-time
 const REQUEST_TIME: Duration = Duration::from_secs(5);
 /// A connection carries one request, and lasts no longer than this.
+// limit: metrics.connection-time
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
 
 /// So that scrapes take one core at most.

@@ -89,6 +89,7 @@ impl Store {
             let turn = OPENING.lock().await;
             blocking(move || (open_drive(&pci.to_string(), nsid, reactors), turn).0).await
         };
+        // limit: spdk.open-time
         let drive = tokio::time::timeout(std::time::Duration::from_secs(60), open)
             .await
             .map_err(|_| Problem::unreachable(format!("the drive {pci} was not opened within 60 s")))?;

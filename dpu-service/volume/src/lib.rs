@@ -45,4 +45,5 @@ pub use unflushed::{Coverage, Unflushed};
 pub use volume::{Setting, Volume};
 
 /// The most that one read or write command may move.
+// limit: volume.transfer-bytes
 pub const MAX_TRANSFER_BYTES: usize = 1 << 20;

@@ -9,6 +9,7 @@ use forebay_qos::Direction;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+// limit: reservation.registrants
 const MAX_REGISTRANTS: usize = 256;
 const CONFLICT: Status = Status::RESERVATION_CONFLICT.do_not_retry();
 const INVALID_FIELD: Status = Status::INVALID_FIELD.do_not_retry();

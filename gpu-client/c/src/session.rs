@@ -10,8 +10,10 @@ use crate::failure::{Failure, invalid};
 
 /// One of the attachment's 255 holds the queues.
 const MAX_BUFFERS: usize = 254;
+// limit: session.queues
 const MAX_QUEUES: usize = 4096;
 /// The most threads that a block has.
+// limit: session.depth
 const MAX_DEPTH: u32 = 1024;
 /// The size of a `forebay_queue`: the client's address, and the depth.
 const QUEUE_BYTES: usize = 16;

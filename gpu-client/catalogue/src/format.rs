@@ -13,7 +13,9 @@ pub(crate) const LEASE: u64 = BLOCK;
 const TABLES: u64 = 2 * BLOCK;
 const MAGIC: [u8; 8] = *b"FOREBAYF";
 const VERSION: u32 = 1;
+// limit: format.name-bytes
 const MAX_NAME_BYTES: usize = 1024;
+// limit: format.table-bytes
 const MAX_TABLE_BYTES: u64 = 4 << 20;
 /// A volume is blank if this much of its start is zeros. File systems and partition tables begin within it.
 const BLANK_BYTES: u64 = 1 << 20;

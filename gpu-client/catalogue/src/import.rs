@@ -10,6 +10,7 @@ use crate::{Change, Error};
 
 const CHUNK_BYTES: u64 = 16 << 20;
 /// More than any table holds.
+// limit: import.files
 const MAX_FILES: usize = 200_000;
 
 /// What was found at a path. Symbolic links are followed, as a model cache is made of them.

@@ -15,7 +15,9 @@ from ._native import Error
 from ._tensors import view
 
 BLOCK = 4096
+# limit: partition.ranks
 MAX_RANKS = 4096
+# limit: partition.slots
 MAX_SLOTS = 1 << 22
 _BLANK_BYTES = 1 << 20
 _VERSION = 1

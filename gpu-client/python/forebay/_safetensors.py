@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from ._tensors import Memory
 
 # The limit of the safetensors library.
+# limit: safetensors.header-bytes
 MAX_HEADER_BYTES = 100_000_000
+# limit: safetensors.dimensions
 MAX_DIMENSIONS = 64
 METADATA = "__metadata__"
 

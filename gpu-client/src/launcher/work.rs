@@ -6,8 +6,10 @@ use forebay_nvme::Status;
 use crate::{Buffer, Client, Error, Volume};
 
 /// A list's extents are cut into parts of at most 128 KiB, and each takes 32 bytes of pinned memory.
+// limit: work.parts
 const MAX_PARTS: usize = 1 << 22;
 /// Positions go into a table of 32-bit words.
+// limit: work.scatter-rows
 const MAX_SCATTER_ROWS: u64 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,8 +15,10 @@ use tonic::transport::{Channel, Endpoint};
 use crate::tls::{CertificateRefused, TlsError, TlsFiles, hung_up};
 
 /// What `sockaddr_un` holds, less the terminating zero.
+// limit: connect.path-bytes
 const MAX_PATH_BYTES: usize = 107;
 /// For a connection, its handshake and the service's first words together.
+// limit: connect.connect-time
 const CONNECT_TIME: Duration = Duration::from_secs(15);
 /// How long a call over TCP goes without a sign of life before it asks for one, and then gives up.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);

@@ -15,4 +15,5 @@ pub mod v1 {
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
 /// The largest reply that a client should be ready for.
+// limit: control.message-bytes
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

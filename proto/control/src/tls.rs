@@ -19,6 +19,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use zeroize::Zeroizing;
 
+// limit: tls.file-bytes
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const HTTP2: &[u8] = b"h2";
 

@@ -5,6 +5,7 @@ use zerocopy::little_endian::{U16, U32};
 
 pub const DIGEST_BYTES: usize = 4;
 /// The data that every admin and Fabrics command may carry in its capsule.
+// limit: tcp.admin-in-capsule-bytes
 pub const ADMIN_IN_CAPSULE_BYTES: usize = 8192;
 
 open_enum! {

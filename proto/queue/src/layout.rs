@@ -39,10 +39,14 @@ pub struct Layout {
 }
 
 impl Layout {
+    // limit: layout.queues
     pub const MAX_QUEUES: u32 = 1024;
+    // limit: layout.depth
     pub const MAX_DEPTH: u32 = 1024;
+    // limit: layout.slots
     pub const MAX_SLOTS: u32 = 1 << 16;
     /// The staging memory that belongs to each slot of a staged attachment.
+    // limit: layout.staging-per-slot
     pub const STAGING_PER_SLOT: u64 = 4096;
 
     /// A 64-bit word that either side sets when it ends the attachment for good.

@@ -18,6 +18,7 @@ pub const VERSION: u32 = 1;
 pub const STAGING_REGION: u32 = 0;
 
 /// Regions from 1 up to but not including this are buffers.
+// limit: queue.regions
 pub const MAX_REGIONS: u32 = 256;
 
 /// The number under which a one-sided link registers the rings. No command can name it.

@@ -2,6 +2,7 @@
 //! in the client's memory so that they outlive the service.
 
 /// How many marks follow each queue's progress counter.
+// limit: mark.marks-per-queue
 pub const MARKS_PER_QUEUE: u32 = 7;
 
 /// A volume with writes of this attachment that no flush of its own has covered.

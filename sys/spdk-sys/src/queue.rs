@@ -44,7 +44,9 @@ pub struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
+    // limit: queue.slots
     pub const SLOTS: usize = 128;
+    // limit: queue.slot-bytes
     pub const SLOT_BYTES: usize = 64 << 10;
 
     pub fn new(namespace: &Namespace) -> Result<Self, Error> {

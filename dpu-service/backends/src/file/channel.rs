@@ -16,6 +16,7 @@ use super::pool::{Call, Replies};
 use super::uring::Ring;
 
 /// The most calls that one reactor has in flight on one file.
+// limit: channel.depth
 const DEPTH: usize = 256;
 const RETRY_PAUSE: Duration = Duration::from_micros(200);
 /// About 30 s of EAGAIN in a row.

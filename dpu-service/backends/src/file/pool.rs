@@ -14,7 +14,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::descriptor::{Descriptor, Transfer};
 
+// limit: pool.threads
 const MAX_THREADS: usize = 16;
+// limit: pool.idle-life
 const IDLE_LIFE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]

@@ -18,6 +18,7 @@ use tokio::sync::Semaphore;
 use super::descriptor::{Descriptor, Direction, Transfer};
 
 /// The most operations in flight on one reactor. The submission queue holds them all.
+// limit: uring.depth
 const DEPTH: u32 = 1024;
 
 static RINGS: LazyLock<PerReactor<Ring>> = LazyLock::new(PerReactor::default);

@@ -21,6 +21,7 @@ const WAVE: usize = forebay_block::MAX_IO_BYTES.div_ceil(Queue::SLOT_BYTES);
 const SPIN: Duration = Duration::from_millis(2);
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// As in Linux's driver.
+// limit: spdk.time-out
 pub(super) const TIME_OUT: Duration = Duration::from_secs(30);
 
 enum Slot {

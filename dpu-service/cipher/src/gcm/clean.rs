@@ -13,6 +13,7 @@ use super::page::Page;
 use super::table::{Claim, MAX_PAGES};
 use crate::join;
 
+// limit: clean.clean-after
 const CLEAN_AFTER: Duration = Duration::from_secs(1);
 /// How many pages a checkpoint has in flight.
 const DEPTH: usize = 64;

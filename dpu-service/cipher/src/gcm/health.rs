@@ -13,6 +13,7 @@ use super::Gcm;
 use super::layout::{Run, place_of};
 
 /// The most damaged blocks that are remembered until they are rewritten.
+// limit: health.damaged
 const MAX_DAMAGED: usize = 4096;
 
 /// Why a volume does no more I/O.

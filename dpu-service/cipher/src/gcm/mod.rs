@@ -65,6 +65,7 @@ impl GcmOptions {
             role,
             size_bytes: None,
             cache_bytes: 256 << 20,
+            // limit: gcm.replay-bytes
             replay_bytes: 32 << 20,
             is_shared_storage: false,
         }
@@ -118,6 +119,7 @@ pub struct Gcm {
 }
 
 impl Gcm {
+    // limit: gcm.bytes
     pub const MAX_BYTES: u64 = 60 << 40;
 
     /// The header as it was once the volume had opened.

@@ -24,6 +24,7 @@ const READS: usize = 3;
 
 impl Gcm {
     /// How many rotations may start before a re-encryption has finished.
+    // limit: rotate.retired-keys
     pub const MAX_RETIRED_KEYS: usize = 8;
 
     /// The first half of a rotation: `new` opens the volume, beside the present key. Record it as the

@@ -27,6 +27,7 @@ pub struct Scrubbed {
 }
 
 impl Scrubbed {
+    // limit: scrub.ranges
     pub const MAX_RANGES: usize = 1000;
 
     fn add_damaged(&mut self, block: u64) {

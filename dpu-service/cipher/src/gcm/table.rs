@@ -21,6 +21,7 @@ use super::seal::Slot;
 
 const SHARDS: usize = 32;
 /// Beyond this many pages, writes wait for some to be settled.
+// limit: table.pages
 pub const MAX_PAGES: usize = 2048;
 
 struct Waiter {

@@ -16,6 +16,7 @@ use super::path::{Path, Role, State};
 use super::supervisor::Home;
 use crate::{Endpoint, PathAddress};
 
+// limit: discovery.records
 const MAX_RECORDS: u64 = 16_384;
 /// How often a log that changes while it is read is read again.
 const READ_ATTEMPTS: usize = 10;

@@ -43,6 +43,7 @@ use device::{Core, Remote};
 use options::DigestRequest;
 
 /// The most paths that one device has, listed or discovered.
+// limit: initiator.paths
 const MAX_PATHS: usize = 16;
 
 /// What a transport needs to know of a queue.

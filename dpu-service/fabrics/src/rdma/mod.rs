@@ -17,6 +17,7 @@ use forebay_rdma_sys::WorkError;
 
 /// The largest write that may travel with its command to our target. Every entry of a queue pins this
 /// much, before its host is known.
+// limit: rdma.in-capsule-bytes
 pub(crate) const IN_CAPSULE_BYTES: usize = 4096;
 
 /// Why a connection cannot go on.

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use journal::{Doubt, Journal};
 
 /// With this many records, writes wait for a flush. From half as many, one of them starts it.
+// limit: read-back.records
 const MAX_RECORDS: usize = 1 << 16;
 /// How often a flush starts over when controllers are lost under it, and when writes overtake it.
 const ATTEMPTS: usize = 4;

@@ -22,6 +22,7 @@ use crate::security::chap::controller::{Proof, Refusal, Verifier};
 use crate::{ChapSecret, Credentials};
 
 /// How long a host has for a transaction, and for its first one from Connect.
+// limit: authentication.transaction-timeout
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long it has to prove a new secret. It cannot learn of the change from us, and Linux gives its
 /// device up for good if it is made to reconnect with the old one.

@@ -13,13 +13,17 @@ use super::handle::QueueHandle;
 use super::listener::Port;
 
 /// For the connections of listed hosts.
+// limit: connections.places
 const PLACES: usize = 4096;
 /// For the discovery controllers of listed hosts. Anyone can claim a host's NQN to discovery, so they count
 /// against no tenant, and those beyond either limit stay strangers.
+// limit: connections.watchers
 const MAX_WATCHERS: usize = 1024;
+// limit: connections.watchers-per-host-and-listener
 const WATCHERS_PER_HOST_AND_LISTENER: usize = 4;
 /// Connections that have not yet connected as a listed host. One more ends the oldest, so a flood of
 /// them keeps nobody out for good.
+// limit: connections.strangers
 const MAX_STRANGERS: usize = 512;
 const MAX_CONNECTIONS: usize = PLACES + MAX_WATCHERS + MAX_STRANGERS;
 

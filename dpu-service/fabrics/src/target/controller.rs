@@ -26,6 +26,7 @@ use super::subsystem::Subsystem;
 use crate::holds::Holds;
 
 /// How long a discovery controller without a keep-alive may be idle.
+// limit: controller.discovery-idle
 const DISCOVERY_IDLE: Duration = Duration::from_secs(120);
 
 pub(super) type HostId = [u8; 16];

@@ -21,6 +21,7 @@ use crate::Transport;
 /// The size of the header too.
 const RECORD_BYTES: usize = size_of::<DiscoveryEntry>();
 /// How much longer than the log a read may be. Anyone may ask, so the answer must be cheap.
+// limit: discovery.overread-bytes
 pub(super) const MAX_OVERREAD_BYTES: u64 = 128 << 10;
 
 #[derive(PartialEq, Eq)]

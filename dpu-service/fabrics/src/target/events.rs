@@ -8,6 +8,7 @@ use forebay_nvme::{ALL_NAMESPACES, Status};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+// limit: events.requests
 pub(super) const MAX_REQUESTS: u8 = 4;
 const MAX_CHANGED_NAMESPACES: usize = 1024;
 const MAX_RESERVATION_NOTICES: usize = 64;

@@ -45,7 +45,9 @@ use registry::Registry;
 
 /// Hosts see no namespace above this.
 pub const MAX_NSID: u32 = 4096;
+// limit: target.io-queues
 const MAX_IO_QUEUES: u16 = 128;
+// limit: target.queue-entries
 pub(crate) const MAX_QUEUE_ENTRIES: u32 = 256;
 const MAX_IN_CAPSULE_BYTES: usize = 64 << 10;
 
@@ -63,6 +65,7 @@ pub struct TargetOptions {
 impl Default for TargetOptions {
     fn default() -> Self {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        // limit: target.in-capsule-bytes
         Self { in_capsule_bytes: 16 << 10, token: high ^ low, archive: None }
     }
 }

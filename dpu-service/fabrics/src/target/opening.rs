@@ -8,6 +8,7 @@ use forebay_volume::TenantIo;
 use super::queue::Ticket;
 
 /// Well within hosts' time-outs. After it they get a status that they retry.
+// limit: opening.patience
 const PATIENCE: Duration = Duration::from_secs(10);
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 

@@ -24,6 +24,7 @@ use super::protection::Tls;
 use super::request::{Exchange, Request};
 
 /// How long a new connection has to get through Connect.
+// limit: queue.connect-timeout
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What Connect made of a queue.

@@ -17,6 +17,7 @@ use super::subsystem::Subsystem;
 use super::{Exchange, features};
 
 /// Twice the longest report. A reply needs no grant of the tenant's memory, so it must be small.
+// limit: reservation-commands.report-bytes
 const MAX_REPORT_BYTES: usize = 32 << 10;
 
 pub(super) async fn execute<E: Exchange>(

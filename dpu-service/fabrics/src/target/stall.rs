@@ -7,6 +7,7 @@ use std::time::Duration;
 use forebay_reactor::Reactor;
 
 /// A host is dropped after one to two of these.
+// limit: target.stall
 const STALL: Duration = Duration::from_secs(30);
 
 /// Waits until one of the counts of `progress` stands still. A count is `None` while nothing is owed.

@@ -8,7 +8,9 @@ use forebay_net::Stream;
 use super::{HANDSHAKE_RECORD, read_exact};
 
 /// With their headers. A greeting with a post-quantum key share takes an eighth of it.
+// limit: hello.records-bytes
 const MAX_RECORDS_BYTES: usize = 16 << 10;
+// limit: hello.identities
 const MAX_IDENTITIES: usize = 8;
 /// More than two NQNs and a digest take.
 const MAX_IDENTITY_BYTES: usize = 600;
