@@ -82,7 +82,11 @@ fn generate(page: &str, limits: &Limits) -> String {
         let scale = UNITS.iter().find(|(name, _)| *name == unit.trim()).map_or(1, |(_, scale)| *scale);
         let values: Vec<u64> = names.split(' ').map(&mut next_value).collect();
         assert!(values.iter().all(|value| *value == values[0]), "{names} differ, and need a figure each");
-        assert!(values[0] % scale == 0, "{names} is {}, which needs a smaller unit than{unit}", values[0]);
+        assert!(
+            values[0].is_multiple_of(scale),
+            "{names} is {}, which needs a smaller unit than{unit}",
+            values[0]
+        );
         format!("{}{unit}<!--{names}-->", with_commas(values[0] / scale))
     });
     let unlisted: Vec<_> = limits.keys().filter(|name| !uses.contains_key(*name)).collect();

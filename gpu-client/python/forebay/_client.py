@@ -94,8 +94,8 @@ class Client:
         self._process = os.getpid()
         self._closer = weakref.finalize(self, close_unwatched, functools.partial(_detach, self._process, main, host))
         # Ahead of the handlers that are there already, one of which may stop the service.
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)
+        atexit.unregister(_close_at_exit)
+        atexit.register(_close_at_exit)
         _CLIENTS.add(self)
         self._path, reason = self._main.native.path()
         if main is not host and reason:
@@ -405,6 +405,6 @@ def _close_all(steps: Sequence[Callable[[bool], None]], hurried: bool) -> None:
 _CLIENTS: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
-def _close_all() -> None:
+def _close_at_exit() -> None:
     for client in list(_CLIENTS):
         client._closer()
