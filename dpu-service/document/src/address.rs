@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use crate::MAX_STRING_BYTES;
 
 const MAX_PATH_BYTES: usize = MAX_STRING_BYTES - "file:".len();
-// limit: document.host-bytes
 const MAX_HOST_BYTES: usize = 253;
 /// The IANA port of NVMe over Fabrics.
 const DEFAULT_PORT: u16 = 4420;
@@ -292,7 +291,6 @@ pub fn check_nqn(nqn: &str) -> Result<(), String> {
         Some([a, b, c, d, b'-', e, f, b'.', _, ..]) => [a, b, c, d, e, f].into_iter().all(u8::is_ascii_digit),
         _ => false,
     };
-    // limit: document.nqn-bytes
     if nqn.len() > 223 {
         Err("an NQN is at most 223 bytes long".into())
     } else if !dated || nqn.contains(|c: char| c.is_whitespace() || c.is_control()) {

@@ -1,5 +1,6 @@
 //! Stream sockets for reactors, behind an interface that a simulator can drive.
 
+pub mod address;
 mod resolver;
 mod route;
 mod sockets;

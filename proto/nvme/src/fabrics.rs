@@ -7,6 +7,7 @@ use crate::command::{join, split};
 use crate::{Command, Opcode, Text};
 
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
+// limit: document.nqn-bytes
 pub const MAX_NQN_BYTES: usize = 223;
 /// The controller ID with which a host asks for a new controller.
 pub const ANY_CONTROLLER: u16 = 0xffff;
