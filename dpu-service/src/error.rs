@@ -54,7 +54,7 @@ pub(crate) enum Error {
     #[error("{0}")]
     Unauthenticated(String),
     #[error(transparent)]
-    TooMany(#[from] crate::seats::Full),
+    TooMany(#[from] crate::support::limit::Full),
     #[error("the request did not arrive within {0:?}")]
     Late(Duration),
     #[error("the reader has fallen more than {0} events behind; watch anew, and read the state again")]

@@ -14,24 +14,25 @@ use forebay_reactor::{Handle, Reactor};
 use forebay_volume::{Archive, Tenant};
 use tokio::sync::{Mutex, MutexGuard, watch};
 
+use crate::Error;
+use crate::access::caller::Caller;
+use crate::access::policy::{self as guard, Need};
 use crate::attach::Attachments;
 use crate::audit::Audit;
-use crate::caller::Caller;
-use crate::connection::MAX_CONNECTIONS;
+use crate::connections::connection::MAX_CONNECTIONS;
+use crate::connections::tenant_sockets::TenantSockets;
+use crate::connections::tls::Tls;
 use crate::error::clip;
-use crate::guard::{self, Need};
-use crate::listeners::Listeners;
-use crate::live::Live;
-use crate::locks::Locks;
-use crate::seats::Seats;
-use crate::state::{State, StateDir};
-use crate::tenant_sockets::TenantSockets;
-use crate::tls::Tls;
+use crate::live::snapshot::Live;
+use crate::reconcile as apply;
+use crate::state::saved::{State, StateDir};
+use crate::support::limit::Seats;
+use crate::support::locks::Locks;
+use crate::target::Listeners;
+use crate::telemetry::watch::{Watchers, announce};
 use crate::volumes::Volumes;
 use crate::volumes::records::Records;
 use crate::volumes::takeover::this_process;
-use crate::watch::{Watchers, announce};
-use crate::{Error, apply};
 
 pub(crate) struct Service {
     pub(crate) state_dir: StateDir,
@@ -260,7 +261,7 @@ mod tests {
     use forebay_reactor::{Threads, allowed_cores};
 
     use super::*;
-    use crate::caller::own_uid;
+    use crate::access::caller::own_uid;
 
     #[tokio::test]
     async fn only_listed_users_attach_and_only_owners_get_scratch() {
@@ -275,7 +276,7 @@ mod tests {
              readers = ['reader']\nbackend = 'ram:'\nsize = '1MiB'\ncipher = 'none'\nscratch = true"
         );
         let request = ApplyRequest { document: document.into(), folder: "/".into(), ..Default::default() };
-        crate::apply::apply(&service, &Caller::own(), request, None).await.unwrap();
+        crate::reconcile::apply(&service, &Caller::own(), request, None).await.unwrap();
         assert!(applied.has_changed().unwrap());
 
         assert!(service.authorize("owner", &Caller::own()).unwrap().volumes[0].scratch);

@@ -25,9 +25,10 @@ use uuid::Uuid;
 pub(crate) use rpc::{MAX_REQUEST_BYTES, server};
 
 use self::resume::Ticket;
-use crate::caller::{Caller, Role};
-use crate::view::{Scope, covers};
-use crate::{Error, Service, watch};
+use crate::access::caller::{Caller, Role};
+use crate::access::view::{Scope, covers};
+use crate::telemetry::watch;
+use crate::{Error, Service};
 
 // limit: attach.per-tenant
 const MAX_PER_TENANT: usize = 64;

@@ -16,7 +16,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::{Client, Entry, Registry, check_right, note_bad_token, same_secret, supervise};
-use crate::caller::Caller;
+use crate::access::caller::Caller;
 use crate::{Error, Service};
 
 /// Takes connections for as long as the runtime lives.

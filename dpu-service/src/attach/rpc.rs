@@ -10,8 +10,8 @@ use forebay_queue::Layout;
 use tonic::{Request, Response, Status};
 
 use super::{Client, NEEDS_DIRECT, offer, rdma, resume};
-use crate::caller::Caller;
-use crate::rpc::{audited, caller};
+use crate::access::caller::Caller;
+use crate::api::server::{audited, caller};
 use crate::{Error, Service};
 
 /// Enough commands in flight to fill a PCIe 5 link from a dozen cores, in 2 MiB of staging for each.

@@ -22,8 +22,8 @@ use tokio::sync::oneshot;
 
 use super::{Client, OFFER_TIME, Secret, check_right, note_bad_token, supervise};
 use crate::Service;
-use crate::caller::Caller;
-use crate::connection::Connection;
+use crate::access::caller::Caller;
+use crate::connections::connection::Connection;
 
 pub(crate) async fn accept(service: Arc<Service>, connections: impl Stream<Item = io::Result<Connection>>) {
     let mut connections = pin!(connections);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::caller::Caller;
+use crate::access::caller::Caller;
 
 /// How many of the entries that anybody can cause are written for a [`Payer`] at once, and then each second.
 // limit: audit.burst

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::budget::Budgets;
 use crate::Error;
-use crate::caller::Caller;
+use crate::access::caller::Caller;
 
 const LOG: &str = "audit.log";
 /// Takes what anybody can cause once the log is half full, so that no flood pushes changes out.
@@ -107,7 +107,7 @@ impl Audit {
         details["generation"] = generation.into();
         let line = entry(caller, action, "done", details);
         // If this fails, so will the saving.
-        let draft = crate::state::private().truncate(true).open(self.folder.join(PENDING));
+        let draft = crate::state::saved::private().truncate(true).open(self.folder.join(PENDING));
         let _ = draft.and_then(|mut file| file.write_all(line.as_bytes()));
         Pending { audit: self, line }
     }
@@ -189,7 +189,7 @@ impl Audit {
             if self.len_bytes(name) >= ROTATE_BYTES {
                 fs::rename(&path, path.with_added_extension("1"))?;
             }
-            let mut file = crate::state::private().append(true).open(&path)?;
+            let mut file = crate::state::saved::private().append(true).open(&path)?;
             let before = file.metadata()?.len();
             // Half a line would spoil the next one too.
             file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(before)))?;

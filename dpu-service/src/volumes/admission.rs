@@ -15,8 +15,8 @@ use uuid::Uuid;
 use super::provenance::foreign_space;
 use super::{Checked, Continuity, Placement, Problem};
 use crate::Service;
-use crate::state::State;
-use crate::usage::{Clearing, Holding, Site, Usage};
+use crate::state::saved::State;
+use crate::state::usage::{Clearing, Holding, Site, Usage};
 
 /// The space of the volumes that are opening, online or closing. A claim ends with its placement.
 #[derive(Default)]

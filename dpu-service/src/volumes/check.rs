@@ -17,9 +17,9 @@ use super::provenance::{self, Continuity, Inheritance};
 use super::takeover::{self, Place};
 use super::{Placement, Problem, Store, Supplies, Takeover};
 use crate::Service;
-use crate::live::Live;
-use crate::state::State;
-use crate::usage::{Site, Usage, end_of, format_of, spelling};
+use crate::live::snapshot::Live;
+use crate::state::saved::State;
+use crate::state::usage::{Site, Usage, end_of, format_of, spelling};
 
 /// Which volume to check, and on what terms.
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use forebay_block::IoError;
 
 use super::{Admitted, Problem};
 use crate::Service;
-use crate::live::Live;
+use crate::live::snapshot::Live;
 
 /// So much is zeroed by one operation.
 const STEP_BYTES: u64 = 256 << 20;

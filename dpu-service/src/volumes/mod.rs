@@ -37,7 +37,7 @@ pub(crate) use store::Store;
 pub(crate) use supplies::Supplies;
 pub(crate) use takeover::Takeover;
 
-use crate::locks::Locks;
+use crate::support::locks::Locks;
 
 /// What all openings of volumes share.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use forebay_document::{Backend, Secret, Volume};
 use super::Slot;
 use super::store::StoreKey;
 use crate::Service;
-use crate::keys::Keys;
+use crate::secrets::cache::Keys;
 use crate::service::blocking;
 
 const PERIOD: Duration = Duration::from_secs(1);

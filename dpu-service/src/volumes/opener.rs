@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use super::{Admitted, Checked, Problem, Request, Slot, Supplies, check};
 use crate::Service;
-use crate::keys::Keys;
-use crate::live::Live;
+use crate::live::snapshot::Live;
+use crate::secrets::cache::Keys;
 
 const TICK: Duration = Duration::from_millis(500);
 /// The pause between tries doubles up to this.

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{Problem, Store};
 use crate::Service;
-use crate::usage::intersection;
+use crate::state::usage::intersection;
 
 pub(crate) struct Placement {
     pub volume: String,

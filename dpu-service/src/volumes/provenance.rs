@@ -8,8 +8,8 @@ use forebay_document::units::format_size;
 use forebay_stack::{Encryption, Format, Identity, Signature, StorageId};
 
 use super::{Placement, Problem, Request, Store};
-use crate::state::State;
-use crate::usage::{Holding, Site, Usage, Vacated};
+use crate::state::saved::State;
+use crate::state::usage::{Holding, Site, Usage, Vacated};
 
 /// How far into a GCM volume its headers and maps reach.
 const GCM_HEAD_BYTES: u64 = 2 << 20;

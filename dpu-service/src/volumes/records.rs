@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 use super::Store;
 use crate::Service;
-use crate::state::private;
+use crate::state::saved::private;
 
 const FOLDER: &str = "records";
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";

@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use super::{Problem, Store};
 use crate::Service;
-use crate::keys::Keys;
-use crate::listeners::to_fabrics;
+use crate::secrets::cache::Keys;
+use crate::target::to_fabrics;
 
 pub(super) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
     let Fabric {

@@ -10,8 +10,8 @@ use forebay_document::PciAddress;
 
 use super::store::StoreKey;
 use super::{Problem, Store};
-use crate::locks::Locks;
 use crate::service::blocking;
+use crate::support::locks::Locks;
 
 #[derive(Default)]
 pub(super) struct Stores {

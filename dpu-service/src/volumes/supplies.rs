@@ -8,9 +8,9 @@ use forebay_stack::Encryption;
 
 use super::{Problem, Store, remote};
 use crate::Service;
-use crate::keys::Keys;
-use crate::live::Live;
-use crate::usage::{end_of, format_of};
+use crate::live::snapshot::Live;
+use crate::secrets::cache::Keys;
+use crate::state::usage::{end_of, format_of};
 
 pub(crate) struct Supplies {
     /// Its GCM options are a reader's, until the volume has been checked.

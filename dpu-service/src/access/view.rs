@@ -1,0 +1,116 @@
+//! What a tenant may see of a reply. Each field is copied by name, so that a new one stays hidden.
+
+use std::collections::BTreeSet;
+
+use forebay_control::v1::*;
+use forebay_document::Document;
+
+use crate::access::caller::Role;
+
+type Tenants = BTreeSet<String>;
+
+/// The tenants that a report is gathered for, unless it is for all.
+pub(crate) type Scope<'a> = Option<&'a Tenants>;
+
+pub(crate) fn covers(scope: Scope<'_>, tenant: &str) -> bool {
+    scope.is_none_or(|own| own.contains(tenant))
+}
+
+/// The tenants to which a caller's view is narrowed, if it is.
+pub(crate) fn narrowed(role: Option<&Role>) -> Scope<'_> {
+    static NONE: Tenants = Tenants::new();
+    match role {
+        Some(Role::Admin | Role::Viewer) => None,
+        Some(Role::Tenants(tenants)) => Some(tenants),
+        None => Some(&NONE),
+    }
+}
+
+pub(crate) fn status(all: StatusResponse, document: &Document, own: &Tenants) -> StatusResponse {
+    let StatusResponse { version, pid, uptime_seconds, cores, mut tenants, volumes, mut attachments, .. } =
+        all;
+    tenants.retain(|tenant| own.contains(&tenant.name));
+    attachments.retain(|attachment| own.contains(&attachment.tenant));
+    let volumes: Vec<_> = volumes.into_iter().filter_map(|it| volume_status(it, document, own)).collect();
+    let health = if volumes.iter().all(|it| it.health == "healthy") { "healthy" } else { "degraded" }.into();
+    StatusResponse {
+        version,
+        pid,
+        uptime_seconds,
+        cores,
+        health,
+        tenants,
+        volumes,
+        attachments,
+        ..Default::default()
+    }
+}
+
+/// A volume that the tenant only reads shows under its own name, without the others' traffic.
+pub(crate) fn volume_status(all: VolumeStatus, document: &Document, own: &Tenants) -> Option<VolumeStatus> {
+    let VolumeStatus { name, nsid, uuid, cipher, state, health, size_bytes, block_size, .. } = all;
+    let tenant = document.volumes.get(&name)?.tenants().find(|tenant| own.contains(*tenant))?.clone();
+    let owns = tenant == all.tenant;
+    Some(VolumeStatus {
+        name,
+        tenant,
+        nsid,
+        uuid,
+        cipher,
+        state,
+        health,
+        size_bytes,
+        block_size,
+        read_only: all.read_only || !owns,
+        scratch: all.scratch && owns,
+        counters: all.counters.filter(|_| owns),
+        ..VolumeStatus::default()
+    })
+}
+
+pub(crate) fn activity(all: ActivityResponse, own: &Tenants) -> ActivityResponse {
+    let ActivityResponse { pid, uptime_nanos, mut tenants, .. } = all;
+    tenants.retain(|tenant| own.contains(&tenant.name));
+    ActivityResponse { pid, uptime_nanos, tenants, ..ActivityResponse::default() }
+}
+
+pub(crate) fn tenant(all: Tenant, own: &Tenants) -> Option<Tenant> {
+    let Tenant {
+        name, nqn, hosts, require, limit, burst_nanos, service_class, weight, reserve, caps, ..
+    } = all;
+    let hosts = hosts.into_iter().map(|Host { nqn, .. }| Host { nqn, ..Host::default() }).collect();
+    own.contains(&name).then(|| Tenant {
+        name,
+        nqn,
+        hosts,
+        require,
+        limit,
+        burst_nanos,
+        service_class,
+        weight,
+        reserve,
+        caps,
+        ..Tenant::default()
+    })
+}
+
+/// As [`volume_status`].
+pub(crate) fn volume(all: Volume, own: &Tenants) -> Option<Volume> {
+    let Volume { name, nsid, uuid, size_bytes, cipher, sector_size, .. } = all;
+    let tenant =
+        std::iter::once(&all.tenant).chain(&all.readers).find(|tenant| own.contains(*tenant))?.clone();
+    let owns = tenant == all.tenant;
+    let (read_only, scratch) = (all.read_only || !owns, all.scratch && owns);
+    Some(Volume {
+        name,
+        tenant,
+        nsid,
+        uuid,
+        size_bytes,
+        cipher,
+        sector_size,
+        read_only,
+        scratch,
+        ..Volume::default()
+    })
+}

@@ -1,0 +1,143 @@
+//! `ConfigService`: the same five methods for each kind of object.
+
+use std::sync::Arc;
+
+use forebay_control::v1::config_service_server::{ConfigService, ConfigServiceServer};
+use forebay_control::v1::*;
+use tonic::{Request, Response, Status};
+
+use super::kinds::Kind;
+use super::{delete, describe, get, list, put, put_settings};
+use crate::Service;
+use crate::api::server::{audited, caller, detached, role};
+use crate::reconcile::Order;
+
+pub(crate) struct Config(Arc<Service>);
+
+pub(crate) fn server(service: &Arc<Service>) -> ConfigServiceServer<Config> {
+    ConfigServiceServer::new(Config(service.clone()))
+}
+
+/// What `--confirm` would name for a request that has its `confirm` set or not.
+fn confirmed(confirm: bool, object: &Option<impl Kind>) -> Vec<String> {
+    object.iter().filter(|_| confirm).map(|object| object.name().into()).collect()
+}
+
+/// The body of a method that changes something: `$run` with the service, the order and the message.
+macro_rules! changing {
+    ($self:ident, $request:ident, $action:expr, |$service:ident, $order:ident| $run:expr) => {{
+        let ($service, caller, $request) = ($self.0.clone(), caller(&$request)?, $request.into_inner());
+        let (if_generation, dry_run) = ($request.if_generation, $request.dry_run);
+        detached(async move {
+            let $order = Order { if_generation, dry_run, ..Order::new(&caller, $action) };
+            $run
+        })
+        .await
+    }};
+}
+
+macro_rules! config_service {
+    ($(
+        $Kind:ident { $one:ident, $many:ident, $key:ident, replaces: $replaces:expr $(, confirmed by $confirm:ident)? }
+        $create:ident($CreateRequest:ident) -> $CreateResponse:ident;
+        $get:ident($GetRequest:ident) -> $GetResponse:ident;
+        $list:ident($ListRequest:ident) -> $ListResponse:ident;
+        $update:ident($UpdateRequest:ident) -> $UpdateResponse:ident;
+        $delete:ident($DeleteRequest:ident) -> $DeleteResponse:ident;
+    )*) => {
+        #[tonic::async_trait]
+        impl ConfigService for Config {
+            $(
+                async fn $create(&self, request: Request<$CreateRequest>) -> Result<Response<$CreateResponse>, Status> {
+                    changing!(self, request, concat!("create ", stringify!($one)), |service, order| {
+                        let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
+                        let (ApplyResponse { generation, changes, warnings, .. }, $one) =
+                            put(&service, Order { confirm: &confirm, ..order }, None, request.$one).await?;
+                        Ok($CreateResponse { $one, generation, changes, warnings })
+                    })
+                }
+
+                async fn $get(&self, request: Request<$GetRequest>) -> Result<Response<$GetResponse>, Status> {
+                    let state = &self.0.live().state;
+                    let found = get(&state.document, role(&request), &request.get_ref().$key);
+                    let found = audited(&self.0, &caller(&request)?, concat!("get ", stringify!($one)), found)?;
+                    Ok(Response::new($GetResponse { $one: Some(found), generation: state.generation }))
+                }
+
+                async fn $list(&self, request: Request<$ListRequest>) -> Result<Response<$ListResponse>, Status> {
+                    let (state, $ListRequest { page_size, page_token }) = (&self.0.live().state, request.get_ref());
+                    let page = list(&state.document, role(&request), *page_size, page_token);
+                    let ($many, next_page_token) =
+                        audited(&self.0, &caller(&request)?, concat!("list ", stringify!($many)), page)?;
+                    Ok(Response::new($ListResponse { $many, next_page_token, generation: state.generation }))
+                }
+
+                async fn $update(&self, request: Request<$UpdateRequest>) -> Result<Response<$UpdateResponse>, Status> {
+                    changing!(self, request, concat!("update ", stringify!($one)), |service, order| {
+                        let named: fn(&$UpdateRequest) -> Option<String> = $replaces;
+                        let replaced = named(&request).or_else(|| Some(request.$one.as_ref()?.$key.clone()));
+                        let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
+                        let (ApplyResponse { generation, changes, warnings, .. }, $one) =
+                            put(&service, Order { confirm: &confirm, ..order }, replaced, request.$one).await?;
+                        Ok($UpdateResponse { $one, generation, changes, warnings })
+                    })
+                }
+
+                async fn $delete(&self, request: Request<$DeleteRequest>) -> Result<Response<$DeleteResponse>, Status> {
+                    changing!(self, request, concat!("delete ", stringify!($one)), |service, order| {
+                        let ApplyResponse { generation, changes, warnings, .. } =
+                            delete::<$Kind>(&service, order, &request.$key).await?;
+                        Ok($DeleteResponse { generation, changes, warnings })
+                    })
+                }
+            )*
+
+            async fn get_settings(&self, _: Request<GetSettingsRequest>) -> Result<Response<GetSettingsResponse>, Status> {
+                let state = &self.0.live().state;
+                let settings = Some(describe::settings(&state.document));
+                Ok(Response::new(GetSettingsResponse { settings, generation: state.generation }))
+            }
+
+            async fn update_settings(
+                &self,
+                request: Request<UpdateSettingsRequest>,
+            ) -> Result<Response<UpdateSettingsResponse>, Status> {
+                changing!(self, request, "update settings", |service, order| {
+                    let (ApplyResponse { generation, changes, warnings, .. }, settings) =
+                        put_settings(&service, order, request.settings).await?;
+                    Ok(UpdateSettingsResponse { settings: Some(settings), generation, changes, warnings })
+                })
+            }
+        }
+    };
+}
+
+config_service! {
+    Tenant { tenant, tenants, name, replaces: |_| None }
+    create_tenant(CreateTenantRequest) -> CreateTenantResponse;
+    get_tenant(GetTenantRequest) -> GetTenantResponse;
+    list_tenants(ListTenantsRequest) -> ListTenantsResponse;
+    update_tenant(UpdateTenantRequest) -> UpdateTenantResponse;
+    delete_tenant(DeleteTenantRequest) -> DeleteTenantResponse;
+
+    Volume { volume, volumes, name, replaces: |_| None, confirmed by confirm }
+    create_volume(CreateVolumeRequest) -> CreateVolumeResponse;
+    get_volume(GetVolumeRequest) -> GetVolumeResponse;
+    list_volumes(ListVolumesRequest) -> ListVolumesResponse;
+    update_volume(UpdateVolumeRequest) -> UpdateVolumeResponse;
+    delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse;
+
+    Listener { listener, listeners, address, replaces: |it| (!it.address.is_empty()).then(|| it.address.clone()) }
+    create_listener(CreateListenerRequest) -> CreateListenerResponse;
+    get_listener(GetListenerRequest) -> GetListenerResponse;
+    list_listeners(ListListenersRequest) -> ListListenersResponse;
+    update_listener(UpdateListenerRequest) -> UpdateListenerResponse;
+    delete_listener(DeleteListenerRequest) -> DeleteListenerResponse;
+
+    Pool { pool, pools, name, replaces: |_| None }
+    create_pool(CreatePoolRequest) -> CreatePoolResponse;
+    get_pool(GetPoolRequest) -> GetPoolResponse;
+    list_pools(ListPoolsRequest) -> ListPoolsResponse;
+    update_pool(UpdatePoolRequest) -> UpdatePoolResponse;
+    delete_pool(DeletePoolRequest) -> DeletePoolResponse;
+}

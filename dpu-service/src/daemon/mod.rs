@@ -1,0 +1,5 @@
+//! The process.
+
+pub(crate) mod options;
+pub(crate) mod process;
+pub(crate) mod systemd;

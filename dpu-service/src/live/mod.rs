@@ -1,0 +1,3 @@
+//! What is running.
+
+pub(crate) mod snapshot;

@@ -1,0 +1,91 @@
+//! A snapshot of what is running: the saved state, and the objects that stand for it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use forebay_qos::Limits;
+use forebay_volume::{Export, Tenant};
+
+use crate::secrets::hosts::Secrets;
+use crate::state::saved::State;
+use crate::telemetry::activity::{Pools, terms};
+use crate::volumes::Slot;
+
+/// Once the service is ready, the maps have the same keys as the document's.
+#[derive(Clone)]
+pub(crate) struct Live {
+    pub state: State,
+    pub pools: Pools,
+    pub secrets: Arc<Secrets>,
+    pub tenants: BTreeMap<String, Arc<Tenant>>,
+    pub volumes: BTreeMap<String, Slot>,
+}
+
+impl Live {
+    /// The service as it starts.
+    pub fn closed(state: State) -> Self {
+        let closed = |(name, spec): (&String, &forebay_document::Volume)| {
+            (name.clone(), Slot::new(name, spec.uuid.filter(|_| state.used.contains_key(name))))
+        };
+        let volumes = state.document.volumes.iter().map(closed).collect();
+        Self { state, pools: Pools::default(), secrets: Arc::default(), tenants: BTreeMap::new(), volumes }
+    }
+
+    /// Makes the pools and tenants match the document and the volumes. One that already does notices nothing.
+    pub fn update_tenants(&mut self) {
+        let document = &self.state.document;
+        self.pools.update(document);
+        self.tenants.retain(|name, tenant| {
+            let stays = document.tenants.contains_key(name);
+            if !stays {
+                tenant.set_exports(BTreeMap::new());
+            }
+            stays
+        });
+        let mut exports: BTreeMap<&String, BTreeMap<u32, Export>> = BTreeMap::new();
+        for (name, spec) in &document.volumes {
+            self.volumes[name].volume.set_setting(self.pools.setting_of(spec));
+            for tenant in spec.tenants() {
+                let read_only = spec.read_only || *tenant != spec.tenant;
+                let export = Export { volume: self.volumes[name].volume.clone(), read_only };
+                exports
+                    .entry(tenant)
+                    .or_default()
+                    .insert(spec.nsid.expect("every saved volume has one"), export);
+            }
+        }
+        for (name, spec) in &document.tenants {
+            let limits = limits(spec);
+            let tenant = self.tenants.entry(name.clone()).or_insert_with(|| Tenant::new(name, limits));
+            if tenant.limits() != limits {
+                tenant.set_limits(limits);
+            }
+            tenant.set_terms(terms(spec.terms));
+            let exports = exports.remove(name).unwrap_or_default();
+            let essence =
+                |(nsid, export): (&u32, &Export)| (*nsid, Arc::as_ptr(&export.volume), export.read_only);
+            if !tenant.exports().iter().map(essence).eq(exports.iter().map(essence)) {
+                tenant.set_exports(exports);
+            }
+        }
+    }
+
+    /// Has the hosts that see the volume `name` look at it again.
+    pub fn announce(&self, name: &str) {
+        self.state.document.volumes[name].tenants().for_each(|tenant| self.tenants[tenant].announce());
+    }
+}
+
+fn limits(tenant: &forebay_document::Tenant) -> Limits {
+    let forebay_document::Limit {
+        iops,
+        read_iops,
+        write_iops,
+        bandwidth,
+        read_bandwidth,
+        write_bandwidth,
+        metadata_ops,
+    } = tenant.limit;
+    let burst = tenant.burst;
+    Limits { iops, read_iops, write_iops, bandwidth, read_bandwidth, write_bandwidth, metadata_ops, burst }
+}

@@ -1,0 +1,186 @@
+//! What a change would do, worked out from a snapshot of the service. No I/O.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forebay_document::{Backend, Document, Fault, Lines, MAX_DOCUMENT_BYTES};
+use forebay_stack::Writers;
+
+use super::successor::successor;
+use super::{Edit, Order};
+use crate::Error;
+use crate::error::clip;
+use crate::live::snapshot::Live;
+use crate::secrets::hosts::changed_hosts;
+use crate::state::saved::State;
+use crate::state::usage::{format_of, stored_bytes};
+use crate::volumes::{Problem, Takeover};
+
+/// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
+const ASSIGNED_BYTES: usize = 104;
+
+pub(super) struct Plan {
+    pub live: Arc<Live>,
+    pub next: State,
+    pub lines: Lines,
+    /// The volumes that are new, or must be opened anew.
+    pub changed: BTreeSet<String>,
+    pub dropped: BTreeSet<String>,
+    /// Other volumes, which wait, and which the change tries again itself.
+    pub retried: BTreeSet<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(live: Arc<Live>, order: Order<'_>, edit: &impl Edit) -> Result<Self, Error> {
+        live.state.check_generation(order.if_generation)?;
+        let before = &live.state.document;
+        let (document, lines) = edit(before)?;
+        let refuse = |fault| Error::Document(lines.locate(fault));
+        document.check_new_secrets(before).map_err(refuse)?;
+        let is_known =
+            |name: &&String| before.volumes.contains_key(*name) || document.volumes.contains_key(*name);
+        if let Some(name) = order.confirm.iter().find(|name| !is_known(name)) {
+            return Err(Error::Invalid(format!(
+                "--confirm names {:?}, and there is no such volume",
+                clip(name)
+            )));
+        }
+        let mut warnings = Vec::new();
+        let next = successor(&live.state, document, &lines, &mut warnings).map_err(refuse)?;
+        next.document.check_slices(stored_bytes).map_err(refuse)?;
+        check_export_size(&next.document)?;
+
+        // An apply that changes nothing is how an admin asks for another try.
+        let retries_all =
+            order.takeover != Takeover::Refused || (order.deadline.is_none() && *before == next.document);
+        let mut changed = BTreeSet::new();
+        let mut retried = BTreeSet::new();
+        for (name, spec) in &next.document.volumes {
+            let Some(old) = before.volumes.get(name).filter(|old| !old.must_reopen_for(spec)) else {
+                changed.insert(name.clone());
+                continue;
+            };
+            let slot = &live.volumes[name];
+            // One that agrees to a handover has not heard what else the volume waits for.
+            let is_confirmed = order.confirm.contains(name) && old.tenant == spec.tenant;
+            let may_be_shared = matches!(spec.backend, Backend::Remote(_))
+                && format_of(&spec.cipher).writers() == Writers::Many;
+            let is_retried = match slot.is_online() {
+                true => {
+                    (is_confirmed && slot.outlook().is_some())
+                        || (order.takeover == Takeover::Forced && may_be_shared)
+                }
+                false => is_confirmed || retries_all,
+            };
+            if is_retried {
+                retried.insert(name.clone());
+            }
+        }
+        let dropped = before
+            .volumes
+            .keys()
+            .filter(|name| !next.document.volumes.contains_key(*name))
+            .cloned()
+            .collect();
+        Ok(Self { live, next, lines, changed, dropped, retried, warnings })
+    }
+
+    /// The plan for `live`, unless that is still the snapshot of this one.
+    pub fn revised(
+        &self,
+        live: Arc<Live>,
+        order: Order<'_>,
+        edit: &impl Edit,
+    ) -> Result<Option<Self>, Error> {
+        if Arc::ptr_eq(&live, &self.live) {
+            return Ok(None);
+        }
+        Self::new(live, order, edit).map(Some)
+    }
+
+    /// The volumes whose locks the change needs.
+    pub fn touched(&self) -> BTreeSet<String> {
+        self.changed.iter().chain(&self.dropped).chain(&self.retried).cloned().collect()
+    }
+
+    /// Whether what was checked and fetched for `earlier` holds for this plan too.
+    pub fn has_the_checks_of(&self, earlier: &Self) -> bool {
+        let is_alike = |name: &String| {
+            let spec = &self.next.document.volumes[name];
+            let checked = &earlier.next.document.volumes[name];
+            !checked.must_reopen_for(spec) && checked.tenant == spec.tenant
+        };
+        let hosts = |plan: &Self| changed_hosts(&plan.live.state.document, &plan.next.document);
+        self.changed == earlier.changed
+            && self.dropped == earlier.dropped
+            && self.changed.iter().chain(&earlier.retried).all(is_alike)
+            && hosts(self) == hosts(earlier)
+    }
+
+    pub fn is_moved(&self, name: &str) -> bool {
+        let before = self.live.state.document.volumes.get(name);
+        before.is_some_and(|before| !before.has_same_storage(&self.next.document.volumes[name]))
+    }
+
+    /// A working volume is not given up for a version of itself that does not work, and a new size is saved
+    /// only once the back end has it.
+    fn must_work(&self, name: &str) -> bool {
+        let Some(before) = self.live.state.document.volumes.get(name) else { return false };
+        let is_resized = before.size_bytes != self.next.document.volumes[name].size_bytes;
+        self.next.used.contains_key(name) && (is_resized || self.live.volumes[name].is_online())
+    }
+
+    /// Whether the document is refused, rather than the volume left to wait.
+    pub fn is_refused_for(&self, name: &str, problem: &Problem) -> bool {
+        (problem.refuses && self.changed.contains(name)) || (self.must_work(name) && !problem.is_opening())
+    }
+
+    /// What the document alone shows to be at stake for a volume, with the field that does it.
+    pub fn stake_in(&self, name: &str) -> Option<(&'static str, String)> {
+        let before = self.live.state.document.volumes.get(name)?;
+        let slot = &self.live.volumes[name];
+        let is_in_ram = before.backend == Backend::Ram;
+        let holds_data = match is_in_ram {
+            true => slot.is_online() && slot.volume.stats().writes > 0,
+            false => self.live.state.used.contains_key(name),
+        };
+        match self.next.document.volumes.get(name) {
+            _ if !holds_data => None,
+            None if is_in_ram => Some(("backend", "leaving the volume out destroys its data in ram:".into())),
+            Some(spec) if is_in_ram && spec.backend != Backend::Ram => {
+                Some(("backend", "another back end destroys the volume's data in ram:".into()))
+            }
+            Some(spec) if spec.tenant != before.tenant => Some((
+                "tenant",
+                format!("the data of tenant {:?} would be handed to {:?}", before.tenant, spec.tenant),
+            )),
+            _ => None,
+        }
+    }
+
+    /// Refuses each such stake that is not `confirmed`.
+    pub fn check_stakes(&self, confirmed: &[String]) -> Result<(), Fault> {
+        for name in self.live.state.document.volumes.keys().filter(|name| !confirmed.contains(name)) {
+            if let Some((field, stake)) = self.stake_in(name) {
+                return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, stake).reason));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn refuse(&self, fault: Fault) -> Error {
+        Error::Document(self.lines.locate(fault))
+    }
+}
+
+/// The state holds the export, which absolute paths and identifiers make longer than the document.
+fn check_export_size(document: &Document) -> Result<(), forebay_document::Error> {
+    let unnamed = document.volumes.values().filter(|volume| volume.uuid.is_none()).count();
+    if document.to_string().len() + unnamed * ASSIGNED_BYTES <= MAX_DOCUMENT_BYTES {
+        return Ok(());
+    }
+    let message =
+        format!("with its paths written out, the document exceeds {} MiB", MAX_DOCUMENT_BYTES >> 20);
+    Err(forebay_document::Error { line: None, message })
+}

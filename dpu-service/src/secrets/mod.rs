@@ -1,0 +1,4 @@
+//! Fetches keys and NVMe-oF secrets.
+
+pub(crate) mod cache;
+pub(crate) mod hosts;

@@ -1,0 +1,210 @@
+//! Keeps the NVMe-oF target's listeners and subsystems in step with the document.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_block::Health;
+use forebay_document::{AnaState, Document, Endpoint, Fault, Transport};
+use forebay_fabrics::{
+    self as fabrics, Access, ControllerReport, HostConfig, ListenerConfig, SubsystemConfig, Target,
+    TargetOptions,
+};
+use forebay_net::Sockets;
+use forebay_reactor::Handle;
+use forebay_volume::Archive;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join};
+use tokio::net::TcpListener;
+
+use crate::live::snapshot::Live;
+use crate::secrets::hosts::Secrets;
+use crate::state::saved::State;
+
+const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);
+/// A listener usually binds at once. One that does not may be waiting for a name server or a stuck write.
+const BIND_PATIENCE: Duration = Duration::from_millis(100);
+
+pub(crate) struct Listeners(Arc<Target>);
+
+/// Ends once a change that has taken effect is complete: the hosts that it has cut off can change no more data,
+/// and its listeners have tried to bind. Await it after the turn, since a back end that hangs holds it up.
+pub(crate) type Settling = BoxFuture<'static, ()>;
+
+/// New listeners' addresses, held from their check until the target takes them.
+#[derive(Default)]
+pub(crate) struct Reserved {
+    _sockets: Vec<Box<dyn Send + Sync>>,
+}
+
+impl Listeners {
+    pub fn new(reactors: &Arc<[Handle]>, records: &Arc<dyn Archive>) -> Self {
+        let options = TargetOptions { archive: Some(records.clone()), ..TargetOptions::default() };
+        Self(Arc::new(Target::new(reactors.clone(), Arc::new(Sockets), options)))
+    }
+
+    /// Refuses a new listener whose address is taken, and settles the port of those on port 0. An
+    /// address that this machine does not have yet is accepted: the target keeps trying.
+    pub async fn reserve(&self, old: &State, next: &mut State) -> Result<Reserved, Fault> {
+        let running: Vec<_> =
+            self.0.report().listeners.into_iter().map(|listener| listener.endpoint).collect();
+        let wanted = next.document.listeners.clone();
+        let leaving = old.document.listeners.iter().filter(|endpoint| !wanted.contains(endpoint));
+        let freed_ports: Vec<_> = leaving
+            .map(|it| effective(old, it))
+            .filter(|it| running.contains(it))
+            .map(|it| (it.transport, it.port))
+            .collect();
+        next.ports.retain(|address, _| wanted.iter().any(|endpoint| port_key(endpoint) == *address));
+        let mut sockets = Vec::new();
+        for (index, endpoint) in wanted.iter().enumerate() {
+            let (is_saved, address) = (old.document.listeners.contains(endpoint), effective(next, endpoint));
+            if (is_saved && (endpoint.port != 0 || running.contains(&address)))
+                || freed_ports.contains(&(address.transport, address.port))
+            {
+                continue;
+            }
+            let mut bound = bind(endpoint, address.port).await;
+            if endpoint.port == 0 && bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
+                bound = bind(endpoint, 0).await;
+            }
+            match bound {
+                Ok((port, socket)) => {
+                    next.ports.extend((endpoint.port == 0).then(|| (port_key(endpoint), port)));
+                    sockets.push(socket);
+                }
+                Err(error)
+                    if !is_saved
+                        && matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) =>
+                {
+                    return Err(Fault::new(
+                        format!("listeners[{index}]"),
+                        format!("cannot listen on {endpoint}: {error}"),
+                    ));
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(Reserved { _sockets: sockets })
+    }
+
+    /// Cuts off the hosts that `next` drops or asks more of, before they can see what else it brings.
+    pub fn revoke(&self, live: &Live, next: &State, secrets: &Secrets) -> Settling {
+        let mut staying = subsystems(live);
+        staying.retain_mut(|subsystem| {
+            let Some(tenant) = next.document.tenants.get(subsystem.tenant.name()) else { return false };
+            let listed = std::mem::replace(
+                &mut subsystem.hosts,
+                hosts(&next.document, secrets, subsystem.tenant.name()),
+            );
+            subsystem.hosts.retain(|host| listed.iter().any(|old| old.nqn == host.nqn));
+            tenant.nqn == subsystem.nqn
+        });
+        self.0.set_subsystems(staying).boxed()
+    }
+
+    pub fn set_subsystems(&self, live: &Live) -> Settling {
+        self.0.set_subsystems(subsystems(live)).boxed()
+    }
+
+    /// Subsystems come first, so that no host that connects is told that its own does not exist.
+    pub async fn update(&self, live: &Live, reserved: Reserved) -> Settling {
+        let draining = self.set_subsystems(live);
+        let document = &live.state.document;
+        self.0.set_controller_ids(document.target.controller_ids.clone());
+        let access = match document.target.ana_state {
+            AnaState::Optimized => Access::Optimized,
+            AnaState::NonOptimized => Access::NonOptimized,
+            AnaState::Inaccessible => Access::Inaccessible,
+        };
+        let listeners = document
+            .listeners
+            .iter()
+            .map(|it| ListenerConfig { endpoint: effective(&live.state, it), access });
+        let listeners = listeners.collect();
+        drop(reserved);
+        let target = self.0.clone();
+        let mut binding = async move { target.set_listeners(listeners).await }.boxed();
+        match tokio::time::timeout(BIND_PATIENCE, &mut binding).await {
+            Ok(()) => draining,
+            Err(_) => join(draining, binding).map(drop).boxed(),
+        }
+    }
+
+    /// Each listener of the document, with its first bound address and its health.
+    pub fn report<'a>(&self, state: &'a State) -> Vec<(&'a Endpoint, String, Health)> {
+        let reports = self.0.report().listeners;
+        let report = |endpoint| {
+            let address = effective(state, endpoint);
+            match reports.iter().find(|report| report.endpoint == address).map(|report| &report.bound) {
+                Some(Ok(bound)) => (endpoint, bound[0].to_string(), Health::Healthy),
+                Some(Err(reason)) => (endpoint, String::new(), Health::Failed(reason.clone())),
+                None => (endpoint, String::new(), Health::Failed("it is being reconfigured".into())),
+            }
+        };
+        state.document.listeners.iter().map(report).collect()
+    }
+
+    pub fn controllers(&self) -> Vec<ControllerReport> {
+        self.0.report().controllers
+    }
+
+    pub async fn shut_down(&self) {
+        self.0.shutdown().await;
+    }
+}
+
+pub(crate) fn to_fabrics(endpoint: &Endpoint) -> fabrics::Endpoint {
+    let transport = match endpoint.transport {
+        Transport::Tcp => fabrics::Transport::Tcp,
+        Transport::Rdma => fabrics::Transport::Rdma,
+    };
+    fabrics::Endpoint { transport, host: endpoint.host.clone(), port: endpoint.port }
+}
+
+/// A listener's key in [`State::ports`]. The transports have ports of their own.
+fn port_key(endpoint: &Endpoint) -> String {
+    match endpoint.transport {
+        Transport::Tcp => endpoint.authority(),
+        Transport::Rdma => endpoint.to_string(),
+    }
+}
+
+fn effective(state: &State, endpoint: &Endpoint) -> fabrics::Endpoint {
+    let port = state.ports.get(&port_key(endpoint)).copied().unwrap_or(endpoint.port);
+    fabrics::Endpoint { port, ..to_fabrics(endpoint) }
+}
+
+/// Takes a port at the endpoint's host. Gives its number, and what holds it.
+async fn bind(endpoint: &Endpoint, port: u16) -> io::Result<(u16, Box<dyn Send + Sync>)> {
+    let address = (endpoint.host.as_str(), port);
+    if endpoint.transport == Transport::Tcp {
+        let socket = tokio::time::timeout(RESOLVE_TIME_OUT, TcpListener::bind(address)).await??;
+        return Ok((socket.local_addr()?.port(), Box::new(socket)));
+    }
+    let first = tokio::time::timeout(RESOLVE_TIME_OUT, tokio::net::lookup_host(address)).await??.next();
+    let listener = forebay_rdma_sys::Listener::bind(first.ok_or(ErrorKind::AddrNotAvailable)?)?;
+    Ok((listener.local_addr().port(), Box::new(listener)))
+}
+
+fn hosts(document: &Document, secrets: &Secrets, tenant: &str) -> Vec<HostConfig> {
+    let spec = &document.tenants[tenant];
+    let host = |host: &forebay_document::Host| HostConfig {
+        nqn: host.nqn.clone(),
+        credentials: secrets.of(tenant, host),
+        requires_tls: spec.requires_tls,
+    };
+    spec.hosts.iter().map(host).collect()
+}
+
+fn subsystems(live: &Live) -> Vec<SubsystemConfig> {
+    let subsystem = |(name, tenant): (&String, &Arc<_>)| {
+        let hosts = hosts(&live.state.document, &live.secrets, name);
+        SubsystemConfig {
+            nqn: live.state.document.tenants[name].nqn.clone(),
+            tenant: Arc::clone(tenant),
+            hosts,
+        }
+    };
+    live.tenants.iter().map(subsystem).collect()
+}
