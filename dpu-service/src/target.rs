@@ -7,8 +7,7 @@ use std::time::Duration;
 use forebay_block::Health;
 use forebay_document::{AnaState, Document, Endpoint, Fault, Transport};
 use forebay_fabrics::{
-    self as fabrics, Access, ControllerReport, HostConfig, ListenerConfig, SubsystemConfig, Target,
-    TargetOptions,
+    self as fabrics, ControllerReport, HostConfig, ListenerConfig, SubsystemConfig, Target, TargetOptions,
 };
 use forebay_net::Sockets;
 use forebay_reactor::Handle;
@@ -112,15 +111,15 @@ impl Listeners {
         let draining = self.set_subsystems(live);
         let document = &live.state.document;
         self.0.set_controller_ids(document.target.controller_ids.clone());
-        let access = match document.target.ana_state {
-            AnaState::Optimized => Access::Optimized,
-            AnaState::NonOptimized => Access::NonOptimized,
-            AnaState::Inaccessible => Access::Inaccessible,
+        let ana_state = match document.target.ana_state {
+            AnaState::Optimized => fabrics::AnaState::OPTIMIZED,
+            AnaState::NonOptimized => fabrics::AnaState::NON_OPTIMIZED,
+            AnaState::Inaccessible => fabrics::AnaState::INACCESSIBLE,
         };
         let listeners = document
             .listeners
             .iter()
-            .map(|it| ListenerConfig { endpoint: effective(&live.state, it), access });
+            .map(|it| ListenerConfig { endpoint: effective(&live.state, it), ana_state });
         let listeners = listeners.collect();
         drop(reserved);
         let target = self.0.clone();

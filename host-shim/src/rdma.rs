@@ -9,7 +9,7 @@ use forebay_control::v1::{
     ProbeRequest, RdmaLink, RemoteMemory, SetRegionRequest, StartRequest, WithdrawRequest, attach_response,
 };
 use forebay_rdma_sys::{
-    Access, Capacity, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain, QueuePair, Route,
+    AccessFlags, Capacity, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain, QueuePair, Route,
 };
 use parking_lot::Mutex;
 
@@ -131,7 +131,7 @@ impl OneSided for Rdma {
         Memory { address, len_bytes, dma_buf }: Memory,
     ) -> Result<(), Error> {
         // Never relaxed ordering, which would let a completion pass its payload.
-        let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         // SAFETY: the caller's promise.
         let by_dma_buf = dma_buf.and_then(|(fd, offset)| unsafe {
             MemoryRegion::register_dmabuf(&self.domain, fd.as_fd(), offset, address, len_bytes, access).ok()

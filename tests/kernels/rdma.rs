@@ -10,8 +10,8 @@ use forebay_gpu_client::{Client, DataPath, Error, Lanes, Link, Options};
 use forebay_host_shim::Mapping;
 use forebay_queue::{DataPointer, Layout, RINGS_REGION};
 use forebay_rdma_sys::{
-    Access, Capacity, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain, QueuePair, Route,
-    census,
+    AccessFlags, Capacity, CompletionQueue, Endpoint, Event, MemoryRegion, ProtectionDomain, QueuePair,
+    Route, census,
 };
 use tonic::transport::Channel;
 use zerocopy::IntoBytes;
@@ -93,8 +93,10 @@ impl Bare {
             (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 4).unwrap());
         let queue_pair = QueuePair::new(&endpoint, &domain, &completions, Capacity::default()).unwrap();
         let memory = Mapping::new(Layout::new(1, 1).unwrap().ring_bytes()).unwrap();
-        let (start, access) =
-            (memory.memory().as_ptr().expose_provenance() as u64, Access::REMOTE_READ | Access::REMOTE_WRITE);
+        let (start, access) = (
+            memory.memory().as_ptr().expose_provenance() as u64,
+            AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
+        );
         // SAFETY: the mapping is dropped after the region.
         let rings = unsafe { MemoryRegion::register(&domain, start, memory.memory().len(), access) }.unwrap();
         endpoint.connect(token).unwrap();

@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use forebay_doubles::disk::Faults;
 use forebay_doubles::net::Route;
-use forebay_fabrics::Access;
+use forebay_fabrics::AnaState;
 use forebay_nvme::Status;
 use forebay_qos::{Class, Limits};
 
@@ -193,13 +193,14 @@ fn delay_writes(stage: &Stage) -> String {
 }
 
 fn change_ana(stage: &Stage) -> String {
-    let access =
-        NODE.map(|_| stage.world.dice.pick(&[Access::Optimized, Access::NonOptimized, Access::Inaccessible]));
-    if access.contains(&Access::Inaccessible) {
+    let ana_states = NODE.map(|_| {
+        stage.world.dice.pick(&[AnaState::OPTIMIZED, AnaState::NON_OPTIMIZED, AnaState::INACCESSIBLE])
+    });
+    if ana_states.contains(&AnaState::INACCESSIBLE) {
         trouble(stage, BackEnd::Remote);
     }
-    stage.world.storage.set_access(access);
-    format!("the node's paths are {access:?}")
+    stage.world.storage.set_ana_states(ana_states);
+    format!("the node's paths are {ana_states:?}")
 }
 
 fn sever_rings(stage: &Stage) -> String {

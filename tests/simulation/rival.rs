@@ -9,7 +9,9 @@ use forebay_backends::Slice;
 use forebay_block::{Device, IoBuf};
 use forebay_cipher::{Gcm, GcmOptions, Role, Writer};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{Claim, Initiator, InitiatorOptions, PathAddress, Process, RemoteNamespace};
+use forebay_fabrics::{
+    Initiator, InitiatorOptions, PathAddress, Process, RegistrationRequest, RemoteNamespace,
+};
 use forebay_reactor::Reactor;
 use uuid::Uuid;
 
@@ -89,7 +91,7 @@ impl Rival {
     async fn open(&self, namespace: &RemoteNamespace) -> Result<Opened, Box<dyn Error>> {
         let plan = self.plan();
         let extent = self.start_bytes()..plan.stored_bytes();
-        namespace.claim(&self.reactor, &Claim::new(extent, plan.contents())).await?;
+        namespace.register_writer(&self.reactor, &RegistrationRequest::new(extent, plan.contents())).await?;
         let slice: Arc<dyn Device> = Slice::new(namespace.device(), 0, Some(plan.stored_bytes()))?;
         if plan.cipher != Cipher::Gcm {
             return Ok(Opened { slice, gcm: None });
@@ -155,7 +157,7 @@ pub fn race(stage: &Stage) -> String {
                 service.allow_takeover(contender.volume);
                 return true;
             }
-            namespace.release(&contender.reactor).await;
+            namespace.unregister_writer(&contender.reactor).await;
             contender.reactor.sleep(contender.world.dice.up_to(ms(12))).await;
         }
         false

@@ -9,8 +9,8 @@ use forebay_backends::Slice;
 use forebay_block::{Device, Health};
 use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer};
 use forebay_fabrics::{
-    Claim, Credentials, Endpoint, Initiator, InitiatorOptions, Process, RemoteNamespace, SubsystemConfig,
-    Takeover, Target, TargetOptions,
+    Credentials, Endpoint, Initiator, InitiatorOptions, Process, RegistrationRequest, RemoteNamespace,
+    SubsystemConfig, Takeover, Target, TargetOptions,
 };
 use forebay_qos::Pool;
 use forebay_reactor::{Reactor, Simulation};
@@ -328,7 +328,13 @@ impl Service {
         if let Some(remote) = &remote {
             let takeover = self.slots[index].takeover.get();
             remote
-                .claim(reactor, &Claim { takeover, ..Claim::new(0..plan.stored_bytes(), plan.contents()) })
+                .register_writer(
+                    reactor,
+                    &RegistrationRequest {
+                        takeover,
+                        ..RegistrationRequest::new(0..plan.stored_bytes(), plan.contents())
+                    },
+                )
                 .await?;
         }
         let spec = StackSpec { slice, loses_writes: remote.is_some(), encryption };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use forebay_block::Device;
 use forebay_cipher::Gcm;
 use forebay_doubles::net::Route;
-use forebay_fabrics::Access;
+use forebay_fabrics::AnaState;
 use forebay_reactor::Simulation;
 use uuid::Uuid;
 
@@ -112,7 +112,7 @@ impl Stage {
         SERVICE.into_iter().chain(NODE).for_each(|address| net.set_route(address, Route::Open));
         [&storage.local, &storage.remote].iter().for_each(|disk| disk.set_faults(sound()));
         storage.start_node(&self.simulation, net, dice);
-        storage.set_access([Access::Optimized; 2]);
+        storage.set_ana_states([AnaState::OPTIMIZED; 2]);
         plan.borrow_mut().tenants.iter_mut().for_each(|tenant| tenant.lists_host = true);
         self.service().apply();
     }

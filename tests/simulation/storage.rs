@@ -12,7 +12,7 @@ use forebay_doubles::archive::MemoryArchive;
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::SimNetwork;
 use forebay_fabrics::{
-    Access, Endpoint, ListenerConfig, PathAddress, SubsystemConfig, Target, TargetOptions,
+    AnaState, Endpoint, ListenerConfig, PathAddress, SubsystemConfig, Target, TargetOptions,
 };
 use forebay_qos::Limits;
 use forebay_reactor::{Reactor, Simulation};
@@ -113,7 +113,7 @@ impl Storage {
         self.node.replace(Some((reactors[0].clone(), target.clone())));
         let subsystem = SubsystemConfig { nqn: NODE_NQN.into(), tenant, hosts: vec![SERVICE_NQN.into()] };
         reactors[0].spawn(async move { target.set_subsystems(vec![subsystem]).await });
-        self.set_access([Access::Optimized; 2]);
+        self.set_ana_states([AnaState::OPTIMIZED; 2]);
     }
 
     pub fn crash_node(&self, simulation: &Simulation) {
@@ -122,11 +122,11 @@ impl Storage {
         }
     }
 
-    pub fn set_access(&self, access: [Access; 2]) {
+    pub fn set_ana_states(&self, states: [AnaState; 2]) {
         let Some((reactor, target)) = self.node.borrow().clone() else { return };
-        let listener = |(address, access)| ListenerConfig { endpoint: Endpoint::from(address), access };
+        let listener = |(address, ana_state)| ListenerConfig { endpoint: Endpoint::from(address), ana_state };
         let listeners =
-            NODE.into_iter().zip(access).chain([(RIVALS_PATH, Access::Optimized)]).map(listener).collect();
+            NODE.into_iter().zip(states).chain([(RIVALS_PATH, AnaState::OPTIMIZED)]).map(listener).collect();
         reactor.spawn(async move { target.set_listeners(listeners).await });
     }
 }

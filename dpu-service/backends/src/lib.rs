@@ -1,21 +1,21 @@
 //! Local back ends: memory, files and block devices, NVMe drives through SPDK, and slices of any back end.
 
 mod error;
-mod failures;
 mod file;
+mod health;
 mod memory;
 mod ram;
-mod slice;
 #[cfg(feature = "spdk")]
 mod spdk;
+mod wrappers;
 
 pub use error::BackendError;
-pub use file::{Access, File, FileIdentity, FileOptions, OwnedSlice, SliceError};
+pub use file::{File, FileIdentity, FileOptions, OpenMode, OwnedSlice, SliceError};
 pub use memory::memory_limit;
 pub use ram::Ram;
-pub use slice::Slice;
 #[cfg(feature = "spdk")]
 pub use spdk::open_drive;
+pub use wrappers::{ReadBack, Slice};
 
 /// A namespace of a local NVMe drive.
 pub struct OpenDrive {

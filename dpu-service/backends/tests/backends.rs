@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_backends::{
-    Access, BackendError, File, FileIdentity, FileOptions, OwnedSlice, Ram, Slice, SliceError,
+    BackendError, File, FileIdentity, FileOptions, OpenMode, OwnedSlice, Ram, Slice, SliceError,
 };
 use forebay_block::{Device, Health, IoBuf, IoError};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
@@ -24,8 +24,8 @@ fn skipped(why: &str) {
     let _ = writeln!(std::io::stderr(), "skipped: {why}");
 }
 
-fn open(path: &Path, access: Access) -> Result<Arc<File>, BackendError> {
-    File::open(path, &FileOptions { access, create_bytes: Some(SIZE), ..FileOptions::default() })
+fn open(path: &Path, mode: OpenMode) -> Result<Arc<File>, BackendError> {
+    File::open(path, &FileOptions { mode, create_bytes: Some(SIZE), ..FileOptions::default() })
 }
 
 fn pattern(block: u64) -> Vec<u8> {
@@ -102,7 +102,7 @@ fn block_devices_store_blocks() {
             return skipped("block devices: losetup cannot make a loop device here");
         };
         let device = Loop(String::from_utf8(output.stdout).unwrap().trim().into());
-        let opened = open(device.0.as_ref(), Access::SoleWriter);
+        let opened = open(device.0.as_ref(), OpenMode::SoleWriter);
         if block_size == 2048 {
             assert!(opened.err().unwrap().to_string().contains("only 512 and 4096"));
             continue;
@@ -138,15 +138,15 @@ fn sizes_that_cannot_work_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("disk");
     assert!(File::open(&path, &FileOptions { create_bytes: Some(1 << 63), ..Default::default() }).is_err());
-    assert!(matches!(open(&path, Access::ReadOnly), Err(BackendError::Missing(_))));
-    assert!(matches!(open(folder.path(), Access::ReadOnly), Err(BackendError::NotStorage(_))));
+    assert!(matches!(open(&path, OpenMode::ReadOnly), Err(BackendError::Missing(_))));
+    assert!(matches!(open(folder.path(), OpenMode::ReadOnly), Err(BackendError::NotStorage(_))));
 }
 
 #[test]
 fn ram_and_files_grow() {
     let folder = tempfile::tempdir().unwrap();
     let (ram, file) =
-        (Ram::new(SIZE).unwrap(), open(&folder.path().join("disk"), Access::SoleWriter).unwrap());
+        (Ram::new(SIZE).unwrap(), open(&folder.path().join("disk"), OpenMode::SoleWriter).unwrap());
     ram.grow(2 * SIZE).and(file.grow(2 * SIZE)).and(file.grow(SIZE)).unwrap();
     exercise(Slice::new(ram, SIZE, Some(SIZE)).unwrap());
     exercise(Slice::new(file, SIZE, Some(SIZE)).unwrap());
@@ -156,23 +156,23 @@ fn ram_and_files_grow() {
 fn a_second_writer_is_refused_until_the_first_closes() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("disk");
-    let first = open(&path, Access::SoleWriter).unwrap();
+    let first = open(&path, OpenMode::SoleWriter).unwrap();
     assert!(first.created());
-    assert!(matches!(open(&path, Access::SharedWriter), Err(BackendError::Locked(_))));
-    assert!(!open(&path, Access::ReadOnly).unwrap().created());
+    assert!(matches!(open(&path, OpenMode::SharedWriter), Err(BackendError::Locked(_))));
+    assert!(!open(&path, OpenMode::ReadOnly).unwrap().created());
     let closing = first.clone();
     run(|reactor| closing.close(&reactor)).unwrap();
-    let _both = [(); 2].map(|()| open(&path, Access::SharedWriter).unwrap());
-    assert!(matches!(open(&path, Access::SoleWriter), Err(BackendError::Locked(_))));
+    let _both = [(); 2].map(|()| open(&path, OpenMode::SharedWriter).unwrap());
+    assert!(matches!(open(&path, OpenMode::SoleWriter), Err(BackendError::Locked(_))));
 }
 
 #[test]
 fn a_ragged_file_is_unchanged_and_padded_but_a_truncated_one_fails() {
     let image = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&image, [9; 5000]).unwrap();
-    drop(open(image.path(), Access::SoleWriter).unwrap());
+    drop(open(image.path(), OpenMode::SoleWriter).unwrap());
     assert_eq!(std::fs::read(&image).unwrap(), [9; 5000]);
-    let file = open(image.path(), Access::ReadOnly).unwrap();
+    let file = open(image.path(), OpenMode::ReadOnly).unwrap();
     run(|reactor| async move {
         let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::copy_of(&[1; 8192]));
         channel.read(0, &mut buf).await.unwrap();
@@ -194,7 +194,7 @@ fn a_resident_file_is_read_from_memory_and_may_be_cut_short_meanwhile() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("disk");
         std::fs::write(&path, bytes).unwrap();
-        let file = open(&path, Access::Resident).unwrap();
+        let file = open(&path, OpenMode::Resident).unwrap();
         while !file.report().counters.contains(&("resident_bytes", bytes.len() as u64)) {
             if let Health::Degraded(why) = file.report().health {
                 return skipped(&why);
@@ -229,7 +229,7 @@ fn no_flush_succeeds_on_a_file_that_was_deleted_replaced_or_cut_short() {
     for (mishap, reason) in mishaps {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("disk");
-        let file = open(&path, Access::SoleWriter).unwrap();
+        let file = open(&path, OpenMode::SoleWriter).unwrap();
         std::fs::copy(&path, path.with_extension("copy")).unwrap();
         run(move |reactor| async move {
             let channel = file.clone().channel(&reactor);
@@ -249,7 +249,7 @@ fn no_flush_succeeds_on_a_file_that_was_deleted_replaced_or_cut_short() {
 fn a_write_does_not_hide_that_a_file_was_cut_short() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("disk");
-    let file = open(&path, Access::SoleWriter).unwrap();
+    let file = open(&path, OpenMode::SoleWriter).unwrap();
     std::fs::write(&path, []).unwrap();
     run(|reactor| async move {
         assert!(file.channel(&reactor).write(SIZE - 4096, &mut IoBuf::zeroed(4096), true).await.is_err());
@@ -260,7 +260,7 @@ fn a_write_does_not_hide_that_a_file_was_cut_short() {
 fn a_file_keeps_its_identity_under_another_name_and_a_new_one_does_not_get_it() {
     let folder = tempfile::tempdir().unwrap();
     let identify = |name: &str| {
-        let file = open(&folder.path().join(name), Access::SoleWriter).unwrap();
+        let file = open(&folder.path().join(name), OpenMode::SoleWriter).unwrap();
         file.mark().unwrap();
         file.identity().unwrap()
     };
@@ -283,7 +283,8 @@ fn slice_of(service: u128, extent: std::ops::Range<u64>) -> OwnedSlice {
 #[test]
 fn shared_writers_take_the_same_slice_or_separate_ones_and_only_one_alone_writes_parts_of_blocks() {
     let folder = tempfile::tempdir().unwrap();
-    let [first, second] = [(); 2].map(|()| open(&folder.path().join("v.img"), Access::SharedWriter).unwrap());
+    let [first, second] =
+        [(); 2].map(|()| open(&folder.path().join("v.img"), OpenMode::SharedWriter).unwrap());
     // Clones, which only the locks can tell apart.
     let claim = |file: &File, extent| file.claim_slice(&slice_of(1, extent), false);
     claim(&first, 0..MIB).and(claim(&first, MIB..2 * MIB)).and(claim(&second, 2 * MIB..3 * MIB)).unwrap();
@@ -297,7 +298,7 @@ fn shared_writers_take_the_same_slice_or_separate_ones_and_only_one_alone_writes
         assert!(theirs.exclude_other_writers(2 * MIB).await.is_ok());
         second.release_slice(&slice_of(1, 0..MIB));
         let exclusion = ours.exclude_other_writers(4096).await.unwrap();
-        assert!(matches!(claim(&second, 0..MIB), Err(SliceError::Patching)));
+        assert!(matches!(claim(&second, 0..MIB), Err(SliceError::ReadModifyWrite)));
         drop(exclusion);
         claim(&second, 0..MIB).unwrap();
     });
@@ -306,7 +307,7 @@ fn shared_writers_take_the_same_slice_or_separate_ones_and_only_one_alone_writes
 #[test]
 fn a_stopped_services_slice_of_a_file_is_kept_for_it() {
     let folder = tempfile::tempdir().unwrap();
-    let reopen = || open(&folder.path().join("v.img"), Access::SoleWriter).unwrap();
+    let reopen = || open(&folder.path().join("v.img"), OpenMode::SoleWriter).unwrap();
     reopen().claim_slice(&slice_of(1, 0..2 * MIB), false).unwrap();
     if rustix::fs::setxattr(folder.path(), "user.trial", b"", rustix::fs::XattrFlags::empty()).is_err() {
         return skipped("the file system has no extended attributes");

@@ -120,7 +120,7 @@ pub trait Channel {
     /// Comes before a write that replaces the block `old` at `offset` with `new`, of which the user has
     /// written only part. A device whose blocks are unreadable when torn sees to it here that the rest will
     /// survive. It may store some of `new`.
-    fn prepare_patch<'a>(&'a self, _offset: u64, _old: &'a [u8], _new: &'a [u8]) -> IoOp<'a> {
+    fn prepare_partial_write<'a>(&'a self, _offset: u64, _old: &'a [u8], _new: &'a [u8]) -> IoOp<'a> {
         Op::ready(Ok(()))
     }
 

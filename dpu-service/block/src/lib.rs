@@ -1,11 +1,16 @@
-//! The block device interface and its buffers.
+//! The interface between the layers of a volume, and the parts that its implementations share.
 //!
-//! Back ends implement [`Device`]; ciphers and fault injection wrap one and are one.
+//! A back end implements [`Device`], which all reactors share, and [`Channel`], which is one reactor's handle
+//! on it. Ciphers, slices and fault injection wrap a device and are one. Data moves in an [`IoBuf`], and a
+//! queue keeps the commands that it has handed to a device in an [`InFlight`] table.
 
 mod buffer;
 mod device;
 mod error;
 mod exclusion;
+mod failure_streak;
+mod in_flight;
+mod permits;
 mod pool;
 mod prefetch;
 mod slab;
@@ -14,6 +19,9 @@ pub use buffer::{IoBuf, Mapped};
 pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Protection, Report};
 pub use error::IoError;
 pub use exclusion::{Exclusion, WriterLock};
+pub use failure_streak::{FailureStreak, Failures};
+pub use in_flight::{InFlight, Pending};
+pub use permits::{Closed, Permits};
 pub use pool::buffers_in_use;
 pub use prefetch::{Lead, prefetch_block, prefetch_destination, prefetch_line};
 pub use slab::Slab;

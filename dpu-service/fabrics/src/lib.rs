@@ -9,23 +9,22 @@
 mod address;
 mod holds;
 mod initiator;
-mod permits;
 mod rdma;
-mod read_back;
 mod security;
 mod target;
 mod tcp;
 mod transport;
 
 pub use address::{AddressError, Endpoint, PathAddress};
+pub use forebay_nvme::log::AnaState;
 pub use forebay_nvme::writer::Contents;
 pub use initiator::{
-    Claim, ClaimError, ConnectError, Initiator, InitiatorOptions, Process, RemoteNamespace, Takeover,
+    ConnectError, Initiator, InitiatorOptions, Process, RegistrationError, RegistrationRequest,
+    RemoteNamespace, Takeover,
 };
-pub use read_back::ReadBack;
 pub use security::{ChapSecret, Credentials, SecretError, TlsKey};
 pub use target::{
-    Access, ControllerReport, HostConfig, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
+    ControllerReport, HostConfig, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
     TargetOptions, TargetReport,
 };
 pub use transport::Transport;

@@ -5,9 +5,9 @@ mod loopback;
 
 use std::time::Duration;
 
+use forebay_backends::ReadBack;
 use forebay_block::{Device, IoBuf};
 use forebay_doubles::allocator::{self, Counting};
-use forebay_fabrics::ReadBack;
 use forebay_reactor::{Threads, allowed_cores};
 use futures_util::future::join_all;
 

@@ -6,7 +6,7 @@ use std::rc::{self, Rc};
 use std::sync::{Arc, Weak};
 
 use forebay_block::{IoBuf, Slab};
-use forebay_rdma_sys::{Access, Error, Local, MemoryRegion, ProtectionDomain};
+use forebay_rdma_sys::{AccessFlags, Error, Local, MemoryRegion, ProtectionDomain};
 
 struct Registered {
     slab: Weak<Slab>,
@@ -60,7 +60,11 @@ impl PoolKeys {
         // An unmapped slab's pages stay pinned until now, so never more are pinned than were once in use.
         by_slab.retain(|_, known| known.slab.strong_count() > 0);
         let windows = self.domain.device().limits().windows;
-        let access = if windows { Access::LOCAL_WRITE | Access::BIND_WINDOWS } else { Access::LOCAL_WRITE };
+        let access = if windows {
+            AccessFlags::LOCAL_WRITE | AccessFlags::BIND_WINDOWS
+        } else {
+            AccessFlags::LOCAL_WRITE
+        };
         // SAFETY: the region has no remote access.
         let region = Rc::new(unsafe {
             MemoryRegion::register(&self.domain, slab.address(), slab.len_bytes(), access)

@@ -5,7 +5,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use forebay_backends::{Access, BackendError, Slice};
+use forebay_backends::{BackendError, OpenMode, Slice};
 use forebay_cipher::{CipherError, Gcm, GcmInfo, Role, Writer};
 use forebay_document::units::format_size;
 use forebay_document::{Backend, Volume};
@@ -158,10 +158,10 @@ fn check_geometry(spec: &Volume, placement: &Placement) -> Result<(), Problem> {
 
 async fn open_file(service: &Service, request: Request<'_>, path: &Path) -> Result<Arc<Store>, Problem> {
     let access = match request.spec() {
-        Volume { resident: true, .. } => Access::Resident,
-        Volume { read_only: true, .. } => Access::ReadOnly,
-        Volume { shared: true, .. } => Access::SharedWriter,
-        _ => Access::SoleWriter,
+        Volume { resident: true, .. } => OpenMode::Resident,
+        Volume { read_only: true, .. } => OpenMode::ReadOnly,
+        Volume { shared: true, .. } => OpenMode::SharedWriter,
+        _ => OpenMode::SoleWriter,
     };
     match service.volumes.stores.file(path, access, || size_to_create(request, path)).await {
         Ok(store) => Ok(store),
@@ -198,7 +198,7 @@ fn size_to_create(request: Request<'_>, path: &Path) -> Result<Option<u64>, Prob
 /// Adds to the refusal of a file the service that its header names, which a lock cannot tell.
 async fn name_the_holder(service: &Service, spec: &Volume, path: &Path, mut refusal: Problem) -> Problem {
     if !spec.read_only
-        && let Ok(store) = Store::file(path, Access::ReadOnly, None).await
+        && let Ok(store) = Store::file(path, OpenMode::ReadOnly, None).await
         && let Ok(Some(Signature::Gcm(header))) = signature_at(service, &store, spec.offset_bytes).await
         && let Some(writer) = rival(service, spec, &header)
     {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
-use forebay_backends::{Access, File, FileIdentity, FileOptions, OpenDrive, Ram, open_drive};
+use forebay_backends::{File, FileIdentity, FileOptions, OpenDrive, OpenMode, Ram, open_drive};
 use forebay_block::{Device, IoError};
 use forebay_document::PciAddress;
 use forebay_fabrics::RemoteNamespace;
@@ -47,7 +47,7 @@ impl StoreKey {
 
 enum Kind {
     Ram(Arc<Ram>),
-    File { file: Arc<File>, path: PathBuf, access: Access },
+    File { file: Arc<File>, path: PathBuf, access: OpenMode },
     Remote(RemoteNamespace),
     Drive(OpenDrive),
 }
@@ -70,10 +70,15 @@ impl Store {
         Ok(Self::new(StoreKey::Ram(Uuid::new_v4()), Kind::Ram(ram), true))
     }
 
-    pub async fn file(path: &Path, access: Access, create_bytes: Option<u64>) -> Result<Arc<Self>, Problem> {
+    pub async fn file(
+        path: &Path,
+        access: OpenMode,
+        create_bytes: Option<u64>,
+    ) -> Result<Arc<Self>, Problem> {
         let path = path.to_owned();
         blocking(move || {
-            let file = File::open(&path, &FileOptions { access, create_bytes, ..FileOptions::default() })?;
+            let file =
+                File::open(&path, &FileOptions { mode: access, create_bytes, ..FileOptions::default() })?;
             let key = StoreKey::of_path(&path);
             let key = key.map_err(|error| Problem::mistake("backend", format!("{path:?}: {error}")))?;
             let is_new = file.created();
@@ -125,7 +130,7 @@ impl Store {
         matches!(self.kind, Kind::Ram(_))
     }
 
-    pub fn is_file(&self, key: StoreKey, wanted: Access) -> bool {
+    pub fn is_file(&self, key: StoreKey, wanted: OpenMode) -> bool {
         self.key == key && matches!(self.kind, Kind::File { access, .. } if access == wanted)
     }
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
-use forebay_backends::Access;
+use forebay_backends::OpenMode;
 use forebay_document::PciAddress;
 
 use super::store::StoreKey;
@@ -25,7 +25,7 @@ impl Stores {
     pub async fn file(
         &self,
         path: &Path,
-        access: Access,
+        access: OpenMode,
         size_to_create: impl FnOnce() -> Result<Option<u64>, Problem>,
     ) -> Result<Arc<Store>, Problem> {
         let given = path.to_owned();

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use forebay_backends::{OwnedSlice, SliceError};
 use forebay_cipher::Writer;
 pub(crate) use forebay_fabrics::Takeover;
-use forebay_fabrics::{Claim, ClaimError, Contents, Process};
+use forebay_fabrics::{Contents, Process, RegistrationError, RegistrationRequest};
 use forebay_stack::Format;
 use uuid::Uuid;
 
@@ -25,7 +25,7 @@ const OVERLAP_REMEDY: &str = "choose another `offset` or `size`, drop that volum
 /// Leave to write a volume.
 #[derive(Clone)]
 pub(crate) struct Place {
-    claim: Claim,
+    claim: RegistrationRequest,
     /// Whether taking it replaces a writer that may be alive.
     pub fences: bool,
 }
@@ -66,13 +66,13 @@ pub(crate) async fn may_write(
         Format::Gcm => Contents::Gcm,
     };
     let replaces = holder.map(|holder| holder.service_id);
-    let claim = Claim { extent: placement.extent.clone(), contents, takeover, replaces };
+    let claim = RegistrationRequest { extent: placement.extent.clone(), contents, takeover, replaces };
     let mut fences = holder.is_some();
     let mut obstacle = Some("its back end has no reservations".into());
     if let Some(namespace) = placement.store.namespace().cloned() {
         obstacle = namespace.fencing_obstacle();
         let claim = claim.clone();
-        let check = |reactor| async move { namespace.check_claim(&reactor, &claim).await };
+        let check = |reactor| async move { namespace.check_registration(&reactor, &claim).await };
         fences |= service.on_reactor(check).await?;
     } else if let Some(file) = placement.store.as_file().cloned() {
         let slice = owned_slice(service, placement);
@@ -99,7 +99,9 @@ pub(crate) async fn take_place(
 ) -> Result<(), Problem> {
     let claim = place.claim.clone();
     if let Some(namespace) = placement.store.namespace().cloned() {
-        service.on_reactor(|reactor| async move { namespace.claim(&reactor, &claim).await }).await?;
+        service
+            .on_reactor(|reactor| async move { namespace.register_writer(&reactor, &claim).await })
+            .await?;
     } else if let Some(file) = placement.store.as_file().cloned() {
         let slice = owned_slice(service, placement);
         blocking(move || file.claim_slice(&slice, claim.takeover == Takeover::Forced)).await?;
@@ -110,7 +112,7 @@ pub(crate) async fn take_place(
 /// Lets other services use the space. The volume's device is closed, and its back end is not.
 pub(super) async fn leave(service: &Service, placement: &Placement) {
     if let Some(namespace) = placement.store.namespace().cloned() {
-        service.on_reactor(|reactor| async move { namespace.release(&reactor).await }).await;
+        service.on_reactor(|reactor| async move { namespace.unregister_writer(&reactor).await }).await;
     } else if let Some(file) = placement.store.as_file().cloned() {
         let slice = owned_slice(service, placement);
         blocking(move || file.release_slice(&slice)).await;
@@ -121,16 +123,18 @@ fn owned_slice(service: &Service, placement: &Placement) -> OwnedSlice {
     OwnedSlice { service_id: service.live().state.service_id, extent: placement.extent.clone() }
 }
 
-impl From<ClaimError> for Problem {
-    fn from(error: ClaimError) -> Self {
+impl From<RegistrationError> for Problem {
+    fn from(error: RegistrationError) -> Self {
         match error {
-            ClaimError::Overlap { .. } => Self::mistake("backend", format!("{error}; {OVERLAP_REMEDY}")),
-            ClaimError::Shared { .. } => Self::mistake(
+            RegistrationError::Overlap { .. } => {
+                Self::mistake("backend", format!("{error}; {OVERLAP_REMEDY}"))
+            }
+            RegistrationError::Shared { .. } => Self::mistake(
                 "backend",
                 format!("{error}; make sure that it is powered off, and then pass --force"),
             ),
-            ClaimError::BadExtent => Self::mistake("offset", error),
-            ClaimError::Held { .. } | ClaimError::Clone => Self::unreachable(format!(
+            RegistrationError::BadExtent => Self::mistake("offset", error),
+            RegistrationError::Held { .. } | RegistrationError::Clone => Self::unreachable(format!(
                 "{error}; stop that service or, to replace it, run `forebay takeover`"
             )),
             _ => Self::unreachable(error),
@@ -142,7 +146,7 @@ impl From<SliceError> for Problem {
     fn from(error: SliceError) -> Self {
         match error {
             SliceError::Overlap(_) => Self::mistake("backend", format!("{error}; {OVERLAP_REMEDY}")),
-            SliceError::Patching | SliceError::Os(_) => Self::unreachable(error),
+            SliceError::ReadModifyWrite | SliceError::Os(_) => Self::unreachable(error),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use forebay_backends::ReadBack;
 use forebay_block::Device;
 use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, Xts};
-use forebay_fabrics::ReadBack;
 use forebay_reactor::Reactor;
 use forebay_volume::Volume;
 

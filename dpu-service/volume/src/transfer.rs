@@ -134,7 +134,7 @@ impl<'g> Grant<'g> {
             new[..start].copy_from_slice(&old[..start]);
             new[end..].copy_from_slice(&old[end..]);
             self.lease.check()?;
-            channel.prepare_patch(offset, &old, new).await?;
+            channel.prepare_partial_write(offset, &old, new).await?;
         }
         self.issue(channel, Call::Write { fua }, &mut whole).await
     }

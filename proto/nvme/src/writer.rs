@@ -51,14 +51,14 @@ pub enum Activity {
     Idle,
     Writing,
     /// It also reads blocks to change a part of them, so nobody may start writing beside it.
-    Patching,
+    ReadModifyWrite,
     /// It has dropped the volume, and stays only to keep up a reservation.
     Vacant,
 }
 
 impl Activity {
     pub const fn may_write(self) -> bool {
-        matches!(self, Self::Writing | Self::Patching)
+        matches!(self, Self::Writing | Self::ReadModifyWrite)
     }
 
     const fn into_bits(self) -> u8 {
@@ -66,7 +66,7 @@ impl Activity {
     }
 
     const fn from_bits(bits: u8) -> Self {
-        [Self::Idle, Self::Writing, Self::Patching, Self::Vacant][bits as usize]
+        [Self::Idle, Self::Writing, Self::ReadModifyWrite, Self::Vacant][bits as usize]
     }
 }
 

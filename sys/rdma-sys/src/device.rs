@@ -12,7 +12,7 @@ use crate::{Error, inventory, library};
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
+pub struct DeviceLimits {
     /// The most work requests in one queue of a pair.
     pub queue_depth: u32,
     pub completion_entries: u32,
@@ -39,7 +39,7 @@ pub struct Device {
     pub(crate) context: NonNull<ibv_context>,
     pub(crate) is_soft_roce: bool,
     name: String,
-    limits: Limits,
+    limits: DeviceLimits,
     shared_domain: Mutex<Weak<ProtectionDomain>>,
     _open: OpenList,
 }
@@ -78,7 +78,7 @@ impl Device {
         // SAFETY: as above.
         let has_verb = unsafe { (*context.as_ptr()).ops.alloc_mw.is_some() };
         let is_soft_roce = attributes.vendor_id == SOFT_ROCE_VENDOR;
-        let limits = Limits {
+        let limits = DeviceLimits {
             queue_depth: attributes.max_qp_wr.max(0) as u32,
             completion_entries: attributes.max_cqe.max(0) as u32,
             reads_served: attributes.max_qp_rd_atom.clamp(0, 254) as u8,
@@ -102,7 +102,7 @@ impl Device {
         &self.name
     }
 
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self) -> DeviceLimits {
         self.limits
     }
 

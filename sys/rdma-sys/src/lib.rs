@@ -25,13 +25,13 @@ mod work;
 
 pub use census::{Census, census};
 pub use completion::{Completion, CompletionQueue, Notifications, WorkError};
-pub use device::{Device, Limits, ProtectionDomain};
+pub use device::{Device, DeviceLimits, ProtectionDomain};
 pub use endpoint::{Endpoint, Route};
 pub use error::Error;
 pub use event::{Event, PrivateData};
 pub use inventory::{DeviceInfo, LinkLayer, PortInfo, PortState, devices};
 pub use library::supports_dmabuf;
 pub use listener::{Listener, Request};
-pub use memory::{Access, MemoryRegion, MemoryWindow};
+pub use memory::{AccessFlags, MemoryRegion, MemoryWindow};
 pub use queue_pair::{Capacity, QueuePair};
 pub use work::{Action, Local, Remote, Work};

@@ -14,9 +14,9 @@ use crate::{Error, Local, ProtectionDomain, library};
 
 /// What a device may do with memory. It may always read it for our own work requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access(pub(crate) u32);
+pub struct AccessFlags(pub(crate) u32);
 
-impl Access {
+impl AccessFlags {
     pub const LOCAL_WRITE: Self = Self(IBV_ACCESS_LOCAL_WRITE);
     pub const REMOTE_READ: Self = Self(IBV_ACCESS_REMOTE_READ);
     /// Includes `LOCAL_WRITE`, as verbs require.
@@ -31,7 +31,7 @@ impl Access {
     }
 }
 
-impl BitOr for Access {
+impl BitOr for AccessFlags {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
@@ -64,7 +64,7 @@ impl MemoryRegion {
         domain: &Arc<ProtectionDomain>,
         address: u64,
         len_bytes: usize,
-        access: Access,
+        access: AccessFlags,
     ) -> Result<Self, Error> {
         let start = ptr::with_exposed_provenance_mut(address as usize);
         // SAFETY: the domain is alive, the kernel checks the range, and the caller vouches for its use.
@@ -84,7 +84,7 @@ impl MemoryRegion {
         offset: u64,
         address: u64,
         len_bytes: usize,
-        access: Access,
+        access: AccessFlags,
     ) -> Result<Self, Error> {
         if !library::supports_dmabuf() {
             return Err(Error::OldLibrary { function: "ibv_reg_dmabuf_mr", version: 34 });
@@ -100,7 +100,7 @@ impl MemoryRegion {
         domain: &Arc<ProtectionDomain>,
         address: u64,
         len_bytes: usize,
-        access: Access,
+        access: AccessFlags,
         register: impl FnOnce() -> *mut ibv_mr,
     ) -> Result<Self, Error> {
         assert!(!domain.shared || access.remote() == 0, "remote access in the domain that all peers share");
@@ -146,7 +146,7 @@ impl Drop for MemoryRegion {
 }
 
 /// Gives the peer of one queue pair access to a part of a region, from [`crate::Action::Bind`] until the key
-/// is invalidated or the window dropped. Needs [`crate::Limits::windows`].
+/// is invalidated or the window dropped. Needs [`crate::DeviceLimits::windows`].
 ///
 /// Drop a window that may be open before its queue pair and its region, which a device will not destroy
 /// while it is.

@@ -3,7 +3,7 @@
 use std::mem;
 
 use crate::bindings::*;
-use crate::{Access, MemoryRegion, MemoryWindow};
+use crate::{AccessFlags, MemoryRegion, MemoryWindow};
 
 /// Our end of a transfer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub enum Action<'a> {
         region: &'a MemoryRegion,
         address: u64,
         len_bytes: u32,
-        access: Access,
+        access: AccessFlags,
     },
     /// Closes a window of ours.
     Invalidate {

@@ -138,9 +138,12 @@ impl Node {
             let (device, mut is_sound) = (namespace.device(), true);
             let channel = device.clone().channel(&reactor);
             if device.geometry().size_bytes >= 8192 {
-                let claim = Claim { takeover: Takeover::Forced, ..Claim::new(0..8192, Contents::Plain) };
+                let claim = RegistrationRequest {
+                    takeover: Takeover::Forced,
+                    ..RegistrationRequest::new(0..8192, Contents::Plain)
+                };
                 let mut buf = stale_buffer(8192);
-                is_sound = namespace.claim(&reactor, &claim).await.is_ok()
+                is_sound = namespace.register_writer(&reactor, &claim).await.is_ok()
                     && channel.exclude_other_writers(0).await.is_ok()
                     && channel.write(0, &mut IoBuf::zeroed(4096), true).await.is_ok()
                     && channel.write(0, &mut IoBuf::zeroed(8192), false).await.is_ok()
@@ -148,7 +151,7 @@ impl Node {
                     && channel.write_zeroes(0, 8192, true).await.is_ok()
                     && channel.discard(0, 8192).await.is_ok()
                     && channel.flush().await.is_ok();
-                namespace.release(&reactor).await;
+                namespace.unregister_writer(&reactor).await;
             }
             device.report();
             drop(channel);

@@ -28,7 +28,7 @@ pub enum SliceError {
     #[error("it overlaps a volume of another service, which has bytes {} to {} of the file", .0.start, .0.end)]
     Overlap(Range<u64>),
     #[error("another service writes the volume too, and is writing part of a block")]
-    Patching,
+    ReadModifyWrite,
     #[error("cannot claim its slice of the file: {0}")]
     Os(#[from] io::Error),
 }
@@ -141,7 +141,7 @@ impl SharedSlices {
                 _ => return Ok(()),
             }
         }
-        Err(SliceError::Patching)
+        Err(SliceError::ReadModifyWrite)
     }
 
     pub fn give_up(&self, start: u64) {

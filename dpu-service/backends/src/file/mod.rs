@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_block::{Channel, Device, Geometry, Health, IoOp, Report};
+use forebay_block::{Channel, Device, FailureStreak, Geometry, Health, IoOp, Report};
 use forebay_reactor::{Op, Reactor};
 
 use self::descriptor::{Damage, Descriptor};
@@ -27,12 +27,12 @@ pub use self::locks::SliceError;
 pub use self::owners::OwnedSlice;
 use self::pool::Pool;
 use self::resident::Resident;
-use crate::failures::Failures;
+use crate::health::health_of;
 use crate::{BackendError, check_size};
 
 /// Who else may write to the file. Readers are never kept out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Access {
+pub enum OpenMode {
     ReadOnly,
     /// Read-only, and read from memory once it has been loaded and locked there.
     Resident,
@@ -43,7 +43,7 @@ pub enum Access {
     SharedWriter,
 }
 
-impl Access {
+impl OpenMode {
     pub fn is_read_only(self) -> bool {
         matches!(self, Self::ReadOnly | Self::Resident)
     }
@@ -51,7 +51,7 @@ impl Access {
 
 #[derive(Clone, Debug, Default)]
 pub struct FileOptions {
-    pub access: Access,
+    pub mode: OpenMode,
     /// The size to create the file with, sparse, if it does not exist and is opened for writing.
     pub create_bytes: Option<u64>,
     /// Goes through the page cache even where O_DIRECT works.
@@ -74,7 +74,7 @@ pub struct File {
     no_uring: OnceLock<String>,
     /// Lets one flush at a time into the pool, where the others would only hold threads.
     flush_turn: tokio::sync::Mutex<()>,
-    failures: Failures,
+    failures: FailureStreak,
     retries: AtomicU64,
 }
 
@@ -202,7 +202,7 @@ impl File {
             ));
         }
         match (
-            self.failures.health(format_args!("{path:?}")),
+            health_of(format_args!("{path:?}"), &self.failures),
             self.resident.as_ref().and_then(|it| it.problem()),
         ) {
             (Health::Healthy, Some(problem)) => {

@@ -13,7 +13,7 @@ use forebay_block::IoBuf;
 use super::descriptor::Descriptor;
 use super::locks::SharedSlices;
 use super::resident::Resident;
-use super::{Access, File, FileOptions, uring};
+use super::{File, FileOptions, OpenMode, uring};
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
 /// A killed service keeps its lock until the kernel has finished its writes, so a restart waits a little.
@@ -25,16 +25,16 @@ fn failed<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(
 }
 
 pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendError> {
-    let read_only = options.access.is_read_only();
+    let read_only = options.mode.is_read_only();
     let (descriptor, created) = match (fs::metadata(path), options.create_bytes) {
         (Ok(found), _) if found.is_file() || found.file_type().is_block_device() => {
-            (open_existing(path, !found.is_file(), options.access)?, false)
+            (open_existing(path, !found.is_file(), options.mode)?, false)
         }
         (Ok(_), _) => return Err(BackendError::NotStorage(path.into())),
         (Err(error), _) if error.kind() != ErrorKind::NotFound => return Err(failed("open", path)(error)),
         // A missing device node must not turn into a file in /dev, which is memory.
         (Err(_), Some(size_bytes)) if !read_only && !names_a_device(path) => {
-            (create(path, size_bytes, options.access)?, true)
+            (create(path, size_bytes, options.mode)?, true)
         }
         (Err(error), Some(_)) if !read_only => return Err(failed("open", path)(error)),
         (Err(_), _) => return Err(BackendError::Missing(path.into())),
@@ -54,13 +54,13 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
         return Err(BackendError::BadBlockSize { path: path.into(), block_size });
     }
 
-    let resident = (options.access == Access::Resident).then(|| Resident::new(&descriptor.file, len_bytes));
+    let resident = (options.mode == OpenMode::Resident).then(|| Resident::new(&descriptor.file, len_bytes));
     let resident = resident.transpose().map_err(failed("map", path))?;
     if resident.is_some() {
         descriptor.use_page_cache("resident".into());
     } else if options.page_cache {
         descriptor.use_page_cache("as configured".into());
-    } else if let Err(error) = try_direct(&descriptor, block_size, options.access) {
+    } else if let Err(error) = try_direct(&descriptor, block_size, options.mode) {
         descriptor.use_page_cache(format!("O_DIRECT failed a trial: {error}"));
     }
     let no_uring = OnceLock::new();
@@ -71,7 +71,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendEr
     }
     let descriptor = Arc::new(descriptor);
     Ok(File {
-        shared_slices: (options.access == Access::SharedWriter)
+        shared_slices: (options.mode == OpenMode::SharedWriter)
             .then(|| SharedSlices::new(descriptor.clone())),
         path: path.into(),
         descriptor,
@@ -91,13 +91,12 @@ fn names_a_device(path: &Path) -> bool {
     path.starts_with("/dev") && !path.starts_with("/dev/shm")
 }
 
-fn open_existing(path: &Path, is_block_device: bool, access: Access) -> Result<Descriptor, BackendError> {
+fn open_existing(path: &Path, is_block_device: bool, mode: OpenMode) -> Result<Descriptor, BackendError> {
     // On a block device, O_EXCL is refused while it is mounted or claimed.
-    let claim = if is_block_device && access == Access::SoleWriter { libc::O_EXCL } else { 0 };
+    let claim = if is_block_device && mode == OpenMode::SoleWriter { libc::O_EXCL } else { 0 };
     for _ in 0..LOCK_ATTEMPTS {
-        let opened =
-            OpenOptions::new().read(true).write(!access.is_read_only()).custom_flags(claim).open(path);
-        match opened.and_then(|file| lock(Descriptor::new(file, is_block_device), access)) {
+        let opened = OpenOptions::new().read(true).write(!mode.is_read_only()).custom_flags(claim).open(path);
+        match opened.and_then(|file| lock(Descriptor::new(file, is_block_device), mode)) {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy) => {
                 std::thread::sleep(LOCK_PAUSE);
             }
@@ -107,22 +106,22 @@ fn open_existing(path: &Path, is_block_device: bool, access: Access) -> Result<D
     Err(BackendError::Locked(path.into()))
 }
 
-fn lock(descriptor: Descriptor, access: Access) -> io::Result<Descriptor> {
-    match access {
-        Access::ReadOnly | Access::Resident => {}
-        Access::SoleWriter => descriptor.lock_as_sole_writer()?,
-        Access::SharedWriter => descriptor.lock_as_shared_writer()?,
+fn lock(descriptor: Descriptor, mode: OpenMode) -> io::Result<Descriptor> {
+    match mode {
+        OpenMode::ReadOnly | OpenMode::Resident => {}
+        OpenMode::SoleWriter => descriptor.lock_as_sole_writer()?,
+        OpenMode::SharedWriter => descriptor.lock_as_shared_writer()?,
     }
     Ok(descriptor)
 }
 
-fn create(path: &Path, size_bytes: u64, access: Access) -> Result<Descriptor, BackendError> {
+fn create(path: &Path, size_bytes: u64, mode: OpenMode) -> Result<Descriptor, BackendError> {
     check_size(size_bytes, BLOCK_BYTES)?;
     let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path);
     let file = file.map_err(failed("create", path))?;
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let finish = || {
-        let descriptor = lock(Descriptor::new(file, false), access)?;
+        let descriptor = lock(Descriptor::new(file, false), mode)?;
         descriptor.file.set_len(size_bytes)?;
         descriptor.file.sync_all()?;
         fs::File::open(folder)?.sync_all()?;
@@ -132,13 +131,13 @@ fn create(path: &Path, size_bytes: u64, access: Access) -> Result<Descriptor, Ba
 }
 
 /// Some file systems accept the flag and then refuse the I/O, or only the writes.
-fn try_direct(descriptor: &Descriptor, block_size: u32, access: Access) -> io::Result<()> {
+fn try_direct(descriptor: &Descriptor, block_size: u32, mode: OpenMode) -> io::Result<()> {
     descriptor.use_direct()?;
     let mut block = IoBuf::new(block_size as usize);
     let whole = descriptor.file.read_at(&mut block, 0)? == block.len();
     // Writing the block back is harmless only if nobody can have changed it since. Our lock does not
     // reach other machines that share a block device.
-    if whole && access == Access::SoleWriter && !descriptor.is_block_device {
+    if whole && mode == OpenMode::SoleWriter && !descriptor.is_block_device {
         match descriptor.file.write_all_at(&block, 0) {
             Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {}
             result => result?,

@@ -7,14 +7,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_block::{Channel, Device, Geometry, Health, IoOp, Report};
+use forebay_block::{Channel, Device, FailureStreak, Geometry, Health, IoOp, Report};
 use forebay_reactor::{Op, PerReactor, Reactor};
 use forebay_spdk_sys::{Format, Identifiers, Namespace, Queue};
 use parking_lot::Mutex;
 
 use self::channel::DriveChannel;
 use self::lane::Lane;
-use crate::failures::Failures;
+use crate::health::health_of;
 use crate::{BackendError, OpenDrive};
 
 /// What the lanes share.
@@ -22,7 +22,7 @@ struct Shared {
     /// As a document spells it.
     name: String,
     format: Format,
-    failures: Failures,
+    failures: FailureStreak,
     /// Relaxed: whoever is told of the failed flush is ordered after it by that message.
     failed_flushes: AtomicU64,
 }
@@ -51,7 +51,12 @@ pub fn open_drive(pci: &str, nsid: u32, reactors: usize) -> Result<OpenDrive, Ba
     let queues = queues.map_err(|error| refused(error.to_string()))?;
     let identifier = identifier(namespace.identifiers());
     let device = Arc::new(Drive {
-        shared: Arc::new(Shared { name, format, failures: Failures::default(), failed_flushes: 0.into() }),
+        shared: Arc::new(Shared {
+            name,
+            format,
+            failures: FailureStreak::default(),
+            failed_flushes: 0.into(),
+        }),
         open: Mutex::new(Some((namespace, queues))),
         lanes: PerReactor::default(),
     });
@@ -94,7 +99,7 @@ impl Device for Drive {
         let Shared { name, failures, .. } = &*self.shared;
         let health = match self.open.lock().as_ref().and_then(|(namespace, _)| namespace.failure()) {
             Some(failure) => Health::Failed(format!("{name}: {failure}")),
-            None => failures.health(name),
+            None => health_of(name, failures),
         };
         Report {
             engine: format!("SPDK {}", forebay_spdk_sys::version()),

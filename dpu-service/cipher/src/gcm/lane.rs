@@ -126,11 +126,11 @@ impl Channel for GcmChannel {
         self.change(|| Op::new(self.0.write(offset, buf, fua)))
     }
 
-    fn prepare_patch<'a>(&'a self, offset: u64, old: &'a [u8], new: &'a [u8]) -> IoOp<'a> {
+    fn prepare_partial_write<'a>(&'a self, offset: u64, old: &'a [u8], new: &'a [u8]) -> IoOp<'a> {
         if !self.0.tears {
             return Op::ready(Ok(()));
         }
-        self.change(|| Op::new(self.0.prepare_patch(offset, old, new)))
+        self.change(|| Op::new(self.0.prepare_partial_write(offset, old, new)))
     }
 
     fn flush(&self) -> IoOp<'_> {

@@ -118,7 +118,12 @@ impl Lane {
     }
 
     /// Writes the sectors in which `new` differs from `old` one by one, all but the last.
-    pub async fn prepare_patch(self: &Rc<Self>, offset: u64, old: &[u8], new: &[u8]) -> Result<(), IoError> {
+    pub async fn prepare_partial_write(
+        self: &Rc<Self>,
+        offset: u64,
+        old: &[u8],
+        new: &[u8],
+    ) -> Result<(), IoError> {
         let block = offset / BLOCK;
         // Beside a marker, a torn write reads as the zeros that the block was.
         let is_empty = !self.volume.regions.is_ready(block / REGION_BLOCKS)

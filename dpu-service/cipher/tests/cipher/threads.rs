@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use forebay_backends::{Access, File, FileOptions, Ram};
+use forebay_backends::{File, FileOptions, OpenMode, Ram};
 use forebay_block::{Device, IoBuf};
 use forebay_cipher::{Gcm, GcmOptions, Role};
 use forebay_reactor::{Threads, allowed_cores};
@@ -67,10 +67,10 @@ fn overlapping_io_on_ram_never_fails_a_tag() {
 fn overlapping_io_on_a_file_never_fails_a_tag_nor_does_a_reader_beside_it() {
     let folder = tempfile::tempdir().unwrap();
     let create_bytes = Gcm::backend_bytes(SIZE).ok();
-    let open = |access| {
-        File::open(&folder.path().join("disk"), &FileOptions { access, create_bytes, ..Default::default() })
+    let open = |mode| {
+        File::open(&folder.path().join("disk"), &FileOptions { mode, create_bytes, ..Default::default() })
     };
-    contend(open(Access::SoleWriter).unwrap(), Some(open(Access::ReadOnly).unwrap()), 100);
+    contend(open(OpenMode::SoleWriter).unwrap(), Some(open(OpenMode::ReadOnly).unwrap()), 100);
 }
 
 #[test]

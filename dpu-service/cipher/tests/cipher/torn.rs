@@ -96,7 +96,7 @@ fn a_write_to_part_of_a_block_takes_extra_steps_only_where_a_tear_could_cost_the
             channel.read(block * 4096, &mut old).await.unwrap();
             let mut new = IoBuf::copy_of(&old);
             new[..changed_bytes].fill(9);
-            channel.prepare_patch(block * 4096, &old, &new).await.unwrap();
+            channel.prepare_partial_write(block * 4096, &old, &new).await.unwrap();
         });
         assert_eq!(disk.counts().flushes - before, expected);
     }

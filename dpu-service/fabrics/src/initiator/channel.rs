@@ -16,7 +16,7 @@ use futures_util::future::{join, join_all};
 use zerocopy::IntoBytes;
 
 use super::association::Association;
-use super::claim::ClaimError;
+use super::claim::RegistrationError;
 use super::device::Remote;
 use super::lanes::{Lane, Lanes};
 
@@ -98,7 +98,9 @@ impl RemoteChannel {
                 return Ok(lane);
             }
             match self.lanes.renew(&lane, true).await {
-                Err(ClaimError::Unreachable(_)) => self.before_retry(self.shun(&lane), &mut retries).await?,
+                Err(RegistrationError::Unreachable(_)) => {
+                    self.before_retry(self.shun(&lane), &mut retries).await?
+                }
                 outcome => outcome?,
             }
         }
@@ -348,7 +350,7 @@ impl Channel for RemoteChannel {
             loop {
                 let lane = self.lane_since(self.lanes.lapses.get(), Effect::Cached).await?;
                 match self.lanes.exclude_other_writers().await {
-                    Err(ClaimError::Unreachable(_)) => {
+                    Err(RegistrationError::Unreachable(_)) => {
                         self.before_retry(self.shun(&lane), &mut retries).await?
                     }
                     outcome => return Ok(outcome?),

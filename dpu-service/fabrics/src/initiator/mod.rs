@@ -33,7 +33,7 @@ use forebay_reactor::{Handle, Instant, Op, Reactor};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-pub use claim::{Claim, ClaimError, Process, Takeover};
+pub use claim::{Process, RegistrationError, RegistrationRequest, Takeover};
 pub use options::InitiatorOptions;
 
 use crate::address::is_nqn;
@@ -220,7 +220,7 @@ impl Initiator {
     }
 
     /// As [`Self::open`], for the slice that starts at `offset_bytes`. Write to it only after
-    /// [`RemoteNamespace::claim`].
+    /// [`RemoteNamespace::register_writer`].
     pub async fn open_slice(
         &self,
         offset_bytes: u64,

@@ -6,13 +6,12 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Permits};
 use forebay_nvme::{Command, Completion, Opcode};
 use forebay_reactor::{Op, Reactor};
 use tokio::sync::Notify;
 
 use super::{Lost, QueuePair, QueueSetup};
-use crate::permits::Permits;
 
 /// A command times out after this many whole ticks of its queue's clock.
 const TIMEOUT_TICKS: u32 = 8;

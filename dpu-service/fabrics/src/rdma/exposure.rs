@@ -10,7 +10,7 @@ use forebay_block::IoBuf;
 use forebay_nvme::rdma::KeyedSgl;
 use forebay_nvme::{Sgl, SglKind};
 use forebay_rdma::PoolKeys;
-use forebay_rdma_sys::{Access, Device, Local, MemoryRegion, MemoryWindow, ProtectionDomain};
+use forebay_rdma_sys::{AccessFlags, Device, Local, MemoryRegion, MemoryWindow, ProtectionDomain};
 
 use super::Fault;
 use super::pair::Step;
@@ -54,7 +54,7 @@ impl Exposures {
         &mut self,
         slot: usize,
         buf: &IoBuf,
-        access: Access,
+        access: AccessFlags,
         keys: &PoolKeys,
     ) -> Result<(Sgl, Option<Step>), Fault> {
         let range = Local::unregistered(buf);

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use forebay_nvme::rdma::{ConnectAccept, ConnectReject, ConnectRequest};
 use forebay_nvme::{Completion, Sgl, SglKind, Transfer};
 use forebay_rdma::next_event;
-use forebay_rdma_sys::{Access, Endpoint, Event, Local, Route};
+use forebay_rdma_sys::{AccessFlags, Endpoint, Event, Local, Route};
 use forebay_reactor::{Reactor, Readiness};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -166,7 +166,7 @@ impl Driver {
                 (Sgl::new(SglKind::IN_CAPSULE, len as u32), self.pair.keys.local(&slot.buf)?);
             slot.in_use = true;
         } else {
-            let access = if writes { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
+            let access = if writes { AccessFlags::REMOTE_READ } else { AccessFlags::REMOTE_WRITE };
             // SAFETY: the slot keeps its buffer until `complete` has ended the exposure, or we are dropped.
             unsafe {
                 let (sgl, bind) = self.exposures.open(index, &slot.buf, access, &self.pair.keys)?;

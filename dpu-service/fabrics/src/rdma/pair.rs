@@ -10,7 +10,7 @@ use forebay_block::IoBuf;
 use forebay_nvme::Command;
 use forebay_rdma::{Completions, PoolKeys, poll_event};
 use forebay_rdma_sys::{
-    Access, Action, Capacity, Completion, Endpoint, Event, Local, MemoryRegion, MemoryWindow,
+    AccessFlags, Action, Capacity, Completion, Endpoint, Event, Local, MemoryRegion, MemoryWindow,
     ProtectionDomain, QueuePair, Remote, Work,
 };
 use forebay_reactor::{Reactor, Readiness};
@@ -29,7 +29,7 @@ pub(super) enum Step {
     Read { from: Remote, into: Local },
     Write { from: Local, to: Remote },
     Send { head: heapless::Vec<u8, HEAD_BYTES>, tail: Local, invalidate: Option<u32> },
-    Bind { window: Rc<MemoryWindow>, region: Rc<MemoryRegion>, range: Local, access: Access },
+    Bind { window: Rc<MemoryWindow>, region: Rc<MemoryRegion>, range: Local, access: AccessFlags },
     Invalidate { rkey: u32 },
 }
 
@@ -87,7 +87,7 @@ impl<T> Pair<T> {
         let mut memory = IoBuf::new(sends as usize * HEAD_BYTES + entries as usize * receive_bytes);
         let (len, start) = (memory.len(), memory.as_mut_ptr());
         // SAFETY: the region has no remote access.
-        let region = unsafe { MemoryRegion::register(domain, start as u64, len, Access::LOCAL_WRITE) }?;
+        let region = unsafe { MemoryRegion::register(domain, start as u64, len, AccessFlags::LOCAL_WRITE) }?;
         let this = Self {
             verbs,
             endpoint,

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Permits};
 use forebay_nvme::rdma::{ConnectAccept, ConnectReject, ConnectRequest, KeyedSgl};
 use forebay_nvme::{Command, Completion, SglKind, Status, Transfer};
 use forebay_rdma_sys::{Local, Remote, Request};
@@ -17,7 +17,6 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::pair::{Happening, Pair, Step};
 use super::{Fault, IN_CAPSULE_BYTES, Orders};
-use crate::permits::Permits;
 use crate::target::{Exchange, MAX_QUEUE_ENTRIES, Queue, stalled};
 
 /// How long a connection that is ending may take over its last responses.

@@ -16,7 +16,7 @@ use tokio::sync::{oneshot, watch};
 use super::connections::Connection;
 use super::events::Event;
 use super::handle::QueueHandle;
-use super::{Access, ListenerConfig, ListenerReport, Queue, Shared};
+use super::{ListenerConfig, ListenerReport, Queue, Shared};
 use crate::Endpoint;
 use crate::transport::{Incoming, Listener};
 
@@ -42,12 +42,7 @@ impl Port {
     }
 
     /// Says whether that is a change.
-    fn set_access(&self, access: Access) -> bool {
-        let state = match access {
-            Access::Optimized => AnaState::OPTIMIZED,
-            Access::NonOptimized => AnaState::NON_OPTIMIZED,
-            Access::Inaccessible => AnaState::INACCESSIBLE,
-        };
+    fn set_ana_state(&self, state: AnaState) -> bool {
         self.ana_state.swap(state.0, Ordering::Relaxed) != state.0
     }
 
@@ -70,7 +65,7 @@ pub(super) async fn replace(shared: &Arc<Shared>, configs: Vec<ListenerConfig>) 
     let removed = {
         let mut registry = shared.registry.lock();
         let mut previous = std::mem::take(&mut registry.ports);
-        for ListenerConfig { endpoint, access } in configs {
+        for ListenerConfig { endpoint, ana_state } in configs {
             let kept =
                 previous.iter().position(|port| port.endpoint == endpoint).map(|at| previous.remove(at));
             let port = kept.unwrap_or_else(|| {
@@ -85,7 +80,7 @@ pub(super) async fn replace(shared: &Arc<Shared>, configs: Vec<ListenerConfig>) 
                 added.push(port.clone());
                 port
             });
-            if port.set_access(access) {
+            if port.set_ana_state(ana_state) {
                 let affected =
                     registry.live_controllers().filter(|controller| Arc::ptr_eq(&controller.port, &port));
                 affected.for_each(|controller| controller.events.raise(Event::Ana));

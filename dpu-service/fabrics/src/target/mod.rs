@@ -31,6 +31,7 @@ use std::sync::Arc;
 
 use forebay_net::Network;
 use forebay_nvme::fabrics::MAX_CONTROLLER_ID;
+use forebay_nvme::log::AnaState;
 use forebay_reactor::{Handle, RateLimit};
 use forebay_volume::{Archive, Tenant};
 use parking_lot::Mutex;
@@ -95,24 +96,16 @@ impl From<&str> for HostConfig {
     }
 }
 
-/// The ANA state that a listener's controllers report for namespaces that are online.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Access {
-    #[default]
-    Optimized,
-    NonOptimized,
-    Inaccessible,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListenerConfig {
     pub endpoint: Endpoint,
-    pub access: Access,
+    /// What its controllers report for namespaces that are online.
+    pub ana_state: AnaState,
 }
 
 impl From<Endpoint> for ListenerConfig {
     fn from(endpoint: Endpoint) -> Self {
-        Self { endpoint, access: Access::default() }
+        Self { endpoint, ana_state: AnaState::OPTIMIZED }
     }
 }
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Permits};
 use forebay_net::Stream;
 use forebay_nvme::tcp::{
     ADMIN_IN_CAPSULE_BYTES, DataRange, Digests, Initialize, PduFlags, PduKind, Terminate,
@@ -19,7 +19,6 @@ use forebay_volume::MAX_TRANSFER_BYTES;
 use super::receiver::{Pdu, Receiver};
 use super::sender::Sender;
 use super::{Fault, LINGER, field, tls, while_sending};
-use crate::permits::Permits;
 use crate::target::{Exchange, Queue, stalled};
 
 /// Short, so that a flood of connections that are closing cannot fill the target's table.

@@ -2,7 +2,7 @@
 
 use forebay_block::{Exclusion, Health, IoError};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{ClaimError, Contents, InitiatorOptions, Takeover};
+use forebay_fabrics::{Contents, InitiatorOptions, RegistrationError, Takeover};
 
 use crate::world::*;
 use crate::writers::*;
@@ -30,7 +30,7 @@ fn a_clone_is_refused_while_its_original_lives_and_follows_it_afterwards() {
         let _node = node_of_both_makes(&world, ram());
         let original = Slice::whole(&world, &service(&world, 1), addresses[0]).claimed();
         let clone = Slice::whole(&world, &process(&world, 1, 2, 0), addresses[1]);
-        assert_eq!(clone.try_claim(Takeover::Refused), Err(ClaimError::Clone));
+        assert_eq!(clone.try_claim(Takeover::Refused), Err(RegistrationError::Clone));
         original.write(1).unwrap();
         assert_eq!(counter(&original.namespace.device(), "connects"), 1);
         original.crash();
@@ -93,7 +93,7 @@ fn a_slice_is_refused_over_anothers_until_that_is_dropped() {
         let _node = world.node(ram(), &[1]);
         let open = |host, extent, contents| Slice::open(&world, &host, &[1], extent, contents);
         let _first = end(open(service(&world, 1), MIB..3 * MIB, contents).claimed());
-        let overlap = Err(ClaimError::Overlap { extent: MIB..3 * MIB, service: 0x0010_1010 });
+        let overlap = Err(RegistrationError::Overlap { extent: MIB..3 * MIB, service: 0x0010_1010 });
         let other_contents = if contents == Contents::Plain { Contents::Xts } else { Contents::Plain };
         for (extent, contents) in
             [(0..MIB + 4096, contents), (2 * MIB..4 * MIB, contents), (MIB..3 * MIB, other_contents)]
@@ -117,7 +117,7 @@ fn an_idle_writer_registers_again_after_its_target_forgot() {
     let first = Slice::whole(&world, &service(&world, 1), 1).claimed();
     let _node = restart(&world, node, store, &[1]);
     let second = Slice::open(&world, &service(&world, 2), &[1], MIB..2 * MIB, Contents::Plain);
-    assert!(matches!(second.try_claim(Takeover::Refused), Err(ClaimError::Overlap { .. })));
+    assert!(matches!(second.try_claim(Takeover::Refused), Err(RegistrationError::Overlap { .. })));
     first.write(1).unwrap();
 }
 
@@ -137,7 +137,10 @@ fn a_slice_that_finds_no_room_among_the_registrants_is_checked_and_then_degraded
         matches!(last.namespace.device().report().health, Health::Degraded(reason) if reason.contains("no room"))
     );
     let stranger = service(&world, 2);
-    assert!(matches!(open(&stranger, 0, 3).try_claim(Takeover::Refused), Err(ClaimError::Overlap { .. })));
+    assert!(matches!(
+        open(&stranger, 0, 3).try_claim(Takeover::Refused),
+        Err(RegistrationError::Overlap { .. })
+    ));
 }
 
 fn sharer<'w>(world: &'w World, id: u8, address: u8) -> Slice<'w> {

@@ -7,7 +7,7 @@ use forebay_block::{Device, Health, IoBuf, IoError};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
 use forebay_fabrics::{
-    Access, ConnectError, Endpoint, InitiatorOptions, ListenerConfig, PathAddress, Transport,
+    AnaState, ConnectError, Endpoint, InitiatorOptions, ListenerConfig, PathAddress, Transport,
 };
 use futures_util::future::join_all;
 
@@ -31,19 +31,23 @@ fn io_follows_ana_fails_over_and_fails_back() {
     let (world, store) = (World::new(0), ram());
     let nodes = [world.node(store.clone(), &[1]), world.node(store, &[2])];
     let device = world.connect(&[1, 2], InitiatorOptions::default());
-    for (access, used) in [
-        ([Access::Optimized, Access::Optimized], [true, true]),
-        ([Access::Optimized, Access::NonOptimized], [true, false]),
-        ([Access::Inaccessible, Access::NonOptimized], [false, true]),
-        ([Access::Optimized, Access::NonOptimized], [true, false]),
+    for (ana_state, used) in [
+        ([AnaState::OPTIMIZED, AnaState::OPTIMIZED], [true, true]),
+        ([AnaState::OPTIMIZED, AnaState::NON_OPTIMIZED], [true, false]),
+        ([AnaState::INACCESSIBLE, AnaState::NON_OPTIMIZED], [false, true]),
+        ([AnaState::OPTIMIZED, AnaState::NON_OPTIMIZED], [true, false]),
     ] {
-        for (index, (node, access)) in (1..).zip(nodes.iter().zip(access)) {
-            world.set_listeners(node, vec![ListenerConfig { endpoint: address(index).into(), access }]);
+        for (index, (node, ana_state)) in (1..).zip(nodes.iter().zip(ana_state)) {
+            world.set_listeners(node, vec![ListenerConfig { endpoint: address(index).into(), ana_state }]);
         }
         world.sim.run_for(ms(100));
         let before = nodes.each_ref().map(|node| node.tenant.stats().reads);
         read_many(&world, &device);
-        assert_eq!([0, 1].map(|index| nodes[index].tenant.stats().reads > before[index]), used, "{access:?}");
+        assert_eq!(
+            [0, 1].map(|index| nodes[index].tenant.stats().reads > before[index]),
+            used,
+            "{ana_state:?}"
+        );
     }
     let events = &device.report().paths[0].events;
     assert!(

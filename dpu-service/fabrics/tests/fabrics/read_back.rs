@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use forebay_backends::ReadBack;
 use forebay_block::{Device, IoBuf, IoError};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{InitiatorOptions, ReadBack};
+use forebay_fabrics::InitiatorOptions;
 
 use crate::world::*;
 

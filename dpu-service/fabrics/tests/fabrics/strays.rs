@@ -5,7 +5,7 @@ use forebay_block::IoError;
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{Access, Claim, Contents, Credentials, InitiatorOptions};
+use forebay_fabrics::{AnaState, Contents, Credentials, InitiatorOptions, RegistrationRequest};
 use forebay_nvme::nvm::ReservationAction as Action;
 use forebay_nvme::{Command, Opcode};
 use uuid::Uuid;
@@ -113,7 +113,7 @@ fn a_write_that_was_never_sent_fails_no_flush() {
 fn a_gcm_volume_opens_though_a_path_fails_under_its_first_flush() {
     let (world, disk) = (World::new(0), Disk::new(0, SIZE));
     let (node, mut both) = (world.node(disk.clone(), &[]), listeners(&[1, 2]));
-    both[1].access = Access::NonOptimized;
+    both[1].ana_state = AnaState::NON_OPTIMIZED;
     world.set_listeners(&node, both);
     let (initiator, reactor, net) = (world.initiator(HOST), world.reactors[0].clone(), world.net.clone());
     let opening = async move {
@@ -123,7 +123,7 @@ fn a_gcm_volume_opens_though_a_path_fails_under_its_first_flush() {
             .open_slice(0, &[path(1), path(2)], Default::default(), Credentials::default())
             .await
             .unwrap();
-        namespace.claim(&reactor, &Claim::new(0..SIZE, Contents::Gcm)).await.unwrap();
+        namespace.register_writer(&reactor, &RegistrationRequest::new(0..SIZE, Contents::Gcm)).await.unwrap();
         reactor.sleep(ms(100)).await;
         // Reads stay on the better path, so only the flush finds out.
         net.set_route(address(2), Route::BlackHole);

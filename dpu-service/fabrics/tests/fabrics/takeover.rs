@@ -5,7 +5,7 @@ use std::sync::Arc;
 use forebay_block::{Device, IoError};
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::net::Route;
-use forebay_fabrics::{ClaimError, Contents, Takeover};
+use forebay_fabrics::{Contents, RegistrationError, Takeover};
 use forebay_nvme::nvm::ReservationAction as Action;
 use forebay_nvme::{Command, Opcode, Status};
 use uuid::Uuid;
@@ -25,7 +25,7 @@ fn a_write_that_the_old_writer_has_at_the_device_lands_before_the_takeover_ends(
         store.hold(1);
         let late = old.start_write(1);
         let new = Slice::whole(&world, &service(&world, 2), addresses[1]);
-        assert!(matches!(new.try_claim(Takeover::Refused), Err(ClaimError::Held { .. })));
+        assert!(matches!(new.try_claim(Takeover::Refused), Err(RegistrationError::Held { .. })));
 
         let taking = new.start_claim(Takeover::Fenced);
         world.sim.run_for(ms(1000));
@@ -125,7 +125,7 @@ fn a_writer_of_version_0_1_is_shut_out_by_a_reservation_and_its_own_is_taken_ove
         }
         let mut new = Slice::whole(&world, &service(&world, 2), 1);
         if has_reserved {
-            assert_eq!(new.try_claim(Takeover::Refused), Err(ClaimError::Reserved));
+            assert_eq!(new.try_claim(Takeover::Refused), Err(RegistrationError::Reserved));
         }
         new.claim.replaces = Some(old_id);
         new.try_claim(Takeover::Fenced).unwrap();

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
 use forebay_fabrics::{
-    Claim, ClaimError, Contents, Initiator, InitiatorOptions, Process, RemoteNamespace, Takeover,
+    Contents, Initiator, InitiatorOptions, Process, RegistrationError, RegistrationRequest, RemoteNamespace,
+    Takeover,
 };
 use forebay_net::{Network, Stream};
 use forebay_nvme::identify::VendorData;
@@ -69,7 +70,7 @@ pub fn service(world: &World, service: u8) -> Arc<Initiator> {
 pub struct Slice<'w> {
     world: &'w World,
     pub namespace: RemoteNamespace,
-    pub claim: Claim,
+    pub claim: RegistrationRequest,
 }
 
 impl<'w> Slice<'w> {
@@ -86,7 +87,11 @@ impl<'w> Slice<'w> {
             InitiatorOptions { header_digest: Some(false), data_digest: Some(false), ..Default::default() };
         let (host, start) = (host.clone(), extent.start);
         let opening = async move { host.open_slice(start, &paths, options, Default::default()).await };
-        Self { world, namespace: world.run(opening).unwrap(), claim: Claim::new(extent, contents) }
+        Self {
+            world,
+            namespace: world.run(opening).unwrap(),
+            claim: RegistrationRequest::new(extent, contents),
+        }
     }
 
     /// A GCM volume on the whole namespace.
@@ -94,13 +99,13 @@ impl<'w> Slice<'w> {
         Self::open(world, host, &[address], 0..SIZE, Contents::Gcm)
     }
 
-    pub fn start_claim(&self, takeover: Takeover) -> Task<Result<(), ClaimError>> {
+    pub fn start_claim(&self, takeover: Takeover) -> Task<Result<(), RegistrationError>> {
         let (namespace, reactor) = (self.namespace.clone(), self.world.reactors[0].clone());
-        let claim = Claim { takeover, ..self.claim.clone() };
-        self.world.start(async move { namespace.claim(&reactor, &claim).await })
+        let claim = RegistrationRequest { takeover, ..self.claim.clone() };
+        self.world.start(async move { namespace.register_writer(&reactor, &claim).await })
     }
 
-    pub fn try_claim(&self, takeover: Takeover) -> Result<(), ClaimError> {
+    pub fn try_claim(&self, takeover: Takeover) -> Result<(), RegistrationError> {
         self.world.finish(self.start_claim(takeover))
     }
 
@@ -130,7 +135,7 @@ impl<'w> Slice<'w> {
 
     pub fn release(&self) {
         let (namespace, reactor) = (self.namespace.clone(), self.world.reactors[0].clone());
-        self.world.run(async move { namespace.release(&reactor).await });
+        self.world.run(async move { namespace.unregister_writer(&reactor).await });
     }
 
     pub fn stop(self) {

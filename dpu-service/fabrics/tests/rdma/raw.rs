@@ -34,7 +34,7 @@ impl Raw {
             Capacity { sends: 4, receives: 1, inline_bytes: 0 },
         );
         let mut memory = vec![0; 2 * DATA].into_boxed_slice();
-        let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         // SAFETY: the region is dropped first, and the tests use the memory only between transfers.
         let region =
             unsafe { MemoryRegion::register(&domain, memory.as_mut_ptr() as u64, memory.len(), access) };

@@ -15,7 +15,7 @@ struct Memory {
 }
 
 impl Memory {
-    fn new(domain: &std::sync::Arc<ProtectionDomain>, fill: u8, access: Access) -> Self {
+    fn new(domain: &std::sync::Arc<ProtectionDomain>, fill: u8, access: AccessFlags) -> Self {
         let mut bytes = vec![fill; LEN as usize];
         // SAFETY: the region is dropped first, and the tests look at the bytes only between transfers.
         let region =
@@ -24,7 +24,7 @@ impl Memory {
     }
 
     fn open(end: &End, fill: u8) -> Self {
-        Self::new(end.pair.domain(), fill, Access::REMOTE_READ | Access::REMOTE_WRITE)
+        Self::new(end.pair.domain(), fill, AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE)
     }
 
     fn first(&self, len_bytes: u32) -> Local {
@@ -69,9 +69,13 @@ fn a_remote_key_holds_only_for_its_range_rights_domain_and_life() {
 
             let other_domain = ProtectionDomain::new(owner.pair.domain().device()).unwrap();
             let theirs = match case {
-                "no right" if is_read => Memory::new(owner.pair.domain(), 3, Access::REMOTE_WRITE),
-                "no right" => Memory::new(owner.pair.domain(), 3, Access::REMOTE_READ | Access::LOCAL_WRITE),
-                "another domain" => Memory::new(&other_domain, 3, Access::REMOTE_READ | Access::REMOTE_WRITE),
+                "no right" if is_read => Memory::new(owner.pair.domain(), 3, AccessFlags::REMOTE_WRITE),
+                "no right" => {
+                    Memory::new(owner.pair.domain(), 3, AccessFlags::REMOTE_READ | AccessFlags::LOCAL_WRITE)
+                }
+                "another domain" => {
+                    Memory::new(&other_domain, 3, AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE)
+                }
                 _ => Memory::open(&owner, 3),
             };
             let mut remote = theirs.remote();
@@ -94,7 +98,7 @@ fn a_local_key_holds_only_for_its_range_and_rights() {
     for case in ["another key", "beyond", "no right"] {
         let (owner, peer) = bench.connect();
         let theirs = Memory::open(&owner, 1);
-        let ours = Memory::new(peer.pair.domain(), 2, Access::REMOTE_READ);
+        let ours = Memory::new(peer.pair.domain(), 2, AccessFlags::REMOTE_READ);
         let from = ours.first(LEN);
         let to = theirs.remote();
         peer.run(&[Action::Write { from, to }]).unwrap();
@@ -117,7 +121,7 @@ fn a_window_opens_only_within_a_region_that_allows_it() {
             let window = MemoryWindow::new(owner.pair.domain()).unwrap();
             window.advance_key();
             let Memory { region, .. } = &memory;
-            let access = Access::REMOTE_WRITE;
+            let access = AccessFlags::REMOTE_WRITE;
             owner.run(&[Action::Bind {
                 window: &window,
                 region,
@@ -126,11 +130,11 @@ fn a_window_opens_only_within_a_region_that_allows_it() {
                 access,
             }])
         };
-        bind(Access::BIND_WINDOWS | Access::LOCAL_WRITE, LEN).unwrap();
+        bind(AccessFlags::BIND_WINDOWS | AccessFlags::LOCAL_WRITE, LEN).unwrap();
         let result = match case {
-            "beyond" => bind(Access::BIND_WINDOWS | Access::LOCAL_WRITE, LEN + 1),
-            "no right to bind" => bind(Access::LOCAL_WRITE, LEN),
-            _ => bind(Access::BIND_WINDOWS, LEN),
+            "beyond" => bind(AccessFlags::BIND_WINDOWS | AccessFlags::LOCAL_WRITE, LEN + 1),
+            "no right to bind" => bind(AccessFlags::LOCAL_WRITE, LEN),
+            _ => bind(AccessFlags::BIND_WINDOWS, LEN),
         };
         assert_fails(result, "memory window error", case);
     }

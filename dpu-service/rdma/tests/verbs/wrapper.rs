@@ -53,10 +53,11 @@ fn a_long_batch_writes_and_reads_back_from_another_thread() {
     let Some(bench) = bench() else { return };
     let (client, service) = bench.connect();
     let mut memory = vec![0u8; 4096];
-    let (address, access) = (memory.as_mut_ptr() as u64, Access::REMOTE_READ | Access::REMOTE_WRITE);
+    let (address, access) =
+        (memory.as_mut_ptr() as u64, AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE);
     // SAFETY: the memory is not used until the region has been dropped.
     let region = unsafe {
-        MemoryRegion::register(client.pair.domain(), address, 4096, access | Access::RELAXED_ORDERING)
+        MemoryRegion::register(client.pair.domain(), address, 4096, access | AccessFlags::RELAXED_ORDERING)
     }
     .unwrap();
     let rkey = region.rkey();
@@ -99,7 +100,7 @@ fn a_peer_reaches_pooled_memory_only_through_an_open_window() {
         let window = MemoryWindow::new(owner.pair.domain()).unwrap();
         window.advance_key();
         let from = Remote { address: secret.as_ptr() as u64, rkey: window.rkey() };
-        let (address, access) = (from.address, Access::REMOTE_READ);
+        let (address, access) = (from.address, AccessFlags::REMOTE_READ);
         owner
             .run(&[Action::Bind { window: &window, region: &region, address, len_bytes: 512, access }])
             .unwrap();

@@ -91,7 +91,7 @@ impl World {
             let mut new = IoBuf::copy_of(&old);
             new[first as usize * 512..end as usize * 512]
                 .copy_from_slice(&sector(version).repeat((end - first) as usize));
-            channel.prepare_patch(PATCHED * 4096, &old, &new).await?;
+            channel.prepare_partial_write(PATCHED * 4096, &old, &new).await?;
             channel.write(PATCHED * 4096, &mut new, fua).await
         };
         let succeeded = self.succeeded("a write to part of a block", patching.await);

@@ -11,7 +11,7 @@ use forebay_reactor::Reactor;
 use super::record::{Entry, Standing};
 use super::registrar::Registrar;
 use super::rules::{self, Applicant, Step};
-use super::{ClaimError, Registration};
+use super::{Registration, RegistrationError};
 
 /// How often the report is read, besides twice for each registrant that is removed.
 const ROUNDS: usize = 80;
@@ -36,7 +36,7 @@ pub(super) struct Admission<'a> {
 
 impl Admission<'_> {
     /// A refusal leaves the registration as it was.
-    pub async fn run(&self) -> Result<(), ClaimError> {
+    pub async fn run(&self) -> Result<(), RegistrationError> {
         let standing = self.registrar.standing().await?;
         if !standing.lets_us_write() {
             self.registration.note_lapse();
@@ -46,7 +46,7 @@ impl Admission<'_> {
             false => standing.own.map(|key| key.with_activity(Activity::Idle)),
         };
         let result = self.contend(standing).await;
-        if result.as_ref().is_err_and(|error| !matches!(error, ClaimError::Unreachable(_))) {
+        if result.as_ref().is_err_and(|error| !matches!(error, RegistrationError::Unreachable(_))) {
             let own = self.registrar.standing().await?.own;
             // One that was preempted meanwhile stays out.
             self.registrar.change_key(own, own.and(before)).await?;
@@ -54,10 +54,10 @@ impl Admission<'_> {
         result
     }
 
-    async fn contend(&self, mut standing: Standing) -> Result<(), ClaimError> {
+    async fn contend(&self, mut standing: Standing) -> Result<(), RegistrationError> {
         let wanted = self.applicant.writer.key;
         let mut looks = 0;
-        let mut last_error = ClaimError::Status(Status::RESERVATION_CONFLICT);
+        let mut last_error = RegistrationError::Status(Status::RESERVATION_CONFLICT);
         for _ in 0..ROUNDS + 2 * standing.others.len() {
             let is_registered = standing.own == Some(wanted);
             let progress = match rules::plan(&self.applicant, &standing) {
@@ -77,15 +77,15 @@ impl Admission<'_> {
             };
             match progress {
                 // Another writer has changed something since the report.
-                Err(ClaimError::Status(status)) if status.kind() == Status::RESERVATION_CONFLICT => {
-                    last_error = ClaimError::Status(status);
+                Err(RegistrationError::Status(status)) if status.kind() == Status::RESERVATION_CONFLICT => {
+                    last_error = RegistrationError::Status(status);
                 }
                 // Another slice's new process may be about to remove its predecessor.
-                Err(ClaimError::Status(_))
+                Err(RegistrationError::Status(_))
                     if standing.own.is_none() && standing.others.len() >= FEWEST_PLACES =>
                 {
                     if looks >= FULL_LOOKS {
-                        return Err(ClaimError::NoRoom);
+                        return Err(RegistrationError::NoRoom);
                     }
                     looks += 1;
                     self.reactor.sleep(LOOK_PAUSE).await;
@@ -98,12 +98,12 @@ impl Admission<'_> {
     }
 
     /// How often to look again before a refusal stands. Of two that collide, the higher ID gives way.
-    fn patience(&self, standing: &Standing, refusal: &ClaimError) -> u32 {
+    fn patience(&self, standing: &Standing, refusal: &RegistrationError) -> u32 {
         let ours = self.applicant.writer;
         let has_collided = standing.own == Some(ours.key);
         match refusal {
-            _ if ours.key.activity() == Activity::Patching => 0,
-            ClaimError::Patching { .. } => PATCHING_LOOKS,
+            _ if ours.key.activity() == Activity::ReadModifyWrite => 0,
+            RegistrationError::ReadModifyWrite { .. } => PATCHING_LOOKS,
             _ if has_collided && standing.overlapping(ours).all(|other| ours.id < other.id) => {
                 COLLISION_LOOKS
             }
@@ -111,13 +111,13 @@ impl Admission<'_> {
         }
     }
 
-    async fn register(&self, standing: &Standing) -> Result<(), ClaimError> {
+    async fn register(&self, standing: &Standing) -> Result<(), RegistrationError> {
         // A write that we lost must not land under the new registration.
         self.registrar.core.holds.cleared().await;
         self.registrar.change_key(standing.own, Some(self.applicant.writer.key)).await
     }
 
-    async fn clear(&self, standing: &Standing, step: Step, entry: &Entry) -> Result<(), ClaimError> {
+    async fn clear(&self, standing: &Standing, step: Step, entry: &Entry) -> Result<(), RegistrationError> {
         let own = self.applicant.writer.key;
         if step == Step::Remove {
             return self.registrar.preempt(own, entry.key).await;
@@ -143,7 +143,12 @@ impl Admission<'_> {
         standing.reservation.is_some() || (room_bytes < NO_ROOM_BYTES && !ours.key.contents().can_be_shared())
     }
 
-    async fn shut_out(&self, standing: &Standing, own: WriterKey, entry: &Entry) -> Result<(), ClaimError> {
+    async fn shut_out(
+        &self,
+        standing: &Standing,
+        own: WriterKey,
+        entry: &Entry,
+    ) -> Result<(), RegistrationError> {
         if standing.reservation.is_none() {
             self.registrar.reserve(own).await?;
         }
@@ -154,13 +159,13 @@ impl Admission<'_> {
         self.registrar.preempt(own, entry.key).await
     }
 
-    async fn remove_expired(&self, own: WriterKey, entry: &Entry) -> Result<(), ClaimError> {
+    async fn remove_expired(&self, own: WriterKey, entry: &Entry) -> Result<(), RegistrationError> {
         self.registrar.core.counters.fenced_by_time.fetch_add(1, Ordering::Relaxed);
         self.registrar.preempt(own, entry.key).await
     }
 
     /// Registers as idle and waits. A writer that lives removes such a registration of its own service.
-    async fn challenge(&self, standing: &Standing, entry: &Entry) -> Result<(), ClaimError> {
+    async fn challenge(&self, standing: &Standing, entry: &Entry) -> Result<(), RegistrationError> {
         let idle = self.applicant.writer.doing(Activity::Idle).key;
         self.registration.note_lapse();
         self.registrar.change_key(standing.own, Some(idle)).await?;
@@ -170,7 +175,7 @@ impl Admission<'_> {
             self.reactor.sleep(keep_alive / 4).await;
             let standing = self.registrar.standing().await?;
             if standing.own.is_none() {
-                return Err(ClaimError::Clone);
+                return Err(RegistrationError::Clone);
             } else if !standing.others.iter().any(|other| other.key == entry.key) {
                 return Ok(());
             } else if self.reactor.now() >= deadline {

@@ -45,7 +45,7 @@ pub enum Takeover {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claim {
+pub struct RegistrationRequest {
     /// It starts at the offset that the namespace was opened with.
     pub extent: Range<u64>,
     pub contents: Contents,
@@ -54,7 +54,7 @@ pub struct Claim {
     pub replaces: Option<Uuid>,
 }
 
-impl Claim {
+impl RegistrationRequest {
     pub fn new(extent: Range<u64>, contents: Contents) -> Self {
         Self { extent, contents, takeover: Takeover::Refused, replaces: None }
     }
@@ -62,7 +62,7 @@ impl Claim {
 
 /// A `service` is the start of a service's ID.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ClaimError {
+pub enum RegistrationError {
     #[error(
         "it overlaps a volume of the service {service:07x}…, which has bytes {} to {} of the namespace",
         extent.start,
@@ -74,7 +74,7 @@ pub enum ClaimError {
     #[error("the volume is held for writing by another service that runs from a copy of this state folder")]
     Clone,
     #[error("the service {service:07x}… writes the volume too, and one of the two writes parts of blocks")]
-    Patching { service: u32 },
+    ReadModifyWrite { service: u32 },
     #[error("the service {service:07x}… writes the volume too, and without a header nothing can keep it out")]
     Shared { service: u32 },
     #[error("another service has taken the volume over")]
@@ -95,12 +95,12 @@ pub enum ClaimError {
     Unreachable(String),
 }
 
-impl From<ClaimError> for IoError {
-    fn from(error: ClaimError) -> Self {
+impl From<RegistrationError> for IoError {
+    fn from(error: RegistrationError) -> Self {
         match error {
-            ClaimError::Unreachable(_) | ClaimError::Interrupted => Self::Unreachable,
-            ClaimError::Patching { .. } => Self::SharedBlock,
-            ClaimError::Status(status) => status.into(),
+            RegistrationError::Unreachable(_) | RegistrationError::Interrupted => Self::Unreachable,
+            RegistrationError::ReadModifyWrite { .. } => Self::SharedBlock,
+            RegistrationError::Status(status) => status.into(),
             _ => Self::Fenced,
         }
     }
@@ -160,14 +160,14 @@ impl Lanes {
         }
     }
 
-    fn applicant_for(&self, claim: &Claim) -> Result<Applicant, ClaimError> {
-        let Claim { ref extent, contents, takeover, replaces } = *claim;
+    fn applicant_for(&self, claim: &RegistrationRequest) -> Result<Applicant, RegistrationError> {
+        let RegistrationRequest { ref extent, contents, takeover, replaces } = *claim;
         let id = WriterId::from_bits(self.core.host_id.as_u128());
         if extent.end > MAX_END_BYTES
             || extent.is_empty()
             || id != self.core.host.process.writer_id(extent.start)
         {
-            return Err(ClaimError::BadExtent);
+            return Err(RegistrationError::BadExtent);
         }
         Ok(Applicant {
             is_opening: true,
@@ -255,9 +255,13 @@ impl RemoteNamespace {
         }
     }
 
-    /// Finds out, and changes nothing, whether [`Self::claim`] is sure to be refused. Says whether it would
+    /// Finds out, and changes nothing, whether [`Self::register_writer`] is sure to be refused. Says whether it would
     /// fence a writer that may be alive.
-    pub async fn check_claim(&self, reactor: &Reactor, claim: &Claim) -> Result<bool, ClaimError> {
+    pub async fn check_registration(
+        &self,
+        reactor: &Reactor,
+        claim: &RegistrationRequest,
+    ) -> Result<bool, RegistrationError> {
         let lanes = self.remote.lanes_on(reactor);
         let applicant = lanes.applicant_for(claim)?;
         let mut fences = false;
@@ -265,7 +269,7 @@ impl RemoteNamespace {
             let standing = lanes.registrar(&lane).standing().await;
             match standing.and_then(|standing| rules::plan(&applicant, &standing)) {
                 Ok(steps) => fences |= steps.iter().any(|(step, _)| *step == Step::FenceLive),
-                Err(ClaimError::Patching { .. } | ClaimError::Unreachable(_)) => {}
+                Err(RegistrationError::ReadModifyWrite { .. } | RegistrationError::Unreachable(_)) => {}
                 Err(refusal) => return Err(refusal),
             }
         }
@@ -277,7 +281,11 @@ impl RemoteNamespace {
     ///
     /// If a target loses the registration of a volume that has one writer, the loss count rises and pending
     /// writes fail with `LostWrites`. The caller must find out from the data whether it has been replaced.
-    pub async fn claim(&self, reactor: &Reactor, claim: &Claim) -> Result<(), ClaimError> {
+    pub async fn register_writer(
+        &self,
+        reactor: &Reactor,
+        claim: &RegistrationRequest,
+    ) -> Result<(), RegistrationError> {
         let lanes = self.remote.lanes_on(reactor);
         let applicant = lanes.applicant_for(claim)?;
         let registration = self.remote.registration(reactor);
@@ -285,7 +293,7 @@ impl RemoteNamespace {
         let writer = applicant.writer.doing(registration.activity());
         let writer = match lanes.admit(registration, Applicant { writer, ..applicant }).await {
             Ok(()) => Some(applicant.writer),
-            Err(ClaimError::NoRoom) if claim.takeover != Takeover::Fenced => {
+            Err(RegistrationError::NoRoom) if claim.takeover != Takeover::Fenced => {
                 lanes.outwait_predecessor().await;
                 None
             }
@@ -306,7 +314,7 @@ impl RemoteNamespace {
     }
 
     /// Gives the slice up, for any service to use. The caller has no write under way.
-    pub async fn release(&self, reactor: &Reactor) {
+    pub async fn unregister_writer(&self, reactor: &Reactor) {
         let Some(registration) = self.remote.core.registration.get() else { return };
         let is_needed = registration.state.lock().reserved_until.is_some_and(|until| reactor.now() < until);
         let next = |_, standing: &Standing| {

@@ -7,7 +7,7 @@ use forebay_block::{Exclusion, WriterLock};
 use forebay_nvme::writer::Activity;
 use parking_lot::Mutex;
 
-use super::ClaimError;
+use super::RegistrationError;
 use crate::initiator::lanes::Lanes;
 
 /// After this many of the monitor's rounds without such a write, the key goes back to `Writing`.
@@ -20,7 +20,7 @@ struct State {
     idle_rounds: u32,
 }
 
-/// Open while the targets have our key as `Patching`, and no other writer has been seen.
+/// Open while the targets have our key as `ReadModifyWrite`, and no other writer has been seen.
 #[derive(Default)]
 pub(super) struct Gate(Mutex<State>);
 
@@ -60,7 +60,7 @@ impl WriterLock for Gate {
 
 impl Lanes {
     /// The caller has just had a lane for writing.
-    pub async fn exclude_other_writers(&self) -> Result<Exclusion, ClaimError> {
+    pub async fn exclude_other_writers(&self) -> Result<Exclusion, RegistrationError> {
         let Some(registration) = self.core.registration.get() else { return Ok(Exclusion::default()) };
         let _turn = registration.turn.lock().await;
         let Some(ours) = registration.writer() else { return Ok(Exclusion::default()) };
@@ -69,7 +69,7 @@ impl Lanes {
         }
         // Whatever comes of it, the monitor changes the key back.
         registration.has_patched.notify_waiters();
-        self.admit(registration, self.applicant(ours.doing(Activity::Patching))).await?;
+        self.admit(registration, self.applicant(ours.doing(Activity::ReadModifyWrite))).await?;
         registration.gate.0.lock().is_open = true;
         Ok(registration.gate.enter().expect("it closes only in a turn"))
     }

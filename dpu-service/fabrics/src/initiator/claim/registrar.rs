@@ -8,7 +8,7 @@ use forebay_nvme::writer::WriterKey;
 use forebay_nvme::{Command, Opcode, Status};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::ClaimError;
+use super::RegistrationError;
 use super::record::{Entry, Standing};
 use crate::initiator::channel::is_path_fault;
 use crate::initiator::device::Core;
@@ -29,7 +29,7 @@ impl Registrar<'_> {
         self.lane.association.facts.fence.is_some()
     }
 
-    async fn run(&self, command: Command, buf: &mut IoBuf) -> Result<(), ClaimError> {
+    async fn run(&self, command: Command, buf: &mut IoBuf) -> Result<(), RegistrationError> {
         let Lane { association, queue, .. } = self.lane;
         let command = Command { nsid: association.facts.nsid.into(), ..command };
         let status = match queue.submit(command, buf).await {
@@ -41,25 +41,31 @@ impl Registrar<'_> {
                 }
                 let cause = queue.closed().await;
                 association.end(self.core, &cause);
-                return Err(ClaimError::Unreachable(cause));
+                return Err(RegistrationError::Unreachable(cause));
             }
         };
         if status.is_success() {
             Ok(())
         } else if is_path_fault(status) || status.kind() == Status::TRANSIENT_TRANSPORT_ERROR {
-            Err(ClaimError::Unreachable(status.to_string()))
+            Err(RegistrationError::Unreachable(status.to_string()))
         } else {
-            Err(ClaimError::Status(status))
+            Err(RegistrationError::Status(status))
         }
     }
 
-    async fn act(&self, opcode: Opcode, action: Action, own: u64, other: u64) -> Result<(), ClaimError> {
+    async fn act(
+        &self,
+        opcode: Opcode,
+        action: Action,
+        own: u64,
+        other: u64,
+    ) -> Result<(), RegistrationError> {
         let command = Command { cdw10: action.into_bits().into(), ..Command::new(opcode, 0) };
         let keys = ReservationKeys { current: own.into(), other: other.into() };
         self.run(command, &mut IoBuf::copy_of(keys.as_bytes())).await
     }
 
-    pub async fn standing(&self) -> Result<Standing, ClaimError> {
+    pub async fn standing(&self) -> Result<Standing, RegistrationError> {
         for len_bytes in REPORT_BYTES {
             let mut page = IoBuf::zeroed(len_bytes.min(self.lane.association.facts.limits.transfer_bytes));
             let dwords = page.len() as u32 / 4 - 1;
@@ -79,11 +85,15 @@ impl Registrar<'_> {
                 reservation: (status.kind.0 != 0).then_some(status.kind),
             });
         }
-        Err(ClaimError::TooManyRegistrants)
+        Err(RegistrationError::TooManyRegistrants)
     }
 
     /// Registers, replaces the key or unregisters. The target keeps that through a restart if it can.
-    pub async fn change_key(&self, old: Option<WriterKey>, new: Option<WriterKey>) -> Result<(), ClaimError> {
+    pub async fn change_key(
+        &self,
+        old: Option<WriterKey>,
+        new: Option<WriterKey>,
+    ) -> Result<(), RegistrationError> {
         let action = match (old, new) {
             _ if old == new => return Ok(()),
             (None, _) => Action::REGISTER,
@@ -98,26 +108,26 @@ impl Registrar<'_> {
     }
 
     /// Shuts out the writes of every host that is not registered.
-    pub async fn reserve(&self, own: WriterKey) -> Result<(), ClaimError> {
+    pub async fn reserve(&self, own: WriterKey) -> Result<(), RegistrationError> {
         let action = Action::new().with_action(Action::ACQUIRE).with_kind(SHARED.0);
         self.act(Opcode::RESERVATION_ACQUIRE, action, own.into_bits(), 0).await
     }
 
     /// Unregisters the victim, and waits for the commands that the target has of it.
-    pub async fn preempt(&self, own: WriterKey, victim_key: u64) -> Result<(), ClaimError> {
+    pub async fn preempt(&self, own: WriterKey, victim_key: u64) -> Result<(), RegistrationError> {
         let action = Action::new().with_action(Action::PREEMPT_AND_ABORT).with_kind(SHARED.0);
         self.act(Opcode::RESERVATION_ACQUIRE, action, own.into_bits(), victim_key).await
     }
 
     /// As [`Self::preempt`], and also ends the victim's controllers, so that nothing that it has sent can
     /// arrive. Says whether the target has that command.
-    pub async fn evict(&self, own: WriterKey, victim_key: u64) -> Result<bool, ClaimError> {
+    pub async fn evict(&self, own: WriterKey, victim_key: u64) -> Result<bool, RegistrationError> {
         if !self.is_forebay_target() {
             return Ok(false);
         }
         let action = Action::new().with_action(Action::PREEMPT_AND_ABORT).with_kind(SHARED.0);
         match self.act(Opcode::EVICT, action, own.into_bits(), victim_key).await {
-            Err(ClaimError::Status(status)) if status.kind() == Status::INVALID_OPCODE => Ok(false),
+            Err(RegistrationError::Status(status)) if status.kind() == Status::INVALID_OPCODE => Ok(false),
             result => result.map(|()| true),
         }
     }

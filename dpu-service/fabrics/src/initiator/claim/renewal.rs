@@ -11,7 +11,7 @@ use super::admission::Admission;
 use super::record::{Standing, Writer};
 use super::registrar::Registrar;
 use super::rules::{self, Applicant};
-use super::{ClaimError, Registration, Takeover};
+use super::{Registration, RegistrationError, Takeover};
 use crate::initiator::association::Association;
 use crate::initiator::device::Life;
 use crate::initiator::lanes::{Lane, Lanes};
@@ -48,11 +48,14 @@ impl Lanes {
         &self,
         registration: &Registration,
         applicant: Applicant,
-    ) -> Result<(), ClaimError> {
+    ) -> Result<(), RegistrationError> {
         let mut outcome =
             match self.core.associations().iter().any(|association| lacks_reservations(association)) {
                 true => Ok(()),
-                false => Err(ClaimError::Unreachable(format!("no path is usable: {}", self.core.troubles()))),
+                false => Err(RegistrationError::Unreachable(format!(
+                    "no path is usable: {}",
+                    self.core.troubles()
+                ))),
             };
         for lane in self.reserving_lanes().await {
             let admission = Admission {
@@ -63,7 +66,7 @@ impl Lanes {
             };
             match admission.run().await {
                 Ok(()) => outcome = Ok(()),
-                Err(error @ ClaimError::Unreachable(_)) if applicant.takeover != Takeover::Fenced => {
+                Err(error @ RegistrationError::Unreachable(_)) if applicant.takeover != Takeover::Fenced => {
                     outcome = outcome.or(Err(error));
                 }
                 Err(error) => return Err(error),
@@ -83,7 +86,7 @@ impl Lanes {
 
     /// Looks whether the lane's target still has us as a writer. If not, and if a write waits, it gets us
     /// our place back, but only after a sole writer has been told of the lapse and has gone on all the same.
-    pub async fn renew(&self, lane: &Lane, for_write: bool) -> Result<(), ClaimError> {
+    pub async fn renew(&self, lane: &Lane, for_write: bool) -> Result<(), RegistrationError> {
         let Some(registration) = self.core.registration.get() else { return Ok(()) };
         let lapses = self.lapses.get();
         let _one_look = lane.renewal_turn.lock().await;
@@ -107,7 +110,7 @@ impl Lanes {
         registration: &Registration,
         lane: &Lane,
         for_write: bool,
-    ) -> Result<(), ClaimError> {
+    ) -> Result<(), RegistrationError> {
         let turn =
             if for_write { Some(registration.turn.lock().await) } else { registration.turn.try_lock().ok() };
         let (Some(_turn), Some(ours)) = (turn, registration.writer()) else { return Ok(()) };
@@ -128,7 +131,7 @@ impl Lanes {
         }
         if is_displaced && standing.reservation.is_some() {
             // Registering would let in the writes that the reservation is there to stop.
-            return Err(ClaimError::Replaced);
+            return Err(RegistrationError::Replaced);
         }
         self.admit(registration, self.applicant(ours.doing(registration.activity()))).await
     }
@@ -161,8 +164,8 @@ impl Lanes {
         }
     }
 
-    /// Says whether our key is still `Patching`.
-    async fn inspect(&self, registration: &Registration, lane: &Lane) -> Result<bool, ClaimError> {
+    /// Says whether our key is still `ReadModifyWrite`.
+    async fn inspect(&self, registration: &Registration, lane: &Lane) -> Result<bool, RegistrationError> {
         let Some(ours) = registration.writer() else { return Ok(false) };
         let registrar = self.registrar(lane);
         let standing = registrar.standing().await?;
@@ -173,7 +176,7 @@ impl Lanes {
         for challenger in standing.overlapping(ours).filter(is_challenger) {
             registrar.preempt(own, challenger.key.into_bits()).await?;
         }
-        if own.activity() != Activity::Patching {
+        if own.activity() != Activity::ReadModifyWrite {
             return Ok(false);
         }
         let _turn = registration.turn.lock().await;
@@ -225,12 +228,12 @@ impl Registration {
     }
 
     /// After a lapse, another writer may have come and gone up to this moment. So it counts once more.
-    fn note_admission(&self) -> Result<(), ClaimError> {
+    fn note_admission(&self) -> Result<(), RegistrationError> {
         if self.is_admitted() {
             return Ok(());
         } else if self.gate.is_in_use() {
             // What a write to part of a block has read may be stale by now.
-            return Err(ClaimError::Interrupted);
+            return Err(RegistrationError::Interrupted);
         }
         self.count_lapse();
         self.is_admitted.store(true, Ordering::SeqCst);
@@ -239,7 +242,7 @@ impl Registration {
 
     /// What our key must say for the writes that are under way.
     pub(super) fn activity(&self) -> Activity {
-        if self.gate.is_in_use() { Activity::Patching } else { Activity::Writing }
+        if self.gate.is_in_use() { Activity::ReadModifyWrite } else { Activity::Writing }
     }
 
     fn count_lapse(&self) {

@@ -5,7 +5,7 @@ use forebay_nvme::writer::Activity;
 use uuid::Uuid;
 
 use super::record::{Entry, Standing, Writer};
-use super::{ClaimError, Takeover};
+use super::{RegistrationError, Takeover};
 
 /// A writer that asks for its place.
 #[derive(Clone, Copy)]
@@ -32,7 +32,10 @@ pub(super) enum Step {
 }
 
 /// The steps that make room for `applicant`, each with the registrant that it concerns.
-pub(super) fn plan(applicant: &Applicant, standing: &Standing) -> Result<Vec<(Step, Entry)>, ClaimError> {
+pub(super) fn plan(
+    applicant: &Applicant,
+    standing: &Standing,
+) -> Result<Vec<(Step, Entry)>, RegistrationError> {
     let mut steps = Vec::new();
     for entry in &standing.others {
         let step = match entry.writer() {
@@ -48,7 +51,7 @@ pub(super) fn plan(applicant: &Applicant, standing: &Standing) -> Result<Vec<(St
     let becomes_ours = steps.iter().any(|(_, entry)| entry.is_holder);
     match standing.reservation.is_none() || is_shared || becomes_ours {
         true => Ok(steps),
-        false => Err(ClaimError::Reserved),
+        false => Err(RegistrationError::Reserved),
     }
 }
 
@@ -56,7 +59,7 @@ fn judge(
     applicant: &Applicant,
     other: Writer,
     is_connected: Option<bool>,
-) -> Result<Option<Step>, ClaimError> {
+) -> Result<Option<Step>, RegistrationError> {
     let ours = applicant.writer;
     let activity = other.key.activity();
     let is_forced = applicant.takeover == Takeover::Forced;
@@ -65,13 +68,13 @@ fn judge(
         return Ok(None);
     }
     if !(activity == Activity::Vacant || is_our_service || ours.has_volume_of(other) || is_forced) {
-        return Err(ClaimError::Overlap { extent: other.extent(), service: other.id.service() });
+        return Err(RegistrationError::Overlap { extent: other.extent(), service: other.id.service() });
     }
     let may_live = activity.may_write() && is_connected != Some(false) && !is_our_service;
     if applicant.takeover == Takeover::Fenced && ours.shares_with(other) && may_live {
-        return Err(ClaimError::Shared { service: other.id.service() });
+        return Err(RegistrationError::Shared { service: other.id.service() });
     }
-    let nobody_patches = ![activity, ours.key.activity()].contains(&Activity::Patching);
+    let nobody_patches = ![activity, ours.key.activity()].contains(&Activity::ReadModifyWrite);
     let can_stay =
         activity == Activity::Idle || (activity == Activity::Writing && nobody_patches && !is_forced);
     if ours.shares_with(other) && can_stay {
@@ -89,15 +92,15 @@ fn judge(
     } else if is_our_service && is_connected.is_none() {
         Ok(Some(Step::Challenge))
     } else if is_our_service {
-        Err(ClaimError::Clone)
+        Err(RegistrationError::Clone)
     } else if ours.shares_with(other) {
-        Err(ClaimError::Patching { service: other.id.service() })
+        Err(RegistrationError::ReadModifyWrite { service: other.id.service() })
     } else {
-        Err(ClaimError::Held { service: other.id.service() })
+        Err(RegistrationError::Held { service: other.id.service() })
     }
 }
 
-fn judge_version_0_1(applicant: &Applicant, entry: &Entry) -> Result<Option<Step>, ClaimError> {
+fn judge_version_0_1(applicant: &Applicant, entry: &Entry) -> Result<Option<Step>, RegistrationError> {
     let is_our_service = entry.host_id == applicant.service_id;
     let is_replaced = match applicant.takeover {
         Takeover::Refused => false,
@@ -107,7 +110,7 @@ fn judge_version_0_1(applicant: &Applicant, entry: &Entry) -> Result<Option<Step
     match (is_our_service, entry.is_connected) {
         (true, Some(false)) => Ok(Some(Step::FenceAbsent)),
         _ if is_replaced => Ok(Some(Step::FenceLive)),
-        (true, Some(true)) => Err(ClaimError::Clone),
+        (true, Some(true)) => Err(RegistrationError::Clone),
         (true, None) => Ok(Some(Step::Challenge)),
         (false, _) => Ok(None),
     }

@@ -1,4 +1,4 @@
-//! A semaphore for the tasks of one reactor.
+//! A semaphore for the tasks of one reactor, which costs less than Tokio's while nobody waits.
 
 use std::cell::Cell;
 
@@ -6,7 +6,7 @@ use forebay_reactor::Op;
 use tokio::sync::Semaphore;
 
 /// Hands out permits in order. While nobody waits it is a plain count, with no atomic operation or lock.
-pub(crate) struct Permits {
+pub struct Permits {
     free: Cell<usize>,
     /// While there are any, `queue` holds the permits in place of `free`.
     waiters: Cell<usize>,
@@ -14,7 +14,7 @@ pub(crate) struct Permits {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Closed;
+pub struct Closed;
 
 impl Permits {
     pub fn new(count: usize) -> Self {
@@ -48,6 +48,7 @@ impl Permits {
         Ok(())
     }
 
+    #[inline]
     pub fn give(&self, count: usize) {
         match self.waiters.get() {
             0 => self.free.update(|free| free + count),

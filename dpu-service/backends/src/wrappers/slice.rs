@@ -41,7 +41,7 @@ impl Device for Slice {
     fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
         match (self.whole.clone().channel(reactor), self.offset) {
             (whole, 0) => whole,
-            (whole, start) => Rc::new(Shifted { whole, start }),
+            (whole, start) => Rc::new(SliceChannel { whole, start }),
         }
     }
 
@@ -62,12 +62,12 @@ impl Device for Slice {
     }
 }
 
-struct Shifted {
+struct SliceChannel {
     whole: Rc<dyn Channel>,
     start: u64,
 }
 
-impl Channel for Shifted {
+impl Channel for SliceChannel {
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
         self.whole.read(self.start + offset, buf)
     }
