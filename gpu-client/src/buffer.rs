@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use forebay_queue::DataPointer;
 
-use crate::engine::{Allocation, Order};
+use crate::engine::{Allocation, Schedule};
 use crate::{Client, DataPath, Error};
 
 /// Memory of the GPU (on CPU lanes, of this process) that is registered with one client. An attachment
@@ -68,14 +68,14 @@ impl Buffer {
     pub fn upload(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let (address, _) = self.locate(&self.client, offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: within the buffer.
-        unsafe { self.client.engine().upload(address, bytes, Order::InTurn) }
+        unsafe { self.client.engine().upload(address, bytes, Schedule::AfterDefaultStream) }
     }
 
     /// Copies part of the buffer into host memory.
     pub fn download(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Error> {
         let (address, _) = self.locate(&self.client, offset..offset.saturating_add(bytes.len()))?;
         // SAFETY: within the buffer.
-        unsafe { self.client.engine().download(address, bytes, Order::InTurn) }
+        unsafe { self.client.engine().download(address, bytes, Schedule::AfterDefaultStream) }
     }
 
     /// Whether other memory has taken the address, as when a tensor's storage is resized. The NIC would still

@@ -12,7 +12,7 @@ use forebay_queue::MAX_REGIONS;
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use crate::engine::{self, Allocation, Engine, Order};
+use crate::engine::{self, Allocation, Engine, Schedule};
 use crate::options::DEADLINES;
 use crate::poison::Poison;
 use crate::rings::Rings;
@@ -59,7 +59,7 @@ impl Inner {
         name: &str,
         shape: Shape,
         args: &[&dyn Argument],
-        order: Order,
+        schedule: Schedule,
     ) -> Result<Status, Error> {
         let spare = self.results.lock().pop();
         let result = spare.map_or_else(|| Allocation::new(&self.rings.engine, 4), Ok)?;
@@ -68,9 +68,9 @@ impl Inner {
         let args = [&[&client as _], args, &[&pointer as _]].concat();
         // SAFETY: the caller's promise; either way, the kernel is waited for.
         let start = |stream| unsafe { self.builtin.start(name, shape, &args, stream) };
-        match order {
-            Order::InTurn => start(None)?,
-            Order::AtOnce => self.rings.engine.run_at_once(&|stream| start(Some(stream)))?,
+        match schedule {
+            Schedule::AfterDefaultStream => start(None)?,
+            Schedule::Immediately => self.rings.engine.run_immediately(&|stream| start(Some(stream)))?,
         }
         let mut status = 0u32;
         result.download(0, status.as_mut_bytes())?;
@@ -117,7 +117,8 @@ impl Client {
             kernels: engine.builtin()?,
             names: forebay_kernels::BUILTIN.map(|(name, _)| name.into()).into(),
         };
-        let (queues, depth, nic) = (options.queues, options.depth, options.nic.as_deref());
+        let Options { queues, depth, .. } = *options;
+        let nic = options.nic.as_deref();
         let tls = options.tls.as_ref();
         let near = engine.gpu().map(|gpu| gpu.pci_address.as_str());
         let link = |rdma| {
@@ -147,7 +148,7 @@ impl Client {
         let state = Arc::new(Allocation::new(&engine, state::len_bytes(layout))?);
         let poison = Poison::new(state.clone());
         let theirs = poison.clone();
-        rings.attachment.keeper.start(move |refusal| theirs.give_up(refusal))?;
+        rings.attachment.reconnector.start(move |refusal| theirs.give_up(refusal))?;
         let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
         let client = Self(Arc::new(Inner {
             rings,
@@ -166,7 +167,9 @@ impl Client {
         client.patch(head)?;
         client.volumes()?;
         // SAFETY: the kernel takes the client and the result.
-        let answer = unsafe { client.0.run_builtin("forebay_ping", Shape::new(1, 1), &[], Order::InTurn)? };
+        let answer = unsafe {
+            client.0.run_builtin("forebay_ping", Shape::new(1, 1), &[], Schedule::AfterDefaultStream)?
+        };
         if answer.kind() != Status::INVALID_NAMESPACE {
             return Err(Error::Lanes {
                 action: "reach the service from a kernel",
@@ -183,7 +186,7 @@ impl Client {
 
     /// The number under which `forebay status` lists the attachment. A resumption changes it.
     pub fn id(&self) -> u64 {
-        self.attachment().keeper.id()
+        self.attachment().reconnector.id()
     }
 
     /// The GPU, or `None` on CPU lanes.
@@ -226,7 +229,9 @@ impl Client {
 
     /// Also gives the names of those that kernels have no room for.
     fn learn_volumes(&self) -> Result<(Vec<Volume>, Vec<String>), Error> {
-        let (mut known, mut volumes, mut left_out) = (self.0.volumes.lock(), Vec::new(), Vec::new());
+        let mut known = self.0.volumes.lock();
+        let mut volumes = Vec::new();
+        let mut left_out = Vec::new();
         for namespace in (self.attachment().namespaces)()? {
             if namespace.block_size > 0 {
                 let Some(patch) = known.set(namespace.nsid, namespace.block_size, namespace.size_bytes)

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use forebay_queue::Mark;
 
 use crate::client::Inner;
-use crate::engine::Order;
+use crate::engine::Schedule;
 use crate::{Client, Error};
 
 /// The service clears a volume's marks shortly after it has completed the flush.
@@ -71,7 +71,7 @@ impl Inner {
     fn flush_written(&self) -> Result<(), Error> {
         let mut result = Ok(());
         for nsid in self.written()? {
-            let flushed = self.flush(nsid, &self.volume_name(nsid), Order::AtOnce);
+            let flushed = self.flush(nsid, &self.volume_name(nsid), Schedule::Immediately);
             result = result.and(flushed.map_err(|cause| self.unflushed(nsid, cause)));
         }
         result

@@ -17,9 +17,9 @@
 mod buffer;
 mod client;
 mod closing;
-mod disk;
 mod engine;
 mod error;
+mod host_volume;
 mod launcher;
 mod module;
 mod options;
@@ -30,15 +30,15 @@ mod volume;
 
 pub use buffer::Buffer;
 pub use client::Client;
-pub use disk::HostVolume;
-pub use engine::GpuInfo;
-/// For the project's tests. It is not a stable interface.
+pub use engine::{GpuInfo, Shape, Stream};
+/// For the project's own code. They are not a stable interface.
 #[doc(hidden)]
-pub use engine::compile_cubin;
+pub use engine::{compile_cubin, load_nvrtc_from};
 pub use error::Error;
 pub use forebay_nvme::Status;
 pub use forebay_queue::{Command, DataPointer};
-pub use launcher::{Direction, Extent, Indices, Job, Launcher, Stream, Table, Work};
-pub use module::{Argument, Module, Shape};
+pub use host_volume::HostVolume;
+pub use launcher::{Direction, Extent, Indices, Job, Launcher, Table, Work};
+pub use module::{Argument, Module};
 pub use options::{DataPath, Lanes, Link, Options, RingMemory};
 pub use volume::Volume;

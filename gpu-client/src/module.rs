@@ -1,12 +1,14 @@
 //! Compiled kernels, and launching them.
 
+use std::ops::RangeInclusive;
+
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::engine::Kernels;
-use crate::{Error, Stream};
+use crate::Error;
+use crate::engine::{Kernels, Shape, Stream};
 
 // limit: kernel.block-threads
-const BLOCK_THREADS: std::ops::RangeInclusive<u32> = 1..=1024;
+const BLOCK_THREADS: RangeInclusive<u32> = 1..=1024;
 
 /// A kernel's argument: a number, an address, or a `#[repr(C)]` structure of such.
 pub trait Argument {
@@ -16,20 +18,6 @@ pub trait Argument {
 impl<T: IntoBytes + Immutable> Argument for T {
     fn bytes(&self) -> &[u8] {
         self.as_bytes()
-    }
-}
-
-/// The blocks of a launch, and the threads of each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-}
-
-impl Shape {
-    /// A launch in one dimension.
-    pub fn new(blocks: u32, threads: u32) -> Self {
-        Self { grid: [blocks, 1, 1], block: [threads, 1, 1] }
     }
 }
 

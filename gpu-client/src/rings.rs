@@ -57,12 +57,15 @@ impl Rings {
             staged_reason: None,
         };
         rings.set_up(options)?;
-        rings.staged_reason.take_if(|_| options.path.is_some());
+        if options.path.is_some() {
+            rings.staged_reason = None;
+        }
         Ok(rings)
     }
 
     fn set_up(&mut self, options: &Options) -> Result<(), Error> {
-        let (engine, layout) = (&self.engine, self.attachment.layout);
+        let engine = &self.engine;
+        let layout = self.attachment.layout;
         let ring_bytes = layout.ring_bytes();
         let pin = |mapping: &Mapping| {
             // SAFETY: `pinned` is dropped before either kind of mapping.
@@ -84,7 +87,8 @@ impl Rings {
             Some(DataPath::Staged) => false,
             Some(DataPath::Direct) => try_direct(engine, link).map(|()| true)?,
             None => {
-                try_direct(engine, link).map_err(|error| self.staged_reason = Some(error.to_string())).is_ok()
+                self.staged_reason = try_direct(engine, link).err().map(|error| error.to_string());
+                self.staged_reason.is_none()
             }
         };
         if direct && options.rings == RingMemory::Gpu {
@@ -152,7 +156,9 @@ impl Rings {
     /// # Safety
     /// The memory must stay allocated until it has been released.
     pub unsafe fn register_buffer(&self, region: u32, address: u64, len_bytes: usize) -> Result<(), Error> {
-        if let Some(link) = self.direct_link().filter(|_| len_bytes > 0) {
+        if let Some(link) = self.direct_link()
+            && len_bytes > 0
+        {
             // The order of a payload and its completion was settled for this GPU's memory.
             if !self.engine.owns(address) {
                 return Err(Error::InvalidArgument(

@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use forebay_nvme::Status;
 
 use crate::client::Inner;
-use crate::engine::Order;
+use crate::engine::Schedule;
 use crate::{Argument, Buffer, Client, Error, Shape, Volume};
 
 /// `forebay::Opcode`.
@@ -46,13 +46,13 @@ impl Client {
 
     /// Makes every completed write to the volume durable. It fails, once, if this client's may have been lost.
     pub fn flush(&self, volume: &Volume) -> Result<(), Error> {
-        self.0.flush(volume.nsid(), volume.name(), Order::InTurn)
+        self.0.flush(volume.nsid(), volume.name(), Schedule::AfterDefaultStream)
     }
 
     /// The same, without waiting for the default stream. It is not a stable interface.
     #[doc(hidden)]
     pub fn flush_at_once(&self, volume: &Volume) -> Result<(), Error> {
-        self.0.flush(volume.nsid(), volume.name(), Order::AtOnce)
+        self.0.flush(volume.nsid(), volume.name(), Schedule::Immediately)
     }
 
     /// Gives whole blocks back to the storage.
@@ -84,14 +84,13 @@ impl Client {
             None => (32, 1),
         };
         let shape = Shape::new(len_bytes.div_ceil(chunk).clamp(1, most.into()) as u32, threads);
-        let (opcode, nsid) = (opcode as u32, volume.nsid());
         // SAFETY: these are the kernel's arguments, and the range is a registered buffer's.
         match unsafe {
             self.0.run_builtin(
                 "forebay_transfer",
                 shape,
-                &[&opcode, &nsid, &offset, &address, &len_bytes, &chunk],
-                Order::InTurn,
+                &[&(opcode as u32), &volume.nsid(), &offset, &address, &len_bytes, &chunk],
+                Schedule::AfterDefaultStream,
             )?
         } {
             Status::SUCCESS => Ok(()),
@@ -101,10 +100,10 @@ impl Client {
 }
 
 impl Inner {
-    pub fn flush(&self, nsid: u32, name: &str, order: Order) -> Result<(), Error> {
+    pub fn flush(&self, nsid: u32, name: &str, schedule: Schedule) -> Result<(), Error> {
         let args: [&dyn Argument; 6] = [&(Opcode::Flush as u32), &nsid, &0u64, &0u64, &0u64, &CHUNK_BYTES];
         // SAFETY: these are the kernel's arguments, and a flush touches no memory.
-        match unsafe { self.run_builtin("forebay_transfer", Shape::new(1, 1), &args, order)? } {
+        match unsafe { self.run_builtin("forebay_transfer", Shape::new(1, 1), &args, schedule)? } {
             Status::SUCCESS => Ok(()),
             status => Err(Error::Io { volume: name.into(), status }),
         }

@@ -8,7 +8,7 @@ use forebay_control::v1::*;
 use tonic::Code;
 use tonic::transport::Channel;
 
-use crate::{Error, PATIENCE};
+use crate::error::{Error, STEP_TIME_OUT};
 
 #[derive(Clone)]
 pub(crate) struct Control(pub Address);
@@ -44,14 +44,14 @@ fn gone(_message: String) -> Error {
 }
 
 /// Repeats a step of an attachment for a while, if the service is out of reach: it may be restarting.
-pub(crate) fn patiently<T>(mut step: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+pub(crate) fn retry_while_unreachable<T>(mut step: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
     let started = Instant::now();
     loop {
         match step() {
             Err(Error::Connect(error)) if error.refusal_of_certificate().is_some() => {
                 return Err(error.into());
             }
-            Err(Error::Connect(_) | Error::Interrupted(_)) if started.elapsed() < PATIENCE => {
+            Err(Error::Connect(_) | Error::Interrupted(_)) if started.elapsed() < STEP_TIME_OUT => {
                 std::thread::sleep(Duration::from_millis(50));
             }
             result => return result,
@@ -83,7 +83,7 @@ fn call<T: Send>(
             })
         };
         runtime.block_on(async {
-            tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Err(Error::NoAnswer))
+            tokio::time::timeout(STEP_TIME_OUT, exchange).await.unwrap_or(Err(Error::NoAnswer))
         })
     };
     std::thread::scope(|scope| scope.spawn(body).join())

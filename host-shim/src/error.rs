@@ -2,6 +2,11 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
+
+/// How long any step of attaching or detaching may take.
+// limit: host-shim.patience
+pub(crate) const STEP_TIME_OUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -21,7 +26,7 @@ pub enum Error {
     Interrupted(String),
     #[error("the service no longer has the attachment; attach again")]
     Gone,
-    #[error("the service did not answer within {:?}; check that it is running", crate::PATIENCE)]
+    #[error("the service did not answer within {:?}; check that it is running", STEP_TIME_OUT)]
     NoAnswer,
     #[error(
         "cannot get the rings over {0:?}; shared memory takes the service's own machine, and in a container the control socket's whole folder"

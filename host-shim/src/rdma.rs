@@ -13,8 +13,8 @@ use forebay_rdma_sys::{
 };
 use parking_lot::Mutex;
 
-use crate::control::{Control, patiently};
-use crate::keeper::Resumable;
+use crate::control::{Control, retry_while_unreachable};
+use crate::reconnector::Resumable;
 use crate::route::{expect, find_route, resolve};
 use crate::{Error, Memory, OneSided, Request};
 
@@ -23,7 +23,7 @@ use crate::{Error, Memory, OneSided, Request};
 pub(crate) struct Rdma {
     /// `None` once severed. It is never held across a call to the service.
     connections: Mutex<Option<Vec<(QueuePair, Endpoint)>>>,
-    books: Mutex<Books>,
+    state: Mutex<LinkState>,
     domain: Arc<ProtectionDomain>,
     route: Route,
     control: Control,
@@ -31,7 +31,7 @@ pub(crate) struct Rdma {
 
 /// What the service knows, or must be told when it resumes.
 #[derive(Default)]
-struct Books {
+struct LinkState {
     regions: BTreeMap<u32, MemoryRegion>,
     /// `None` while there is no link.
     offer: Option<Offer>,
@@ -89,7 +89,7 @@ impl Rdma {
         let (route, first) = find_route(peer, request)?;
         let this = Self {
             connections: Some(Vec::new()).into(),
-            books: Books { offer: Some(offer), ..Books::default() }.into(),
+            state: LinkState { offer: Some(offer), ..LinkState::default() }.into(),
             domain: ProtectionDomain::new(&first.device()?)?,
             // Later connections must go through the same device, whatever the routing table says by then.
             route: Route { source: first.local_addr().map(|ours| SocketAddr::new(ours.ip(), 0)), ..route },
@@ -141,39 +141,40 @@ impl OneSided for Rdma {
             || unsafe { MemoryRegion::register(&self.domain, address, len_bytes, access) },
             Ok,
         )?;
-        self.books.lock().regions.insert(region, registered);
+        self.state.lock().regions.insert(region, registered);
         let announce = || {
-            let books = self.books.lock();
+            let state = self.state.lock();
             if self.is_severed() {
                 return Err(severed());
             }
             // Without a link, or with one whose end has yet to be noticed, the resumption announces it.
-            let Some(offer) = &books.offer else { return Ok(()) };
-            match offer.announce(region, books.regions.get(&region)) {
+            let Some(offer) = &state.offer else { return Ok(()) };
+            match offer.announce(region, state.regions.get(&region)) {
                 Err(Error::Gone) if offer.started => Ok(()),
                 announced => announced,
             }
         };
-        patiently(announce).inspect_err(|_| drop(self.books.lock().regions.remove(&region)))
+        retry_while_unreachable(announce).inspect_err(|_| drop(self.state.lock().regions.remove(&region)))
     }
 
     fn release(&self, region: u32) {
-        let mut books = self.books.lock();
-        let Some(_registered) = books.regions.remove(&region) else { return };
+        let mut state = self.state.lock();
+        let Some(_registered) = state.regions.remove(&region) else { return };
         // Told first, the service fails a command that names the region, rather than the whole link. One
         // that does not answer is not waited for again.
-        if let Some(offer) = books.offer.as_ref().filter(|_| !self.is_severed())
+        if let Some(offer) = &state.offer
+            && !self.is_severed()
             && matches!(offer.announce(region, None), Err(Error::NoAnswer))
         {
-            books.offer = None;
+            state.offer = None;
             self.endpoints().iter().for_each(Endpoint::disconnect);
         }
     }
 
     fn start(&self, orders_writes: bool) -> Result<(), Error> {
-        let mut books = self.books.lock();
-        books.orders_writes = Some(orders_writes);
-        books.offer.as_mut().ok_or(Error::Gone)?.start(orders_writes)
+        let mut state = self.state.lock();
+        state.orders_writes = Some(orders_writes);
+        state.offer.as_mut().ok_or(Error::Gone)?.start(orders_writes)
     }
 
     fn sever(&self) {
@@ -194,7 +195,7 @@ impl Resumable for Rdma {
             return true;
         }
         let request = self
-            .books
+            .state
             .lock()
             .offer
             .as_ref()
@@ -202,10 +203,10 @@ impl Resumable for Rdma {
         request.is_none_or(|request| probe && matches!(self.control.probe(request), Err(Error::Gone)))
     }
 
-    fn let_go(&self) -> bool {
+    fn disconnect(&self) -> bool {
         let connections = self.connections.lock().as_mut().map(std::mem::take);
         connections.into_iter().flatten().for_each(|(_queue_pair, endpoint)| endpoint.disconnect());
-        self.books.lock().offer = None;
+        self.state.lock().offer = None;
         !self.is_severed()
     }
 
@@ -213,13 +214,13 @@ impl Resumable for Rdma {
         let attach_response::Link::Rdma(link) = link else { return Err(Error::unusable()) };
         let (mut offer, peer) = accept_offer(&self.control, id, &link)?;
         self.connect_all(peer, &link)?;
-        let mut books = self.books.lock();
-        books
+        let mut state = self.state.lock();
+        state
             .regions
             .iter()
             .try_for_each(|(region, registered)| offer.announce(*region, Some(registered)))?;
-        offer.start(books.orders_writes.unwrap_or(false))?;
-        books.offer = Some(offer);
+        offer.start(state.orders_writes.unwrap_or(false))?;
+        state.offer = Some(offer);
         Ok(())
     }
 }

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use forebay_rdma_sys::{DeviceInfo, Endpoint, Event, Route};
 
-use crate::{Error, PATIENCE, Request, nic};
+use crate::error::{Error, STEP_TIME_OUT};
+use crate::{Request, nic};
 
 /// Through the device that was named; or else the one nearest to the GPU that can reach the peer; or else
 /// as the routing table says.
@@ -48,11 +49,11 @@ pub(crate) fn resolve(peer: SocketAddr, route: Route) -> Result<Endpoint, Error>
 }
 
 pub(crate) fn expect(endpoint: &Endpoint, peer: SocketAddr, wanted: fn(&Event) -> bool) -> Result<(), Error> {
-    let cause = match endpoint.wait_event(PATIENCE)? {
+    let cause = match endpoint.wait_event(STEP_TIME_OUT)? {
         Some(event) if wanted(&event) => return Ok(()),
         Some(Event::Failed(error)) => error.to_string(),
         Some(_) => "it refused the connection".into(),
-        None => format!("it did not answer within {PATIENCE:?}"),
+        None => format!("it did not answer within {STEP_TIME_OUT:?}"),
     };
     Err(Error::Rdma(format!("cannot reach the service over RDMA at {peer}: {cause}")))
 }

@@ -15,8 +15,9 @@ use rustix::net::{
     SendFlags,
 };
 
-use crate::keeper::Resumable;
-use crate::{Error, Mapping, PATIENCE};
+use crate::Mapping;
+use crate::error::{Error, STEP_TIME_OUT};
+use crate::reconnector::Resumable;
 
 /// The attachment lasts as long as this. Dropping it waits for the service to drain.
 pub struct SharedMemory {
@@ -52,7 +53,7 @@ impl SharedMemory {
 fn exchange(path: &Path, token: &[u8], memory: Option<BorrowedFd>) -> Result<(UnixStream, OwnedFd), Error> {
     let talk = || {
         let stream = UnixStream::connect(path)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(STEP_TIME_OUT))?;
         let send = |bytes, ancillary: &mut SendAncillaryBuffer| {
             rustix::net::sendmsg(&stream, &[IoSlice::new(bytes)], ancillary, SendFlags::NOSIGNAL)
         };

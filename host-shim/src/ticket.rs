@@ -9,12 +9,12 @@ use crate::control::Control;
 pub(crate) struct Ticket {
     bytes: Mutex<Vec<u8>>,
     /// Held for a call that replaces the bytes, so that none undoes another.
-    turn: Mutex<()>,
+    updating: Mutex<()>,
 }
 
 impl Ticket {
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self { bytes: Mutex::new(bytes), turn: Mutex::new(()) }
+        Self { bytes: Mutex::new(bytes), updating: Mutex::new(()) }
     }
 
     pub fn get(&self) -> Vec<u8> {
@@ -23,7 +23,7 @@ impl Ticket {
 
     /// Lists the tenant's volumes, and has the service bind the attachment to them.
     pub fn namespaces(&self, control: &Control, tenant: &str) -> Result<Vec<Namespace>, Error> {
-        let _turn = self.turn.lock();
+        let _updating = self.updating.lock();
         let response =
             control.namespaces(NamespacesRequest { tenant: tenant.into(), resume_ticket: self.get() })?;
         if !response.resume_ticket.is_empty() {

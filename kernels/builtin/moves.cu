@@ -1,7 +1,7 @@
 // The ready-made kernels that are ordered on a stream: rows, by position or by index, and lists of extents.
 //
 // A warp works in rounds, in which each of its first `lanes` lanes moves one part and the others help to copy.
-// Before each round it looks at its stream's gate, which a launch that fails closes for all that follow.
+// Before each round it looks at its stream's latch, which a launch that fails trips for all that follow.
 #ifndef __CUDACC_RTC__
 #include <cassert>
 #endif
@@ -18,16 +18,16 @@ constexpr u32 ROUND_BYTES = 128 << 10;
 // Not an NVMe status.
 constexpr Status BAD_INDEX = 0x8001;
 
-// What a kernel closes a gate with. An open one is zero, and the host has a value of its own.
+// What a kernel trips a latch with. A clear one is zero, and the host has a value of its own.
 constexpr u64 FAILED = 1;
 
 struct Launch {
   Client* client;
   // In host memory: zero, or a status below the position of the index that caused it. The next word is zero, or
-  // what the gate held that stopped the launch.
+  // what the latch held that stopped the launch.
   u64* failure;
-  // Either gate stops the launch, which then closes the first. Its own failure also closes `alarm`.
-  u64 *gate, *other_gate, *alarm;
+  // Either latch stops the launch, which then trips the first. Its own failure also trips `alarm`.
+  u64 *latch, *other_latch, *alarm;
   u8* bounce;    // on a direct path, the slots and then a lock word for each
   u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed;
 };
@@ -83,18 +83,18 @@ __device__ inline bool is_named_again(const Rows& rows, u64 position, u64 row) {
 }
 
 __device__ inline u64 reason_to_stop(const Launch& launch) {
-  u64 own = load_relaxed(launch.gate), other = load_relaxed(launch.other_gate);
+  u64 own = load_relaxed(launch.latch), other = load_relaxed(launch.other_latch);
   return own ? own : other;
 }
 
 __device__ inline void stop(const Launch& launch, u64 reason) {
   store_relaxed(launch.failure + 1, reason);
-  store_relaxed(launch.gate, reason);
+  store_relaxed(launch.latch, reason);
 }
 
 __device__ inline void fail(const Launch& launch, u64 failure) {
   store_relaxed(launch.failure, failure);
-  store_relaxed(launch.gate, FAILED);
+  store_relaxed(launch.latch, FAILED);
   store_relaxed(launch.alarm, FAILED);
 }
 

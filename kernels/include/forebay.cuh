@@ -361,12 +361,12 @@ FOREBAY_FN Command encode(const Job& job, u64 len, u64 data_offset) {
 
 // Measures the time for which a queue has shown no progress. It reads host memory seldom, because a
 // million threads may be waiting.
-struct Watch {
+struct Watchdog {
   u64 began, sampled, moved, progress;
 
-  FOREBAY_FN static Watch start() {
+  FOREBAY_FN static Watchdog start() {
     u64 now = clock_ns();
-    return Watch{now, now, now, ~0ull};
+    return Watchdog{now, now, now, ~0ull};
   }
 
   // OK, or the status that has poisoned the attachment. One who waits `for_slots` takes them from any
@@ -413,7 +413,7 @@ FOREBAY_FN Status agree(const Group& group, Status status) {
 
 // One lane's command in flight. On a staged path each slot owns a page of staging, and a command takes
 // a run of up to 32 neighbours: so one atomic gets both, and nobody waits for one while holding the other.
-struct Flight {
+struct InFlight {
   u32 queue, slot, slots;  // `slots` is 0 when the lane has nothing in flight
   u32 len;
   u64 sequence;
@@ -449,10 +449,10 @@ FOREBAY_FN u32 find_run(u32 bits, u32 count) {
 
 // Shares the `vacant` bits out among the lanes that want some. Returns this lane's; `all` gets everyone's.
 FOREBAY_FN u32 share_out(const Group& group, u32 vacant, u32 wanted, bool settle_for_less, u32& all) {
-  u32 needy = group.ballot(wanted > 0), mine = 0, left = vacant;
+  u32 wanting = group.ballot(wanted > 0), mine = 0, left = vacant;
   bool singles = !group.ballot(wanted > 1);
-  for (; needy && left; needy &= needy - 1) {
-    u32 lane = lowest_bit(needy), run = left & -left;
+  for (; wanting && left; wanting &= wanting - 1) {
+    u32 lane = lowest_bit(wanting), run = left & -left;
     if (!singles) {
       u32 count = group.from(lane, wanted);
       while (!(run = find_run(left, count)) && settle_for_less) count /= 2;
@@ -466,7 +466,7 @@ FOREBAY_FN u32 share_out(const Group& group, u32 vacant, u32 wanted, bool settle
 
 // Tries once to get each lane the slots that it wants in `queue`. Says whether any lane got some.
 FOREBAY_FN bool take_slots(const Rings& rings, const Group& group, u32 queue, u32 first_word, u32 wanted,
-                           bool settle_for_less, Flight& flight) {
+                           bool settle_for_less, InFlight& flight) {
   u32 words = (rings.depth + 31) / 32, leader = lowest_bit(group.mask);
   flight.slots = 0;
   for (u32 step = 0; step < words && group.ballot(wanted > 0); step++) {
@@ -476,7 +476,7 @@ FOREBAY_FN bool take_slots(const Rings& rings, const Group& group, u32 queue, u3
     if (!vacant) continue;
     u32 mine = share_out(group, vacant, wanted, settle_for_less, all);
     if (!all) continue;
-    // Pairs with release_bits in `land`: the slots' last user has finished with their staging.
+    // Pairs with release_bits in `reap`: the slots' last user has finished with their staging.
     u32 lost = group.from(leader, leads(group) ? acquire_bits(busy, all) : 0) & mine;
     if (lost && mine != lost) release_bits(busy, mine & ~lost);
     if (mine && !lost) {
@@ -490,7 +490,7 @@ FOREBAY_FN bool take_slots(const Rings& rings, const Group& group, u32 queue, u3
   return group.ballot(flight.slots > 0);
 }
 
-FOREBAY_FN u64 slot_index(const Rings& rings, const Flight& flight) {
+FOREBAY_FN u64 slot_index(const Rings& rings, const InFlight& flight) {
   return u64(flight.queue) * rings.depth + flight.slot;
 }
 
@@ -542,7 +542,7 @@ template <bool FROM_STAGING> FOREBAY_FN void copy(const Group& group, u8* buffer
 
 // Copies the payload of each lane that has a `buffer`, one after the other.
 template <bool FROM_STAGING>
-FOREBAY_FN void copy_payloads(const Rings& rings, const Group& group, const Flight& flight, u8* buffer) {
+FOREBAY_FN void copy_payloads(const Rings& rings, const Group& group, const InFlight& flight, u8* buffer) {
   group.sync();
   for (u32 lanes = group.ballot(buffer != nullptr); lanes; lanes &= lanes - 1) {
     u32 lane = lowest_bit(lanes);
@@ -556,21 +556,21 @@ FOREBAY_FN void copy_payloads(const Rings& rings, const Group& group, const Flig
 
 // Turns the start of each job whose lane has slots in `queue` into a command, and rings once for all. The
 // payloads of writes are in staging by now.
-template <class Lanes> FOREBAY_FN void ring(const Rings& rings, const Lanes& group, u32 queue, Job& job, Flight& flight) {
-  bool flying = flight.slots > 0, staged = flying && rings.staging;
+template <class Lanes> FOREBAY_FN void publish(const Rings& rings, const Lanes& group, u32 queue, Job& job, InFlight& flight) {
+  bool has_slots = flight.slots > 0, staged = has_slots && rings.staging;
   flight.destination = staged && job.opcode == READ ? job.data : nullptr;
 
   // Only now take ring positions: later ones cannot be published until these are. The ring has room,
   // since it is as long as there are slots.
   Queue* state = &rings.queues[queue];
-  u32 lanes = group.ballot(flying), count = count_bits(lanes);
+  u32 lanes = group.ballot(has_slots), count = count_bits(lanes);
   u64 claimed = leads(group) ? fetch_add(&state->claimed, count) : 0;
   Command command = encode(job, flight.len, rings.staging ? slot_index(rings, flight) * STAGING_PER_SLOT
                                                           : (u64)job.data - (u64)rings.client->regions[job.region].base);
   if (staged) command.region = 0;
   command.slot = u16(flight.slot);
   u64 published = leads(group) ? acquire_local(&state->published) : 0, first = group.from(lowest_bit(group.mask), claimed);
-  if (flying) {
+  if (has_slots) {
     u64 position = first + rank_in(lanes, group);
     command.sequence = flight.sequence = position + 1;
     rings.entries[u64(queue) * rings.depth + (position & (rings.depth - 1))] = command;
@@ -584,7 +584,7 @@ template <class Lanes> FOREBAY_FN void ring(const Rings& rings, const Lanes& gro
   // running and waits for nothing else, unless it has been killed.
   bool is_turn = leads(group) && published == first;
   if (leads(group) && !is_turn) {
-    Watch watch = Watch::start();
+    Watchdog watch = Watchdog::start();
     while (!(is_turn = acquire_local(&state->published) == first) && watch.check(rings.client, queue, false) == OK) nap(0);
   }
   // Each lane fences its own writes. The leader's fence and store are also the release that pairs with
@@ -599,19 +599,19 @@ template <class Lanes> FOREBAY_FN void ring(const Rings& rings, const Lanes& gro
   group.sync();
 }
 
-FOREBAY_FN void take_off(const Rings& rings, const Group& group, u32 queue, Job& job, Flight& flight) {
+FOREBAY_FN void start_commands(const Rings& rings, const Group& group, u32 queue, Job& job, InFlight& flight) {
   flight.len = flight.slots ? command_len(rings, job, flight.slots) : 0;
   copy_payloads<false>(rings, group, flight, flight.slots && rings.staging && job.opcode == WRITE ? job.data : nullptr);
-  ring(rings, group, queue, job, flight);
+  publish(rings, group, queue, job, flight);
 }
 
-// The quickest way up, for a small read that has no company. It tries for one slot, without a look first.
-FOREBAY_FN void take_off_alone(const Rings& rings, u32 queue, u32 word, Job& job, Flight& flight) {
+// The quickest start, for a small read of a single lane. It tries for one slot, without a look first.
+FOREBAY_FN void start_alone(const Rings& rings, u32 queue, u32 word, Job& job, InFlight& flight) {
   word &= (rings.depth + 31) / 32 - 1;
-  // Pairs with release_bits in `land`, as in `take_slots`.
+  // Pairs with release_bits in `reap`, as in `take_slots`.
   if (job.opcode != READ || job.len > STAGING_PER_SLOT || acquire_bits(&rings.queues[queue].busy[word], 1) & 1) return;
-  flight = Flight{queue, 32 * word, 1, u32(job.len), 0, nullptr};
-  ring(rings, Solo{}, queue, job, flight);
+  flight = InFlight{queue, 32 * word, 1, u32(job.len), 0, nullptr};
+  publish(rings, Solo{}, queue, job, flight);
 }
 
 // A call's owner can withdraw it. Its lanes then start no further command, and deliver no data that is staged.
@@ -624,7 +624,7 @@ constexpr Status WITHDRAWN = 0x8002;
 // Looks once at each lane's command. One that has completed delivers its data, frees its slots and sets
 // `status`. Says whether any did.
 template <class Withdrawn = NeverWithdrawn>
-FOREBAY_FN bool land(const Rings& rings, const Group& group, Flight& flight, Status& status, Withdrawn withdrawn = {}) {
+FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, Status& status, Withdrawn withdrawn = {}) {
   u64 word = flight.slots ? acquire_shared(rings.completions + slot_index(rings, flight)) : 0;
   bool done = flight.slots && word >> 16 == (flight.sequence << 16) >> 16;
   if (!group.ballot(done)) return false;
@@ -641,7 +641,7 @@ FOREBAY_FN bool land(const Rings& rings, const Group& group, Flight& flight, Sta
 
 // Gives up on the commands in flight if the attachment is poisoned. The service may still use their
 // slots, so those are never freed.
-FOREBAY_FN void enforce_deadline(const Rings& rings, const Group& group, Flight& flight, Status& status, Watch& watch) {
+FOREBAY_FN void enforce_deadline(const Rings& rings, const Group& group, InFlight& flight, Status& status, Watchdog& watch) {
   Status poison = agree(group, flight.slots ? watch.check(rings.client, flight.queue, false) : OK);
   if (poison != OK && flight.slots) {
     status = poison;
@@ -650,10 +650,10 @@ FOREBAY_FN void enforce_deadline(const Rings& rings, const Group& group, Flight&
 }
 
 template <class Withdrawn = NeverWithdrawn>
-FOREBAY_FN void land_all(const Rings& rings, const Group& group, Flight& flight, Status& status, Watch& watch,
+FOREBAY_FN void reap_all(const Rings& rings, const Group& group, InFlight& flight, Status& status, Watchdog& watch,
                          Withdrawn withdrawn = {}) {
   while (group.ballot(flight.slots > 0)) {
-    if (land(rings, group, flight, status, withdrawn) || group.ballot(watch.is_new())) continue;
+    if (reap(rings, group, flight, status, withdrawn) || group.ballot(watch.is_new())) continue;
     enforce_deadline(rings, group, flight, status, watch);
     watch.pause();
   }
@@ -668,18 +668,18 @@ FOREBAY_FN u32 home_queue(const Rings& rings, u32 warp) {
 template <class Withdrawn = NeverWithdrawn>
 FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Withdrawn withdrawn = {}) {
   u32 warp = warp_in_grid(), home = home_queue(rings, warp), word = warp / rings.queue_count;
-  Flight flight{};
+  InFlight flight{};
   u32 pending = group.ballot(job.pending);
-  if (count_bits(pending) == 1 && job.pending) take_off_alone(rings, home, word, job, flight);
-  bool is_up = group.ballot(flight.slots > 0);
+  if (count_bits(pending) == 1 && job.pending) start_alone(rings, home, word, job, flight);
+  bool is_started = group.ballot(flight.slots > 0);
   while (pending) {
-    Watch watch = Watch::start();
-    for (u32 attempt = 1, queue = home; !is_up; attempt++) {
+    Watchdog watch = Watchdog::start();
+    for (u32 attempt = 1, queue = home; !is_started; attempt++) {
       // Short commands could keep a long run from ever forming.
       bool starving = attempt > 2 && group.ballot(clock_ns() - watch.began > 100000000);
       if (take_slots(rings, group, queue, word, slots_wanted(rings, job), starving, flight)) {
-        take_off(rings, group, queue, job, flight);
-        watch = Watch::start();
+        start_commands(rings, group, queue, job, flight);
+        watch = Watchdog::start();
         break;
       }
       if (attempt % 2 == 0) {
@@ -689,10 +689,10 @@ FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Withdrawn withdr
       }
       queue = attempt % 2 ? (home + 1 + attempt / 2) % rings.queue_count : home;
     }
-    land_all(rings, group, flight, job.status, watch, withdrawn);
+    reap_all(rings, group, flight, job.status, watch, withdrawn);
     job.pending &= job.status == OK;
-    is_up = false;
-    // Reading the rings again for each wave frees their registers while one lands.
+    is_started = false;
+    // Reading the rings again for each wave frees their registers while one completes.
     if ((pending = group.ballot(job.pending))) rings = Rings(rings.client);
   }
   return job.status;
@@ -754,8 +754,8 @@ FOREBAY_FN Command prepare(const Client* client, Opcode opcode, u32 nsid, u64 of
 // A command that is under way. It holds a slot until `test` returns true or `wait` returns.
 struct Ticket {
   Status status = OK;  // final once the command has finished
-  detail::Flight flight{};
-  detail::Watch watch{};
+  detail::InFlight flight{};
+  detail::Watchdog watch{};
 };
 
 // The most that a command given to `submit` may move.
@@ -775,12 +775,12 @@ FOREBAY_FN Status submit(Client* client, const Command& command, Ticket& ticket)
   u32 warp = warp_in_grid(), home = home_queue(rings, warp);
   for (u32 step = 0; step < rings.queue_count && group.ballot(job.pending); step++) {
     u32 queue = (home + step) % rings.queue_count;
-    Flight flight{};
+    InFlight flight{};
     if (!take_slots(rings, group, queue, warp / rings.queue_count, slots_wanted(rings, job), false, flight)) continue;
-    take_off(rings, group, queue, job, flight);
+    start_commands(rings, group, queue, job, flight);
     if (flight.slots) ticket.flight = flight;
   }
-  ticket.watch = Watch::start();
+  ticket.watch = Watchdog::start();
   return ticket.status = job.pending ? BUSY : job.status;
 }
 
@@ -789,14 +789,14 @@ FOREBAY_FN bool test(Client* client, Ticket& ticket) {
   using namespace detail;
   Rings rings(client);
   Group group(client);
-  land(rings, group, ticket.flight, ticket.status);
+  reap(rings, group, ticket.flight, ticket.status);
   enforce_deadline(rings, group, ticket.flight, ticket.status, ticket.watch);
   return ticket.flight.slots == 0;
 }
 
 FOREBAY_FN Status wait(Client* client, Ticket& ticket) {
   detail::Group group(client);
-  detail::land_all(client, group, ticket.flight, ticket.status, ticket.watch);
+  detail::reap_all(client, group, ticket.flight, ticket.status, ticket.watch);
   return ticket.status;
 }
 

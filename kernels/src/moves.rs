@@ -8,7 +8,7 @@ pub const KERNELS: [&str; 4] = ["forebay_check_rows", "forebay_rank_rows", "fore
 // limit: moves.round-bytes
 pub const ROUND_BYTES: u64 = 128 << 10;
 pub const BAD_INDEX: u16 = 0x8001;
-/// What the host closes a gate with.
+/// What the host trips a latch with.
 pub const INTERRUPTED: u64 = 2;
 
 #[derive(IntoBytes, Immutable)]
@@ -16,8 +16,8 @@ pub const INTERRUPTED: u64 = 2;
 pub struct Launch {
     pub client: u64,
     pub failure: u64,
-    pub gate: u64,
-    pub other_gate: u64,
+    pub latch: u64,
+    pub other_latch: u64,
     pub alarm: u64,
     pub bounce: u64,
     pub bounce_slots: u32,

@@ -65,10 +65,10 @@ impl Server {
                 attachment: Mutex::default(),
             };
             let namespaces = namespaces.clone();
-            let (link, namespaces) =
-                (shim::Link::OneSided(Arc::new(nic)), Box::new(move || Ok(namespaces.clone())));
+            let link = shim::Link::OneSided(Arc::new(nic));
+            let namespaces = Box::new(move || Ok(namespaces.clone()));
             Ok(shim::Attachment {
-                keeper: shim::Keeper::default(),
+                reconnector: shim::Reconnector::default(),
                 tenant: "t".into(),
                 layout,
                 link,
@@ -108,7 +108,9 @@ impl Reach {
         let address = region.address + offset;
         // SAFETY: the range is registered, and each copy has finished before the lock is given back.
         unsafe {
-            if let Some(stream) = self.stream.as_ref().filter(|_| region.on_gpu) {
+            if let Some(stream) = &self.stream
+                && region.on_gpu
+            {
                 stream.context().bind_to_thread().unwrap();
                 if allocation_at(region.address) != region.allocation {
                     return Err(LinkDown);

@@ -2,15 +2,17 @@
 
 #![expect(clippy::missing_safety_doc, reason = "each pointer is null, or what the header says")]
 
+mod arguments;
 mod failure;
 mod options;
 mod session;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 
 use forebay_gpu_client::{Client, DataPath, Error};
 
+use crate::arguments::{given, text};
 use crate::failure::{Failure, invalid, report};
 use crate::options::RawOptions;
 use crate::session::Session;
@@ -31,18 +33,6 @@ pub struct RawDataPointer {
     region: u32,
     reserved: u32,
     offset: u64,
-}
-
-fn given<T>(name: &str, value: Option<T>) -> Result<T, Failure> {
-    value.ok_or_else(|| invalid(format!("`{name}` is NULL")))
-}
-
-/// # Safety
-/// `text` is null, or a terminated string that outlives the result.
-unsafe fn text<'a>(name: &str, text: *const c_char) -> Result<Option<&'a str>, Failure> {
-    // SAFETY: the caller's promise.
-    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
-    text.map(|text| text.to_str().map_err(|_| invalid(format!("`{name}` is not UTF-8")))).transpose()
 }
 
 fn with(client: Option<&Session>, call: impl FnOnce(&Session) -> Result<(), Failure>) -> c_int {
@@ -81,8 +71,9 @@ pub unsafe extern "C" fn forebay_attach(
     let attach = || {
         let client = given("client", client)?.write(None);
         // SAFETY: the caller's promise.
-        let (control, tenant, options) =
-            unsafe { (text("control", control)?, text("tenant", tenant)?, options::read(options)?) };
+        let [control, tenant] = unsafe { [text("control", control)?, text("tenant", tenant)?] };
+        // SAFETY: as above.
+        let options = unsafe { options::read(options)? };
         let control = control.map(str::to_owned).or_else(|| std::env::var("FOREBAY_CONTROL").ok());
         let control = control.ok_or_else(|| invalid("`control` is NULL, and FOREBAY_CONTROL is not set"))?;
         *client = Some(Box::new(Session::new(Client::attach(&control, given("tenant", tenant)?, options)?)?));

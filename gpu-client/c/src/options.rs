@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use forebay_gpu_client::{DataPath, Lanes, Options};
 
+use crate::arguments::text;
 use crate::failure::{Failure, invalid};
-use crate::text;
 
 pub(crate) const PATH_DIRECT: u32 = 1;
 pub(crate) const PATH_STAGED: u32 = 2;

@@ -67,7 +67,7 @@ impl Session {
     /// # Safety
     /// As for [`Client::register`].
     pub(crate) unsafe fn register(&self, address: usize, len_bytes: usize) -> Result<(), Failure> {
-        let end = address.checked_add(len_bytes).filter(|_| address != 0 && len_bytes > 0);
+        let end = address.checked_add(len_bytes).filter(|end| address != 0 && *end > address);
         let end = end.ok_or_else(|| invalid(format!("{len_bytes} bytes at {address:#x} are no buffer")))?;
         let mut buffers = self.buffers.lock();
         if let Some((start, _)) =

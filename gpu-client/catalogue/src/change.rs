@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::format::{self, BLOCK, Root};
-use crate::lease::Lease;
-use crate::{Catalogue, Disk, Error, File, random};
+use crate::disk::BLOCK;
+use crate::format::{self, Root};
+use crate::lease::{Lease, random};
+use crate::{Catalogue, Disk, Error, File};
 
 /// Other writers of the volume wait while this exists. Dropping it publishes nothing.
 pub struct Change {
@@ -46,7 +47,8 @@ impl Change {
             .map(|file| (file.offset, file.size_bytes))
             .collect();
         taken.sort_unstable();
-        let (mut gaps, mut free_from) = (Vec::new(), root.data_offset());
+        let mut gaps = Vec::new();
+        let mut free_from = root.data_offset();
         for (offset, size_bytes) in taken.into_iter().chain([(disk.size_bytes(), 0)]) {
             gaps.extend((free_from < offset).then_some(free_from..offset));
             free_from = free_from.max((offset + size_bytes).next_multiple_of(BLOCK));

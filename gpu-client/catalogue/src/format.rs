@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use crc_fast::crc32_iscsi;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{Disk, Error, File};
+use crate::disk::BLOCK;
+use crate::lease::LEASE;
+use crate::{Disk, Error};
 
-pub(crate) const BLOCK: u64 = 4096;
-pub(crate) const LEASE: u64 = BLOCK;
 const TABLES: u64 = 2 * BLOCK;
 const MAGIC: [u8; 8] = *b"FOREBAYF";
 const VERSION: u32 = 1;
@@ -19,6 +19,17 @@ const MAX_NAME_BYTES: usize = 1024;
 const MAX_TABLE_BYTES: u64 = 4 << 20;
 /// A volume is blank if this much of its start is zeros. File systems and partition tables begin within it.
 const BLANK_BYTES: u64 = 1 << 20;
+
+/// A file's bytes follow each other in the volume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct File {
+    pub name: String,
+    pub offset: u64,
+    pub size_bytes: u64,
+    /// Tells it from an earlier or later file of the same name and place.
+    pub id: u64,
+}
 
 /// It lies within one sector, so a write of it happens whole or not at all.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -49,23 +60,14 @@ impl Root {
     /// That of an empty catalogue.
     pub fn new(volume_bytes: u64) -> Self {
         let capacity = (volume_bytes / 256).clamp(4 * BLOCK, MAX_TABLE_BYTES).next_multiple_of(BLOCK) as u32;
-        let (magic, version, table_capacity, zero) = (MAGIC, VERSION.into(), capacity.into(), U32::ZERO);
-        Self {
-            magic,
-            version,
-            table_capacity,
-            generation: U64::ZERO,
-            table_len: zero,
-            table_crc: zero,
-            crc: zero,
-        }
-        .sealed()
+        Self { magic: MAGIC, version: VERSION.into(), table_capacity: capacity.into(), ..Self::new_zeroed() }
+            .sealed()
     }
 
     /// The root that follows this one, and publishes `table`.
     pub fn next(self, table: &[u8]) -> Self {
-        let (generation, table_len) =
-            (self.generation.get().wrapping_add(1).into(), (table.len() as u32).into());
+        let generation = self.generation.get().wrapping_add(1).into();
+        let table_len = (table.len() as u32).into();
         Self { generation, table_len, table_crc: crc32_iscsi(table).into(), ..self }.sealed()
     }
 
@@ -113,9 +115,10 @@ pub(crate) fn record_bytes(name: &str) -> u64 {
 
 pub(crate) fn encode<'a>(files: impl Iterator<Item = &'a File>) -> Vec<u8> {
     let encode = |File { name, offset, size_bytes, id }: &File| {
-        let (offset, size_bytes, id) = ((*offset).into(), (*size_bytes).into(), (*id).into());
-        [Record { offset, size_bytes, id, name_len: (name.len() as u16).into() }.as_bytes(), name.as_bytes()]
-            .concat()
+        let name_len = (name.len() as u16).into();
+        let record =
+            Record { offset: (*offset).into(), size_bytes: (*size_bytes).into(), id: (*id).into(), name_len };
+        [record.as_bytes(), name.as_bytes()].concat()
     };
     files.flat_map(encode).collect()
 }
@@ -125,8 +128,9 @@ fn decode(mut table: &[u8], data_offset: u64, volume_bytes: u64) -> Option<Vec<F
     while !table.is_empty() {
         let (record, rest) = Record::read_from_prefix(table).ok()?;
         let (name, rest) = rest.split_at_checked(record.name_len.get().into())?;
-        let (name, offset, size_bytes) =
-            (str::from_utf8(name).ok()?, record.offset.get(), record.size_bytes.get());
+        let name = str::from_utf8(name).ok()?;
+        let offset = record.offset.get();
+        let size_bytes = record.size_bytes.get();
         check_name(name).ok()?;
         let in_order = files.last().is_none_or(|last| last.name.as_str() < name);
         if !in_order || offset < data_offset || offset.checked_add(size_bytes)? > volume_bytes {
@@ -141,7 +145,8 @@ fn decode(mut table: &[u8], data_offset: u64, volume_bytes: u64) -> Option<Vec<F
 /// `None` for a blank volume.
 pub(crate) fn load(disk: &dyn Disk) -> Result<Option<(Root, Vec<File>)>, Error> {
     // A writer can overtake a reader, so a fault counts only once the root has stood still.
-    let (mut root, mut still) = (read_root(disk)?, 0);
+    let mut root = read_root(disk)?;
+    let mut still = 0;
     loop {
         match load_from(disk, root) {
             Err(Error::Damaged(_) | Error::Foreign(_)) if still < 3 => {}
@@ -160,7 +165,8 @@ fn read_root(disk: &dyn Disk) -> Result<Root, Error> {
 }
 
 fn load_from(disk: &dyn Disk, root: Root) -> Result<Option<(Root, Vec<File>)>, Error> {
-    let (name, size) = (|| disk.name().to_owned(), disk.size_bytes());
+    let name = || disk.name().to_owned();
+    let size = disk.size_bytes();
     if root.magic != MAGIC {
         let mut start = vec![0; size.min(BLANK_BYTES) as usize];
         disk.read(0, &mut start)?;

@@ -92,7 +92,8 @@ impl Import {
         let mut chunk = Vec::new();
         for (file, path) in placed.collect::<Result<Vec<_>, Error>>()? {
             let unreadable = |cause| Error::Source(path.clone(), cause);
-            let (source, mut done) = (fs::File::open(path).map_err(unreadable)?, 0);
+            let source = fs::File::open(path).map_err(unreadable)?;
+            let mut done = 0;
             loop {
                 chunk.clear();
                 let len = (&source).take(CHUNK_BYTES).read_to_end(&mut chunk).map_err(unreadable)? as u64;

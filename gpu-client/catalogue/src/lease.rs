@@ -10,27 +10,35 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::format::{BLOCK, LEASE};
-use crate::{Disk, Error, random};
+use crate::disk::BLOCK;
+use crate::{Disk, Error};
 
+/// The offset of the block.
+pub(crate) const LEASE: u64 = BLOCK;
 const CELL_BYTES: usize = 16;
 const CELLS: usize = BLOCK as usize / CELL_BYTES;
 const TAG: [u8; 4] = *b"FBLS";
-const BEAT: Duration = Duration::from_millis(250);
+const HEARTBEAT: Duration = Duration::from_millis(250);
 /// A holder is dead once this many looks, about 50 ms apart, have found the block unchanged. Counting looks
 /// rather than time gives more to a holder whose I/O is as slow as ours.
-const PATIENCE: u32 = 100;
+const DEAD_AFTER_LOOKS: u32 = 100;
 
 /// The tag, the writer's number and a count of its beats; or zeros.
 type Cell = [u8; CELL_BYTES];
 const VACANT: Cell = [0; CELL_BYTES];
+
+/// The operating system supplies it, so forked processes draw different ones.
+pub(crate) fn random() -> u64 {
+    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+    high ^ low
+}
 
 pub(crate) fn is_plausible(block: &[u8]) -> bool {
     block.as_chunks().0.iter().all(|cell: &Cell| *cell == VACANT || cell.starts_with(&TAG))
 }
 
 #[derive(Clone)]
-struct Claim {
+struct Contender {
     disk: Arc<dyn Disk>,
     writer: u64,
     places: [usize; 8],
@@ -46,7 +54,7 @@ fn write_cell(disk: &dyn Disk, place: usize, cell: &[u8]) -> io::Result<()> {
     disk.write(LEASE + (place * CELL_BYTES) as u64, cell)
 }
 
-impl Claim {
+impl Contender {
     fn new(disk: &Arc<dyn Disk>) -> Self {
         loop {
             let places = random().to_le_bytes().map(usize::from);
@@ -72,11 +80,11 @@ impl Claim {
 
     /// One of our places, while we hold the lease. A latecomer can wipe one mark before it backs off, and a
     /// late beat can restore one after a waiter has cleared them all.
-    fn foothold(&self) -> io::Result<Option<usize>> {
+    fn held_place(&self) -> io::Result<Option<usize>> {
         Ok(self.marks()?.get(1).copied())
     }
 
-    fn stake(&self) -> io::Result<bool> {
+    fn try_acquire(&self) -> io::Result<bool> {
         for place in self.places {
             self.mark(place, 0)?;
             if read_cells(&*self.disk)?.iter().any(|cell| *cell != VACANT && !self.owns(cell)) {
@@ -92,24 +100,25 @@ impl Claim {
 }
 
 pub(crate) struct Lease {
-    claim: Claim,
-    heart: Option<(Sender<()>, JoinHandle<()>)>,
+    contender: Contender,
+    heartbeat: Option<(Sender<()>, JoinHandle<()>)>,
 }
 
 impl Lease {
     pub fn take(disk: &Arc<dyn Disk>, keep_waiting: &mut dyn FnMut() -> bool) -> Result<Self, Error> {
-        let (mut before, mut unchanged) = ([VACANT; CELLS], 0);
+        let mut before = [VACANT; CELLS];
+        let mut unchanged = 0;
         loop {
             let cells = read_cells(&**disk)?;
             unchanged = if cells == before { unchanged + 1 } else { 0 };
             before = cells;
             if cells == [VACANT; CELLS] {
-                let mut lease = Self { claim: Claim::new(disk), heart: None };
-                if lease.claim.stake()? {
+                let mut lease = Self { contender: Contender::new(disk), heartbeat: None };
+                if lease.contender.try_acquire()? {
                     lease.start_beating()?;
                     return Ok(lease);
                 }
-            } else if unchanged >= PATIENCE || !is_plausible(cells.as_flattened()) && unchanged > 0 {
+            } else if unchanged >= DEAD_AFTER_LOOKS || !is_plausible(cells.as_flattened()) && unchanged > 0 {
                 let mut stale = (0..CELLS).filter(|place| cells[*place] != VACANT);
                 stale.try_for_each(|place| write_cell(&**disk, place, &VACANT))?;
             }
@@ -121,31 +130,37 @@ impl Lease {
     }
 
     fn start_beating(&mut self) -> io::Result<()> {
-        let (claim, (stop, stopped)) = (self.claim.clone(), mpsc::channel());
+        let contender = self.contender.clone();
+        let (stop, stopped) = mpsc::channel();
         let thread = std::thread::Builder::new().name("forebay-lease".into()).spawn(move || {
-            for beat in (1..).take_while(|_| stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout)) {
+            for beat in
+                (1..).take_while(|_| stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout))
+            {
                 // Whatever goes wrong here, the holder learns of it from `check`.
-                if let Ok(Some(place)) = claim.foothold() {
-                    let _ = claim.mark(place, beat);
+                if let Ok(Some(place)) = contender.held_place() {
+                    let _ = contender.mark(place, beat);
                 }
             }
         })?;
-        self.heart = Some((stop, thread));
+        self.heartbeat = Some((stop, thread));
         Ok(())
     }
 
     pub fn check(&self) -> Result<(), Error> {
-        self.claim.foothold()?.map(drop).ok_or_else(|| Error::LostLease(self.claim.disk.name().into()))
+        self.contender
+            .held_place()?
+            .map(drop)
+            .ok_or_else(|| Error::LostLease(self.contender.disk.name().into()))
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.heart.take() {
+        if let Some((stop, thread)) = self.heartbeat.take() {
             drop(stop);
             let _ = thread.join();
         }
         // If this fails, the lease runs out by itself.
-        let _ = self.claim.withdraw();
+        let _ = self.contender.withdraw();
     }
 }

@@ -44,7 +44,10 @@ impl Fragile {
 
     fn after_power_loss(&self, rng: &mut SmallRng) -> Arc<Self> {
         let State { mut durable, cached, .. } = self.0.lock().unwrap().clone();
-        for (at, sector) in cached.into_iter().filter(|_| rng.random()) {
+        for (at, sector) in cached {
+            if rng.random() {
+                continue;
+            }
             durable[at..at + SECTOR].copy_from_slice(&sector);
         }
         Self::holding(durable)
@@ -77,7 +80,8 @@ impl Disk for Fragile {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (state, offset) = (&mut *self.0.lock().unwrap(), offset as usize);
+        let state = &mut *self.0.lock().unwrap();
+        let offset = offset as usize;
         if !LEASE.contains(&offset) {
             state.step()?;
         }
@@ -155,9 +159,12 @@ fn cut_everywhere(disk: &Fragile, files: &Files) -> Vec<Arc<Fragile>> {
 #[test]
 fn a_crash_at_any_write_leaves_the_old_or_the_new_files_whole() {
     for seed in 0..6 {
-        let (rng, mut disk, mut old) = (&mut SmallRng::seed_from_u64(seed), blank(), Files::new());
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let mut disk = blank();
+        let mut old = Files::new();
         for _ in 0..4 {
-            let (new, newer) = (vary(&old, rng), vary(&old, rng));
+            let new = vary(&old, rng);
+            let newer = vary(&old, rng);
             let outcomes = cut_everywhere(&disk, &new);
             for (cut, first) in outcomes.iter().enumerate() {
                 for _ in 0..4 {
@@ -280,7 +287,8 @@ fn a_folder_of_more_than_200_000_files_is_refused() {
 
 #[test]
 fn a_reader_learns_that_its_file_was_replaced() {
-    let (disk, version) = (blank(), |byte| Files::from([("a".into(), vec![byte; 10])]));
+    let disk = blank();
+    let version = |byte| Files::from([("a".into(), vec![byte; 10])]);
     publish(&disk, &version(1)).unwrap();
     let first = Catalogue::read(&*disk).unwrap();
     first.confirm(first.files()).unwrap();

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import math
 import operator
 import re
@@ -259,9 +260,10 @@ def _read_shards(host: Lanes, files: dict[str, File], index: File, used: list[Fi
         raise Error(f"{fault}: it has more than {MAX_HEADER_BYTES} bytes")
     text = host.read(*host.locate(index, 0, index.size_bytes))
     try:
-        places = _safetensors.parse_json(text.removeprefix(b"\xef\xbb\xbf")).get("weight_map")
-    except ValueError as error:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise Error(f"{fault}: {error}") from None
+    places = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
         raise Error(f"{fault}: it has no weight_map of file names")
     folder, headers = index.name[: index.name.rfind("/") + 1], {}

@@ -1,4 +1,5 @@
 from os import PathLike
+from pathlib import Path
 from typing import final
 
 from ._lanes import Choices
@@ -14,13 +15,18 @@ __all__ = [
     "Volume",
     "describe_capsule",
     "fail_at_exit",
+    "format_tensor_header",
+    "load_nvrtc",
     "main",
+    "parse_tensor_header",
 ]
 
 VERSION: str
 
 # The stream, the volume, whether to write, the registrations to use, and what owns the memory.
 _Call = tuple[int, Volume, bool, list[Registration], object]
+# A tensor's key, type and shape, and the start and end of its bytes.
+_Entry = tuple[str, str, list[int], int, int]
 
 class Error(Exception): ...
 class NoGpuError(Error): ...
@@ -77,4 +83,7 @@ class Change:
 
 def describe_capsule(capsule: object) -> tuple[int, list[int], list[int] | None, int, int, bool]: ...
 def fail_at_exit() -> None: ...
+def format_tensor_header(entries: list[_Entry], metadata: dict[str, str] | None) -> str: ...
+def parse_tensor_header(text: bytes) -> list[_Entry]: ...
+def load_nvrtc(folders: list[Path]) -> bool: ...
 def main(args: list[str], relaunch: list[str]) -> bool: ...

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from . import _native
 from ._tensors import Memory
 
 # The limit of the safetensors library.
@@ -45,64 +45,26 @@ class Entry(NamedTuple):
     end: int
 
 
-def parse_json(text: bytes | bytearray) -> dict[str, Any]:
-    """Raises ValueError unless it is an object with no key twice."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = dict(pairs)
-        if len(found) != len(pairs):
-            raise ValueError("it has a key twice")
-        return found
-
-    try:
-        parsed = json.loads(text.decode(), object_pairs_hook=unique)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if not isinstance(parsed, dict):
-        raise ValueError("it is not a JSON object")
-    return parsed
-
-
 def parse(header: bytes | bytearray) -> tuple[dict[str, Entry], int]:
     """The tensors in the order of their bytes, which they must cover exactly, and how many those are."""
-    fields = parse_json(header)
-    metadata = fields.pop(METADATA, None)
-    if metadata is not None and not _is_metadata(metadata):
-        raise ValueError("its metadata is not all text")
-    entries = sorted(((key, _entry(key, value)) for key, value in fields.items()), key=lambda pair: pair[1][2:])
-    covered = 0
-    for key, entry in entries:
-        if entry.start != covered:
-            raise ValueError(f"the tensor {key!r} starts at {entry.start}, and the one before ends at {covered}")
-        covered = entry.end
-    return dict(entries), covered
+    entries = {}
+    end = 0
+    for key, code, shape, start, end in _native.parse_tensor_header(bytes(header)):
+        _check_dimensions(key, len(shape))
+        # The library lets any shape pass that starts with a 0, but no framework can make such a tensor.
+        if math.prod(filter(None, shape)) * DTYPES[code][0] >= 1 << 66:
+            raise ValueError(f"the tensor {key!r} cannot have the shape {shape}")
+        entries[key] = Entry(code, tuple(shape), start, end)
+    return entries, end
 
 
 def _is_metadata(metadata: object) -> bool:
     return isinstance(metadata, Mapping) and all(isinstance(text, str) for pair in metadata.items() for text in pair)
 
 
-def _are_sizes(values: object) -> bool:
-    return isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 63 for value in values)
-
-
 def _check_dimensions(key: str, count: int) -> None:
     if count > MAX_DIMENSIONS:
         raise ValueError(f"the tensor {key!r} has {count} dimensions, and the limit is {MAX_DIMENSIONS}")
-
-
-def _entry(key: str, fields: Any) -> Entry:
-    fields = fields if isinstance(fields, dict) else {}
-    code, shape, offsets = (fields.get(name) for name in ("dtype", "shape", "data_offsets"))
-    if not isinstance(code, str) or code not in DTYPES:
-        raise ValueError(f"the tensor {key!r} has the unknown type {str(code)[:40]!r}")
-    if not (_are_sizes(shape) and _are_sizes(offsets) and len(offsets) == 2):
-        raise ValueError(f"the tensor {key!r} lacks a proper shape or two offsets")
-    _check_dimensions(key, len(shape))
-    bits, (start, end) = DTYPES[code][0], offsets
-    if math.prod(shape) * bits != (end - start) * 8 or math.prod(filter(None, shape)) * bits >= 1 << 66:
-        raise ValueError(f"the tensor {key!r} of type {code} and shape {shape} cannot have {end - start} bytes")
-    return Entry(code, tuple(shape), start, end)
 
 
 def compose(tensors: Mapping[str, Memory], metadata: Mapping[str, str] | None) -> tuple[bytes, dict[str, int]]:
@@ -115,16 +77,18 @@ def compose(tensors: Mapping[str, Memory], metadata: Mapping[str, str] | None) -
         if memory.dtype not in _CODES or (_CODES[memory.dtype] == "F4" and not memory.shape):
             raise ValueError(f"safetensors cannot hold the tensor {key!r} of type {memory.dtype}")
         _check_dimensions(key, len(memory.shape))
-    fields: dict[str, object] = {} if metadata is None else {METADATA: dict(metadata)}
-    starts, end = {}, 0
+    entries = []
+    end = 0
     for key in sorted(tensors, key=lambda key: (-DTYPES[_CODES[tensors[key].dtype]][0], key)):
-        code, shape = _CODES[tensors[key].dtype], tensors[key].shape
-        starts[key], end = end, end + tensors[key].nbytes
-        shape = (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape
-        fields[key] = {"dtype": code, "shape": shape, "data_offsets": (starts[key], end)}
-    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+        code = _CODES[tensors[key].dtype]
+        shape = list(tensors[key].shape)
+        if code == "F4":
+            shape[-1] *= 2
+        entries.append((key, code, shape, end, end + tensors[key].nbytes))
+        end += tensors[key].nbytes
+    text = _native.format_tensor_header(entries, None if metadata is None else dict(metadata)).encode()
     # The format allows trailing spaces. With them, the data starts on a block.
     text += b" " * (-(8 + len(text)) % 4096)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(f"the header would have {len(text)} bytes, and the limit is {MAX_HEADER_BYTES}")
-    return len(text).to_bytes(8, "little") + text, {key: 8 + len(text) + start for key, start in starts.items()}
+    return len(text).to_bytes(8, "little") + text, {key: 8 + len(text) + start for key, _, _, start, _ in entries}

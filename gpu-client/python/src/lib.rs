@@ -9,6 +9,7 @@ mod errors;
 mod files;
 mod job;
 mod owned;
+mod tensor_header;
 mod worker;
 
 use pyo3::prelude::*;
@@ -16,6 +17,7 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     use std::ffi::OsString;
+    use std::path::PathBuf;
     use std::process::ExitCode;
 
     use pyo3::prelude::*;
@@ -32,9 +34,17 @@ mod _native {
     use crate::files::Change;
     #[pymodule_export]
     use crate::job::Job;
+    #[pymodule_export]
+    use crate::tensor_header::{format_tensor_header, parse_tensor_header};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Loads NVRTC from the first of these folders that has it, and says whether one had.
+    #[pyfunction]
+    fn load_nvrtc(folders: Vec<PathBuf>) -> bool {
+        folders.iter().any(|folder| forebay_gpu_client::load_nvrtc_from(folder))
+    }
 
     /// Runs `forebay`, and says whether it succeeded.
     #[pyfunction]

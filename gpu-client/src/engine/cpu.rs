@@ -2,15 +2,14 @@
 
 use std::alloc::{self, Layout};
 use std::ffi::c_void;
-use std::fmt::Write;
 use std::process::Command;
 use std::ptr::{self, NonNull};
 
 use forebay_kernels::CpuEntry;
 use libloading::Library;
 
-use super::{Engine, GpuInfo, Kernels, Order};
-use crate::{Error, Shape, Stream};
+use super::interface::{Engine, GpuInfo, Kernels, Schedule, Shape, Stream};
+use crate::Error;
 
 pub(super) struct Cpu;
 
@@ -41,13 +40,13 @@ impl Engine for Cpu {
         unsafe { alloc::dealloc(pointer(address), layout(len_bytes).expect("it was allocated")) };
     }
 
-    unsafe fn upload(&self, address: u64, bytes: &[u8], _: Order) -> Result<(), Error> {
+    unsafe fn upload(&self, address: u64, bytes: &[u8], _: Schedule) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         unsafe { pointer(address).copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
-    unsafe fn download(&self, address: u64, bytes: &mut [u8], _: Order) -> Result<(), Error> {
+    unsafe fn download(&self, address: u64, bytes: &mut [u8], _: Schedule) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         unsafe { pointer(address).copy_to(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
@@ -70,9 +69,7 @@ impl Engine for Cpu {
         let failed = |error: &dyn std::fmt::Display| Error::Compile(error.to_string());
         let folder = tempfile::tempdir().map_err(|error| failed(&error))?;
         let mut unit = format!("{source}\n#include \"forebay.cuh\"\n");
-        names
-            .iter()
-            .for_each(|name| writeln!(unit, "FOREBAY_CPU_ENTRY({name})").expect("a string takes anything"));
+        unit.extend(names.iter().map(|name| format!("FOREBAY_CPU_ENTRY({name})\n")));
         for (name, text) in forebay_kernels::HEADERS.into_iter().chain([("kernels.cpp", unit.as_str())]) {
             std::fs::write(folder.path().join(name), text).map_err(|error| failed(&error))?;
         }

@@ -7,16 +7,33 @@ use std::time::{Duration, Instant};
 use forebay_kernels::moves::{BAD_INDEX, INTERRUPTED, Part};
 use forebay_nvme::Status;
 
-use super::Shared;
-use super::gate::Caller;
-use super::pages::Page;
-use crate::Error;
-use crate::engine::Mark;
+use super::latch::Caller;
+use super::replays::Replays;
+use super::scratch::Scratch;
+use crate::engine::StreamEvent;
+use crate::{Buffer, Client, Error, Module};
 
-/// A page starts with a word for the launch's own failure and one for what stopped it. A list's parts follow.
+/// Its scratch memory starts with a word for the launch's own failure and one for what stopped it. A list's parts follow.
 const FAILURE: usize = 0;
 const STOP: usize = 8;
 pub(super) const PARTS: usize = 32;
+
+/// What every launch of one launcher uses. A graph can keep it beyond the launcher.
+pub(super) struct Shared {
+    pub bounce: Option<Buffer>,
+    /// Enough to keep all slots of the rings busy. The pool has a slot for each.
+    pub most_warps: u32,
+    /// Stands in for the built-in kernels.
+    pub module: Option<Module>,
+    pub replays: Replays,
+    pub client: Client,
+}
+
+impl Shared {
+    pub fn reset_replays(&self) {
+        self.replays.reset(&**self.client.engine());
+    }
+}
 
 pub(super) enum Origin {
     Call(Arc<Caller>),
@@ -26,12 +43,12 @@ pub(super) enum Origin {
 pub(super) struct Launch {
     pub volume: String,
     pub origin: Origin,
-    pub page: Page,
+    pub scratch: Scratch,
     pub table_rows: u64,
     /// How many parts each extent has, if their sums are wanted.
     pub counts: Vec<u32>,
     /// CPU lanes need none.
-    pub mark: Option<Box<dyn Mark>>,
+    pub event: Option<Box<dyn StreamEvent>>,
     /// Whether a [`Job`] will report the failure.
     pub watched: AtomicBool,
     pub gpu_faulted: AtomicBool,
@@ -55,20 +72,20 @@ impl Launch {
     }
 
     /// After a fault of the GPU, nothing runs any more.
-    pub fn is_past(&self) -> bool {
-        self.mark.as_ref().map_or(Ok(true), |mark| mark.is_past()).unwrap_or_else(|_| {
+    pub fn is_finished(&self) -> bool {
+        self.event.as_ref().map_or(Ok(true), |event| event.is_finished()).unwrap_or_else(|_| {
             self.gpu_faulted.store(true, Ordering::Relaxed);
             true
         })
     }
 
     pub fn is_interrupted(&self) -> bool {
-        self.caller().map_or(self.shared.replays.is_interrupted(), |caller| caller.gate.is_interrupted())
+        self.caller().map_or(self.shared.replays.is_interrupted(), |caller| caller.latch.is_interrupted())
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the page is aligned and ours, and kernels only load and store the whole word.
-        unsafe { AtomicU64::from_ptr(self.page.at(offset)) }
+        // SAFETY: the memory is aligned and ours, and kernels only load and store the whole word.
+        unsafe { AtomicU64::from_ptr(self.scratch.at(offset)) }
     }
 
     pub fn has_own_failure(&self) -> bool {
@@ -85,9 +102,9 @@ impl Launch {
             return false;
         }
         self.caller().is_none_or(|caller| {
-            let is_consequence = !self.has_own_failure() || caller.gate.is_interrupted();
-            let is_known = is_consequence && caller.gate.has_told(caller.thread);
-            !(is_known || (caller.has_ended() && caller.gate.has_told_any()))
+            let is_consequence = !self.has_own_failure() || caller.latch.is_interrupted();
+            let is_known = is_consequence && caller.latch.has_told(caller.thread);
+            !(is_known || (caller.has_ended() && caller.latch.has_told_any()))
         })
     }
 
@@ -95,8 +112,10 @@ impl Launch {
     pub fn outcome(&self) -> Result<(), Error> {
         let volume = || self.volume.clone();
         let unfinished = |cause| Error::Unfinished { volume: volume(), cause: Box::new(cause) };
-        if let Some(mark) = self.mark.as_ref().filter(|_| self.gpu_faulted.load(Ordering::Relaxed)) {
-            mark.is_past().map_err(unfinished)?;
+        if let Some(event) = &self.event
+            && self.gpu_faulted.load(Ordering::Relaxed)
+        {
+            event.is_finished().map_err(unfinished)?;
         }
         let failure = self.word(FAILURE).load(Ordering::Relaxed);
         let stop = self.word(STOP).load(Ordering::Relaxed);
@@ -124,7 +143,7 @@ impl Launch {
             }
             caller.note_result();
         }
-        self.shared.reopen_replays();
+        self.shared.reset_replays();
         if self.is_graph() {
             self.word(FAILURE).store(0, Ordering::Relaxed);
             self.forget_stop();
@@ -139,7 +158,8 @@ impl Launch {
 
 /// Polls until `done`, unless `keep_waiting`, which is asked every 50 ms, says no first.
 pub(super) fn wait_until(mut done: impl FnMut() -> bool, mut keep_waiting: impl FnMut() -> bool) -> bool {
-    let (began, mut asked) = (Instant::now(), Instant::now());
+    let began = Instant::now();
+    let mut asked = Instant::now();
     while !done() {
         match began.elapsed() {
             waited if waited < Duration::from_millis(5) => std::thread::yield_now(),
@@ -161,7 +181,7 @@ pub struct Job(pub(super) Arc<Launch>);
 impl Job {
     /// A job that was captured in a graph is never done.
     pub fn is_done(&self) -> bool {
-        !self.0.is_graph() && self.0.is_past()
+        !self.0.is_graph() && self.0.is_finished()
     }
 
     /// Waits until it is done, and says so, unless `keep_waiting` says no first.
@@ -173,8 +193,8 @@ impl Job {
     /// then says whether this one had finished.
     pub fn abandon(&self) {
         if let Some(caller) = self.0.caller() {
-            caller.gate.interrupt();
-            caller.gate.tell(caller.thread);
+            caller.latch.interrupt();
+            caller.latch.tell(caller.thread);
         }
     }
 
@@ -187,8 +207,8 @@ impl Job {
         }
         self.0.report()?;
         let count = self.0.counts.iter().map(|count| *count as usize).sum();
-        // SAFETY: the page holds these parts, and the kernel has finished with them.
-        let mut parts = unsafe { std::slice::from_raw_parts(self.0.page.at::<Part>(PARTS), count) }.iter();
+        // SAFETY: the memory holds these parts, and the kernel has finished with them.
+        let mut parts = unsafe { std::slice::from_raw_parts(self.0.scratch.at::<Part>(PARTS), count) }.iter();
         let sum = |count: &u32| {
             parts.by_ref().take(*count as usize).fold(0u64, |sum, part| sum.wrapping_add(part.sum))
         };

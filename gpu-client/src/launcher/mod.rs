@@ -4,11 +4,11 @@
 //! or that the graph which captured it is gone. On CPU lanes the kernel has run when the launch returns.
 //! A launch that fails stops those behind it on its stream, until the failure has been reported.
 
-mod gate;
 mod job;
-mod pages;
+mod latch;
 mod pending;
 mod replays;
+mod scratch;
 mod work;
 
 use std::sync::Arc;
@@ -16,62 +16,29 @@ use std::sync::Arc;
 use forebay_kernels::moves::{self, Part, ROUND_BYTES};
 use parking_lot::Mutex;
 
-use gate::{Gates, Sequence};
 pub use job::Job;
-use job::{Launch, Origin, PARTS};
-use pages::{Page, Pages, Place};
+use job::{Launch, Origin, PARTS, Shared};
+use latch::{Latches, Sequence};
 use replays::Replays;
-use work::Regions;
+use scratch::{MemoryKind, Scratch, ScratchPool};
 pub use work::{Direction, Extent, Indices, Table, Work};
+use work::{Plan, Regions};
 
-use crate::{Argument, Buffer, Client, DataPath, Error, Module, Shape, Volume};
+use crate::{Argument, Buffer, Client, DataPath, Error, Module, Shape, Stream, Volume};
 
 /// Few large blocks leave most multiprocessors wholly free, which a matrix product needs them to be.
 /// This is the kernels' launch bound, at which one block takes all registers of its multiprocessor.
 const WARPS_IN_BLOCK: u64 = 16;
 const CPU_LANES: u32 = 32;
 
-/// A CUDA stream. The default is the legacy default stream. CPU lanes ignore it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stream(usize);
-
-impl Stream {
-    /// # Safety
-    /// `handle` must be a `CUstream` or `cudaStream_t` of the client's GPU whenever this is passed to a call.
-    pub unsafe fn from_raw(handle: usize) -> Self {
-        Self(handle)
-    }
-
-    pub(crate) fn raw<T>(self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
-}
-
-/// What every kernel uses.
-struct Shared {
-    bounce: Option<Buffer>,
-    /// Enough to keep all slots of the rings busy. The pool has a slot for each.
-    most_warps: u32,
-    /// Stands in for the built-in kernels.
-    module: Option<Module>,
-    replays: Replays,
-    client: Client,
-}
-
-impl Shared {
-    fn reopen_replays(&self) {
-        self.replays.reopen(&**self.client.engine());
-    }
-}
-
 /// Launches a client's ready-made kernels. Dropping it waits for them, and prints on standard error the failures
 /// that it has not reported. A replay that fails after that raises a device-side assertion.
 pub struct Launcher {
     pending: Mutex<Vec<Arc<Launch>>>,
-    gates: Gates,
-    pages: Arc<Pages>,
+    latches: Latches,
+    pool: Arc<ScratchPool>,
     /// For scatters.
-    tables: Arc<Pages>,
+    tables: Arc<ScratchPool>,
     shared: Arc<Shared>,
 }
 
@@ -92,16 +59,16 @@ impl Launcher {
         };
         let pool = || client.alloc(most_warps as usize * (ROUND_BYTES as usize + 4));
         let bounce = (client.data_path() == DataPath::Direct).then(pool).transpose()?;
-        let words = Pages::new(client.engine(), Place::Device);
+        let words = ScratchPool::new(client.engine(), MemoryKind::Device);
         let replays = Replays::new(words.take(64)?);
         let launcher = Self {
             pending: Mutex::default(),
-            gates: Gates::new(words),
-            pages: Pages::new(client.engine(), Place::Host),
-            tables: Pages::new(client.engine(), Place::Device),
+            latches: Latches::new(words),
+            pool: ScratchPool::new(client.engine(), MemoryKind::Host),
+            tables: ScratchPool::new(client.engine(), MemoryKind::Device),
             shared: Arc::new(Shared { bounce, most_warps, module, replays, client: client.clone() }),
         };
-        launcher.tend_orphans(Vec::new());
+        launcher.keep_orphans(Vec::new());
         Ok(launcher)
     }
 
@@ -125,29 +92,18 @@ impl Launcher {
     ) -> Result<Job, Error> {
         let client = self.client();
         let regions = Regions::new(client, buffers)?;
-        let (mut rows, (parts, counts), summed) = match work {
-            Work::Rows { table, indices, address } => (
-                Some(work::rows(volume, direction, table, indices, address, &regions)?),
-                Default::default(),
-                false,
-            ),
-            Work::List { extents, summed } => {
-                if direction == Direction::Write {
-                    work::refuse_overlap(extents)?;
-                }
-                (None, work::parts(volume, extents, &regions)?, summed)
-            }
-        };
+        let summed = matches!(work, Work::List { summed: true, .. });
+        let Plan { mut rows, parts, counts } = work.plan(volume, direction, &regions)?;
         let origin = match self.is_capturing(stream)? {
             true => Origin::Graph { _capture: self.shared.replays.captures.clone() },
-            false => Origin::Call(self.gates.enter(Sequence::of(stream, client.gpu().is_some()))?),
+            false => Origin::Call(self.latches.enter(Sequence::of(stream, client.gpu().is_some()))?),
         };
         let table = rows.as_mut().map(|rows| self.give_table(rows, &origin)).transpose()?;
-        let page = self.pages.take(PARTS + size_of_val(parts.as_slice()))?;
-        // SAFETY: the page is aligned, ours and long enough.
+        let scratch = self.pool.take(PARTS + size_of_val(parts.as_slice()))?;
+        // SAFETY: the memory is aligned, ours and long enough.
         unsafe {
-            page.at::<[u64; 2]>(0).write([0; 2]);
-            page.at::<Part>(PARTS).copy_from(parts.as_ptr(), parts.len());
+            scratch.at::<[u64; 2]>(0).write([0; 2]);
+            scratch.at::<Part>(PARTS).copy_from(parts.as_ptr(), parts.len());
         }
         let (count, longest) = match &rows {
             Some(rows) => (rows.count * rows.parts_per_row, rows.row_bytes),
@@ -155,7 +111,7 @@ impl Launcher {
         };
         let (shape, lanes) = self.spread(count, longest);
         let head =
-            moves::Launch { lanes, summed: summed.into(), ..self.head(volume, direction, &origin, &page) };
+            moves::Launch { lanes, summed: summed.into(), ..self.head(volume, direction, &origin, &scratch) };
         let module = self.shared.module.as_ref().unwrap_or(client.builtin());
         // SAFETY: each kernel gets its arguments below, and the caller vouches for the memory.
         let enqueue =
@@ -171,7 +127,7 @@ impl Launcher {
                     }
                     enqueue("forebay_rows", shape, &[&head, rows])?;
                 }
-                None => enqueue("forebay_list", shape, &[&head, &(page.address + PARTS as u64), &count])?,
+                None => enqueue("forebay_list", shape, &[&head, &(scratch.address + PARTS as u64), &count])?,
             }
             if let Origin::Graph { .. } = origin {
                 enqueue("forebay_end_replay", Shape::new(1, 1), &[&head, &self.shared.replays.orphaned()])?;
@@ -182,25 +138,25 @@ impl Launcher {
         let mut launch = Launch {
             volume: volume.name().into(),
             origin,
-            page,
+            scratch,
             table_rows: rows.map_or(0, |rows| rows.table_rows),
             counts: if summed { counts } else { Vec::new() },
-            mark: None,
+            event: None,
             watched: enqueued.is_ok().into(),
             gpu_faulted: false.into(),
             is_reported: false.into(),
             _keep: Box::new((keep, table)),
             shared: self.shared.clone(),
         };
-        // Without a mark, waiting is the only way to know that the memory is free to go.
-        launch.mark = client.engine().mark(stream).inspect_err(|_| client.engine().quiesce())?;
+        // Without an event, waiting is the only way to know that the memory is free to go.
+        launch.event = client.engine().record_event(stream).inspect_err(|_| client.engine().quiesce())?;
         let launch = Arc::new(launch);
         self.pending.lock().push(launch.clone());
         enqueued.map(|()| Job(launch))
     }
 
     /// Finds the memory in which a scatter notes the last source of each row.
-    fn give_table(&self, rows: &mut moves::Rows, origin: &Origin) -> Result<Option<Arc<Page>>, Error> {
+    fn give_table(&self, rows: &mut moves::Rows, origin: &Origin) -> Result<Option<Arc<Scratch>>, Error> {
         let len_bytes = 4 * rows.buckets as usize;
         let table = match origin {
             _ if len_bytes == 0 => return Ok(None),
@@ -211,17 +167,23 @@ impl Launcher {
         Ok(Some(table))
     }
 
-    fn head(&self, volume: &Volume, direction: Direction, origin: &Origin, page: &Page) -> moves::Launch {
+    fn head(
+        &self,
+        volume: &Volume,
+        direction: Direction,
+        origin: &Origin,
+        scratch: &Scratch,
+    ) -> moves::Launch {
         let Shared { bounce, most_warps, replays, client, .. } = &*self.shared;
-        let (gate, other_gate, alarm) = match origin {
-            Origin::Call(caller) => (caller.gate.word.address, replays.gate(), replays.alarm()),
-            Origin::Graph { .. } => (replays.gate(), replays.alarm(), replays.gate()),
+        let (latch, other_latch, alarm) = match origin {
+            Origin::Call(caller) => (caller.latch.word.address, replays.latch(), replays.alarm()),
+            Origin::Graph { .. } => (replays.latch(), replays.alarm(), replays.latch()),
         };
         moves::Launch {
             client: client.address(),
-            failure: page.address,
-            gate,
-            other_gate,
+            failure: scratch.address,
+            latch,
+            other_latch,
             alarm,
             bounce: bounce.as_ref().map_or(0, Buffer::address),
             bounce_slots: *most_warps,

@@ -32,7 +32,7 @@ impl Launcher {
         };
         let result = launch.report();
         match launch.caller() {
-            Some(caller) => caller.gate.tell(thread),
+            Some(caller) => caller.latch.tell(thread),
             None => self.excuse_stops(thread),
         }
         self.retire();
@@ -43,7 +43,7 @@ impl Launcher {
     fn excuse_stops(&self, thread: ThreadId) {
         for launch in self.pending.lock().iter().filter(|launch| launch.was_stopped()) {
             match launch.caller() {
-                Some(caller) if caller.thread == thread => caller.gate.tell(thread),
+                Some(caller) if caller.thread == thread => caller.latch.tell(thread),
                 Some(_) => {}
                 None => launch.forget_stop(),
             }
@@ -55,18 +55,20 @@ impl Launcher {
         let mut busy = Vec::new();
         let mut failed = Vec::new();
         let is_over = |launch: &mut Arc<Launch>| {
-            let sequence = launch.caller().map(|caller| caller.gate.sequence);
+            let sequence = launch.caller().map(|caller| caller.latch.sequence);
             // On a stream, what follows a running kernel has not run.
             if launch.watched.load(Ordering::Relaxed) || sequence.is_some_and(|it| busy.contains(&it)) {
                 return false;
             }
-            let is_past = launch.is_past();
-            if (is_past || launch.is_graph()) && launch.needs_report() {
+            let is_finished = launch.is_finished();
+            if (is_finished || launch.is_graph()) && launch.needs_report() {
                 failed.push(launch.clone());
                 return false;
             }
-            busy.extend(sequence.filter(|_| !is_past));
-            is_past
+            if !is_finished {
+                busy.extend(sequence);
+            }
+            is_finished
         };
         let retired: Vec<_> = self.pending.lock().extract_if(.., is_over).collect();
         // What they keep may take its time to go, so that happens outside the lock.
@@ -88,14 +90,14 @@ impl Launcher {
     fn wait_for(&self, wanted: impl Fn(&Launch) -> bool, mut keep_waiting: impl FnMut() -> bool) -> bool {
         let (graphs, mut running): (Vec<_>, Vec<_>) =
             self.pending.lock().iter().filter(|it| wanted(it)).cloned().partition(|launch| launch.is_graph());
-        let all_past = || {
-            while running.pop_if(|launch| launch.is_past()).is_some() {}
+        let all_finished = || {
+            while running.pop_if(|launch| launch.is_finished()).is_some() {}
             running.is_empty()
         };
-        if !wait_until(all_past, &mut keep_waiting) {
+        if !wait_until(all_finished, &mut keep_waiting) {
             return false;
         }
-        if graphs.iter().all(|launch| launch.is_past()) {
+        if graphs.iter().all(|launch| launch.is_finished()) {
             return true;
         }
         // The driver's wait for a whole GPU cannot be left, so another thread makes it.
@@ -124,9 +126,9 @@ impl Launcher {
         let thread = thread::current().id();
         for launch in self.retire() {
             match launch.caller() {
-                Some(caller) if caller.thread != thread && !caller.gate.has_told(thread) => {
-                    caller.gate.tell(thread);
-                    self.shared.reopen_replays();
+                Some(caller) if caller.thread != thread && !caller.latch.has_told(thread) => {
+                    caller.latch.tell(thread);
+                    self.shared.reset_replays();
                     launch.outcome().map_err(|cause| Error::OtherThread(Box::new(cause)))?;
                 }
                 _ => {}
@@ -139,19 +141,19 @@ impl Launcher {
     /// It does not wait. Each that had not finished fails with [`Error::Interrupted`].
     /// Says whether it has found any launch of theirs.
     pub fn interrupt(&self, thread: Option<ThreadId>) -> bool {
-        let mut callers = self.gates.callers();
+        let mut callers = self.latches.callers();
         callers.retain(|caller| thread.is_none_or(|thread| thread == caller.thread));
-        callers.iter().for_each(|caller| caller.gate.interrupt());
+        callers.iter().for_each(|caller| caller.latch.interrupt());
         self.shared.replays.interrupt();
         !callers.is_empty()
     }
 
-    pub(super) fn tend_orphans(&self, more: Vec<Arc<Launch>>) {
+    pub(super) fn keep_orphans(&self, more: Vec<Arc<Launch>>) {
         // A forked child has no GPU, and must leave its parent's attachments alone.
         if self.client().gpu().is_some() {
             let mut orphans = ORPHANS.lock();
             orphans.extend(more);
-            let gone: Vec<_> = orphans.extract_if(.., |launch| launch.is_past()).collect();
+            let gone: Vec<_> = orphans.extract_if(.., |launch| launch.is_finished()).collect();
             drop(orphans);
             drop(gone);
         }
@@ -168,6 +170,6 @@ impl Drop for Launcher {
             self.shared.replays.orphan();
         }
         let pending = std::mem::take(self.pending.get_mut());
-        self.tend_orphans(pending);
+        self.keep_orphans(pending);
     }
 }

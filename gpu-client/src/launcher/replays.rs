@@ -1,35 +1,35 @@
-//! The gate of launches that graphs have captured. Any thread may use it.
+//! The latch of launches that graphs have captured. Any thread may use it.
 //!
 //! Nothing tells on which stream a graph is replayed, so a replay counts as being on all of them: any failed
-//! launch stops it, and its failure stops every launch. Graphs hold the gate's address, so it is reopened in place.
+//! launch stops it, and its failure stops every launch. Graphs hold the latch's address, so it is reset in place.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use forebay_kernels::moves::INTERRUPTED;
 
-use super::pages::Page;
+use super::scratch::Scratch;
 use crate::engine::Engine;
 
 /// The offsets of the words: a replay has failed; another launch has; nobody is left to report a failure.
-const GATE: usize = 0;
+const LATCH: usize = 0;
 const ALARM: usize = 8;
 const ORPHANED: usize = 16;
 
 pub(super) struct Replays {
-    words: Page,
+    words: Scratch,
     is_interrupted: AtomicBool,
     /// Each captured launch holds a clone.
     pub captures: Arc<()>,
 }
 
 impl Replays {
-    pub fn new(words: Page) -> Self {
+    pub fn new(words: Scratch) -> Self {
         Self { words, is_interrupted: false.into(), captures: Arc::default() }
     }
 
-    pub fn gate(&self) -> u64 {
-        self.words.address + GATE as u64
+    pub fn latch(&self) -> u64 {
+        self.words.address + LATCH as u64
     }
 
     pub fn alarm(&self) -> u64 {
@@ -47,7 +47,7 @@ impl Replays {
     pub fn interrupt(&self) {
         if self.can_run() {
             self.is_interrupted.store(true, Ordering::Relaxed);
-            self.words.store(GATE, INTERRUPTED);
+            self.words.store(LATCH, INTERRUPTED);
         }
     }
 
@@ -55,13 +55,13 @@ impl Replays {
         self.is_interrupted.load(Ordering::Relaxed)
     }
 
-    /// For when a failure is reported. The replays that were started before must first have found it closed.
-    pub fn reopen(&self, engine: &dyn Engine) {
+    /// For when a failure is reported. The replays that were started before must first have found it tripped.
+    pub fn reset(&self, engine: &dyn Engine) {
         if self.can_run() {
             engine.quiesce();
         }
         self.is_interrupted.store(false, Ordering::Relaxed);
-        self.words.store(GATE, 0);
+        self.words.store(LATCH, 0);
         self.words.store(ALARM, 0);
     }
 

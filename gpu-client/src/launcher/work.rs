@@ -54,6 +54,37 @@ pub enum Work<'a> {
     List { extents: &'a [Extent], summed: bool },
 }
 
+/// Checked work: a table's rows, or else the parts of a list.
+#[derive(Default)]
+pub(super) struct Plan {
+    pub rows: Option<moves::Rows>,
+    pub parts: Vec<Part>,
+    /// How many parts each extent has.
+    pub counts: Vec<u32>,
+}
+
+impl Work<'_> {
+    pub(super) fn plan(
+        self,
+        volume: &Volume,
+        direction: Direction,
+        regions: &Regions,
+    ) -> Result<Plan, Error> {
+        match self {
+            Self::Rows { table, indices, address } => {
+                let rows = rows(volume, direction, table, indices, address, regions)?;
+                Ok(Plan { rows: Some(rows), ..Plan::default() })
+            }
+            Self::List { extents, .. } => {
+                if direction == Direction::Write {
+                    refuse_overlap(extents)?;
+                }
+                parts(volume, extents, regions)
+            }
+        }
+    }
+}
+
 /// The registered buffers of one call, by address. Memory that has replaced a buffer's counts as not registered.
 pub(super) struct Regions(Vec<(u64, u64, u32)>);
 
@@ -89,7 +120,7 @@ fn check_range(volume: &Volume, offset: u64, len_bytes: Option<u64>) -> Result<(
 }
 
 /// The caller finds the memory for a table of `buckets` words.
-pub(super) fn rows(
+fn rows(
     volume: &Volume,
     direction: Direction,
     Table { offset, rows, row_bytes, stride }: Table,
@@ -141,7 +172,7 @@ pub(super) fn rows(
 }
 
 /// Lanes write in no order, so the volume would get a mix.
-pub(super) fn refuse_overlap(extents: &[Extent]) -> Result<(), Error> {
+fn refuse_overlap(extents: &[Extent]) -> Result<(), Error> {
     let filled = extents.iter().filter(|extent| extent.len_bytes > 0);
     let mut ranges: Vec<_> = filled.map(|it| it.offset..it.offset.saturating_add(it.len_bytes)).collect();
     ranges.sort_unstable_by_key(|range| range.start);
@@ -151,16 +182,15 @@ pub(super) fn refuse_overlap(extents: &[Extent]) -> Result<(), Error> {
     }
 }
 
-/// Cuts extents into parts that meet on block boundaries. Also gives the number of parts of each.
-pub(super) fn parts(
-    volume: &Volume,
-    extents: &[Extent],
-    regions: &Regions,
-) -> Result<(Vec<Part>, Vec<u32>), Error> {
-    let (mut parts, mut counts) = (Vec::with_capacity(extents.len()), Vec::with_capacity(extents.len()));
+/// Cuts extents into parts that meet on block boundaries.
+fn parts(volume: &Volume, extents: &[Extent], regions: &Regions) -> Result<Plan, Error> {
+    let mut parts = Vec::with_capacity(extents.len());
+    let mut counts = Vec::with_capacity(extents.len());
     for &Extent { offset, address, len_bytes } in extents {
         check_range(volume, offset, Some(len_bytes))?;
-        let (region, end, before) = (regions.find(address, len_bytes), offset + len_bytes, parts.len());
+        let region = regions.find(address, len_bytes);
+        let end = offset + len_bytes;
+        let before = parts.len();
         let mut from = offset;
         while from < end {
             if parts.len() == MAX_PARTS {
@@ -180,5 +210,5 @@ pub(super) fn parts(
         }
         counts.push((parts.len() - before) as u32);
     }
-    Ok((parts, counts))
+    Ok(Plan { rows: None, parts, counts })
 }

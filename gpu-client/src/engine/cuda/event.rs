@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::Mark;
-use super::cuda::Gpu;
-use crate::{Error, Stream};
+use super::device::Gpu;
+use crate::Error;
+use crate::engine::interface::{Stream, StreamEvent};
 
 /// The graph that a stream is being captured into.
 pub(super) fn capturing_graph(gpu: &Gpu, stream: Stream) -> Result<Option<sys::CUgraph>, Error> {
@@ -21,8 +21,8 @@ pub(super) fn capturing_graph(gpu: &Gpu, stream: Stream) -> Result<Option<sys::C
         *mut usize,
     ) -> sys::CUresult;
     const ACTION: &str = "ask whether a stream is being captured";
-    let (mut status, mut graph) =
-        (sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, ptr::null_mut());
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut graph = ptr::null_mut();
     // SAFETY: a `Stream` is valid, and only the status is written.
     gpu.call(ACTION, || unsafe { sys::cuStreamIsCapturing(stream.raw(), &mut status) })?;
     if status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
@@ -41,11 +41,12 @@ pub(super) fn capturing_graph(gpu: &Gpu, stream: Stream) -> Result<Option<sys::C
     }
 }
 
-pub(super) fn mark(gpu: &Gpu, stream: Stream) -> Result<Box<dyn Mark>, Error> {
+pub(super) fn record(gpu: &Gpu, stream: Stream) -> Result<Box<dyn StreamEvent>, Error> {
     if let Some(graph) = capturing_graph(gpu, stream)? {
         return Ok(Box::new(Captured::by(gpu, graph)?));
     }
-    let (mut raw, flags) = (ptr::null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+    let mut raw = ptr::null_mut();
+    let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
     // SAFETY: writes only the handle.
     gpu.call("make an event", || unsafe { sys::cuEventCreate(&mut raw, flags) })?;
     let event = Event { gpu: gpu.clone(), raw };
@@ -64,8 +65,8 @@ unsafe impl Send for Event {}
 // SAFETY: as above.
 unsafe impl Sync for Event {}
 
-impl Mark for Event {
-    fn is_past(&self) -> Result<bool, Error> {
+impl StreamEvent for Event {
+    fn is_finished(&self) -> Result<bool, Error> {
         let mut past = true;
         // SAFETY: the event is ours.
         self.gpu.call("run a kernel", || match unsafe { sys::cuEventQuery(self.raw) } {
@@ -97,7 +98,8 @@ impl Captured {
             // SAFETY: from `Arc::into_raw` below, and the driver calls this once.
             drop(unsafe { Arc::from_raw(reference.cast::<()>()) });
         }
-        let (ours, mut object) = (Arc::new(()), ptr::null_mut());
+        let ours = Arc::new(());
+        let mut object = ptr::null_mut();
         let theirs = Arc::into_raw(ours.clone()).cast_mut().cast();
         let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
@@ -112,8 +114,8 @@ impl Captured {
     }
 }
 
-impl Mark for Captured {
-    fn is_past(&self) -> Result<bool, Error> {
+impl StreamEvent for Captured {
+    fn is_finished(&self) -> Result<bool, Error> {
         Ok(Arc::strong_count(&self.0) == 1)
     }
 }

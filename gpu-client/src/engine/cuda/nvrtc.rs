@@ -8,26 +8,25 @@ use cudarc::nvrtc::{result, sys};
 
 use crate::Error;
 
+#[derive(Debug, thiserror::Error)]
+#[error("NVRTC (libnvrtc.so) is not installed; install CUDA 12 or later, or set CUDA_HOME")]
+pub(super) struct Missing;
+
 /// Finds NVRTC on the loader's path, or else in the toolkit's folder.
-pub(super) fn load() -> Result<(), String> {
+pub(super) fn load() -> Result<(), Missing> {
     static FOUND: OnceLock<bool> = OnceLock::new();
     // SAFETY: loads NVIDIA's library, whose initialisers ask nothing of us.
     let present = || unsafe { sys::is_culib_present() };
     let from_toolkit = || {
         let home = std::env::var_os("CUDA_HOME").map_or("/usr/local/cuda".into(), PathBuf::from);
-        ["lib64", "lib"].iter().any(|folder| load_from(&home.join(folder)) && present())
+        ["lib64", "lib"].iter().any(|folder| load_nvrtc_from(&home.join(folder)) && present())
     };
-    match FOUND.get_or_init(|| present() || from_toolkit()) {
-        true => Ok(()),
-        false => {
-            Err("NVRTC (libnvrtc.so) is not installed; install CUDA 12 or later, or set CUDA_HOME".into())
-        }
-    }
+    FOUND.get_or_init(|| present() || from_toolkit()).then_some(()).ok_or(Missing)
 }
 
 /// Loads NVRTC and its builtins for good, so that a search by name finds them. NVRTC itself looks for
 /// its builtins on the loader's path alone.
-fn load_from(folder: &Path) -> bool {
+pub fn load_nvrtc_from(folder: &Path) -> bool {
     let load = |prefix: &str| {
         let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
         let mut named =
@@ -50,12 +49,14 @@ impl Drop for Program {
 /// Compiles `source`, which may include `forebay.cuh`, for a compute capability such as 90. It needs
 /// NVRTC but no GPU.
 pub fn compile_cubin(source: &str, capability: u32) -> Result<Vec<u8>, Error> {
-    load().map_err(Error::Compile)?;
+    load().map_err(|missing| Error::Compile(missing.to_string()))?;
     let c_string =
         |text: &str| CString::new(text).map_err(|_| Error::Compile("the source holds a zero byte".into()));
     let failed = |error: result::NvrtcError| Error::Compile(format!("NVRTC failed with {:?}", error.0));
     let (name, header) = forebay_kernels::HEADERS[0];
-    let (source, name, header) = (c_string(source)?, c_string(name)?, c_string(header)?);
+    let source = c_string(source)?;
+    let name = c_string(name)?;
+    let header = c_string(header)?;
     let mut raw = std::ptr::null_mut();
     // SAFETY: all strings are terminated, and outlive the program.
     unsafe {

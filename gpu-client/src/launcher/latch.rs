@@ -1,7 +1,7 @@
 //! How a failed launch stops the ones behind it, without the host. Any thread may use it.
 //!
-//! The launches of a stream share a gate: a word that their kernels read before each round, and that the one
-//! which fails closes. Once the failure has been reported, new launches get a new gate.
+//! The launches of a stream share an error latch: a word that their kernels read before each round, and that the one
+//! which fails trips. Once the failure has been reported, new launches get a new latch.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -10,9 +10,8 @@ use std::thread::{self, ThreadId};
 use forebay_kernels::moves::INTERRUPTED;
 use parking_lot::Mutex;
 
-use super::Stream;
-use super::pages::{Page, Pages};
-use crate::Error;
+use super::scratch::{Scratch, ScratchPool};
+use crate::{Error, Stream};
 
 thread_local! {
     static ALIVE: Arc<()> = Arc::new(());
@@ -36,17 +35,17 @@ impl Sequence {
     }
 }
 
-pub(super) struct Gate {
+pub(super) struct Latch {
     pub sequence: Sequence,
-    /// Zero while it is open, and in the pool.
-    pub word: Page,
+    /// Zero until it trips, and in the pool.
+    pub word: Scratch,
     is_reported: AtomicBool,
     is_interrupted: AtomicBool,
     /// The threads that know that their launches behind the failure have not run.
     told: Mutex<Vec<ThreadId>>,
 }
 
-impl Gate {
+impl Latch {
     pub fn interrupt(&self) {
         self.is_interrupted.store(true, Ordering::Relaxed);
         self.word.store(0, INTERRUPTED);
@@ -70,23 +69,23 @@ impl Gate {
     }
 }
 
-impl Drop for Gate {
+impl Drop for Latch {
     fn drop(&mut self) {
-        // No launch that found it closed goes unreported.
+        // No launch that found it tripped goes unreported.
         if *self.is_reported.get_mut() || *self.is_interrupted.get_mut() {
             self.word.store(0, 0);
         }
     }
 }
 
-/// One thread's use of a gate. The thread keeps to that gate until it has learned of the failure itself.
+/// One thread's use of a latch. The thread keeps to that latch until it has learned of the failure itself.
 pub(super) struct Caller {
-    pub gate: Arc<Gate>,
+    pub latch: Arc<Latch>,
     pub thread: ThreadId,
     alive: Weak<()>,
     has_result: AtomicBool,
     /// Its launches never overlap, so one table serves all its scatters.
-    table: Mutex<Option<Arc<Page>>>,
+    table: Mutex<Option<Arc<Scratch>>>,
 }
 
 impl Caller {
@@ -97,26 +96,26 @@ impl Caller {
     /// One of its launches has reported a failure.
     pub fn note_result(&self) {
         self.has_result.store(true, Ordering::Relaxed);
-        self.gate.is_reported.store(true, Ordering::Relaxed);
+        self.latch.is_reported.store(true, Ordering::Relaxed);
     }
 
-    pub fn table(&self, pool: &Arc<Pages>, len_bytes: usize) -> Result<Arc<Page>, Error> {
+    pub fn table(&self, pool: &Arc<ScratchPool>, len_bytes: usize) -> Result<Arc<Scratch>, Error> {
         let mut table = self.table.lock();
         match &*table {
-            Some(page) if page.len_bytes() >= len_bytes => Ok(page.clone()),
+            Some(scratch) if scratch.len_bytes() >= len_bytes => Ok(scratch.clone()),
             _ => Ok(table.insert(Arc::new(pool.take(len_bytes)?)).clone()),
         }
     }
 }
 
-/// The gates that launches hold.
-pub(super) struct Gates {
-    words: Arc<Pages>,
+/// The latches that launches hold.
+pub(super) struct Latches {
+    words: Arc<ScratchPool>,
     callers: Mutex<Vec<Weak<Caller>>>,
 }
 
-impl Gates {
-    pub fn new(words: Arc<Pages>) -> Self {
+impl Latches {
+    pub fn new(words: Arc<ScratchPool>) -> Self {
         Self { words, callers: Mutex::default() }
     }
 
@@ -126,18 +125,18 @@ impl Gates {
         let mut callers = self.callers.lock();
         callers.retain(|caller| caller.strong_count() > 0);
         let mut unreported = None;
-        for caller in callers.iter().filter_map(Weak::upgrade).filter(|it| it.gate.sequence == sequence) {
-            let knows = caller.has_result.load(Ordering::Relaxed) || caller.gate.has_told(thread);
+        for caller in callers.iter().filter_map(Weak::upgrade).filter(|it| it.latch.sequence == sequence) {
+            let knows = caller.has_result.load(Ordering::Relaxed) || caller.latch.has_told(thread);
             if caller.thread == thread && !knows {
                 return Ok(caller);
             }
-            if !caller.gate.is_reported.load(Ordering::Relaxed) {
-                unreported = Some(caller.gate.clone());
+            if !caller.latch.is_reported.load(Ordering::Relaxed) {
+                unreported = Some(caller.latch.clone());
             }
         }
-        let gate = match unreported {
-            Some(gate) => gate,
-            None => Arc::new(Gate {
+        let latch = match unreported {
+            Some(latch) => latch,
+            None => Arc::new(Latch {
                 sequence,
                 word: self.words.take(8)?,
                 is_reported: false.into(),
@@ -147,7 +146,7 @@ impl Gates {
         };
         let alive = ALIVE.try_with(Arc::downgrade).unwrap_or_default();
         let caller =
-            Arc::new(Caller { gate, thread, alive, has_result: false.into(), table: Mutex::default() });
+            Arc::new(Caller { latch, thread, alive, has_result: false.into(), table: Mutex::default() });
         callers.push(Arc::downgrade(&caller));
         Ok(caller)
     }

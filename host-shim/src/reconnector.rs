@@ -30,14 +30,14 @@ pub(crate) trait Resumable: Send + Sync {
     fn has_ended(&self, probe: bool) -> bool;
 
     /// Takes the old link's access away, if it has any left. Says whether another is wanted.
-    fn let_go(&self) -> bool {
+    fn disconnect(&self) -> bool {
         true
     }
 
     fn resume(&self, id: u64, link: attach_response::Link) -> Result<(), Error>;
 }
 
-pub(crate) struct Plan {
+pub(crate) struct Resumption {
     pub control: Control,
     /// Asks for the same rings again, once it is given the ticket.
     pub request: AttachRequest,
@@ -45,11 +45,11 @@ pub(crate) struct Plan {
     pub link: Arc<dyn Resumable>,
 }
 
-/// The default keeps nothing. Dropping it ends the thread.
+/// The default has no link to make again. Dropping it ends the thread.
 #[derive(Default)]
-pub struct Keeper {
+pub struct Reconnector {
     id: Arc<AtomicU64>,
-    plan: Option<Plan>,
+    resumption: Option<Resumption>,
     thread: Option<Thread>,
 }
 
@@ -59,9 +59,9 @@ struct Thread {
     pid: u32,
 }
 
-impl Keeper {
-    pub(crate) fn new(id: u64, plan: Plan) -> Self {
-        Self { id: Arc::new(id.into()), plan: Some(plan), thread: None }
+impl Reconnector {
+    pub(crate) fn new(id: u64, resumption: Resumption) -> Self {
+        Self { id: Arc::new(id.into()), resumption: Some(resumption), thread: None }
     }
 
     /// The number under which `forebay status` lists the attachment. A resumption changes it.
@@ -72,12 +72,13 @@ impl Keeper {
     /// Call it once the attachment has started. Without it, the attachment ends with its link.
     /// `give_up` learns why, if the service will not have the rings back.
     pub fn start(&mut self, give_up: impl FnOnce(Error) + Send + 'static) -> Result<(), Error> {
-        let Some(plan) = self.plan.take() else { return Ok(()) };
+        let Some(resumption) = self.resumption.take() else { return Ok(()) };
         let stop = rustix::event::eventfd(0, EventfdFlags::CLOEXEC);
         let stop = Arc::new(stop.map_err(|errno| Error::Runtime(errno.into()))?);
-        let (id, theirs) = (self.id.clone(), stop.clone());
-        let thread = std::thread::Builder::new().name("forebay-keeper".into()).spawn(move || {
-            if let Some(refusal) = plan.keep(&id, theirs.as_fd()) {
+        let id = self.id.clone();
+        let theirs = stop.clone();
+        let thread = std::thread::Builder::new().name("forebay-resume".into()).spawn(move || {
+            if let Some(refusal) = resumption.run(&id, theirs.as_fd()) {
                 give_up(refusal);
             }
         });
@@ -86,7 +87,7 @@ impl Keeper {
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Reconnector {
     fn drop(&mut self) {
         match self.thread.take() {
             Some(Thread { handle, stop, pid }) if pid == std::process::id() => {
@@ -99,9 +100,9 @@ impl Drop for Keeper {
     }
 }
 
-impl Plan {
+impl Resumption {
     /// Ends with the service's refusal, or with `None` once nobody wants the rings any more.
-    fn keep(&self, id: &AtomicU64, stop: BorrowedFd) -> Option<Error> {
+    fn run(&self, id: &AtomicU64, stop: BorrowedFd) -> Option<Error> {
         let mut pause = PAUSES[0];
         loop {
             let linked = Instant::now();
@@ -112,7 +113,9 @@ impl Plan {
             }
             let mut refused_since = None;
             let resumed = loop {
-                self.link.let_go().then_some(())?;
+                if !self.link.disconnect() {
+                    return None;
+                }
                 wait(stop, &[], pause)?;
                 pause = (2 * pause).min(PAUSES[1]);
                 match self.resume() {
@@ -138,7 +141,10 @@ impl Plan {
             .attach(AttachRequest { resume_ticket: self.ticket.get(), ..self.request.clone() })?;
         let fits = offer.ring_version == forebay_queue::VERSION
             && (offer.queues, offer.depth) == (self.request.queues, self.request.depth);
-        let link = offer.link.filter(|_| fits).ok_or_else(Error::unusable)?;
+        if !fits {
+            return Err(Error::unusable());
+        }
+        let link = offer.link.ok_or_else(Error::unusable)?;
         self.link.resume(offer.id, link).map(|()| offer.id)
     }
 }
