@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import grpc
 from forebay.v1 import attach_pb2, config_pb2, control_pb2
 from google.protobuf import json_format, message_factory
+from service_process import ServiceProcess
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ["FOREBAY_BIN"]
@@ -72,50 +72,26 @@ class Client:
         return lambda **fields: call(request(**fields), timeout=PATIENCE)
 
 
-class Service:
+class Service(ServiceProcess):
     """It has a key in k.key, and certificates in tls/ for the tenants t and u."""
 
     def __init__(self, test):
+        super().__init__([BINARY], Path(tempfile.mkdtemp(prefix="forebay-")))
         self.test = test
-        self.folder = Path(tempfile.mkdtemp(prefix="forebay-"))
-        self.socket = self.folder / "state/control.sock"
-        self.process = None
         test.addCleanup(shutil.rmtree, self.folder)
         test.addCleanup(self.kill)
         self.run("key", "new", "k.key")
         self.run("cert", "new", "tls", "--tenant=t", "--tenant=u")
 
-    def launch(self, *flags, under=()):
-        self.kill()
-        with open(self.folder / "log", "ab") as log:
-            state = f"--state-dir={self.socket.parent}"
-            command = [*under, BINARY, "serve", state, *flags]
-            self.process = subprocess.Popen(command, cwd=self.folder, stderr=log)
-
-    def is_listening(self):
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(str(self.socket)) == 0
-
     def start(self, document=None, *flags):
         if document is not None:
             (self.folder / "start.toml").write_text(document)
             flags = ("--apply=start.toml", *flags)
-        self.launch("--control=127.0.0.1:0", "--metrics=127.0.0.1:0", *TLS, *flags)
-        eventually("it is up", lambda: self.is_listening() or self.process.poll())
-        assert self.process.poll() is None, (self.folder / "log").read_text()
-        status = json.loads(self.run("status", "--json"))
+        self.serve("--control=127.0.0.1:0", "--metrics=127.0.0.1:0", *TLS, *flags)
+        status = self.json("status")
         self.address = status["control_addresses"][0]
         self.metrics = status["metrics_address"]
         return self
-
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
-    def run(self, *arguments):
-        environment = {**os.environ, "FOREBAY_CONTROL": str(self.socket)}
-        return run(BINARY, *arguments, cwd=self.folder, env=environment)
 
     def client(self, holder=None):
         """A connection of its own: over TLS with that holder's certificate, or else over the socket."""

@@ -4,10 +4,8 @@
 #[path = "../../gpu-client/examples/count_lines.rs"]
 #[allow(dead_code, reason = "its main only parses arguments")]
 mod count_lines;
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
-mod harness;
-mod prefix;
+
+use forebay_harness::{self as harness, prefix};
 
 use std::path::PathBuf;
 use std::process::Command;

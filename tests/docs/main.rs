@@ -1,15 +1,14 @@
 //! The README, the manual and the programs' help, held to the code. docs/contributing.md gives the rules.
 
 mod examples;
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
-mod harness;
 mod help;
 mod limits;
 mod links;
 mod mistakes;
 mod scripts;
 mod tree;
+
+use forebay_harness as harness;
 
 /// Says that a block is not run. Its first command names it.
 fn skip(page: &tree::Page, block: &str, reason: &str) {

@@ -11,10 +11,12 @@ pub fn root() -> &'static Path {
 
 /// Every text file, by its path from the root.
 pub fn files() -> Vec<(PathBuf, String)> {
-    let (mut folders, mut files) = (vec![root().to_owned()], Vec::new());
+    let mut folders = vec![root().to_owned()];
+    let mut files = Vec::new();
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-            let (path, name) = (entry.path(), entry.file_name());
+            let path = entry.path();
+            let name = entry.file_name();
             if path == root().join("target")
                 || path.join("CACHEDIR.TAG").exists()
                 || name.to_string_lossy().starts_with('.')
@@ -50,7 +52,8 @@ pub fn pages() -> Vec<Page> {
 
 impl Page {
     pub fn read(path: &Path) -> Self {
-        let (source, mut text) = (fs::read_to_string(path).unwrap(), String::new());
+        let source = fs::read_to_string(path).unwrap();
+        let mut text = String::new();
         let mut page = Self { path: path.into(), ..Self::default() };
         let mut kind = String::new();
         for event in Parser::new_ext(&source, Options::ENABLE_TABLES) {

@@ -30,7 +30,8 @@ fn applying_a_document_or_its_export_again_changes_nothing() {
 fn a_refused_document_changes_nothing_and_leaves_no_file() {
     let service = Service::with(&document(&[("a", &plain("file:a.img", "size = '1MiB'"))]));
     let export = service.export();
-    let (grown, new) = (plain("file:a.img", "size = '2MiB'"), plain("file:b.img", "size = '1MiB'"));
+    let grown = plain("file:a.img", "size = '2MiB'");
+    let new = plain("file:b.img", "size = '1MiB'");
     let with = |last: &str| document(&[("a", &grown), ("b", &new), ("c", last)]);
     service.apply(&with(&plain("file:no/c.img", "size = '1MiB'"))).refused(&["line 14", "volumes.c.backend"]);
     service.apply(&with(&plain("file:c.img", ""))).refused(&["line 14", "does not exist"]);

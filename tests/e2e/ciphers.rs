@@ -136,7 +136,8 @@ fn a_volume_keeps_its_size_and_uuid_on_another_service_and_a_copy_gets_its_own()
 #[test]
 fn a_crashed_writer_keeps_other_writers_out_but_not_readers() {
     let mut writer = Service::with(&document(&[("a", GCM)]));
-    let (export, status) = (writer.export(), writer.status());
+    let export = writer.export();
+    let status = writer.status();
     writer.kill();
     let other = Service::with("listeners = []");
     other.apply(&export).refused(&["held for writing", status["host_nqn"].as_str().unwrap()]);

@@ -209,3 +209,12 @@ fn another_user_attaches_only_as_a_tenant_that_lists_it() {
     get(1235, &[]).refused(&["user 1235 has no role"]);
     get(1235, &["--tenant", "t"]).refused(&["user 1235 may not attach"]);
 }
+
+#[test]
+fn a_client_closes_without_a_service_after_an_orderly_stop() {
+    let mut service = service();
+    let client = attach(&service, Options::default().deadline(Duration::from_secs(5))).unwrap();
+    client.write(&client.volume("data").unwrap(), 0, &client.alloc(4096).unwrap(), ..).unwrap();
+    service.stop();
+    client.close().unwrap();
+}

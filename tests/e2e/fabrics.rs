@@ -47,7 +47,8 @@ pub fn under_load(host: Host, changes: impl FnOnce(&dyn Fn())) {
             self.0.store(true, Relaxed);
         }
     }
-    let (stopped, rounds) = (AtomicBool::new(false), AtomicU64::new(0));
+    let stopped = AtomicBool::new(false);
+    let rounds = AtomicU64::new(0);
     std::thread::scope(|scope| {
         let load = scope.spawn(|| {
             for round in (0..).take_while(|_| !stopped.load(Relaxed)) {

@@ -27,7 +27,8 @@ fn only_a_start_after_a_crash_waits_for_old_controllers() {
 #[test]
 fn identifiers_and_configuration_survive_any_kind_of_stop() {
     let mut service = Service::with(&document(&[("b", RAM), ("a", FILE)]));
-    let (export, host_nqn) = (service.export(), service.status()["host_nqn"].clone());
+    let export = service.export();
+    let host_nqn = service.status()["host_nqn"].clone();
     assert_eq!(export.matches("uuid = ").count(), 1);
     let mut in_ram = vec![service.volume("b")["uuid"].clone()];
     for signal in [Signal::TERM, Signal::INT, Signal::KILL] {

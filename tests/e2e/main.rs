@@ -9,8 +9,6 @@ mod demo;
 mod fabrics;
 mod files;
 mod grpc;
-mod harness;
-mod host;
 mod identity;
 mod inheritance;
 mod keys;
@@ -27,3 +25,5 @@ mod tenant_sockets;
 mod tls;
 mod upkeep;
 mod writers;
+
+use forebay_harness::{self as harness, host};

@@ -43,7 +43,8 @@ fn top_shows_that_a_pool_throttles_a_tenant_and_a_scrub_runs_in_it() {
         let frame: Value = serde_json::from_str(&line).unwrap();
         (frame["tenants"][0]["throttle"]["p50_nanos"].as_u64()? > 1_000_000).then_some(frame)
     });
-    let (tenant, pool) = (&frame["tenants"][0], &frame["pools"][0]);
+    let tenant = &frame["tenants"][0];
+    let pool = &frame["pools"][0];
     assert!(
         tenant["quota"].as_f64() > Some(0.0) && tenant["cipher"]["p50_nanos"].as_u64() > Some(0),
         "{frame}"

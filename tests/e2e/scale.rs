@@ -56,7 +56,8 @@ fn a_thousand_volumes_keep_their_own_data_across_a_restart() {
     let mut service = Service::with(&(head() + &(1..=COUNT).map(table).collect::<String>()));
     let options = Options::default().lanes(Lanes::Cpu).deadline(Duration::from_secs(600));
     let client = Client::attach(service.socket().to_str().unwrap(), "t", options).unwrap();
-    let (volumes, mut buffer) = (client.volumes().unwrap(), client.alloc(4096).unwrap());
+    let volumes = client.volumes().unwrap();
+    let mut buffer = client.alloc(4096).unwrap();
     assert_eq!(volumes.len(), COUNT as usize);
     for volume in &volumes {
         buffer.upload(0, &block(volume.nsid())).unwrap();
@@ -81,7 +82,8 @@ fn a_thousand_connections_move_data_at_once_and_leave_nothing_behind() {
     }
     let service = Service::with(&(head() + &volume("a", "backend = 'ram:'; size = '4MiB'; cipher = 'none'")));
     let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", service.pid())).unwrap().count();
-    let (paths, before) = ([host::path(&service, 0, "t", 1).parse().unwrap()], descriptors());
+    let paths = [host::path(&service, 0, "t", 1).parse().unwrap()];
+    let before = descriptors();
     let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_millis(1)).unwrap();
     let initiator = Initiator::new(threads.handles().clone(), Arc::new(Sockets), HOST_NQN);
     let patience = Duration::from_secs(300);

@@ -26,7 +26,8 @@ fn protected(keys: &str) -> String {
 
 /// A storage node, a service that uses it with all three secrets, and that service's document.
 fn pair() -> (Service, Service, String) {
-    let (storage, dpu) = (Service::with("listeners = []"), dpu("listeners = []"));
+    let storage = Service::with("listeners = []");
+    let dpu = dpu("listeners = []");
     [&storage, &dpu].into_iter().for_each(write_secrets);
     storage.apply(&protected(KEYS)).ok();
     let fabric = format!("fabric = {{ {KEYS}, reconnect_delay = '50ms', keep_alive = '60s' }}");

@@ -113,7 +113,8 @@ fn certificates_change_under_an_attachment_which_lasts_as_long_as_its_name_is_li
         ["tenant-t.pem", "tenant-t.key", "ca.pem"].map(|name| service.path("tls").join(name));
     let client =
         Client::attach(&address, "t", Options::default().lanes(Lanes::Cpu).tls(cert, key, ca)).unwrap();
-    let (volume, mut buffer) = (client.volume("a").unwrap(), client.alloc(100).unwrap());
+    let volume = client.volume("a").unwrap();
+    let mut buffer = client.alloc(100).unwrap();
     assert_eq!(service.status()["attachments"][0]["client_names"][0], "tenant-t");
 
     service.run(&["cert", "new", "next", "--tenant=t"]).ok();

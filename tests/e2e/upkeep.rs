@@ -137,7 +137,8 @@ fn erasing_needs_the_volumes_name_and_leaves_nothing_to_read() {
 
 #[test]
 fn a_second_writer_of_a_file_is_told_who_holds_it_even_by_force() {
-    let (writer, other) = (with_text(GCM), Service::with("listeners = []"));
+    let writer = with_text(GCM);
+    let other = Service::with("listeners = []");
     let name = writer.status()["host_nqn"].as_str().unwrap().to_owned();
     other.apply(&writer.export()).refused(&["held for writing", &name]);
     other.run(&["takeover", "doc.toml", "--force"]).refused(&["held by another writer"]);
@@ -204,7 +205,8 @@ fn a_frozen_writer_is_fenced_at_the_target_even_from_a_spare_with_its_name() {
     let storage = Service::with(&served(PLAIN));
     let old = dpu(&served(&format!("backend = '{}'; key = 'file:k.key'", path(&storage, 0, "t", 1))));
     old.run(&["format", "a", "--yes"]).ok();
-    let (stale, spare) = (host(&old), dpu("listeners = []"));
+    let stale = host(&old);
+    let spare = dpu("listeners = []");
     spare.write("export.toml", old.export());
     stale.write(0, &text(0), true).unwrap();
     old.signal(Signal::STOP);
@@ -221,7 +223,8 @@ fn a_frozen_writer_is_fenced_at_the_target_even_from_a_spare_with_its_name() {
 
 #[test]
 fn a_takeover_that_no_reservation_can_make_safe_needs_force() {
-    let (mut writer, heir) = (with_text(GCM), Service::with("listeners = []"));
+    let mut writer = with_text(GCM);
+    let heir = Service::with("listeners = []");
     heir.write("export.toml", writer.export());
     writer.kill();
     heir.run(&["takeover", "export.toml"]).refused(&["has no reservations", "powered off", "--force"]);
@@ -233,7 +236,8 @@ fn a_takeover_that_no_reservation_can_make_safe_needs_force() {
 #[test]
 fn a_crash_leaves_no_core_file() {
     let mut service = with_text(GCM);
-    let (pid, most) = (service.status()["pid"].as_i64().unwrap(), getrlimit(Resource::Core).maximum);
+    let pid = service.status()["pid"].as_i64().unwrap();
+    let most = getrlimit(Resource::Core).maximum;
     prlimit(Pid::from_raw(pid as i32), Resource::Core, Rlimit { current: most, maximum: most }).unwrap();
     let status = service.end_by(Signal::ABORT);
     assert!(status.signal() == Some(Signal::ABORT.as_raw()) && !status.core_dumped(), "{status}");

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use forebay_gpu_client::{Client, Lanes, Options};
 use serde_json::json;
 
 use crate::fabrics::{DPU_NQN, PLAIN, dpu, host, served, text};
@@ -99,4 +100,53 @@ fn two_paths_to_a_headerless_volume_write_whole_blocks_and_refuse_parts() {
         second.stop();
         first.run(&["put", "a", "part"]).ok();
     }
+}
+
+#[test]
+fn a_flush_through_one_service_covers_a_write_through_another() {
+    let storage = Service::with(&served(PLAIN));
+    let document = slice(&path(&storage, 0, "t", 1), "cipher = 'none'");
+    let mut first = dpu(&document);
+    let second = dpu(&document);
+    second.wait_until_healthy();
+    let through_second = host(&second);
+    through_second.write(1 << 20, &text(0), false).unwrap();
+    through_second.flush().unwrap();
+    host(&first).write(0, &text(0), false).unwrap();
+    first.kill();
+
+    let flushes = || storage.volume("a")["counters"]["flushes"].as_u64().unwrap();
+    let before = flushes();
+    let options = Options::default().lanes(Lanes::Cpu);
+    let client = Client::attach(second.socket().to_str().unwrap(), "t", options).unwrap();
+    client.flush(&client.volume("a").unwrap()).unwrap();
+    assert!(flushes() > before);
+}
+
+#[test]
+fn after_a_takeover_a_host_hears_once_that_writes_may_be_lost() {
+    let storage = Service::with(&served(PLAIN));
+    let mut old = dpu(&slice(&path(&storage, 0, "t", 1), GCM));
+    old.run(&["format", "a", "--yes"]).ok();
+    let spare = dpu("listeners = []");
+    spare.write("export.toml", old.export());
+    old.kill();
+    spare.run(&["takeover", "export.toml"]).ok();
+    let host = host(&spare);
+    host.write(0, &text(0), false).unwrap();
+    assert!(host.flush().is_err());
+    host.write(0, &text(0), false).unwrap();
+    host.flush().unwrap();
+}
+
+#[test]
+fn a_takeover_of_a_headerless_volume_from_a_service_that_may_live_needs_force() {
+    let storage = Service::with(&served(PLAIN));
+    let old = dpu(&slice(&path(&storage, 0, "t", 1), "cipher = 'none'"));
+    host(&old).write(0, &text(0), true).unwrap();
+    let spare = dpu("listeners = []");
+    spare.write("export.toml", old.export());
+    spare.run(&["takeover", "export.toml"]).refused(&["writes the volume too", "--force"]);
+    spare.run(&["takeover", "export.toml", "--force"]).ok();
+    assert!(host(&spare).read(0, 1 << 16).unwrap() == text(0));
 }

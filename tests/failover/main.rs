@@ -1,10 +1,9 @@
 //! Verified I/O through a DPU service's rings while its paths and storage services fail. All are real
 //! processes. How long the pauses are is tested on the virtual clock, in the fabrics crate.
 
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
-mod harness;
 mod relay;
+
+use forebay_harness as harness;
 
 use std::fs;
 

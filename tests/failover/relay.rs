@@ -49,8 +49,9 @@ impl Relay {
                     continue;
                 };
                 for (from, to) in [(&near, &far), (&far, &near)] {
-                    let (shared, from, to) =
-                        (shared.clone(), from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let shared = shared.clone();
+                    let from = from.try_clone().unwrap();
+                    let to = to.try_clone().unwrap();
                     to.set_nodelay(true).unwrap();
                     thread::spawn(move || shared.carry(from, to));
                 }

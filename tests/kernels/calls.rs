@@ -33,9 +33,11 @@ pub fn any_number_of_threads_share_tiny_rings(build: Build) {
         let block = if build.is_gpu() { 256 } else { 32 };
         let crowd = (queues == 3).then(|| (many, Shape::new(many.div_ceil(block), block)));
         for (count, shape) in launches.iter().copied().chain(crowd) {
-            let (len, stride, span) = (24u32, 4099u64, (MIB - 24) as u64);
-            let (data, statuses) =
-                (rig.client.alloc((count * len) as usize).unwrap(), rig.results(count as usize));
+            let len = 24u32;
+            let stride = 4099u64;
+            let span = (MIB - 24) as u64;
+            let data = rig.client.alloc((count * len) as usize).unwrap();
+            let statuses = rig.results(count as usize);
             let before = rig.counter("read_bytes");
             rig.launch(
                 "read_each",
@@ -56,12 +58,15 @@ pub fn any_number_of_threads_share_tiny_rings(build: Build) {
 }
 
 pub fn divergent_callers_move_exactly_their_bytes(build: Build) {
-    let (blocks, len) = (if build.is_gpu() { 64 } else { 2 }, 5003);
+    let blocks = if build.is_gpu() { 64 } else { 2 };
+    let len = 5003;
     let count = blocks as usize * 50;
     let options = || Options::default().queues(2).depth(8);
     let mut rig = Rig::new(build, (count * len).next_multiple_of(4096), options());
     let mut expected = noise(2, count * len);
-    let (data, statuses, second) = (rig.buffer(&expected), rig.results(count), rig.second_client(options()));
+    let data = rig.buffer(&expected);
+    let statuses = rig.results(count);
+    let second = rig.second_client(options());
     // SAFETY: `data` outlives the registration.
     let _registered: Buffer = unsafe { second.register(data.address(), data.len_bytes()) }.unwrap();
     rig.launch(
@@ -85,7 +90,9 @@ pub fn divergent_callers_move_exactly_their_bytes(build: Build) {
 /// What is stored is then anybody's guess, but it must be what its tags say.
 pub fn buffers_that_overlap_and_change_in_flight_damage_no_block(build: Build) {
     let rig = Rig::new(build, MIB, Options::default());
-    let (len, data, statuses) = (8192u32, rig.buffer(&noise(3, 8192)), rig.results(8));
+    let len = 8192u32;
+    let data = rig.buffer(&noise(3, 8192));
+    let statuses = rig.results(8);
     rig.launch("scribble", Shape::new(2, 4), &[&1u32, &len, &data.address(), &statuses.address()]);
     assert_eq!(words(&statuses), [0; 8]);
     let whole = rig.client.alloc(8 * len as usize).unwrap();
@@ -105,7 +112,8 @@ pub fn any_length_and_alignment_moves_exactly_its_bytes(build: Build) {
     for len in lengths.into_iter().filter(|len| *len <= largest) {
         for (offset, shift, from_host) in [(0, 0, false), (4095, 1, false), (8192, 0, true), (777, 8, true)] {
             seed += 1;
-            let (source, part) = (noise(seed, len + 2 * GUARD), GUARD + shift..GUARD + shift + len);
+            let source = noise(seed, len + 2 * GUARD);
+            let part = GUARD + shift..GUARD + shift + len;
             let mut buffer = rig.buffer(&source);
             let address = buffer.address() + part.start as u64;
             if from_host {
@@ -147,7 +155,8 @@ pub fn a_bad_call_fails_and_touches_nothing(build: Build) {
     let kept = rig.second_client(Options::default()).alloc(8).unwrap();
     // SAFETY: `kept` outlives the registration, which ends at once.
     drop(unsafe { rig.client.register(kept.address(), 8) }.unwrap());
-    let (address, size) = (buffer.address(), MIB as u64);
+    let address = buffer.address();
+    let size = MIB as u64;
     for opcode in [READ, WRITE] {
         for (nsid, offset, address, len, status) in [
             (1, 1, address, size, OUT_OF_RANGE),
@@ -185,7 +194,9 @@ pub fn buffers_come_and_go_while_a_kernel_runs(build: Build) {
     let rig = Rig::new(build, MIB, Options::default());
     rig.client.trim(&rig.volume, 0, 8192).unwrap();
     // Allocated beforehand, since freeing GPU memory would wait for the kernel.
-    let (memory, word, status) = (rig.client.alloc(1 << 16).unwrap(), rig.buffer(&[0; 16]), rig.results(1));
+    let memory = rig.client.alloc(1 << 16).unwrap();
+    let word = rig.buffer(&[0; 16]);
+    let status = rig.results(1);
     let go = rig.buffer(b"8 bytes!");
     rig.launch_beside("echo", Shape::new(1, 1), &[&1u32, &word.address(), &status.address()], || {
         rig.wait_for("reads", rig.counter("reads") + 5);

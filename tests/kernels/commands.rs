@@ -12,7 +12,9 @@ pub fn commands_complete_out_of_order_around_a_failing_one(build: Build) {
     let mut rig = Rig::new(build, 1 << 20, Options::default().queues(1).depth(32));
     rig.reconfigure("limit = { write_bandwidth = 4096 }");
     let source = noise(2, 1 << 20);
-    let (data, results, flushes) = (rig.buffer(&source), rig.buffer(&[0; 24]), rig.counter("metadata_ops"));
+    let data = rig.buffer(&source);
+    let results = rig.buffer(&[0; 24]);
+    let flushes = rig.counter("metadata_ops");
     let lift_limit = || {
         rig.wait_for("metadata_ops", flushes + 1);
         rig.reconfigure("");
@@ -25,7 +27,8 @@ pub fn commands_complete_out_of_order_around_a_failing_one(build: Build) {
     );
     // The fourth is whether the first command had finished by the time that all later ones had.
     assert_eq!(words(&results), [0, 0, WRITE_PROTECTED, 0, 0, 0]);
-    let (read, written) = (4096..4096 * (reads as usize + 1), 1 << 19..(1 << 19) + 28 * 4096);
+    let read = 4096..4096 * (reads as usize + 1);
+    let written = 1 << 19..(1 << 19) + 28 * 4096;
     assert_same(&download(&data)[read.clone()], &rig.model[read], "what was read");
     rig.model[written.clone()].copy_from_slice(&source[written]);
     rig.assert_stored();
@@ -33,7 +36,8 @@ pub fn commands_complete_out_of_order_around_a_failing_one(build: Build) {
 
 pub fn submit_is_busy_while_no_slot_is_free(build: Build) {
     let rig = Rig::new(build, 2 << 20, Options::default().queues(2).depth(2));
-    let (data, results) = (rig.client.alloc(2 << 20).unwrap(), rig.buffer(&[0; 32]));
+    let data = rig.client.alloc(2 << 20).unwrap();
+    let results = rig.buffer(&[0; 32]);
     rig.launch("fill_slots", Shape::new(1, 1), &[&1u32, &data.address(), &results.address()]);
     assert_eq!(words(&results), [0, 0, 0, 0, BUSY, 0, 0, INVALID_FIELD]);
     assert_same(&download(&data)[..2560], &rig.model[..2560], "what was read");
@@ -68,7 +72,9 @@ pub fn a_batch_gives_each_command_its_own_status(build: Build) {
         batch.insert(1 + 5 * index, other);
     }
     let (commands, wanted): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-    let (commands, statuses, seen) = (rig.buffer(commands.as_bytes()), rig.results(64), rig.buffer(&[0]));
+    let commands = rig.buffer(commands.as_bytes());
+    let statuses = rig.results(64);
+    let seen = rig.buffer(&[0]);
     let run = |threads| {
         let args = [commands.address(), statuses.address(), data.address() + 7, seen.address()];
         rig.launch("batch", Shape::new(1, threads), &[&args[0], &64u32, &args[1], &args[2], &args[3]]);
@@ -88,8 +94,10 @@ pub fn the_example_sums_its_rows(build: Build) {
     let table: Vec<f32> = (0..500 * 128).map(|index| (index % 1009) as f32).collect();
     rig.client.write(&rig.volume, 0, &rig.buffer(table.as_bytes()), ..).unwrap();
     let rows: Vec<u32> = (0..300).map(|index| index * 7919 % 500).collect();
-    let (wanted, scratch) = (rig.buffer(rows.as_bytes()), rig.client.alloc(40 * 1024).unwrap());
-    let (sums, failure) = (rig.results(rows.len()), rig.results(1));
+    let wanted = rig.buffer(rows.as_bytes());
+    let scratch = rig.client.alloc(40 * 1024).unwrap();
+    let sums = rig.results(rows.len());
+    let failure = rig.results(1);
     let module = rig.client.compile(&build.threads.source(EXAMPLE), &["sum_rows"]).unwrap();
     let [wanted_at, scratch_at, sums_at, failure_at] =
         [&wanted, &scratch, &sums, &failure].map(|buffer| buffer.address());

@@ -17,7 +17,8 @@ pub fn a_throttled_tenant_never_times_out(build: Build) {
     let rig =
         Rig::new(build, 1 << 20, Options::default().queues(1).depth(2).deadline(Duration::from_secs(1)));
     rig.reconfigure("limit = { read_bandwidth = 4096 }\nburst = '1ms'");
-    let (data, statuses) = (rig.client.alloc(16384).unwrap(), rig.results(2));
+    let data = rig.client.alloc(16384).unwrap();
+    let statuses = rig.results(2);
     rig.launch(
         "read_each",
         Shape::new(2, 1),
@@ -33,8 +34,9 @@ pub fn a_throttled_tenant_never_times_out(build: Build) {
 pub fn read_until(rig: &Rig, build: Build, fault: impl FnOnce() + Send) -> (u32, Duration) {
     let shape = if build.is_gpu() { Shape::new(64, 256) } else { Shape::new(1, 40) };
     let threads = (shape.grid[0] * shape.block[0]) as usize;
-    let (data, statuses, reads) =
-        (rig.client.alloc(64 * threads).unwrap(), rig.results(threads), rig.counter("reads"));
+    let data = rig.client.alloc(64 * threads).unwrap();
+    let statuses = rig.results(threads);
+    let reads = rig.counter("reads");
     let faulted = rig.launch_beside(
         "read_until_failure",
         shape,
@@ -111,7 +113,8 @@ pub fn io_goes_on_while_the_launching_process_is_stopped(build: Build) {
 
 pub fn echo(control: &str) {
     let client = Client::attach(control, "t", Options::default().lanes(Lanes::Gpu(0))).unwrap();
-    let (word, status) = (client.alloc(8).unwrap(), client.alloc(4).unwrap());
+    let word = client.alloc(8).unwrap();
+    let status = client.alloc(4).unwrap();
     launch(
         module(&client, Threads::Gpu),
         &client,

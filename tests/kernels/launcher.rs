@@ -55,10 +55,11 @@ pub fn ready_made_kernels_move_exactly_their_bytes(build: Build) {
     ] {
         let mut memory = noise(seed, 300_000);
         let buffer = rig.buffer(&memory);
-        let (address, known) = (buffer.address(), registered.then_some(&buffer));
+        let address = buffer.address();
+        let known = registered.then_some(&buffer);
         let mut expect = |model: &mut [u8], offset: u64, at: u64, len: u64| {
-            let (stored, held) =
-                (&mut model[offset as usize..][..len as usize], &mut memory[at as usize..][..len as usize]);
+            let stored = &mut model[offset as usize..][..len as usize];
+            let held = &mut memory[at as usize..][..len as usize];
             if direction == Direction::Read {
                 held.copy_from_slice(stored)
             } else {
@@ -92,8 +93,10 @@ pub fn ready_made_kernels_move_exactly_their_bytes(build: Build) {
     }
 
     // A bad call moves nothing, and the failure of one that nobody watches is reported once.
-    let (source, indices) = (rig.buffer(&[1; 64]), rig.buffer([0i64, 1, -1, 2].as_bytes()));
-    let (table, address) = (Table { offset: 0, rows: 9, row_bytes: 16, stride: 16 }, source.address());
+    let source = rig.buffer(&[1; 64]);
+    let indices = rig.buffer([0i64, 1, -1, 2].as_bytes());
+    let table = Table { offset: 0, rows: 9, row_bytes: 16, stride: 16 };
+    let address = source.address();
     let work = Work::Rows { table, indices: Some(Indices::I64(indices.address(), 4)), address };
     drop(launch(&rig, &launcher, Direction::Write, work, None).unwrap());
     assert!(matches!(launcher.synchronize(|| true), Err(Error::BadIndex { position: 2, rows: 9, .. })));

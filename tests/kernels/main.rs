@@ -11,14 +11,13 @@ mod copy_engine;
 mod fabric;
 mod failures;
 mod faults;
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
-mod harness;
 mod launcher;
 mod rdma;
 mod rdma_commands;
 mod restarts;
 mod rig;
+
+use forebay_harness as harness;
 
 use forebay_gpu_client::{DataPath, GpuInfo, RingMemory, compile_cubin};
 use libtest_mimic::{Arguments, Trial};
@@ -105,7 +104,8 @@ fn main() {
     if let Ok(control) = std::env::var(faults::ECHO_VARIABLE) {
         return faults::echo(&control);
     }
-    let no_gpu = GpuInfo::probe(0).err().filter(|_| std::env::var_os("FOREBAY_REQUIRE_GPU").is_none());
+    let no_gpu =
+        if std::env::var_os("FOREBAY_REQUIRE_GPU").is_some() { None } else { GpuInfo::probe(0).err() };
     let no_rdma = fabric::address().is_none();
     let mut trials = Vec::new();
     for (suite, threads, route, cases) in SUITES {

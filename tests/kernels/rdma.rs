@@ -89,14 +89,12 @@ impl Bare {
         let endpoint = Endpoint::resolve(link.address.parse().unwrap(), Route::default()).unwrap();
         assert!(matches!(endpoint.wait_event(PATIENCE).unwrap(), Some(Event::Resolved)));
         let device = endpoint.device().unwrap();
-        let (domain, completions) =
-            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 4).unwrap());
+        let domain = ProtectionDomain::new(&device).unwrap();
+        let completions = CompletionQueue::new(&device, 4).unwrap();
         let queue_pair = QueuePair::new(&endpoint, &domain, &completions, Capacity::default()).unwrap();
         let memory = Mapping::new(Layout::new(1, 1).unwrap().ring_bytes()).unwrap();
-        let (start, access) = (
-            memory.memory().as_ptr().expose_provenance() as u64,
-            AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE,
-        );
+        let start = memory.memory().as_ptr().expose_provenance() as u64;
+        let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         // SAFETY: the mapping is dropped after the region.
         let rings = unsafe { MemoryRegion::register(&domain, start, memory.memory().len(), access) }.unwrap();
         endpoint.connect(token).unwrap();
@@ -161,7 +159,8 @@ pub fn a_bad_key_or_address_ends_only_that_attachment(build: Build) {
         assert_reads(&rig);
     }
     let (id, link) = offer(&rig.service());
-    let (bare, layout) = (Bare::connect(&link, &link.token).unwrap(), Layout::new(1, 1).unwrap());
+    let bare = Bare::connect(&link, &link.token).unwrap();
+    let layout = Layout::new(1, 1).unwrap();
     let read = forebay_queue::Command {
         sequence: 1.into(),
         ..forebay_queue::Command::read(1, 0, 1, DataPointer { region: 1, offset: 0 })
@@ -245,7 +244,9 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
     start(&mut service);
     service.apply(&document(&[("data", "backend = 'ram:'; size = '64KiB'; cipher = 'none'")])).ok();
     service.put_text("data", 0, &"x".repeat(1 << 16)).ok();
-    let (pid, ours, control) = (service.status()["pid"].as_u64().unwrap(), census(), service.socket());
+    let pid = service.status()["pid"].as_u64().unwrap();
+    let ours = census();
+    let control = service.socket();
     let attach = |options: Options| {
         let options =
             options.lanes(Lanes::Cpu).link(Link::Rdma).queues(1).depth(8).deadline(Duration::from_secs(2));
@@ -268,7 +269,9 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
     let fabric = fabric_to_cut();
     let mut settled = None;
     for round in 0..fabric::rounds() {
-        if let Some(fabric) = fabric.as_ref().filter(|_| round % 50 == 2) {
+        if let Some(fabric) = &fabric
+            && round % 50 == 2
+        {
             let mut cut = None;
             read_until(Options::default().nic(&fabric.device(Port::Far)), &mut || cut = Some(fabric.cut()));
             eventually("the service gives the client up", || attachments(&service).is_empty().then_some(()));
@@ -290,7 +293,8 @@ pub fn deaths_and_cuts_leak_nothing(_: Build) {
                 "1h",
             ]);
             let reads = |service: &Service| status(service).volumes[0].counters.unwrap().reads;
-            let (before, mut reader) = (reads(&service), reader.stdout(Stdio::null()).spawn().unwrap());
+            let before = reads(&service);
+            let mut reader = reader.stdout(Stdio::null()).spawn().unwrap();
             eventually("the client reads", || (reads(&service) > before).then_some(()));
             reader.kill().and_then(|()| reader.wait()).unwrap();
         }

@@ -29,7 +29,9 @@ fn churn(mut rig: Rig, build: Build, action: impl FnOnce(&Rig) + Send) {
     let shape = if build.is_gpu() { Shape::new(4, 64) } else { Shape::new(1, 20) };
     let threads = (shape.grid[0] * shape.block[0]) as usize;
     let data = rig.client.alloc(threads * (2 * LEN + 8)).unwrap();
-    let (rounds, statuses, stop_offset) = (rig.results(threads), rig.results(threads), SIZE - 8);
+    let rounds = rig.results(threads);
+    let statuses = rig.results(threads);
+    let stop_offset = SIZE - 8;
     let pointers = [data.address(), rounds.address(), statuses.address()];
     rig.launch_beside(
         "churn",
@@ -82,7 +84,9 @@ pub fn a_kernel_waits_for_a_volume_that_comes_back_late(build: Build) {
 
 pub fn a_kernel_outlasts_the_loss_of_the_control_socket(build: Build) {
     churn(rig(build, 600), build, |rig| {
-        let (socket, hidden, id) = (rig.service().socket(), rig.service().path("hidden"), rig.client.id());
+        let socket = rig.service().socket();
+        let hidden = rig.service().path("hidden");
+        let id = rig.client.id();
         fs::rename(&socket, &hidden).unwrap();
         std::thread::scope(|scope| {
             let registering = scope.spawn(|| rig.client.alloc(4096).and_then(|_| rig.client.volume("data")));
@@ -108,7 +112,8 @@ pub fn a_kernel_outlasts_a_cut_of_its_link(build: Build) {
 
 pub fn what_a_restart_has_taken_away_is_an_error(build: Build) {
     let rig = rig(build, 600);
-    let (lent, mut early) = (rig.client.volume("lent").unwrap(), rig.client.alloc(4096).unwrap());
+    let lent = rig.client.volume("lent").unwrap();
+    let mut early = rig.client.alloc(4096).unwrap();
     rig.client.read(&lent, 0, &mut early, ..).unwrap();
     let mut late = None;
     rig.restart(Signal::KILL, |_| late = rig.client.alloc(4096).ok());

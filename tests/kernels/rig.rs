@@ -109,7 +109,9 @@ enum Server {
 
 impl Server {
     fn start(route: Route, size_bytes: usize, local_backend: &str) -> Self {
-        let (mut service, mut backend, mut storage) = (Service::new(), local_backend.to_owned(), None);
+        let mut service = Service::new();
+        let mut backend = local_backend.to_owned();
+        let mut storage = None;
         match route {
             Route::CopyEngine(_) => return Self::InProcess(copy_engine::Server::start(size_bytes)),
             Route::Shared => service.start(),
@@ -165,7 +167,8 @@ impl Rig {
 
     /// On the RDMA link, the back end is another service whatever `local_backend` says.
     pub fn on(local_backend: &str, build: Build, size_bytes: usize, options: Options) -> Self {
-        let (server, model) = (Server::start(build.route, size_bytes, local_backend), noise(1, size_bytes));
+        let server = Server::start(build.route, size_bytes, local_backend);
+        let model = noise(1, size_bytes);
         let (witness, volume) = server.witness();
         let mut contents = witness.alloc(size_bytes).unwrap();
         contents.upload(0, &model).unwrap();
@@ -279,10 +282,8 @@ fn document(size_bytes: usize, backend: &str, tenant: &str) -> String {
         )
     };
     let data = volume("data", "t", 1, size_bytes, backend);
-    let (lent, foreign) = (
-        volume("lent", "other", LENT_NSID, 1 << 20, "ram:"),
-        volume("foreign", "other", FOREIGN_NSID, 1 << 20, "ram:"),
-    );
+    let lent = volume("lent", "other", LENT_NSID, 1 << 20, "ram:");
+    let foreign = volume("foreign", "other", FOREIGN_NSID, 1 << 20, "ram:");
     // Unless a case sets its own, a limit that accounts for every command and delays none.
     let tenant = if tenant.is_empty() { "limit = { iops = 100000000 }" } else { tenant };
     format!("[tenants.t]\n{tenant}\n[tenants.other]\n{data}{foreign}{lent}readers = ['t']\n")

@@ -11,11 +11,16 @@ use crate::harness::{Outcome, Service};
 use crate::prefix::{built, install, source};
 use crate::releases;
 
-/// Each line of `file` must be among `lines`. For `record`, a file that is missing is written.
-fn assert_kept(file: &Path, lines: &[String]) {
+/// For the script `record`, writes a file that is missing.
+fn record(file: &Path, text: &str) {
     if std::env::var_os("FOREBAY_RECORD").is_some() && !file.exists() {
-        fs::write(file, lines.join("\n") + "\n").unwrap();
+        fs::write(file, text).unwrap();
     }
+}
+
+/// Each line of `file` must be among `lines`.
+fn assert_kept(file: &Path, lines: &[String]) {
+    record(file, &(lines.join("\n") + "\n"));
     let released = fs::read_to_string(file).unwrap();
     let lost: Vec<_> = released.lines().filter(|line| !lines.iter().any(|kept| kept == line)).collect();
     assert!(lost.is_empty(), "{file:?} has these, and the present version does not: {lost:#?}");
@@ -117,12 +122,16 @@ fn metrics_keep_their_names_and_labels() {
     releases().iter().for_each(|release| assert_kept(&release.join("metrics.txt"), &names));
 }
 
+/// Whatever order, spelling and units an export has, it must parse to what the release's own did.
 #[test]
 fn a_document_with_every_field_means_the_same() {
+    let parse = |text: &[u8]| forebay_document::parse(text, Path::new("/FOLDER")).unwrap().0;
     for release in releases() {
-        let text = fs::read(release.join("document.toml")).unwrap();
-        let export = forebay_document::parse(&text, Path::new("/FOLDER")).unwrap().0.to_string();
-        assert_kept(&release.join("document.export"), &export.lines().map(String::from).collect::<Vec<_>>());
+        let document = parse(&fs::read(release.join("document.toml")).unwrap());
+        let export = release.join("document.export");
+        record(&export, &document.to_string());
+        assert_eq!(document, parse(&fs::read(export).unwrap()));
+        assert_eq!(document, parse(document.to_string().as_bytes()));
     }
 }
 

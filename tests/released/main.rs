@@ -1,18 +1,14 @@
 //! What each release stored and offered, against the present code. docs/formats.md#two-promises says why, and
 //! docs/contributing.md#releases how. A failure here is mended in the code, never in a release's folder.
 
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
-mod harness;
 mod interfaces;
-#[path = "../c/prefix.rs"]
-mod prefix;
 mod stored;
+
+use forebay_harness::{self as harness, prefix};
 
 #[path = "0.1"]
 mod v0_1 {
     mod program;
-    mod rings;
 }
 
 use std::path::PathBuf;

@@ -176,7 +176,9 @@ fn block_paths(stage: &Stage) -> String {
         dice.pick(&[(Route::BlackHole, false), (Route::BlackHole, true), (Route::Refusing, true)]);
     trouble(stage, BackEnd::Remote);
     paths.iter().for_each(|address| net.set_route(*address, route));
-    paths.iter().filter(|_| cuts).for_each(|address| net.cut(*address));
+    if cuts {
+        paths.iter().for_each(|address| net.cut(*address));
+    }
     format!("{paths:?} are {route:?}; cut: {cuts}")
 }
 
@@ -220,12 +222,15 @@ fn pick_disk(stage: &Stage) -> BackEnd {
 }
 
 fn spoil_disk(stage: &Stage) -> String {
-    let (back_end, chance) = (pick_disk(stage), || stage.world.dice.pick(&[0.0, 0.05, 0.3]));
+    let back_end = pick_disk(stage);
+    let chance = || stage.world.dice.pick(&[0.0, 0.05, 0.3]);
     // A node whose disk lost its cache in silence would leave the service nothing to go by.
     let loss = || if back_end == BackEnd::Disk { chance() } else { 0.0 };
     // The node reports a failed read as a media error, and GCM believes eight of those in a row.
     let read_error = if back_end == BackEnd::Remote { chance() / 3.0 } else { chance() };
-    let (write_error, flush_error, cache_loss) = (chance(), loss(), loss() / 4.0);
+    let write_error = chance();
+    let flush_error = loss();
+    let cache_loss = loss() / 4.0;
     trouble(stage, back_end);
     set_disk(stage, back_end, Faults { read_error, write_error, flush_error, cache_loss, ..sound() })
 }
@@ -247,7 +252,8 @@ fn fill_disk(stage: &Stage) -> String {
 
 fn crash_node(stage: &Stage) -> String {
     let World { storage, dice, oracle, net, .. } = &*stage.world;
-    let (loses_power, restarts) = (!dice.one_in(4), !dice.one_in(3));
+    let loses_power = !dice.one_in(4);
+    let restarts = !dice.one_in(3);
     trouble(stage, BackEnd::Remote);
     storage.crash_node(&stage.simulation);
     if loses_power {
@@ -298,9 +304,10 @@ fn fill_state_folder(stage: &Stage) -> String {
 fn change_limits(stage: &Stage) -> String {
     let World { dice, plan, .. } = &*stage.world;
     let (iops, bandwidth) = dice.pick(&[(500, 0), (1500, 0), (0, 4_000_000), (1000, 8_000_000), (0, 0)]);
-    let (iops, bandwidth) = (NonZeroU64::new(iops), NonZeroU64::new(bandwidth));
-    let (tenant, limits) =
-        (dice.index(HONEST), Limits { iops, bandwidth, burst: ms(dice.pick(&[1, 5])), ..Limits::default() });
+    let iops = NonZeroU64::new(iops);
+    let bandwidth = NonZeroU64::new(bandwidth);
+    let tenant = dice.index(HONEST);
+    let limits = Limits { iops, bandwidth, burst: ms(dice.pick(&[1, 5])), ..Limits::default() };
     // A controller that is too large for the new limits has to reconnect.
     stage.world.upset([tenant]);
     plan.borrow_mut().tenants[tenant].limits = limits;

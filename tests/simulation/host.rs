@@ -103,13 +103,16 @@ impl Host {
     }
 
     async fn try_to_connect(&self) -> Result<(), Status> {
-        let (world, tenant) = (self.world.clone(), self.tenant);
-        let (upsets, nqn) = (world.upsets[tenant].get(), subsystem_nqn(tenant));
+        let world = self.world.clone();
+        let tenant = self.tenant;
+        let upsets = world.upsets[tenant].get();
+        let nqn = subsystem_nqn(tenant);
         let door = Door { world: &world, address: world.dice.pick(&SERVICE), tenant, nqn: &nqn };
-        let ((admin, cntlid, count), mut queues) = (door.controller(2).await?, Vec::new());
+        let (admin, cntlid, count) = door.controller(2).await?;
+        let mut queues = Vec::new();
         for qid in 1..=count {
-            let ((session, _), (sending, last_cid, pending)) =
-                (door.queue(qid, cntlid).await?, Default::default());
+            let (session, _) = door.queue(qid, cntlid).await?;
+            let (sending, last_cid, pending) = Default::default();
             queues.push(Rc::new(Queue { session, sending, last_cid, pending }));
         }
         let controller = Rc::new(Controller { queues, leave: Notify::new() });
@@ -139,7 +142,8 @@ impl Host {
         let (command, data) = encode(request);
         let len = if request.kind == Kind::Read { request.len_bytes() } else { data.len() };
         let cid = queue.last_cid.replace(queue.last_cid.get().wrapping_add(1));
-        let (bytes, (reply, outcome)) = (capsule(command, cid, &data, len), oneshot::channel());
+        let bytes = capsule(command, cid, &data, len);
+        let (reply, outcome) = oneshot::channel();
         queue.pending.borrow_mut().insert(cid, Pending { data, reply });
         queue.send(&bytes).await;
         let (status, data) = outcome.await.ok()?;
@@ -148,7 +152,9 @@ impl Host {
 }
 
 fn encode(request: &Request) -> (Command, Vec<u8>) {
-    let (nsid, lba, count) = (nsid(request.volume), request.lba(), request.blocks());
+    let nsid = nsid(request.volume);
+    let lba = request.lba();
+    let count = request.blocks();
     let blocks = |opcode, fua| Blocks { lba, count, fua, deallocate: false }.command(opcode, nsid);
     match request.kind {
         Kind::Read => (blocks(Opcode::READ, false), Vec::new()),

@@ -29,7 +29,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(world: &Rc<World>, tenant: usize, service: &Service) -> Rc<Self> {
-        let (ring, host) = (Ring::attach(world, tenant, service), Host::new(world, tenant));
+        let ring = Ring::attach(world, tenant, service);
+        let host = Host::new(world, tenant);
         Rc::new(Self { ring, host, world: world.clone(), tenant, busy: Default::default() })
     }
 

@@ -45,7 +45,9 @@ pub struct Rogue {
 
 impl Rogue {
     pub fn new(world: &Rc<World>, service: &Rc<Service>) -> Rc<Self> {
-        let (world, service, nqn) = (world.clone(), service.clone(), subsystem_nqn(ROGUE));
+        let world = world.clone();
+        let service = service.clone();
+        let nqn = subsystem_nqn(ROGUE);
         Rc::new(Self { world, service, nqn, is_at_work: false.into(), must_stop: false.into() })
     }
 
@@ -98,9 +100,10 @@ impl Rogue {
     fn entry(&self, ring: &Ring) -> Entry {
         let dice = &self.world.dice;
         let volume = if dice.one_in(4) { dice.index(ROGUE_VOLUME) } else { ROGUE_VOLUME };
-        let (skip, len) = (dice.below(BLOCK), 1 + dice.below(10 * BLOCK));
-        let (blocks, data) =
-            ((skip + len).div_ceil(BLOCK) as u32, ring.memory.data(dice.below(DATA_BYTES as u64)));
+        let skip = dice.below(BLOCK);
+        let len = 1 + dice.below(10 * BLOCK);
+        let blocks = (skip + len).div_ceil(BLOCK) as u32;
+        let data = ring.memory.data(dice.below(DATA_BYTES as u64));
         let build = dice.pick(&[Entry::read, Entry::write]);
         build(nsid(volume), dice.below(FIRST_BLOCKS), blocks, data).only_bytes(skip as u32, len as u32)
     }
@@ -112,7 +115,8 @@ impl Rogue {
     }
 
     pub async fn scribble(&self) {
-        let (World { dice, diary, .. }, layout) = (&*self.world, ring::layout());
+        let World { dice, diary, .. } = &*self.world;
+        let layout = ring::layout();
         while self.goes_on() {
             let ring = self.attach();
             for slot in 0..24 {

@@ -185,7 +185,10 @@ impl Oracle {
             plan: *plan,
             volatile: (plan.back_end == BackEnd::Disk && plan.cipher != Cipher::Gcm)
                 .then(|| (storage.local.clone(), 0)),
-            tearable: storage.data_of_gcm(index, plan.back_end).filter(|_| plan.cipher == Cipher::Gcm),
+            tearable: match plan.cipher {
+                Cipher::Gcm => storage.data_of_gcm(index, plan.back_end),
+                _ => None,
+            },
             may_have_lost: false,
             flushes: Default::default(),
             last_version: 0,
@@ -244,7 +247,8 @@ impl Oracle {
     }
 
     pub fn end(&mut self, ticket: &Ticket, outcome: &Outcome, plan: &Plan, now: Instant, diary: &Diary) {
-        let (request, status) = (&ticket.request, outcome.as_ref().map(|(status, _)| status.kind()));
+        let request = &ticket.request;
+        let status = outcome.as_ref().map(|(status, _)| status.kind());
         let account = &mut self.accounts[request.volume];
         account.notice_losses();
         if request.kind == Kind::Flush {
@@ -277,8 +281,10 @@ impl Oracle {
 }
 
 fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: bool, diary: &Diary) {
-    let (is_owner, has_changed) = (account.plan.owner == ticket.tenant, account.grants != ticket.grants);
-    let (may_see, is_read) = (is_owner || is_shared || has_changed, ticket.request.kind == Kind::Read);
+    let is_owner = account.plan.owner == ticket.tenant;
+    let has_changed = account.grants != ticket.grants;
+    let may_see = is_owner || is_shared || has_changed;
+    let is_read = ticket.request.kind == Kind::Read;
     let is_permitted = match status {
         Status::SUCCESS => is_owner || (may_see && is_read),
         Status::INVALID_NAMESPACE => !is_owner && (!is_shared || has_changed),

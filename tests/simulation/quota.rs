@@ -26,9 +26,13 @@ impl Quota {
 
     /// Judges every span that ends `now`, with a command's success. Says whether one has used its rate up.
     pub fn count(&mut self, name: &str, submitted: Instant, now: Instant, cost: u64) -> bool {
-        let Some(rate) = self.rate.filter(|_| submitted > self.since) else { return false };
+        let Some(rate) = self.rate else { return false };
+        if submitted <= self.since {
+            return false;
+        }
         self.served.insert(self.served.partition_point(|(other, _)| *other < submitted), (submitted, cost));
-        let (mut used, mut is_reached) = (0, false);
+        let mut used = 0;
+        let mut is_reached = false;
         for (count, (start, cost)) in self.served.iter().rev().enumerate() {
             let earned = |span: Duration| (span.as_secs_f64() * rate.get() as f64) as u64;
             let span = now - *start;

@@ -170,7 +170,8 @@ impl Ring {
     /// Has `service` serve the rings. Their last attachment has drained or crashed.
     pub fn resume(&self, service: &Service) {
         let resumption = (self.attachments.replace(self.attachments.get() + 1) > 0).then(Resumption::default);
-        let (memory, is_honest) = (self.memory.clone(), self.tenant != ROGUE);
+        let memory = self.memory.clone();
+        let is_honest = self.tenant != ROGUE;
         memory.set_down(false);
         let link = move |reactor: &Reactor| match memory.link(reactor) {
             link if is_honest => {
@@ -178,7 +179,8 @@ impl Ring {
             }
             link => link,
         };
-        let (reactors, tenant) = (service.reactors[0].peers(), &service.tenants[self.tenant]);
+        let reactors = service.reactors[0].peers();
+        let tenant = &service.tenants[self.tenant];
         self.attachment
             .replace(Some(Attachment::resume(reactors, tenant, layout(), resumption, link).into()));
     }
@@ -206,7 +208,8 @@ impl Ring {
 
     /// Gives the command's sequence number.
     pub fn submit(&self, queue: u32, slot: u16, command: Command) -> u64 {
-        let (tail, layout) = (&self.tails[queue as usize], layout());
+        let tail = &self.tails[queue as usize];
+        let layout = layout();
         let position = tail.replace(tail.get() + 1);
         let command = Command { slot: slot.into(), sequence: tail.get().into(), ..command };
         self.memory.store(Place::Rings(layout.held(queue, slot.into())), command.as_bytes());
@@ -216,15 +219,18 @@ impl Ring {
     }
 
     pub async fn run(&self, lane: usize, request: &Request) -> Outcome {
-        let (queue, slot) = (lane as u32 % 2, lane as u16 / 2);
-        let (data, len) = (self.memory.data(lane as u64 * LANE_BYTES), request.len_bytes());
+        let queue = lane as u32 % 2;
+        let slot = lane as u16 / 2;
+        let data = self.memory.data(lane as u64 * LANE_BYTES);
+        let len = request.len_bytes();
         match request.kind {
             Kind::Read => self.memory.store(Place::Data(data), &vec![UNTOUCHED; len + CELL as usize]),
             Kind::Write { .. } => self.memory.store(Place::Data(data), &request.payload()),
             _ => {}
         }
         let word = || self.memory.word(layout().completion(queue, slot.into()));
-        let (before, attachments) = (word(), self.attachments.get());
+        let before = word();
+        let attachments = self.attachments.get();
         let sequence = self.submit(queue, slot, encode(request, data));
         let mut pause = Duration::from_micros(100);
         while word() == before {
@@ -244,8 +250,11 @@ impl Ring {
 }
 
 fn encode(request: &Request, data: DataPointer) -> Command {
-    let (nsid, lba, blocks) = (nsid(request.volume), request.lba(), request.blocks());
-    let (skip, len) = ((request.cells.start % BLOCK_CELLS * CELL) as u32, request.len_bytes() as u32);
+    let nsid = nsid(request.volume);
+    let lba = request.lba();
+    let blocks = request.blocks();
+    let skip = (request.cells.start % BLOCK_CELLS * CELL) as u32;
+    let len = request.len_bytes() as u32;
     match request.kind {
         Kind::Read => Command::read(nsid, lba, blocks, data).only_bytes(skip, len),
         Kind::Write { fua: false } => Command::write(nsid, lba, blocks, data).only_bytes(skip, len),

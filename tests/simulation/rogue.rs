@@ -37,11 +37,13 @@ type Misdeed = fn(Rc<Rogue>) -> Op<'static, ()>;
 
 /// How long the honest tenants' lanes take, in sum, to connect anew and run the commands that `seed` gives.
 fn time_the_others(stage: &Stage, seed: u64) -> Duration {
-    let (total, start) = (Rc::new(Cell::new(Duration::ZERO)), stage.world.reactor.now());
+    let total = Rc::new(Cell::new(Duration::ZERO));
+    let start = stage.world.reactor.now();
     for (tenant, client) in stage.clients.iter().enumerate() {
         client.host.disconnect();
         for lane in 0..LANES {
-            let (total, reactor) = (total.clone(), stage.world.reactor.clone());
+            let total = total.clone();
+            let reactor = stage.world.reactor.clone();
             client.start(lane, async move |client| {
                 client.run_random(lane, &Dice::new(seed ^ (tenant * LANES + lane) as u64), 6).await;
                 total.update(|total| total + (reactor.now() - start));
@@ -54,7 +56,8 @@ fn time_the_others(stage: &Stage, seed: u64) -> Duration {
 
 /// Times the others alone, and then beside each misdeed in turn.
 fn compare(stage: &Stage, misdeeds: &[(&str, Misdeed)]) {
-    let (world, seed) = (&stage.world, stage.world.dice.seed());
+    let world = &stage.world;
+    let seed = stage.world.dice.seed();
     // The first writes to a GCM volume set it up.
     time_the_others(stage, seed);
     let alone = (0..2).map(|_| time_the_others(stage, seed)).sum::<Duration>() / 2;
@@ -63,7 +66,8 @@ fn compare(stage: &Stage, misdeeds: &[(&str, Misdeed)]) {
         // The others' places are free for the rogue to take.
         stage.clients.iter().for_each(|client| client.host.disconnect());
         let rogue = Rogue::new(world, &stage.service());
-        let (running, is_over) = (misdeed(rogue.clone()), Rc::new(Cell::new(false)));
+        let running = misdeed(rogue.clone());
+        let is_over = Rc::new(Cell::new(false));
         let ended = is_over.clone();
         world.reactor.spawn(async move {
             running.await;
@@ -108,7 +112,8 @@ pub fn hoard(stage: &Stage) {
 
 /// Its host is listed, and no cap is set. Takes I/O queues, and then controllers for discovery.
 async fn take_all_connections(rogue: Rc<Rogue>) {
-    let (door, mut held) = (rogue.door(), Vec::new());
+    let door = rogue.door();
+    let mut held = Vec::new();
     let mut refusal = None;
     while refusal.is_none() {
         let attempts = match door.controller(128).await {

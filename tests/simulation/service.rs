@@ -54,7 +54,9 @@ pub struct Service {
 impl Service {
     pub fn start(simulation: &Simulation, world: &Rc<World>, follows_crash: bool) -> Rc<Self> {
         let reactors = simulation.add_service_polling(2, world.reactor.idle_poll());
-        let (peers, net, pool) = (reactors[0].peers(), Arc::new(world.net.clone()), Arc::<Pool>::default());
+        let peers = reactors[0].peers();
+        let net = Arc::new(world.net.clone());
+        let pool = Arc::<Pool>::default();
         let nonce = world.next_nonce();
         // After a reboot it cannot tell its predecessor from a clone.
         let lock = if world.dice.one_in(3) { nonce } else { 0 };
@@ -155,7 +157,8 @@ impl Service {
     /// Closes a volume and opens it as the plan has it: under a pause, or with a time `offline` in between.
     pub fn reopen(self: &Rc<Self>, index: usize, offline: Option<Duration>) {
         self.change(async move |this| {
-            let (Slot { volume, turn, .. }, world) = (&this.slots[index], &this.world);
+            let Slot { volume, turn, .. } = &this.slots[index];
+            let world = &this.world;
             let turn = turn.lock().await;
             let old = if offline.is_some() { volume.take_offline().await } else { volume.pause().await };
             let mut is_paused = old.is_some() && offline.is_none();
@@ -207,7 +210,8 @@ impl Service {
     /// Gives a GCM volume its next key, as `upkeep` does.
     pub fn rotate(self: &Rc<Self>, index: usize) {
         self.change(async move |this| {
-            let (slot, reactor) = (&this.slots[index], &this.reactors[0]);
+            let slot = &this.slots[index];
+            let reactor = &this.reactors[0];
             let turn = slot.turn.lock().await;
             let Some(gcm) = slot.gcm.borrow().clone() else { return };
             let next = rotated_key(index, this.world.plan.borrow().volumes[index].rotations + 1);
@@ -227,7 +231,8 @@ impl Service {
 
     /// Goes on until that is done, or the volume is closed.
     async fn reencrypt(&self, index: usize) {
-        let (slot, reactor) = (&self.slots[index], &self.reactors[0]);
+        let slot = &self.slots[index];
+        let reactor = &self.reactors[0];
         let background = Background::new(reactor, &slot.volume);
         while let Some(hold) = background.hold() {
             let gcm = slot.gcm.borrow().clone();
@@ -297,7 +302,8 @@ impl Service {
     }
 
     async fn open(&self, index: usize) -> Result<Arc<dyn Device>, Box<dyn std::error::Error>> {
-        let (reactor, world) = (&self.reactors[0], &self.world);
+        let reactor = &self.reactors[0];
+        let world = &self.world;
         let plan = world.plan.borrow().volumes[index];
         let remote = match plan.back_end {
             BackEnd::Remote => Some(self.connect(index).await?),

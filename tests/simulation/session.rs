@@ -55,7 +55,8 @@ impl Door<'_> {
         let session = self.dial().await?;
         session.send(&pdu(PduKind::IC_REQ, 0, Initialize::default().as_bytes(), &[])).await;
         read_pdu(&*session.0).await.ok_or(CLOSED)?;
-        let (subnqn, hostnqn) = (Text::terminated(self.nqn), Text::terminated(&host_nqn(self.tenant)));
+        let subnqn = Text::terminated(self.nqn);
+        let hostnqn = Text::terminated(&host_nqn(self.tenant));
         let host_id = [self.tenant as u8 + 1; 16];
         let data = ConnectData { host_id, cntlid: cntlid.into(), subnqn, hostnqn, ..Default::default() };
         let connect = Connect { qid, entries: if qid == 0 { 32 } else { 128 }, ..Connect::default() };
@@ -115,7 +116,8 @@ impl Session {
 pub fn data_pdus(request: DataRange, data: &[u8]) -> Vec<u8> {
     const PIECE_BYTES: usize = 20_000;
     let piece = |(index, piece): (usize, &[u8])| {
-        let (offset, len_bytes) = (((index * PIECE_BYTES) as u32).into(), (piece.len() as u32).into());
+        let offset = ((index * PIECE_BYTES) as u32).into();
+        let len_bytes = (piece.len() as u32).into();
         pdu(PduKind::H2C_DATA, 0, DataRange { offset, len_bytes, ..request }.as_bytes(), piece)
     };
     data.chunks(PIECE_BYTES).enumerate().map(piece).collect::<Vec<_>>().concat()

@@ -37,9 +37,11 @@ impl Stage {
         let world = Rc::new(World::new(seed, simulation.add_service_polling(1, idle_poll).remove(0)));
         for (index, plan) in world.plan.borrow().volumes.iter().copied().enumerate() {
             world.diary.log(format!("volume {index}: {plan:?}"));
-            let (reactor, extent) = (world.reactor.clone(), world.storage.extent(index, plan.back_end));
+            let reactor = world.reactor.clone();
+            let extent = world.storage.extent(index, plan.back_end);
             if plan.cipher == Cipher::Gcm {
-                let (uuid, size) = (Uuid::from_u128(index as u128), Some(plan.blocks * BLOCK));
+                let uuid = Uuid::from_u128(index as u128);
+                let size = Some(plan.blocks * BLOCK);
                 let format = async move { Gcm::format(&reactor, &extent, &key(index), uuid, size).await };
                 simulation.block_on(&world.reactor, format).unwrap();
             }
@@ -73,7 +75,8 @@ impl Stage {
 
     /// Ends a tenant's attachment, and resumes its rings once that has drained.
     pub fn sever(&self, tenant: usize) {
-        let (ring, severed) = (self.clients[tenant].ring.clone(), self.severed[tenant].clone());
+        let ring = self.clients[tenant].ring.clone();
+        let severed = self.severed[tenant].clone();
         if severed.replace(true) {
             return;
         }
@@ -88,7 +91,8 @@ impl Stage {
 
     /// Kills the service, does `meanwhile`, and starts it again.
     pub fn restart(&self, meanwhile: impl FnOnce()) {
-        let (world, old) = (&self.world, self.service());
+        let world = &self.world;
+        let old = self.service();
         old.inspect_all(false);
         world.upset(0..HONEST);
         self.simulation.crash(&old.reactors[0]);
@@ -119,7 +123,8 @@ impl Stage {
 
     /// Mends all, waits until the service holds nothing of what went before, and audits every volume.
     pub fn calm(&self) {
-        let (service, world) = (self.service(), &self.world);
+        let service = self.service();
+        let world = &self.world;
         world.diary.log("calm".into());
         self.mend();
         self.wait_for_commands();

@@ -46,7 +46,11 @@ pub struct Storage {
 impl Storage {
     pub fn new(dice: &Dice) -> Self {
         let [local, remote] = [(); 2].map(|()| Disk::new(dice.seed(), TOTAL_BYTES));
-        [&local, &remote].into_iter().filter(|_| !dice.one_in(4)).for_each(|disk| disk.tear_writes());
+        for disk in [&local, &remote] {
+            if !dice.one_in(4) {
+                disk.tear_writes();
+            }
+        }
         Self {
             local,
             remote,

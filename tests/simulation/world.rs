@@ -35,9 +35,12 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, reactor: Reactor) -> Self {
-        let (dice, plan) = (Dice::new(seed), Plan::new(seed));
-        let (storage, net) = (Storage::new(&dice), SimNetwork::new(dice.seed()));
-        let (oracle, diary) = (Oracle::new(&plan, &storage).into(), Diary::new(&reactor));
+        let dice = Dice::new(seed);
+        let plan = Plan::new(seed);
+        let storage = Storage::new(&dice);
+        let net = SimNetwork::new(dice.seed());
+        let oracle = Oracle::new(&plan, &storage).into();
+        let diary = Diary::new(&reactor);
         Self {
             reactor,
             dice,

@@ -3,17 +3,12 @@
 //!
 //! `cargo test --workspace --test soak -- --time 20m`
 
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
-mod harness;
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/host.rs"]
-mod host;
-
 mod door;
 mod footprint;
 mod services;
 mod worker;
+
+use forebay_harness::{self as harness, host};
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -65,7 +60,8 @@ fn soak(time: Duration) {
             true => Footprint::of("the DPU service", services.dpu.pid()),
             false => Footprint::of("the storage target", services.storage.pid()),
         };
-        let (started, mut restarts) = (Instant::now(), 0);
+        let started = Instant::now();
+        let mut restarts = 0;
         while restarts == 0 || started.elapsed() < time / 2 {
             for signal in [Signal::KILL, Signal::TERM] {
                 services.restart(!dpu_lives, signal);

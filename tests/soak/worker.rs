@@ -76,7 +76,8 @@ impl Half {
     fn verify(&mut self, blocks: Range<usize>) -> Option<()> {
         let result = self.door.read(self.offset(&blocks), blocks.len() * BLOCK);
         for (block, bytes) in blocks.zip(self.note("read", result)?.chunks(BLOCK)) {
-            let (found, versions) = (u64::from_le_bytes(*bytes.first_chunk().unwrap()), self.blocks[block]);
+            let found = u64::from_le_bytes(*bytes.first_chunk().unwrap());
+            let versions = self.blocks[block];
             assert!(bytes == self.contents(block, found), "block {block} is torn, or another's");
             assert!(
                 (versions.flushed..=versions.issued).contains(&found),
@@ -99,8 +100,11 @@ pub struct Worker {
 impl Worker {
     pub fn start(volume: &str, door: Door, half: usize) -> Arc<Self> {
         static WORKERS: AtomicU64 = AtomicU64::new(1);
-        let (name, mark) = (format!("{volume} through {}", door.name()), WORKERS.fetch_add(1, Relaxed) << 32);
-        let (blocks, verified, failures) = ([Versions::default(); BLOCKS], 0, BTreeMap::new());
+        let name = format!("{volume} through {}", door.name());
+        let mark = WORKERS.fetch_add(1, Relaxed) << 32;
+        let blocks = [Versions::default(); BLOCKS];
+        let verified = 0;
+        let failures = BTreeMap::new();
         let half = Half { door, first: half * BLOCKS, mark, blocks, verified, failures };
         let this = Arc::new(Self {
             name: name.clone(),

@@ -4,15 +4,13 @@ FOREBAY_REQUIRE_GPU=1 makes a missing GPU a failure.
 """
 
 import os
-import socket
-import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
 import forebay
+from service_process import ServiceProcess
 
 VOLUMES = {"data": "32MiB", "files": "64MiB", "small": "1MiB"}
 
@@ -55,11 +53,11 @@ def client(service, device):
         yield client
 
 
-class Daemon:
+class Daemon(ServiceProcess):
     """A service with the encrypted volume "data" in a file, and a volume "lent" that can only be read."""
 
     def __init__(self, folder):
-        self.folder, self.control = folder, f"unix:{folder}/control.sock"
+        super().__init__([sys.executable, "-m", "forebay"], folder)
         (folder / "key").touch(0o600)
         (folder / "key").write_text(os.urandom(64).hex())
         volumes = (("data", "t", "file:data.img", "[]"), ("lent", "other", "ram:", "['t']"))
@@ -72,18 +70,7 @@ class Daemon:
         self.start()
 
     def start(self, *more_flags):
-        flags = ["--state-dir", self.folder, "--apply", self.folder / "volumes.toml", *more_flags]
-        self.process = subprocess.Popen([sys.executable, "-m", "forebay", "serve", *flags])
-        while True:
-            assert self.process.poll() is None, "the service did not start"
-            with socket.socket(socket.AF_UNIX) as probe:
-                if probe.connect_ex(f"{self.folder}/control.sock") == 0:
-                    return
-            time.sleep(0.02)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
+        self.serve("--apply", "volumes.toml", *more_flags)
 
     def attach(self, **options):
         return forebay.attach(self.control, "t", **options)

@@ -1,7 +1,6 @@
 """Failures that could pass unseen: behind another call, in another thread, in autograd, at Ctrl-C and at the end."""
 
 import contextlib
-import json
 import signal
 import subprocess
 import sys
@@ -15,20 +14,15 @@ import torch
 import forebay
 
 
-def command(daemon, *args):
-    return subprocess.check_output([sys.executable, "-m", "forebay", *args, "--control", daemon.control])
-
-
 def counter(daemon, name):
-    volumes = json.loads(command(daemon, "status", "--json"))["volumes"]
-    return next(int(volume["counters"][name]) for volume in volumes if volume["name"] == "data")
+    return int(daemon.volume_status("data")["counters"][name])
 
 
 def limit(daemon, line):
     (path := daemon.folder / "limited.toml").write_text(
         (daemon.folder / "volumes.toml").read_text().replace("[tenants.t]\n", f"[tenants.t]\n{line}\n")
     )
-    command(daemon, "apply", path)
+    daemon.run("apply", path)
 
 
 @contextlib.contextmanager
@@ -114,6 +108,24 @@ def test_ctrl_c_leaves_a_with_block_whose_service_stands_still(daemon, device, c
         client.read_into("data", ones)
         client.synchronize()
     assert "writes may be lost" in caplog.text
+
+
+def test_each_thread_gets_the_failure_of_its_own_flush(daemon, device):
+    client = daemon.attach(device=device)
+    client.write_from("data", torch.ones(8, device=device))
+    client.synchronize()
+    (daemon.folder / "data.img").unlink()
+    while daemon.volume_status("data")["state"] == "online":
+        pass
+
+    def flush(_):
+        with pytest.raises(forebay.Error):
+            client.flush("data")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(flush, range(100)))
+    with contextlib.suppress(forebay.Error):
+        client.close()
 
 
 @pytest.mark.parametrize("call", ["load", "save", "put"])

@@ -17,5 +17,5 @@ def test_released_programs_run_and_find_their_blocks(daemon):
         image = gzip.decompress((program.parent / "stored/kv.img.gz").read_bytes())
         (daemon.folder / f"kv{number}.img").write_bytes(image)
         document.write_text(others + VOLUME.format(number))
-        subprocess.run([sys.executable, "-m", "forebay", "apply", document, "--control", daemon.control], check=True)
+        daemon.run("apply", document)
         assert subprocess.check_output([sys.executable, program, daemon.control], text=True) == "all held\n"

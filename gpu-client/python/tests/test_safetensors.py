@@ -151,7 +151,7 @@ def test_a_sharded_folder_follows_its_index(client, device, tmp_path):
     places = {key: name for name, tensors in shards.items() for key in tensors}
     assert_same(load({"weight_map": places}), {key: shards[name][key] for key, name in places.items()}, device)
     for index, words in [
-        ([], "not a JSON object"),
+        ([], "no weight_map"),
         ({}, "no weight_map"),
         ({"weight_map": {"a": "../x"}}, "is missing"),
         ({"weight_map": {"a": "model-2.safetensors"}}, "is not in"),

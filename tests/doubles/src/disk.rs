@@ -187,7 +187,8 @@ impl Disk {
 
     /// A copy of what this disk holds now, on a disk of `size_bytes` with no faults.
     pub fn image(&self, size_bytes: u64) -> Arc<Self> {
-        let (copy, ours) = (Self::new(0, size_bytes), self.state.lock());
+        let copy = Self::new(0, size_bytes);
+        let ours = self.state.lock();
         let mut theirs = copy.state.lock();
         (theirs.virgin, theirs.blocks) = (ours.virgin.clone(), ours.blocks.clone());
         (theirs.dirty, theirs.serial) = (ours.dirty.clone(), ours.serial);
@@ -233,7 +234,8 @@ impl Disk {
 
     /// Changes the block at `offset` durably, behind the service's back.
     pub fn tamper(&self, offset: u64, change: impl FnOnce(&mut [u8])) {
-        let (index, mut bytes) = (offset / BLOCK as u64, self.peek(offset));
+        let index = offset / BLOCK as u64;
+        let mut bytes = self.peek(offset);
         change(&mut bytes);
         let mut state = self.state.lock();
         state.put(index, Some(bytes.into()));
@@ -375,7 +377,8 @@ impl Channel for DiskChannel {
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
-        let (blocks, buf) = (self.blocks(offset, buf.len() as u64), &*buf);
+        let blocks = self.blocks(offset, buf.len() as u64);
+        let buf = &*buf;
         Op::new(self.store(blocks, fua, move |at| Some(buf[at * BLOCK..][..BLOCK].into())))
     }
 
@@ -411,7 +414,8 @@ mod tests {
     fn a_power_cut_keeps_what_is_durable_and_any_mix_of_the_rest() {
         let mut outcomes = BTreeSet::new();
         for seed in 0..100 {
-            let (simulation, disk) = (Simulation::new(seed), Disk::new(seed, 1 << 20));
+            let simulation = Simulation::new(seed);
+            let disk = Disk::new(seed, 1 << 20);
             let reactor = simulation.add_service(1).remove(0);
             let channel = disk.clone().channel(&reactor);
             simulation.block_on(&reactor, async move {

@@ -9,3 +9,8 @@ pub mod model;
 pub mod net;
 pub mod seeds;
 pub mod wire;
+
+/// Says that a test cannot run here. It writes past the test runner's capture, so that `tests/run` lists it.
+pub fn skip(reason: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {reason}\n").as_bytes()).unwrap();
+}

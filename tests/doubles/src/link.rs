@@ -39,7 +39,8 @@ impl Memory {
     }
 
     pub fn load(&self, offset: u64, len_bytes: usize) -> Vec<u8> {
-        let (start, end) = (offset as usize, offset as usize + len_bytes);
+        let start = offset as usize;
+        let end = offset as usize + len_bytes;
         assert!(end <= self.len_bytes, "a read beyond the client's memory");
         let words = &self.words[self.first..][start / 8..end.div_ceil(8)];
         words
@@ -142,8 +143,10 @@ struct Reordering(Rc<Wire>);
 
 impl Link for Reordering {
     fn contains(&self, data: DataPointer, len_bytes: usize) -> bool {
-        let memory = self.0.client.memories.get(data.region as usize).filter(|_| data.region > 0);
-        memory.is_some_and(|memory| data.offset.saturating_add(len_bytes as u64) <= memory.len_bytes as u64)
+        let memory = self.0.client.memories.get(data.region as usize);
+        data.region > 0
+            && memory
+                .is_some_and(|memory| data.offset.saturating_add(len_bytes as u64) <= memory.len_bytes as u64)
     }
 
     fn read<'a>(&'a self, from: Place, buf: &'a mut IoBuf) -> LinkOp<'a> {

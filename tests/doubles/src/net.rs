@@ -230,7 +230,8 @@ impl Network for SimNetwork {
     }
 
     fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>> {
-        let (network, reactor) = (self.clone(), reactor.clone());
+        let network = self.clone();
+        let reactor = reactor.clone();
         Op::new(
             async move { Box::new(poll_fn(|cx| network.poll_connect(cx, address)).await?).attach(&reactor) },
         )
@@ -307,7 +308,8 @@ impl Stream for SimStream {
         let Socket { ref network, id, end, server } = self.socket;
         let mut state = network.0.lock();
         let room = bufs.iter().map(|buf| buf.len()).sum();
-        let (is_holed, limit) = (state.route(server) == Route::BlackHole, state.shorten(room));
+        let is_holed = state.route(server) == Route::BlackHole;
+        let limit = state.shorten(room);
         let pipe = &mut state.connection(id).pipes[end as usize];
         if pipe.reset {
             return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
@@ -348,8 +350,8 @@ impl Stream for SimStream {
     fn poll_write(&self, cx: &mut Context<'_>, bufs: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         let Socket { ref network, id, end, server } = self.socket;
         let state = &mut *network.0.lock();
-        let (is_holed, limit) =
-            (state.route(server) == Route::BlackHole, state.shorten(bufs.iter().map(|buf| buf.len()).sum()));
+        let is_holed = state.route(server) == Route::BlackHole;
+        let limit = state.shorten(bufs.iter().map(|buf| buf.len()).sum());
         let due = self.reactor.now() + Duration::from_micros(state.random.random_range(0..=MAX_DELAY_MICROS));
         let pipes = &mut state.connections.get_mut(&id).expect("our end is open").pipes;
         if pipes[end as usize].reset {
@@ -364,7 +366,8 @@ impl Stream for SimStream {
                 Poll::Pending
             };
         }
-        let (limit, mut chunk) = (limit.min(WINDOW_BYTES - pipe.len), Vec::new());
+        let limit = limit.min(WINDOW_BYTES - pipe.len);
+        let mut chunk = Vec::new();
         for buf in bufs {
             let taken = &buf[..buf.len().min(limit - chunk.len())];
             chunk.extend_from_slice(taken);

@@ -21,7 +21,8 @@ pub async fn write_all(stream: &dyn Stream, mut bytes: &[u8]) -> Option<()> {
 
 /// A whole PDU, unless the connection ends.
 pub async fn read_pdu(stream: &dyn Stream) -> Option<Vec<u8>> {
-    let (mut bytes, mut filled) = (vec![0; 8], 0);
+    let mut bytes = vec![0; 8];
+    let mut filled = 0;
     while filled < bytes.len() {
         let read = poll_fn(|cx| stream.poll_read(cx, &mut [IoSliceMut::new(&mut bytes[filled..])]));
         filled += read.await.ok().filter(|len| *len > 0)?;

@@ -74,11 +74,13 @@ fn the_4096th_volume_of_an_attachment_is_refused_alone() {
 fn a_launch_that_is_too_large_moves_nothing() {
     let service = service();
     let client = attach(&service, Options::default()).unwrap();
-    let (volume, buffer) = (client.volume("v").unwrap(), client.alloc(128 << 20).unwrap());
+    let volume = client.volume("v").unwrap();
+    let buffer = client.alloc(128 << 20).unwrap();
     let extent = |len_bytes| Extent { offset: 0, address: buffer.address(), len_bytes };
     // Each of the long ones is 1,024 pieces.
     let extents = &[vec![extent(128 << 20); 4096], vec![extent(1)]].concat();
-    let (launcher, work) = (Launcher::new(&client).unwrap(), Work::List { extents, summed: false });
+    let launcher = Launcher::new(&client).unwrap();
+    let work = Work::List { extents, summed: false };
     // SAFETY: the extents lie within the buffer, which outlives the launcher.
     let launched =
         unsafe { launcher.launch(Stream::default(), &volume, Direction::Write, work, &[&buffer], ()) };

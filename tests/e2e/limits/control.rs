@@ -60,7 +60,8 @@ async fn a_request_past_its_size_is_refused_with_that_size() {
 async fn streams_are_bounded_in_number_and_in_pace() {
     let service = Service::with("[tenants.t]");
     let mut client = ControlServiceClient::new(connect(&service).await);
-    let (every, hour) = (|interval_nanos| WatchStatisticsRequest { interval_nanos }, 3_600_000_000_000);
+    let every = |interval_nanos| WatchStatisticsRequest { interval_nanos };
+    let hour = 3_600_000_000_000;
     for nanos in [99_999_999, hour + 1] {
         assert_refused(
             client.watch_statistics(every(nanos)).await,

@@ -74,14 +74,16 @@ impl Connection {
 
 /// No change may get a wrong secret accepted, at either end.
 pub fn run(input: &[u8]) -> bool {
-    let (node, (settings, steps)) = (Node::new(), script::decode(input));
-    let (target, connections) = (node.serve(), RefCell::new(BTreeMap::<u8, Connection>::new()));
+    let node = Node::new();
+    let (settings, steps) = script::decode(input);
+    let target = node.serve();
+    let connections = RefCell::new(BTreeMap::<u8, Connection>::new());
     relay::start(&node, move |number, _: End, bytes| {
         connections.borrow_mut().entry(number).or_default().pass(&steps, bytes)
     });
     let [is_mutual, wrong_host, wrong_controller] =
         [MUTUAL, WRONG_HOST, WRONG_CONTROLLER].map(|bit| settings & bit != 0);
-    let controller = chap_secret(if wrong_controller { 9 } else { 3 }).filter(|_| is_mutual);
+    let controller = if is_mutual { chap_secret(if wrong_controller { 9 } else { 3 }) } else { None };
     let credentials =
         Credentials { tls: None, host: chap_secret(if wrong_host { 9 } else { 2 }), controller };
     let worked = node.run(node.round(3, credentials, crate::initiator::options(0)));

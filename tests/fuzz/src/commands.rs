@@ -65,8 +65,8 @@ impl Queue {
                     self.complete(Completion::new(range.cid.get(), Status::SUCCESS, 0))
                 }
                 PduKind::R2T => {
-                    let (last, zeros) =
-                        (PduFlags::new().with_last(true), vec![0; range.len_bytes.get() as usize]);
+                    let last = PduFlags::new().with_last(true);
+                    let zeros = vec![0; range.len_bytes.get() as usize];
                     self.line.play(0, &pdu(PduKind::H2C_DATA, last.into(), range.as_bytes(), &zeros)).await;
                 }
                 _ => {}
@@ -94,7 +94,8 @@ fn moving(tag: u8, command: Command, len_bytes: u32) -> Step {
 }
 
 fn connect(tag: u8, host: usize, nqn: &str, qid: u16, cntlid: u16) -> Step {
-    let (subnqn, hostnqn) = (Text::terminated(nqn), Text::terminated(HOSTS[host]));
+    let subnqn = Text::terminated(nqn);
+    let hostnqn = Text::terminated(HOSTS[host]);
     let host_id = [host as u8 + 1; 16];
     let data = ConnectData { host_id, cntlid: cntlid.into(), subnqn, hostnqn, ..Default::default() };
     giving(tag, Connect { qid, entries: 32, ..Connect::default() }.command(), data.as_bytes())
@@ -106,12 +107,16 @@ fn enable(tag: u8) -> Step {
 
 /// Each command must complete once, unless its connection ends. The input gets through if one succeeds.
 pub fn run(input: &[u8]) -> bool {
-    let (node, (_, steps)) = (Node::new(), script::decode(input));
-    let (target, reactor, net) = (node.serve(), node.reactor.clone(), node.net.clone());
+    let node = Node::new();
+    let (_, steps) = script::decode(input);
+    let target = node.serve();
+    let reactor = node.reactor.clone();
+    let net = node.net.clone();
     let succeeded = node.run(async move {
         let mut queues = Vec::new();
         for _ in 0..=FREE {
-            let (line, outstanding) = (Line::dial(&reactor, &net).await, BTreeMap::new());
+            let line = Line::dial(&reactor, &net).await;
+            let outstanding = BTreeMap::new();
             line.play(0, &pdu(PduKind::IC_REQ, 0, Initialize::default().as_bytes(), &[])).await;
             queues.push(Queue { line, sent: 0, outstanding, successes: 0, last_result: 0 });
         }

@@ -23,8 +23,10 @@ const READER: u8 = 2;
 
 /// Its first two blocks are ones, and under a retired key.
 static VOLUME: LazyLock<Arc<Disk>> = LazyLock::new(|| {
-    let (node, disk) = (Node::new(), Disk::new(1, DISK_BYTES));
-    let (reactor, device) = (node.reactor.clone(), disk.clone() as Arc<dyn Device>);
+    let node = Node::new();
+    let disk = Disk::new(1, DISK_BYTES);
+    let reactor = node.reactor.clone();
+    let device = disk.clone() as Arc<dyn Device>;
     node.run(async move {
         Gcm::format(&reactor, &device, &key(), Uuid::from_u128(1), Some(SIZE_BYTES)).await.unwrap();
         let volume = Gcm::open(&reactor, device, &key(), &options(0)).await.unwrap();
@@ -50,7 +52,8 @@ fn options(settings: u8) -> GcmOptions {
 
 /// A volume that opens has its size, and each block reads as it was written or not at all.
 pub fn run(input: &[u8]) -> bool {
-    let (disk, (settings, steps)) = (VOLUME.image(DISK_BYTES), script::decode(input));
+    let disk = VOLUME.image(DISK_BYTES);
+    let (settings, steps) = script::decode(input);
     for step in steps {
         let place = usize::from(step.tag) % PLACES.len();
         disk.tamper(PLACES[place], |block| {
@@ -74,7 +77,8 @@ async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -
         let step = volume.reencrypt_step(&reactor, async |len_bytes| ((), len_bytes)).await;
         step.expect("damage does not hold up a re-encryption");
     }
-    let (channel, mut is_whole) = (volume.clone().channel(&reactor), true);
+    let channel = volume.clone().channel(&reactor);
+    let mut is_whole = true;
     for block in 0..SIZE_BYTES / BLOCK {
         let mut buf = IoBuf::new(BLOCK as usize);
         match channel.read(block * BLOCK, &mut buf).await {

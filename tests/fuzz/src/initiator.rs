@@ -22,7 +22,8 @@ pub fn options(settings: u8) -> InitiatorOptions {
 
 /// The initiator's connections, as they come.
 pub fn listen(node: &Node) -> Rc<RefCell<Vec<Rc<Line>>>> {
-    let (lines, reactor) = (Rc::<RefCell<Vec<_>>>::default(), node.reactor.clone());
+    let lines = Rc::<RefCell<Vec<_>>>::default();
+    let reactor = node.reactor.clone();
     let accepted = lines.clone();
     relay::listen(node, async move |_, stream| accepted.borrow_mut().push(Line::new(&reactor, stream)));
     lines
@@ -30,8 +31,10 @@ pub fn listen(node: &Node) -> Rc<RefCell<Vec<Rc<Line>>>> {
 
 /// Whatever it hears, its round of work must end.
 pub fn run(input: &[u8]) -> bool {
-    let (node, (settings, steps)) = (Node::new(), script::decode(input));
-    let (lines, reactor) = (listen(&node), node.reactor.clone());
+    let node = Node::new();
+    let (settings, steps) = script::decode(input);
+    let lines = listen(&node);
+    let reactor = node.reactor.clone();
     node.reactor.spawn(async move {
         reactor.sleep(PAUSE).await;
         for step in steps {

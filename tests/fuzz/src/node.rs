@@ -76,7 +76,8 @@ impl Node {
     pub fn new() -> Self {
         STALE.set(Uuid::new_v4().into_bytes());
         drop([4096, 4096, 8192, 16_384].map(stale_buffer));
-        let (simulation, tenant) = (Simulation::new(1), Tenant::new("a", Limits::default()));
+        let simulation = Simulation::new(1);
+        let tenant = Tenant::new("a", Limits::default());
         let disks = [1, 2].map(|seed| Disk::new(seed, VOLUME_BYTES));
         let export = |nsid: u32| {
             let volume = Volume::new(nsid.to_string(), Uuid::from_u128(nsid.into()));
@@ -135,7 +136,8 @@ impl Node {
             let Ok(namespace) = initiator.open_slice(0, &[path], options, credentials).await else {
                 return false;
             };
-            let (device, mut is_sound) = (namespace.device(), true);
+            let device = namespace.device();
+            let mut is_sound = true;
             let channel = device.clone().channel(&reactor);
             if device.geometry().size_bytes >= 8192 {
                 let claim = RegistrationRequest {

@@ -50,10 +50,12 @@ impl Kernel {
 
     /// The step's slot and sequence number are how far they are off. Says whether they are right.
     fn submit(&mut self, step: &Step) -> bool {
-        let (queue, mut command) = (u32::from(step.tag & 1), Command::new_zeroed());
+        let queue = u32::from(step.tag & 1);
+        let mut command = Command::new_zeroed();
         let position = self.tails[queue as usize];
         self.tails[queue as usize] += 1;
-        let (slot, sequence) = ((position % DEPTH) as u16, u64::from(position) + 1);
+        let slot = (position % DEPTH) as u16;
+        let sequence = u64::from(position) + 1;
         (command.slot, command.sequence) = (slot.into(), sequence.into());
         step.flip(command.as_mut_bytes());
         self.store(self.layout.held(queue, slot.into()), command.as_bytes());
@@ -73,8 +75,10 @@ impl Kernel {
 
 /// While the protocol is kept, any entry gets a status. The input gets through if all of them succeed.
 pub fn run(input: &[u8]) -> bool {
-    let (node, (settings, steps)) = (Node::new(), script::decode(input));
-    let (layout, region) = (Layout::new(2, DEPTH).unwrap(), (settings & REMOTE).into());
+    let node = Node::new();
+    let (settings, steps) = script::decode(input);
+    let layout = Layout::new(2, DEPTH).unwrap();
+    let region = (settings & REMOTE).into();
     let link: Arc<NewLink> = if settings & REMOTE != 0 {
         let client = Client::new(1, &[layout.ring_bytes() as usize, DATA_BYTES], false);
         Arc::new(move |reactor| client.link(reactor))
@@ -82,14 +86,17 @@ pub fn run(input: &[u8]) -> bool {
         let (memory, _) = SharedMemory::create(layout).unwrap();
         Arc::new(move |_| memory.link())
     };
-    let (reactor, tenant) = (node.reactor.clone(), node.tenant.clone());
+    let reactor = node.reactor.clone();
+    let tenant = node.tenant.clone();
     node.run(async move {
         let mut kernel = Kernel { link: link(&reactor), layout, tails: [0; 2] };
         let attach = |resumption| {
             let link = link.clone();
             Attachment::resume(reactor.peers(), &tenant, layout, resumption, move |reactor| link(reactor))
         };
-        let (mut attachment, mut is_orderly, mut all_succeeded) = (attach(None), true, true);
+        let mut attachment = attach(None);
+        let mut is_orderly = true;
+        let mut all_succeeded = true;
         for step in steps {
             match step.tag & 6 {
                 SUBMIT => {
@@ -130,7 +137,8 @@ pub fn run(input: &[u8]) -> bool {
 pub fn seeds() -> Vec<Vec<u8>> {
     let seeds = |settings: u8| {
         let data = DataPointer { region: settings.into(), offset: 4096 };
-        let (read, write) = (Command::read(1, 3, 2, data), Command::write(1, 3, 2, data));
+        let read = Command::read(1, 3, 2, data);
+        let write = Command::write(1, 3, 2, data);
         let submit = |commands: &[Command]| -> Vec<_> {
             commands.iter().map(|command| Step::new(SUBMIT, command.as_bytes())).collect()
         };

@@ -30,7 +30,8 @@ impl Step {
 /// The first byte chooses the target's settings.
 pub fn decode(input: &[u8]) -> (u8, Vec<Step>) {
     let mut input = input.iter().copied();
-    let (settings, mut steps) = (input.next().unwrap_or(0), Vec::<Step>::new());
+    let settings = input.next().unwrap_or(0);
+    let mut steps = Vec::<Step>::new();
     while let Some(byte) = input.next() {
         match ((byte == ESCAPE).then(|| input.next().unwrap_or(0)), steps.last_mut()) {
             (Some(NEXT_STEP), _) => steps.push(Step::new(input.next().unwrap_or(0), [])),

@@ -18,8 +18,11 @@ const ANSWERS: [PduKind; 2] = [PduKind::CAPSULE_RESP, PduKind::C2H_DATA];
 
 /// It gets through if the target answers a command, or a TLS greeting, on each connection.
 pub fn run(input: &[u8]) -> bool {
-    let (node, (_, steps)) = (Node::new(), script::decode(input));
-    let (target, reactor, net) = (node.serve(), node.reactor.clone(), node.net.clone());
+    let node = Node::new();
+    let (_, steps) = script::decode(input);
+    let target = node.serve();
+    let reactor = node.reactor.clone();
+    let net = node.net.clone();
     let lines = node.run(async move {
         let mut lines: [Option<Rc<Line>>; LINES] = Default::default();
         for step in steps {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use forebay_cipher::{CipherError, GcmOptions};
 use forebay_doubles::disk::Disk;
 
-use crate::decryptor::{SECOND_COPY, data_offset};
+use crate::decryptor::{SECOND_COPY, data_offset, slots};
 use crate::rig::{Service, open, put_back, reader, writer};
 
 const SIZE: u64 = 32 << 20;
@@ -85,4 +85,12 @@ fn one_header_from_before_a_rotation_does_not_let_the_old_key_in() {
         assert_eq!(open(&disk, 1, writer("a")).err(), Some(CipherError::WrongKey));
         assert_eq!(open(&disk, 2, writer("a")).unwrap().read(0, 1).unwrap(), [1]);
     }
+}
+
+#[test]
+fn an_erasure_wipes_the_slots_that_a_stale_map_leaves_out() {
+    let disk = restored();
+    let volume = open(&disk, 1, writer("a")).unwrap();
+    volume.admin(async |gcm, reactor| gcm.erase(reactor).await).unwrap();
+    assert_eq!([LONE, FULL + 63].map(|block| slots(&disk, block)), [[[0; 32]; 2]; 2]);
 }

@@ -1,78 +1,15 @@
 //! A real service in a temporary folder, and the commands that talk to it.
-//!
-//! `FOREBAY_BIN` names a `forebay` binary to test in place of the one that Cargo built.
 
-use std::ffi::OsString;
 use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// Only a test that fails waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_millis(20);
-
-pub fn binary() -> PathBuf {
-    let path =
-        std::env::var_os("FOREBAY_BIN").unwrap_or_else(|| OsString::from(env!("CARGO_BIN_EXE_forebay")));
-    std::path::absolute(path).unwrap()
-}
-
-/// Says that a test cannot run here, past the test runner's capture.
-pub fn skip(reason: &str) {
-    std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {reason}\n").as_bytes()).unwrap();
-}
-
-/// Polls until `probe` gives something.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let mut waited = Duration::ZERO;
-    loop {
-        let started = Instant::now();
-        if let Some(found) = probe() {
-            return found;
-        }
-        assert!(waited < PATIENCE, "gave up waiting until {what}");
-        // Time in which the machine stands still, as in a pause that overruns, gives nobody a chance.
-        waited += started.elapsed().min(PATIENCE / 12) + PAUSE;
-        std::thread::sleep(PAUSE);
-    }
-}
-
-/// What a command did.
-#[derive(Debug)]
-pub struct Outcome {
-    pub status: ExitStatus,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Outcome {
-    pub fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
-    }
-
-    /// Asserts success, and gives the standard output.
-    #[track_caller]
-    pub fn ok(self) -> String {
-        assert!(self.status.success(), "{self:?}");
-        self.stdout
-    }
-
-    /// Asserts an orderly failure whose message holds all of `words`.
-    #[track_caller]
-    pub fn refused(self, words: &[&str]) {
-        assert!(matches!(self.status.code(), Some(1 | 2)), "{self:?}");
-        assert!(words.iter().all(|word| self.stderr.contains(word)), "{words:?} are not all in {self:?}");
-    }
-}
+use crate::process::{Outcome, binary, eventually};
 
 /// Dropping it kills the process and removes the folder. A failed test prints the service's log.
 pub struct Service {
@@ -82,6 +19,7 @@ pub struct Service {
 
 impl Service {
     /// A folder, with a key in `k.key`, whose service has not been started.
+    #[expect(clippy::new_without_default, reason = "it runs a program")]
     pub fn new() -> Self {
         let service = Self { folder: TempDir::with_prefix("forebay-").unwrap(), process: None };
         service.run(&["key", "new", "k.key"]).ok();

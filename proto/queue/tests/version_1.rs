@@ -1,6 +1,6 @@
-//! Version 1 of the rings, as clients of 0.1 lay them out.
+//! Version 1 of the rings, as docs/formats.md defines it and as released clients lay it out.
 
-use forebay_gpu_client::Status;
+use forebay_nvme::Status;
 use forebay_queue::{Command, DataPointer, Layout, Request};
 
 #[test]

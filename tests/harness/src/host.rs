@@ -8,7 +8,7 @@ use forebay_fabrics::{ConnectError, Initiator, InitiatorOptions};
 use forebay_net::Sockets;
 use forebay_reactor::{Threads, allowed_cores};
 
-use crate::harness::Service;
+use crate::Service;
 
 pub const HOST_NQN: &str = "nqn.2020-01.test:host";
 
@@ -60,7 +60,8 @@ impl Host {
 
     /// With `fua`, the bytes are durable when it returns.
     pub fn write(&self, offset: u64, bytes: &[u8], fua: bool) -> Result<(), IoError> {
-        let (device, mut buf) = (self.device.clone(), IoBuf::copy_of(bytes));
+        let device = self.device.clone();
+        let mut buf = IoBuf::copy_of(bytes);
         self.threads.block_on(move |reactor| async move {
             device.channel(&reactor).write(offset, &mut buf, fua).await
         })

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::harness::{Outcome, Service, document, skip};
+use crate::{Outcome, Service, document, skip};
 
 const HEADERS: [&str; 3] =
     ["gpu-client/c/include/forebay.h", "kernels/include/forebay.cuh", "kernels/include/forebay_cpu.h"];
@@ -13,7 +13,7 @@ const HEADERS: [&str; 3] =
 /// `FOREBAY_SOURCE` names the checkout, for a test program that was built elsewhere.
 pub fn source(path: &str) -> PathBuf {
     let root = std::env::var_os("FOREBAY_SOURCE");
-    root.map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), PathBuf::from).join(path)
+    root.map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), PathBuf::from).join(path)
 }
 
 /// A service whose folder is also a prefix with the library in it. Gives the compiler's flags for that.
