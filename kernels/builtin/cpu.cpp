@@ -36,4 +36,4 @@ static_assert(offsetof(Client, region_count) == 12 && offsetof(Client, abort) ==
 static_assert(offsetof(Client, queues) == 88 && offsetof(Client, regions) == 128);
 static_assert(offsetof(Client, volumes) == 4224);
 static_assert(sizeof(load::Plan) == 48 && sizeof(load::Tally) == 4128);
-static_assert(sizeof(moves::Launch) == 72 && sizeof(moves::Rows) == 88 && sizeof(moves::Part) == 32);
+static_assert(sizeof(moves::Launch) == 80 && sizeof(moves::Rows) == 88 && sizeof(moves::Part) == 32);

@@ -21,6 +21,11 @@ constexpr Status BAD_INDEX = 0x8001;
 // What a kernel trips a latch with. A clear one is zero, and the host has a value of its own.
 constexpr u64 FAILED = 1;
 
+// Loads in flight over PCIe slow a neighbouring kernel's memory traffic, and 128 KiB of them fill the link. A warp
+// has 4 KiB in flight, so only this many make long copies at a time. Each permit is a lock word on a line of its own.
+constexpr u32 COPY_PERMITS = 32, PERMIT_STRIDE = 32;
+constexpr u32 LONG_COPY_BYTES = 32 << 10;
+
 struct Launch {
   Client* client;
   // In host memory: zero, or a status below the position of the index that caused it. The next word is zero, or
@@ -29,6 +34,7 @@ struct Launch {
   // Either latch stops the launch, which then trips the first. Its own failure also trips `alarm`.
   u64 *latch, *other_latch, *alarm;
   u8* bounce;    // on a direct path, the slots and then a lock word for each
+  u32* copy_permits;
   u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed;
 };
 
@@ -98,13 +104,29 @@ __device__ inline void fail(const Launch& launch, u64 failure) {
   store_relaxed(launch.alarm, FAILED);
 }
 
-// The caller of CPU lanes may go on before their last commands have completed. On a GPU the stream holds it back.
-struct Withdrawn {
+struct Owner {
   const Launch& launch;
 #ifdef __CUDACC__
-  __device__ bool operator()() const { return false; }
+  // On a GPU the stream holds the caller back.
+  __device__ bool has_withdrawn() const { return false; }
+
+  // Whoever holds a permit waits for nothing. It guards no data, so its orderings are relaxed.
+  template <class Copy> __device__ void deliver(const Group& group, u32 len, Copy copy) const {
+    u32* permit = nullptr;
+    if (group.ballot(len >= LONG_COPY_BYTES) && leads(group)) {
+      for (u32 index = warp_in_grid();; index++) {
+        permit = launch.copy_permits + index % COPY_PERMITS * PERMIT_STRIDE;
+        if (atomicCAS(permit, 0u, 1u) == 0) break;
+        nap(500);
+      }
+    }
+    copy();
+    if (permit) store_relaxed(permit, 0u);
+  }
 #else
-  bool operator()() const { return reason_to_stop(launch) != 0; }
+  // The caller of CPU lanes may go on before their last commands have completed.
+  bool has_withdrawn() const { return reason_to_stop(launch) != 0; }
+  template <class Copy> void deliver(const Group&, u32, Copy copy) const { copy(); }
 #endif
 };
 
@@ -141,9 +163,9 @@ __device__ inline Status move(const Launch& launch, const Group& group, const Pa
     bounce<false>(group, bounces && launch.opcode == WRITE, part, place);
   }
   Job job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, place, part.len, 0, region);
-  Status status = run(launch.client, group, job, Withdrawn{launch});
+  Status status = run(launch.client, group, job, Owner{launch});
   if (any) {
-    if (bounces && launch.opcode == READ && status == OK && Withdrawn{launch}()) status = WITHDRAWN;
+    if (bounces && launch.opcode == READ && status == OK && Owner{launch}.has_withdrawn()) status = WITHDRAWN;
     bounce<true>(group, bounces && launch.opcode == READ && status == OK, part, place);
     if (leads(group)) release_bits(locks + slot, 1);
   }

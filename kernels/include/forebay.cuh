@@ -614,23 +614,26 @@ FOREBAY_FN void start_alone(const Rings& rings, u32 queue, u32 word, Job& job, I
   publish(rings, Solo{}, queue, job, flight);
 }
 
-// A call's owner can withdraw it. Its lanes then start no further command, and deliver no data that is staged.
-struct NeverWithdrawn {
-  FOREBAY_FN bool operator()() const { return false; }
+// The built-in kernels give their calls an owner. It can withdraw one, whose lanes then start no further command
+// and deliver no data that is staged. It also decides when the group may copy that data.
+struct NoOwner {
+  FOREBAY_FN bool has_withdrawn() const { return false; }
+  template <class Copy> FOREBAY_FN void deliver(const Group&, u32, Copy copy) const { copy(); }
 };
 // Not an NVMe status.
 constexpr Status WITHDRAWN = 0x8002;
 
 // Looks once at each lane's command. One that has completed delivers its data, frees its slots and sets
 // `status`. Says whether any did.
-template <class Withdrawn = NeverWithdrawn>
-FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, Status& status, Withdrawn withdrawn = {}) {
+template <class Owner = NoOwner>
+FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, Status& status, Owner owner = {}) {
   u64 word = flight.slots ? acquire_shared(rings.completions + slot_index(rings, flight)) : 0;
   bool done = flight.slots && word >> 16 == (flight.sequence << 16) >> 16;
   if (!group.ballot(done)) return false;
   if (done) status = Status(word & 0xffff);
-  if (done && status == OK && flight.destination && withdrawn()) status = WITHDRAWN;
-  copy_payloads<true>(rings, group, flight, done && status == OK ? flight.destination : nullptr);
+  if (done && status == OK && flight.destination && owner.has_withdrawn()) status = WITHDRAWN;
+  u8* destination = done && status == OK ? flight.destination : nullptr;
+  owner.deliver(group, destination ? flight.len : 0, [&] { copy_payloads<true>(rings, group, flight, destination); });
   if (done) {
     release_bits(&rings.queues[flight.queue].busy[flight.slot / 32], low_bits(flight.slots) << flight.slot % 32);
     flight.slots = 0;
@@ -649,11 +652,11 @@ FOREBAY_FN void enforce_deadline(const Rings& rings, const Group& group, InFligh
   }
 }
 
-template <class Withdrawn = NeverWithdrawn>
+template <class Owner = NoOwner>
 FOREBAY_FN void reap_all(const Rings& rings, const Group& group, InFlight& flight, Status& status, Watchdog& watch,
-                         Withdrawn withdrawn = {}) {
+                         Owner owner = {}) {
   while (group.ballot(flight.slots > 0)) {
-    if (reap(rings, group, flight, status, withdrawn) || group.ballot(watch.is_new())) continue;
+    if (reap(rings, group, flight, status, owner) || group.ballot(watch.is_new())) continue;
     enforce_deadline(rings, group, flight, status, watch);
     watch.pause();
   }
@@ -665,8 +668,8 @@ FOREBAY_FN u32 home_queue(const Rings& rings, u32 warp) {
 }
 
 // Runs every lane's job to its end, in waves: a lane waits for slots only while the group holds none.
-template <class Withdrawn = NeverWithdrawn>
-FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Withdrawn withdrawn = {}) {
+template <class Owner = NoOwner>
+FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Owner owner = {}) {
   u32 warp = warp_in_grid(), home = home_queue(rings, warp), word = warp / rings.queue_count;
   InFlight flight{};
   u32 pending = group.ballot(job.pending);
@@ -683,13 +686,13 @@ FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Withdrawn withdr
         break;
       }
       if (attempt % 2 == 0) {
-        Status end = agree(group, withdrawn() ? WITHDRAWN : watch.check(rings.client, home, true));
+        Status end = agree(group, owner.has_withdrawn() ? WITHDRAWN : watch.check(rings.client, home, true));
         if (end != OK) return job.pending ? end : job.status;
         watch.pause();
       }
       queue = attempt % 2 ? (home + 1 + attempt / 2) % rings.queue_count : home;
     }
-    reap_all(rings, group, flight, job.status, watch, withdrawn);
+    reap_all(rings, group, flight, job.status, watch, owner);
     job.pending &= job.status == OK;
     is_started = false;
     // Reading the rings again for each wave frees their registers while one completes.

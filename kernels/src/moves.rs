@@ -7,6 +7,8 @@ pub const KERNELS: [&str; 4] = ["forebay_check_rows", "forebay_rank_rows", "fore
 
 // limit: moves.round-bytes
 pub const ROUND_BYTES: u64 = 128 << 10;
+/// The zeroed memory that `Launch::copy_permits` points to.
+pub const COPY_PERMITS_BYTES: usize = 32 * 128;
 pub const BAD_INDEX: u16 = 0x8001;
 /// What the host trips a latch with.
 pub const INTERRUPTED: u64 = 2;
@@ -20,6 +22,7 @@ pub struct Launch {
     pub other_latch: u64,
     pub alarm: u64,
     pub bounce: u64,
+    pub copy_permits: u64,
     pub bounce_slots: u32,
     pub bounce_region: u32,
     pub opcode: u32,
@@ -55,4 +58,4 @@ pub struct Part {
     pub sum: u64,
 }
 
-const _: () = assert!(size_of::<Launch>() == 72 && size_of::<Rows>() == 88 && size_of::<Part>() == 32);
+const _: () = assert!(size_of::<Launch>() == 80 && size_of::<Rows>() == 88 && size_of::<Part>() == 32);

@@ -61,12 +61,20 @@ impl Launcher {
         let bounce = (client.data_path() == DataPath::Direct).then(pool).transpose()?;
         let words = ScratchPool::new(client.engine(), MemoryKind::Device);
         let replays = Replays::new(words.take(64)?);
+        let copy_permits = words.take(moves::COPY_PERMITS_BYTES)?;
         let launcher = Self {
             pending: Mutex::default(),
             latches: Latches::new(words),
             pool: ScratchPool::new(client.engine(), MemoryKind::Host),
             tables: ScratchPool::new(client.engine(), MemoryKind::Device),
-            shared: Arc::new(Shared { bounce, most_warps, module, replays, client: client.clone() }),
+            shared: Arc::new(Shared {
+                bounce,
+                copy_permits,
+                most_warps,
+                module,
+                replays,
+                client: client.clone(),
+            }),
         };
         launcher.keep_orphans(Vec::new());
         Ok(launcher)
@@ -186,6 +194,7 @@ impl Launcher {
             other_latch,
             alarm,
             bounce: bounce.as_ref().map_or(0, Buffer::address),
+            copy_permits: self.shared.copy_permits.address,
             bounce_slots: *most_warps,
             bounce_region: bounce.as_ref().map_or(0, |pool| pool.data_pointer(0).region),
             opcode: if direction == Direction::Write { 1 } else { 2 },
