@@ -83,7 +83,7 @@ fn a_launch_that_is_too_large_moves_nothing() {
     let work = Work::List { extents, summed: false };
     // SAFETY: the extents lie within the buffer, which outlives the launcher.
     let launched =
-        unsafe { launcher.launch(Stream::default(), &volume, Direction::Write, work, &[&buffer], ()) };
+        unsafe { launcher.launch(Stream::default(), &volume, Direction::Read, work, &[&buffer], ()) };
     assert_refused(launched, "at most 4194304 parts");
     assert_eq!(service.volume("v")["counters"]["writes"], 0);
 
