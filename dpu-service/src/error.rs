@@ -23,10 +23,8 @@ pub(crate) enum Error {
     Save { path: PathBuf, cause: io::Error },
     #[error("there is no volume {0:?}; `forebay status` lists them")]
     NoVolume(String),
-    #[error("cannot format volume {volume:?}: {reason}")]
-    CannotFormat { volume: String, reason: String },
     #[error("cannot {action} volume {volume:?}: {reason}")]
-    Upkeep { action: &'static str, volume: String, reason: String },
+    Maintenance { action: &'static str, volume: String, reason: String },
     #[error("there is no tenant {0:?}; `forebay status` lists them")]
     NoTenant(String),
     #[error("there is no {kind} {name:?}")]
@@ -54,7 +52,7 @@ pub(crate) enum Error {
     #[error("{0}")]
     Unauthenticated(String),
     #[error(transparent)]
-    TooMany(#[from] crate::support::limit::Full),
+    TooMany(#[from] crate::support::limit::LimitReached),
     #[error("the request did not arrive within {0:?}")]
     Late(Duration),
     #[error("the reader has fallen more than {0} events behind; watch anew, and read the state again")]
@@ -68,19 +66,20 @@ pub(crate) enum Error {
 impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::Document(_) | Error::RelativeFolder(_) | Error::Invalid(_) => Code::InvalidArgument,
+            Error::Document(_) | Error::RelativeFolder(_) | Error::Invalid(_) | Error::RingShape(_) => {
+                Code::InvalidArgument
+            }
             Error::Stale { .. } | Error::Overtaken => Code::Aborted,
             Error::Save { .. } => Code::Internal,
-            Error::NoVolume(_) | Error::NoTenant(_) | Error::NoObject { .. } => Code::NotFound,
+            Error::NoVolume(_) | Error::NoTenant(_) | Error::NoObject { .. } | Error::NoAttachment => {
+                Code::NotFound
+            }
             Error::Exists { .. } => Code::AlreadyExists,
-            Error::CannotFormat { .. } | Error::Upkeep { .. } | Error::InUse { .. } => {
+            Error::Maintenance { .. } | Error::InUse { .. } | Error::RingVersion | Error::CannotLink(_) => {
                 Code::FailedPrecondition
             }
             Error::Denied(_) => Code::PermissionDenied,
             Error::Unauthenticated(_) => Code::Unauthenticated,
-            Error::RingVersion | Error::CannotLink(_) => Code::FailedPrecondition,
-            Error::NoAttachment => Code::NotFound,
-            Error::RingShape(_) => Code::InvalidArgument,
             Error::TooManyAttachments(_) | Error::OverCap(_) | Error::TooMany(_) | Error::FellBehind(_) => {
                 Code::ResourceExhausted
             }

@@ -16,19 +16,20 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join};
 use tokio::net::TcpListener;
 
-use crate::live::snapshot::Live;
-use crate::secrets::hosts::Secrets;
+use crate::live::Snapshot;
+use crate::secrets::hosts::HostSecrets;
 use crate::state::saved::State;
+use crate::storage::remote::to_fabrics;
 
 const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);
 /// A listener usually binds at once. One that does not may be waiting for a name server or a stuck write.
-const BIND_PATIENCE: Duration = Duration::from_millis(100);
+const BIND_WAIT: Duration = Duration::from_millis(100);
 
-pub(crate) struct Listeners(Arc<Target>);
+pub(crate) struct NvmeTarget(Arc<Target>);
 
 /// Ends once a change that has taken effect is complete: the hosts that it has cut off can change no more data,
-/// and its listeners have tried to bind. Await it after the turn, since a back end that hangs holds it up.
-pub(crate) type Settling = BoxFuture<'static, ()>;
+/// and its listeners have tried to bind. Await it without the commit lock, since a back end that hangs holds it up.
+pub(crate) type Completion = BoxFuture<'static, ()>;
 
 /// New listeners' addresses, held from their check until the target takes them.
 #[derive(Default)]
@@ -36,7 +37,7 @@ pub(crate) struct Reserved {
     _sockets: Vec<Box<dyn Send + Sync>>,
 }
 
-impl Listeners {
+impl NvmeTarget {
     pub fn new(reactors: &Arc<[Handle]>, records: &Arc<dyn Archive>) -> Self {
         let options = TargetOptions { archive: Some(records.clone()), ..TargetOptions::default() };
         Self(Arc::new(Target::new(reactors.clone(), Arc::new(Sockets), options)))
@@ -57,7 +58,8 @@ impl Listeners {
         next.ports.retain(|address, _| wanted.iter().any(|endpoint| port_key(endpoint) == *address));
         let mut sockets = Vec::new();
         for (index, endpoint) in wanted.iter().enumerate() {
-            let (is_saved, address) = (old.document.listeners.contains(endpoint), effective(next, endpoint));
+            let is_saved = old.document.listeners.contains(endpoint);
+            let address = effective(next, endpoint);
             if (is_saved && (endpoint.port != 0 || running.contains(&address)))
                 || freed_ports.contains(&(address.transport, address.port))
             {
@@ -88,8 +90,8 @@ impl Listeners {
     }
 
     /// Cuts off the hosts that `next` drops or asks more of, before they can see what else it brings.
-    pub fn revoke(&self, live: &Live, next: &State, secrets: &Secrets) -> Settling {
-        let mut staying = subsystems(live);
+    pub fn revoke(&self, snapshot: &Snapshot, next: &State, secrets: &HostSecrets) -> Completion {
+        let mut staying = subsystems(snapshot);
         staying.retain_mut(|subsystem| {
             let Some(tenant) = next.document.tenants.get(subsystem.tenant.name()) else { return false };
             let listed = std::mem::replace(
@@ -102,14 +104,14 @@ impl Listeners {
         self.0.set_subsystems(staying).boxed()
     }
 
-    pub fn set_subsystems(&self, live: &Live) -> Settling {
-        self.0.set_subsystems(subsystems(live)).boxed()
+    pub fn set_subsystems(&self, snapshot: &Snapshot) -> Completion {
+        self.0.set_subsystems(subsystems(snapshot)).boxed()
     }
 
     /// Subsystems come first, so that no host that connects is told that its own does not exist.
-    pub async fn update(&self, live: &Live, reserved: Reserved) -> Settling {
-        let draining = self.set_subsystems(live);
-        let document = &live.state.document;
+    pub async fn update(&self, snapshot: &Snapshot, reserved: Reserved) -> Completion {
+        let draining = self.set_subsystems(snapshot);
+        let document = &snapshot.state.document;
         self.0.set_controller_ids(document.target.controller_ids.clone());
         let ana_state = match document.target.ana_state {
             AnaState::Optimized => fabrics::AnaState::OPTIMIZED,
@@ -119,12 +121,12 @@ impl Listeners {
         let listeners = document
             .listeners
             .iter()
-            .map(|it| ListenerConfig { endpoint: effective(&live.state, it), ana_state });
+            .map(|it| ListenerConfig { endpoint: effective(&snapshot.state, it), ana_state });
         let listeners = listeners.collect();
         drop(reserved);
         let target = self.0.clone();
         let mut binding = async move { target.set_listeners(listeners).await }.boxed();
-        match tokio::time::timeout(BIND_PATIENCE, &mut binding).await {
+        match tokio::time::timeout(BIND_WAIT, &mut binding).await {
             Ok(()) => draining,
             Err(_) => join(draining, binding).map(drop).boxed(),
         }
@@ -144,6 +146,14 @@ impl Listeners {
         state.document.listeners.iter().map(report).collect()
     }
 
+    pub fn warnings(&self, state: &State) -> Vec<String> {
+        let warning = |(endpoint, _, health)| match health {
+            Health::Failed(reason) => Some(format!("listener {endpoint} is down: {reason}")),
+            _ => None,
+        };
+        self.report(state).into_iter().filter_map(warning).collect()
+    }
+
     pub fn controllers(&self) -> Vec<ControllerReport> {
         self.0.report().controllers
     }
@@ -151,14 +161,6 @@ impl Listeners {
     pub async fn shut_down(&self) {
         self.0.shutdown().await;
     }
-}
-
-pub(crate) fn to_fabrics(endpoint: &Endpoint) -> fabrics::Endpoint {
-    let transport = match endpoint.transport {
-        Transport::Tcp => fabrics::Transport::Tcp,
-        Transport::Rdma => fabrics::Transport::Rdma,
-    };
-    fabrics::Endpoint { transport, host: endpoint.host.clone(), port: endpoint.port }
 }
 
 /// A listener's key in [`State::ports`]. The transports have ports of their own.
@@ -186,7 +188,7 @@ async fn bind(endpoint: &Endpoint, port: u16) -> io::Result<(u16, Box<dyn Send +
     Ok((listener.local_addr().port(), Box::new(listener)))
 }
 
-fn hosts(document: &Document, secrets: &Secrets, tenant: &str) -> Vec<HostConfig> {
+fn hosts(document: &Document, secrets: &HostSecrets, tenant: &str) -> Vec<HostConfig> {
     let spec = &document.tenants[tenant];
     let host = |host: &forebay_document::Host| HostConfig {
         nqn: host.nqn.clone(),
@@ -196,14 +198,14 @@ fn hosts(document: &Document, secrets: &Secrets, tenant: &str) -> Vec<HostConfig
     spec.hosts.iter().map(host).collect()
 }
 
-fn subsystems(live: &Live) -> Vec<SubsystemConfig> {
+fn subsystems(snapshot: &Snapshot) -> Vec<SubsystemConfig> {
     let subsystem = |(name, tenant): (&String, &Arc<_>)| {
-        let hosts = hosts(&live.state.document, &live.secrets, name);
+        let hosts = hosts(&snapshot.state.document, &snapshot.secrets, name);
         SubsystemConfig {
-            nqn: live.state.document.tenants[name].nqn.clone(),
+            nqn: snapshot.state.document.tenants[name].nqn.clone(),
             tenant: Arc::clone(tenant),
             hosts,
         }
     };
-    live.tenants.iter().map(subsystem).collect()
+    snapshot.tenants.iter().map(subsystem).collect()
 }

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use forebay_document::Document;
-use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
-use crate::Error;
-use crate::connections::tls::Verdict;
+use super::certificate::ClientCertificate;
+use crate::error::Error;
 
 /// How many of a certificate's names a message or the audit log shows.
 const SHOWN_NAMES: usize = 8;
@@ -29,7 +28,7 @@ pub(crate) enum Caller {
         uid: u32,
         pid: Option<i32>,
     },
-    Certificate(Arc<Holder>),
+    Certificate(Arc<ClientCertificate>),
     /// On TCP, before it has proved anything.
     Unknown(SocketAddr),
 }
@@ -40,17 +39,6 @@ pub(crate) struct TenantSocket {
     pub path: PathBuf,
 }
 
-/// One that has proved to hold a certificate.
-#[derive(Debug)]
-pub(crate) struct Holder {
-    pub names: Vec<String>,
-    pub chain: Vec<CertificateDer<'static>>,
-    pub peer: SocketAddr,
-    /// Whether it connected from this machine.
-    pub is_local: bool,
-    pub verdict: Mutex<Option<Verdict>>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Admin,
@@ -59,7 +47,7 @@ pub(crate) enum Role {
     Tenants(BTreeSet<String>),
 }
 
-pub(crate) fn own_uid() -> u32 {
+fn own_uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
@@ -71,7 +59,7 @@ impl Caller {
 
     pub fn names(&self) -> &[String] {
         match self {
-            Self::Certificate(holder) => &holder.names,
+            Self::Certificate(certificate) => &certificate.names,
             _ => &[],
         }
     }
@@ -80,7 +68,7 @@ impl Caller {
         self.names().iter().take(SHOWN_NAMES).map(|name| name.chars().take(256).collect()).collect()
     }
 
-    /// Whether it has no role now, or which.
+    /// It is an error to have no role, or more than one.
     pub fn role(&self, document: &Document) -> Result<Role, Error> {
         let is_in = |list: &[String]| self.names().iter().any(|name| list.contains(name));
         let tenants = document.tenants.iter().filter(|(name, tenant)| match self {
@@ -113,7 +101,7 @@ impl Caller {
         }
     }
 
-    /// Whether two calls come from one party. A renewed certificate is the same one.
+    /// Whether two calls come from one principal. A renewed certificate is the same one.
     pub fn is(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::User { uid, .. }, Self::User { uid: other, .. }) => uid == other,
@@ -122,8 +110,8 @@ impl Caller {
         }
     }
 
-    /// What its connections and streams count against. All certificates without a role share one.
-    pub fn party(&self, document: &Document) -> String {
+    /// The name that its connections, calls and streams count against. All certificates without a role share one.
+    pub fn principal(&self, document: &Document) -> String {
         let access = &document.access;
         match (self, self.role(document)) {
             (Self::User { uid, .. }, _) => format!("user {uid}"),
@@ -150,7 +138,9 @@ impl Caller {
             Self::Tenant { socket, uid, pid } => {
                 json!({ "socket_of": socket.tenant, "uid": uid, "pid": pid })
             }
-            Self::Certificate(holder) => json!({ "names": self.shown_names(), "peer": holder.peer }),
+            Self::Certificate(certificate) => {
+                json!({ "names": self.shown_names(), "peer": certificate.peer })
+            }
             Self::Unknown(peer) => json!({ "peer": peer }),
         }
     }
@@ -189,10 +179,11 @@ mod tests {
             ("other", None, false),
             ("", None, false),
         ] {
-            let (names, peer) =
-                (names.split_whitespace().map(String::from).collect(), ([127, 0, 0, 1], 1).into());
+            let names = names.split_whitespace().map(String::from).collect();
+            let peer = ([127, 0, 0, 1], 1).into();
             let caller = Caller::Certificate(
-                Holder { names, chain: Vec::new(), peer, is_local: true, verdict: None.into() }.into(),
+                ClientCertificate { names, chain: Vec::new(), peer, is_local: true, last_check: None.into() }
+                    .into(),
             );
             assert_eq!(
                 (caller.role(&document).ok(), caller.may_attach(&document, "t")),

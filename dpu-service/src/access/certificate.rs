@@ -1,9 +1,63 @@
-//! What the service reads from a certificate: its names and its end. No I/O.
+//! What the service reads from a certificate, and whether a client's still holds. No I/O.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use forebay_document::client_name;
-use rustls::pki_types::CertificateDer;
+use parking_lot::Mutex;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
 use yasna::tags::TAG_UTCTIME;
 use yasna::{ASN1Result, Tag};
+
+/// The certificate that the client of a connection has proved to hold.
+#[derive(Debug)]
+pub(crate) struct ClientCertificate {
+    pub names: Vec<String>,
+    pub chain: Vec<CertificateDer<'static>>,
+    pub peer: SocketAddr,
+    /// Whether it connected from this machine.
+    pub is_local: bool,
+    pub last_check: Mutex<Option<ChainCheck>>,
+}
+
+impl ClientCertificate {
+    /// Checks the chain only if the last check no longer stands, since every call asks.
+    pub(super) fn verify(
+        &self,
+        verifier: Arc<dyn ClientCertVerifier>,
+        now: UnixTime,
+    ) -> Result<(), rustls::Error> {
+        let mut last = self.last_check.lock();
+        last.take_if(|last| !last.stands(&verifier, now));
+        last.get_or_insert_with(|| ChainCheck::new(verifier, &self.chain, now)).result.clone()
+    }
+}
+
+/// What the last check of a connection's chain found.
+#[derive(Debug)]
+pub(crate) struct ChainCheck {
+    verifier: Arc<dyn ClientCertVerifier>,
+    /// In Unix time: from the check until the next of the chain's certificates expires.
+    lasts: RangeInclusive<u64>,
+    result: Result<(), rustls::Error>,
+}
+
+impl ChainCheck {
+    fn new(verifier: Arc<dyn ClientCertVerifier>, chain: &[CertificateDer], now: UnixTime) -> Self {
+        let (own, intermediates) = chain.split_first().expect("the handshake asks for one");
+        let result = verifier.verify_client_cert(own, intermediates, now).map(drop);
+        let now = now.as_secs();
+        let ends = chain.iter().map(|it| not_after(it).map_or(now, |end| end.max(0) as u64));
+        let end = ends.filter(|end| *end >= now && result.is_ok()).min().unwrap_or(now);
+        Self { verifier, lasts: now..=end, result }
+    }
+
+    fn stands(&self, verifier: &Arc<dyn ClientCertVerifier>, now: UnixTime) -> bool {
+        Arc::ptr_eq(&self.verifier, verifier) && self.lasts.contains(&now.as_secs())
+    }
+}
 
 /// Its DNS and URI alternative names. The common name is none, since name constraints do not bind it.
 pub(crate) fn names(certificate: &CertificateDer) -> Vec<String> {
@@ -61,5 +115,28 @@ mod tests {
     fn both_forms_of_time_are_read() {
         assert_eq!(not_after(&certificate(Vec::new(), 2030)), Some(1_893_456_000));
         assert_eq!(not_after(&certificate(Vec::new(), 2100)), Some(4_102_444_800));
+    }
+
+    #[test]
+    fn a_check_stands_until_the_certificate_expires_or_the_files_change() {
+        let mut params = CertificateParams::default();
+        let key = KeyPair::generate().unwrap();
+        params.not_after = date_time_ymd(2030, 1, 1);
+        let chain = [CertificateDer::from(params.self_signed(&key).unwrap())];
+        let load = || {
+            let mut roots = rustls::RootCertStore::empty();
+            roots.add(chain[0].clone()).unwrap();
+            let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+            rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), provider)
+                .build()
+                .unwrap()
+        };
+        let verifier = load();
+        let end = 1_893_456_000;
+        let at = |seconds| UnixTime::since_unix_epoch(std::time::Duration::from_secs(seconds));
+        let check = ChainCheck::new(verifier.clone(), &chain, at(end - 100));
+        assert!(check.result.is_ok() && check.stands(&verifier, at(end)));
+        assert!(!check.stands(&verifier, at(end + 1)) && !check.stands(&load(), at(end)));
+        assert!(ChainCheck::new(verifier, &chain, at(end + 1)).result.is_err());
     }
 }

@@ -1,6 +1,13 @@
-//! Who calls, and what they may do.
+//! Who calls, what they may do and see, and the audit log of what they did.
 
-pub(crate) mod caller;
+mod audit;
+mod authorizer;
+mod caller;
 pub(crate) mod certificate;
 pub(crate) mod policy;
+pub(crate) mod tls;
 pub(crate) mod view;
+
+pub(crate) use audit::Audit;
+pub(crate) use authorizer::Authorizer;
+pub(crate) use caller::{Caller, Role, TenantSocket};

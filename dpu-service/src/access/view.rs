@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use forebay_control::v1::*;
 use forebay_document::Document;
 
-use crate::access::caller::Role;
+use super::Role;
 
 type Tenants = BTreeSet<String>;
 
@@ -17,7 +17,7 @@ pub(crate) fn covers(scope: Scope<'_>, tenant: &str) -> bool {
 }
 
 /// The tenants to which a caller's view is narrowed, if it is.
-pub(crate) fn narrowed(role: Option<&Role>) -> Scope<'_> {
+pub(crate) fn scope_of(role: Option<&Role>) -> Scope<'_> {
     static NONE: Tenants = Tenants::new();
     match role {
         Some(Role::Admin | Role::Viewer) => None,
@@ -26,12 +26,9 @@ pub(crate) fn narrowed(role: Option<&Role>) -> Scope<'_> {
     }
 }
 
-pub(crate) fn status(all: StatusResponse, document: &Document, own: &Tenants) -> StatusResponse {
-    let StatusResponse { version, pid, uptime_seconds, cores, mut tenants, volumes, mut attachments, .. } =
-        all;
-    tenants.retain(|tenant| own.contains(&tenant.name));
-    attachments.retain(|attachment| own.contains(&attachment.tenant));
-    let volumes: Vec<_> = volumes.into_iter().filter_map(|it| volume_status(it, document, own)).collect();
+/// `all` has been gathered for a scope, so its lists hold only the tenants' own.
+pub(crate) fn status(all: StatusResponse) -> StatusResponse {
+    let StatusResponse { version, pid, uptime_seconds, cores, tenants, volumes, attachments, .. } = all;
     let health = if volumes.iter().all(|it| it.health == "healthy") { "healthy" } else { "degraded" }.into();
     StatusResponse {
         version,
@@ -63,14 +60,15 @@ pub(crate) fn volume_status(all: VolumeStatus, document: &Document, own: &Tenant
         block_size,
         read_only: all.read_only || !owns,
         scratch: all.scratch && owns,
-        counters: all.counters.filter(|_| owns),
+        counters: if owns { all.counters } else { None },
         ..VolumeStatus::default()
     })
 }
 
-pub(crate) fn activity(all: ActivityResponse, own: &Tenants) -> ActivityResponse {
-    let ActivityResponse { pid, uptime_nanos, mut tenants, .. } = all;
-    tenants.retain(|tenant| own.contains(&tenant.name));
+/// As [`status`].
+pub(crate) fn activity(
+    ActivityResponse { pid, uptime_nanos, tenants, .. }: ActivityResponse,
+) -> ActivityResponse {
     ActivityResponse { pid, uptime_nanos, tenants, ..ActivityResponse::default() }
 }
 
@@ -100,7 +98,8 @@ pub(crate) fn volume(all: Volume, own: &Tenants) -> Option<Volume> {
     let tenant =
         std::iter::once(&all.tenant).chain(&all.readers).find(|tenant| own.contains(*tenant))?.clone();
     let owns = tenant == all.tenant;
-    let (read_only, scratch) = (all.read_only || !owns, all.scratch && owns);
+    let read_only = all.read_only || !owns;
+    let scratch = all.scratch && owns;
     Some(Volume {
         name,
         tenant,

@@ -1,4 +1,4 @@
-//! Limits on calls in flight: how many a party has, and how long a request takes to arrive. Runs on Tokio.
+//! Limits on calls in flight: how many a principal has, and how long a request takes to arrive. Runs on Tokio.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,8 +7,8 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
 use tonic::body::Body;
 
-use crate::Error;
-use crate::support::limit::{Seat, Seats};
+use crate::error::Error;
+use crate::support::limit::{PerCallerLimit, Permit};
 
 // limit: call.calls
 const MAX_CALLS: usize = 64;
@@ -22,31 +22,31 @@ const PREFIX_BYTES: usize = 5;
 
 /// Counted apart, so that a tenant's other calls do not keep its attachments from resuming.
 pub(crate) struct Calls {
-    attaching: Seats<String>,
-    others: Seats<String>,
+    attaching: PerCallerLimit<String>,
+    others: PerCallerLimit<String>,
 }
 
 impl Default for Calls {
     fn default() -> Self {
         Self {
-            attaching: Seats::new(MAX_ATTACH_CALLS, "calls of AttachService for each party"),
-            others: Seats::new(MAX_CALLS, "calls for each party"),
+            attaching: PerCallerLimit::new(MAX_ATTACH_CALLS, "calls of AttachService for each party"),
+            others: PerCallerLimit::new(MAX_CALLS, "calls for each party"),
         }
     }
 }
 
 impl Calls {
-    pub fn seat(&self, party: String, method: &str) -> Result<Seat, Error> {
+    pub fn permit(&self, principal: String, method: &str) -> Result<Permit, Error> {
         let is_attach = method.starts_with("/forebay.v1.AttachService/");
-        Ok(if is_attach { &self.attaching } else { &self.others }.take(party)?)
+        Ok(if is_attach { &self.attaching } else { &self.others }.take(principal)?)
     }
 }
 
-/// Waits for the whole of a request, or for enough of it to show that it exceeds `most_bytes`.
-pub(crate) async fn receive(mut body: Body, most_bytes: usize, limit: Duration) -> Result<Body, Error> {
+/// Waits for the whole of a request, or for enough of it to show that it exceeds `max_bytes`.
+pub(crate) async fn receive(mut body: Body, max_bytes: usize, limit: Duration) -> Result<Body, Error> {
     let receiving = async {
         let mut bytes = Vec::new();
-        while bytes.len() <= PREFIX_BYTES + most_bytes
+        while bytes.len() <= PREFIX_BYTES + max_bytes
             && let Some(frame) = body.frame().await
         {
             let broken = |status: tonic::Status| {
@@ -61,7 +61,7 @@ pub(crate) async fn receive(mut body: Body, most_bytes: usize, limit: Duration) 
 
 struct Unsent {
     data: Bytes,
-    _seat: Arc<Seat>,
+    _permit: Arc<Permit>,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -70,12 +70,12 @@ impl AsRef<[u8]> for Unsent {
     }
 }
 
-/// Keeps the seat until all of a reply is sent. Its bytes hold it too, since the connection drops the body
+/// Keeps the permit until all of a reply is sent. Its bytes hold it too, since the connection drops the body
 /// once it has queued them, whether or not the client reads.
-pub(crate) fn seated(reply: Body, seat: Seat) -> Body {
-    let seat = Arc::new(seat);
+pub(crate) fn hold_until_sent(reply: Body, permit: Permit) -> Body {
+    let permit = Arc::new(permit);
     Body::new(reply.map_frame(move |frame| {
-        frame.map_data(|data| Bytes::from_owner(Unsent { data, _seat: seat.clone() }))
+        frame.map_data(|data| Bytes::from_owner(Unsent { data, _permit: permit.clone() }))
     }))
 }
 
@@ -99,23 +99,25 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_reply_that_is_queued_but_unsent_keeps_its_seat() {
-        let seats = Seats::new(1, "seat");
-        let mut reply = seated(Body::new(Full::new(Bytes::from_static(b"x"))), seats.take(()).unwrap());
+    async fn a_reply_that_is_queued_but_unsent_keeps_its_permit() {
+        let permits = PerCallerLimit::new(1, "calls");
+        let mut reply =
+            hold_until_sent(Body::new(Full::new(Bytes::from_static(b"x"))), permits.take(()).unwrap());
         let queued = reply.frame().await;
         drop(reply);
-        assert!(seats.take(()).is_err());
+        assert!(permits.take(()).is_err());
         drop(queued);
-        assert!(seats.take(()).is_ok());
+        assert!(permits.take(()).is_ok());
     }
 
     #[test]
-    fn a_party_has_64_calls_and_another_128_that_attach() {
-        let (calls, mut held) = (Calls::default(), Vec::new());
+    fn a_principal_has_64_calls_and_another_128_that_attach() {
+        let calls = Calls::default();
+        let mut held = Vec::new();
         for (service, most) in [("ControlService", 64), ("AttachService", 128)] {
-            let seat = || calls.seat("party".into(), &format!("/forebay.v1.{service}/Method"));
-            held.extend((0..most).map(|_| seat().unwrap()));
-            assert!(seat().unwrap_err().to_string().contains(&format!("limit of {most} calls")));
+            let permit = || calls.permit("party".into(), &format!("/forebay.v1.{service}/Method"));
+            held.extend((0..most).map(|_| permit().unwrap()));
+            assert!(permit().unwrap_err().to_string().contains(&format!("limit of {most} calls")));
         }
     }
 }

@@ -1,7 +1,12 @@
-//! The gRPC services.
+//! The gRPC services. `server` authorizes and limits each call; `control`, `config` and `attach` hand it to the
+//! part that does the work. Runs on Tokio.
 
-pub(crate) mod authority;
-pub(crate) mod call;
-pub(crate) mod config;
-pub(crate) mod control;
-pub(crate) mod server;
+mod attach;
+mod call;
+mod config;
+mod control;
+mod request;
+mod server;
+mod watch;
+
+pub(crate) use server::Api;

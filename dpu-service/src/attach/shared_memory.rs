@@ -4,13 +4,11 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::pin::pin;
 use std::sync::Arc;
 
 use forebay_control::v1::LinkKind;
 use forebay_queue::Layout;
 use forebay_rings::SharedMemory;
-use futures_util::{Stream, StreamExt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -18,22 +16,22 @@ use rustix::net::{
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
-use super::{Client, OFFER_TIME, Secret, check_right, note_bad_token, supervise};
-use crate::Service;
-use crate::access::caller::Caller;
-use crate::connections::connection::Connection;
+use super::attachments::{Attachments, OFFER_TIME};
+use super::registry::Client;
+use super::ticket::Token;
+use crate::access::Caller;
+use crate::connections::Connection;
 
-pub(crate) async fn accept(service: Arc<Service>, connections: impl Stream<Item = io::Result<Connection>>) {
-    let mut connections = pin!(connections);
-    while let Some(Ok(connection)) = connections.next().await {
-        tokio::spawn(serve(service.clone(), connection));
+pub(crate) async fn accept(attachments: Arc<Attachments>, mut connections: mpsc::Receiver<Connection>) {
+    while let Some(connection) = connections.recv().await {
+        tokio::spawn(serve(attachments.clone(), connection));
     }
 }
 
-async fn serve(service: Arc<Service>, mut connection: Connection) {
-    let Some(client) = claim(&service, &mut connection).await else {
+async fn serve(attachments: Arc<Attachments>, mut connection: Connection) {
+    let Some(client) = read_token(&attachments, &mut connection).await else {
         let _ =
             connection.stream.write_all(b"the offer of rings is unknown or has expired; attach again").await;
         return;
@@ -46,20 +44,23 @@ async fn serve(service: Arc<Service>, mut connection: Connection) {
         }
     };
     // From here on the limit on attachments bounds it, rather than that on a user's connections.
-    keep(&service, &client, stream, memory).await;
+    keep(&attachments, &client, stream, memory).await;
 }
 
-async fn claim(service: &Service, Connection { stream, caller, .. }: &mut Connection) -> Option<Client> {
-    let mut token = Secret::default();
+async fn read_token(
+    attachments: &Attachments,
+    Connection { stream, caller, .. }: &mut Connection,
+) -> Option<Client> {
+    let mut token = Token::default();
     tokio::time::timeout(OFFER_TIME, stream.read_exact(&mut token)).await.ok()?.ok()?;
     // A certificate names no user, so there the token alone decides.
-    let may_claim = |client: &Client| {
+    let is_allowed = |client: &Client| {
         client.link == LinkKind::SharedMemory
             && (client.caller.is(caller) || matches!(client.caller, Caller::Certificate(_)))
     };
-    let client = service.attachments.registry().claim(&token, may_claim).map(|entry| entry.client.clone());
+    let client = attachments.registry.lock().use_token(&token, is_allowed).map(|entry| entry.client.clone());
     if client.is_none() {
-        note_bad_token(service, caller);
+        attachments.log_bad_token(caller);
     }
     client
 }
@@ -70,8 +71,8 @@ type Memory = io::Result<(Arc<SharedMemory>, OwnedFd)>;
 /// as its owner likes. So this has a thread to itself, which holds one of that user's connections meanwhile.
 async fn adopt(connection: Connection, layout: Layout) -> Option<(Connection, Memory)> {
     let receive = move |stream: &UnixStream| {
-        let patience = Timespec::try_from(OFFER_TIME).expect("a minute");
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&patience)))?;
+        let timeout = Timespec::try_from(OFFER_TIME).expect("a minute");
+        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&timeout)))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         rustix::net::recvmsg(
@@ -96,11 +97,13 @@ async fn adopt(connection: Connection, layout: Layout) -> Option<(Connection, Me
     adopted.await.ok()
 }
 
-async fn keep(service: &Service, client: &Client, mut stream: UnixStream, memory: Memory) {
+async fn keep(attachments: &Attachments, client: &Client, mut stream: UnixStream, memory: Memory) {
     let start = || {
-        check_right(service, client)?;
+        attachments.reauthorize(client)?;
         let (memory, fd) = memory?;
-        anyhow::Ok((service.attachments.registry().start(service, client.id, move |_| memory.link())?, fd))
+        let started =
+            attachments.registry.lock().start(&attachments.reactors, client.id, move |_| memory.link());
+        anyhow::Ok((started?, fd))
     };
     match start() {
         Ok((attachment, fd)) => {
@@ -108,10 +111,10 @@ async fn keep(service: &Service, client: &Client, mut stream: UnixStream, memory
                 send_memory(&stream, fd).await?;
                 stream.read_u8().await
             };
-            supervise(service, client, &attachment, left).await;
+            attachments.supervise(client, &attachment, left).await;
         }
         Err(error) => {
-            service.attachments.registry().entries.remove(&client.id);
+            attachments.registry.lock().entries.remove(&client.id);
             let _ = stream.write_all(format!("cannot set up the rings: {error}").as_bytes()).await;
         }
     }

@@ -3,50 +3,27 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{self, Poll};
-use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
-use crate::Service;
-use crate::access::caller::Caller;
-use crate::api::authority::Mender;
-use crate::support::limit::Seat;
-
-/// For each [`Caller::party`].
-// limit: connection.connections
-pub(crate) const MAX_CONNECTIONS: usize = 256;
+use super::authority::AuthorityRewriter;
+use crate::access::Caller;
+use crate::support::limit::Permit;
 
 pub(crate) struct Connection<S = UnixStream> {
     pub stream: S,
     pub caller: Caller,
     /// Only on a Unix socket.
-    mender: Option<Mender>,
-    _seat: Seat,
+    rewriter: Option<AuthorityRewriter>,
+    _permit: Permit,
 }
 
 impl<S> Connection<S> {
-    pub fn admit(service: &Service, stream: S, caller: Caller) -> Option<Self> {
-        let seat = service.connections.take(caller.party(&service.live().state.document));
-        let _seat = seat.map_err(|full| service.audit.turned_away(&caller, "connect", &full.into())).ok()?;
-        let mender = matches!(caller, Caller::User { .. } | Caller::Tenant { .. }).then(Mender::default);
-        Some(Self { stream, caller, mender, _seat })
-    }
-}
-
-/// Repeats `accept` until it succeeds.
-pub(crate) async fn next_client<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
-    loop {
-        match accept().await {
-            Ok(client) => return client,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            // Out of descriptors, most likely, and trying again at once would spin.
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        }
+    pub(super) fn new(stream: S, caller: Caller, _permit: Permit) -> Self {
+        let is_unix = matches!(caller, Caller::User { .. } | Caller::Tenant { .. });
+        Self { stream, caller, rewriter: is_unix.then(AuthorityRewriter::default), _permit }
     }
 }
 
@@ -66,8 +43,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Connection<S> {
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
         task::ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        if let Some(mender) = &mut self.mender {
-            mender.mend(&mut buf.filled_mut()[before..]);
+        if let Some(rewriter) = &mut self.rewriter {
+            rewriter.rewrite(&mut buf.filled_mut()[before..]);
         }
         Poll::Ready(Ok(()))
     }

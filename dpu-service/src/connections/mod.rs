@@ -1,8 +1,14 @@
-//! Accepts control connections.
+//! Accepts control connections on Unix sockets and over TLS, and finds out who is at their other end. Runs on Tokio.
+//!
+//! Each connection that is admitted goes into a channel, so nothing here knows what serves it.
 
-pub(crate) mod connection;
-pub(crate) mod listeners;
+mod acceptor;
+mod authority;
+mod connection;
 pub(crate) mod tcp;
-pub(crate) mod tenant_sockets;
-pub(crate) mod tls;
+mod tenant_sockets;
 pub(crate) mod unix;
+
+pub(crate) use acceptor::{Acceptor, next_client};
+pub(crate) use connection::Connection;
+pub(crate) use tenant_sockets::TenantSockets;

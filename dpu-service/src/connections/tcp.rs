@@ -11,11 +11,12 @@ use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use crate::access::caller::{Caller, Holder};
-use crate::access::certificate;
-use crate::connections::connection::{Connection, next_client};
-use crate::support::limit::Seats;
-use crate::{Error, Service};
+use super::{Acceptor, Connection, next_client};
+use crate::access::Caller;
+use crate::access::certificate::{self, ClientCertificate};
+use crate::access::tls::Tls;
+use crate::error::Error;
+use crate::support::limit::PerCallerLimit;
 
 // limit: tcp.handshake-time
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -54,28 +55,30 @@ impl Port {
 
 /// Each handshake has a task of its own, so that a silent client holds up nobody.
 pub(crate) async fn accept(
-    service: Arc<Service>,
+    acceptor: Arc<Acceptor>,
+    tls: Arc<Tls>,
     listener: TcpListener,
     admitted: mpsc::Sender<Connection<TlsStream<TcpStream>>>,
 ) {
-    let all = Seats::new(MAX_HANDSHAKES, "handshakes");
-    let each = Seats::new(MAX_HANDSHAKES_PER_IP, "handshakes from one address");
+    let all = PerCallerLimit::new(MAX_HANDSHAKES, "handshakes");
+    let each = PerCallerLimit::new(MAX_HANDSHAKES_PER_IP, "handshakes from one address");
     loop {
         let (stream, peer) = next_client(|| listener.accept()).await;
-        let seats = match each.take(peer.ip()).and_then(|seat| Ok((seat, all.take(())?))) {
-            Ok(seats) => seats,
+        let permits = match each.take(peer.ip()).and_then(|permit| Ok((permit, all.take(())?))) {
+            Ok(permits) => permits,
             Err(full) => {
-                service.audit.turned_away(&Caller::Unknown(peer), "connect", &full.into());
+                acceptor.audit.rejected(&Caller::Unknown(peer), "connect", &full.into());
                 continue;
             }
         };
-        let (service, admitted) = (service.clone(), admitted.clone());
+        let acceptor = acceptor.clone();
+        let admitted = admitted.clone();
+        let handshake = tokio::time::timeout(HANDSHAKE_TIME, handshake(tls.current().config, stream, peer));
         tokio::spawn(async move {
-            let _seats = seats;
-            let shaken = tokio::time::timeout(HANDSHAKE_TIME, shake_hands(&service, stream, peer)).await;
-            let reason = match shaken {
+            let _permits = permits;
+            let reason = match handshake.await {
                 Ok(Ok((stream, caller))) => {
-                    if let Some(connection) = Connection::admit(&service, stream, caller) {
+                    if let Some(connection) = acceptor.admit(stream, caller) {
                         let _ = admitted.send(connection).await;
                     }
                     return;
@@ -85,21 +88,21 @@ pub(crate) async fn accept(
                 Ok(Err(_)) => return,
                 Err(_) => format!("no handshake within {HANDSHAKE_TIME:?}"),
             };
-            service.audit.turned_away(&Caller::Unknown(peer), "connect", &Error::Unauthenticated(reason));
+            acceptor.audit.rejected(&Caller::Unknown(peer), "connect", &Error::Unauthenticated(reason));
         });
     }
 }
 
-async fn shake_hands(
-    service: &Service,
+async fn handshake(
+    config: Arc<rustls::ServerConfig>,
     stream: TcpStream,
     peer: SocketAddr,
 ) -> io::Result<(TlsStream<TcpStream>, Caller)> {
     stream.set_nodelay(true)?;
     let is_local = peer.ip().to_canonical().is_loopback() || peer.ip() == stream.local_addr()?.ip();
-    let config = service.tls.get().expect("TCP is refused without it").current().config;
     let stream = TlsAcceptor::from(config).accept(stream).await?;
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
     let names = certificate::names(chain.first().ok_or(ErrorKind::InvalidData)?);
-    Ok((stream, Caller::Certificate(Holder { names, chain, peer, is_local, verdict: None.into() }.into())))
+    let certificate = ClientCertificate { names, chain, peer, is_local, last_check: None.into() };
+    Ok((stream, Caller::Certificate(certificate.into())))
 }

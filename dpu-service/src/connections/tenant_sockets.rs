@@ -5,56 +5,98 @@ use std::collections::BTreeMap;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use forebay_block::Health;
-use forebay_control::link_path;
 use forebay_document::{Document, Fault};
+use parking_lot::Mutex;
 use rustix::fs::{Access, access};
 
-use crate::Service;
-use crate::api::server::Api;
-use crate::connections::unix::{self as socket, SocketPair};
+use super::unix::{Binder, SocketPair, clear_pair};
+use crate::live::Live;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
-#[derive(Default)]
 pub(crate) struct TenantSockets {
+    live: Arc<Live>,
+    /// The control sockets and the state folder. No tenant's folder may hold one.
+    private_paths: Vec<PathBuf>,
     /// It is there for as long as the service listens.
     listening: Mutex<Option<Listening>>,
     updating: tokio::sync::Mutex<()>,
-    /// Set at the start. No tenant's folder may hold one.
-    pub control_sockets: OnceLock<Vec<PathBuf>>,
 }
 
 struct Listening {
-    api: Api,
+    binder: Binder,
     /// By tenant and path: each socket, or why there is none.
-    sockets: BTreeMap<(String, PathBuf), Result<SocketPair, String>>,
+    sockets: BTreeMap<(String, PathBuf), Result<SocketPair>>,
 }
 
 impl TenantSockets {
-    fn listening(&self) -> MutexGuard<'_, Option<Listening>> {
-        self.listening.lock().expect("nothing panics under it")
+    pub fn new(live: Arc<Live>, private_paths: Vec<PathBuf>) -> Self {
+        Self { live, private_paths, listening: Mutex::default(), updating: Default::default() }
     }
 
-    pub fn start(&self, api: Api) {
-        *self.listening() = Some(Listening { api, sockets: BTreeMap::new() });
+    pub fn start(&self, binder: Binder) {
+        *self.listening.lock() = Some(Listening { binder, sockets: BTreeMap::new() });
     }
 
     pub fn stop(&self) {
-        self.listening().take();
+        self.listening.lock().take();
     }
 
     /// Each tenant that has a socket, with its health.
     pub fn report(&self) -> Vec<(String, Health)> {
-        let listening = self.listening();
+        let listening = self.listening.lock();
         let sockets = listening.iter().flat_map(|listening| &listening.sockets);
-        let health =
-            |made: &Result<_, String>| made.as_ref().err().cloned().map_or(Health::Healthy, Health::Failed);
+        let health = |made: &Result<_>| match made {
+            Ok(_) => Health::Healthy,
+            Err(error) => Health::Failed(format!("{error:#}")),
+        };
         sockets.map(|((tenant, _), made)| (tenant.clone(), health(made))).collect()
+    }
+
+    /// Refuses a new socket that cannot be made, or whose folder would give a container more than the socket.
+    pub async fn check_new(&self, before: &Document, next: &Document) -> Result<(), Fault> {
+        let is_new = |(_, path): &(String, PathBuf)| sockets_of(before).all(|(_, known)| known != *path);
+        for (tenant, path) in sockets_of(next).filter(is_new) {
+            let checked = check(&path, &self.private_paths).await;
+            checked.map_err(|error| Fault::in_tenant(&tenant, "socket", format!("{error:#}")))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the sockets that the document has, and removes the others. Gives a warning for each that fails.
+    pub async fn update(&self) -> Vec<String> {
+        let _one_at_a_time = self.updating.lock().await;
+        let mut wanted: Vec<_> = sockets_of(&self.live.snapshot().state.document).collect();
+        let binder = {
+            let Some(Listening { binder, sockets }) = &mut *self.listening.lock() else { return Vec::new() };
+            sockets.retain(|key, _| wanted.contains(key));
+            wanted.retain(|key| !matches!(sockets.get(key), Some(Ok(_))));
+            binder.clone()
+        };
+        let mut warnings = Vec::new();
+        for (tenant, path) in wanted {
+            let made = make(&binder, &tenant, &path).await;
+            if let Err(error) = &made {
+                warnings.push(format!("tenant {tenant:?} has no socket: {error:#}"));
+            }
+            if let Some(listening) = &mut *self.listening.lock() {
+                listening.sockets.insert((tenant, path), made);
+            }
+        }
+        warnings
+    }
+
+    /// Keeps trying the sockets that could not be made.
+    pub async fn retry(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RETRY_PAUSE).await;
+            self.update().await;
+        }
     }
 }
 
@@ -62,80 +104,29 @@ fn sockets_of(document: &Document) -> impl Iterator<Item = (String, PathBuf)> {
     document.tenants.iter().filter_map(|(name, tenant)| Some((name.clone(), tenant.socket.clone()?)))
 }
 
-/// Refuses a new socket that cannot be made, or whose folder would give a container more than the socket.
-pub(crate) async fn check_new(service: &Service, before: &Document, next: &Document) -> Result<(), Fault> {
-    for (tenant, path) in
-        sockets_of(next).filter(|(_, path)| sockets_of(before).all(|(_, known)| known != *path))
-    {
-        let checked = check(service, &path).await;
-        checked.map_err(|error| Fault::in_tenant(&tenant, "socket", format!("{error:#}")))?;
-    }
-    Ok(())
-}
-
-async fn check(service: &Service, path: &Path) -> Result<()> {
+async fn check(path: &Path, private_paths: &[PathBuf]) -> Result<()> {
     let folder = path.parent().context("it names no file")?;
     let Ok(real) = folder.canonicalize() else {
         let existing = folder.ancestors().find(|it| it.exists()).context("it is not absolute")?;
         return access(existing, Access::WRITE_OK | Access::EXEC_OK)
             .with_context(|| format!("cannot make {folder:?}"));
     };
-    let control = service.tenant_sockets.control_sockets.get().into_iter().flatten();
-    for private in control.map(PathBuf::as_path).chain([service.state_dir.path()]) {
-        let private = private
-            .parent()
-            .zip(private.file_name())
-            .map(|(folder, name)| Path::new(".").join(folder).canonicalize().unwrap_or_default().join(name));
+    for private in private_paths {
+        let Some((parent, name)) = private.parent().zip(private.file_name()) else { continue };
+        let private = Path::new(".").join(parent).canonicalize().unwrap_or_default().join(name);
         ensure!(
-            !private.is_some_and(|private| private.starts_with(&real)),
+            !private.starts_with(&real),
             "its folder holds the service's state or control socket too; give it a folder of its own"
         );
     }
-    socket::clear(path).await?;
-    socket::clear(&link_path(path)).await
+    clear_pair(path).await
 }
 
-/// Makes the sockets that the document has, and removes the others. Gives a warning for each that fails.
-pub(crate) async fn update(service: &Arc<Service>) -> Vec<String> {
-    let all = &service.tenant_sockets;
-    let _one_at_a_time = all.updating.lock().await;
-    let mut wanted: Vec<_> = sockets_of(&service.live().state.document).collect();
-    let api = {
-        let mut listening = all.listening();
-        let Some(Listening { api, sockets }) = &mut *listening else { return Vec::new() };
-        sockets.retain(|key, _| wanted.contains(key));
-        wanted.retain(|key| !matches!(sockets.get(key), Some(Ok(_))));
-        api.clone()
-    };
-    let mut warnings = Vec::new();
-    for (tenant, path) in wanted {
-        let made = make(service, &api, &tenant, &path).await.map_err(|error| format!("{error:#}"));
-        warnings
-            .extend(made.as_ref().err().map(|reason| format!("tenant {tenant:?} has no socket: {reason}")));
-        if let Some(listening) = &mut *all.listening() {
-            listening.sockets.insert((tenant, path), made);
-        }
-    }
-    warnings
-}
-
-/// Tries again the sockets that could not be made.
-pub(crate) async fn retry(service: Arc<Service>) {
-    loop {
-        tokio::time::sleep(RETRY_PAUSE).await;
-        update(&service).await;
-    }
-}
-
-async fn make(service: &Arc<Service>, api: &Api, tenant: &str, path: &Path) -> Result<SocketPair> {
+async fn make(binder: &Binder, tenant: &str, path: &Path) -> Result<SocketPair> {
     let folder = path.parent().context("it names no file")?;
     // The folder's mode is all that keeps other local users out.
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)
-        .with_context(|| format!("cannot make {folder:?}"))?;
-    socket::clear(path).await?;
-    socket::clear(&link_path(path)).await?;
-    SocketPair::serve(service, api, path, Some(tenant))
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    made.with_context(|| format!("cannot make {folder:?}"))?;
+    clear_pair(path).await?;
+    binder.bind_pair(path, Some(tenant))
 }

@@ -9,18 +9,21 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use forebay_control::link_path;
-use futures_util::Stream;
 use rustix::fs::{Access, Mode, OFlags, access, open};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::access::caller::{Caller, TenantSocket};
-use crate::api::server::Api;
-use crate::connections::connection::{Connection, next_client};
-use crate::{Service, attach};
+use super::{Acceptor, Connection, next_client};
+use crate::access::{Caller, TenantSocket};
 
-/// Makes sure that a socket can be bound at `path` later. One that a dead service left is removed.
-pub(crate) async fn clear(path: &Path) -> Result<()> {
+/// Makes sure that a pair of sockets can be bound at `path` later. Those that a dead service left are removed.
+pub(crate) async fn clear_pair(path: &Path) -> Result<()> {
+    clear(path).await?;
+    clear(&link_path(path)).await
+}
+
+async fn clear(path: &Path) -> Result<()> {
     let context = || format!("cannot make the socket {path:?}");
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     access(folder, Access::WRITE_OK | Access::EXEC_OK).with_context(context)?;
@@ -53,58 +56,67 @@ impl Drop for SocketFile {
     }
 }
 
-/// A socket for calls, and beside it the one that hands out rings. Dropping it takes no more connections.
-pub(crate) struct SocketPair {
-    _files: [SocketFile; 2],
-    _tasks: JoinSet<()>,
+/// Binds sockets, and sends their connections on.
+#[derive(Clone)]
+pub(crate) struct Binder {
+    pub acceptor: Arc<Acceptor>,
+    /// Takes the connections that make gRPC calls.
+    pub calls: mpsc::Sender<Connection>,
+    /// Takes the connections of the link sockets, which fetch shared memory.
+    pub links: mpsc::Sender<Connection>,
 }
 
-impl SocketPair {
+/// A socket for calls, and beside it the one that hands out rings. Dropping it takes no more connections.
+#[derive(Default)]
+pub(crate) struct SocketPair {
+    files: Vec<SocketFile>,
+    tasks: JoinSet<()>,
+}
+
+impl Binder {
     /// With a `tenant`, every caller is that tenant's client. The socket for calls comes last, so that whoever
     /// waits for it finds both.
-    pub fn serve(service: &Arc<Service>, api: &Api, path: &Path, tenant: Option<&str>) -> Result<Self> {
-        let own = tenant.map(|tenant| Arc::new(TenantSocket { tenant: tenant.into(), path: path.into() }));
-        let mut tasks = JoinSet::new();
-        let (link_file, connections) = bind(service, &link_path(path), own.clone())?;
-        tasks.spawn(attach::shared_memory::accept(service.clone(), connections));
-        let (file, connections) = bind(service, path, own)?;
-        tasks.spawn(api.clone().serve(connections, false));
-        Ok(Self { _files: [link_file, file], _tasks: tasks })
+    pub fn bind_pair(&self, path: &Path, tenant: Option<&str>) -> Result<SocketPair> {
+        let owner = tenant.map(|tenant| Arc::new(TenantSocket { tenant: tenant.into(), path: path.into() }));
+        let mut pair = SocketPair::default();
+        for (path, admitted) in [(link_path(path), &self.links), (path.into(), &self.calls)] {
+            let (file, listener) = bind(&path).with_context(|| format!("cannot make the socket {path:?}"))?;
+            pair.files.push(file);
+            pair.tasks.spawn(accept(self.acceptor.clone(), listener, owner.clone(), admitted.clone()));
+        }
+        Ok(pair)
     }
 }
 
 /// Anybody may connect: each call checks its caller.
-fn bind(
-    service: &Arc<Service>,
-    path: &Path,
-    own: Option<Arc<TenantSocket>>,
-) -> Result<(SocketFile, impl Stream<Item = io::Result<Connection>> + use<>)> {
-    let bind = || {
-        let listener = UnixListener::bind(path)?;
-        // By a descriptor: a tenant that can write to the folder could put a link to any file in its place.
-        let bound = File::from(open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?);
-        let found = bound.metadata()?;
-        if !found.file_type().is_socket() {
-            return Err(io::Error::other("somebody has replaced it"));
+fn bind(path: &Path) -> io::Result<(SocketFile, UnixListener)> {
+    let listener = UnixListener::bind(path)?;
+    // By a descriptor: a tenant that can write to the folder could put a link to any file in its place.
+    let bound = File::from(open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?);
+    let found = bound.metadata()?;
+    if !found.file_type().is_socket() {
+        return Err(io::Error::other("somebody has replaced it"));
+    }
+    let file = SocketFile { path: path.into(), inode: found.ino() };
+    fs::set_permissions(format!("/proc/self/fd/{}", bound.as_raw_fd()), Permissions::from_mode(0o666))?;
+    Ok((file, listener))
+}
+
+async fn accept(
+    acceptor: Arc<Acceptor>,
+    listener: UnixListener,
+    owner: Option<Arc<TenantSocket>>,
+    admitted: mpsc::Sender<Connection>,
+) {
+    loop {
+        let (stream, _) = next_client(|| listener.accept()).await;
+        let Ok(peer) = stream.peer_cred() else { continue };
+        let caller = match owner.clone() {
+            Some(socket) => Caller::Tenant { socket, uid: peer.uid(), pid: peer.pid() },
+            None => Caller::User { uid: peer.uid(), pid: peer.pid() },
+        };
+        if let Some(connection) = acceptor.admit(stream, caller) {
+            let _ = admitted.send(connection).await;
         }
-        let file = SocketFile { path: path.into(), inode: found.ino() };
-        fs::set_permissions(format!("/proc/self/fd/{}", bound.as_raw_fd()), Permissions::from_mode(0o666))?;
-        Ok((file, listener))
-    };
-    let (file, listener) = bind().with_context(|| format!("cannot make the socket {path:?}"))?;
-    let connections =
-        futures_util::stream::unfold((service.clone(), listener, own), |(service, listener, own)| async {
-            loop {
-                let (stream, _) = next_client(|| listener.accept()).await;
-                let Ok(peer) = stream.peer_cred() else { continue };
-                let caller = match own.clone() {
-                    Some(socket) => Caller::Tenant { socket, uid: peer.uid(), pid: peer.pid() },
-                    None => Caller::User { uid: peer.uid(), pid: peer.pid() },
-                };
-                if let Some(connection) = Connection::admit(&service, stream, caller) {
-                    return Some((Ok(connection), (service, listener, own)));
-                }
-            }
-        });
-    Ok((file, connections))
+    }
 }

@@ -129,6 +129,7 @@ fn idle_poll(text: &str) -> Result<Duration> {
     Ok(time)
 }
 
-fn nqn(text: &str) -> Result<String, String> {
-    forebay_document::check_nqn(text).map(|()| text.into())
+fn nqn(text: &str) -> Result<String> {
+    forebay_document::check_nqn(text).map_err(anyhow::Error::msg)?;
+    Ok(text.into())
 }

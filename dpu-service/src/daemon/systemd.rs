@@ -9,12 +9,12 @@ use futures_util::future::join_all;
 use sd_notify::NotifyState;
 
 /// Signs of life in each period of the watchdog.
-const BEATS: u32 = 4;
+const PINGS: u32 = 4;
 
 pub(crate) fn ready(reactors: &Arc<[Handle]>) {
     notify(NotifyState::Ready);
     if let Some(period) = sd_notify::watchdog_enabled().filter(|period| !period.is_zero()) {
-        tokio::spawn(beat(reactors.clone(), period / BEATS, || notify(NotifyState::Watchdog)));
+        tokio::spawn(ping_watchdog(reactors.clone(), period / PINGS, || notify(NotifyState::Watchdog)));
     }
 }
 
@@ -37,8 +37,8 @@ fn notify(state: NotifyState) {
     }
 }
 
-/// Each beat needs the control plane and every reactor to have run a task since the one before.
-async fn beat(reactors: Arc<[Handle]>, pause: Duration, mut alive: impl FnMut()) {
+/// Each ping needs the control plane and every reactor to have run a task since the one before.
+async fn ping_watchdog(reactors: Arc<[Handle]>, pause: Duration, mut alive: impl FnMut()) {
     loop {
         let turns = reactors.iter().map(|reactor| async {
             let mut turn = std::pin::pin!(reactor.call(|_| async {}));
@@ -63,19 +63,20 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn one_stuck_reactor_holds_back_the_beat() {
+    async fn one_stuck_reactor_holds_back_the_watchdog_ping() {
         const PAUSE: Duration = Duration::from_millis(1);
         let threads = Threads::start(&[allowed_cores().unwrap()[0]; 2], PAUSE).unwrap();
         let (release, stuck) = std::sync::mpsc::channel::<()>();
         threads.handles()[1].send(move |_| stuck.recv().unwrap_or(()));
-        let (alive, mut beats) = tokio::sync::mpsc::unbounded_channel();
-        let beating = tokio::spawn(beat(threads.handles().clone(), PAUSE, move || alive.send(()).unwrap()));
-        assert!(tokio::time::timeout(200 * PAUSE, beats.recv()).await.is_err());
+        let (alive, mut pings) = tokio::sync::mpsc::unbounded_channel();
+        let pinging =
+            tokio::spawn(ping_watchdog(threads.handles().clone(), PAUSE, move || alive.send(()).unwrap()));
+        assert!(tokio::time::timeout(200 * PAUSE, pings.recv()).await.is_err());
         drop(release);
         for _ in 0..3 {
-            beats.recv().await.unwrap();
+            pings.recv().await.unwrap();
         }
         drop(threads);
-        beating.await.unwrap();
+        pinging.await.unwrap();
     }
 }

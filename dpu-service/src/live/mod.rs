@@ -1,3 +1,11 @@
-//! What is running.
+//! What is running. [`Live`] publishes an immutable [`Snapshot`] for readers, and has the commit lock under which
+//! writers save and publish the next one.
 
-pub(crate) mod snapshot;
+mod publisher;
+mod scheduling;
+mod snapshot;
+mod volume;
+
+pub(crate) use publisher::{CommitGuard, Live, MAX_EVENT_BACKLOG, describe_change};
+pub(crate) use snapshot::Snapshot;
+pub(crate) use volume::{Online, VolumeHandle};

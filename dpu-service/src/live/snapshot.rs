@@ -3,31 +3,28 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_qos::Limits;
 use forebay_volume::{Export, Tenant};
 
-use crate::secrets::hosts::Secrets;
+use super::VolumeHandle;
+use super::scheduling::{Pools, limits, terms};
+use crate::secrets::hosts::HostSecrets;
 use crate::state::saved::State;
-use crate::telemetry::activity::{Pools, terms};
-use crate::volumes::Slot;
 
 /// Once the service is ready, the maps have the same keys as the document's.
 #[derive(Clone)]
-pub(crate) struct Live {
+pub(crate) struct Snapshot {
     pub state: State,
     pub pools: Pools,
-    pub secrets: Arc<Secrets>,
+    pub secrets: Arc<HostSecrets>,
     pub tenants: BTreeMap<String, Arc<Tenant>>,
-    pub volumes: BTreeMap<String, Slot>,
+    pub volumes: BTreeMap<String, VolumeHandle>,
 }
 
-impl Live {
+impl Snapshot {
     /// The service as it starts.
     pub fn closed(state: State) -> Self {
-        let closed = |(name, spec): (&String, &forebay_document::Volume)| {
-            (name.clone(), Slot::new(name, spec.uuid.filter(|_| state.used.contains_key(name))))
-        };
-        let volumes = state.document.volumes.iter().map(closed).collect();
+        let closed = |name: &String| (name.clone(), VolumeHandle::new(name, state.uuid_in_use(name)));
+        let volumes = state.document.volumes.keys().map(closed).collect();
         Self { state, pools: Pools::default(), secrets: Arc::default(), tenants: BTreeMap::new(), volumes }
     }
 
@@ -62,30 +59,16 @@ impl Live {
             }
             tenant.set_terms(terms(spec.terms));
             let exports = exports.remove(name).unwrap_or_default();
-            let essence =
+            let summary =
                 |(nsid, export): (&u32, &Export)| (*nsid, Arc::as_ptr(&export.volume), export.read_only);
-            if !tenant.exports().iter().map(essence).eq(exports.iter().map(essence)) {
+            if !tenant.exports().iter().map(summary).eq(exports.iter().map(summary)) {
                 tenant.set_exports(exports);
             }
         }
     }
 
     /// Has the hosts that see the volume `name` look at it again.
-    pub fn announce(&self, name: &str) {
+    pub fn notify_hosts(&self, name: &str) {
         self.state.document.volumes[name].tenants().for_each(|tenant| self.tenants[tenant].announce());
     }
-}
-
-fn limits(tenant: &forebay_document::Tenant) -> Limits {
-    let forebay_document::Limit {
-        iops,
-        read_iops,
-        write_iops,
-        bandwidth,
-        read_bandwidth,
-        write_bandwidth,
-        metadata_ops,
-    } = tenant.limit;
-    let burst = tenant.burst;
-    Limits { iops, read_iops, write_iops, bandwidth, read_bandwidth, write_bandwidth, metadata_ops, burst }
 }

@@ -11,8 +11,9 @@ use forebay_volume::{Background, Volume};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 
-use crate::Service;
-use crate::volumes::Problem;
+use crate::problem::Problem;
+use crate::support::Reactors;
+use crate::volumes::Volumes;
 
 const TICK: Duration = Duration::from_millis(250);
 /// The pause after a step that has failed doubles up to this.
@@ -22,16 +23,16 @@ const MAX_PAUSE: Duration = Duration::from_secs(8);
 static STEPS: Semaphore = Semaphore::const_new(16);
 
 /// Each volume gets a task of its own, so that one that is stuck delays no other.
-pub(crate) async fn run(service: Arc<Service>) {
+pub(crate) async fn run(volumes: Arc<Volumes>) {
     let mut tasks: HashMap<String, JoinHandle<()>> = HashMap::new();
-    while !service.is_stopping() {
+    while !volumes.live.is_stopping() {
         tasks.retain(|_, task| !task.is_finished());
-        for (name, slot) in &service.live().volumes {
-            let Some(gcm) = slot.gcm().filter(|_| !tasks.contains_key(name)) else { continue };
+        for (name, handle) in &volumes.live.snapshot().volumes {
+            let (None, Some(gcm)) = (tasks.get(name), handle.gcm()) else { continue };
             if gcm.must_reopen() {
-                tasks.insert(name.clone(), tokio::spawn(close_reader(service.clone(), name.clone())));
+                tasks.insert(name.clone(), tokio::spawn(close_reader(volumes.clone(), name.clone())));
             } else if is_due(&gcm) {
-                tasks.insert(name.clone(), tokio::spawn(reencrypt(service.clone(), name.clone())));
+                tasks.insert(name.clone(), tokio::spawn(reencrypt(volumes.clone(), name.clone())));
             }
         }
         tokio::time::sleep(TICK).await;
@@ -43,25 +44,23 @@ fn is_due(gcm: &Gcm) -> bool {
 }
 
 /// That wipes its keys. It is then tried again like any volume that waits, and shows what it lacks.
-async fn close_reader(service: Arc<Service>, name: String) {
-    let _lock = service.volumes.locks.lock(&name).await;
-    let live = service.live();
-    let Some(slot) = live.volumes.get(&name) else { return };
-    if slot.gcm().is_some_and(|gcm| gcm.must_reopen()) {
-        // A reader has nothing to lose.
-        let _ =
-            slot.close(&service, Problem::unreachable("its writer has erased it or changed its key")).await;
-        service.live().announce(&name);
+async fn close_reader(volumes: Arc<Volumes>, name: String) {
+    let _lock = volumes.locks.lock(&name).await;
+    let snapshot = volumes.live.snapshot();
+    let Some(handle) = snapshot.volumes.get(&name) else { return };
+    if handle.gcm().is_some_and(|gcm| gcm.must_reopen()) {
+        let problem = Problem::unreachable("its writer has erased it or changed its key");
+        volumes.close_for_retry(handle, problem).await;
     }
 }
 
 /// Ends when the work is done, or the volume is not online.
-async fn reencrypt(service: Arc<Service>, name: String) {
+async fn reencrypt(volumes: Arc<Volumes>, name: String) {
     let mut pause = TICK;
-    while !service.is_stopping() {
-        let Some(slot) = service.live().volumes.get(&name).cloned() else { return };
-        let Some(gcm) = slot.gcm().filter(|gcm| is_due(gcm)) else { return };
-        match step(&service, slot.volume, gcm.clone()).await {
+    while !volumes.live.is_stopping() {
+        let Some(handle) = volumes.live.snapshot().volumes.get(&name).cloned() else { return };
+        let Some(gcm) = handle.gcm().filter(|gcm| is_due(gcm)) else { return };
+        match step(&volumes.backends.reactors, handle.volume, gcm.clone()).await {
             Ok(false) => return,
             Ok(true) if is_due(&gcm) => pause = TICK,
             Ok(true) => tracing::info!(volume = name, "re-encrypted"),
@@ -78,7 +77,7 @@ async fn reencrypt(service: Arc<Service>, name: String) {
 }
 
 /// Says whether the volume was there to take it.
-async fn step(service: &Service, volume: Arc<Volume>, gcm: Arc<Gcm>) -> Result<bool, CipherError> {
+async fn step(reactors: &Reactors, volume: Arc<Volume>, gcm: Arc<Gcm>) -> Result<bool, CipherError> {
     let permit = STEPS.acquire().await;
     let step = |reactor| async move {
         let background = Background::new(&reactor, &volume);
@@ -90,5 +89,5 @@ async fn step(service: &Service, volume: Arc<Volume>, gcm: Arc<Gcm>) -> Result<b
         background.pay(2 * rewritten_bytes).await;
         Ok(true)
     };
-    service.on_reactor(step).await
+    reactors.run(step).await
 }

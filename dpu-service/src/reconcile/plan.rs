@@ -4,23 +4,23 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use forebay_document::{Backend, Document, Fault, Lines, MAX_DOCUMENT_BYTES};
+use forebay_fabrics::Takeover;
 use forebay_stack::Writers;
 
+use super::options::{ChangeOptions, Edit};
 use super::successor::successor;
-use super::{Edit, Order};
-use crate::Error;
-use crate::error::clip;
-use crate::live::snapshot::Live;
+use crate::error::{Error, clip};
+use crate::live::Snapshot;
+use crate::problem::Problem;
 use crate::secrets::hosts::changed_hosts;
 use crate::state::saved::State;
 use crate::state::usage::{format_of, stored_bytes};
-use crate::volumes::{Problem, Takeover};
 
 /// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
 const ASSIGNED_BYTES: usize = 104;
 
 pub(super) struct Plan {
-    pub live: Arc<Live>,
+    pub snapshot: Arc<Snapshot>,
     pub next: State,
     pub lines: Lines,
     /// The volumes that are new, or must be opened anew.
@@ -32,28 +32,28 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(live: Arc<Live>, order: Order<'_>, edit: &impl Edit) -> Result<Self, Error> {
-        live.state.check_generation(order.if_generation)?;
-        let before = &live.state.document;
+    pub fn new(snapshot: Arc<Snapshot>, options: ChangeOptions<'_>, edit: &impl Edit) -> Result<Self, Error> {
+        snapshot.state.check_generation(options.if_generation)?;
+        let before = &snapshot.state.document;
         let (document, lines) = edit(before)?;
         let refuse = |fault| Error::Document(lines.locate(fault));
         document.check_new_secrets(before).map_err(refuse)?;
         let is_known =
             |name: &&String| before.volumes.contains_key(*name) || document.volumes.contains_key(*name);
-        if let Some(name) = order.confirm.iter().find(|name| !is_known(name)) {
+        if let Some(name) = options.confirm.iter().find(|name| !is_known(name)) {
             return Err(Error::Invalid(format!(
                 "--confirm names {:?}, and there is no such volume",
                 clip(name)
             )));
         }
         let mut warnings = Vec::new();
-        let next = successor(&live.state, document, &lines, &mut warnings).map_err(refuse)?;
+        let next = successor(&snapshot.state, document, &lines, &mut warnings).map_err(refuse)?;
         next.document.check_slices(stored_bytes).map_err(refuse)?;
         check_export_size(&next.document)?;
 
         // An apply that changes nothing is how an admin asks for another try.
         let retries_all =
-            order.takeover != Takeover::Refused || (order.deadline.is_none() && *before == next.document);
+            options.takeover != Takeover::Refused || (options.deadline.is_none() && *before == next.document);
         let mut changed = BTreeSet::new();
         let mut retried = BTreeSet::new();
         for (name, spec) in &next.document.volumes {
@@ -61,15 +61,15 @@ impl Plan {
                 changed.insert(name.clone());
                 continue;
             };
-            let slot = &live.volumes[name];
+            let handle = &snapshot.volumes[name];
             // One that agrees to a handover has not heard what else the volume waits for.
-            let is_confirmed = order.confirm.contains(name) && old.tenant == spec.tenant;
+            let is_confirmed = options.confirm.contains(name) && old.tenant == spec.tenant;
             let may_be_shared = matches!(spec.backend, Backend::Remote(_))
                 && format_of(&spec.cipher).writers() == Writers::Many;
-            let is_retried = match slot.is_online() {
+            let is_retried = match handle.is_online() {
                 true => {
-                    (is_confirmed && slot.outlook().is_some())
-                        || (order.takeover == Takeover::Forced && may_be_shared)
+                    (is_confirmed && handle.reopen_fault().is_some())
+                        || (options.takeover == Takeover::Forced && may_be_shared)
                 }
                 false => is_confirmed || retries_all,
             };
@@ -77,26 +77,22 @@ impl Plan {
                 retried.insert(name.clone());
             }
         }
-        let dropped = before
-            .volumes
-            .keys()
-            .filter(|name| !next.document.volumes.contains_key(*name))
-            .cloned()
-            .collect();
-        Ok(Self { live, next, lines, changed, dropped, retried, warnings })
+        let is_dropped = |name: &&String| !next.document.volumes.contains_key(*name);
+        let dropped = before.volumes.keys().filter(is_dropped).cloned().collect();
+        Ok(Self { snapshot, next, lines, changed, dropped, retried, warnings })
     }
 
-    /// The plan for `live`, unless that is still the snapshot of this one.
+    /// The plan for `snapshot`, unless that is still the snapshot of this one.
     pub fn revised(
         &self,
-        live: Arc<Live>,
-        order: Order<'_>,
+        snapshot: Arc<Snapshot>,
+        options: ChangeOptions<'_>,
         edit: &impl Edit,
     ) -> Result<Option<Self>, Error> {
-        if Arc::ptr_eq(&live, &self.live) {
+        if Arc::ptr_eq(&snapshot, &self.snapshot) {
             return Ok(None);
         }
-        Self::new(live, order, edit).map(Some)
+        Self::new(snapshot, options, edit).map(Some)
     }
 
     /// The volumes whose locks the change needs.
@@ -111,7 +107,7 @@ impl Plan {
             let checked = &earlier.next.document.volumes[name];
             !checked.must_reopen_for(spec) && checked.tenant == spec.tenant
         };
-        let hosts = |plan: &Self| changed_hosts(&plan.live.state.document, &plan.next.document);
+        let hosts = |plan: &Self| changed_hosts(&plan.snapshot.state.document, &plan.next.document);
         self.changed == earlier.changed
             && self.dropped == earlier.dropped
             && self.changed.iter().chain(&earlier.retried).all(is_alike)
@@ -119,31 +115,31 @@ impl Plan {
     }
 
     pub fn is_moved(&self, name: &str) -> bool {
-        let before = self.live.state.document.volumes.get(name);
+        let before = self.snapshot.state.document.volumes.get(name);
         before.is_some_and(|before| !before.has_same_storage(&self.next.document.volumes[name]))
     }
 
     /// A working volume is not given up for a version of itself that does not work, and a new size is saved
     /// only once the back end has it.
     fn must_work(&self, name: &str) -> bool {
-        let Some(before) = self.live.state.document.volumes.get(name) else { return false };
+        let Some(before) = self.snapshot.state.document.volumes.get(name) else { return false };
         let is_resized = before.size_bytes != self.next.document.volumes[name].size_bytes;
-        self.next.used.contains_key(name) && (is_resized || self.live.volumes[name].is_online())
+        self.next.used.contains_key(name) && (is_resized || self.snapshot.volumes[name].is_online())
     }
 
     /// Whether the document is refused, rather than the volume left to wait.
     pub fn is_refused_for(&self, name: &str, problem: &Problem) -> bool {
-        (problem.refuses && self.changed.contains(name)) || (self.must_work(name) && !problem.is_opening())
+        (problem.is_mistake && self.changed.contains(name)) || (self.must_work(name) && !problem.is_opening())
     }
 
-    /// What the document alone shows to be at stake for a volume, with the field that does it.
-    pub fn stake_in(&self, name: &str) -> Option<(&'static str, String)> {
-        let before = self.live.state.document.volumes.get(name)?;
-        let slot = &self.live.volumes[name];
+    /// What the document alone shows to be at risk for a volume, with the field that does it.
+    pub fn risk_to(&self, name: &str) -> Option<(&'static str, String)> {
+        let before = self.snapshot.state.document.volumes.get(name)?;
+        let handle = &self.snapshot.volumes[name];
         let is_in_ram = before.backend == Backend::Ram;
         let holds_data = match is_in_ram {
-            true => slot.is_online() && slot.volume.stats().writes > 0,
-            false => self.live.state.used.contains_key(name),
+            true => handle.is_online() && handle.volume.stats().writes > 0,
+            false => self.snapshot.state.used.contains_key(name),
         };
         match self.next.document.volumes.get(name) {
             _ if !holds_data => None,
@@ -159,11 +155,11 @@ impl Plan {
         }
     }
 
-    /// Refuses each such stake that is not `confirmed`.
-    pub fn check_stakes(&self, confirmed: &[String]) -> Result<(), Fault> {
-        for name in self.live.state.document.volumes.keys().filter(|name| !confirmed.contains(name)) {
-            if let Some((field, stake)) = self.stake_in(name) {
-                return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, stake).reason));
+    /// Refuses each such risk that is not `confirmed`.
+    pub fn check_confirmations(&self, confirmed: &[String]) -> Result<(), Fault> {
+        for name in self.snapshot.state.document.volumes.keys().filter(|name| !confirmed.contains(name)) {
+            if let Some((field, risk)) = self.risk_to(name) {
+                return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, risk).reason));
             }
         }
         Ok(())

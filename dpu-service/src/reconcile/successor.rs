@@ -35,7 +35,9 @@ pub(super) fn successor(
         }
         let is_in_place = before.has_same_storage(volume);
         let Some(usage) = next.used.get_mut(name) else {
-            volume.uuid = volume.uuid.or(before.uuid.filter(|_| is_in_place));
+            if is_in_place {
+                volume.uuid = volume.uuid.or(before.uuid);
+            }
             continue;
         };
         if let Some(uuid) = volume.uuid.filter(|uuid| Some(*uuid) != before.uuid && is_another_volumes(*uuid))
@@ -45,7 +47,9 @@ pub(super) fn successor(
             ));
             volume.uuid = None;
         }
-        volume.uuid = volume.uuid.or(before.uuid.filter(|_| volume.backend != Backend::Ram));
+        if volume.backend != Backend::Ram {
+            volume.uuid = volume.uuid.or(before.uuid);
+        }
         if volume.key_fingerprint.is_none() && volume.cipher.sector_size().is_some() {
             volume.key_fingerprint.clone_from(&before.key_fingerprint);
         }

@@ -3,53 +3,53 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use forebay_block::Health;
 use futures_util::future::join_all;
 
-use super::warning;
-use crate::Service;
-use crate::live::snapshot::Live;
+use crate::live::{Snapshot, VolumeHandle};
+use crate::problem::Problem;
 use crate::support::locks::Lock;
-use crate::target::Settling;
-use crate::volumes::{Admitted, Problem, Slot};
+use crate::target::Completion;
+use crate::volumes::{Admitted, Opener, Volumes};
 
 /// The volumes that a change opens, each admitted or with its reason to wait.
 pub(super) type Steps = BTreeMap<String, Result<Admitted, Problem>>;
 
 pub(super) struct Transition {
-    /// The slots of volumes that are dropped, or have other data now.
-    retired: Vec<Slot>,
-    steps: Vec<(Slot, Result<Admitted, Problem>)>,
+    /// The handles of volumes that are dropped, or have other data now.
+    retired: Vec<VolumeHandle>,
+    steps: Vec<(VolumeHandle, Result<Admitted, Problem>)>,
     locks: HashMap<String, Lock>,
     /// What the change has started on the NVMe-oF target.
-    pub settling: Vec<Settling>,
+    pub on_target: Vec<Completion>,
 }
 
 impl Transition {
-    /// Gives `live` the slots and the tenants of its new document. Commands for a new slot wait until it opens.
-    pub fn begin(live: &mut Live, steps: Steps) -> Self {
-        let document = &live.state.document;
-        let dropped = live.volumes.extract_if(.., |name, _| !document.volumes.contains_key(name));
+    /// Gives `snapshot` the volumes and the tenants of its new document. Commands for a new volume wait until it opens.
+    pub fn begin(snapshot: &mut Snapshot, steps: Steps) -> Self {
+        let document = &snapshot.state.document;
+        let dropped = snapshot.volumes.extract_if(.., |name, _| !document.volumes.contains_key(name));
         let mut transition = Self {
-            retired: dropped.map(|(_, slot)| slot).collect(),
+            retired: dropped.map(|(_, handle)| handle).collect(),
             steps: Vec::new(),
             locks: HashMap::new(),
-            settling: Vec::new(),
+            on_target: Vec::new(),
         };
         for (name, step) in steps {
             let uuid = match &step {
                 Ok(admitted) => {
-                    admitted.checked.placement.store.keep();
+                    admitted.checked.placement.backend.keep();
                     Some(admitted.uuid)
                 }
-                Err(_) => document.volumes[&name].uuid.filter(|_| live.state.used.contains_key(&name)),
+                Err(_) => snapshot.state.uuid_in_use(&name),
             };
-            if live.volumes.get(&name).is_none_or(|slot| slot.uuid() != uuid) {
-                transition.retired.extend(live.volumes.insert(name.clone(), Slot::new(&name, uuid)));
+            if snapshot.volumes.get(&name).is_none_or(|handle| handle.uuid() != uuid) {
+                transition
+                    .retired
+                    .extend(snapshot.volumes.insert(name.clone(), VolumeHandle::new(&name, uuid)));
             }
-            transition.steps.push((live.volumes[&name].clone(), step));
+            transition.steps.push((snapshot.volumes[&name].clone(), step));
         }
-        live.update_tenants();
+        snapshot.update_tenants();
         transition
     }
 
@@ -59,36 +59,30 @@ impl Transition {
     }
 
     /// Gives a warning for each thing that failed.
-    pub async fn run(mut self, service: Arc<Service>) -> Vec<String> {
-        let settling = join_all(std::mem::take(&mut self.settling));
-        let (_, mut warnings) = tokio::join!(settling, self.close_and_open(&service));
-        for (endpoint, _, health) in service.listeners.report(&service.live().state) {
-            if let Health::Failed(reason) = health {
-                warnings.push(format!("listener {endpoint} is down: {reason}"));
-            }
-        }
-        warnings
+    pub async fn run(mut self, volumes: Arc<Volumes>, opener: Arc<Opener>) -> Vec<String> {
+        let on_target = join_all(std::mem::take(&mut self.on_target));
+        tokio::join!(on_target, self.close_and_open(&volumes, &opener)).1
     }
 
-    async fn close_and_open(mut self, service: &Service) -> Vec<String> {
+    async fn close_and_open(mut self, volumes: &Volumes, opener: &Opener) -> Vec<String> {
         // All closing comes first: another volume may be about to take over the same storage.
         let mut closing = Vec::new();
-        for slot in &self.retired {
-            closing.push(close(service, slot, None));
+        for handle in &self.retired {
+            closing.push(close(volumes, handle, None));
         }
-        for (slot, step) in self.steps.iter().filter(|(slot, _)| slot.is_online()) {
+        for (handle, step) in self.steps.iter().filter(|(handle, _)| handle.is_online()) {
             match step {
-                Ok(admitted) if slot.can_become(admitted) => {}
-                Ok(_) => closing.push(close(service, slot, Some(Problem::opening()))),
-                Err(problem) => closing.push(close(service, slot, Some(problem.clone()))),
+                Ok(admitted) if admitted.can_replace_online(handle) => {}
+                Ok(_) => closing.push(close(volumes, handle, Some(Problem::opening()))),
+                Err(problem) => closing.push(close(volumes, handle, Some(problem.clone()))),
             }
         }
         let mut warnings: Vec<_> = join_all(closing).await.into_iter().flatten().collect();
 
         let mut opening = Vec::new();
-        for (slot, step) in self.steps {
-            let lock = self.locks.remove(slot.volume.name());
-            opening.push(open(service, slot, step, lock));
+        for (handle, step) in self.steps {
+            let lock = self.locks.remove(handle.volume.name());
+            opening.push(open(volumes, opener, handle, step, lock));
         }
         drop(self.locks);
         warnings.extend(join_all(opening).await.into_iter().flatten());
@@ -96,35 +90,36 @@ impl Transition {
     }
 }
 
-async fn close(service: &Service, slot: &Slot, waits_for: Option<Problem>) -> Option<String> {
+async fn close(volumes: &Volumes, handle: &VolumeHandle, waits_for: Option<Problem>) -> Option<String> {
     let closed = match waits_for {
-        Some(problem) => slot.close(service, problem).await,
-        None => slot.retire(service).await,
+        Some(problem) => volumes.close(handle, problem).await,
+        None => volumes.retire(handle).await,
     };
-    Some(format!("volume {:?} could not be flushed: {}", slot.volume.name(), closed.err()?))
+    Some(format!("volume {:?} could not be flushed: {}", handle.volume.name(), closed.err()?))
 }
 
 async fn open(
-    service: &Service,
-    slot: Slot,
+    volumes: &Volumes,
+    opener: &Opener,
+    handle: VolumeHandle,
     step: Result<Admitted, Problem>,
     lock: Option<Lock>,
 ) -> Option<String> {
-    let name = slot.volume.name();
+    let name = handle.volume.name();
     let outcome = match step {
-        Ok(admitted) => slot.open(service, admitted).await,
+        Ok(admitted) => volumes.open(&handle, admitted).await,
         Err(problem) => {
-            slot.wait(problem.clone());
+            handle.set_problem(problem.clone());
             Err(problem)
         }
     };
     if outcome != Ok(false) {
-        service.live().announce(name);
+        volumes.live.snapshot().notify_hosts(name);
     }
     drop(lock);
     let problem = outcome.err()?;
     if problem.is_opening() {
-        service.volumes.opener.hurry();
+        opener.retry_now();
     }
-    Some(warning(name, &problem))
+    Some(problem.warning(name))
 }

@@ -6,30 +6,31 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::process::Stdio;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use forebay_cipher::Key;
 use forebay_document::{FabricKeys, Secret};
 use forebay_fabrics::{ChapSecret, Credentials, SecretError, TlsKey};
 use forebay_locked::LockedBytes;
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::sync::{OnceCell, Semaphore};
 use zeroize::Zeroizing;
 
-use crate::service::blocking;
+use crate::problem::Problem;
+use crate::support::blocking;
 use crate::support::locks::Locks;
-use crate::volumes::Problem;
 
 // limit: keys.time-out
 const TIME_OUT: Duration = Duration::from_secs(10);
-/// So many commands may be young at once. One that takes longer than [`YOUTH`] is waiting rather than
-/// working, and makes room for the next.
+/// How many commands may be in their first [`START_TIME`] at once. One that takes longer is waiting rather than
+/// using a core, and makes room for the next.
 // limit: keys.young-commands
-static YOUNG_COMMANDS: Semaphore = Semaphore::const_new(32);
-const YOUTH: Duration = Duration::from_millis(100);
+static STARTING_COMMANDS: Semaphore = Semaphore::const_new(32);
+const START_TIME: Duration = Duration::from_millis(100);
 // limit: keys.all-commands
 static ALL_COMMANDS: Semaphore = Semaphore::const_new(1024);
 /// By path, so that a file system that hangs keeps only one thread for each file.
@@ -46,9 +47,9 @@ type Fetched = Result<Arc<LockedBytes<{ MAX_BYTES + 1 }>>, Problem>;
 /// The secrets of one round of opening volumes or admitting hosts. Each is fetched once, and wiped when
 /// the round is over.
 #[derive(Default)]
-pub(crate) struct Keys(Mutex<HashMap<String, Arc<OnceCell<Fetched>>>>);
+pub(crate) struct SecretCache(Mutex<HashMap<String, Arc<OnceCell<Fetched>>>>);
 
-impl Keys {
+impl SecretCache {
     /// A volume's key.
     pub async fn get(&self, secret: &Secret) -> Result<Arc<Key>, Problem> {
         // For an NVMe-oF secret that is malformed instead, so that the old one does not stay.
@@ -69,9 +70,9 @@ impl Keys {
         );
         // A mistake or a missing file comes first, so that a command that is late does not hide it.
         let problems = [tls.as_ref().err(), host.as_ref().err(), controller.as_ref().err()];
-        let mistakes = problems.into_iter().flatten().filter(|problem| problem.refuses);
+        let mistakes = problems.into_iter().flatten().filter(|problem| problem.is_mistake);
         if let Some(mistake) =
-            mistakes.chain(problems.into_iter().flatten()).find(|problem| !is_passing(keys, problem))
+            mistakes.chain(problems.into_iter().flatten()).find(|problem| !is_transient(keys, problem))
         {
             return Err(mistake.clone());
         }
@@ -89,7 +90,7 @@ impl Keys {
     }
 
     async fn text(&self, secret: &Secret) -> Fetched {
-        let cell = self.0.lock().expect("nothing panics here").entry(secret.to_string()).or_default().clone();
+        let cell = self.0.lock().entry(secret.to_string()).or_default().clone();
         cell.get_or_init(|| fetch(secret, TIME_OUT)).await.clone()
     }
 
@@ -111,8 +112,8 @@ impl Keys {
 }
 
 /// Whether a problem of `keys` is only a command's failure. Anything else may be a revocation that went wrong.
-pub(crate) fn is_passing(keys: &FabricKeys, problem: &Problem) -> bool {
-    !problem.refuses && keys.get(problem.field).is_some_and(|secret| secret.exec_dir().is_some())
+pub(crate) fn is_transient(keys: &FabricKeys, problem: &Problem) -> bool {
+    !problem.is_mistake && keys.get(problem.field).is_some_and(|secret| secret.exec_dir().is_some())
 }
 
 async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {
@@ -120,10 +121,10 @@ async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {
         Secret::File(path) => tokio::time::timeout(time_out, read(path)).await,
         Secret::Exec { words, folder } => {
             let _running = ALL_COMMANDS.acquire().await;
-            let young = YOUNG_COMMANDS.acquire().await;
+            let starting = STARTING_COMMANDS.acquire().await;
             let mut running = std::pin::pin!(tokio::time::timeout(time_out, run(words, folder)));
-            let early = tokio::time::timeout(YOUTH, &mut running).await;
-            drop(young);
+            let early = tokio::time::timeout(START_TIME, &mut running).await;
+            drop(starting);
             match early {
                 Ok(fetched) => fetched,
                 Err(_) => running.await,
@@ -163,9 +164,9 @@ async fn read(path: &Path) -> Result<Text, Problem> {
 }
 
 /// Ends what a command started, too, if the command is given up on.
-struct Group(Option<Pid>);
+struct KillGroupOnDrop(Option<Pid>);
 
-impl Drop for Group {
+impl Drop for KillGroupOnDrop {
     fn drop(&mut self) {
         if let Some(leader) = self.0 {
             let _ = kill_process_group(leader, Signal::KILL);
@@ -187,7 +188,7 @@ async fn run(words: &[String], folder: &Path) -> Result<Text, Problem> {
         _ => failed(format!("cannot be started: {error}")),
     })?;
     // Declared after `child`, so that it is dropped while the process ID is still ours.
-    let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+    let mut group = KillGroupOnDrop(child.id().and_then(|id| Pid::from_raw(id as i32)));
 
     let mut output = blank();
     let mut stdout = child.stdout.take().expect("it is piped").take(MAX_BYTES as u64 + 1);
@@ -212,13 +213,13 @@ mod tests {
     }
 
     async fn get(script: &str) -> Result<Arc<Key>, Problem> {
-        Keys::default().get(&shell(script)).await
+        SecretCache::default().get(&shell(script)).await
     }
 
     #[tokio::test]
     async fn a_command_that_hangs_is_given_up_on() {
         let problem = fetch(&shell("sleep 600"), Duration::from_millis(50)).await.unwrap_err();
-        assert!(!problem.refuses && problem.reason.contains("did not arrive"), "{problem:?}");
+        assert!(!problem.is_mistake && problem.reason.contains("did not arrive"), "{problem:?}");
     }
 
     #[tokio::test]
@@ -231,6 +232,6 @@ mod tests {
 
     #[tokio::test]
     async fn endless_output_is_cut_off_and_refused() {
-        assert!(get("yes").await.unwrap_err().refuses);
+        assert!(get("yes").await.unwrap_err().is_mistake);
     }
 }

@@ -1,31 +1,22 @@
-//! What survives a restart, and the folder that holds it.
+//! The saved state: the document, and what the service has learnt of its volumes. No I/O.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
 use forebay_document::{Backend, Document, Volume};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Error;
+use crate::error::Error;
 use crate::state::usage::{Usage, VacatedSpace};
 
 /// Format 1 lacks only fields that have defaults.
-const FORMAT: u64 = 2;
-const STATE_FILE: &str = "state.json";
-/// A killed service holds its lock until the kernel has torn it down, so a restart waits a little.
-const LOCK_ATTEMPTS: u32 = 50;
-const LOCK_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const FORMAT: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct State {
-    format: u64,
+    pub(super) format: u64,
     /// Rises with each apply that changes something.
     pub generation: u64,
     /// Names this service, in its default host NQN and as the writer of GCM volumes.
@@ -78,6 +69,11 @@ impl State {
         in_ram.filter_map(|(name, volume)| volume.uuid.take().map(|_| name.clone())).collect()
     }
 
+    /// The UUID of a volume whose storage has been in use. For any other, the document only states a wish.
+    pub fn uuid_in_use(&self, name: &str) -> Option<Uuid> {
+        self.used.get(name).and(self.document.volumes[name].uuid)
+    }
+
     pub fn with_document(&self, document: Document) -> Self {
         Self { document, ..self.clone() }
     }
@@ -105,106 +101,7 @@ mod as_export {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Document, D::Error> {
         let text = String::deserialize(deserializer)?;
-        let (document, _) =
-            forebay_document::parse(text.as_bytes(), Path::new("/")).map_err(D::Error::custom)?;
-        Ok(document)
+        let parsed = forebay_document::parse(text.as_bytes(), Path::new("/"));
+        Ok(parsed.map_err(D::Error::custom)?.0)
     }
-}
-
-/// The state folder, which this service alone holds.
-pub(crate) struct StateDir {
-    path: PathBuf,
-    lock: File,
-}
-
-impl StateDir {
-    pub fn lock(path: &Path) -> Result<Self> {
-        let open = || {
-            if !path.exists() {
-                fs::create_dir_all(path)?;
-                // Other users must get through to the control socket, whatever the umask.
-                fs::set_permissions(path, Permissions::from_mode(0o711))?;
-            }
-            private().truncate(false).open(path.join("lock"))
-        };
-        let lock = open().with_context(|| format!("cannot use {path:?} as the state folder"))?;
-        for _ in 0..LOCK_ATTEMPTS {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self { path: path.into(), lock }),
-                Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
-                Err(TryLockError::Error(error)) => bail!("cannot lock the state folder {path:?}: {error}"),
-            }
-        }
-        bail!("another service is using the state folder {path:?}; stop it, or choose another --state-dir")
-    }
-
-    /// It stays locked for as long as the process lives.
-    pub fn lock_file(&self) -> &File {
-        &self.lock
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// A folder without a state gets an empty one.
-    pub fn load(&self) -> Result<State> {
-        let path = self.path.join(STATE_FILE);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let state = State::new();
-                write(&self.path, &state).with_context(|| format!("cannot write {path:?}"))?;
-                return Ok(state);
-            }
-            result => result.with_context(|| format!("cannot read {path:?}"))?,
-        };
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u64,
-        }
-        let damaged = || format!("{path:?} is damaged; restore it, or move it away and apply a document");
-        let Versioned { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
-        ensure!(
-            (1..=FORMAT).contains(&format),
-            "{path:?} has format {format}, and this version reads formats 1 to {FORMAT}; run the version that wrote it"
-        );
-        let mut state: State = serde_json::from_slice(&bytes).with_context(|| {
-            format!(
-                "{path:?} is damaged, or uses a feature of a later version; run that version, or restore it"
-            )
-        })?;
-        state.format = FORMAT;
-        state.forget_ram_uuids();
-        Ok(state)
-    }
-
-    /// A crash at any point leaves the old state or the new one.
-    pub async fn save(&self, state: &State) -> Result<(), Error> {
-        let (folder, state) = (self.path.clone(), state.clone());
-        let written = crate::service::blocking(move || write(&folder, &state)).await;
-        written.map_err(|cause| Error::Save { path: self.path.clone(), cause })
-    }
-}
-
-/// Options that open a file for writing, and create it for our own user alone.
-pub(crate) fn private() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.write(true).create(true).mode(0o600);
-    options
-}
-
-fn write(folder: &Path, state: &State) -> io::Result<()> {
-    let draft = folder.join("state.json.new");
-    let replace = || {
-        let mut file = private().truncate(true).open(&draft)?;
-        file.write_all(&serde_json::to_vec_pretty(state)?)?;
-        file.sync_all()?;
-        fs::rename(&draft, folder.join(STATE_FILE))
-    };
-    replace().inspect_err(|_| drop(fs::remove_file(&draft)))?;
-    // The new state is in place, so reporting a failure now would leave the service behind its own state.
-    if let Err(error) = File::open(folder).and_then(|folder| folder.sync_all()) {
-        tracing::error!("cannot sync {folder:?}, so a power cut may bring back the previous state: {error}");
-    }
-    Ok(())
 }

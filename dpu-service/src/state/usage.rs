@@ -25,6 +25,7 @@ pub(crate) struct Usage {
     pub clearing: Option<Clearing>,
 }
 
+/// Which data a volume has, and where.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Holding {
@@ -55,9 +56,9 @@ pub(crate) struct Vacated {
     pub extents: Vec<Range<u64>>,
 }
 
-/// A back end as it was found, and as its document spells it.
+/// The two names of a back end: the identifier found on it, and the address that its document spells.
 #[derive(Clone, Debug)]
-pub(crate) struct Site {
+pub(crate) struct BackendIds {
     pub storage: StorageId,
     pub spelled: StorageId,
 }
@@ -104,7 +105,7 @@ impl Usage {
     pub fn holding_or_assumed(&self, spec: &Volume) -> Holding {
         self.holding.clone().unwrap_or_else(|| {
             let format = format_of(&spec.cipher);
-            let header = spec.uuid.filter(|_| format.needs_formatting());
+            let header = if format.needs_formatting() { spec.uuid } else { None };
             let offset_bytes = spec.offset_bytes;
             Holding {
                 identity: Identity { storage: spelling(&spec.backend), offset_bytes, format, header },
@@ -124,7 +125,7 @@ impl Holding {
     }
 }
 
-impl Site {
+impl BackendIds {
     pub fn is(&self, storage: &StorageId) -> bool {
         self.storage.is(storage) || self.spelled.is(storage)
     }
@@ -167,13 +168,13 @@ impl VacatedSpace {
         self.iter().any(|left| left.uuid == Some(uuid))
     }
 
-    /// What has been left within `extent` of the storage at `site`, each with its parts there. A file that was copied
+    /// What has been left within `extent` of the storage at `ids`, each with its parts there. A file that was copied
     /// holds what its original did, wherever nothing is known of the copy itself.
-    pub fn within(&self, site: &Site, extent: &Range<u64>) -> Vec<(&Vacated, Vec<Range<u64>>)> {
+    pub fn within(&self, ids: &BackendIds, extent: &Range<u64>) -> Vec<(&Vacated, Vec<Range<u64>>)> {
         let related = self
             .iter()
-            .filter(|left| site.is(&left.identity.storage) || site.storage.is_or_was(&left.identity.storage));
-        let (own, of_copies): (Vec<_>, Vec<_>) = related.partition(|left| site.is(&left.identity.storage));
+            .filter(|left| ids.is(&left.identity.storage) || ids.storage.is_or_was(&left.identity.storage));
+        let (own, of_copies): (Vec<_>, Vec<_>) = related.partition(|left| ids.is(&left.identity.storage));
         let parts = |left: &Vacated| {
             left.extents.iter().filter_map(|part| intersection(part, extent)).collect::<Vec<_>>()
         };
@@ -187,21 +188,21 @@ impl VacatedSpace {
     }
 
     /// Notes that `tenant` writes `extent` as a volume again. The entry of that very data goes once all of it is back.
-    pub fn restore(&mut self, tenant: &str, identity: &Identity, site: &Site, extent: &Range<u64>) {
+    pub fn restore(&mut self, tenant: &str, identity: &Identity, ids: &BackendIds, extent: &Range<u64>) {
         self.0.retain(|left| {
             let is_back = left.tenant == tenant
                 && left.identity.is_same_data(identity)
                 && left.identity.is_same_place(identity);
             !is_back || left.extents.is_empty() || !without(&left.extents, extent).is_empty()
         });
-        self.take(site, extent, |owner| owner == tenant);
+        self.take(ids, extent, |owner| owner == tenant);
     }
 
     /// Notes that `extent` no longer holds what the tenants that `was_theirs` picks left there. An entry stays
     /// when it has no space left, so that no other data gets its UUID.
-    pub fn take(&mut self, site: &Site, extent: &Range<u64>, was_theirs: impl Fn(&str) -> bool) {
+    pub fn take(&mut self, ids: &BackendIds, extent: &Range<u64>, was_theirs: impl Fn(&str) -> bool) {
         for left in
-            self.0.iter_mut().filter(|left| site.is(&left.identity.storage) && was_theirs(&left.tenant))
+            self.0.iter_mut().filter(|left| ids.is(&left.identity.storage) && was_theirs(&left.tenant))
         {
             left.extents = without(&left.extents, extent);
         }
@@ -220,14 +221,16 @@ mod tests {
         let spec = &document.volumes["v"];
         let mut space = VacatedSpace::default();
         space.add("v", spec, &Usage { key_fingerprint: None, holding: None, clearing: None });
-        let site =
-            Site { storage: StorageId::Device { identifier: "x".into() }, spelled: spelling(&spec.backend) };
+        let ids = BackendIds {
+            storage: StorageId::Device { identifier: "x".into() },
+            spelled: spelling(&spec.backend),
+        };
         let everywhere = 0..u64::MAX;
 
-        space.take(&site, &everywhere, |tenant| tenant == "b");
-        space.take(&site, &(1 << 20..2 << 20), |tenant| tenant == "a");
-        assert_eq!(space.within(&site, &everywhere)[0].1, [0..1 << 20, 2 << 20..3 << 20]);
-        let elsewhere = Site { spelled: site.storage.clone(), ..site };
+        space.take(&ids, &everywhere, |tenant| tenant == "b");
+        space.take(&ids, &(1 << 20..2 << 20), |tenant| tenant == "a");
+        assert_eq!(space.within(&ids, &everywhere)[0].1, [0..1 << 20, 2 << 20..3 << 20]);
+        let elsewhere = BackendIds { spelled: ids.storage.clone(), ..ids };
         assert!(space.within(&elsewhere, &everywhere).is_empty());
     }
 }

@@ -1,8 +1,9 @@
 //! Locks that are named by a string, and exist only while somebody holds or awaits them. For Tokio's tasks.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 type Table = HashMap<String, Weak<tokio::sync::Mutex<()>>>;
@@ -20,7 +21,7 @@ impl Locks {
     /// Those who wait get it in order.
     pub async fn lock(&self, name: &str) -> Lock {
         let mutex = {
-            let mut table = self.table();
+            let mut table = self.0.lock();
             let entry = table.entry(name.into()).or_default();
             let mutex = entry.upgrade().unwrap_or_default();
             *entry = Arc::downgrade(&mutex);
@@ -40,21 +41,17 @@ impl Locks {
 
     /// How many hold or await the lock.
     pub fn users(&self, name: &str) -> usize {
-        self.table().get(name).map_or(0, Weak::strong_count)
+        self.0.lock().get(name).map_or(0, Weak::strong_count)
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.table().keys().cloned().collect()
-    }
-
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().expect("nothing panics under it")
+        self.0.lock().keys().cloned().collect()
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        let mut table = self.locks.table();
+        let mut table = self.locks.0.lock();
         if Arc::strong_count(OwnedMutexGuard::mutex(&self.guard)) == 1 {
             table.remove(&self.name);
         }

@@ -9,20 +9,19 @@ use forebay_control::v1::watch_events_response::Event;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use crate::Service;
-use crate::telemetry::status;
-use crate::telemetry::watch;
+use super::Telemetry;
 
 /// Serves only while every volume and listener is healthy. The empty name serves while we run at all.
 const STORAGE: &str = "storage";
 /// Devices do not signal changes of their health, so it is sampled.
 const PERIOD: Duration = Duration::from_secs(1);
 
-pub(crate) async fn run(service: Arc<Service>, reporter: HealthReporter) {
-    let (mut was_healthy, mut unhealthy) = (None, HashMap::new());
+pub(crate) async fn run(telemetry: Arc<Telemetry>, reporter: HealthReporter) {
+    let mut was_healthy = None;
+    let mut unhealthy = HashMap::new();
     loop {
         let before = std::mem::take(&mut unhealthy);
-        let mut objects = status::health_of_all(&service);
+        let mut objects = telemetry.health_of_all();
         objects.retain(|it| {
             let key = (it.kind.clone(), it.name.clone());
             let changed = before.get(&key).map_or("healthy", String::as_str) != it.health;
@@ -33,7 +32,7 @@ pub(crate) async fn run(service: Arc<Service>, reporter: HealthReporter) {
             tracing::info!(kind = it.kind, name = it.name, reason = it.reason, "is now {}", it.health);
         }
         if !objects.is_empty() {
-            watch::announce(&service, || Event::Health(HealthChanged { objects }));
+            telemetry.live.emit(|| Event::Health(HealthChanged { objects }));
         }
         let healthy = unhealthy.is_empty();
         if was_healthy.replace(healthy) != Some(healthy) {
@@ -41,6 +40,5 @@ pub(crate) async fn run(service: Arc<Service>, reporter: HealthReporter) {
             reporter.set_service_status(STORAGE, status).await;
         }
         tokio::time::sleep(PERIOD).await;
-        service.audit.tick();
     }
 }

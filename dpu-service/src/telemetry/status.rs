@@ -1,4 +1,4 @@
-//! The reply to `Status`. It reads a snapshot and counters, and waits for nothing.
+//! The reply to `Status`, and the health of each object.
 
 use forebay_block::{Health, Protection, Report};
 use forebay_control::v1::{self, StatusResponse};
@@ -6,75 +6,73 @@ use forebay_document::{Endpoint, Volume};
 use forebay_fabrics::ControllerReport;
 use forebay_volume::{Stats, Tenant};
 
-use crate::Service;
-use crate::access::view::{Scope, covers};
-use crate::live::snapshot::Live;
-use crate::volumes::Slot;
+use super::Telemetry;
+use crate::access::view::{self, Scope, covers};
+use crate::live::{Snapshot, VolumeHandle};
 
-/// Within a scope, [`crate::access::view::status`] completes it.
-pub(crate) fn status(service: &Service, scope: Scope<'_>) -> StatusResponse {
-    let live = service.live();
-    let document = &live.state.document;
-    let controllers = service.listeners.controllers();
-    let ports = service.ports.get().cloned().unwrap_or_default();
-    StatusResponse {
-        version: env!("CARGO_PKG_VERSION").into(),
-        pid: std::process::id(),
-        uptime_seconds: service.started.elapsed().as_secs(),
-        generation: live.state.generation,
-        health: if scope.is_none() && is_healthy(service) { "healthy" } else { "degraded" }.into(),
-        host_nqn: service.host_nqn.clone(),
-        cores: service.cores.iter().map(|core| *core as u32).collect(),
-        busy_nanos: (service.reactors().iter().filter(|_| scope.is_none()))
-            .map(|reactor| reactor.busy_time().as_nanos() as u64)
-            .collect(),
-        listeners: service.listeners.report(&live.state).into_iter().map(listener).collect(),
-        tenants: document
-            .tenants
-            .iter()
-            .filter(|(name, _)| covers(scope, name))
-            .map(|(name, spec)| tenant(&spec.nqn, &live.tenants[name], &controllers))
-            .collect(),
-        volumes: volumes(&live, scope),
-        buffers_in_use: forebay_block::buffers_in_use() as u64,
-        attachments: service.attachments.report(document, scope),
-        control_addresses: ports.control.iter().map(ToString::to_string).collect(),
-        metrics_address: ports.metrics.map(|address| address.to_string()).unwrap_or_default(),
-        locked_hosts: live.secrets.locked().map(locked_host).collect(),
+impl Telemetry {
+    pub fn status(&self, scope: Scope<'_>) -> StatusResponse {
+        let snapshot = self.live.snapshot();
+        let document = &snapshot.state.document;
+        let controllers = self.target.controllers();
+        let tenants = document.tenants.iter().filter(|(name, _)| covers(scope, name));
+        let tenants = tenants.map(|(name, spec)| tenant(&spec.nqn, &snapshot.tenants[name], &controllers));
+        let locked_hosts = snapshot.secrets.locked().map(|((tenant, nqn), problem)| v1::LockedHost {
+            tenant: tenant.clone(),
+            nqn: nqn.clone(),
+            reason: problem.to_string(),
+        });
+        let all = StatusResponse {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            generation: snapshot.state.generation,
+            health: if scope.is_none() && self.is_healthy() { "healthy" } else { "degraded" }.into(),
+            host_nqn: self.host_nqn.clone(),
+            cores: self.cores.iter().map(|core| *core as u32).collect(),
+            busy_nanos: self.reactors.handles.iter().map(|it| it.busy_time().as_nanos() as u64).collect(),
+            listeners: self.target.report(&snapshot.state).into_iter().map(listener).collect(),
+            tenants: tenants.collect(),
+            volumes: volumes(&snapshot, scope),
+            buffers_in_use: forebay_block::buffers_in_use() as u64,
+            attachments: self.attachments.report(document, scope),
+            control_addresses: self.control_addresses.iter().map(ToString::to_string).collect(),
+            metrics_address: self.metrics_address.map(|address| address.to_string()).unwrap_or_default(),
+            locked_hosts: locked_hosts.collect(),
+        };
+        if scope.is_none() { all } else { view::status(all) }
+    }
+
+    pub(super) fn health_of_all(&self) -> Vec<v1::ObjectHealth> {
+        let snapshot = self.live.snapshot();
+        let listeners = self.target.report(&snapshot.state).into_iter();
+        let listeners = listeners.map(|(endpoint, _, health)| ("listener", endpoint.to_string(), health));
+        let volumes = snapshot.volumes.iter().map(|(name, it)| ("volume", name.clone(), report(it).health));
+        let hosts = snapshot.secrets.hosts.iter().map(|((tenant, nqn), (_, outcome))| {
+            let failure = outcome.as_ref().err().map(|problem| Health::Failed(problem.to_string()));
+            ("host", format!("{tenant} {nqn}"), failure.unwrap_or(Health::Healthy))
+        });
+        let sockets = self.tenant_sockets.report().into_iter().map(|(name, health)| ("socket", name, health));
+        let object = |(kind, name, health): (&str, String, Health)| {
+            let (health, reason) = words(health);
+            v1::ObjectHealth { kind: kind.into(), name, health, reason }
+        };
+        listeners.chain(volumes).chain(hosts).chain(sockets).map(object).collect()
+    }
+
+    pub(super) fn is_healthy(&self) -> bool {
+        self.health_of_all().iter().all(|it| it.health == "healthy")
     }
 }
 
-pub(crate) fn volumes(live: &Live, scope: Scope<'_>) -> Vec<v1::VolumeStatus> {
-    let volumes = live.state.document.volumes.iter();
-    volumes
-        .filter(|(_, spec)| spec.tenants().any(|tenant| covers(scope, tenant)))
-        .map(|(name, spec)| volume(spec, &live.volumes[name]))
-        .collect()
-}
-
-pub(crate) fn health_of_all(service: &Service) -> Vec<v1::ObjectHealth> {
-    let live = service.live();
-    let listeners = service.listeners.report(&live.state).into_iter();
-    let listeners = listeners.map(|(endpoint, _, health)| ("listener", endpoint.to_string(), health));
-    let volumes = live.volumes.iter().map(|(name, slot)| ("volume", name.clone(), report(slot).health));
-    let hosts = live.secrets.hosts().map(|((tenant, nqn), locked)| {
-        ("host", format!("{tenant} {nqn}"), locked.cloned().map_or(Health::Healthy, Health::Failed))
-    });
-    let object = |(kind, name, health): (&str, String, Health)| {
-        let (health, reason) = words(health);
-        v1::ObjectHealth { kind: kind.into(), name, health, reason }
-    };
-    let sockets =
-        service.tenant_sockets.report().into_iter().map(|(tenant, health)| ("socket", tenant, health));
-    listeners.chain(volumes).chain(hosts).chain(sockets).map(object).collect()
-}
-
-pub(crate) fn is_healthy(service: &Service) -> bool {
-    health_of_all(service).iter().all(|it| it.health == "healthy")
-}
-
-fn locked_host(((tenant, nqn), reason): (&(String, String), &String)) -> v1::LockedHost {
-    v1::LockedHost { tenant: tenant.clone(), nqn: nqn.clone(), reason: reason.clone() }
+pub(crate) fn volumes(snapshot: &Snapshot, scope: Scope<'_>) -> Vec<v1::VolumeStatus> {
+    let document = &snapshot.state.document;
+    let visible = document.volumes.iter().filter(|(_, spec)| spec.tenants().any(|it| covers(scope, it)));
+    let all = visible.map(|(name, spec)| volume(spec, &snapshot.volumes[name]));
+    match scope {
+        Some(own) => all.filter_map(|status| view::volume_status(status, document, own)).collect(),
+        None => all.collect(),
+    }
 }
 
 fn protection(Protection { tls, dhchap }: Protection) -> v1::Protection {
@@ -117,21 +115,22 @@ fn controller(report: &ControllerReport) -> v1::ControllerStatus {
     }
 }
 
-fn report(slot: &Slot) -> Report {
-    let Some(device) = slot.volume.device() else {
-        let reason = slot.problem().map_or("it is being reconfigured".into(), |problem| problem.reason);
+fn report(handle: &VolumeHandle) -> Report {
+    let Some(device) = handle.volume.device() else {
+        let reason = handle.problem().map_or("it is being reconfigured".into(), |problem| problem.reason);
         return Report { health: Health::Failed(reason), ..Report::default() };
     };
     let report = device.report();
-    let health = match (slot.volume.health(report.health), slot.outlook()) {
-        (Health::Healthy, Some(outlook)) => Health::Degraded(outlook),
+    let health = match (handle.volume.health(report.health), handle.reopen_fault()) {
+        (Health::Healthy, Some(reopen_fault)) => Health::Degraded(reopen_fault),
         (health, _) => health,
     };
     Report { health, ..report }
 }
 
-fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
-    let (report, geometry) = (report(slot), slot.volume.geometry());
+fn volume(spec: &Volume, handle: &VolumeHandle) -> v1::VolumeStatus {
+    let report = report(handle);
+    let geometry = handle.volume.geometry();
     let (health, reason) = words(report.health);
     let path = |path: forebay_block::PathReport| v1::PathStatus {
         address: path.address,
@@ -143,15 +142,15 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
         written_bytes: path.written_bytes,
         errors: path.errors,
     };
-    let (backend_read_bytes, backend_written_bytes) = slot.volume.back_end_bytes();
+    let (backend_read_bytes, backend_written_bytes) = handle.volume.back_end_bytes();
     v1::VolumeStatus {
-        name: slot.volume.name().into(),
+        name: handle.volume.name().into(),
         tenant: spec.tenant.clone(),
         nsid: spec.nsid.unwrap_or_default(),
-        uuid: slot.uuid().or(spec.uuid).map(String::from).unwrap_or_default(),
+        uuid: handle.uuid().or(spec.uuid).map(String::from).unwrap_or_default(),
         backend: spec.backend.to_string(),
         cipher: spec.cipher.to_string(),
-        state: if geometry.is_some() { "online" } else { slot.problem().map_or("offline", |it| it.state) }
+        state: if geometry.is_some() { "online" } else { handle.problem().map_or("offline", |it| it.state) }
             .into(),
         health,
         reason,
@@ -161,11 +160,11 @@ fn volume(spec: &Volume, slot: &Slot) -> v1::VolumeStatus {
         scratch: spec.scratch,
         engine: report.engine,
         paths: report.paths.into_iter().map(path).collect(),
-        counters: Some(counters(slot.volume.stats())),
+        counters: Some(counters(handle.volume.stats())),
         device_counters: report.counters.into_iter().map(|(name, count)| (name.into(), count)).collect(),
         backend_read_bytes,
         backend_written_bytes,
-        reencrypted_bytes: slot.gcm().and_then(|gcm| gcm.reencrypted_bytes()),
+        reencrypted_bytes: handle.gcm().and_then(|gcm| gcm.reencrypted_bytes()),
     }
 }
 
@@ -178,26 +177,15 @@ fn words(health: Health) -> (String, String) {
 }
 
 fn counters(stats: Stats) -> v1::Counters {
-    let Stats {
-        reads,
-        writes,
-        read_bytes,
-        written_bytes,
-        metadata_ops,
-        errors,
-        media_errors,
-        throttled,
-        throttled_nanos,
-    } = stats;
     v1::Counters {
-        reads,
-        writes,
-        read_bytes,
-        written_bytes,
-        metadata_ops,
-        errors,
-        media_errors,
-        throttled,
-        throttled_nanos,
+        reads: stats.reads,
+        writes: stats.writes,
+        read_bytes: stats.read_bytes,
+        written_bytes: stats.written_bytes,
+        metadata_ops: stats.metadata_ops,
+        errors: stats.errors,
+        media_errors: stats.media_errors,
+        throttled: stats.throttled,
+        throttled_nanos: stats.throttled_nanos,
     }
 }

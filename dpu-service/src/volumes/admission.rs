@@ -1,26 +1,28 @@
-//! Lets checked volumes in: claims their space, picks their UUIDs, and records what they hold. It runs within
-//! a turn, so that each is judged against all others.
+//! Lets checked volumes in: claims their space, picks their UUIDs, and records what they hold. It runs under
+//! the commit lock, so that each is judged against all others.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use forebay_backends::memory_limit;
-use forebay_cipher::Gcm;
 use forebay_document::units::format_size;
 use forebay_document::{Document, describe_overlap};
 use forebay_stack::Identity;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::provenance::foreign_space;
-use super::{Checked, Continuity, Placement, Problem};
-use crate::Service;
+use super::{Checked, Continuity};
+use crate::live::VolumeHandle;
+use crate::problem::Problem;
 use crate::state::saved::State;
-use crate::state::usage::{Clearing, Holding, Site, Usage};
+use crate::state::usage::{BackendIds, Clearing, Holding, Usage};
+use crate::storage::Placement;
 
 /// The space of the volumes that are opening, online or closing. A claim ends with its placement.
 #[derive(Default)]
-pub(crate) struct Claims(Mutex<Vec<Weak<Placement>>>);
+pub(crate) struct ExtentClaims(Mutex<Vec<Weak<Placement>>>);
 
 /// A volume that the state knows to hold what was found.
 pub(crate) struct Admitted {
@@ -30,16 +32,33 @@ pub(crate) struct Admitted {
 }
 
 pub(crate) struct Admission<'a> {
-    claims: &'a Claims,
+    claims: &'a ExtentClaims,
     /// The document before the change, if this is one.
     before: &'a Document,
     taken: Vec<Weak<Placement>>,
 }
 
-impl Claims {
+impl Admitted {
+    /// Whether the volume that is online at `handle` can become this one without going offline.
+    pub fn can_replace_online(&self, handle: &VolumeHandle) -> bool {
+        let checked = &self.checked;
+        let block_size = |placement: &Placement| placement.backend.device().geometry().block_size;
+        let is_compatible = handle.online(|online| {
+            block_size(&online.placement) == block_size(&checked.placement)
+                && online.read_only == checked.read_only
+                && online.placement.extent.end <= checked.placement.extent.end
+        });
+        is_compatible == Some(true)
+            && checked.continuity == Continuity::Same
+            && !checked.registration.as_ref().is_some_and(|registration| registration.fences)
+            && handle.uuid() == Some(self.uuid)
+    }
+}
+
+impl ExtentClaims {
     /// Starts an admission in which the space of the volumes that are `leaving` counts as free.
     pub fn admission<'a>(&'a self, before: &'a Document, leaving: &BTreeSet<String>) -> Admission<'a> {
-        let mut all = self.0.lock().expect("nothing panics under it");
+        let mut all = self.0.lock();
         all.retain(|claim| claim.strong_count() > 0);
         let stays =
             |claim: &&Weak<Placement>| claim.upgrade().is_some_and(|it| !leaving.contains(&it.volume));
@@ -51,7 +70,7 @@ impl Admission<'_> {
     /// Gives the volume's UUID, or refuses it. The state has given up the data that it replaces.
     pub fn decide(&self, state: &State, checked: &Checked) -> Result<Uuid, Problem> {
         self.check_space(state, checked)?;
-        if checked.placement.store.is_ram() {
+        if checked.placement.backend.is_ram() {
             self.check_memory(&checked.placement)?;
         }
         Ok(pick_uuid(state, checked))
@@ -64,7 +83,7 @@ impl Admission<'_> {
 
     fn add_claim(&mut self, placement: &Arc<Placement>) {
         self.taken.push(Arc::downgrade(placement));
-        self.claims.0.lock().expect("nothing panics under it").push(Arc::downgrade(placement));
+        self.claims.0.lock().push(Arc::downgrade(placement));
     }
 
     fn check_overlap(&self, placement: &Placement) -> Result<(), Problem> {
@@ -83,11 +102,11 @@ impl Admission<'_> {
     }
 
     fn check_space(&self, state: &State, checked: &Checked) -> Result<(), Problem> {
-        let Checked { placement, site, inheritance, .. } = checked;
+        let Checked { placement, ids, inheritance, .. } = checked;
         self.check_overlap(placement)?;
-        check_unheld(state, placement, site, &inheritance.gained)?;
+        check_unheld(state, placement, ids, &inheritance.gained)?;
         let tenant = &state.document.volumes[&placement.volume].tenant;
-        if foreign_space(state, tenant, site, &inheritance.gained) != inheritance.foreign {
+        if foreign_space(state, tenant, ids, &inheritance.gained) != inheritance.foreign {
             let reason =
                 "takes space that another tenant gives up at the same time; make one change after the other";
             return Err(Problem::mistake("backend", reason));
@@ -96,7 +115,7 @@ impl Admission<'_> {
     }
 
     fn check_memory(&self, placement: &Placement) -> Result<(), Problem> {
-        let others = self.taken.iter().filter_map(Weak::upgrade).filter(|claim| claim.store.is_ram());
+        let others = self.taken.iter().filter_map(Weak::upgrade).filter(|claim| claim.backend.is_ram());
         let total_bytes = others.map(|claim| claim.extent.end).sum::<u64>() + placement.extent.end;
         let limit_bytes = memory_limit();
         if total_bytes <= limit_bytes {
@@ -117,7 +136,8 @@ impl Admission<'_> {
     pub fn record(&mut self, state: &mut State, mut checked: Checked, uuid: Uuid) -> Admitted {
         let name = checked.placement.volume.clone();
         let extent = checked.placement.extent.clone();
-        let earlier = state.used.remove(&name).filter(|_| checked.continuity == Continuity::Same);
+        let usage = state.used.remove(&name);
+        let earlier = if checked.continuity == Continuity::Same { usage } else { None };
         let clearing = clearing_of(&checked, earlier.as_ref());
         if checked.identity.format.needs_formatting()
             && (checked.identity.header.is_none() || formats(&clearing))
@@ -128,21 +148,21 @@ impl Admission<'_> {
         // A moved image leaves its original behind.
         if let Some(earlier) = &earlier
             && let Some(holding) = &earlier.holding
-            && !checked.placement.store.is_ram()
+            && !checked.placement.backend.is_ram()
             && !holding.identity.is_same_place(&checked.identity)
         {
             state.vacated.add(&name, &self.before.volumes[&name], earlier);
         }
         let spec = state.document.volumes.get_mut(&name).expect("it was checked for this state");
         if !spec.read_only {
-            state.vacated.restore(&spec.tenant, &checked.identity, &checked.site, &extent);
+            state.vacated.restore(&spec.tenant, &checked.identity, &checked.ids, &extent);
         }
 
         if spec.uuid.is_some_and(|stated| stated != uuid) {
             checked.notes.push(format!("its `uuid` was that of other data, so it has {uuid} instead"));
         }
-        let key = checked.encryption.key().filter(|_| checked.identity.format.takes_any_key());
-        spec.uuid = (!checked.placement.store.is_ram()).then_some(uuid);
+        let key = if checked.identity.format.takes_any_key() { checked.encryption.key() } else { None };
+        spec.uuid = (!checked.placement.backend.is_ram()).then_some(uuid);
         spec.key_fingerprint = key.map(|key| key.fingerprint());
         let holding = Holding { identity: checked.identity.clone(), len_bytes: extent.end - extent.start };
         let usage = Usage {
@@ -161,12 +181,11 @@ impl Admission<'_> {
 pub(crate) fn check_unheld(
     state: &State,
     placement: &Placement,
-    site: &Site,
+    ids: &BackendIds,
     gained: &Range<u64>,
 ) -> Result<(), Problem> {
     for (other, usage) in state.used.iter().filter(|(other, _)| **other != placement.volume) {
-        if let Some(holding) =
-            usage.holding.as_ref().filter(|holding| holding.overlaps(&site.storage, gained))
+        if let Some(holding) = usage.holding.as_ref().filter(|holding| holding.overlaps(&ids.storage, gained))
         {
             return Err(Problem::mistake(
                 "backend",
@@ -202,7 +221,7 @@ fn pick_uuid(state: &State, checked: &Checked) -> Uuid {
         return uuid;
     }
     let is_emptied =
-        placement.store.is_new() || (!checked.read_only && !checked.inheritance.foreign.is_empty());
+        placement.backend.is_new() || (!checked.read_only && !checked.inheritance.foreign.is_empty());
     let is_this_data = |left: &Identity| {
         !is_emptied && checked.continuity == Continuity::First && left.is_same_data(identity)
     };
@@ -213,33 +232,7 @@ fn pick_uuid(state: &State, checked: &Checked) -> Uuid {
         others.all(|(_, other)| other.uuid != Some(*uuid)) && former.all(|left| is_this_data(&left.identity))
     };
     let returning = state.vacated.iter().find(|left| is_this_data(&left.identity)).and_then(|left| left.uuid);
-    let natural =
-        identity.header.or_else(|| placement.store.uuid_of_slice(spec.offset_bytes)).filter(|_| !is_emptied);
+    let derived = identity.header.or_else(|| placement.backend.uuid_of_slice(spec.offset_bytes));
+    let natural = if is_emptied { None } else { derived };
     [spec.uuid, returning, natural].into_iter().flatten().find(is_free).unwrap_or_else(Uuid::new_v4)
-}
-
-impl Checked {
-    /// Grows the back end, and formats one that we have just made. Neither waits for a target.
-    pub async fn prepare_storage(&self, service: &Service, uuid: Uuid) -> Result<(), Problem> {
-        let Placement { store, extent, .. } = &*self.placement;
-        if store.size_bytes() < extent.end {
-            store.grow(extent.end).await?;
-        }
-        if store.is_new() {
-            self.format(service, uuid).await?;
-        }
-        Ok(())
-    }
-
-    /// Writes a new header, if the volume's format has one.
-    pub(super) async fn format(&self, service: &Service, uuid: Uuid) -> Result<(), Problem> {
-        let Some(key) = self.encryption.key().filter(|_| self.identity.format.needs_formatting()).cloned()
-        else {
-            return Ok(());
-        };
-        let slice = self.placement.slice()?;
-        let format = move |reactor| async move { Gcm::format(&reactor, &slice, &key, uuid, None).await };
-        service.on_reactor(format).await?;
-        Ok(())
-    }
 }

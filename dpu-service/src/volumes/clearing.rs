@@ -5,14 +5,15 @@ use std::ops::Range;
 
 use forebay_block::IoError;
 
-use super::{Admitted, Problem};
-use crate::Service;
-use crate::live::snapshot::Live;
+use super::Admitted;
+use crate::live::Live;
+use crate::problem::Problem;
+use crate::storage::OpenBackend;
 
 /// So much is zeroed by one operation.
 const STEP_BYTES: u64 = 256 << 20;
 
-pub(super) async fn clear(service: &Service, admitted: &Admitted) -> Result<(), Problem> {
+pub(super) async fn clear(live: &Live, admitted: &Admitted) -> Result<(), Problem> {
     let Admitted { checked, uuid, clearing: Some(clearing) } = admitted else { return Ok(()) };
     let name = &checked.placement.volume;
     if checked.read_only {
@@ -22,38 +23,38 @@ pub(super) async fn clear(service: &Service, admitted: &Admitted) -> Result<(), 
         ));
     }
     tracing::info!(volume = name, "zeroing what another tenant left in its space");
-    checked.take_place(service).await?;
+    checked.register_writer().await?;
     for extent in &clearing.extents {
         for start in extent.clone().step_by(STEP_BYTES as usize) {
-            if service.is_stopping() {
+            if live.is_stopping() {
                 return Err(Problem::unreachable("the service is stopping"));
             }
-            let zeroed = zero(service, admitted, start..extent.end.min(start + STEP_BYTES)).await;
+            let zeroed = zero(&checked.placement.backend, start..extent.end.min(start + STEP_BYTES)).await;
             zeroed
                 .map_err(|error| Problem::unreachable(format!("its space could not be zeroed: {error}")))?;
         }
     }
     if clearing.formats {
-        checked.format(service, *uuid).await?;
+        checked.format(*uuid).await?;
     }
 
-    let turn = service.turn().await.map_err(Problem::unreachable)?;
-    let mut after = Live::clone(&service.live());
+    let commit = live.lock().await.map_err(Problem::unreachable)?;
+    let mut after = commit.draft();
     for extent in &clearing.extents {
-        after.state.vacated.take(&checked.site, extent, |_| true);
+        after.state.vacated.take(&checked.ids, extent, |_| true);
     }
     after.state.used.get_mut(name).expect("its lock is held").clearing = None;
-    service.state_dir.save(&after.state).await.map_err(Problem::unreachable)?;
-    turn.publish(after);
+    commit.save(&after.state).await.map_err(Problem::unreachable)?;
+    commit.publish(after);
     Ok(())
 }
 
-async fn zero(service: &Service, admitted: &Admitted, extent: Range<u64>) -> Result<(), IoError> {
-    let device = admitted.checked.placement.store.device();
+async fn zero(backend: &OpenBackend, extent: Range<u64>) -> Result<(), IoError> {
+    let device = backend.device();
     let zero = move |reactor| async move {
         let channel = device.channel(&reactor);
         channel.write_zeroes(extent.start, extent.end - extent.start, true).await?;
         channel.flush().await
     };
-    service.on_reactor(zero).await
+    backend.reactors.run(zero).await
 }

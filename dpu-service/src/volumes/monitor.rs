@@ -8,48 +8,49 @@ use std::time::Duration;
 
 use forebay_document::{Backend, Secret, Volume};
 
-use super::Slot;
-use super::store::StoreKey;
-use crate::Service;
-use crate::secrets::cache::Keys;
-use crate::service::blocking;
+use super::Volumes;
+use crate::live::VolumeHandle;
+use crate::secrets::cache::SecretCache;
+use crate::storage::BackendKey;
+use crate::support::blocking;
 
 const PERIOD: Duration = Duration::from_secs(1);
 
-pub(crate) async fn run(service: Arc<Service>) {
+pub(crate) async fn run(volumes: Arc<Volumes>) {
     loop {
         tokio::time::sleep(PERIOD).await;
-        let live = service.live();
-        let volumes = &live.state.document.volumes;
+        let snapshot = volumes.live.snapshot();
+        let specs = &snapshot.state.document.volumes;
         let mut displaced =
-            examine_files(volumes.iter().map(|(name, spec)| (spec, &live.volumes[name]))).await;
-        let keys = Keys::default();
-        for (name, spec) in volumes {
-            let slot = &live.volumes[name];
-            let outlook = match displaced.remove(name) {
+            examine_files(specs.iter().map(|(name, spec)| (spec, &snapshot.volumes[name]))).await;
+        let secrets = SecretCache::default();
+        for (name, spec) in specs {
+            let handle = &snapshot.volumes[name];
+            let fault = match displaced.remove(name) {
                 Some(path) => {
                     Some(format!("its file is no longer at {path:?}; put it back, or change `backend`"))
                 }
-                None => key_fault(&keys, spec, slot).await,
+                None if handle.is_online() => key_fault(&secrets, spec, handle).await,
+                None => None,
             };
             // A rotation or an apply may be under way, or may have come in between.
-            if Arc::ptr_eq(&live, &service.live()) && service.volumes.locks.users(name) == 0 {
-                slot.set_outlook(outlook.map(|fault| format!("it will not open again: {fault}")));
+            if Arc::ptr_eq(&snapshot, &volumes.live.snapshot()) && volumes.locks.users(name) == 0 {
+                let fault = fault.map(|fault| format!("it will not open again: {fault}"));
+                handle.online(|online| online.reopen_fault = fault);
             }
         }
     }
 }
 
 /// Gives the volumes whose path no longer leads to their file.
-async fn examine_files(volumes: impl Iterator<Item = (&Volume, &Slot)>) -> HashMap<String, PathBuf> {
+async fn examine_files(volumes: impl Iterator<Item = (&Volume, &VolumeHandle)>) -> HashMap<String, PathBuf> {
     let mut files = Vec::new();
-    for (spec, slot) in volumes {
-        if let (Backend::File(path), Some(store)) = (&spec.backend, slot.store()) {
-            files.extend(
-                store
-                    .as_file()
-                    .map(|file| (slot.volume.name().to_owned(), path.clone(), store.key, file.clone())),
-            );
+    for (spec, handle) in volumes {
+        if let Backend::File(path) = &spec.backend
+            && let Some(backend) = handle.backend()
+            && let Some(file) = backend.as_file()
+        {
+            files.push((handle.volume.name().to_owned(), path.clone(), backend.key, file.clone()));
         }
     }
     if files.is_empty() {
@@ -59,7 +60,7 @@ async fn examine_files(volumes: impl Iterator<Item = (&Volume, &Slot)>) -> HashM
         let mut displaced = HashMap::new();
         for (name, path, key, file) in files {
             file.examine();
-            if StoreKey::of_path(&path).ok() != Some(key) {
+            if BackendKey::of_path(&path).ok() != Some(key) {
                 displaced.insert(name, path);
             }
         }
@@ -69,13 +70,13 @@ async fn examine_files(volumes: impl Iterator<Item = (&Volume, &Slot)>) -> HashM
 }
 
 /// Commands are not run for this: a key service may count, log or charge each call.
-async fn key_fault(keys: &Keys, spec: &Volume, slot: &Slot) -> Option<String> {
-    let secret @ Secret::File(path) = spec.cipher.key().filter(|_| slot.is_online())? else { return None };
-    let key = match keys.get(secret).await {
+async fn key_fault(secrets: &SecretCache, spec: &Volume, handle: &VolumeHandle) -> Option<String> {
+    let secret @ Secret::File(path) = spec.cipher.key()? else { return None };
+    let key = match secrets.get(secret).await {
         Ok(key) => key,
         Err(problem) => return Some(problem.reason),
     };
-    let opens = match slot.gcm() {
+    let opens = match handle.gcm() {
         Some(gcm) => gcm.opens_with(&key),
         None => spec.key_fingerprint == Some(key.fingerprint()),
     };

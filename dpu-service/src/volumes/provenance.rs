@@ -1,4 +1,4 @@
-//! Whose data lies where a volume is to open, and what would be at stake if it did. No I/O.
+//! Whose data lies where a volume is to open, and what would be at risk if it did. No I/O.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,13 +7,16 @@ use forebay_cipher::GcmInfo;
 use forebay_document::units::format_size;
 use forebay_stack::{Encryption, Format, Identity, Signature, StorageId};
 
-use super::{Placement, Problem, Request, Store};
+use super::CheckRequest;
+use crate::problem::Problem;
 use crate::state::saved::State;
-use crate::state::usage::{Holding, Site, Usage, Vacated};
+use crate::state::usage::{BackendIds, Holding, Usage, Vacated};
+use crate::storage::{OpenBackend, Placement};
 
 /// How far into a GCM volume its headers and maps reach.
 const GCM_HEAD_BYTES: u64 = 2 << 20;
 
+/// How the data that was found relates to the data that the volume has had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Continuity {
     /// It is the data that the volume has had.
@@ -26,7 +29,7 @@ pub(crate) enum Continuity {
 
 #[derive(Clone, Copy)]
 pub(super) struct Found<'a> {
-    pub site: &'a Site,
+    pub ids: &'a BackendIds,
     pub identity: &'a Identity,
     pub header: Option<&'a GcmInfo>,
     pub placement: &'a Placement,
@@ -41,28 +44,28 @@ pub(super) struct Inheritance {
 
 /// Refuses other data than the volume has had, unless that is confirmed.
 pub(super) fn continuity(
-    request: Request<'_>,
+    request: CheckRequest<'_>,
     found: &Identity,
-    store: &Store,
+    backend: &OpenBackend,
     notes: &mut Vec<String>,
 ) -> Result<Continuity, Problem> {
     let Some(usage) = request.usage() else {
         return check_stated_uuid(request, found).map(|()| Continuity::First);
     };
-    if store.is_ram() && !request.is_moved() {
-        return Ok(if store.is_new() { Continuity::First } else { Continuity::Same });
+    if backend.is_ram() && !request.is_moved() {
+        return Ok(if backend.is_new() { Continuity::First } else { Continuity::Same });
     }
-    let stake = match &usage.holding {
-        _ if store.is_new() => {
+    let risk = match &usage.holding {
+        _ if backend.is_new() => {
             Some("is new, so it would put an empty volume in the place of the data".into())
         }
         Some(holding) if usage.clearing.as_ref().is_some_and(|clearing| clearing.formats) => difference(
             request,
             holding,
             &Identity { header: holding.identity.header, ..found.clone() },
-            store,
+            backend,
         ),
-        Some(holding) => difference(request, holding, found, store),
+        Some(holding) => difference(request, holding, found, backend),
         None => {
             if let Some(header) = found.header.filter(|header| Some(*header) != request.spec().uuid) {
                 notes.push(format!(
@@ -72,31 +75,36 @@ pub(super) fn continuity(
             None
         }
     };
-    match stake {
+    match risk {
         None => Ok(Continuity::Same),
         Some(_) if request.is_confirmed() => {
             notes.push("it has other data from now on, under a new UUID".into());
             Ok(Continuity::Replaced)
         }
-        Some(stake) => Err(Problem::unconfirmed(request.name, "backend", stake)),
+        Some(risk) => Err(Problem::unconfirmed(request.name, "backend", risk)),
     }
 }
 
 /// A document's `uuid` is all that a service knows of a volume that it gets from another's export.
-fn check_stated_uuid(request: Request<'_>, found: &Identity) -> Result<(), Problem> {
+fn check_stated_uuid(request: CheckRequest<'_>, found: &Identity) -> Result<(), Problem> {
     let (Some(stated), Some(header)) = (request.spec().uuid, found.header) else { return Ok(()) };
     // One that has stood for data here is judged at admission.
     if stated == header || request.is_confirmed() || request.next.vacated.has_uuid(stated) {
         return Ok(());
     }
-    let stake = format!("holds {found}, which would be served as the volume {stated}");
-    Err(Problem::unconfirmed(request.name, "backend", stake))
+    let risk = format!("holds {found}, which would be served as the volume {stated}");
+    Err(Problem::unconfirmed(request.name, "backend", risk))
 }
 
 /// Why `found` is not the data that the volume has had, if it is not.
-fn difference(request: Request<'_>, holding: &Holding, found: &Identity, store: &Store) -> Option<String> {
+fn difference(
+    request: CheckRequest<'_>,
+    holding: &Holding,
+    found: &Identity,
+    backend: &OpenBackend,
+) -> Option<String> {
     let saved = &holding.identity;
-    let is_online = request.live.volumes.get(request.name).is_some_and(|slot| slot.is_online());
+    let is_online = request.snapshot.volumes.get(request.name).is_some_and(|handle| handle.is_online());
     if !saved.is_same_data(found) {
         return Some(format!("holds {found}, which would take the place of the volume's data: {saved}"));
     }
@@ -113,7 +121,7 @@ fn difference(request: Request<'_>, holding: &Holding, found: &Identity, store: 
             return Some(format!("holds a copy, which lacks what has been written since to {saved}"));
         }
     }
-    let len_bytes = store.size_bytes().saturating_sub(found.offset_bytes);
+    let len_bytes = backend.size_bytes().saturating_sub(found.offset_bytes);
     let is_assumed = holding.extent().end == u64::MAX;
     (found.header.is_none() && len_bytes < holding.len_bytes && !is_assumed).then(|| {
         format!(
@@ -125,27 +133,27 @@ fn difference(request: Request<'_>, holding: &Holding, found: &Identity, store: 
 }
 
 /// Whether the volume is new, and its header would lie in what another tenant has left behind.
-pub(super) fn starts_in_foreign_space(request: Request<'_>, site: &Site) -> bool {
+pub(super) fn starts_in_foreign_space(request: CheckRequest<'_>, ids: &BackendIds) -> bool {
     let spec = request.spec();
     let head = spec.offset_bytes..spec.offset_bytes + GCM_HEAD_BYTES;
     let is_new_writer = request.usage().is_none() && !spec.read_only;
-    is_new_writer && !foreign_space(request.next, &spec.tenant, site, &head).is_empty()
+    is_new_writer && !foreign_space(request.next, &spec.tenant, ids, &head).is_empty()
 }
 
 /// The parts of `extent` in which others than `tenant` have left data.
 pub(super) fn foreign_space(
     state: &State,
     tenant: &str,
-    site: &Site,
+    ids: &BackendIds,
     extent: &Range<u64>,
 ) -> Vec<Range<u64>> {
-    let foreign = state.vacated.within(site, extent).into_iter().filter(|(left, _)| left.tenant != tenant);
+    let foreign = state.vacated.within(ids, extent).into_iter().filter(|(left, _)| left.tenant != tenant);
     foreign.flat_map(|(_, parts)| parts).collect()
 }
 
 /// Refuses to take another tenant's old space, unless that is confirmed.
 pub(super) fn inheritance(
-    request: Request<'_>,
+    request: CheckRequest<'_>,
     continuity: Continuity,
     found: Found<'_>,
     notes: &mut Vec<String>,
@@ -153,13 +161,11 @@ pub(super) fn inheritance(
     let spec = request.spec();
     let extent = &found.placement.extent;
     let others_within = |extent: &Range<u64>| {
-        let left = request.next.vacated.within(found.site, extent).into_iter().map(|(left, _)| left);
+        let left = request.next.vacated.within(found.ids, extent).into_iter().map(|(left, _)| left);
         left.filter(|left| left.tenant != spec.tenant).collect::<Vec<_>>()
     };
     let own_bytes = match (continuity, found.header) {
-        (Continuity::Same, _) => {
-            request.usage().and_then(|it| it.holding.as_ref()).map_or(u64::MAX, |it| it.len_bytes)
-        }
+        (Continuity::Same, _) => request.holding().map_or(u64::MAX, |it| it.len_bytes),
         // Whatever lay there before, a header that somebody has written since shows none of it.
         (_, Some(header)) if !others_within(extent).iter().any(|left| may_have(left, header)) => {
             Format::Gcm.stored_bytes(header.size_bytes)?
@@ -167,7 +173,7 @@ pub(super) fn inheritance(
         _ => 0,
     };
     let gained = extent.start.saturating_add(own_bytes).min(extent.end)..extent.end;
-    let foreign = foreign_space(request.next, &spec.tenant, found.site, &gained);
+    let foreign = foreign_space(request.next, &spec.tenant, found.ids, &gained);
     let owners: BTreeSet<_> = others_within(&gained)
         .iter()
         .map(|left| format!("tenant {:?} had in volume {:?}", left.tenant, left.volume))
@@ -195,7 +201,7 @@ fn may_have(left: &Vacated, header: &GcmInfo) -> bool {
 
 /// Refuses a key that the back end itself cannot tell to be wrong, and one that is no secret for new data.
 pub(super) fn check_key(
-    request: Request<'_>,
+    request: CheckRequest<'_>,
     continuity: Continuity,
     found: Found<'_>,
     inheritance: &Inheritance,
@@ -219,7 +225,7 @@ pub(super) fn check_key(
     }
     let has_encrypted_data = continuity == Continuity::Same
         || found.header.is_some()
-        || (!found.placement.store.is_new()
+        || (!found.placement.backend.is_new()
             && inheritance.foreign.is_empty()
             && found.identity.format.takes_any_key()
             && (stated.is_some() || request.is_confirmed()));
@@ -229,7 +235,7 @@ pub(super) fn check_key(
 /// Refuses to serve bytes without a header in another way than they were written, unless that is confirmed.
 /// The `signatures` are those at the volume's start, and at its back end's if that is another place.
 pub(super) fn check_reading(
-    request: Request<'_>,
+    request: CheckRequest<'_>,
     found: Found<'_>,
     encryption: &Encryption,
     signatures: [Option<Signature>; 2],
@@ -240,19 +246,19 @@ pub(super) fn check_reading(
             && usage
                 .holding
                 .as_ref()
-                .is_some_and(|it| it.overlaps(&found.site.storage, &found.placement.extent))
+                .is_some_and(|it| it.overlaps(&found.ids.storage, &found.placement.extent))
     };
     if request.is_confirmed() || request.next.used.iter().any(overlaps) {
         return Ok(());
     }
     let format = found.identity.format;
     let refuse = |field, what: String| {
-        let stake = format!("{what}; as {format} it would read as noise, and writes would destroy it");
-        Err(Problem::unconfirmed(request.name, field, stake))
+        let risk = format!("{what}; as {format} it would read as noise, and writes would destroy it");
+        Err(Problem::unconfirmed(request.name, field, risk))
     };
     let extent = &found.placement.extent;
     let fingerprint = encryption.key().map(|key| key.fingerprint());
-    let earlier = request.next.vacated.within(found.site, extent);
+    let earlier = request.next.vacated.within(found.ids, extent);
     let is_known = earlier.first().is_some_and(|(left, _)| left.identity.offset_bytes == extent.start);
     for (left, _) in earlier {
         let is_shifted = left.identity.offset_bytes != extent.start && format != Format::Plain;
@@ -275,7 +281,7 @@ pub(super) fn check_reading(
     }
 
     // What a volume's own tenant has put at its start is that tenant's business.
-    let starts_backend = |identity: &Identity| identity.offset_bytes == 0 && found.site.is(&identity.storage);
+    let starts_backend = |identity: &Identity| identity.offset_bytes == 0 && found.ids.is(&identity.storage);
     let has_neighbour = request
         .next
         .document

@@ -7,9 +7,8 @@ use forebay_document::{self as model, Document, Endpoint};
 use toml::{Table, Value};
 
 use super::{describe, tables};
-use crate::Error;
 use crate::access::view;
-use crate::error::clip;
+use crate::error::{Error, clip};
 
 pub(super) trait Kind: Clone {
     const KIND: &'static str;

@@ -7,7 +7,6 @@ mod rpc;
 mod tables;
 
 use std::path::Path;
-use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -15,14 +14,13 @@ use forebay_control::v1::{ApplyResponse, Settings, Volume};
 use forebay_document::{Document, Lines};
 use toml::Table;
 
-pub(crate) use rpc::server;
+pub(super) use rpc::server;
 
 use self::kinds::Kind;
-use crate::access::caller::Role;
+use crate::access::Role;
 use crate::access::view;
-use crate::error::clip;
-use crate::reconcile::{self as apply, Order};
-use crate::{Error, Service};
+use crate::error::{Error, clip};
+use crate::reconcile::{ChangeOptions, Reconciler};
 
 // limit: config.default-page
 const DEFAULT_PAGE: usize = 100;
@@ -40,7 +38,7 @@ fn given<T>(field: &str, object: Option<T>) -> Result<T, Error> {
 /// To a tenant, another's object does not exist.
 fn visible<K: Kind>(document: &Document, role: Option<&Role>, name: &str) -> Option<K> {
     let object = K::find(document, name)?;
-    match view::narrowed(role) {
+    match view::scope_of(role) {
         Some(own) => object.for_tenants(own),
         None => Some(object),
     }
@@ -73,8 +71,8 @@ fn list<K: Kind>(
 
 /// Applies the current document as `edit` leaves it.
 async fn change(
-    service: &Arc<Service>,
-    order: Order<'_>,
+    reconciler: &Reconciler,
+    options: ChangeOptions<'_>,
     edit: impl Fn(&Document, &mut Table) -> Result<(), Error>,
 ) -> Result<(ApplyResponse, Document), Error> {
     let edited = |current: &Document| {
@@ -84,13 +82,13 @@ async fn change(
         let parsed = forebay_document::parse(tree.to_string().as_bytes(), Path::new(""));
         Ok((parsed.map_err(|error| Error::Invalid(error.message))?.0, Lines::default()))
     };
-    apply::change(service, order, edited).await
+    reconciler.change(options, edited).await
 }
 
 /// Puts `object` in place of the one named `replaced`, or else beside the others. Gives it as it is stored.
 async fn put<K: Kind>(
-    service: &Arc<Service>,
-    order: Order<'_>,
+    reconciler: &Reconciler,
+    options: ChangeOptions<'_>,
     replaced: Option<String>,
     object: Option<K>,
 ) -> Result<(ApplyResponse, Option<K>), Error> {
@@ -105,14 +103,14 @@ async fn put<K: Kind>(
         K::store(tree, replaced.as_ref().map_or(name.as_str(), K::name), Some(object));
         Ok(())
     };
-    let (reply, document) = change(service, order, edit).await?;
+    let (reply, document) = change(reconciler, options, edit).await?;
     let name = K::canonical(given(K::KIND, object)?.name())?;
     Ok((reply, K::find(&document, &name)))
 }
 
 async fn delete<K: Kind>(
-    service: &Arc<Service>,
-    order: Order<'_>,
+    reconciler: &Reconciler,
+    options: ChangeOptions<'_>,
     name: &str,
 ) -> Result<ApplyResponse, Error> {
     let edit = |current: &Document, tree: &mut Table| {
@@ -125,12 +123,12 @@ async fn delete<K: Kind>(
     };
     // Naming a volume to delete says all that a confirmation would.
     let confirm = Vec::from_iter((K::KIND == Volume::KIND).then(|| name.to_owned()));
-    Ok(change(service, Order { confirm: &confirm, ..order }, edit).await?.0)
+    Ok(change(reconciler, ChangeOptions { confirm: &confirm, ..options }, edit).await?.0)
 }
 
 async fn put_settings(
-    service: &Arc<Service>,
-    order: Order<'_>,
+    reconciler: &Reconciler,
+    options: ChangeOptions<'_>,
     settings: Option<Settings>,
 ) -> Result<(ApplyResponse, Settings), Error> {
     let edit = |_: &Document, tree: &mut Table| {
@@ -139,6 +137,6 @@ async fn put_settings(
         }
         Ok(())
     };
-    let (reply, document) = change(service, order, edit).await?;
+    let (reply, document) = change(reconciler, options, edit).await?;
     Ok((reply, describe::settings(&document)))
 }

@@ -8,14 +8,13 @@ use tonic::{Request, Response, Status};
 
 use super::kinds::Kind;
 use super::{delete, describe, get, list, put, put_settings};
-use crate::Service;
-use crate::api::server::{audited, caller, detached, role};
-use crate::reconcile::Order;
+use crate::api::request::{caller, detached, role};
+use crate::reconcile::{ChangeOptions, Reconciler};
 
-pub(crate) struct Config(Arc<Service>);
+pub(crate) struct Config(Arc<Reconciler>);
 
-pub(crate) fn server(service: &Arc<Service>) -> ConfigServiceServer<Config> {
-    ConfigServiceServer::new(Config(service.clone()))
+pub(crate) fn server(reconciler: &Arc<Reconciler>) -> ConfigServiceServer<Config> {
+    ConfigServiceServer::new(Config(reconciler.clone()))
 }
 
 /// What `--confirm` would name for a request that has its `confirm` set or not.
@@ -23,13 +22,14 @@ fn confirmed(confirm: bool, object: &Option<impl Kind>) -> Vec<String> {
     object.iter().filter(|_| confirm).map(|object| object.name().into()).collect()
 }
 
-/// The body of a method that changes something: `$run` with the service, the order and the message.
+/// The body of a method that changes something: `$run` with the reconciler, the order and the message.
 macro_rules! changing {
-    ($self:ident, $request:ident, $action:expr, |$service:ident, $order:ident| $run:expr) => {{
-        let ($service, caller, $request) = ($self.0.clone(), caller(&$request)?, $request.into_inner());
-        let (if_generation, dry_run) = ($request.if_generation, $request.dry_run);
+    ($self:ident, $request:ident, $action:expr, |$reconciler:ident, $options:ident| $run:expr) => {{
+        let ($reconciler, caller, $request) = ($self.0.clone(), caller(&$request)?, $request.into_inner());
+        let if_generation = $request.if_generation;
+        let dry_run = $request.dry_run;
         detached(async move {
-            let $order = Order { if_generation, dry_run, ..Order::new(&caller, $action) };
+            let $options = ChangeOptions { if_generation, dry_run, ..ChangeOptions::new(&caller, $action) };
             $run
         })
         .await
@@ -49,51 +49,51 @@ macro_rules! config_service {
         impl ConfigService for Config {
             $(
                 async fn $create(&self, request: Request<$CreateRequest>) -> Result<Response<$CreateResponse>, Status> {
-                    changing!(self, request, concat!("create ", stringify!($one)), |service, order| {
+                    changing!(self, request, concat!("create ", stringify!($one)), |reconciler, options| {
                         let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
                         let (ApplyResponse { generation, changes, warnings, .. }, $one) =
-                            put(&service, Order { confirm: &confirm, ..order }, None, request.$one).await?;
+                            put(&reconciler, ChangeOptions { confirm: &confirm, ..options }, None, request.$one).await?;
                         Ok($CreateResponse { $one, generation, changes, warnings })
                     })
                 }
 
                 async fn $get(&self, request: Request<$GetRequest>) -> Result<Response<$GetResponse>, Status> {
-                    let state = &self.0.live().state;
+                    let state = &self.0.live.snapshot().state;
                     let found = get(&state.document, role(&request), &request.get_ref().$key);
-                    let found = audited(&self.0, &caller(&request)?, concat!("get ", stringify!($one)), found)?;
+                    let found = self.0.audit.log_failure(&caller(&request)?, concat!("get ", stringify!($one)), found)?;
                     Ok(Response::new($GetResponse { $one: Some(found), generation: state.generation }))
                 }
 
                 async fn $list(&self, request: Request<$ListRequest>) -> Result<Response<$ListResponse>, Status> {
-                    let (state, $ListRequest { page_size, page_token }) = (&self.0.live().state, request.get_ref());
+                    let (state, $ListRequest { page_size, page_token }) = (&self.0.live.snapshot().state, request.get_ref());
                     let page = list(&state.document, role(&request), *page_size, page_token);
                     let ($many, next_page_token) =
-                        audited(&self.0, &caller(&request)?, concat!("list ", stringify!($many)), page)?;
+                        self.0.audit.log_failure(&caller(&request)?, concat!("list ", stringify!($many)), page)?;
                     Ok(Response::new($ListResponse { $many, next_page_token, generation: state.generation }))
                 }
 
                 async fn $update(&self, request: Request<$UpdateRequest>) -> Result<Response<$UpdateResponse>, Status> {
-                    changing!(self, request, concat!("update ", stringify!($one)), |service, order| {
+                    changing!(self, request, concat!("update ", stringify!($one)), |reconciler, options| {
                         let named: fn(&$UpdateRequest) -> Option<String> = $replaces;
                         let replaced = named(&request).or_else(|| Some(request.$one.as_ref()?.$key.clone()));
                         let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
                         let (ApplyResponse { generation, changes, warnings, .. }, $one) =
-                            put(&service, Order { confirm: &confirm, ..order }, replaced, request.$one).await?;
+                            put(&reconciler, ChangeOptions { confirm: &confirm, ..options }, replaced, request.$one).await?;
                         Ok($UpdateResponse { $one, generation, changes, warnings })
                     })
                 }
 
                 async fn $delete(&self, request: Request<$DeleteRequest>) -> Result<Response<$DeleteResponse>, Status> {
-                    changing!(self, request, concat!("delete ", stringify!($one)), |service, order| {
+                    changing!(self, request, concat!("delete ", stringify!($one)), |reconciler, options| {
                         let ApplyResponse { generation, changes, warnings, .. } =
-                            delete::<$Kind>(&service, order, &request.$key).await?;
+                            delete::<$Kind>(&reconciler, options, &request.$key).await?;
                         Ok($DeleteResponse { generation, changes, warnings })
                     })
                 }
             )*
 
             async fn get_settings(&self, _: Request<GetSettingsRequest>) -> Result<Response<GetSettingsResponse>, Status> {
-                let state = &self.0.live().state;
+                let state = &self.0.live.snapshot().state;
                 let settings = Some(describe::settings(&state.document));
                 Ok(Response::new(GetSettingsResponse { settings, generation: state.generation }))
             }
@@ -102,9 +102,9 @@ macro_rules! config_service {
                 &self,
                 request: Request<UpdateSettingsRequest>,
             ) -> Result<Response<UpdateSettingsResponse>, Status> {
-                changing!(self, request, "update settings", |service, order| {
+                changing!(self, request, "update settings", |reconciler, options| {
                     let (ApplyResponse { generation, changes, warnings, .. }, settings) =
-                        put_settings(&service, order, request.settings).await?;
+                        put_settings(&reconciler, options, request.settings).await?;
                     Ok(UpdateSettingsResponse { settings: Some(settings), generation, changes, warnings })
                 })
             }

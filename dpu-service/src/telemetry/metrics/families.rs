@@ -6,68 +6,61 @@ use std::time::SystemTime;
 use forebay_control::v1::{Counters, Limits, PathStatus, TenantActivity, VolumeStatus};
 
 use super::page::{Page, Section};
-use crate::Service;
-use crate::live::snapshot::Live;
-use crate::telemetry::activity as scheduling;
-use crate::telemetry::status;
+use crate::live::Snapshot;
+use crate::telemetry::activity::activity;
+use crate::telemetry::{Telemetry, status};
 
 const DIRECTIONS: [&str; 2] = ["read", "write"];
 
-pub(super) fn gather(service: &Service) -> Page {
-    let (mut page, live, activity) = (Page::default(), service.live(), scheduling::activity(service, None));
-    whole(&mut page.section("", &[]), service, &live);
-    for (endpoint, bound, _) in service.listeners.report(&live.state) {
+pub(super) fn gather(telemetry: &Telemetry) -> Page {
+    let mut page = Page::default();
+    let snapshot = telemetry.live.snapshot();
+    let activity = activity(&snapshot, telemetry.started, None);
+    whole(&mut page.section("", &[]), telemetry, &snapshot);
+    for (endpoint, bound, _) in telemetry.target.report(&snapshot.state) {
         let labels = [("listener", &*endpoint.to_string())];
         page.section("listener_", &labels).gauge(("up", "Whether it is listening."), &[], !bound.is_empty());
     }
     for it in &activity.pools {
-        let (labels, capacity) = ([("pool", it.name.as_str())], it.capacity.unwrap_or_default());
+        let labels = [("pool", it.name.as_str())];
+        let capacity = it.capacity.unwrap_or_default();
         let mut section = page.section("pool_", &labels);
         for (rate, value) in [("iops", capacity.iops), ("bandwidth", capacity.bandwidth)] {
             let family = ("capacity", "Its capacity, in operations or bytes a second.");
             value.into_iter().for_each(|value| section.gauge(family, &[("rate", rate)], value));
         }
     }
-    let ring_bytes = service.attachments.bytes_by_tenant();
+    let ring_bytes = telemetry.attachments.bytes_by_tenant();
     for it in &activity.tenants {
         tenant(&mut page.section("tenant_", &[("tenant", &it.name)]), it, ring_bytes.get(&it.name));
     }
-    for it in status::volumes(&live, None) {
-        volume(&mut page.section("volume_", &[("volume", &it.name), ("tenant", &it.tenant)]), &it, &live);
+    for it in status::volumes(&snapshot, None) {
+        volume(&mut page.section("volume_", &[("volume", &it.name), ("tenant", &it.tenant)]), &it, &snapshot);
         paths(&mut page, &it);
     }
     page
 }
 
-fn whole(section: &mut Section, service: &Service, live: &Live) {
+fn whole(section: &mut Section, telemetry: &Telemetry, snapshot: &Snapshot) {
     let started =
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(service.started.elapsed());
-    let audit = service.audit.counts();
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(telemetry.started.elapsed());
+    let audit = telemetry.audit.counts();
     section.gauge(("build_info", "Always 1."), &[("version", env!("CARGO_PKG_VERSION"))], true);
     section.gauge(("start_time_seconds", "When the service started, in Unix time."), &[], started.as_secs());
-    section.gauge(
-        ("healthy", "Whether every listener and volume is healthy."),
-        &[],
-        status::is_healthy(service),
-    );
-    section.gauge(("generation", "The generation of the configuration."), &[], live.state.generation);
+    let help = "Whether every listener and volume is healthy.";
+    section.gauge(("healthy", help), &[], telemetry.is_healthy());
+    section.gauge(("generation", "The generation of the configuration."), &[], snapshot.state.generation);
     for (outcome, count) in [("refused", audit.refused), ("denied", audit.denied)] {
-        section.count(
-            ("refusals", "Control calls and connections that were turned down."),
-            &[("outcome", outcome)],
-            count,
-        );
+        let help = "Control calls and connections that were turned down.";
+        section.count(("refusals", help), &[("outcome", outcome)], count);
     }
     section.count(("audit_failures", "Entries that the audit log could not take."), &[], audit.unwritten);
-    if let Some(tls) = service.tls.get().map(|tls| tls.current()) {
+    if let Some(tls) = telemetry.tls.as_ref().map(|tls| tls.current()) {
         let family =
             ("certificate_expiry_time_seconds", "When the service's certificate expires, in Unix time.");
         section.gauge(family, &[], tls.not_after.unwrap_or_default().max(0) as u64);
-        section.gauge(
-            ("certificate_stale", "Whether the TLS files have changed and cannot be used."),
-            &[],
-            tls.is_stale,
-        );
+        let help = "Whether the TLS files have changed and cannot be used.";
+        section.gauge(("certificate_stale", help), &[], tls.is_stale);
     }
 }
 
@@ -82,11 +75,8 @@ fn commands(section: &mut Section, counters: Counters) {
     }
     section.count(("errors", "Commands that the device failed."), &[], counters.errors);
     section.count(("media_errors", "Commands that found stored data damaged."), &[], counters.media_errors);
-    section.count(
-        ("throttled", "Commands that a limit or a pool's capacity delayed."),
-        &[],
-        counters.throttled,
-    );
+    let help = "Commands that a limit or a pool's capacity delayed.";
+    section.count(("throttled", help), &[], counters.throttled);
     section.seconds(("throttled_seconds", "For how long, summed over commands."), counters.throttled_nanos);
 }
 
@@ -105,11 +95,8 @@ fn tenant(section: &mut Section, it: &TenantActivity, ring_bytes: Option<&[u64; 
     section.gauge(("queues", "I/O queues that it holds."), &[], it.queues);
     section.gauge(("pinned_bytes", "Memory that the service has pinned for it."), &[], it.pinned_bytes);
     for (path, count) in ["direct", "staged"].into_iter().zip(ring_bytes.copied().unwrap_or_default()) {
-        section.count(
-            ("ring_bytes", "Bytes that its kernels moved, by data path."),
-            &[("path", path)],
-            count,
-        );
+        let help = "Bytes that its kernels moved, by data path.";
+        section.count(("ring_bytes", help), &[("path", path)], count);
     }
     section.times(("latency_seconds", "Times of reads and writes, estimated from a sample."), &[], &it.total);
     for (stage, times) in [("throttle", &it.throttle), ("cipher", &it.cipher), ("backend", &it.backend)] {
@@ -119,30 +106,24 @@ fn tenant(section: &mut Section, it: &TenantActivity, ring_bytes: Option<&[u64; 
     }
 }
 
-fn volume(section: &mut Section, it: &VolumeStatus, live: &Live) {
+fn volume(section: &mut Section, it: &VolumeStatus, snapshot: &Snapshot) {
     commands(section, it.counters.unwrap_or_default());
-    let pool = live.state.document.volumes[&it.name].pool.as_deref().unwrap_or_default();
+    let pool = snapshot.state.document.volumes[&it.name].pool.as_deref().unwrap_or_default();
     section.gauge(("info", "Always 1."), &[("cipher", &it.cipher), ("pool", pool)], true);
     section.gauge(("size_bytes", "Its size, or 0 unless it is online."), &[], it.size_bytes);
     for health in ["healthy", "degraded", "failed"] {
-        section.gauge(
-            ("health", "1 for its health, and 0 for the others."),
-            &[("health", health)],
-            it.health == health,
-        );
+        let help = "1 for its health, and 0 for the others.";
+        section.gauge(("health", help), &[("health", health)], it.health == health);
     }
     let backend = [("backend", it.backend.as_str())];
     section.count(("backend_read_bytes", "Bytes read from its back end."), &backend, it.backend_read_bytes);
     let family = ("backend_written_bytes", "Bytes written to its back end, with the cipher's metadata.");
     section.count(family, &backend, it.backend_written_bytes);
     for (event, count) in &it.device_counters {
-        section.count(
-            ("device_events", "What its back end and its cipher count."),
-            &[("event", event)],
-            *count,
-        );
+        let help = "What its back end and its cipher count.";
+        section.count(("device_events", help), &[("event", event)], *count);
     }
-    let times = live.volumes[&it.name].volume.latencies();
+    let times = snapshot.volumes[&it.name].volume.latencies();
     section.times(("latency_seconds", "Times of reads and writes, estimated from a sample."), &[], &times);
 }
 
@@ -154,20 +135,14 @@ fn paths(page: &mut Page, volume: &VolumeStatus) {
         let labels = [("volume", volume.name.as_str()), ("tenant", &volume.tenant), ("path", address)];
         let mut section = page.section("path_", &labels);
         let sum = |of: fn(&PathStatus) -> u64| paths.iter().map(|path| of(path)).sum();
-        section.gauge(
-            ("up", "Whether this NVMe-oF path is usable."),
-            &[],
-            paths.iter().any(|path| path.usable),
-        );
+        let help = "Whether this NVMe-oF path is usable.";
+        section.gauge(("up", help), &[], paths.iter().any(|path| path.usable));
         for (direction, count) in
             DIRECTIONS.into_iter().zip([sum(|it| it.read_bytes), sum(|it| it.written_bytes)])
         {
             section.count(("bytes", "Bytes that it carried."), &[("direction", direction)], count);
         }
-        section.count(
-            ("errors", "Commands that failed on it, also those that another try saved."),
-            &[],
-            sum(|it| it.errors),
-        );
+        let help = "Commands that failed on it, also those that another try saved.";
+        section.count(("errors", help), &[], sum(|it| it.errors));
     }
 }

@@ -17,11 +17,10 @@ use prometheus_client::encoding::prometheus_text;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 
-use crate::Service;
-use crate::connections::connection::next_client;
-use crate::service::blocking;
-use crate::support::limit::{Full, Seats};
-use crate::telemetry::status;
+use super::Telemetry;
+use crate::connections::next_client;
+use crate::support::blocking;
+use crate::support::limit::{LimitReached, PerCallerLimit};
 
 // limit: metrics.connections
 const MAX_CONNECTIONS: usize = 64;
@@ -36,22 +35,22 @@ const REQUEST_TIME: Duration = Duration::from_secs(5);
 const CONNECTION_TIME: Duration = Duration::from_secs(30);
 
 /// So that scrapes take one core at most.
-static TURN: Mutex<()> = Mutex::const_new(());
+static SCRAPING: Mutex<()> = Mutex::const_new(());
 
-pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
-    let all = Seats::new(MAX_CONNECTIONS, "connections");
-    let each = Seats::new(MAX_CONNECTIONS_PER_IP, "connections from one address");
+pub(crate) async fn serve(telemetry: Arc<Telemetry>, listener: TcpListener) {
+    let all = PerCallerLimit::new(MAX_CONNECTIONS, "connections");
+    let each = PerCallerLimit::new(MAX_CONNECTIONS_PER_IP, "connections from one address");
     loop {
         let (stream, peer) = next_client(|| listener.accept()).await;
-        let seats = match each.take(peer.ip()).and_then(|seat| Ok((seat, all.take(())?))) {
-            Ok(seats) => seats,
+        let permits = match each.take(peer.ip()).and_then(|permit| Ok((permit, all.take(())?))) {
+            Ok(permits) => permits,
             Err(full) => {
-                turn_away(stream, full);
+                refuse(stream, full);
                 continue;
             }
         };
-        let service = service.clone();
-        let answer = hyper::service::service_fn(move |request| answer(service.clone(), request));
+        let telemetry = telemetry.clone();
+        let answer = hyper::service::service_fn(move |request| answer(telemetry.clone(), request));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(REQUEST_TIME)
@@ -59,14 +58,14 @@ pub(crate) async fn serve(service: Arc<Service>, listener: TcpListener) {
             .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), answer);
         tokio::spawn(async move {
-            let _seats = seats;
+            let _permits = permits;
             let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
         });
     }
 }
 
 /// Answers without waiting for the request, so that the connection holds no descriptor.
-fn turn_away(stream: TcpStream, full: Full) {
+fn refuse(stream: TcpStream, full: LimitReached) {
     let body = format!("{full}\n");
     let answer = format!(
         "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
@@ -75,18 +74,21 @@ fn turn_away(stream: TcpStream, full: Full) {
     let _ = stream.into_std().and_then(|mut stream| stream.write_all(answer.as_bytes()));
 }
 
-async fn answer(service: Arc<Service>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+async fn answer(
+    telemetry: Arc<Telemetry>,
+    request: Request<Incoming>,
+) -> Result<Response<String>, Infallible> {
     let (status, body) = match (matches!(*request.method(), Method::GET | Method::HEAD), request.uri().path())
     {
         (true, "/metrics") => {
-            let turn = TURN.lock().await;
+            let scraping = SCRAPING.lock().await;
             let page = blocking(move || {
-                let _turn = turn;
-                families::gather(&service).text()
+                let _scraping = scraping;
+                families::gather(&telemetry).text()
             });
             (StatusCode::OK, page.await)
         }
-        (true, "/health") if status::is_healthy(&service) => (StatusCode::OK, "healthy\n".into()),
+        (true, "/health") if telemetry.is_healthy() => (StatusCode::OK, "healthy\n".into()),
         (true, "/health") => (StatusCode::SERVICE_UNAVAILABLE, "degraded\n".into()),
         _ => (StatusCode::NOT_FOUND, "there is only GET /metrics and GET /health\n".into()),
     };

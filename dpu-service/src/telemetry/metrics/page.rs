@@ -44,7 +44,8 @@ impl Page {
     }
 
     pub fn text(self) -> String {
-        let (mut registry, mut text) = (Registry::default(), String::new());
+        let mut registry = Registry::default();
+        let mut text = String::new();
         registry.register_collector(Box::new(self));
         prometheus_text::encode(&mut text, &registry).expect("a string takes all");
         text
@@ -73,7 +74,8 @@ impl Section<'_> {
 
     pub fn times(&mut self, family: Family, labels: Labels, histogram: &Histogram) {
         let bounds = BOUNDS.iter().map(|micros| f64::from(*micros) / 1e6).chain([f64::INFINITY]);
-        let (mut sum, mut buckets) = (0.0, bounds.map(|bound| (bound, 0)).collect::<Vec<_>>());
+        let mut sum = 0.0;
+        let mut buckets = bounds.map(|bound| (bound, 0)).collect::<Vec<_>>();
         for (nanos, count) in histogram {
             buckets[BOUNDS.partition_point(|micros| u64::from(*micros) * 1000 < *nanos)].1 += count;
             sum += *nanos as f64 / 1e9 * *count as f64;

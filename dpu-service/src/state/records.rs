@@ -3,24 +3,21 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
-use forebay_block::Device;
-use forebay_fabrics::RemoteNamespace;
-use forebay_volume::{Archive, ArchiveOp, RecordError, Volume, local_cache};
+use forebay_volume::{Archive, ArchiveOp};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use uuid::Uuid;
 
-use super::Store;
-use crate::Service;
-use crate::state::saved::private;
+use super::folder::replace_file;
 
 const FOLDER: &str = "records";
-const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+pub(crate) const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 #[derive(Debug)]
 pub(crate) struct Records {
@@ -64,12 +61,11 @@ impl Archive for Records {
     fn save(&self, name: &str, bytes: Vec<u8>) -> ArchiveOp<()> {
         // Relaxed: callers order the saves of one record.
         let number = self.last_save.fetch_add(1, Ordering::Relaxed) + 1;
-        let written =
-            self.written.lock().expect("nothing panics here").entry(name.into()).or_default().clone();
+        let written = self.written.lock().entry(name.into()).or_default().clone();
         let state_folder = self.state_folder.clone();
         let name = name.to_owned();
         self.run(move || {
-            let mut written = written.lock().expect("nothing panics here");
+            let mut written = written.lock();
             if *written > number {
                 return Ok(());
             }
@@ -90,31 +86,8 @@ fn replace(state_folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
         DirBuilder::new().mode(0o700).recursive(true).create(&folder)?;
         File::open(state_folder)?.sync_all()?;
     }
-    let draft = path.with_added_extension("new");
-    let mut file = private().truncate(true).open(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(&draft, &path)?;
+    replace_file(&path, bytes)?;
     File::open(&folder)?.sync_all()
-}
-
-/// Call it once a volume's cipher has made `device` of `store`, and before that serves. `ram:` has no record.
-pub(super) async fn open(
-    service: &Service,
-    volume: &Volume,
-    device: &dyn Device,
-    store: &Store,
-) -> Result<(), RecordError> {
-    if store.is_ram() {
-        return Ok(());
-    }
-    let remote = store.namespace();
-    let probe = remote.map_or_else(|| local_cache(&store.device(), 0), RemoteNamespace::cache_probe);
-    let has_unflushed = volume.open_record(&service.records, device, probe).await?;
-    if let Some(remote) = remote.filter(|_| has_unflushed && !device.geometry().read_only) {
-        remote.inherit_unflushed();
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -6,20 +6,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
-use forebay_backends::{File, FileIdentity, FileOptions, OpenDrive, OpenMode, Ram, open_drive};
+use forebay_backends::{File, FileIdentity, OpenDrive, OpenMode, Ram, Slice};
 use forebay_block::{Device, IoError};
-use forebay_document::PciAddress;
+use forebay_document::{Backend, PciAddress};
 use forebay_fabrics::RemoteNamespace;
-use forebay_stack::StorageId;
+use forebay_stack::{Signature, StorageId};
 use uuid::Uuid;
 
-use super::Problem;
-use crate::Service;
-use crate::service::blocking;
+use crate::problem::Problem;
+use crate::state::usage::{BackendIds, spelling};
+use crate::support::{Reactors, blocking};
 
 /// Which back end it is while it is open, however the document spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum StoreKey {
+pub(crate) enum BackendKey {
     Ram(Uuid),
     /// Derived from the namespace's identifier or, if it has none, from the paths to it.
     Remote(Uuid),
@@ -34,7 +34,7 @@ pub(crate) enum StoreKey {
     },
 }
 
-impl StoreKey {
+impl BackendKey {
     /// This blocks.
     pub fn of_path(path: &Path) -> io::Result<Self> {
         let found = fs::metadata(path)?;
@@ -45,7 +45,7 @@ impl StoreKey {
     }
 }
 
-enum Kind {
+pub(super) enum Kind {
     Ram(Arc<Ram>),
     File { file: Arc<File>, path: PathBuf, access: OpenMode },
     Remote(RemoteNamespace),
@@ -53,61 +53,27 @@ enum Kind {
 }
 
 /// End with [`Self::release`]. Dropping it instead is safe, but flushes nothing.
-pub(crate) struct Store {
-    pub key: StoreKey,
+pub(crate) struct OpenBackend {
+    pub key: BackendKey,
+    pub reactors: Reactors,
     kind: Kind,
     /// Whether we made it, and the saved state does not know of it yet. Relaxed: only Tokio's thread looks.
     is_new: AtomicBool,
 }
 
-impl Store {
-    fn new(key: StoreKey, kind: Kind, is_new: bool) -> Arc<Self> {
-        Arc::new(Self { key, kind, is_new: is_new.into() })
-    }
-
-    pub fn ram(size_bytes: u64) -> Result<Arc<Self>, Problem> {
-        let ram = Ram::new(size_bytes).map_err(|error| Problem::mistake("size", error))?;
-        Ok(Self::new(StoreKey::Ram(Uuid::new_v4()), Kind::Ram(ram), true))
-    }
-
-    pub async fn file(
-        path: &Path,
-        access: OpenMode,
-        create_bytes: Option<u64>,
-    ) -> Result<Arc<Self>, Problem> {
-        let path = path.to_owned();
-        blocking(move || {
-            let file =
-                File::open(&path, &FileOptions { mode: access, create_bytes, ..FileOptions::default() })?;
-            let key = StoreKey::of_path(&path);
-            let key = key.map_err(|error| Problem::mistake("backend", format!("{path:?}: {error}")))?;
-            let is_new = file.created();
-            Ok(Self::new(key, Kind::File { file, path, access }, is_new))
-        })
-        .await
-    }
-
-    pub async fn drive(pci: PciAddress, nsid: u32, reactors: usize) -> Result<Arc<Self>, Problem> {
-        // SPDK waits for ever on a drive that is silent. Its thread keeps this, so that no more pile up.
-        static OPENING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let open = async {
-            let turn = OPENING.lock().await;
-            blocking(move || (open_drive(&pci.to_string(), nsid, reactors), turn).0).await
+impl OpenBackend {
+    pub(super) fn new(reactors: &Reactors, key: BackendKey, kind: Kind) -> Arc<Self> {
+        let is_new = match &kind {
+            Kind::Ram(_) => true,
+            Kind::File { file, .. } => file.created(),
+            Kind::Remote(_) | Kind::Drive(_) => false,
         };
-        // limit: spdk.open-time
-        let drive = tokio::time::timeout(std::time::Duration::from_secs(60), open)
-            .await
-            .map_err(|_| Problem::unreachable(format!("the drive {pci} was not opened within 60 s")))?;
-        Ok(Self::new(StoreKey::Drive { pci, nsid }, Kind::Drive(drive?), false))
-    }
-
-    pub fn remote(name: Uuid, namespace: RemoteNamespace) -> Arc<Self> {
-        Self::new(StoreKey::Remote(name), Kind::Remote(namespace), false)
+        Arc::new(Self { key, reactors: reactors.clone(), kind, is_new: is_new.into() })
     }
 
     pub fn device(&self) -> Arc<dyn Device> {
         match &self.kind {
-            Kind::Ram(ram) => super::stand_in::for_ram(ram.clone()),
+            Kind::Ram(ram) => ram.clone(),
             Kind::File { file, .. } => file.clone(),
             Kind::Remote(namespace) => namespace.device(),
             Kind::Drive(drive) => drive.device.clone(),
@@ -130,7 +96,7 @@ impl Store {
         matches!(self.kind, Kind::Ram(_))
     }
 
-    pub fn is_file(&self, key: StoreKey, wanted: OpenMode) -> bool {
+    pub fn is_file(&self, key: BackendKey, wanted: OpenMode) -> bool {
         self.key == key && matches!(self.kind, Kind::File { access, .. } if access == wanted)
     }
 
@@ -144,8 +110,15 @@ impl Store {
         self.is_new.store(false, Ordering::Relaxed);
     }
 
-    /// What it is known by after a reboot, unless it has no identifier. With `marks`, a file gets one.
-    pub async fn storage_id(&self, marks: bool) -> Result<Option<StorageId>, Problem> {
+    /// Its names, given that a document spells it as `backend`. With `marks`, a file gets an identifier.
+    pub async fn ids(&self, backend: &Backend, marks: bool) -> Result<BackendIds, Problem> {
+        let spelled = spelling(backend);
+        let storage = self.storage_id(marks).await?.unwrap_or_else(|| spelled.clone());
+        Ok(BackendIds { storage, spelled })
+    }
+
+    /// What it is known by after a reboot, unless it has no identifier.
+    async fn storage_id(&self, marks: bool) -> Result<Option<StorageId>, Problem> {
         let device = |identifier| StorageId::Device { identifier };
         let file = match &self.kind {
             Kind::Ram(_) => return Ok(Some(StorageId::Ram)),
@@ -165,16 +138,33 @@ impl Store {
         })
     }
 
+    /// Looks for the header of an encrypted volume at `offset_bytes`.
+    pub async fn signature_at(&self, offset_bytes: u64) -> Result<Option<Signature>, Problem> {
+        let rest = Slice::new(self.device(), offset_bytes, None)?;
+        let find = |reactor| async move { forebay_stack::find_signature(&reactor, rest).await };
+        Ok(self.reactors.run(find).await?)
+    }
+
+    /// Whether another machine may reach it, with nothing there to admit only one writer.
+    pub fn lacks_arbiter(&self) -> bool {
+        match self.namespace() {
+            Some(namespace) => !namespace.has_reservations(),
+            None => matches!(self.key, BackendKey::BlockDevice(_) | BackendKey::Drive { .. }),
+        }
+    }
+
     /// The same on every service that reaches this remote namespace.
     pub fn uuid_of_slice(&self, offset_bytes: u64) -> Option<Uuid> {
-        let StoreKey::Remote(name) = self.key else { return None };
+        let BackendKey::Remote(name) = self.key else { return None };
         Some(Uuid::new_v5(&name, offset_bytes.to_string().as_bytes()))
     }
 
     pub fn can_grow(&self) -> bool {
         match &self.kind {
             Kind::Ram(_) => true,
-            Kind::File { access, .. } => !access.is_read_only() && matches!(self.key, StoreKey::File { .. }),
+            Kind::File { access, .. } => {
+                !access.is_read_only() && matches!(self.key, BackendKey::File { .. })
+            }
             Kind::Remote(_) | Kind::Drive(_) => false,
         }
     }
@@ -199,20 +189,20 @@ impl Store {
     }
 
     /// Flushes and closes it, unless somebody else has it too.
-    pub async fn release(self: Arc<Self>, service: &Service) -> Result<(), IoError> {
-        let Some(store) = Arc::into_inner(self) else { return Ok(()) };
-        let device = store.device();
-        let closed = service.on_reactor(move |reactor| device.close(&reactor)).await;
+    pub async fn release(self: Arc<Self>) -> Result<(), IoError> {
+        let Some(backend) = Arc::into_inner(self) else { return Ok(()) };
+        let device = backend.device();
+        let closed = backend.reactors.run(move |reactor| device.close(&reactor)).await;
         closed.inspect_err(|error| tracing::error!("cannot flush a back end: {error}"))
     }
 }
 
 /// Undoes the creation of a file that no volume has come to use.
-impl Drop for Store {
+impl Drop for OpenBackend {
     fn drop(&mut self) {
         if let Kind::File { path, .. } = &self.kind
             && self.is_new()
-            && StoreKey::of_path(path).is_ok_and(|key| key == self.key)
+            && BackendKey::of_path(path).is_ok_and(|key| key == self.key)
             && let Err(error) = fs::remove_file(path)
         {
             tracing::warn!("cannot remove {path:?}, which is empty and unused: {error}");

@@ -6,14 +6,18 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use self::budget::Budgets;
-use crate::Error;
-use crate::access::caller::Caller;
+use super::Caller;
+use crate::error::Error;
+use crate::live::CommitGuard;
+use crate::state::folder::private;
+use crate::state::saved::State;
 
 const LOG: &str = "audit.log";
 /// Takes what anybody can cause once the log is half full, so that no flood pushes changes out.
@@ -39,13 +43,13 @@ pub(crate) struct Counts {
 }
 
 /// The entry of a change, which a start after a crash completes if the change was saved.
-pub(crate) struct Pending<'a> {
+struct Pending<'a> {
     audit: &'a Audit,
     line: String,
 }
 
 impl Pending<'_> {
-    pub fn commit(self) {
+    fn commit(self) {
         self.audit.write_durably(&self.line);
     }
 }
@@ -57,7 +61,8 @@ impl Drop for Pending<'_> {
 }
 
 fn entry(caller: &Caller, action: &str, outcome: &str, details: Value) -> String {
-    let (time, caller) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), caller.to_json());
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let caller = caller.to_json();
     json!({ "time": time, "caller": caller, "action": action, "outcome": outcome, "details": details })
         .to_string()
         + "\n"
@@ -69,7 +74,8 @@ fn reason(error: &Error) -> Value {
 
 /// A kill may have cut an entry short.
 fn end_last_line(log: &Path) -> io::Result<()> {
-    let (mut file, mut last) = (File::options().read(true).append(true).open(log)?, [b'\n']);
+    let mut file = File::options().read(true).append(true).open(log)?;
+    let mut last = [b'\n'];
     file.read_at(&mut last, file.metadata()?.len().saturating_sub(1))?;
     if last == *b"\n" { Ok(()) } else { file.write_all(b"\n") }
 }
@@ -94,25 +100,33 @@ impl Audit {
         audit
     }
 
-    fn lock(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().expect("nothing panics here")
-    }
-
     pub fn counts(&self) -> Counts {
-        *self.lock()
+        *self.counts.lock()
     }
 
-    /// Hold the turn for as long as the result.
-    pub fn prepare(&self, caller: &Caller, action: &str, generation: u64, mut details: Value) -> Pending<'_> {
+    /// Saves a state of a new generation together with its entry, so that a crash leaves both or neither.
+    pub async fn save_change(
+        &self,
+        commit: &CommitGuard<'_>,
+        state: &State,
+        caller: &Caller,
+        action: &str,
+        details: Value,
+    ) -> Result<(), Error> {
+        let entry = self.prepare(caller, action, state.generation, details);
+        commit.save(state).await.map(|()| entry.commit())
+    }
+
+    fn prepare(&self, caller: &Caller, action: &str, generation: u64, mut details: Value) -> Pending<'_> {
         details["generation"] = generation.into();
         let line = entry(caller, action, "done", details);
         // If this fails, so will the saving.
-        let draft = crate::state::saved::private().truncate(true).open(self.folder.join(PENDING));
+        let draft = private().truncate(true).open(self.folder.join(PENDING));
         let _ = draft.and_then(|mut file| file.write_all(line.as_bytes()));
         Pending { audit: self, line }
     }
 
-    /// For what an admin did that raises no generation.
+    /// Logs what an admin did, if that raises no generation.
     pub fn done(&self, caller: &Caller, action: &str, details: Value) {
         self.write_durably(&entry(caller, action, "done", details));
     }
@@ -122,54 +136,72 @@ impl Audit {
         self.write(LOG, &entry(caller, "dry run", "noted", details));
     }
 
-    /// For what an admin asked in vain.
+    /// Logs a failed call of an admin.
     pub fn refused(&self, caller: &Caller, action: &str, error: &Error) {
         if error.is_denial() {
-            return self.turned_away(caller, action, error);
+            return self.rejected(caller, action, error);
         }
-        self.lock().refused += 1;
+        self.counts.lock().refused += 1;
         self.write(LOG, &entry(caller, action, "refused", reason(error)));
     }
 
-    /// For what anybody may have done.
+    /// Logs what anybody may have done, within that caller's rate limit.
     pub fn noted(&self, caller: &Caller, action: &str, details: Value) {
-        self.write_sparingly(caller, || entry(caller, action, "noted", details));
+        self.write_rate_limited(caller, || entry(caller, action, "noted", details));
     }
 
-    /// For what anybody may have asked in vain.
-    pub fn turned_away(&self, caller: &Caller, action: &str, error: &Error) {
+    /// Logs a failed call that anybody may have made, within that caller's rate limit.
+    pub fn rejected(&self, caller: &Caller, action: &str, error: &Error) {
         let is_denial = error.is_denial();
         match is_denial {
-            true => self.lock().denied += 1,
-            false => self.lock().refused += 1,
+            true => self.counts.lock().denied += 1,
+            false => self.counts.lock().refused += 1,
         }
-        self.write_sparingly(caller, || {
+        self.write_rate_limited(caller, || {
             entry(caller, action, if is_denial { "denied" } else { "refused" }, reason(error))
         });
     }
 
-    /// Call it once a second.
-    pub fn tick(&self) {
-        self.budgets().refill();
-        let left_out = std::mem::take(&mut self.lock().left_out);
+    /// Passes on the result of a call that is not only for admins, and logs it if it is an error.
+    pub fn log_failure<T>(
+        &self,
+        caller: &Caller,
+        action: &str,
+        result: Result<T, Error>,
+    ) -> Result<T, Error> {
+        result.inspect_err(|error| self.rejected(caller, action, error))
+    }
+
+    /// Refills the rate limit each second, and logs how many entries it has left out.
+    pub async fn run(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            self.tick();
+        }
+    }
+
+    fn tick(&self) {
+        self.budgets.lock().refill();
+        let left_out = std::mem::take(&mut self.counts.lock().left_out);
         if left_out > 0 {
-            self.write_minor(&entry(&Caller::own(), "leave out", "noted", json!({ "entries": left_out })));
+            self.write_low_priority(&entry(
+                &Caller::own(),
+                "leave out",
+                "noted",
+                json!({ "entries": left_out }),
+            ));
         }
     }
 
-    fn budgets(&self) -> MutexGuard<'_, Budgets> {
-        self.budgets.lock().expect("nothing panics here")
-    }
-
-    fn write_sparingly(&self, caller: &Caller, line: impl FnOnce() -> String) {
-        let can_pay = self.budgets().spend(caller);
-        match can_pay {
-            true => self.write_minor(&line()),
-            false => self.lock().left_out += 1,
+    fn write_rate_limited(&self, caller: &Caller, line: impl FnOnce() -> String) {
+        let is_allowed = self.budgets.lock().spend(caller);
+        match is_allowed {
+            true => self.write_low_priority(&line()),
+            false => self.counts.lock().left_out += 1,
         }
     }
 
-    fn write_minor(&self, line: &str) {
+    fn write_low_priority(&self, line: &str) {
         self.write(if self.len_bytes(LOG) < ROTATE_BYTES / 2 { LOG } else { OVERFLOW }, line);
     }
 
@@ -189,14 +221,14 @@ impl Audit {
             if self.len_bytes(name) >= ROTATE_BYTES {
                 fs::rename(&path, path.with_added_extension("1"))?;
             }
-            let mut file = crate::state::saved::private().append(true).open(&path)?;
+            let mut file = private().append(true).open(&path)?;
             let before = file.metadata()?.len();
             // Half a line would spoil the next one too.
             file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(before)))?;
             io::Result::Ok(file)
         };
         let appended = append().inspect_err(|error| {
-            self.lock().unwritten += 1;
+            self.counts.lock().unwritten += 1;
             tracing::error!("cannot write to {path:?} ({error}): {}", line.trim_end());
         });
         appended.ok()
@@ -232,9 +264,10 @@ mod tests {
     #[test]
     fn a_flood_of_denials_is_counted_and_cannot_rotate_the_log() {
         let folder = tempfile::tempdir().unwrap();
-        let (audit, caller) = (Audit::open(folder.path(), 0), Caller::own());
+        let audit = Audit::open(folder.path(), 0);
+        let caller = Caller::own();
         File::create(folder.path().join(LOG)).unwrap().set_len(ROTATE_BYTES / 2).unwrap();
-        (0..BURST + 5).for_each(|_| audit.turned_away(&caller, "call", &caller.denied("may not")));
+        (0..BURST + 5).for_each(|_| audit.rejected(&caller, "call", &caller.denied("may not")));
         audit.tick();
         let overflow = lines(folder.path(), OVERFLOW);
         assert_eq!((overflow.len(), audit.len_bytes(LOG)), (BURST as usize + 1, ROTATE_BYTES / 2));
@@ -247,11 +280,12 @@ mod tests {
     #[test]
     fn a_flood_pushes_out_neither_another_callers_entries_nor_dry_runs() {
         let folder = tempfile::tempdir().unwrap();
-        let (audit, stranger) = (Audit::open(folder.path(), 0), Caller::Unknown(([127, 0, 0, 1], 1).into()));
-        while audit.budgets().spend(&stranger) {}
+        let audit = Audit::open(folder.path(), 0);
+        let stranger = Caller::Unknown(([127, 0, 0, 1], 1).into());
+        while audit.budgets.lock().spend(&stranger) {}
         audit.noted(&stranger, "connect", json!({}));
         audit.noted(&Caller::own(), "attach", json!({}));
-        while audit.budgets().spend(&Caller::own()) {}
+        while audit.budgets.lock().spend(&Caller::own()) {}
         audit.dry_run(&Caller::own(), json!({}));
         let actions: Vec<_> = lines(folder.path(), LOG).iter().map(|it| it["action"].clone()).collect();
         assert_eq!(actions, ["attach", "dry run"]);
@@ -270,7 +304,8 @@ mod tests {
     #[test]
     fn a_full_log_takes_the_place_of_the_older_one() {
         let folder = tempfile::tempdir().unwrap();
-        let (audit, older) = (Audit::open(folder.path(), 0), format!("{LOG}.1"));
+        let audit = Audit::open(folder.path(), 0);
+        let older = format!("{LOG}.1");
         fs::write(folder.path().join(&older), "old").unwrap();
         File::create(folder.path().join(LOG)).unwrap().set_len(ROTATE_BYTES - 1).unwrap();
         for lens in [[ROTATE_BYTES, 3], [1, ROTATE_BYTES]] {

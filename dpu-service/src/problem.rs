@@ -1,34 +1,36 @@
-//! Why a volume is not online.
+//! Why a volume cannot be opened, or a secret cannot be had. Unlike a call's error, a problem is kept and
+//! shown in `status` until another try succeeds.
 
 use std::fmt::Display;
 
 use forebay_backends::BackendError;
 use forebay_cipher::CipherError;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason}")]
 pub(crate) struct Problem {
-    /// The volume's state in `status`.
+    /// The volume's state, in the word that `status` shows.
     pub state: &'static str,
     /// The field of the volume that is most likely at fault.
     pub field: &'static str,
     pub reason: String,
     /// Whether it is a mistake, for which a document that adds or changes the volume is refused.
     /// Otherwise, and for a volume that is already saved, the volume waits and is tried again.
-    pub refuses: bool,
+    pub is_mistake: bool,
 }
 
 impl Problem {
     pub fn mistake(field: &'static str, reason: impl Display) -> Self {
-        Self { state: "offline", field, reason: reason.to_string(), refuses: true }
+        Self { state: "offline", field, reason: reason.to_string(), is_mistake: true }
     }
 
-    /// Data of the volume `name` is at `stake`, and nobody has agreed to that.
-    pub fn unconfirmed(name: &str, field: &'static str, stake: impl Display) -> Self {
-        Self::mistake(field, format!("{stake}; if that is meant, apply with `--confirm {name}`"))
+    /// The data of the volume `name` is at `risk`, and no admin has confirmed that.
+    pub fn unconfirmed(name: &str, field: &'static str, risk: impl Display) -> Self {
+        Self::mistake(field, format!("{risk}; if that is meant, apply with `--confirm {name}`"))
     }
 
     pub fn unreachable(reason: impl Display) -> Self {
-        Self { refuses: false, ..Self::mistake("backend", reason) }
+        Self { is_mistake: false, ..Self::mistake("backend", reason) }
     }
 
     pub fn bad_key(reason: impl Display) -> Self {
@@ -36,7 +38,7 @@ impl Problem {
     }
 
     pub fn key_unavailable(reason: impl Display) -> Self {
-        Self { refuses: false, ..Self::bad_key(reason) }
+        Self { is_mistake: false, ..Self::bad_key(reason) }
     }
 
     /// Makes a problem of one of the secrets in `fabric` that of the volume.
@@ -60,6 +62,11 @@ impl Problem {
 
     pub fn is_unformatted(&self) -> bool {
         self.state == "unformatted"
+    }
+
+    /// What the reply to an apply says of the volume `name`.
+    pub fn warning(&self, name: &str) -> String {
+        format!("volume {name:?} is {}: {self}", self.state)
     }
 
     pub fn held_by(writer: &str) -> Self {

@@ -13,7 +13,7 @@ const NAME: &[u8] = b"\x0a:authority";
 const HUFFMAN_OR_MORE: u8 = 0x80;
 
 /// Follows the bytes of a connection, however they are split.
-pub(crate) struct Mender {
+pub(crate) struct AuthorityRewriter {
     header: [u8; FRAME_HEADER_BYTES],
     header_len: usize,
     /// Of the preface, or of a frame's payload.
@@ -37,23 +37,25 @@ enum Field {
     },
 }
 
-impl Default for Mender {
+impl Default for AuthorityRewriter {
     fn default() -> Self {
         Self { header: [0; FRAME_HEADER_BYTES], header_len: 0, bytes_left: PREFACE_BYTES, field: None }
     }
 }
 
-impl Mender {
-    pub fn mend(&mut self, mut bytes: &mut [u8]) {
+impl AuthorityRewriter {
+    pub fn rewrite(&mut self, mut bytes: &mut [u8]) {
         while let Some(first) = bytes.first() {
             if self.bytes_left > 0 {
                 let (payload, rest) = bytes.split_at_mut(self.bytes_left.min(bytes.len()));
-                (self.bytes_left, bytes) = (self.bytes_left - payload.len(), rest);
+                self.bytes_left -= payload.len();
+                bytes = rest;
                 self.field = self.field.map(|field| payload.iter_mut().fold(field, Field::step));
                 continue;
             }
             self.header[self.header_len] = *first;
-            (self.header_len, bytes) = ((self.header_len + 1) % FRAME_HEADER_BYTES, &mut bytes[1..]);
+            self.header_len = (self.header_len + 1) % FRAME_HEADER_BYTES;
+            bytes = &mut bytes[1..];
             if let (0, [high, middle, low, kind, ..]) = (self.header_len, self.header) {
                 self.bytes_left = u32::from_be_bytes([0, high, middle, low]) as usize;
                 self.field = (kind == HEADERS).then_some(Field::Name(0));
@@ -64,7 +66,8 @@ impl Mender {
 
 impl Field {
     fn step(self, byte: &mut u8) -> Self {
-        let (low, is_flagged) = (usize::from(*byte & !HUFFMAN_OR_MORE), *byte & HUFFMAN_OR_MORE != 0);
+        let low = usize::from(*byte & !HUFFMAN_OR_MORE);
+        let is_flagged = *byte & HUFFMAN_OR_MORE != 0;
         match self {
             Self::Name(matched) if *byte == NAME[matched] && matched + 1 == NAME.len() => Self::Length,
             Self::Name(matched) if *byte == NAME[matched] => Self::Name(matched + 1),
@@ -103,8 +106,9 @@ mod tests {
                 [vec![b'%'; PREFACE_BYTES], frames.concat()].concat()
             };
             for step in [1, 2, 7, 10, 4096] {
-                let (mut bytes, mut mender) = (stream(b'%'), Mender::default());
-                bytes.chunks_mut(step).for_each(|chunk| mender.mend(chunk));
+                let mut bytes = stream(b'%');
+                let mut rewriter = AuthorityRewriter::default();
+                bytes.chunks_mut(step).for_each(|chunk| rewriter.rewrite(chunk));
                 assert_eq!(bytes, stream(b'-'));
             }
         }

@@ -1,0 +1,83 @@
+//! Decides what a caller may do, by the document and the certificates of the moment. A call is authorized before
+//! its message is read and after, a change again under the commit lock, and a stream for each message.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_volume::Tenant;
+
+use super::policy::RequiredRole;
+use super::tls::Tls;
+use super::{Caller, Role};
+use crate::error::{Error, clip};
+use crate::live::{CommitGuard, Live};
+
+/// How often an attached client's certificate is checked.
+const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct Authorizer {
+    pub live: Arc<Live>,
+    pub tls: Option<Arc<Tls>>,
+}
+
+impl Authorizer {
+    /// Gives the caller's role, if it has one.
+    pub fn authorize(&self, caller: &Caller, required: RequiredRole) -> Result<Option<Role>, Error> {
+        self.verify_certificate(caller)?;
+        match (caller.role(&self.live.snapshot().state.document), required) {
+            (role, RequiredRole::Nothing) => Ok(role.ok()),
+            (Ok(Role::Viewer), RequiredRole::Admin) => Err(caller.denied("may only view")),
+            (Ok(Role::Tenants(_)), RequiredRole::Viewer | RequiredRole::Admin) => {
+                Err(caller.denied("may only attach and see its tenant's own"))
+            }
+            (role, _) => role.map(Some),
+        }
+    }
+
+    /// Takes the commit lock, if `caller` is still an admin after the changes that went before.
+    pub async fn lock_as_admin(&self, caller: &Caller) -> Result<CommitGuard<'_>, Error> {
+        let commit = self.live.lock().await?;
+        self.authorize(caller, RequiredRole::Admin).map(|_| commit)
+    }
+
+    /// Gives `tenant`, if `caller` may attach as that. Ask again after each change of the document: a tenant
+    /// that was dropped and added again is another `Arc`, and the old one has no volumes.
+    pub fn authorize_attach(&self, caller: &Caller, tenant: &str) -> Result<Arc<Tenant>, Error> {
+        let snapshot = self.live.snapshot();
+        if caller.may_attach(&snapshot.state.document, tenant) {
+            return snapshot.tenants.get(tenant).cloned().ok_or_else(|| Error::NoTenant(clip(tenant)));
+        }
+        // The refusal does not tell a stranger whether the tenant exists.
+        let list = match caller {
+            Caller::User { .. } => "uids",
+            Caller::Tenant { .. } => "socket",
+            _ => "clients",
+        };
+        let remedy = format!("the tenant must exist and list it in `{list}`");
+        Err(Error::Denied(format!("{caller} may not attach as tenant {:?}; {remedy}", clip(tenant))))
+    }
+
+    /// See [`Caller::principal`].
+    pub fn principal(&self, caller: &Caller) -> String {
+        caller.principal(&self.live.snapshot().state.document)
+    }
+
+    /// Waits until the caller's certificate has expired or is no longer trusted. Without one, it waits for ever.
+    pub async fn certificate_rejected(&self, caller: &Caller) -> Error {
+        while let Caller::Certificate(_) = caller {
+            tokio::time::sleep(CERTIFICATE_INTERVAL).await;
+            if let Err(error) = self.verify_certificate(caller) {
+                return error;
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn verify_certificate(&self, caller: &Caller) -> Result<(), Error> {
+        match (caller, &self.tls) {
+            (Caller::Certificate(certificate), Some(tls)) => tls.verify(certificate),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! `AttachService`, which tenants' hosts call.
+
+use std::sync::Arc;
+
+use forebay_control::v1::attach_service_server::{AttachService, AttachServiceServer};
+use forebay_control::v1::*;
+use tonic::{Request, Response};
+
+use super::request::{Reply, caller};
+use crate::access::Caller;
+use crate::attach::Attachments;
+use crate::error::Error;
+
+/// Room for a ticket that binds every NSID.
+// limit: attach-rpc.request-bytes
+pub(super) const MAX_REQUEST_BYTES: usize = 80 << 10;
+
+pub(super) struct Attach(Arc<Attachments>);
+
+pub(super) fn server(attachments: &Arc<Attachments>) -> AttachServiceServer<Attach> {
+    AttachServiceServer::new(Attach(attachments.clone())).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+impl Attach {
+    /// Answers with what `method` gives, and puts a failure into the audit log.
+    fn answer<M, R>(
+        &self,
+        action: &str,
+        request: Request<M>,
+        method: impl FnOnce(&Caller, M) -> Result<R, Error>,
+    ) -> Reply<R> {
+        let caller = &caller(&request)?;
+        Ok(Response::new(self.0.audit.log_failure(caller, action, method(caller, request.into_inner()))?))
+    }
+}
+
+#[tonic::async_trait]
+impl AttachService for Attach {
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachResponse> {
+        let caller = &caller(&request)?;
+        let offer = self.0.attach(caller, request.into_inner()).await;
+        Ok(Response::new(self.0.audit.log_failure(caller, "attach", offer)?))
+    }
+
+    async fn set_region(&self, request: Request<SetRegionRequest>) -> Reply<SetRegionResponse> {
+        self.answer("set region", request, |caller, message| self.0.set_region(caller, message))
+    }
+
+    async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
+        self.answer("start", request, |caller, message| self.0.start(caller, message))
+    }
+
+    async fn withdraw(&self, request: Request<WithdrawRequest>) -> Reply<WithdrawResponse> {
+        self.answer("withdraw", request, |caller, message| self.0.withdraw(caller, message))
+    }
+
+    async fn probe(&self, request: Request<ProbeRequest>) -> Reply<ProbeResponse> {
+        self.answer("probe", request, |caller, message| self.0.probe(caller, message))
+    }
+
+    async fn namespaces(&self, request: Request<NamespacesRequest>) -> Reply<NamespacesResponse> {
+        self.answer("namespaces", request, |caller, message| self.0.namespaces(caller, message))
+    }
+}

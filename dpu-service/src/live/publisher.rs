@@ -1,0 +1,128 @@
+//! Saves and publishes snapshots one at a time, and tells watchers what happens. Any thread may read.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
+
+use forebay_control::v1::watch_events_response::Event;
+use forebay_control::v1::{self, ConfigurationChanged, WatchEventsResponse};
+use forebay_document::Action;
+use tokio::sync::{Mutex, MutexGuard, broadcast, watch};
+
+use super::Snapshot;
+use crate::error::Error;
+use crate::state::folder::StateDir;
+use crate::state::saved::State;
+
+// limit: watch.backlog
+pub(crate) const MAX_EVENT_BACKLOG: usize = 1024;
+
+pub(crate) struct Live {
+    state_dir: StateDir,
+    snapshot: watch::Sender<Arc<Snapshot>>,
+    generation: watch::Sender<u64>,
+    events: broadcast::Sender<Arc<WatchEventsResponse>>,
+    commit_lock: Mutex<()>,
+    /// Set under the commit lock. Relaxed: only Tokio's thread looks.
+    is_stopping: AtomicBool,
+}
+
+/// The sole right to save a state and to publish a snapshot. Its holder must not wait for a key or a target.
+pub(crate) struct CommitGuard<'a> {
+    _guard: MutexGuard<'a, ()>,
+    live: &'a Live,
+}
+
+impl Live {
+    /// Nothing is open until the first apply.
+    pub fn new(state_dir: StateDir, state: State) -> Self {
+        Self {
+            state_dir,
+            generation: watch::Sender::new(state.generation),
+            snapshot: watch::Sender::new(Arc::new(Snapshot::closed(state))),
+            events: broadcast::Sender::new(MAX_EVENT_BACKLOG),
+            commit_lock: Mutex::default(),
+            is_stopping: false.into(),
+        }
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.borrow().clone()
+    }
+
+    /// Takes the commit lock, unless the service is stopping.
+    pub async fn lock(&self) -> Result<CommitGuard<'_>, Error> {
+        let _guard = self.commit_lock.lock().await;
+        if self.is_stopping() { Err(Error::Stopping) } else { Ok(CommitGuard { _guard, live: self }) }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
+    }
+
+    /// Signals each change of the document.
+    pub fn watch_generation(&self) -> watch::Receiver<u64> {
+        self.generation.subscribe()
+    }
+
+    pub fn watch_events(&self) -> broadcast::Receiver<Arc<WatchEventsResponse>> {
+        self.events.subscribe()
+    }
+
+    /// Sends an event to the watchers. `event` runs only if there are any.
+    pub fn emit(&self, event: impl FnOnce() -> Event) {
+        if self.events.receiver_count() > 0 {
+            let _ = self.events.send(self.stamp(event()).into());
+        }
+    }
+
+    /// Adds the time and the generation.
+    pub fn stamp(&self, event: Event) -> WatchEventsResponse {
+        let unix_nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        WatchEventsResponse { unix_nanos, generation: self.snapshot().state.generation, event: Some(event) }
+    }
+}
+
+impl CommitGuard<'_> {
+    /// A copy of the current snapshot, to change and then publish.
+    pub fn draft(&self) -> Snapshot {
+        Snapshot::clone(&self.live.snapshot())
+    }
+
+    pub async fn save(&self, state: &State) -> Result<(), Error> {
+        self.live.state_dir.save(state).await
+    }
+
+    pub fn publish(&self, next: Snapshot) {
+        let next = Arc::new(next);
+        let before = self.live.snapshot.send_replace(next.clone());
+        if before.state.generation != next.state.generation {
+            self.live.emit(|| {
+                let changes = before.state.document.changes_to(&next.state.document);
+                Event::Configuration(ConfigurationChanged {
+                    changes: changes.iter().map(describe_change).collect(),
+                })
+            });
+            self.live.generation.send_replace(next.state.generation);
+        }
+    }
+
+    /// Refuses the lock to all who come later.
+    pub fn stop(self) {
+        self.live.is_stopping.store(true, Ordering::Relaxed);
+    }
+}
+
+pub(crate) fn describe_change(change: &forebay_document::Change) -> v1::Change {
+    let action = match change.action {
+        Action::Add => "add",
+        Action::Update => "update",
+        Action::Remove => "remove",
+    };
+    v1::Change {
+        action: action.into(),
+        kind: change.kind.into(),
+        name: change.name.clone(),
+        details: change.details.clone(),
+    }
+}

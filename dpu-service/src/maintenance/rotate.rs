@@ -1,0 +1,69 @@
+//! Gives a GCM volume that is online a new key.
+
+use std::path::Path;
+
+use forebay_control::v1::{RotateRequest, RotateResponse};
+use forebay_document::{Cipher, Document, Secret};
+use serde_json::json;
+
+use super::task::{Maintenance, Task};
+use crate::access::Caller;
+use crate::error::{Error, clip};
+use crate::secrets::cache::SecretCache;
+
+impl Maintenance {
+    /// Both keys open the volume while the state is saved, so a crash at any point leaves it with the key
+    /// that the state names. [`crate::maintenance::rekeying`] then re-encrypts it.
+    pub async fn rotate(&self, caller: &Caller, request: RotateRequest) -> Result<RotateResponse, Error> {
+        let task = Task { action: "rotate", name: &request.volume };
+        let rotating = async {
+            let _lock = self.lock(caller, task.name).await?;
+            let gcm = task.writable_gcm(&self.live.snapshot())?;
+            let secret = set_key(&mut self.live.snapshot().state.document.clone(), task, &request)?;
+            let key = SecretCache::default().get(&secret).await.map_err(|problem| task.refuse(problem))?;
+            key.check_new().map_err(|error| task.refuse(error))?;
+
+            let adding = gcm.clone();
+            let added_key = key.clone();
+            let add = |reactor| async move { adding.add_key(&reactor, &added_key).await };
+            self.reactors.run(add).await.map_err(|error| task.refuse(error))?;
+            let commit = self.authorizer.lock_as_admin(caller).await?;
+            let mut after = commit.draft();
+            set_key(&mut after.state.document, task, &request)?;
+            after.state.generation += 1;
+            let details = json!({ "volume": task.name, "key": secret.to_string() });
+            self.audit.save_change(&commit, &after.state, caller, task.action, details).await?;
+            let generation = after.state.generation;
+            commit.publish(after);
+            drop(commit);
+            let switch = |reactor| async move { gcm.switch_key(&reactor, &key).await };
+            self.reactors.run(switch).await.map_err(|error| {
+                task.refuse(format!(
+                    "the new key is recorded, but the old one works until the header can be written: {error}"
+                ))
+            })?;
+            tracing::info!(volume = task.name, "rotated the key");
+            Ok(RotateResponse { key: secret.to_string(), generation })
+        };
+        rotating.await.inspect_err(|error| self.audit.refused(caller, task.action, error))
+    }
+}
+
+fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> Result<Secret, Error> {
+    let folder = Path::new(&request.folder);
+    if !folder.is_absolute() {
+        return Err(Error::RelativeFolder(clip(&request.folder)));
+    }
+    // A document has one folder for all its commands.
+    let old = document.volumes[task.name].cipher.key().expect("it is a GCM volume");
+    let exec_dir = document.secrets().filter(|it| !std::ptr::eq(*it, old)).find_map(Secret::exec_dir);
+    let secret = Secret::parse(&request.key, folder, exec_dir.unwrap_or(folder))
+        .and_then(|secret| secret.check_holds_no_key().map(|()| secret))
+        .map_err(|reason| task.refuse(format!("the new key: {reason}")))?;
+    let cipher = &mut document.volumes.get_mut(task.name).expect("found").cipher;
+    *cipher = Cipher::Gcm { key: secret.clone(), cache_bytes: cipher.cache_bytes() };
+    // The state holds the export, and the next start must be able to read it.
+    forebay_document::parse(document.to_string().as_bytes(), folder)
+        .map_err(|error| task.refuse(error.message))?;
+    Ok(secret)
+}

@@ -1,0 +1,160 @@
+//! The steps of a change, from the request to the reply.
+
+use std::path::Path;
+
+use forebay_control::v1::{ApplyRequest, ApplyResponse};
+use forebay_document::{Document, Lines};
+use forebay_fabrics::Takeover;
+use futures_util::future::join_all;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::checks::check_all;
+use super::commit::Committed;
+use super::options::Edit;
+use super::plan::Plan;
+use super::refresh::Wait;
+use super::transition::Transition;
+use super::{ChangeOptions, Reconciler};
+use crate::access::policy::RequiredRole;
+use crate::access::{Caller, Role};
+use crate::error::{Error, clip};
+use crate::secrets::hosts::NewHostSecrets;
+use crate::support::until;
+use crate::volumes::Checked;
+
+impl Reconciler {
+    /// Applies a whole document.
+    pub async fn apply(
+        &self,
+        caller: &Caller,
+        request: ApplyRequest,
+        deadline: Option<Instant>,
+    ) -> Result<ApplyResponse, Error> {
+        let ApplyRequest { document, folder, dry_run, if_generation, take_over, force, confirm } = request;
+        let takeover = match (take_over, force) {
+            (false, _) => Takeover::Refused,
+            (true, false) => Takeover::Fenced,
+            (true, true) => Takeover::Forced,
+        };
+        let read = |_: &Document| {
+            if !folder.is_empty() && Path::new(&folder).is_relative() {
+                return Err(Error::RelativeFolder(clip(&folder)));
+            }
+            Ok(forebay_document::parse(&document, Path::new(&folder))?)
+        };
+        let plain = ChangeOptions::new(caller, "apply");
+        let options = ChangeOptions {
+            dry_run,
+            if_generation,
+            takeover,
+            confirm: &confirm,
+            deadline,
+            is_whole: true,
+            ..plain
+        };
+        Ok(self.change(options, read).await?.0)
+    }
+
+    /// Serves what the saved state describes.
+    pub async fn restore(&self, deadline: Instant) -> Result<(), Error> {
+        let caller = Caller::own();
+        let options = ChangeOptions { deadline: Some(deadline), ..ChangeOptions::new(&caller, "start") };
+        self.change(options, |saved: &Document| Ok((saved.clone(), Lines::default()))).await.map(drop)
+    }
+
+    /// Applies the document that `edit` makes of the current one, and gives it with its identifiers.
+    ///
+    /// Do not drop this future early: it would stop between steps that belong together.
+    pub async fn change(
+        &self,
+        options: ChangeOptions<'_>,
+        edit: impl Edit,
+    ) -> Result<(ApplyResponse, Document), Error> {
+        let ChangeOptions { caller, action, dry_run, .. } = options;
+        let options = ChangeOptions { arrival: self.arrivals.next(), ..options };
+        let result = self.reconcile(options, edit).await;
+        let (mut reply, document) = result.inspect_err(|error| self.audit.refused(caller, action, error))?;
+        if dry_run {
+            // It has run the document's commands.
+            self.audit.dry_run(caller, json!({ "of": action, "changes": reply.changes.len() }));
+        } else if !reply.taken_from.is_empty() {
+            let force = options.takeover == Takeover::Forced;
+            self.audit.done(caller, "takeover", json!({ "taken_from": reply.taken_from, "force": force }));
+        }
+        if caller.role(&document).ok() != Some(Role::Admin) {
+            let warning = format!("with this [access], {caller} is no admin; the Unix socket still has one");
+            reply.warnings.push(warning);
+        }
+        Ok((reply, document))
+    }
+
+    /// Starts over whenever another change has come in between and spoilt the checks.
+    async fn reconcile(
+        &self,
+        options: ChangeOptions<'_>,
+        edit: impl Edit,
+    ) -> Result<(ApplyResponse, Document), Error> {
+        loop {
+            let wanted = Plan::new(self.live.snapshot(), options, &edit)?;
+            let locks = self.volumes.locks.lock_all(&wanted.touched()).await;
+            let mut plan = wanted.revised(self.live.snapshot(), options, &edit)?.unwrap_or(wanted);
+            plan.retried.retain(|name| locks.contains_key(name));
+            if !plan.touched().iter().all(|name| locks.contains_key(name)) {
+                continue;
+            }
+
+            self.authorizer.authorize(options.caller, RequiredRole::Admin)?;
+            let before = &plan.snapshot;
+            let (secrets, mut checks) = tokio::join!(
+                NewHostSecrets::fetch(
+                    &before.secrets,
+                    &before.state.document,
+                    &plan.next.document,
+                    options.deadline
+                ),
+                check_all(&self.volumes.backends, &plan, options),
+            );
+            let committing = async {
+                let commit = self.authorizer.lock_as_admin(options.caller).await?;
+                if options.is_whole && self.arrivals.is_overtaken(options.arrival) {
+                    return Err(Error::Overtaken);
+                }
+                let plan = match plan.revised(self.live.snapshot(), options, &edit)? {
+                    Some(latest) if !latest.has_the_checks_of(&plan) => return Ok(None),
+                    Some(latest) => Plan { retried: plan.retried, ..latest },
+                    None => plan,
+                };
+                let secrets = secrets.map_err(|fault| plan.refuse(fault))?;
+                self.commit(commit, options, plan, secrets, &mut checks).await.map(Some)
+            };
+            let committed = committing.await;
+            join_all(checks.into_values().flatten().map(Checked::discard)).await;
+            if let Some(Committed { mut reply, document, transition }) = committed? {
+                if let Some(transition) = transition {
+                    self.complete(transition.with_locks(locks), options.deadline, &mut reply).await;
+                }
+                return Ok((reply, document));
+            }
+        }
+    }
+
+    /// What follows the commit. Nothing here can refuse the document, so what fails comes back as a warning.
+    async fn complete(&self, transition: Transition, deadline: Option<Instant>, reply: &mut ApplyResponse) {
+        let wait = match deadline {
+            Some(deadline) => Wait::Until(deadline),
+            None if reply.changes.is_empty() => Wait::ForAll,
+            None => Wait::ForFiles,
+        };
+        let running = tokio::spawn(transition.run(self.volumes.clone(), self.opener.clone()));
+        self.opener.retry_now();
+        reply.warnings.extend(self.tenant_sockets.update().await);
+        reply.warnings.extend(self.refresher.refresh(wait).await);
+        if let Some(Ok(warnings)) = until(deadline, running).await {
+            reply.warnings.extend(warnings);
+            reply.warnings.extend(self.target.warnings(&self.live.snapshot().state));
+        }
+        let snapshot = self.live.snapshot();
+        reply.taken_from.retain(|name, _| snapshot.volumes.get(name).is_some_and(|it| it.is_online()));
+    }
+}

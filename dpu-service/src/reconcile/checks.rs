@@ -1,0 +1,47 @@
+//! Checks all the volumes that a change opens, side by side.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+
+use super::ChangeOptions;
+use super::plan::Plan;
+use crate::problem::Problem;
+use crate::secrets::cache::SecretCache;
+use crate::storage::Backends;
+use crate::support::until;
+use crate::volumes::{CheckRequest, Checked, OpenInputs, check};
+
+/// The volumes that a change opens, each checked or with the reason why it failed.
+pub(super) type Checks = BTreeMap<String, Result<Checked, Problem>>;
+
+pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeOptions<'_>) -> Checks {
+    let ChangeOptions { confirm: confirmed, dry_run, takeover, deadline, .. } = options;
+    let Plan { snapshot, next, .. } = plan;
+    let secrets = SecretCache::default();
+    let names: Vec<String> = plan.changed.union(&plan.retried).cloned().collect();
+    let mut fetching = Vec::new();
+    for name in &names {
+        let spec = &next.document.volumes[name];
+        fetching.push(until(deadline, OpenInputs::fetch(backends, snapshot, &secrets, name, spec)));
+    }
+    let fetched = names.iter().zip(join_all(fetching).await);
+
+    // Writers go before readers, who may need a file that they create.
+    let (readers, writers) =
+        fetched.partition::<Vec<_>, _>(|(name, _)| next.document.volumes[*name].read_only);
+    let mut checks = Checks::new();
+    for group in [writers, readers] {
+        let mut checking = Vec::new();
+        for (name, inputs) in group {
+            let inputs = inputs.unwrap_or(Err(Problem::opening()));
+            let request = CheckRequest { name, snapshot, next, confirmed, dry_run, takeover };
+            checking.push(async move {
+                let checked = async { check(backends, request, inputs?).await };
+                (name.clone(), checked.await)
+            });
+        }
+        checks.extend(join_all(checking).await);
+    }
+    checks
+}

@@ -1,0 +1,88 @@
+//! Connects to a volume's NVMe-oF back end.
+
+use std::sync::Arc;
+
+use forebay_document::{Endpoint, Fabric, RemotePath, Transport, Volume};
+use forebay_fabrics::{self as fabrics, ConnectError, InitiatorOptions, PathAddress};
+use forebay_net::Route;
+use uuid::Uuid;
+
+use super::Backends;
+use super::backend::{BackendKey, Kind, OpenBackend};
+use crate::problem::Problem;
+use crate::secrets::cache::SecretCache;
+
+pub(crate) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
+    let Fabric {
+        keep_alive,
+        io_timeout,
+        reconnect_delay,
+        fast_io_fail,
+        controller_loss,
+        header_digest,
+        data_digest,
+        discover,
+        tos,
+        ref host_iface,
+        keys: _,
+    } = *fabric;
+    let interface = host_iface.as_deref().map(str::parse).transpose();
+    let default = InitiatorOptions::default();
+    let options = InitiatorOptions {
+        keep_alive: keep_alive.unwrap_or(default.keep_alive),
+        io_timeout: io_timeout.unwrap_or(default.io_timeout),
+        reconnect_delay: reconnect_delay.unwrap_or(default.reconnect_delay),
+        fast_io_fail: fast_io_fail.or(default.fast_io_fail),
+        controller_loss: controller_loss.unwrap_or(default.controller_loss),
+        header_digest,
+        data_digest,
+        discover: discover.unwrap_or(default.discover),
+        route: Route { tos, interface: interface.map_err(|reason| Problem::mistake("fabric", reason))? },
+    };
+    options.check().map(|()| options).map_err(|reason| Problem::mistake("fabric", reason))
+}
+
+impl Backends {
+    pub async fn connect(
+        &self,
+        secrets: &SecretCache,
+        paths: &[RemotePath],
+        spec: &Volume,
+    ) -> Result<Arc<OpenBackend>, Problem> {
+        let address =
+            |RemotePath { endpoint, nqn, nsid }| PathAddress { endpoint: to_fabrics(&endpoint), nqn, nsid };
+        let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
+        let credentials = secrets.credentials(&spec.fabric.keys).await.map_err(Problem::in_fabric)?;
+        match self
+            .initiator
+            .open_slice(spec.offset_bytes, &addresses, options(&spec.fabric)?, credentials)
+            .await
+        {
+            Ok(namespace) => {
+                let key = BackendKey::Remote(name_of(namespace.identifier(), paths));
+                Ok(OpenBackend::new(&self.reactors, key, Kind::Remote(namespace)))
+            }
+            Err(error @ ConnectError::Unreachable(_)) => Err(Problem::unreachable(error)),
+            Err(error) => Err(Problem::mistake("backend", error)),
+        }
+    }
+}
+
+pub(crate) fn to_fabrics(endpoint: &Endpoint) -> fabrics::Endpoint {
+    let transport = match endpoint.transport {
+        Transport::Tcp => fabrics::Transport::Tcp,
+        Transport::Rdma => fabrics::Transport::Rdma,
+    };
+    fabrics::Endpoint { transport, host: endpoint.host.clone(), port: endpoint.port }
+}
+
+/// A namespace without an identifier goes by its addresses too: separate targets may share an NQN and a
+/// serial number, and hosts would take volumes with equal UUIDs for paths to one.
+fn name_of(identifier: Option<String>, paths: &[RemotePath]) -> Uuid {
+    let name = identifier.unwrap_or_else(|| {
+        let mut urls: Vec<_> = paths.iter().map(RemotePath::to_string).collect();
+        urls.sort();
+        urls.join(" ")
+    });
+    Uuid::new_v5(&Uuid::NAMESPACE_URL, name.as_bytes())
+}

@@ -1,0 +1,72 @@
+//! The inputs of an opening that may be slow to come: the key, and the connection to a remote back end. They are
+//! fetched before the check, so that no other volume waits for them.
+
+use std::sync::Arc;
+
+use forebay_cipher::{GcmOptions, Role};
+use forebay_document::{Backend, Cipher, Volume};
+use forebay_stack::Encryption;
+
+use crate::live::Snapshot;
+use crate::problem::Problem;
+use crate::secrets::cache::SecretCache;
+use crate::state::usage::{end_of, format_of};
+use crate::storage::{Backends, OpenBackend, remote};
+
+pub(crate) struct OpenInputs {
+    /// Its GCM options are a reader's, until the volume has been checked.
+    pub encryption: Encryption,
+    pub(super) remote: Option<Arc<OpenBackend>>,
+}
+
+impl OpenInputs {
+    /// `spec` is what the volume `name` is to become; `snapshot` has what it is now, if anything. The future may
+    /// be dropped at any time.
+    pub async fn fetch(
+        backends: &Backends,
+        snapshot: &Snapshot,
+        secrets: &SecretCache,
+        name: &str,
+        spec: &Volume,
+    ) -> Result<Self, Problem> {
+        // Mistakes come first, so that a key that is late does not hide them.
+        remote::options(&spec.fabric)?;
+        if let Some(size_bytes) = spec.size_bytes {
+            format_of(&spec.cipher).stored_bytes(size_bytes)?;
+        }
+        let encryption = match &spec.cipher {
+            Cipher::None => Encryption::None,
+            Cipher::Xts { key, sector_size } => {
+                Encryption::Xts { key: secrets.get(key).await?, sector_size: *sector_size }
+            }
+            Cipher::Gcm { key, cache_bytes } => {
+                let mut options = GcmOptions::new(Role::Reader);
+                options.cache_bytes = cache_bytes.unwrap_or(options.cache_bytes);
+                Encryption::Gcm { key: secrets.get(key).await?, options }
+            }
+        };
+        let remote = match (&spec.backend, connection_to_keep(snapshot, name, spec)) {
+            (Backend::Remote(_), Some(backend)) => Some(backend),
+            (Backend::Remote(paths), None) => Some(backends.connect(secrets, paths, spec).await?),
+            _ => None,
+        };
+        Ok(Self { encryption, remote })
+    }
+
+    pub async fn discard(self) {
+        if let Some(backend) = self.remote {
+            // Nothing was written, so nothing can be lost.
+            let _ = backend.release().await;
+        }
+    }
+}
+
+/// A namespace that looks too small may have grown, which a new connection is sure to see.
+fn connection_to_keep(snapshot: &Snapshot, name: &str, spec: &Volume) -> Option<Arc<OpenBackend>> {
+    let backend = snapshot.volumes.get(name)?.backend()?;
+    let old = &snapshot.state.document.volumes[name];
+    let is_alike =
+        old.backend == spec.backend && old.fabric == spec.fabric && old.offset_bytes == spec.offset_bytes;
+    let is_large_enough = end_of(spec).is_none_or(|end| end <= backend.size_bytes());
+    (is_alike && is_large_enough).then_some(backend)
+}
