@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::Health;
-use forebay_document::{AnaState, Document, Endpoint, Fault, Transport};
+use forebay_document::{AnaState, Document, Endpoint, Fault, Requirement, Transport};
 use forebay_fabrics::{
     self as fabrics, ControllerReport, HostConfig, ListenerConfig, SubsystemConfig, Target, TargetOptions,
 };
@@ -193,7 +193,7 @@ fn hosts(document: &Document, secrets: &HostSecrets, tenant: &str) -> Vec<HostCo
     let host = |host: &forebay_document::Host| HostConfig {
         nqn: host.nqn.clone(),
         credentials: secrets.of(tenant, host),
-        requires_tls: spec.requires_tls,
+        requires_tls: spec.requires(Requirement::Tls),
     };
     spec.hosts.iter().map(host).collect()
 }

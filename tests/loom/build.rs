@@ -4,12 +4,13 @@
 use std::path::Path;
 use std::{env, fs};
 
-const FILES: [&str; 8] = [
+const FILES: [&str; 9] = [
     "cipher/src/gcm/cache.rs",
     "qos/src/budget.rs",
     "qos/src/limits.rs",
     "qos/src/meter.rs",
     "qos/src/share.rs",
+    "qos/src/terms.rs",
     "qos/src/backlog.rs",
     "reactor/src/handle.rs",
     "rings/src/shared_memory.rs",

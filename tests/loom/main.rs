@@ -23,4 +23,4 @@ mod slots;
 use forebay_cipher::CipherError;
 use forebay_reactor::Reactor;
 use forebay_rings::{Link, LinkOp, Place};
-use quota::{Backlog, Cost, Limits, limits, meter, share};
+use quota::{Backlog, Cost, Limits, limits, meter, share, terms};

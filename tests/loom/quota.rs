@@ -8,13 +8,15 @@ use forebay_reactor::Instant;
 use crate::check::{holds_and_needs, race};
 pub use backlog::Backlog;
 use budget::{Budget, Lease};
-pub use limits::{Cost, Direction, Limits};
+pub use limits::{Cost, Direction};
+pub use terms::Limits;
 
 service_file!(backlog);
 service_file!(budget);
 service_file!(limits);
 service_file!(meter);
 service_file!(share);
+service_file!(terms);
 
 const READ: Cost = Cost::Transfer { direction: Direction::Read, len_bytes: 4096 };
 const NOW: Instant = Instant::from_nanos(3600 * 1_000_000_000);

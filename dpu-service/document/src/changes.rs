@@ -1,9 +1,11 @@
-//! The difference between two documents.
+//! The difference between two documents, object by object, in the words of the export.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::Document;
-use crate::export::{Fields, assignments, exec_dir, target_fields, tenant_fields, volume_fields};
+use toml::Table;
+
+use crate::model::{Document, Secret};
+use crate::text::export::{assignments, fields, tenant_fields, volume_fields};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -28,45 +30,53 @@ pub struct Change {
 impl Document {
     /// What turns this document into `next`. The order of listeners does not count.
     pub fn changes_to(&self, next: &Self) -> Vec<Change> {
-        let (old, new) = (self.objects(), next.objects());
-        let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+        let before = self.objects();
+        let after = next.objects();
+        let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
         let change = |key: &(&'static str, String)| {
-            let (action, details) = match (old.get(key), new.get(key)) {
+            let (action, details, fields) = match (before.get(key), after.get(key)) {
                 (old, new) if old == new => return None,
-                (Some(old), Some(new)) => (Action::Update, differences(old, new)),
-                (None, _) => (Action::Add, Vec::new()),
-                (_, None) => (Action::Remove, Vec::new()),
+                (Some(old), Some(new)) => (Action::Update, differences(old, new), Vec::new()),
+                (None, Some(new)) => (Action::Add, Vec::new(), assignments(new).collect()),
+                (_, None) => (Action::Remove, Vec::new(), Vec::new()),
             };
-            let added = new.get(key).filter(|_| action == Action::Add);
-            let fields = assignments(added.cloned().unwrap_or_default()).collect();
             Some(Change { action, kind: key.0, name: key.1.clone(), details, fields })
         };
         keys.into_iter().filter_map(change).collect()
     }
 
-    fn objects(&self) -> BTreeMap<(&'static str, String), Fields> {
-        let listeners = self.listeners.iter().map(|it| (("listener", it.to_string()), Fields::new()));
-        let pools = self.pools.iter().map(|(name, it)| (("pool", name.clone()), it.fields()));
-        let tenants = self.tenants.iter().map(|(name, it)| {
-            (
-                ("tenant", name.clone()),
-                [tenant_fields(name, it), vec![("exec_dir", exec_dir(it.secrets()))]].concat(),
-            )
-        });
-        let volumes = self.volumes.iter().map(|(name, it)| {
-            (
-                ("volume", name.clone()),
-                [volume_fields(it), vec![("exec_dir", exec_dir(it.secrets()))]].concat(),
-            )
-        });
-        let target = (("target", "settings".into()), target_fields(&self.target));
-        let access = (("access", "settings".into()), self.access.fields());
-        listeners.chain([target, access]).chain(pools).chain(tenants).chain(volumes).collect()
+    /// The fields of each object, by its kind and its name.
+    fn objects(&self) -> BTreeMap<(&'static str, String), Table> {
+        let mut objects = BTreeMap::new();
+        objects.insert(("target", "settings".into()), fields(&self.target));
+        objects.insert(("access", "settings".into()), fields(&self.access));
+        for listener in &self.listeners {
+            objects.insert(("listener", listener.to_string()), Table::new());
+        }
+        for (name, pool) in &self.pools {
+            objects.insert(("pool", name.clone()), fields(pool));
+        }
+        for (name, it) in &self.tenants {
+            objects.insert(("tenant", name.clone()), with_exec_dir(tenant_fields(name, it), it.secrets()));
+        }
+        for (name, it) in &self.volumes {
+            objects.insert(("volume", name.clone()), with_exec_dir(volume_fields(it), it.secrets()));
+        }
+        objects
     }
 }
 
-fn differences(old: &Fields, new: &Fields) -> Vec<String> {
-    let show = |value: &Option<String>| value.clone().unwrap_or_else(|| "(default)".into());
-    let changed = old.iter().zip(new).filter(|(old, new)| old != new);
-    changed.map(|((field, old), (_, new))| format!("{field}: {} -> {}", show(old), show(new))).collect()
+/// Another `exec_dir` changes each object that has a command.
+fn with_exec_dir<'a>(mut fields: Table, mut secrets: impl Iterator<Item = &'a Secret>) -> Table {
+    if let Some(folder) = secrets.find_map(Secret::exec_dir) {
+        fields.insert("exec_dir".into(), folder.display().to_string().into());
+    }
+    fields
+}
+
+fn differences(old: &Table, new: &Table) -> Vec<String> {
+    let show = |fields: &Table, key| fields.get(key).map_or("(default)".into(), ToString::to_string);
+    let keys = new.keys().chain(old.keys().filter(|key| !new.contains_key(*key)));
+    let changed = keys.filter(|key| old.get(*key) != new.get(*key));
+    changed.map(|key| format!("{key}: {} -> {}", show(old, key), show(new, key))).collect()
 }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::terms::Caps;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Holdings {
     /// Attachments and NVMe-oF controllers.
@@ -12,14 +14,6 @@ pub struct Holdings {
     pub queues: u64,
     /// The rings and staging memory of attachments.
     pub pinned_bytes: u64,
-}
-
-/// The most of each of its [`Holdings`] that a tenant may have; `None` is no cap.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Caps {
-    pub connections: Option<u64>,
-    pub queues: Option<u64>,
-    pub pinned_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,24 +4,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use crate::share::time_for;
-
-/// Rates a second; `None` is unlimited. A command must fit every limit that applies to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Limits {
-    /// Reads and writes together.
-    pub iops: Option<NonZeroU64>,
-    pub read_iops: Option<NonZeroU64>,
-    pub write_iops: Option<NonZeroU64>,
-    /// Bytes of whole blocks, read and written together.
-    pub bandwidth: Option<NonZeroU64>,
-    pub read_bandwidth: Option<NonZeroU64>,
-    pub write_bandwidth: Option<NonZeroU64>,
-    /// Flushes, trims, write-zeroes and admin commands, which count against no other limit. Without it,
-    /// there may be as many of those as the other limits allow writes of 4 KiB.
-    pub metadata_ops: Option<NonZeroU64>,
-    /// How much unused quota may be saved up.
-    pub burst: Duration,
-}
+use crate::terms::Limits;
 
 pub(crate) const METERS: usize = 7;
 

@@ -1,28 +1,14 @@
 //! What a tenant is promised in a pool, and the units in which a pool is shared out.
 
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::NonZeroU64;
 use std::ops::Add;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-/// In order of precedence.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Class {
-    Latency,
-    #[default]
-    Standard,
-    Bulk,
-}
+use crate::terms::{Class, Rates, Share};
 
 impl Class {
     pub(crate) const ALL: [Self; 3] = [Self::Latency, Self::Standard, Self::Bulk];
-}
-
-/// Operations and bytes a second. With both, whichever is reached first counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rates {
-    pub iops: Option<NonZeroU64>,
-    pub bandwidth: Option<NonZeroU64>,
 }
 
 /// How long `tokens` take at `rate` a second, if there is one.
@@ -49,20 +35,6 @@ impl Rates {
             iops: iops.and(self.iops).or(same_part(self.bandwidth, bandwidth, iops)),
             bandwidth: bandwidth.and(self.bandwidth).or(same_part(self.iops, iops, bandwidth)),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Share {
-    pub class: Class,
-    /// Against the other tenants of its class, for what reservations leave.
-    pub weight: NonZeroU32,
-    pub reserve: Rates,
-}
-
-impl Default for Share {
-    fn default() -> Self {
-        Self { class: Class::default(), weight: NonZeroU32::MIN, reserve: Rates::default() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_control::v1::{AttachmentStatus, LinkKind};
-use forebay_document::Document;
+use forebay_document::{Document, Requirement};
 use forebay_queue::Layout;
 use forebay_rings::Attachment;
 use forebay_volume::{Holdings, Tenant};
@@ -128,7 +128,7 @@ impl Attachments {
 
     /// The caller has just been given `tenant`, so the document has it.
     pub(super) fn requires_direct(&self, tenant: &Tenant) -> bool {
-        self.live.snapshot().state.document.tenants[tenant.name()].requires_direct
+        self.live.snapshot().state.document.tenants[tenant.name()].requires(Requirement::Direct)
     }
 
     pub(super) fn log_bad_token(&self, caller: &Caller) {

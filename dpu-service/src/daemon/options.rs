@@ -130,6 +130,6 @@ fn idle_poll(text: &str) -> Result<Duration> {
 }
 
 fn nqn(text: &str) -> Result<String> {
-    forebay_document::check_nqn(text).map_err(anyhow::Error::msg)?;
+    forebay_document::check_nqn(text)?;
     Ok(text.into())
 }

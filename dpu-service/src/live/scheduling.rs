@@ -1,10 +1,10 @@
-//! Turns the document's pools, limits and classes into the scheduler's.
+//! Sets the scheduler up with the document's pools, limits and classes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_document::{Cipher, Document};
-use forebay_qos::{Caps, Class, Limits, Pool, Rates, Share};
+use forebay_document::{Cipher, Document, Tenant};
+use forebay_qos::{Caps, Limits, Pool, Rates};
 use forebay_volume::{Setting, Terms};
 
 #[derive(Clone, Default)]
@@ -22,7 +22,7 @@ impl Pools {
         }
         for (name, spec) in &document.pools {
             let pool = self.named.entry(name.clone()).or_insert_with(|| self.common.sibling().into());
-            pool.set_capacity(rates(spec.capacity));
+            pool.set_capacity(spec.capacity);
         }
     }
 
@@ -35,37 +35,15 @@ impl Pools {
     }
 }
 
-fn rates(forebay_document::Rates { iops, bandwidth }: forebay_document::Rates) -> Rates {
-    Rates { iops, bandwidth }
-}
-
-pub(super) fn terms(spec: forebay_document::Terms) -> Terms {
-    let forebay_document::Terms { class, weight, reserve, caps } = spec;
-    let forebay_document::Caps { connections, queues, pinned_bytes, pooled_bytes } = caps;
-    let class = match class {
-        forebay_document::Class::Latency => Class::Latency,
-        forebay_document::Class::Standard => Class::Standard,
-        forebay_document::Class::Bulk => Class::Bulk,
-    };
+pub(super) fn terms(spec: &Tenant) -> Terms {
     let default = Terms::default();
-    let pinned_bytes = pinned_bytes.or(default.caps.pinned_bytes);
     Terms {
-        share: Share { class, weight, reserve: rates(reserve) },
-        caps: Caps { connections: connections.map(u64::from), queues: queues.map(u64::from), pinned_bytes },
-        pooled_bytes: pooled_bytes.map_or(default.pooled_bytes, |bytes| bytes as u32),
+        share: spec.share(),
+        caps: Caps { pinned_bytes: spec.caps.pinned_bytes.or(default.caps.pinned_bytes), ..spec.caps },
+        pooled_bytes: spec.caps.pooled_bytes.map_or(default.pooled_bytes, |bytes| bytes as u32),
     }
 }
 
-pub(super) fn limits(tenant: &forebay_document::Tenant) -> Limits {
-    let forebay_document::Limit {
-        iops,
-        read_iops,
-        write_iops,
-        bandwidth,
-        read_bandwidth,
-        write_bandwidth,
-        metadata_ops,
-    } = tenant.limit;
-    let burst = tenant.burst;
-    Limits { iops, read_iops, write_iops, bandwidth, read_bandwidth, write_bandwidth, metadata_ops, burst }
+pub(super) fn limits(spec: &Tenant) -> Limits {
+    Limits { burst: spec.burst, ..spec.limit }
 }

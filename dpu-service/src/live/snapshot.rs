@@ -57,7 +57,7 @@ impl Snapshot {
             if tenant.limits() != limits {
                 tenant.set_limits(limits);
             }
-            tenant.set_terms(terms(spec.terms));
+            tenant.set_terms(terms(spec));
             let exports = exports.remove(name).unwrap_or_default();
             let summary =
                 |(nsid, export): (&u32, &Export)| (*nsid, Arc::as_ptr(&export.volume), export.read_only);

@@ -47,7 +47,7 @@ impl Maintenance {
         let snapshot = self.live.snapshot();
         snapshot.state.check_generation(request.if_generation)?;
         let spec = task.spec(&snapshot)?;
-        if !format_of(&spec.cipher).needs_formatting() {
+        if !format_of(spec).needs_formatting() {
             return Err(task.refuse("its cipher has no header, so it needs no formatting"));
         } else if spec.read_only {
             return Err(task.refuse("it is read-only here; format it on the service that writes it"));

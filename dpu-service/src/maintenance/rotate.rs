@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use forebay_control::v1::{RotateRequest, RotateResponse};
-use forebay_document::{Cipher, Document, Secret};
+use forebay_document::{Document, Secret};
 use serde_json::json;
 
 use super::task::{Maintenance, Task};
@@ -55,13 +55,12 @@ fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> 
         return Err(Error::RelativeFolder(clip(&request.folder)));
     }
     // A document has one folder for all its commands.
-    let old = document.volumes[task.name].cipher.key().expect("it is a GCM volume");
+    let old = document.volumes[task.name].key.as_ref().expect("it is a GCM volume");
     let exec_dir = document.secrets().filter(|it| !std::ptr::eq(*it, old)).find_map(Secret::exec_dir);
     let secret = Secret::parse(&request.key, folder, exec_dir.unwrap_or(folder))
         .and_then(|secret| secret.check_holds_no_key().map(|()| secret))
         .map_err(|reason| task.refuse(format!("the new key: {reason}")))?;
-    let cipher = &mut document.volumes.get_mut(task.name).expect("found").cipher;
-    *cipher = Cipher::Gcm { key: secret.clone(), cache_bytes: cipher.cache_bytes() };
+    document.volumes.get_mut(task.name).expect("found").key = Some(secret.clone());
     // The state holds the export, and the next start must be able to read it.
     forebay_document::parse(document.to_string().as_bytes(), folder)
         .map_err(|error| task.refuse(error.message))?;

@@ -61,13 +61,13 @@ impl Task<'_> {
 
     /// The volume's cipher, if that is GCM and the volume is online.
     pub fn gcm(self, snapshot: &Snapshot) -> Result<Arc<Gcm>, Error> {
-        let cipher = &self.spec(snapshot)?.cipher;
+        let spec = self.spec(snapshot)?;
         let handle = &snapshot.volumes[self.name];
         handle.gcm().ok_or_else(|| match handle.problem() {
-            Some(problem) if format_of(cipher).needs_formatting() => {
+            Some(problem) if format_of(spec).needs_formatting() => {
                 self.refuse(format!("it is {}: {problem}", problem.state))
             }
-            _ => self.refuse(format!("its cipher is {cipher}, and this takes aes-256-gcm")),
+            _ => self.refuse(format!("its cipher is {}, and this takes aes-256-gcm", spec.cipher)),
         })
     }
 

@@ -64,8 +64,8 @@ impl Plan {
             let handle = &snapshot.volumes[name];
             // One that agrees to a handover has not heard what else the volume waits for.
             let is_confirmed = options.confirm.contains(name) && old.tenant == spec.tenant;
-            let may_be_shared = matches!(spec.backend, Backend::Remote(_))
-                && format_of(&spec.cipher).writers() == Writers::Many;
+            let may_be_shared =
+                matches!(spec.backend, Backend::Remote(_)) && format_of(spec).writers() == Writers::Many;
             let is_retried = match handle.is_online() {
                 true => {
                     (is_confirmed && handle.reopen_fault().is_some())

@@ -54,7 +54,7 @@ impl SecretRefresher {
         let of_hosts = snapshot.secrets.hosts.values().map(|(references, _)| references);
         let specs = snapshot.state.document.volumes.iter();
         let online = specs.filter(|(name, _)| snapshot.volumes[*name].is_online());
-        let all: BTreeSet<_> = of_hosts.chain(online.map(|(_, spec)| &spec.fabric.keys)).cloned().collect();
+        let all: BTreeSet<_> = of_hosts.cloned().chain(online.map(|(_, spec)| spec.fabric.keys())).collect();
         let all = all.into_iter().filter(|references| *references != FabricKeys::default());
         let (files, commands) = all.partition(|it| it.secrets().all(|it| matches!(it, Secret::File(_))));
 
@@ -130,7 +130,7 @@ impl SecretRefresher {
     fn update_back_ends(&self, outcomes: &Outcomes<'_>, warnings: &mut Vec<String>) {
         let snapshot = self.live.snapshot();
         for (name, spec) in &snapshot.state.document.volumes {
-            let references = &spec.fabric.keys;
+            let references = &spec.fabric.keys();
             let Some(outcome) = outcomes.get(references) else { continue };
             let Some(backend) = snapshot.volumes[name].backend() else { continue };
             match outcome {
@@ -159,7 +159,7 @@ fn lock_name(references: &FabricKeys) -> String {
 async fn disconnect(volumes: Arc<Volumes>, name: String, references: FabricKeys, problem: Problem) {
     let _lock = volumes.locks.lock(&name).await;
     let snapshot = volumes.live.snapshot();
-    if snapshot.state.document.volumes.get(&name).is_some_and(|spec| spec.fabric.keys == references) {
+    if snapshot.state.document.volumes.get(&name).is_some_and(|spec| spec.fabric.keys() == references) {
         volumes.close_for_retry(&snapshot.volumes[&name], problem).await;
     }
 }

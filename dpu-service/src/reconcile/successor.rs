@@ -1,7 +1,6 @@
 //! What a volume keeps from one document to the next, and the changes that would lose it. No I/O.
 
 use std::collections::{BTreeMap, HashSet};
-use std::mem::discriminant;
 
 use forebay_document::{Backend, Document, Fault, Lines, MAX_NSID, Volume};
 
@@ -50,7 +49,7 @@ pub(super) fn successor(
         if volume.backend != Backend::Ram {
             volume.uuid = volume.uuid.or(before.uuid);
         }
-        if volume.key_fingerprint.is_none() && volume.cipher.sector_size().is_some() {
+        if volume.key_fingerprint.is_none() && volume.sector_size.is_some() {
             volume.key_fingerprint.clone_from(&before.key_fingerprint);
         }
         if is_in_place {
@@ -72,12 +71,10 @@ pub(super) fn successor(
 fn check_change(name: &str, old: &Volume, new: &Volume, is_recorded: bool) -> Result<(), Fault> {
     let fault = |field, what: &str| Err(Fault::in_volume(name, field, format!("{what}; {START_OVER}")));
     match (old.size_bytes, new.size_bytes) {
-        _ if discriminant(&old.cipher) != discriminant(&new.cipher) => {
+        _ if old.cipher != new.cipher => {
             fault("cipher", &format!("is {} for the stored data, which is not converted", old.cipher))
         }
-        _ if old.cipher.sector_size() != new.cipher.sector_size() => {
-            fault("sector_size", "cannot change for the stored data")
-        }
+        _ if old.sector_size != new.sector_size => fault("sector_size", "cannot change for the stored data"),
         _ if old.shared != new.shared => fault("shared", "cannot change while the file is held"),
         (Some(old), Some(new)) if new < old && !is_recorded => {
             Err(Fault::in_volume(name, "size", cannot_shrink(old)))

@@ -31,7 +31,7 @@ impl HostSecrets {
     pub fn of(&self, tenant: &str, host: &Host) -> Option<Credentials> {
         match self.hosts.get(&(tenant.into(), host.nqn.clone())) {
             Some((_, credentials)) => credentials.clone().ok(),
-            None => (host.keys == FabricKeys::default()).then(Credentials::default),
+            None => (!host.has_secrets()).then(Credentials::default),
         }
     }
 
@@ -72,7 +72,7 @@ fn hosts_with_secrets(document: &Document) -> impl Iterator<Item = (&String, usi
     let tenants = document.tenants.iter();
     let hosts = tenants
         .flat_map(|(name, it)| it.hosts.iter().enumerate().map(move |(index, host)| (name, index, host)));
-    hosts.filter(|(_, _, host)| host.keys != FabricKeys::default())
+    hosts.filter(|(_, _, host)| host.has_secrets())
 }
 
 fn find_host<'a>(document: &'a Document, tenant: &str, nqn: &str) -> Option<&'a Host> {
@@ -98,7 +98,7 @@ impl NewHostSecrets {
         let hosts = changed_hosts(before, next);
         let mut fetches = Vec::new();
         for (_, _, host) in &hosts {
-            fetches.push(until(deadline, cache.credentials(&host.keys)));
+            fetches.push(until(deadline, async { cache.credentials(&host.keys()).await }));
         }
         let mut fetched = BTreeMap::new();
         for ((tenant, index, host), outcome) in hosts.iter().zip(join_all(fetches).await) {
@@ -126,7 +126,7 @@ impl NewHostSecrets {
             let name = (tenant.clone(), host.nqn.clone());
             let kept = || had.hosts.get(&name).map_or_else(not_yet, |(_, outcome)| outcome.clone());
             let outcome = self.0.remove(&name).unwrap_or_else(kept);
-            secrets.hosts.insert(name, (host.keys.clone(), outcome));
+            secrets.hosts.insert(name, (host.keys(), outcome));
         }
         Arc::new(secrets)
     }

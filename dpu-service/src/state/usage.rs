@@ -67,22 +67,22 @@ pub(crate) struct BackendIds {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct VacatedSpace(Vec<Vacated>);
 
-pub(crate) fn format_of(cipher: &Cipher) -> Format {
-    match cipher {
+pub(crate) fn format_of(spec: &Volume) -> Format {
+    match spec.cipher {
         Cipher::None => Format::Plain,
-        Cipher::Gcm { .. } => Format::Gcm,
-        Cipher::Xts { sector_size, .. } => Format::Xts { sector_size: *sector_size },
+        Cipher::Gcm => Format::Gcm,
+        Cipher::Xts => Format::Xts { sector_size: spec.sector_size.expect("every XTS volume has one") },
     }
 }
 
 /// How much of its back end a volume takes. A size that its format refuses counts as it is.
-pub(crate) fn stored_bytes(cipher: &Cipher, size_bytes: u64) -> u64 {
-    format_of(cipher).stored_bytes(size_bytes).unwrap_or(size_bytes)
+pub(crate) fn stored_bytes(spec: &Volume, size_bytes: u64) -> u64 {
+    format_of(spec).stored_bytes(size_bytes).unwrap_or(size_bytes)
 }
 
 /// Where the volume ends on its back end, if it has a size.
 pub(crate) fn end_of(spec: &Volume) -> Option<u64> {
-    Some(spec.offset_bytes + stored_bytes(&spec.cipher, spec.size_bytes?))
+    Some(spec.offset_bytes + stored_bytes(spec, spec.size_bytes?))
 }
 
 /// All that a document can tell of a back end's identity.
@@ -104,7 +104,7 @@ impl Usage {
     /// For a volume that has not opened since its state was of format 1, it goes by `spec`.
     pub fn holding_or_assumed(&self, spec: &Volume) -> Holding {
         self.holding.clone().unwrap_or_else(|| {
-            let format = format_of(&spec.cipher);
+            let format = format_of(spec);
             let header = if format.needs_formatting() { spec.uuid } else { None };
             let offset_bytes = spec.offset_bytes;
             Holding {

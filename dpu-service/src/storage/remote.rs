@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use forebay_document::{Endpoint, Fabric, RemotePath, Transport, Volume};
+use forebay_document::{Endpoint, Fabric, PathAddress as RemotePath, Transport, Volume};
 use forebay_fabrics::{self as fabrics, ConnectError, InitiatorOptions, PathAddress};
 use forebay_net::Route;
 use uuid::Uuid;
@@ -24,7 +24,9 @@ pub(crate) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
         discover,
         tos,
         ref host_iface,
-        keys: _,
+        tls_key: _,
+        dhchap_key: _,
+        dhchap_ctrl_key: _,
     } = *fabric;
     let interface = host_iface.as_deref().map(str::parse).transpose();
     let default = InitiatorOptions::default();
@@ -52,7 +54,7 @@ impl Backends {
         let address =
             |RemotePath { endpoint, nqn, nsid }| PathAddress { endpoint: to_fabrics(&endpoint), nqn, nsid };
         let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
-        let credentials = secrets.credentials(&spec.fabric.keys).await.map_err(Problem::in_fabric)?;
+        let credentials = secrets.credentials(&spec.fabric.keys()).await.map_err(Problem::in_fabric)?;
         match self
             .initiator
             .open_slice(spec.offset_bytes, &addresses, options(&spec.fabric)?, credentials)

@@ -4,17 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use forebay_control::v1::{self, ActivityResponse};
+use forebay_document::messages::rates_message;
 use forebay_volume::Latencies;
 
 use super::status;
 use crate::access::view::{self, Scope, covers};
 use crate::live::Snapshot;
-
-pub(crate) fn describe_rates(
-    forebay_document::Rates { iops, bandwidth }: forebay_document::Rates,
-) -> v1::Rates {
-    v1::Rates { iops: iops.map(u64::from), bandwidth: bandwidth.map(u64::from) }
-}
 
 pub(crate) fn activity(snapshot: &Snapshot, started: Instant, scope: Scope<'_>) -> ActivityResponse {
     let document = &snapshot.state.document;
@@ -27,9 +22,9 @@ pub(crate) fn activity(snapshot: &Snapshot, started: Instant, scope: Scope<'_>) 
             name,
             limits,
             counters,
-            service_class: spec.terms.class.name().into(),
-            weight: spec.terms.weight.get(),
-            reserve: Some(describe_rates(spec.terms.reserve)),
+            service_class: spec.class.to_string(),
+            weight: spec.weight.get(),
+            reserve: Some(rates_message(spec.reserve)),
             connections: held.connections,
             queues: held.queues,
             pinned_bytes: held.pinned_bytes,
@@ -55,7 +50,7 @@ fn pools(snapshot: &Snapshot) -> Vec<v1::PoolActivity> {
     for (name, spec) in &document.volumes {
         let pool = pools.entry(&spec.pool).or_insert_with(|| v1::PoolActivity {
             name: spec.pool.clone().unwrap_or_default(),
-            capacity: spec.pool.as_ref().map(|name| describe_rates(document.pools[name].capacity)),
+            capacity: spec.pool.as_ref().map(|name| rates_message(document.pools[name].capacity)),
             window_bytes: snapshot.pools.get(spec.pool.as_ref()).window_bytes(),
             ..Default::default()
         });

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use forebay_cipher::{GcmOptions, Role};
-use forebay_document::{Backend, Cipher, Volume};
+use forebay_document::{Backend, Volume};
 use forebay_stack::Encryption;
 
 use crate::live::Snapshot;
@@ -32,16 +32,15 @@ impl OpenInputs {
         // Mistakes come first, so that a key that is late does not hide them.
         remote::options(&spec.fabric)?;
         if let Some(size_bytes) = spec.size_bytes {
-            format_of(&spec.cipher).stored_bytes(size_bytes)?;
+            format_of(spec).stored_bytes(size_bytes)?;
         }
-        let encryption = match &spec.cipher {
-            Cipher::None => Encryption::None,
-            Cipher::Xts { key, sector_size } => {
-                Encryption::Xts { key: secrets.get(key).await?, sector_size: *sector_size }
-            }
-            Cipher::Gcm { key, cache_bytes } => {
+        // A volume has a key unless it is plain, and a sector size only with XTS.
+        let encryption = match (&spec.key, spec.sector_size) {
+            (None, _) => Encryption::None,
+            (Some(key), Some(sector_size)) => Encryption::Xts { key: secrets.get(key).await?, sector_size },
+            (Some(key), None) => {
                 let mut options = GcmOptions::new(Role::Reader);
-                options.cache_bytes = cache_bytes.unwrap_or(options.cache_bytes);
+                options.cache_bytes = spec.cache_bytes.unwrap_or(options.cache_bytes);
                 Encryption::Gcm { key: secrets.get(key).await?, options }
             }
         };

@@ -71,7 +71,7 @@ async fn examine_files(volumes: impl Iterator<Item = (&Volume, &VolumeHandle)>) 
 
 /// Commands are not run for this: a key service may count, log or charge each call.
 async fn key_fault(secrets: &SecretCache, spec: &Volume, handle: &VolumeHandle) -> Option<String> {
-    let secret @ Secret::File(path) = spec.cipher.key()? else { return None };
+    let secret @ Secret::File(path) = spec.key.as_ref()? else { return None };
     let key = match secrets.get(secret).await {
         Ok(key) => key,
         Err(problem) => return Some(problem.reason),

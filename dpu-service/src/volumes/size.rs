@@ -16,7 +16,7 @@ pub(super) fn settle_size(
     placement: &mut Placement,
 ) -> Result<u64, Problem> {
     let spec = request.spec();
-    let format = format_of(&spec.cipher);
+    let format = format_of(spec);
     let present = match (header, request.holding(), continuity) {
         (Some(header), ..) => Some(header.size_bytes),
         (None, Some(holding), Continuity::Same) => Some(format.usable_bytes(holding.len_bytes)?),

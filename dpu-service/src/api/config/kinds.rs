@@ -1,15 +1,14 @@
-//! Where each kind of object lies in a document. No I/O.
+//! Where each kind of object lies in a document, so that the five methods are written once. It does no I/O.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use forebay_control::v1::{Listener, Pool, Tenant, Volume};
-use forebay_document::{self as model, Document, Endpoint};
-use toml::{Table, Value};
+use forebay_document::{self as model, Document, Endpoint, Fault};
 
-use super::{describe, tables};
 use crate::access::view;
 use crate::error::{Error, clip};
 
+/// The message of one kind of object.
 pub(super) trait Kind: Clone {
     const KIND: &'static str;
 
@@ -19,8 +18,8 @@ pub(super) trait Kind: Clone {
 
     fn find(document: &Document, name: &str) -> Option<Self>;
 
-    /// Puts `new` in the place of `name` in a document's tree.
-    fn store(tree: &mut Table, name: &str, new: Option<Self>);
+    /// Puts `new` in the place of `name` in a document, or removes that.
+    fn store(document: &mut Document, name: &str, new: Option<Self>) -> Result<(), Fault>;
 
     /// The name as a document spells it.
     fn canonical(name: &str) -> Result<String, Error> {
@@ -40,9 +39,18 @@ pub(super) trait Kind: Clone {
     }
 }
 
-fn store_named(tree: &mut Table, section: &str, name: &str, new: Option<Value>) {
-    let section = tree.entry(section).or_insert_with(|| Table::new().into());
-    tables::set(section.as_table_mut().expect("an export has it so"), name, new);
+fn store_named<M, T: TryFrom<M, Error = Fault>>(
+    objects: &mut BTreeMap<String, T>,
+    name: &str,
+    new: Option<M>,
+) -> Result<(), Fault> {
+    match new {
+        Some(message) => {
+            objects.insert(name.into(), T::try_from(message).map_err(|fault| fault.within(name))?)
+        }
+        None => objects.remove(name),
+    };
+    Ok(())
 }
 
 impl Kind for Tenant {
@@ -57,11 +65,11 @@ impl Kind for Tenant {
     }
 
     fn find(document: &Document, name: &str) -> Option<Self> {
-        Some(describe::tenant(name, document.tenants.get(name)?))
+        Some(Self { name: name.into(), ..document.tenants.get(name)?.into() })
     }
 
-    fn store(tree: &mut Table, name: &str, new: Option<Self>) {
-        store_named(tree, "tenants", name, new.map(tables::tenant));
+    fn store(document: &mut Document, name: &str, new: Option<Self>) -> Result<(), Fault> {
+        store_named(&mut document.tenants, name, new).map_err(|fault| fault.within("tenants"))
     }
 
     fn inherit(&mut self, old: &Self) {
@@ -89,11 +97,11 @@ impl Kind for Volume {
     }
 
     fn find(document: &Document, name: &str) -> Option<Self> {
-        Some(describe::volume(name, document.volumes.get(name)?))
+        Some(Self { name: name.into(), ..document.volumes.get(name)?.into() })
     }
 
-    fn store(tree: &mut Table, name: &str, new: Option<Self>) {
-        store_named(tree, "volumes", name, new.map(tables::volume));
+    fn store(document: &mut Document, name: &str, new: Option<Self>) -> Result<(), Fault> {
+        store_named(&mut document.volumes, name, new).map_err(|fault| fault.within("volumes"))
     }
 
     fn for_tenants(self, own: &BTreeSet<String>) -> Option<Self> {
@@ -113,11 +121,11 @@ impl Kind for Pool {
     }
 
     fn find(document: &Document, name: &str) -> Option<Self> {
-        Some(describe::pool(name, document.pools.get(name)?))
+        Some(Self { name: name.into(), ..document.pools.get(name)?.into() })
     }
 
-    fn store(tree: &mut Table, name: &str, new: Option<Self>) {
-        store_named(tree, "pools", name, new.map(tables::pool));
+    fn store(document: &mut Document, name: &str, new: Option<Self>) -> Result<(), Fault> {
+        store_named(&mut document.pools, name, new).map_err(|fault| fault.within("pools"))
     }
 
     fn is_needed_by(&self, volume: &model::Volume) -> bool {
@@ -140,17 +148,22 @@ impl Kind for Listener {
         Self::names(document).take(name).map(|address| Self { address })
     }
 
-    fn store(tree: &mut Table, name: &str, new: Option<Self>) {
-        let all = tree.get_mut("listeners").and_then(Value::as_array_mut).expect("an export has them");
-        let place = all.iter().position(|listener| listener.as_str() == Some(name));
-        let place = place.map_or(all.len()..all.len(), |index| index..index + 1);
-        all.splice(place, new.map(|Self { address }| address.into()));
+    fn store(document: &mut Document, name: &str, new: Option<Self>) -> Result<(), Fault> {
+        let new = new.map(|it| it.address.trim().parse()).transpose();
+        let new = new.map_err(|cause| Fault::new("listeners", cause))?;
+        let all = &mut document.listeners;
+        let place = match all.iter().position(|listener| listener.to_string() == name) {
+            Some(index) => index..index + 1,
+            None => all.len()..all.len(),
+        };
+        all.splice(place, new);
+        Ok(())
     }
 
     fn canonical(name: &str) -> Result<String, Error> {
-        let parsed = Endpoint::parse_listener(name.trim());
-        parsed
-            .map(|it| it.to_string())
-            .map_err(|reason| Error::Invalid(format!("{:?}: {reason}", clip(name))))
+        match name.trim().parse::<Endpoint>() {
+            Ok(endpoint) => Ok(endpoint.to_string()),
+            Err(cause) => Err(Error::Invalid(format!("{:?}: {cause}", clip(name)))),
+        }
     }
 }

@@ -1,18 +1,13 @@
-//! The configuration, one typed object at a time. A change edits the current document as a TOML tree, and
-//! has that read and applied like any other, so that there is one set of rules. Runs on Tokio.
+//! The configuration, one typed object at a time. A change edits a copy of the current document, which is then
+//! checked and applied like any other, so that there is one set of rules. Runs on Tokio.
 
-mod describe;
 mod kinds;
 mod rpc;
-mod tables;
-
-use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use forebay_control::v1::{ApplyResponse, Settings, Volume};
-use forebay_document::{Document, Lines};
-use toml::Table;
+use forebay_document::{Document, Fault, Lines};
 
 pub(super) use rpc::server;
 
@@ -56,33 +51,33 @@ fn list<K: Kind>(
     token: &str,
 ) -> Result<(Vec<K>, String), Error> {
     let prefix = format!("{}>", K::KIND);
-    let decoded = URL_SAFE_NO_PAD.decode(token).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-    let after = decoded.as_deref().and_then(|it| it.strip_prefix(&prefix)).or(token.is_empty().then_some(""));
-    let after =
-        after.ok_or_else(|| Error::Invalid("the page_token is not one that this method gave".into()))?;
+    let after = if token.is_empty() { String::new() } else { last_listed(token, &prefix)? };
     let size = if size == 0 { DEFAULT_PAGE } else { MAX_PAGE.min(size as usize) };
     let names = K::names(document);
     let mut rest =
-        names.iter().filter(|name| name.as_str() > after).filter_map(|name| visible(document, role, name));
+        names.iter().filter(|name| **name > after).filter_map(|name| visible(document, role, name));
     let page: Vec<K> = rest.by_ref().take(size).collect();
     let next = rest.next().and(page.last()).map(|last| URL_SAFE_NO_PAD.encode(prefix + last.name()));
     Ok((page, next.unwrap_or_default()))
 }
 
-/// Applies the current document as `edit` leaves it.
-async fn change(
-    reconciler: &Reconciler,
-    options: ChangeOptions<'_>,
-    edit: impl Fn(&Document, &mut Table) -> Result<(), Error>,
-) -> Result<(ApplyResponse, Document), Error> {
-    let edited = |current: &Document| {
-        let mut tree = current.to_string().parse().expect("an export is TOML");
-        edit(current, &mut tree)?;
-        // Nobody has seen this text, so its lines mean nothing.
-        let parsed = forebay_document::parse(tree.to_string().as_bytes(), Path::new(""));
-        Ok((parsed.map_err(|error| Error::Invalid(error.message))?.0, Lines::default()))
-    };
-    reconciler.change(options, edited).await
+/// The name that a page token holds.
+fn last_listed(token: &str, prefix: &str) -> Result<String, Error> {
+    let bytes = URL_SAFE_NO_PAD.decode(token).unwrap_or_default();
+    match str::from_utf8(&bytes).ok().and_then(|text| text.strip_prefix(prefix)) {
+        Some(name) => Ok(name.into()),
+        None => Err(Error::Invalid("the page_token is not one that this method gave".into())),
+    }
+}
+
+/// What `edit` makes of `current`. It has no lines, since nobody has written it.
+fn edited(
+    current: &Document,
+    edit: impl FnOnce(&mut Document) -> Result<(), Fault>,
+) -> Result<(Document, Lines), Error> {
+    let lines = Lines::default();
+    let document = current.edited(edit).map_err(|fault| lines.locate(fault))?;
+    Ok((document, lines))
 }
 
 /// Puts `object` in place of the one named `replaced`, or else beside the others. Gives it as it is stored.
@@ -92,7 +87,7 @@ async fn put<K: Kind>(
     replaced: Option<String>,
     object: Option<K>,
 ) -> Result<(ApplyResponse, Option<K>), Error> {
-    let edit = |current: &Document, tree: &mut Table| {
+    let edit = |current: &Document| {
         let mut object = given(K::KIND, object.clone())?;
         let name = K::canonical(object.name())?;
         let replaced = replaced.as_ref().map(|old| get::<K>(current, Some(&Role::Admin), old)).transpose()?;
@@ -100,10 +95,10 @@ async fn put<K: Kind>(
             return Err(Error::Exists { kind: K::KIND, name: name.clone() });
         }
         replaced.iter().for_each(|old| object.inherit(old));
-        K::store(tree, replaced.as_ref().map_or(name.as_str(), K::name), Some(object));
-        Ok(())
+        let place = replaced.as_ref().map_or(name.as_str(), K::name);
+        edited(current, |next| K::store(next, place, Some(object)))
     };
-    let (reply, document) = change(reconciler, options, edit).await?;
+    let (reply, document) = reconciler.change(options, edit).await?;
     let name = K::canonical(given(K::KIND, object)?.name())?;
     Ok((reply, K::find(&document, &name)))
 }
@@ -113,17 +108,16 @@ async fn delete<K: Kind>(
     options: ChangeOptions<'_>,
     name: &str,
 ) -> Result<ApplyResponse, Error> {
-    let edit = |current: &Document, tree: &mut Table| {
+    let edit = |current: &Document| {
         let object = get::<K>(current, Some(&Role::Admin), name)?;
         if let Some((volume, _)) = current.volumes.iter().find(|(_, volume)| object.is_needed_by(volume)) {
             return Err(Error::InUse { kind: K::KIND, name: name.into(), volume: volume.clone() });
         }
-        K::store(tree, object.name(), None);
-        Ok(())
+        edited(current, |next| K::store(next, object.name(), None))
     };
     // Naming a volume to delete says all that a confirmation would.
     let confirm = Vec::from_iter((K::KIND == Volume::KIND).then(|| name.to_owned()));
-    Ok(change(reconciler, ChangeOptions { confirm: &confirm, ..options }, edit).await?.0)
+    Ok(reconciler.change(ChangeOptions { confirm: &confirm, ..options }, edit).await?.0)
 }
 
 async fn put_settings(
@@ -131,12 +125,10 @@ async fn put_settings(
     options: ChangeOptions<'_>,
     settings: Option<Settings>,
 ) -> Result<(ApplyResponse, Settings), Error> {
-    let edit = |_: &Document, tree: &mut Table| {
-        for (field, value) in tables::settings(given("settings", settings.clone())?) {
-            tables::set(tree, field, value);
-        }
-        Ok(())
+    let edit = |current: &Document| {
+        let settings = given("settings", settings.clone())?;
+        edited(current, |next| next.set_settings(settings))
     };
-    let (reply, document) = change(reconciler, options, edit).await?;
-    Ok((reply, describe::settings(&document)))
+    let (reply, document) = reconciler.change(options, edit).await?;
+    Ok((reply, Settings::from(&document)))
 }

@@ -7,7 +7,7 @@ use forebay_control::v1::*;
 use tonic::{Request, Response, Status};
 
 use super::kinds::Kind;
-use super::{delete, describe, get, list, put, put_settings};
+use super::{delete, get, list, put, put_settings};
 use crate::api::request::{caller, detached, role};
 use crate::reconcile::{ChangeOptions, Reconciler};
 
@@ -19,17 +19,22 @@ pub(crate) fn server(reconciler: &Arc<Reconciler>) -> ConfigServiceServer<Config
 
 /// What `--confirm` would name for a request that has its `confirm` set or not.
 fn confirmed(confirm: bool, object: &Option<impl Kind>) -> Vec<String> {
-    object.iter().filter(|_| confirm).map(|object| object.name().into()).collect()
+    match object {
+        Some(object) if confirm => vec![object.name().into()],
+        _ => Vec::new(),
+    }
 }
 
-/// The body of a method that changes something: `$run` with the reconciler, the order and the message.
+/// The body of a method that changes something: `$run` with the reconciler, the options and the message.
 macro_rules! changing {
     ($self:ident, $request:ident, $action:expr, |$reconciler:ident, $options:ident| $run:expr) => {{
-        let ($reconciler, caller, $request) = ($self.0.clone(), caller(&$request)?, $request.into_inner());
-        let if_generation = $request.if_generation;
-        let dry_run = $request.dry_run;
+        let $reconciler = $self.0.clone();
+        let caller = caller(&$request)?;
+        let $request = $request.into_inner();
         detached(async move {
-            let $options = ChangeOptions { if_generation, dry_run, ..ChangeOptions::new(&caller, $action) };
+            let default = ChangeOptions::new(&caller, $action);
+            let $options =
+                ChangeOptions { if_generation: $request.if_generation, dry_run: $request.dry_run, ..default };
             $run
         })
         .await
@@ -65,7 +70,8 @@ macro_rules! config_service {
                 }
 
                 async fn $list(&self, request: Request<$ListRequest>) -> Result<Response<$ListResponse>, Status> {
-                    let (state, $ListRequest { page_size, page_token }) = (&self.0.live.snapshot().state, request.get_ref());
+                    let state = &self.0.live.snapshot().state;
+                    let $ListRequest { page_size, page_token } = request.get_ref();
                     let page = list(&state.document, role(&request), *page_size, page_token);
                     let ($many, next_page_token) =
                         self.0.audit.log_failure(&caller(&request)?, concat!("list ", stringify!($many)), page)?;
@@ -94,7 +100,7 @@ macro_rules! config_service {
 
             async fn get_settings(&self, _: Request<GetSettingsRequest>) -> Result<Response<GetSettingsResponse>, Status> {
                 let state = &self.0.live.snapshot().state;
-                let settings = Some(describe::settings(&state.document));
+                let settings = Some(Settings::from(&state.document));
                 Ok(Response::new(GetSettingsResponse { settings, generation: state.generation }))
             }
 

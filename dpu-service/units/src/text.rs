@@ -1,4 +1,4 @@
-//! Sizes, rates, times and core lists as people write them, for documents and command-line flags.
+//! Parses and prints amounts with their units.
 //!
 //! Arithmetic is exact, and a spelling that has two common meanings is refused.
 
@@ -55,7 +55,8 @@ impl<'a> Quantity<'a> {
     fn split(text: &'a str, example: &str) -> Result<Self, UnitError> {
         let trimmed = text.trim();
         let end = trimmed.find(|c: char| !c.is_ascii_digit() && !"._,".contains(c)).unwrap_or(trimmed.len());
-        let (number, unit) = (trimmed[..end].replace('_', ""), trimmed[end..].trim_start());
+        let number = trimmed[..end].replace('_', "");
+        let unit = trimmed[end..].trim_start();
         if number.contains(',') {
             return refuse(text, "is ambiguous: use a point for decimals, and `_` or nothing for thousands");
         }
@@ -93,6 +94,10 @@ impl<'a> Quantity<'a> {
             }
         }
     }
+}
+
+pub(crate) fn parse_integer(text: &str) -> Result<u64, UnitError> {
+    text.parse().or_else(|_| refuse(text, "is not a whole number of 0 or more"))
 }
 
 /// Bytes, from `4096`, `1.5GiB` or `200 MB`.

@@ -2,26 +2,18 @@
 
 use toml::de::DeTable;
 
-use crate::{Error, MAX_DOCUMENT_BYTES};
+use super::lines::Error;
+use crate::bounds::MAX_DOCUMENT_BYTES;
 
-/// Takes UTF-8 or UTF-16, with any line ends. Undecodable bytes become U+FFFD, which does no harm in a
-/// comment and is refused in a value.
+/// Takes UTF-8, or UTF-16 with a byte order mark, with any line ends. Undecodable bytes become U+FFFD, which
+/// does no harm in a comment and is refused in a value.
 pub(crate) fn decode(bytes: &[u8]) -> Result<String, Error> {
     if bytes.len() > MAX_DOCUMENT_BYTES {
         let message = format!("the document is larger than the limit of {} MiB", MAX_DOCUMENT_BYTES >> 20);
         return Err(Error { line: None, message });
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks::<2>();
-        let units = pairs.iter().map(|pair| unit(*pair)).chain(odd.iter().map(|_| 0xFFFD));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    Ok(text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The error never quotes the line, where a secret may have been pasted.
@@ -30,7 +22,9 @@ pub(crate) fn parse_toml(text: &str) -> Result<DeTable<'_>, Error> {
         let before = |offset| text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         let index = error.span().map(|span| before(span.start));
         let source = index.and_then(|index| text.lines().nth(index)).unwrap_or_default();
-        let hint = if source.contains(['“', '”', '‘', '’']) {
+        let hint = if source.contains('\0') {
+            "; the line holds NUL bytes, as UTF-16 without a byte order mark does; save the file as UTF-8"
+        } else if source.contains(['“', '”', '‘', '’']) {
             "; replace the typographic quotes with plain ones"
         } else if source.contains(['\u{A0}', '\u{202F}', '\u{200B}', '\u{FEFF}']) {
             "; the line holds a no-break or zero-width space"

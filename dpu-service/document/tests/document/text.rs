@@ -62,28 +62,33 @@ fn values_are_read_and_paths_start_at_the_document() {
     assert_eq!(train.limit.bandwidth.unwrap().get(), 200_000_000);
     let corpus = &document.volumes["corpus"];
     assert_eq!(corpus.backend, Backend::File("/etc/forebay/corpus.img".into()));
-    assert_eq!(
-        corpus.cipher,
-        Cipher::Gcm { key: Secret::File("/etc/forebay/train.key".into()), cache_bytes: None }
-    );
+    assert_eq!(corpus.cipher, Cipher::Gcm);
+    assert_eq!(corpus.key, Some(Secret::File("/etc/forebay/train.key".into())));
     let words = vec!["./fetch-key".into(), "my models".into()];
     let command = Secret::Exec { words, folder: "/etc/forebay".into() };
-    assert_eq!(document.volumes["models"].cipher.key(), Some(&command));
+    assert_eq!(document.volumes["models"].key, Some(command));
 }
 
 #[test]
 fn every_way_of_saving_gives_the_same_document() {
     let marked = format!("\u{FEFF}{}", SAMPLE.replace('\n', "\r\n"));
-    let saved: [Vec<u8>; 6] = [
+    let saved: [Vec<u8>; 5] = [
         marked.clone().into(),
         SAMPLE.replace('\n', "\r").into(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        SAMPLE.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         SAMPLE.chars().map(|latin1| latin1 as u8).collect(),
     ];
     for bytes in saved {
         assert_eq!(read(bytes), Ok(read(SAMPLE).unwrap()));
+    }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused_with_a_remedy() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let error = read(SAMPLE.encode_utf16().flat_map(unit).collect::<Vec<_>>()).unwrap_err();
+        assert!(error.message.contains("save the file as UTF-8"), "{error}");
     }
 }
 
@@ -214,10 +219,35 @@ fn a_pasted_key_is_not_repeated() {
 }
 
 #[test]
+fn a_value_of_the_wrong_type_is_named_and_not_repeated() {
+    for (from, to, line, words) in [
+        ("read_only = true", "read_only = 'c0ffee'", 25, "read_only: must be true or false"),
+        ("uids = [1000]", "uids = 'c0ffee'", 5, "uids: must be a list"),
+        ("burst = \"250ms\"", "caps = 'c0ffee'", 7, "caps: must be a table"),
+        ("burst = \"250ms\"", "burst = ['c0ffee']", 7, "burst: must be a number, but is of type array"),
+        ("nsid = 1", "cipher = 'c0ffee'", 14, "\"aes-256-gcm\", \"aes-256-xts\" or \"none\""),
+        ("nsid = 1", "pool = 0xc0ffee", 14, "pool: must be text in quotes, but is of type integer"),
+    ] {
+        let error = read(edited(from, to)).unwrap_err();
+        assert!(error.line == Some(line) && error.message.contains(words), "{error}");
+        assert!(!error.message.contains("c0ffee"), "{error}");
+    }
+}
+
+#[test]
+fn a_required_field_cannot_be_left_out_or_empty() {
+    assert_refused("tenant = \"train\"", "", 12, "corpus.tenant: is missing");
+    assert_refused("backend = \"file:./corpus.img\"", "", 12, "corpus.backend: is missing");
+    assert_refused("\"file:./corpus.img\"", "[]", 16, "corpus.backend: is missing");
+    assert_refused("nqn = \"nqn.2020-01.com.example:b\"", "", 4, "hosts[1].nqn: is missing");
+    assert_refused("nqn.2020-01.com.example:eval", "", 10, "is not an NQN");
+}
+
+#[test]
 fn limits_on_size_and_counts_hold() {
     let tenants = |count| (0..count).map(|index| format!("[tenants.t{index}]\n")).collect::<String>();
     assert!(read(tenants(MAX_TENANTS)).is_ok());
-    assert_eq!(read(tenants(MAX_TENANTS + 1)).unwrap_err().line, Some(MAX_TENANTS + 1));
+    assert!(read(tenants(MAX_TENANTS + 1)).unwrap_err().message.contains("4097 entries"));
     assert!(read(vec![b' '; MAX_DOCUMENT_BYTES + 1]).unwrap_err().message.contains("4 MiB"));
     assert!(read("# nothing\n").unwrap_err().message.contains("empty"));
     assert_eq!(read(Document::default().to_string()), Ok(Document::default()));
@@ -225,8 +255,8 @@ fn limits_on_size_and_counts_hold() {
 
 #[test]
 fn changes_name_the_fields_that_differ() {
-    let (old, new) =
-        (read(SAMPLE).unwrap(), read(edited("1536MiB", "2GiB").replace("[::1]", "[::2]")).unwrap());
+    let old = read(SAMPLE).unwrap();
+    let new = read(edited("1536MiB", "2GiB").replace("[::1]", "[::2]")).unwrap();
     assert_eq!(old.changes_to(&old), []);
     let changes = old.changes_to(&new);
     let actions: Vec<_> = changes.iter().map(|change| change.action).collect();
@@ -259,7 +289,7 @@ proptest! {
     fn odd_paths_and_commands_survive_an_export(name in "[ -~é]{0,12}x", word in "[ -~é]{0,12}x") {
         let mut document = read(SAMPLE).unwrap();
         let volume = document.volumes.get_mut("models").unwrap();
-        volume.cipher = Cipher::Gcm { key: Secret::Exec { words: vec![word; 2], folder: "/keys".into() }, cache_bytes: Some(8 << 20) };
+        volume.key = Some(Secret::Exec { words: vec![word; 2], folder: "/keys".into() });
         document.volumes.get_mut("corpus").unwrap().backend = Backend::File(format!("/d{name}").into());
         prop_assert_eq!(read(document.to_string()), Ok(document));
     }

@@ -37,11 +37,9 @@ fn assert_refused(from: &str, to: &str, line: usize, words: &str) {
 #[test]
 fn terms_are_read_exported_and_compared() {
     let document = read(SAMPLE).unwrap();
-    let (serve, train) = (document.tenants["serve"].terms, document.tenants["train"].terms);
-    assert_eq!(
-        (serve.class, train.weight.get(), train.caps.pooled_bytes),
-        (Class::Latency, 2, Some(8 << 20))
-    );
+    assert_eq!(document.tenants["serve"].class, forebay_qos::Class::Latency);
+    let train = &document.tenants["train"];
+    assert_eq!((train.weight.get(), train.caps.pooled_bytes), (2, Some(8 << 20)));
     assert_eq!(read(&document.to_string()).as_ref(), Ok(&document));
     let changes = document.changes_to(&read(&SAMPLE.replace("10GB", "9GB")).unwrap());
     assert_eq!(changes.iter().map(|it| (it.kind, &*it.name)).collect::<Vec<_>>(), [("pool", "array")]);

@@ -23,8 +23,8 @@ fn read(text: &str) -> Result<Document, Error> {
 fn the_export_keeps_every_secret_and_requirement() {
     let document = read(SAMPLE).unwrap();
     let tenant = &document.tenants["t"];
-    assert!(tenant.requires_tls && tenant.requires_dhchap && !tenant.requires_direct);
-    assert_eq!(tenant.hosts[1].keys.dhchap_ctrl_key, Some(Secret::File("/etc/forebay/c".into())));
+    assert_eq!(tenant.require, [Requirement::Tls, Requirement::Dhchap]);
+    assert_eq!(tenant.hosts[1].dhchap_ctrl_key, Some(Secret::File("/etc/forebay/c".into())));
     assert_eq!(document.secrets().count(), 8);
     assert_eq!(parse(document.to_string().as_bytes(), "/".as_ref()).unwrap().0, document);
 }
@@ -50,7 +50,7 @@ fn what_could_never_work_is_refused_with_its_line() {
         ("dhchap_key = \"file:v\", ", "", 11, "needs a `dhchap_key`"),
         ("example:b", "example:a", 5, "listed twice"),
         ("nvme+tcp", "nvme+rdma", 11, "NVMe/RDMA has no encryption"),
-        ("\"TLS\"", "\"ssl\"", 2, "cannot be required"),
+        ("\"TLS\"", "\"ssl\"", 2, "must be \"direct\", \"tls\" or \"dhchap\""),
         ("file:a.psk", "NVMeTLSkey-1:01:c2VjcmV0:", 4, "must be a reference"),
     ] {
         let Error { line: found, message } = read(&SAMPLE.replace(old, new)).unwrap_err();

@@ -1,0 +1,120 @@
+//! Volumes and their `fabric` as messages.
+
+use forebay_control::v1;
+use forebay_units::nanos;
+
+use super::field::{AmountField, choice, or_empty, table, text, texts};
+use crate::fault::{Fault, InField};
+use crate::model::{
+    Backend, CacheSize, Cipher, Fabric, Nsid, Offset, Timeout, TrafficClass, Volume, VolumeSize, parse_uuid,
+};
+
+impl From<&Volume> for v1::Volume {
+    fn from(volume: &Volume) -> Self {
+        let cipher = match volume.cipher {
+            Cipher::Gcm => v1::Cipher::Aes256Gcm,
+            Cipher::Xts => v1::Cipher::Aes256Xts,
+            Cipher::None => v1::Cipher::None,
+        };
+        Self {
+            name: String::new(),
+            tenant: volume.tenant.clone(),
+            readers: volume.readers.clone(),
+            nsid: volume.nsid,
+            uuid: or_empty(&volume.uuid),
+            backend: volume.backend.to_strings(),
+            offset_bytes: volume.offset_bytes,
+            size_bytes: volume.size_bytes,
+            cipher: cipher.into(),
+            sector_size: volume.sector_size,
+            metadata_cache_bytes: volume.cache_bytes,
+            key: or_empty(&volume.key),
+            key_fingerprint: volume.key_fingerprint.clone(),
+            read_only: volume.read_only,
+            scratch: volume.scratch,
+            shared: volume.shared,
+            resident: volume.resident,
+            fabric: (volume.fabric != Fabric::default()).then(|| (&volume.fabric).into()),
+            pool: or_empty(&volume.pool),
+        }
+    }
+}
+
+impl TryFrom<v1::Volume> for Volume {
+    type Error = Fault;
+
+    fn try_from(message: v1::Volume) -> Result<Self, Fault> {
+        let uuid: Option<String> = text("uuid", &message.uuid)?;
+        let backend = match &message.backend[..] {
+            [one] => text("backend", one)?.unwrap_or_default(),
+            _ => Backend::Remote(texts("backend", message.backend)?),
+        };
+        let cipher = match choice(message.cipher).in_field("cipher")? {
+            v1::Cipher::Aes256Gcm | v1::Cipher::Unspecified => Cipher::Gcm,
+            v1::Cipher::Aes256Xts => Cipher::Xts,
+            v1::Cipher::None => Cipher::None,
+        };
+        Ok(Self {
+            tenant: text("tenant", &message.tenant)?.unwrap_or_default(),
+            readers: texts("readers", message.readers)?,
+            nsid: Nsid::read("nsid", message.nsid)?,
+            uuid: uuid.as_deref().map(parse_uuid).transpose().in_field("uuid")?,
+            backend,
+            offset_bytes: Offset::read("offset", Some(message.offset_bytes))?.unwrap_or_default(),
+            size_bytes: VolumeSize::read("size", message.size_bytes)?,
+            cipher,
+            sector_size: message.sector_size,
+            cache_bytes: CacheSize::read("metadata_cache", message.metadata_cache_bytes)?,
+            key: text("key", &message.key)?,
+            key_fingerprint: text("key_fingerprint", &message.key_fingerprint.unwrap_or_default())?,
+            read_only: message.read_only,
+            scratch: message.scratch,
+            shared: message.shared,
+            resident: message.resident,
+            fabric: table("fabric", message.fabric, Fabric::try_from)?,
+            pool: text("pool", &message.pool)?,
+        })
+    }
+}
+
+impl From<&Fabric> for v1::Fabric {
+    fn from(fabric: &Fabric) -> Self {
+        Self {
+            keep_alive_nanos: fabric.keep_alive.map(nanos),
+            io_timeout_nanos: fabric.io_timeout.map(nanos),
+            reconnect_delay_nanos: fabric.reconnect_delay.map(nanos),
+            fast_io_fail_nanos: fabric.fast_io_fail.map(nanos),
+            controller_loss_nanos: fabric.controller_loss.map(nanos),
+            header_digest: fabric.header_digest,
+            data_digest: fabric.data_digest,
+            discover: fabric.discover,
+            tos: fabric.tos.map(u32::from),
+            host_iface: or_empty(&fabric.host_iface),
+            tls_key: or_empty(&fabric.tls_key),
+            dhchap_key: or_empty(&fabric.dhchap_key),
+            dhchap_ctrl_key: or_empty(&fabric.dhchap_ctrl_key),
+        }
+    }
+}
+
+impl TryFrom<v1::Fabric> for Fabric {
+    type Error = Fault;
+
+    fn try_from(message: v1::Fabric) -> Result<Self, Fault> {
+        Ok(Self {
+            keep_alive: Timeout::read("keep_alive", message.keep_alive_nanos)?,
+            io_timeout: Timeout::read("io_timeout", message.io_timeout_nanos)?,
+            reconnect_delay: Timeout::read("reconnect_delay", message.reconnect_delay_nanos)?,
+            fast_io_fail: Timeout::read("fast_io_fail", message.fast_io_fail_nanos)?,
+            controller_loss: Timeout::read("controller_loss", message.controller_loss_nanos)?,
+            header_digest: message.header_digest,
+            data_digest: message.data_digest,
+            discover: message.discover,
+            tos: TrafficClass::read("tos", message.tos)?,
+            host_iface: text("host_iface", &message.host_iface)?,
+            tls_key: text("tls_key", &message.tls_key)?,
+            dhchap_key: text("dhchap_key", &message.dhchap_key)?,
+            dhchap_ctrl_key: text("dhchap_ctrl_key", &message.dhchap_ctrl_key)?,
+        })
+    }
+}

@@ -1,0 +1,8 @@
+//! The document's tests, as one program so that it is linked once.
+
+mod access;
+mod limits;
+mod messages;
+mod scheduling;
+mod security;
+mod text;
