@@ -116,9 +116,11 @@ impl Address {
     /// A channel for any client of [`crate::v1`]. It reconnects by itself after a restart.
     pub async fn connect(&self) -> Result<Channel, ConnectError> {
         // Made here, because tonic would bury the reason for a failure.
-        let (mut first, address) = (Some(self.open_within(CONNECT_TIME).await?), self.clone());
+        let mut first = Some(self.open_within(CONNECT_TIME).await?);
+        let address = self.clone();
         let connector = tower::service_fn(move |_| {
-            let (first, address) = (first.take(), address.clone());
+            let first = first.take();
+            let address = address.clone();
             async move {
                 match first {
                     Some(stream) => Ok(TokioIo::new(stream)),

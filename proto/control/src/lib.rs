@@ -1,4 +1,9 @@
 //! The gRPC contract, package `forebay.v1`, and the way to reach a service.
+//!
+//! The service and all its clients depend on this crate, so it holds only what both ends must agree on: the
+//! messages, the form of a control address, and the settings of mutual TLS.
+
+#![forbid(unsafe_code)]
 
 mod connect;
 mod tls;

@@ -132,7 +132,8 @@ impl Credentials {
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(self.identity.clone())));
         config.alpn_protocols = vec![HTTP2.into()];
         // A resumed session would skip the check of the certificate.
-        (config.send_tls13_tickets, config.session_storage) = (0, Arc::new(NoServerSessionStorage {}));
+        config.send_tls13_tickets = 0;
+        config.session_storage = Arc::new(NoServerSessionStorage {});
         (config.into(), verifier)
     }
 
