@@ -139,7 +139,7 @@ impl NvmeTarget {
             let address = effective(state, endpoint);
             match reports.iter().find(|report| report.endpoint == address).map(|report| &report.bound) {
                 Some(Ok(bound)) => (endpoint, bound[0].to_string(), Health::Healthy),
-                Some(Err(reason)) => (endpoint, String::new(), Health::Failed(reason.clone())),
+                Some(Err(reason)) => (endpoint, String::new(), Health::Failed(reason.to_string())),
                 None => (endpoint, String::new(), Health::Failed("it is being reconfigured".into())),
             }
         };

@@ -6,7 +6,6 @@
 //! `target` and `initiator` hold the controller, discovery and multipath logic. They meet a transport
 //! only through `target::Exchange` and `initiator::QueuePair`, which `tcp` and `rdma` implement.
 
-mod address;
 mod holds;
 mod initiator;
 mod rdma;
@@ -15,11 +14,11 @@ mod target;
 mod tcp;
 mod transport;
 
-pub use address::{AddressError, Endpoint, PathAddress};
+pub use forebay_net::address::{Endpoint, PathAddress, Transport};
 pub use forebay_nvme::log::AnaState;
 pub use forebay_nvme::writer::Contents;
 pub use initiator::{
-    ConnectError, Initiator, InitiatorOptions, Process, RegistrationError, RegistrationRequest,
+    ConnectError, Initiator, InitiatorOptions, OptionsError, Process, RegistrationError, RegistrationRequest,
     RemoteNamespace, Takeover,
 };
 pub use security::{ChapSecret, Credentials, SecretError, TlsKey};
@@ -27,4 +26,3 @@ pub use target::{
     ControllerReport, HostConfig, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, Target,
     TargetOptions, TargetReport,
 };
-pub use transport::Transport;

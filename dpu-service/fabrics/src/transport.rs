@@ -13,62 +13,30 @@ use forebay_reactor::{Reactor, Readiness};
 use crate::initiator::{OpenError, Opened, QueueSetup};
 use crate::security::psk::Psk;
 use crate::target::Queue;
-use crate::{rdma, tcp};
+use crate::{Transport, rdma, tcp};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Transport {
-    Tcp,
-    Rdma,
+pub(crate) fn kind(transport: Transport) -> TransportKind {
+    match transport {
+        Transport::Tcp => TransportKind::TCP,
+        Transport::Rdma => TransportKind::RDMA,
+    }
 }
 
-impl Transport {
-    pub(crate) const ALL: [Self; 2] = [Self::Tcp, Self::Rdma];
-
-    pub(crate) fn scheme(self) -> &'static str {
-        match self {
-            Self::Tcp => "nvme+tcp://",
-            Self::Rdma => "nvme+rdma://",
+/// Connects a host's queue. The caller sets the deadline.
+pub(crate) async fn open(
+    reactor: &Reactor,
+    network: &dyn Network,
+    address: SocketAddr,
+    setup: QueueSetup,
+    psk: Option<&Psk>,
+) -> Result<Opened, OpenError> {
+    match setup.transport {
+        Transport::Tcp => tcp::host::open(reactor, network, address, setup, psk).await,
+        Transport::Rdma if psk.is_some() => Err(OpenError::Other("NVMe/RDMA has no TLS".into())),
+        Transport::Rdma => {
+            let queue = rdma::host::open(reactor, address, setup).await.map_err(OpenError::Other)?;
+            Ok(Opened { queue, cipher_suite: String::new(), digests: Digests::new() })
         }
-    }
-
-    pub(crate) fn kind(self) -> TransportKind {
-        match self {
-            Self::Tcp => TransportKind::TCP,
-            Self::Rdma => TransportKind::RDMA,
-        }
-    }
-
-    /// Connects a host's queue. The caller sets the deadline.
-    pub(crate) async fn open(
-        self,
-        reactor: &Reactor,
-        network: &dyn Network,
-        address: SocketAddr,
-        setup: QueueSetup,
-        psk: Option<&Psk>,
-    ) -> Result<Opened, OpenError> {
-        match self {
-            Self::Tcp => tcp::host::open(reactor, network, address, setup, psk).await,
-            Self::Rdma if psk.is_some() => Err(OpenError::Other("NVMe/RDMA has no TLS".into())),
-            Self::Rdma => {
-                let queue = rdma::host::open(reactor, address, setup).await.map_err(OpenError::Other)?;
-                Ok(Opened { queue, cipher_suite: String::new(), digests: Digests::new() })
-            }
-        }
-    }
-
-    pub(crate) fn listen(
-        self,
-        reactor: &Reactor,
-        network: &dyn Network,
-        address: SocketAddr,
-    ) -> io::Result<Listener> {
-        Ok(match self {
-            Self::Tcp => Listener::Tcp(network.listen(reactor, address)?),
-            Self::Rdma => {
-                Listener::Rdma(Readiness::new(reactor, forebay_rdma_sys::Listener::bind(address)?)?)
-            }
-        })
     }
 }
 
@@ -78,6 +46,20 @@ pub(crate) enum Listener {
 }
 
 impl Listener {
+    pub fn bind(
+        reactor: &Reactor,
+        network: &dyn Network,
+        transport: Transport,
+        address: SocketAddr,
+    ) -> io::Result<Self> {
+        Ok(match transport {
+            Transport::Tcp => Self::Tcp(network.listen(reactor, address)?),
+            Transport::Rdma => {
+                Self::Rdma(Readiness::new(reactor, forebay_rdma_sys::Listener::bind(address)?)?)
+            }
+        })
+    }
+
     pub fn local_address(&self) -> SocketAddr {
         match self {
             Self::Tcp(listener) => listener.local_address(),

@@ -3,7 +3,6 @@
 use zerocopy::little_endian::{U16, U32, U64};
 
 use crate::Status;
-use crate::fabrics::FabricsKind;
 
 /// The NSID that stands for every namespace.
 pub const ALL_NAMESPACES: u32 = u32::MAX;
@@ -35,6 +34,23 @@ open_enum! {
         FENCE = 0xc0,
 
         FABRICS = 0x7f,
+    }
+}
+
+open_enum! {
+    /// The type of a Fabrics command.
+    FabricsKind(u8) {
+        PROPERTY_SET = 0x00,
+        CONNECT = 0x01,
+        PROPERTY_GET = 0x04,
+        AUTHENTICATION_SEND = 0x05,
+        AUTHENTICATION_RECEIVE = 0x06,
+    }
+}
+
+impl FabricsKind {
+    pub(crate) fn command(self) -> Command {
+        Command::new(Opcode::FABRICS, self.0.into())
     }
 }
 

@@ -3,8 +3,9 @@
 use bitfield_struct::bitfield;
 use zerocopy::little_endian::U16;
 
+pub use crate::command::FabricsKind;
 use crate::command::{join, split};
-use crate::{Command, Opcode, Text};
+use crate::{Command, Text};
 
 pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 // limit: document.nqn-bytes
@@ -13,20 +14,9 @@ pub const MAX_NQN_BYTES: usize = 223;
 pub const ANY_CONTROLLER: u16 = 0xffff;
 pub const MAX_CONTROLLER_ID: u16 = 0xffef;
 
-open_enum! {
-    FabricsKind(u8) {
-        PROPERTY_SET = 0x00,
-        CONNECT = 0x01,
-        PROPERTY_GET = 0x04,
-        AUTHENTICATION_SEND = 0x05,
-        AUTHENTICATION_RECEIVE = 0x06,
-    }
-}
-
-impl FabricsKind {
-    pub(crate) fn command(self) -> Command {
-        Command::new(Opcode::FABRICS, self.0.into())
-    }
+/// Whether a peer may go by this name. It need not have the specification's form.
+pub fn is_nqn(text: &str) -> bool {
+    (1..=MAX_NQN_BYTES).contains(&text.len()) && !text.chars().any(|c| c.is_control() || c.is_whitespace())
 }
 
 #[bitfield(u64)]

@@ -4,6 +4,7 @@
 //! Fields keep the specifications' abbreviations, so that they can be looked up there.
 
 #![no_std]
+#![forbid(unsafe_code)]
 
 /// Declares a code that may hold values we have no name for.
 macro_rules! open_enum {

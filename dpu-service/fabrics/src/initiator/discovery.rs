@@ -67,7 +67,7 @@ async fn read_log(admin: &Admin) -> Result<Vec<u8>, String> {
 /// Where a record says that a path's subsystem is, if it is about that and about the path's transport.
 fn endpoint(entry: &DiscoveryEntry, path: &PathAddress, source: SocketAddr) -> Option<Endpoint> {
     let transport = path.endpoint.transport;
-    let is_ours = entry.trtype == transport.kind()
+    let is_ours = entry.trtype == crate::transport::kind(transport)
         && entry.subtype == SubsystemKind::NVM
         && entry.subnqn.as_str() == Some(&path.nqn);
     let ip: IpAddr = entry.traddr.as_str().filter(|_| is_ours)?.parse().ok()?;

@@ -34,12 +34,12 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 pub use claim::{Process, RegistrationError, RegistrationRequest, Takeover};
-pub use options::InitiatorOptions;
+pub use options::{InitiatorOptions, OptionsError};
 
-use crate::address::is_nqn;
 use crate::security::psk::Psk;
 use crate::{Credentials, PathAddress, Transport};
 use device::{Core, Remote};
+use forebay_nvme::fabrics::is_nqn;
 use options::DigestRequest;
 
 /// The most paths that one device has, listed or discovered.
@@ -102,8 +102,12 @@ pub(crate) enum OpenError {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConnectError {
-    #[error("{0}")]
-    Invalid(String),
+    #[error(transparent)]
+    Options(#[from] OptionsError),
+    #[error("a remote namespace needs 1 to {MAX_PATHS} paths")]
+    PathCount,
+    #[error("{0:?} is not an NQN")]
+    BadNqn(String),
     /// Lists each path with its cause. A later attempt may succeed.
     #[error("no path is up: {0}")]
     Unreachable(String),
@@ -131,7 +135,7 @@ impl Host {
         setup: QueueSetup,
         psk: Option<&Psk>,
     ) -> Result<Opened, OpenError> {
-        setup.transport.open(reactor, &*self.network, address, setup, psk).await
+        crate::transport::open(reactor, &*self.network, address, setup, psk).await
     }
 }
 
@@ -244,13 +248,13 @@ impl Initiator {
         options: InitiatorOptions,
         credentials: Credentials,
     ) -> Result<RemoteNamespace, ConnectError> {
-        options.check().map_err(ConnectError::Invalid)?;
+        options.check()?;
         if !(1..=MAX_PATHS).contains(&paths.len()) {
-            return Err(ConnectError::Invalid(format!("a remote namespace needs 1 to {MAX_PATHS} paths")));
+            return Err(ConnectError::PathCount);
         }
         if let Some(nqn) = paths.iter().map(|path| &path.nqn).chain([&self.host.nqn]).find(|nqn| !is_nqn(nqn))
         {
-            return Err(ConnectError::Invalid(format!("{nqn:?} is not an NQN")));
+            return Err(ConnectError::BadNqn(nqn.clone()));
         }
         let home = self.devices.fetch_add(1, Ordering::Relaxed) % self.host.reactors.len();
         let core = Arc::new(Core::new(self.host.clone(), host_id, options, credentials));

@@ -30,6 +30,14 @@ pub struct InitiatorOptions {
     pub route: Route,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum OptionsError {
+    #[error("{0} must be between 10 ms and 24 hours")]
+    OutOfRange(&'static str),
+    #[error("{0} must not exceed controller_loss ({1:?})")]
+    ExceedsControllerLoss(&'static str, Duration),
+}
+
 impl Default for InitiatorOptions {
     fn default() -> Self {
         Self {
@@ -48,7 +56,7 @@ impl Default for InitiatorOptions {
 
 impl InitiatorOptions {
     /// Says what is wrong with the times, if anything is.
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), OptionsError> {
         let times = [
             ("keep_alive", self.keep_alive),
             ("io_timeout", self.io_timeout),
@@ -56,13 +64,11 @@ impl InitiatorOptions {
             ("controller_loss", self.controller_loss),
         ];
         if let Some((name, _)) = times.iter().find(|(_, time)| !(SHORTEST..=LONGEST).contains(time)) {
-            return Err(format!("{name} must be between 10 ms and 24 hours"));
+            return Err(OptionsError::OutOfRange(name));
         }
         let bounded = [("reconnect_delay", self.reconnect_delay), ("fast_io_fail", self.patience())];
         match bounded.iter().find(|(_, time)| *time > self.controller_loss) {
-            Some((name, _)) => {
-                Err(format!("{name} must not exceed controller_loss ({:?})", self.controller_loss))
-            }
+            Some((name, _)) => Err(OptionsError::ExceedsControllerLoss(name, self.controller_loss)),
             None => Ok(()),
         }
     }

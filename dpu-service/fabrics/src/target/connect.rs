@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use forebay_nvme::Status;
-use forebay_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN};
+use forebay_nvme::fabrics::{
+    ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN, is_nqn,
+};
 use forebay_volume::{Claim, Holdings, OverCap};
 use parking_lot::Mutex;
 use zerocopy::FromBytes;
@@ -16,7 +18,6 @@ use super::request::{Reply, Request};
 use super::sizing::{self, Allowance, OVER_CAP};
 use super::subsystem::Subsystem;
 use super::{Exchange, MAX_QUEUE_ENTRIES, Queue, discovery};
-use crate::address::is_nqn;
 
 const UNLISTED: &str = "it is not in `hosts`";
 

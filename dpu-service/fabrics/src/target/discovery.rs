@@ -108,7 +108,7 @@ impl Listing {
             false => DiscoveryEntry::SECURE_CHANNEL_NOT_REQUIRED,
         };
         DiscoveryEntry {
-            trtype: self.transport.kind(),
+            trtype: crate::transport::kind(self.transport),
             tsas,
             adrfam: if self.address.is_ipv4() { AddressFamily::IPV4 } else { AddressFamily::IPV6 },
             subtype: SubsystemKind::NVM,

@@ -30,7 +30,7 @@ pub(super) struct Port {
     pub id: u16,
     pub endpoint: Endpoint,
     ana_state: AtomicU8,
-    bound: Mutex<Result<Vec<SocketAddr>, String>>,
+    bound: Mutex<Result<Vec<SocketAddr>, Arc<io::Error>>>,
     /// The listener's task holds the only receiver.
     closed: watch::Sender<bool>,
 }
@@ -74,7 +74,7 @@ pub(super) async fn replace(shared: &Arc<Shared>, configs: Vec<ListenerConfig>) 
                     id: (1..u16::MAX).find(is_free).unwrap_or(0),
                     endpoint,
                     ana_state: AtomicU8::new(0),
-                    bound: Mutex::new(Err("starting".into())),
+                    bound: Mutex::new(Err(io::Error::other("starting").into())),
                     closed: watch::Sender::new(false),
                 });
                 added.push(port.clone());
@@ -128,7 +128,8 @@ async fn listen(reactor: &Reactor, shared: &Arc<Shared>, port: &Arc<Port>, tried
             }
             Err(error) => (error, false),
         };
-        *port.bound.lock() = Err(error.to_string());
+        let error = Arc::new(error);
+        *port.bound.lock() = Err(error.clone());
         if was_bound {
             shared.registry.lock().discovery_changed();
         }
@@ -146,7 +147,7 @@ async fn bind(reactor: &Reactor, shared: &Shared, endpoint: &Endpoint) -> io::Re
     let (mut listeners, mut failure) = (Vec::<Listener>::new(), None);
     for mut address in addresses.map_err(|_| io::Error::other("the name server does not answer"))?? {
         address.set_port(listeners.first().map_or(endpoint.port, |first| first.local_address().port()));
-        match endpoint.transport.listen(reactor, &*shared.network, address) {
+        match Listener::bind(reactor, &*shared.network, endpoint.transport, address) {
             Ok(listener) => listeners.push(listener),
             Err(error) => failure = Some(error),
         }

@@ -109,7 +109,7 @@ impl From<Endpoint> for ListenerConfig {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct TargetReport {
     /// In the order they were given.
     pub listeners: Vec<ListenerReport>,
@@ -117,11 +117,11 @@ pub struct TargetReport {
     pub connections: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct ListenerReport {
     pub endpoint: Endpoint,
     /// The addresses it listens on, at least one, or why it does not listen yet.
-    pub bound: Result<Vec<SocketAddr>, String>,
+    pub bound: Result<Vec<SocketAddr>, Arc<std::io::Error>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -77,7 +77,7 @@ fn a_listener_says_why_it_is_down_and_comes_up_by_itself() {
     let world = World::new(3);
     world.net.set_route(address(1), Route::Absent);
     let node = world.node(ram(), &[1]);
-    let bound = || node.target.report().listeners[0].bound.clone();
+    let bound = || node.target.report().listeners[0].bound.clone().map_err(|error| error.to_string());
     assert!(bound().unwrap_err().contains("address not available"));
     world.net.set_route(address(1), Route::Open);
     world.sim.run_for(ms(1100));
@@ -366,5 +366,5 @@ fn a_shutdown_answers_the_writes_at_the_device_before_it_closes() {
     io.answer(cid).unwrap().ok();
     assert_eq!(io.hear(), Heard::Closed);
     world.finish(stopping);
-    assert_eq!(node.target.report(), Default::default());
+    assert_holds_nothing(&node.target);
 }

@@ -175,7 +175,7 @@ fn real_sockets_carry_data_by_address_and_by_name() {
             device.close(&reactor).await.unwrap();
         }
         target.shutdown().await;
-        assert_eq!(target.report(), Default::default());
+        assert_holds_nothing(&target);
     });
 }
 

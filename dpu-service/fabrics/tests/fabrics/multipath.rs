@@ -141,7 +141,7 @@ fn times_out_of_range_or_order_are_refused() {
         (InitiatorOptions { fast_io_fail: Some(ms(601_000)), ..default }, "fast_io_fail must not exceed"),
         (InitiatorOptions { controller_loss: ms(500), ..default }, "reconnect_delay must not exceed"),
     ] {
-        assert!(options.check().unwrap_err().contains(cause));
+        assert!(options.check().unwrap_err().to_string().contains(cause));
     }
 }
 

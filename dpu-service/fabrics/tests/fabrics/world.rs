@@ -200,3 +200,11 @@ impl World {
         self.run(async move { channel.flush().await })
     }
 }
+
+pub fn assert_holds_nothing(target: &Target) {
+    let report = target.report();
+    assert!(
+        report.listeners.is_empty() && report.controllers.is_empty() && report.connections == 0,
+        "{report:?}"
+    );
+}

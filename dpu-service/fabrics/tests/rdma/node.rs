@@ -83,7 +83,7 @@ impl Node {
                 .await;
             owned.set_listeners(vec![listener.into()]).await;
         });
-        settles(|| target.report().listeners[0].bound.as_ref().err().cloned(), None);
+        settles(|| target.report().listeners[0].bound.as_ref().err().map(ToString::to_string), None);
         let initiator = Arc::new(Initiator::new(threads.handles().clone(), Arc::new(Sockets), HOST));
         Self { target, initiator, interface: fabric().interface(end).parse().unwrap(), threads }
     }
