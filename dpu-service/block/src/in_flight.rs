@@ -4,7 +4,7 @@
 //! time. So the table owns each command, and frees its slot only when the driver has finished it and the caller
 //! has let go, in either order. A table belongs to one reactor, and allocates nothing in steady use.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
@@ -30,19 +30,21 @@ pub struct InFlight<T> {
     slots: RefCell<Slab<Entry<T>>>,
     /// A permit for each vacant slot, if the depth is bounded.
     vacancies: Option<Permits>,
+    running_count: Cell<usize>,
 }
 
 /// A table that grows as needed, for a queue whose depth is bounded elsewhere.
 impl<T> Default for InFlight<T> {
     fn default() -> Self {
-        Self { slots: RefCell::default(), vacancies: None }
+        Self { slots: RefCell::default(), vacancies: None, running_count: Cell::new(0) }
     }
 }
 
 impl<T> InFlight<T> {
     /// A table whose slots are numbered below `depth`. Each [`Self::start`] needs a slot from [`Self::acquire`].
     pub fn with_depth(depth: usize) -> Self {
-        Self { slots: RefCell::new(Slab::with_capacity(depth)), vacancies: Some(Permits::new(depth)) }
+        let slots = RefCell::new(Slab::with_capacity(depth));
+        Self { slots, vacancies: Some(Permits::new(depth)), running_count: Cell::new(0) }
     }
 
     /// Waits, in order of arrival, until `count` slots are set aside for the caller.
@@ -66,7 +68,13 @@ impl<T> InFlight<T> {
         let vacant = slots.vacant_entry();
         let slot = vacant.key();
         vacant.insert(Entry { command: make(slot), phase: Phase::Running(None) });
+        self.running_count.update(|count| count + 1);
         Pending { table: self, slot }
+    }
+
+    /// Whether no command is running. Finished ones may still wait for their callers.
+    pub fn is_idle(&self) -> bool {
+        self.running_count.get() == 0
     }
 
     /// The command in `slot`, if one is running there. A peer may have chosen the number.
@@ -90,7 +98,8 @@ impl<T> InFlight<T> {
     pub fn finish(&self, slot: usize, record: impl FnOnce(&mut T)) {
         let mut slots = self.slots.borrow_mut();
         let entry = &mut slots[slot];
-        record(&mut entry.command);
+        record(entry.running().expect("a command finishes once"));
+        self.running_count.update(|count| count - 1);
         match std::mem::replace(&mut entry.phase, Phase::Finished) {
             Phase::Running(Some(waker)) => waker.wake(),
             Phase::Running(None) | Phase::Finished => {}
@@ -170,8 +179,10 @@ mod tests {
         drop(table.start(|_| memory.clone()));
         assert_eq!(Rc::strong_count(&memory), 2);
         assert_eq!(table.acquire(1).now_or_never(), None);
+        assert!(!table.is_idle());
 
         table.finish(0, |_| {});
+        assert!(table.is_idle());
         assert_eq!(Rc::strong_count(&memory), 1);
         assert_eq!(table.acquire(1).now_or_never(), Some(Ok(())));
     }

@@ -10,10 +10,9 @@ use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Waker};
 use std::{io, mem};
 
-use forebay_block::IoBuf;
+use forebay_block::{InFlight, IoBuf};
 use forebay_reactor::{PerReactor, Reactor, Readiness};
 use io_uring::{IoUring, opcode, squeue, types};
-use tokio::sync::Semaphore;
 
 use super::descriptor::{Descriptor, Direction, Transfer};
 
@@ -64,24 +63,15 @@ pub(super) fn trial(descriptor: &Descriptor, block_size: u32) -> io::Result<()> 
 }
 
 /// What the kernel may be using, kept until it has completed even if its caller has gone.
-struct Flight {
+struct Operation {
     buf: IoBuf,
     _descriptor: Arc<Descriptor>,
-    state: State,
-}
-
-enum State {
-    Awaited(Option<Waker>),
-    Abandoned,
-    Done(i32),
+    result: i32,
 }
 
 pub(super) struct Ring {
     uring: RefCell<IoUring>,
-    flights: RefCell<Vec<Option<Flight>>>,
-    vacant: RefCell<Vec<usize>>,
-    room: Semaphore,
-    with_kernel: Cell<u32>,
+    in_flight: InFlight<Operation>,
     driver: Cell<Option<Waker>>,
 }
 
@@ -96,10 +86,7 @@ impl Ring {
         let readiness = Readiness::new(reactor, fd)?;
         let ring = Rc::new(Self {
             uring: uring.into(),
-            flights: RefCell::new((0..DEPTH).map(|_| None).collect()),
-            vacant: RefCell::new((0..DEPTH as usize).collect()),
-            room: Semaphore::new(DEPTH as usize),
-            with_kernel: Cell::new(0),
+            in_flight: InFlight::with_depth(DEPTH as usize),
             driver: Cell::new(None),
         });
         let driven = ring.clone();
@@ -113,31 +100,19 @@ impl Ring {
         transfer: Transfer,
         buf: &mut IoBuf,
     ) -> io::Result<usize> {
-        self.room.acquire().await.expect("never closed").forget();
-        let index = self.vacant.borrow_mut().pop().expect("a permit stands for a vacancy");
-        let entry = entry(descriptor, transfer, buf).user_data(index as u64);
-        let flight =
-            Flight { buf: mem::take(buf), _descriptor: descriptor.clone(), state: State::Awaited(None) };
-        self.flights.borrow_mut()[index] = Some(flight);
-        // SAFETY: the flight holds the buffer and the file until the completion arrives, and dropping
+        self.in_flight.acquire(1).await.expect("never closed");
+        let entry = entry(descriptor, transfer, buf);
+        let operation = Operation { buf: mem::take(buf), _descriptor: descriptor.clone(), result: 0 };
+        let pending = self.in_flight.start(|_| operation);
+        // SAFETY: the table holds the buffer and the file until the completion arrives, and dropping
         // the ring waits for that.
-        unsafe { self.uring.borrow_mut().submission().push(&entry) }
-            .expect("the queue has room for every flight");
-        self.with_kernel.set(self.with_kernel.get() + 1);
+        unsafe { self.uring.borrow_mut().submission().push(&entry.user_data(pending.slot() as u64)) }
+            .expect("the queue has room for every operation");
         self.driver.take().into_iter().for_each(Waker::wake);
 
-        let _claim = Claim { ring: self, index };
-        poll_fn(|cx| {
-            let mut flights = self.flights.borrow_mut();
-            let flight = flights[index].as_mut().expect("claimed");
-            let State::Done(result) = flight.state else {
-                flight.state = State::Awaited(Some(cx.waker().clone()));
-                return Poll::Pending;
-            };
-            *buf = mem::take(&mut flight.buf);
-            Poll::Ready(outcome(result))
-        })
-        .await
+        let mut operation = pending.finished().await;
+        *buf = mem::take(&mut operation.buf);
+        outcome(operation.result)
     }
 
     fn drive(&self, cx: &mut Context<'_>, readiness: &Readiness<OwnedFd>) -> Poll<()> {
@@ -159,47 +134,18 @@ impl Ring {
 
     fn collect(&self) {
         for completion in self.uring.borrow_mut().completion() {
-            let index = completion.user_data() as usize;
-            self.with_kernel.set(self.with_kernel.get() - 1);
-            match self.set_state(index, State::Done(completion.result())) {
-                State::Awaited(waker) => waker.into_iter().for_each(Waker::wake),
-                _ => self.vacate(index),
-            }
+            self.in_flight.finish(completion.user_data() as usize, |it| it.result = completion.result());
         }
-    }
-
-    fn set_state(&self, index: usize, state: State) -> State {
-        mem::replace(&mut self.flights.borrow_mut()[index].as_mut().expect("in flight").state, state)
-    }
-
-    fn vacate(&self, index: usize) {
-        self.flights.borrow_mut()[index] = None;
-        self.vacant.borrow_mut().push(index);
-        self.room.add_permits(1);
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        while self.with_kernel.get() > 0 {
+        while !self.in_flight.is_idle() {
             if wait_for_one(self.uring.get_mut()).is_err() {
-                return mem::forget(self.flights.take());
+                return mem::forget(mem::take(&mut self.in_flight));
             }
             self.collect();
-        }
-    }
-}
-
-/// A caller's interest in a flight. Whichever of it and the completion comes last frees the flight.
-struct Claim<'a> {
-    ring: &'a Ring,
-    index: usize,
-}
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        if let State::Done(_) = self.ring.set_state(self.index, State::Abandoned) {
-            self.ring.vacate(self.index);
         }
     }
 }

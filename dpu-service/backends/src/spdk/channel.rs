@@ -7,13 +7,13 @@ use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_reactor::Op;
 use forebay_spdk_sys::{Command, Format, Queue};
 
-use super::lane::Lane;
+use super::queue::PolledQueue;
 
 const SLOT_BYTES: u64 = Queue::SLOT_BYTES as u64;
 /// Small enough for a drive to deallocate well within the time-out.
 const DEALLOCATE_BYTES: u64 = 1 << 30;
 
-pub(super) struct DriveChannel(pub Rc<Lane>);
+pub(super) struct DriveChannel(pub Rc<PolledQueue>);
 
 impl DriveChannel {
     fn format(&self) -> Format {

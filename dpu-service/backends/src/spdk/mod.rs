@@ -1,11 +1,11 @@
 //! A namespace of a PCIe NVMe drive, through SPDK. This is the part that all reactors share.
 
 mod channel;
-mod lane;
+mod queue;
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use forebay_block::{Channel, Device, FailureStreak, Geometry, Health, IoOp, Report};
 use forebay_reactor::{Op, PerReactor, Reactor};
@@ -13,25 +13,15 @@ use forebay_spdk_sys::{Format, Identifiers, Namespace, Queue};
 use parking_lot::Mutex;
 
 use self::channel::DriveChannel;
-use self::lane::Lane;
+use self::queue::{PolledQueue, Shared};
 use crate::health::health_of;
 use crate::{BackendError, OpenDrive};
-
-/// What the lanes share.
-struct Shared {
-    /// As a document spells it.
-    name: String,
-    format: Format,
-    failures: FailureStreak,
-    /// Relaxed: whoever is told of the failed flush is ordered after it by that message.
-    failed_flushes: AtomicU64,
-}
 
 struct Drive {
     shared: Arc<Shared>,
     /// The namespace and the queues that no reactor has taken, until the drive is closed.
     open: Mutex<Option<(Namespace, Vec<Queue>)>>,
-    lanes: PerReactor<Lane>,
+    polled: PerReactor<PolledQueue>,
 }
 
 /// Opens the namespace `nsid` of the drive at the PCI address `pci`, with a queue pair for each of
@@ -58,7 +48,7 @@ pub fn open_drive(pci: &str, nsid: u32, reactors: usize) -> Result<OpenDrive, Ba
             failed_flushes: 0.into(),
         }),
         open: Mutex::new(Some((namespace, queues))),
-        lanes: PerReactor::default(),
+        polled: PerReactor::default(),
     });
     Ok(OpenDrive { device, identifier })
 }
@@ -88,11 +78,11 @@ impl Device for Drive {
     }
 
     fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
-        let lane = self.lanes.get_or_init(reactor, || {
+        let polled = self.polled.get_or_init(reactor, || {
             let queue = self.open.lock().as_mut().and_then(|(_, queues)| queues.pop());
-            Lane::new(self.shared.clone(), reactor, queue)
+            PolledQueue::new(self.shared.clone(), reactor, queue)
         });
-        Rc::new(DriveChannel(lane))
+        Rc::new(DriveChannel(polled))
     }
 
     fn report(&self) -> Report {
@@ -118,18 +108,18 @@ impl Device for Drive {
         Op::new(async move {
             let flushed = channel.flush().await;
             let drive = self.clone();
-            let give_back = async move |lane: Rc<Lane>| {
-                let queue = lane.close().await;
+            let give_back = async move |polled: Rc<PolledQueue>| {
+                let queue = polled.close().await;
                 if let Some((_, queues)) = &mut *drive.open.lock() {
                     queues.extend(queue);
                 }
             };
-            self.lanes.clear(give_back).await;
+            self.polled.clear(give_back).await;
             // Deleting queues and shutting the controller down would block this reactor.
             let (open, (done, released)) = (self.open.lock().take(), tokio::sync::oneshot::channel::<()>());
             std::thread::spawn(move || drop((open, done)));
             // SPDK waits for ever on a drive that is silent.
-            let _ = reactor.timeout(lane::TIME_OUT, released).await;
+            let _ = reactor.timeout(queue::TIME_OUT, released).await;
             flushed
         })
     }
