@@ -46,7 +46,9 @@ mod spdk {
                 std::env::set_var("PKG_CONFIG_ALLOW_CROSS", "1");
             }
         }
-        let (mut folders, mut libraries, mut includes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut folders = Vec::new();
+        let mut libraries = Vec::new();
+        let mut includes = Vec::new();
         for package in PACKAGES {
             let found = pkg_config::Config::new()
                 .statik(true)

@@ -1,7 +1,7 @@
 //! Why a back end cannot be set up. The caller adds the name of the volume.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
@@ -19,7 +19,7 @@ pub enum BackendError {
     #[error(
         "this RAM back end can grow to {limit_bytes} bytes, not to {size_bytes}: at most {growth} times its first \
          size, within the service's memory",
-        growth = crate::ram::GROWTH
+        growth = crate::memory::RAM_GROWTH
     )]
     CannotGrow { size_bytes: u64, limit_bytes: u64 },
     #[error("cannot map {size_bytes} bytes of RAM: {cause}")]
@@ -45,6 +45,12 @@ pub enum BackendError {
     Drive { name: String, reason: String },
     #[error("cannot {action} {path:?}: {cause}{}", remedy(cause))]
     Os { action: &'static str, path: PathBuf, cause: io::Error },
+}
+
+impl BackendError {
+    pub(crate) fn os(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+        move |cause| Self::Os { action, path: path.into(), cause }
+    }
 }
 
 fn remedy(cause: &io::Error) -> &'static str {

@@ -1,4 +1,5 @@
-//! Local back ends: memory, files and block devices, NVMe drives through SPDK, and slices of any back end.
+//! The local back ends, each a [`forebay_block::Device`]: memory, files and block devices, and NVMe drives through
+//! SPDK. The wrappers fit any back end, a remote one too.
 
 mod error;
 mod file;

@@ -12,14 +12,11 @@ use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report
 use forebay_reactor::{Op, Reactor};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::memory::memory_limit;
+use crate::memory::{RAM_GROWTH, memory_limit};
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
 /// The mapping starts and ends on this boundary, which suits huge pages and every base page size.
 const HUGE_PAGE: usize = 2 << 20;
-/// Address space is set aside for this many times the first size, since growing must not move a byte.
-// limit: ram.growth
-pub(crate) const GROWTH: u64 = 64;
 
 /// Reads as zeros at first, and takes memory only as it is written.
 pub struct Ram {
@@ -43,7 +40,7 @@ impl Ram {
         if size_bytes > memory {
             return Err(BackendError::TooMuchRam { size_bytes, limit_bytes: memory });
         }
-        let limit_bytes = size_bytes.saturating_mul(GROWTH).min(memory);
+        let limit_bytes = size_bytes.saturating_mul(RAM_GROWTH).min(memory);
         let usable = (limit_bytes as usize).next_multiple_of(HUGE_PAGE);
         let mapping_len = usable + HUGE_PAGE;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;

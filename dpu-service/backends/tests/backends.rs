@@ -145,8 +145,8 @@ fn sizes_that_cannot_work_are_refused() {
 #[test]
 fn ram_and_files_grow() {
     let folder = tempfile::tempdir().unwrap();
-    let (ram, file) =
-        (Ram::new(SIZE).unwrap(), open(&folder.path().join("disk"), OpenMode::SoleWriter).unwrap());
+    let ram = Ram::new(SIZE).unwrap();
+    let file = open(&folder.path().join("disk"), OpenMode::SoleWriter).unwrap();
     ram.grow(2 * SIZE).and(file.grow(2 * SIZE)).and(file.grow(SIZE)).unwrap();
     exercise(Slice::new(ram, SIZE, Some(SIZE)).unwrap());
     exercise(Slice::new(file, SIZE, Some(SIZE)).unwrap());
@@ -174,7 +174,8 @@ fn a_ragged_file_is_unchanged_and_padded_but_a_truncated_one_fails() {
     assert_eq!(std::fs::read(&image).unwrap(), [9; 5000]);
     let file = open(image.path(), OpenMode::ReadOnly).unwrap();
     run(|reactor| async move {
-        let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::copy_of(&[1; 8192]));
+        let channel = file.clone().channel(&reactor);
+        let mut buf = IoBuf::copy_of(&[1; 8192]);
         channel.read(0, &mut buf).await.unwrap();
         assert_eq!(*buf, [&[9; 5000][..], &[0; 3192]].concat());
         assert_eq!(channel.write(0, &mut buf, false).await, Err(IoError::ReadOnly));
@@ -202,7 +203,8 @@ fn a_resident_file_is_read_from_memory_and_may_be_cut_short_meanwhile() {
             std::thread::sleep(Duration::from_millis(1));
         }
         run(move |reactor| async move {
-            let (channel, mut buf) = (file.clone().channel(&reactor), IoBuf::new(4096));
+            let channel = file.clone().channel(&reactor);
+            let mut buf = IoBuf::new(4096);
             assert!(channel.read_now(10 * 4096, &mut buf) && *buf == pattern(10));
             channel.read(17 * 4096, &mut buf).await.unwrap();
             assert!(buf[..100] == pattern(17)[..100] && buf[100..] == [0; 3996]);
@@ -312,7 +314,8 @@ fn a_stopped_services_slice_of_a_file_is_kept_for_it() {
     if rustix::fs::setxattr(folder.path(), "user.trial", b"", rustix::fs::XattrFlags::empty()).is_err() {
         return skipped("the file system has no extended attributes");
     }
-    let (file, newcomer) = (reopen(), slice_of(2, MIB..3 * MIB));
+    let file = reopen();
+    let newcomer = slice_of(2, MIB..3 * MIB);
     assert!(matches!(file.claim_slice(&newcomer, false), Err(SliceError::Overlap(_))));
     file.check_slice(&slice_of(2, 0..2 * MIB), false).unwrap();
     file.claim_slice(&newcomer, true).unwrap();

@@ -72,7 +72,8 @@ mod tests {
     fn a_small_request_does_not_overtake_a_large_one() {
         let permits = Permits::new(4);
         assert_eq!(permits.take(3).now_or_never(), Some(Ok(())));
-        let (mut large, mut small) = (Op::new(permits.take(3)), Op::new(permits.take(1)));
+        let mut large = Op::new(permits.take(3));
+        let mut small = Op::new(permits.take(1));
         assert_eq!([(&mut large).now_or_never(), (&mut small).now_or_never()], [None, None]);
         permits.give(2);
         assert_eq!([(&mut small).now_or_never(), large.now_or_never()], [None, Some(Ok(()))]);

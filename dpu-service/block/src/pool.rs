@@ -49,7 +49,8 @@ pub fn buffers_in_use() -> usize {
 impl Shelf {
     fn new(chunk_bytes: usize) -> Self {
         let rest = ArrayQueue::new((CACHED_BYTES - RECENT_BYTES) / chunk_bytes);
-        let (shared, mut all) = (Arc::new(FreeList { rest, recent_len: 0.into() }), FREE_LISTS.lock());
+        let shared = Arc::new(FreeList { rest, recent_len: 0.into() });
+        let mut all = FREE_LISTS.lock();
         all.retain(|list| list.strong_count() > 0);
         all.push(Arc::downgrade(&shared));
         Self { recent: Vec::with_capacity(RECENT_BYTES / chunk_bytes).into(), shared }
@@ -97,7 +98,9 @@ impl Chunk {
         }
         // Pairs with the release in `Arc`'s drop: the other users have finished with the bytes.
         fence(Ordering::Acquire);
-        let (class, home, mut chunk) = (self.class, self.home.as_ptr(), Some(self));
+        let class = self.class;
+        let home = self.home.as_ptr();
+        let mut chunk = Some(self);
         let _ = POOL.try_with(|pool| {
             let shelf = pool.get(class)?.get().filter(|shelf| Arc::as_ptr(&shelf.shared) == home)?;
             shelf

@@ -5,7 +5,8 @@ use forebay_block::IoBuf;
 #[test]
 fn memory_is_reused_only_once_every_piece_is_back() {
     let mut tail = IoBuf::copy_of(&[1; 8192]);
-    let (start, head) = (tail.as_ptr(), tail.split_to(100));
+    let start = tail.as_ptr();
+    let head = tail.split_to(100);
     assert_eq!(start.addr() % 4096, 0);
     drop(head);
     let other = IoBuf::zeroed(8192);
@@ -40,8 +41,10 @@ fn unrelated_buffers_cannot_be_joined() {
 fn a_slab_is_reused_while_one_buffer_lives_and_unmapped_after_the_last() {
     // No other test uses this size. A thread that ends frees what its pool has cached.
     let on_thread = || std::thread::spawn(|| IoBuf::new(1 << 20)).join().unwrap();
-    let (kept, freed) = (on_thread(), on_thread());
-    let (slab, address) = (std::sync::Arc::downgrade(kept.slab().unwrap()), freed.as_ptr());
+    let kept = on_thread();
+    let freed = on_thread();
+    let slab = std::sync::Arc::downgrade(kept.slab().unwrap());
+    let address = freed.as_ptr();
     assert_eq!(kept.slab().unwrap().id(), freed.slab().unwrap().id());
     assert_eq!(kept.as_ptr().addr().abs_diff(address.addr()), 1 << 20);
     drop(freed);

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 const MAX_LOOKUPS: usize = 64;
 
-type Answer = Option<Result<Vec<SocketAddr>, String>>;
+type Answer = Option<Result<Vec<SocketAddr>, Arc<io::Error>>>;
 
 /// Look-ups in progress. Callers share one, so retries against a silent name server add no threads.
 static LOOKUPS: Mutex<BTreeMap<String, watch::Receiver<Answer>>> = Mutex::new(BTreeMap::new());
@@ -43,7 +44,7 @@ fn join_lookup(host: &str) -> io::Result<watch::Receiver<Answer>> {
     std::thread::Builder::new().name("resolver".into()).spawn(move || {
         let found = (name.as_str(), 0).to_socket_addrs();
         LOOKUPS.lock().remove(&name);
-        reply.send_replace(Some(found.map(Iterator::collect).map_err(|error| error.to_string())));
+        reply.send_replace(Some(found.map(Iterator::collect).map_err(Arc::new)));
     })?;
     lookups.insert(host.to_owned(), answer.clone());
     Ok(answer)

@@ -26,7 +26,9 @@ impl Route {
             None => {}
         }
         let Some(interface) = self.interface else { return Ok(()) };
-        let (fd, name, len) = (socket.as_raw_fd(), interface.0.as_ptr().cast(), interface.0.len() as u32);
+        let fd = socket.as_raw_fd();
+        let name = interface.0.as_ptr().cast();
+        let len = interface.0.len() as u32;
         // SAFETY: the name has the length given.
         if unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, len) } == 0 {
             return Ok(());
@@ -63,7 +65,8 @@ impl Interface {
     }
 
     fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
-        let (mut list, mut addresses) = (ptr::null_mut(), Vec::new());
+        let mut list = ptr::null_mut();
+        let mut addresses = Vec::new();
         // SAFETY: the list's entries, names and addresses are valid until it is freed, and an address is as
         // long as its family says.
         unsafe {

@@ -27,7 +27,8 @@ impl Identify {
     }
 
     pub fn command(self) -> Command {
-        let (cdw10, cdw11) = (u32::from(self.cns.0).into(), (u32::from(self.csi) << 24).into());
+        let cdw10 = u32::from(self.cns.0).into();
+        let cdw11 = (u32::from(self.csi) << 24).into();
         Command { cdw10, cdw11, ..Command::new(Opcode::IDENTIFY, self.nsid) }
     }
 }
@@ -72,7 +73,8 @@ impl GetLog {
             .with_specific(self.specific)
             .with_retain_event(self.retain_event)
             .with_last_dword((self.len_bytes / 4 - 1) as u32);
-        let ((cdw10, cdw11), (cdw12, cdw13)) = (split(dwords.into_bits()), split(self.offset));
+        let (cdw10, cdw11) = split(dwords.into_bits());
+        let (cdw12, cdw13) = split(self.offset);
         Command { cdw10, cdw11, cdw12, cdw13, ..Command::new(Opcode::GET_LOG_PAGE, nsid) }
     }
 }
@@ -179,7 +181,8 @@ impl Fence {
     }
 
     pub fn command(self) -> Command {
-        let ((cdw12, cdw13), (cdw14, cdw15)) = (split(self.target_token), split(self.controller_token));
+        let (cdw12, cdw13) = split(self.target_token);
+        let (cdw14, cdw15) = split(self.controller_token);
         Command { cdw12, cdw13, cdw14, cdw15, ..Command::new(Opcode::FENCE, 0) }
     }
 }

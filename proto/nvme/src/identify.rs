@@ -225,8 +225,8 @@ impl DescriptorKind {
 /// The entries of a Namespace Identification Descriptor list, up to the first that is cut short.
 pub fn descriptors(mut list: &[u8]) -> impl Iterator<Item = (DescriptorKind, &[u8])> {
     core::iter::from_fn(move || {
-        let (&[kind, len, ..], rest) = list.split_first_chunk::<4>()?;
-        let (value, rest) = rest.split_at_checked(len.into()).filter(|_| len > 0)?;
+        let (&[kind, len @ 1..=u8::MAX, ..], rest) = list.split_first_chunk::<4>()? else { return None };
+        let (value, rest) = rest.split_at_checked(len.into())?;
         list = rest;
         Some((DescriptorKind(kind), value))
     })

@@ -102,12 +102,12 @@ wire_struct! {
 
 /// The groups of an ANA log, up to the first that is cut short.
 pub fn ana_groups(log: &[u8]) -> impl Iterator<Item = (&AnaGroup, &[U32])> {
-    let (count, mut rest) =
-        AnaHeader::ref_from_prefix(log).map_or((0, log), |(header, rest)| (header.groups.get(), rest));
+    let header = AnaHeader::ref_from_prefix(log);
+    let (count, mut rest) = header.map_or((0, log), |(header, rest)| (header.groups.get(), rest));
     (0..count).map_while(move |_| {
         let (group, after) = AnaGroup::ref_from_prefix(rest).ok()?;
-        let (nsids, after) =
-            <[U32]>::ref_from_prefix_with_elems(after, group.namespaces.get() as usize).ok()?;
+        let namespaces = group.namespaces.get() as usize;
+        let (nsids, after) = <[U32]>::ref_from_prefix_with_elems(after, namespaces).ok()?;
         rest = after;
         Some((group, nsids))
     })

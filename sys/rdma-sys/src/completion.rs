@@ -185,7 +185,8 @@ impl Notifications {
 
     /// Takes one notification, or fails with `WouldBlock`.
     pub fn take(&self) -> io::Result<()> {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: the channel is alive, and so is the one queue that its events name.
         unsafe {
             if library::loaded().ibv_get_cq_event(self.channel().0.as_ptr(), &mut queue, &mut context) != 0 {

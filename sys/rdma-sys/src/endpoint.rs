@@ -43,7 +43,8 @@ impl Endpoint {
         if let Some(tos) = route.tos {
             id.set_option("set the traffic class", RDMA_OPTION_ID_TOS, tos)?;
         }
-        let (mut source, mut peer) = (route.source.map(SocketAddrAny::from), SocketAddrAny::from(peer));
+        let mut source = route.source.map(SocketAddrAny::from);
+        let mut peer = SocketAddrAny::from(peer);
         let source = source.as_mut().map_or(ptr::null_mut(), |source| source.as_mut_ptr().cast());
         // SAFETY: the addresses are complete, and are copied by the call.
         let code = unsafe {

@@ -146,7 +146,8 @@ impl Id {
 
     /// Gives the next event, if there is one, to `handle`, under the lock.
     pub fn with_event<T>(&self, handle: impl FnOnce(RawEvent) -> T) -> Result<Option<T>, Error> {
-        let (library, _locked) = (library::loaded(), self.lock());
+        let library = library::loaded();
+        let _locked = self.lock();
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive.
         match check("get an RDMA event", unsafe {
@@ -165,7 +166,9 @@ impl Id {
                 }
                 None => Vec::new(),
             };
-            let (kind, status, id) = ((*raw).event, (*raw).status, (*raw).id);
+            let kind = (*raw).event;
+            let status = (*raw).status;
+            let id = (*raw).id;
             library.rdma_ack_cm_event(raw);
             RawEvent { kind, status, id, private_data: PrivateData(bytes) }
         };
@@ -180,7 +183,8 @@ impl Id {
     ) -> Result<Option<T>, Error> {
         let started = Instant::now();
         loop {
-            let (taken, left) = (take()?, timeout.saturating_sub(started.elapsed()));
+            let taken = take()?;
+            let left = timeout.saturating_sub(started.elapsed());
             if taken.is_some() || left.is_zero() {
                 return Ok(taken);
             }
@@ -195,7 +199,8 @@ impl Id {
     }
 
     pub fn set_option<T>(&self, action: &'static str, option: u32, mut value: T) -> Result<(), Error> {
-        let (level, value) = (RDMA_OPTION_ID as c_int, (&raw mut value).cast());
+        let level = RDMA_OPTION_ID as c_int;
+        let value = (&raw mut value).cast();
         // SAFETY: the value has the size given, and is only read.
         check(action, unsafe {
             library::loaded().rdma_set_option(*self.lock(), level, option as c_int, value, size_of::<T>())

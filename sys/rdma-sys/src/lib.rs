@@ -32,6 +32,6 @@ pub use event::{Event, PrivateData};
 pub use inventory::{DeviceInfo, LinkLayer, PortInfo, PortState, devices};
 pub use library::supports_dmabuf;
 pub use listener::{Listener, Request};
-pub use memory::{AccessFlags, MemoryRegion, MemoryWindow};
+pub use memory::{AccessFlags, Local, MemoryRegion, MemoryWindow};
 pub use queue_pair::{Capacity, QueuePair};
-pub use work::{Action, Local, Remote, Work};
+pub use work::{Action, Remote, Work};

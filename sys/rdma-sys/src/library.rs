@@ -1,21 +1,18 @@
 //! Loading rdma-core, once for the process.
 
 use std::error::Error as _;
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
 use crate::Error;
 use crate::bindings::Library;
 
 pub(crate) fn load() -> Result<&'static Library, Error> {
-    static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
-    let library = LIBRARY.get_or_init(|| {
-        // SAFETY: the library's initialisers have no preconditions. It depends on libibverbs, so its handle
-        // finds the functions of both.
-        let loaded = unsafe { Library::new("librdmacm.so.1") };
-        loaded.map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))
-    });
-    match library {
-        Err(cause) => Err(Error::NoLibrary(cause.clone())),
+    // SAFETY: the library's initialisers have no preconditions. It depends on libibverbs, so its handle
+    // finds the functions of both.
+    static LIBRARY: LazyLock<Result<Library, libloading::Error>> =
+        LazyLock::new(|| unsafe { Library::new("librdmacm.so.1") });
+    match &*LIBRARY {
+        Err(error) => Err(Error::NoLibrary(error.source().unwrap_or(error).to_string())),
         // The newest of the functions that we cannot do without.
         Ok(library) if library.ibv_reg_mr_iova2.is_err() => {
             Err(Error::OldLibrary { function: "ibv_reg_mr_iova2", version: 28 })

@@ -31,7 +31,8 @@ pub struct Listener {
 impl Listener {
     /// An unspecified address listens on every device, and port 0 picks a free port.
     pub fn bind(address: SocketAddr) -> Result<Self, Error> {
-        let (id, library) = (Id::new()?, library::loaded());
+        let id = Id::new()?;
+        let library = library::loaded();
         // Connections that an earlier listener accepted must not keep the port from its successor.
         id.set_option("reuse an RDMA port", RDMA_OPTION_ID_REUSEADDR, 1i32)?;
         if address.is_ipv6() {

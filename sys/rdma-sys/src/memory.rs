@@ -10,7 +10,27 @@ use std::sync::Arc;
 use crate::bindings::*;
 use crate::census::Kind;
 use crate::error::created;
-use crate::{Error, Local, ProtectionDomain, library};
+use crate::{Error, ProtectionDomain, library};
+
+/// Our end of a transfer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Local {
+    pub address: u64,
+    pub len_bytes: u32,
+    pub lkey: u32,
+}
+
+impl Local {
+    /// Bytes for an inline request, which needs no key.
+    pub fn unregistered(bytes: &[u8]) -> Self {
+        let len_bytes = bytes.len().try_into().expect("inline data is short");
+        Self { address: bytes.as_ptr().expose_provenance() as u64, len_bytes, lkey: 0 }
+    }
+
+    pub(crate) fn entry(self) -> ibv_sge {
+        ibv_sge { addr: self.address, length: self.len_bytes, lkey: self.lkey }
+    }
+}
 
 /// What a device may do with memory. It may always read it for our own work requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +109,8 @@ impl MemoryRegion {
         if !library::supports_dmabuf() {
             return Err(Error::OldLibrary { function: "ibv_reg_dmabuf_mr", version: 34 });
         }
-        let (raw, fd) = (domain.raw.as_ptr(), dmabuf.as_raw_fd());
+        let raw = domain.raw.as_ptr();
+        let fd = dmabuf.as_raw_fd();
         // SAFETY: as in `register`.
         Self::new(domain, address, len_bytes, access, || unsafe {
             library::loaded().ibv_reg_dmabuf_mr(raw, offset, len_bytes, address, fd, access.0 as i32)

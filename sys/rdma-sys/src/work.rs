@@ -3,27 +3,7 @@
 use std::mem;
 
 use crate::bindings::*;
-use crate::{AccessFlags, MemoryRegion, MemoryWindow};
-
-/// Our end of a transfer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Local {
-    pub address: u64,
-    pub len_bytes: u32,
-    pub lkey: u32,
-}
-
-impl Local {
-    /// Bytes for an inline request, which needs no key.
-    pub fn unregistered(bytes: &[u8]) -> Self {
-        let len_bytes = bytes.len().try_into().expect("inline data is short");
-        Self { address: bytes.as_ptr().expose_provenance() as u64, len_bytes, lkey: 0 }
-    }
-
-    pub(crate) fn entry(self) -> ibv_sge {
-        ibv_sge { addr: self.address, length: self.len_bytes, lkey: self.lkey }
-    }
-}
+use crate::{AccessFlags, Local, MemoryRegion, MemoryWindow};
 
 /// The peer's end of a transfer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -124,7 +104,8 @@ impl<'a> Work<'a> {
                     length: len_bytes.into(),
                     mw_access_flags: access.remote(),
                 };
-                let (mw, rkey) = (window.raw.as_ptr(), window.rkey());
+                let mw = window.raw.as_ptr();
+                let rkey = window.rkey();
                 request.__bindgen_anon_2.bind_mw =
                     ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw, rkey, bind_info };
                 IBV_WR_BIND_MW

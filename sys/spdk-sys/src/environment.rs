@@ -32,7 +32,10 @@ fn check_device(device: &Path) -> Result<(), Error> {
         return Err(Error::NotNvme);
     }
     let is_fake = fs::read(device.join("iommu_group/name")).is_ok_and(|it| it.starts_with(b"vfio-noiommu"));
-    let group = link("iommu_group").filter(|_| !is_fake).ok_or(Error::NoIommu)?;
+    let group = link("iommu_group").ok_or(Error::NoIommu)?;
+    if is_fake {
+        return Err(Error::NoIommu);
+    }
     match link("driver") {
         Some(driver) if driver == "vfio-pci" => {}
         other => return Err(Error::WrongDriver(other.unwrap_or("no driver".into()))),

@@ -107,8 +107,11 @@ impl Queue {
             assert!((1..=Self::SLOT_BYTES as u64).contains(&len_bytes), "the transfer must fit its slot");
         }
         let buffer = self.buffer(slot).as_mut_ptr().cast();
-        let (ns, queue, tag) = (self.namespace.raw(), self.raw.as_ptr(), &self.tags[slot]);
-        let (done, argument) = (Some(complete as _), ptr::from_ref(tag).cast_mut().cast());
+        let ns = self.namespace.raw();
+        let queue = self.raw.as_ptr();
+        let tag = &self.tags[slot];
+        let done = Some(complete as _);
+        let argument = ptr::from_ref(tag).cast_mut().cast();
         tag.is_busy.set(true);
         // SAFETY: the buffer and the tag stay untouched and allocated until `complete` has run; `drop`
         // leaks them otherwise. SPDK copies the range of a deallocation.

@@ -78,7 +78,7 @@ impl FileChannel {
         let target = bounce.as_mut().unwrap_or(buf);
         self.file
             .failures
-            .note(self.persist(direction, offset, target, attempt).await.map_err(IoError::from))?;
+            .note(self.transfer_all(direction, offset, target, attempt).await.map_err(IoError::from))?;
         if let (Some(bounce), Direction::Read) = (bounce, direction) {
             buf.copy_from_slice(&bounce);
         }
@@ -86,14 +86,15 @@ impl FileChannel {
     }
 
     /// Repeats `attempt` until all of `buf` has moved.
-    async fn persist(
+    async fn transfer_all(
         &self,
         direction: Direction,
         offset: u64,
         buf: &mut IoBuf,
         attempt: impl AsyncFn(Transfer, &mut IoBuf) -> io::Result<usize>,
     ) -> io::Result<()> {
-        let (mut done, mut stalls) = (0, 0);
+        let mut done = 0;
+        let mut stalls = 0;
         loop {
             match attempt(Transfer { direction, offset: offset + done as u64, skip: done }, buf).await {
                 // For a read: the file has been cut short behind our back.
@@ -118,9 +119,9 @@ impl FileChannel {
     }
 
     async fn sync(&self) -> Result<(), IoError> {
-        let ticket = self.file.descriptor.sync_ticket();
+        let generation = self.file.descriptor.sync_generation();
         let _turn = self.file.flush_turn.lock().await;
-        if self.file.read_only || self.file.descriptor.synced_since(ticket) {
+        if self.file.read_only || self.file.descriptor.synced_since(generation) {
             return Ok(());
         }
         let result = self.call(Call::Sync, &mut IoBuf::default()).await;
@@ -247,9 +248,9 @@ mod tests {
                 *buf = head;
                 moved
             };
-            channel.persist(Direction::Write, 4096, &mut buf, &grudging).await.unwrap();
+            channel.transfer_all(Direction::Write, 4096, &mut buf, &grudging).await.unwrap();
             buf.fill(0);
-            channel.persist(Direction::Read, 4096, &mut buf, &grudging).await.unwrap();
+            channel.transfer_all(Direction::Read, 4096, &mut buf, &grudging).await.unwrap();
             buf
         });
         assert_eq!(*read, *data);

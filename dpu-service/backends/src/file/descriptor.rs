@@ -118,7 +118,7 @@ impl Descriptor {
         if let Some(cause) = self.sync_failure() {
             return Err(cause.into());
         }
-        // SeqCst here and in `sync_ticket`: a write that completed before a ticket was drawn precedes
+        // SeqCst here and in `sync_generation`: a write that completed before the generation was read precedes
         // every sync with a higher number.
         let number = self.syncs_started.fetch_add(1, Ordering::SeqCst) + 1;
         rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file))
@@ -130,13 +130,13 @@ impl Descriptor {
         Ok(())
     }
 
-    pub fn sync_ticket(&self) -> u64 {
+    pub fn sync_generation(&self) -> u64 {
         self.syncs_started.load(Ordering::SeqCst)
     }
 
-    /// Whether a sync that started after `ticket` was drawn has succeeded.
-    pub fn synced_since(&self, ticket: u64) -> bool {
-        self.syncs_done.load(Ordering::SeqCst) > ticket
+    /// Whether a sync that started after `generation` was read has succeeded.
+    pub fn synced_since(&self, generation: u64) -> bool {
+        self.syncs_done.load(Ordering::SeqCst) > generation
     }
 
     pub fn sync_failure(&self) -> Option<Errno> {
@@ -145,7 +145,8 @@ impl Descriptor {
 
     /// Fails as `Unsupported` where the zeros have to be written out.
     pub fn zero(&self, offset: u64, len_bytes: u64, deallocate: bool) -> io::Result<()> {
-        let (punch, zero) = (FallocateFlags::PUNCH_HOLE, FallocateFlags::ZERO_RANGE);
+        let punch = FallocateFlags::PUNCH_HOLE;
+        let zero = FallocateFlags::ZERO_RANGE;
         for mode in if deallocate { [punch, zero] } else { [zero, punch] } {
             let call = || fallocate(&self.file, mode | FallocateFlags::KEEP_SIZE, offset, len_bytes);
             match rustix::io::retry_on_intr(call) {
@@ -181,13 +182,13 @@ mod tests {
         // A pipe cannot be synced. Then a sound file takes its place under the same descriptor.
         let (pipe, _writer) = io::pipe().unwrap();
         let descriptor = Descriptor::new(OwnedFd::from(pipe).into(), false);
-        let ticket = descriptor.sync_ticket();
+        let generation = descriptor.sync_generation();
         assert!(descriptor.sync().is_err());
         let sound = tempfile::tempfile().unwrap();
         // SAFETY: both descriptors are ours and stay open.
         assert!(unsafe { libc::dup2(sound.as_fd().as_raw_fd(), descriptor.file.as_raw_fd()) } >= 0);
         assert!(descriptor.file.sync_data().is_ok());
         assert!(descriptor.sync().is_err());
-        assert!(!descriptor.synced_since(ticket));
+        assert!(!descriptor.synced_since(generation));
     }
 }

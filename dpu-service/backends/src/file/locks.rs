@@ -12,12 +12,16 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_block::{Exclusion, IoError, WriterLock};
 use parking_lot::Mutex;
 
 use super::descriptor::Descriptor;
-use super::open::{LOCK_ATTEMPTS, LOCK_PAUSE};
+
+/// A killed service keeps its lock until the kernel has finished its writes, so a restart waits a little.
+pub(super) const LOCK_ATTEMPTS: u32 = 50;
+pub(super) const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 /// Beyond any file's end. A slice's mark for partial writes lies as far beyond this as the slice beyond 0.
 const MARKS: u64 = 1 << 62;
@@ -81,14 +85,14 @@ fn slice_mark(extent: &Range<u64>) -> Range<u64> {
     extent.start..extent.end - 1
 }
 
-fn patching_mark(start: u64) -> Range<u64> {
+fn rmw_mark(start: u64) -> Range<u64> {
     MARKS + start..MARKS + start + 1
 }
 
 struct Held {
     end: u64,
     /// The writes to parts of blocks that are under way.
-    patches: usize,
+    rmw_count: usize,
 }
 
 /// The slices that a shared writer has claimed, by their starts.
@@ -120,10 +124,10 @@ impl SharedSlices {
     /// It blocks, for up to a second if another service is writing part of a block.
     pub fn claim(&self, extent: &Range<u64>) -> Result<(), SliceError> {
         self.descriptor.mark(slice_mark(extent))?;
-        let outcome = self.check(extent).and_then(|()| self.outwait_patches(extent.start));
+        let outcome = self.check(extent).and_then(|()| self.wait_out_rmw(extent.start));
         let mut held = self.held.lock();
         match outcome {
-            Ok(()) => held.entry(extent.start).or_insert(Held { end: 0, patches: 0 }).end = extent.end,
+            Ok(()) => held.entry(extent.start).or_insert(Held { end: 0, rmw_count: 0 }).end = extent.end,
             Err(_) => {
                 let kept_to = held.get(&extent.start).map_or(extent.start, |before| before.end - 1);
                 if kept_to < extent.end - 1 {
@@ -134,9 +138,9 @@ impl SharedSlices {
         outcome
     }
 
-    fn outwait_patches(&self, start: u64) -> Result<(), SliceError> {
+    fn wait_out_rmw(&self, start: u64) -> Result<(), SliceError> {
         for _ in 0..LOCK_ATTEMPTS {
-            match self.descriptor.other_mark(patching_mark(start))? {
+            match self.descriptor.other_mark(rmw_mark(start))? {
                 Some(other) if !other.is_empty() => std::thread::sleep(LOCK_PAUSE),
                 _ => return Ok(()),
             }
@@ -155,10 +159,10 @@ impl SharedSlices {
         let mut all = self.held.lock();
         let slice = all.range_mut(..=offset).next_back().filter(|(_, held)| offset < held.end);
         let Some((&start, held)) = slice else { return Err(IoError::SharedBlock) };
-        if held.patches == 0 {
-            self.descriptor.mark(patching_mark(start))?;
+        if held.rmw_count == 0 {
+            self.descriptor.mark(rmw_mark(start))?;
         }
-        held.patches += 1;
+        held.rmw_count += 1;
         let mark = slice_mark(&(start..held.end));
         drop(all);
         let exclusion = Exclusion::new(self.clone(), start);
@@ -173,11 +177,11 @@ impl WriterLock for SharedSlices {
     fn release(&self, start: u64) {
         let mut all = self.held.lock();
         let remaining = all.get_mut(&start).map_or(0, |held| {
-            held.patches = held.patches.saturating_sub(1);
-            held.patches
+            held.rmw_count = held.rmw_count.saturating_sub(1);
+            held.rmw_count
         });
         if remaining == 0 {
-            self.descriptor.unmark(patching_mark(start));
+            self.descriptor.unmark(rmw_mark(start));
         }
     }
 }

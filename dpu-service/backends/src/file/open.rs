@@ -6,85 +6,113 @@ use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use forebay_block::IoBuf;
 
 use super::descriptor::Descriptor;
-use super::locks::SharedSlices;
+use super::locks::{LOCK_ATTEMPTS, LOCK_PAUSE, SharedSlices};
 use super::resident::Resident;
-use super::{File, FileOptions, OpenMode, uring};
+use super::{File, uring};
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
-/// A killed service keeps its lock until the kernel has finished its writes, so a restart waits a little.
-pub(super) const LOCK_ATTEMPTS: u32 = 50;
-pub(super) const LOCK_PAUSE: Duration = Duration::from_millis(20);
-
-fn failed<E: Into<io::Error>>(action: &'static str, path: &Path) -> impl FnOnce(E) -> BackendError {
-    move |cause| BackendError::Os { action, path: path.into(), cause: cause.into() }
+/// Who else may write to the file. Readers are never kept out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OpenMode {
+    ReadOnly,
+    /// Read-only, and read from memory once it has been loaded and locked there.
+    Resident,
+    /// No other service may write, and a block device may not be mounted.
+    #[default]
+    SoleWriter,
+    /// Other services may write if they ask for this too: for two paths to one headerless volume.
+    SharedWriter,
 }
 
-pub(super) fn open(path: &Path, options: &FileOptions) -> Result<File, BackendError> {
-    let read_only = options.mode.is_read_only();
-    let (descriptor, created) = match (fs::metadata(path), options.create_bytes) {
-        (Ok(found), _) if found.is_file() || found.file_type().is_block_device() => {
-            (open_existing(path, !found.is_file(), options.mode)?, false)
-        }
-        (Ok(_), _) => return Err(BackendError::NotStorage(path.into())),
-        (Err(error), _) if error.kind() != ErrorKind::NotFound => return Err(failed("open", path)(error)),
-        // A missing device node must not turn into a file in /dev, which is memory.
-        (Err(_), Some(size_bytes)) if !read_only && !names_a_device(path) => {
-            (create(path, size_bytes, options.mode)?, true)
-        }
-        (Err(error), Some(_)) if !read_only => return Err(failed("open", path)(error)),
-        (Err(_), _) => return Err(BackendError::Missing(path.into())),
-    };
-    let len_bytes = descriptor.len().map_err(failed("find the size of", path))?;
-    if len_bytes == 0 {
-        return Err(BackendError::Empty(path.into()));
+impl OpenMode {
+    pub fn is_read_only(self) -> bool {
+        matches!(self, Self::ReadOnly | Self::Resident)
     }
-    descriptor.len_bytes.store(len_bytes, Ordering::Relaxed);
-    let block_size = match descriptor.is_block_device {
-        true => {
-            rustix::fs::ioctl_blksszget(&descriptor.file).map_err(failed("find the block size of", path))?
-        }
-        false => BLOCK_BYTES,
-    };
-    if !matches!(block_size, 512 | 4096) {
-        return Err(BackendError::BadBlockSize { path: path.into(), block_size });
-    }
+}
 
-    let resident = (options.mode == OpenMode::Resident).then(|| Resident::new(&descriptor.file, len_bytes));
-    let resident = resident.transpose().map_err(failed("map", path))?;
-    if resident.is_some() {
-        descriptor.use_page_cache("resident".into());
-    } else if options.page_cache {
-        descriptor.use_page_cache("as configured".into());
-    } else if let Err(error) = try_direct(&descriptor, block_size, options.mode) {
-        descriptor.use_page_cache(format!("O_DIRECT failed a trial: {error}"));
+#[derive(Clone, Debug, Default)]
+pub struct FileOptions {
+    pub mode: OpenMode,
+    /// The size to create the file with, sparse, if it does not exist and is opened for writing.
+    pub create_bytes: Option<u64>,
+    /// Goes through the page cache even where O_DIRECT works.
+    pub page_cache: bool,
+    /// Uses the thread pool even where io_uring works.
+    pub thread_pool: bool,
+}
+
+impl File {
+    /// Opens, locks and probes the file. This blocks, for up to a second if the lock is taken: call it
+    /// off the reactors.
+    pub fn open(path: &Path, options: &FileOptions) -> Result<Arc<Self>, BackendError> {
+        let read_only = options.mode.is_read_only();
+        let (descriptor, created) = match (fs::metadata(path), options.create_bytes) {
+            (Ok(found), _) if found.is_file() || found.file_type().is_block_device() => {
+                (open_existing(path, !found.is_file(), options.mode)?, false)
+            }
+            (Ok(_), _) => return Err(BackendError::NotStorage(path.into())),
+            (Err(error), _) if error.kind() != ErrorKind::NotFound => {
+                return Err(BackendError::os("open", path)(error));
+            }
+            // A missing device node must not turn into a file in /dev, which is memory.
+            (Err(_), Some(size_bytes)) if !read_only && !names_a_device(path) => {
+                (create(path, size_bytes, options.mode)?, true)
+            }
+            (Err(error), Some(_)) if !read_only => return Err(BackendError::os("open", path)(error)),
+            (Err(_), _) => return Err(BackendError::Missing(path.into())),
+        };
+        let len_bytes = descriptor.len().map_err(BackendError::os("find the size of", path))?;
+        if len_bytes == 0 {
+            return Err(BackendError::Empty(path.into()));
+        }
+        descriptor.len_bytes.store(len_bytes, Ordering::Relaxed);
+        let block_size = match descriptor.is_block_device {
+            true => rustix::fs::ioctl_blksszget(&descriptor.file)
+                .map_err(io::Error::from)
+                .map_err(BackendError::os("find the block size of", path))?,
+            false => BLOCK_BYTES,
+        };
+        if !matches!(block_size, 512 | 4096) {
+            return Err(BackendError::BadBlockSize { path: path.into(), block_size });
+        }
+
+        let resident =
+            (options.mode == OpenMode::Resident).then(|| Resident::new(&descriptor.file, len_bytes));
+        let resident = resident.transpose().map_err(BackendError::os("map", path))?;
+        if resident.is_some() {
+            descriptor.use_page_cache("resident".into());
+        } else if options.page_cache {
+            descriptor.use_page_cache("as configured".into());
+        } else if let Err(error) = try_direct(&descriptor, block_size, options.mode) {
+            descriptor.use_page_cache(format!("O_DIRECT failed a trial: {error}"));
+        }
+        let no_uring = OnceLock::new();
+        if options.thread_pool {
+            no_uring.get_or_init(|| "as configured".into());
+        } else if let Err(error) = uring::trial(&descriptor, block_size) {
+            no_uring.get_or_init(|| format!("io_uring failed a trial: {error}"));
+        }
+        let descriptor = Arc::new(descriptor);
+        Ok(Arc::new(Self {
+            shared_slices: (options.mode == OpenMode::SharedWriter)
+                .then(|| SharedSlices::new(descriptor.clone())),
+            path: path.into(),
+            descriptor,
+            pool: Default::default(),
+            resident,
+            block_size,
+            read_only,
+            created,
+            no_uring,
+            flush_turn: Default::default(),
+            failures: Default::default(),
+            retries: 0.into(),
+        }))
     }
-    let no_uring = OnceLock::new();
-    if options.thread_pool {
-        no_uring.get_or_init(|| "as configured".into());
-    } else if let Err(error) = uring::trial(&descriptor, block_size) {
-        no_uring.get_or_init(|| format!("io_uring failed a trial: {error}"));
-    }
-    let descriptor = Arc::new(descriptor);
-    Ok(File {
-        shared_slices: (options.mode == OpenMode::SharedWriter)
-            .then(|| SharedSlices::new(descriptor.clone())),
-        path: path.into(),
-        descriptor,
-        pool: Default::default(),
-        resident,
-        block_size,
-        read_only,
-        created,
-        no_uring,
-        flush_turn: Default::default(),
-        failures: Default::default(),
-        retries: 0.into(),
-    })
 }
 
 fn names_a_device(path: &Path) -> bool {
@@ -100,7 +128,7 @@ fn open_existing(path: &Path, is_block_device: bool, mode: OpenMode) -> Result<D
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy) => {
                 std::thread::sleep(LOCK_PAUSE);
             }
-            result => return result.map_err(failed("open", path)),
+            result => return result.map_err(BackendError::os("open", path)),
         }
     }
     Err(BackendError::Locked(path.into()))
@@ -118,7 +146,7 @@ fn lock(descriptor: Descriptor, mode: OpenMode) -> io::Result<Descriptor> {
 fn create(path: &Path, size_bytes: u64, mode: OpenMode) -> Result<Descriptor, BackendError> {
     check_size(size_bytes, BLOCK_BYTES)?;
     let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path);
-    let file = file.map_err(failed("create", path))?;
+    let file = file.map_err(BackendError::os("create", path))?;
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let finish = || {
         let descriptor = lock(Descriptor::new(file, false), mode)?;
@@ -127,7 +155,7 @@ fn create(path: &Path, size_bytes: u64, mode: OpenMode) -> Result<Descriptor, Ba
         fs::File::open(folder)?.sync_all()?;
         io::Result::Ok(descriptor)
     };
-    finish().map_err(failed("create", path)).inspect_err(|_| drop(fs::remove_file(path)))
+    finish().map_err(BackendError::os("create", path)).inspect_err(|_| drop(fs::remove_file(path)))
 }
 
 /// Some file systems accept the flag and then refuse the I/O, or only the writes.

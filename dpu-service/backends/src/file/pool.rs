@@ -94,7 +94,7 @@ impl Pool {
         let reply = replies.0.borrow_mut().pop().unwrap_or_default();
         {
             let mut queue = self.0.queue.lock();
-            self.staff(&mut queue)?;
+            self.ensure_thread(&mut queue)?;
             let job = Job { descriptor: descriptor.clone(), call, buf: mem::take(buf), reply: reply.clone() };
             queue.jobs.push_back(job);
         }
@@ -111,7 +111,7 @@ impl Pool {
     }
 
     /// Starts a thread if one more job would find none idle. Fails only if there is none at all.
-    fn staff(&self, queue: &mut Queue) -> io::Result<()> {
+    fn ensure_thread(&self, queue: &mut Queue) -> io::Result<()> {
         if queue.jobs.len() >= queue.idle && queue.threads < MAX_THREADS {
             let shared = self.0.clone();
             match std::thread::Builder::new().name("file-io".into()).spawn(move || serve(&shared)) {

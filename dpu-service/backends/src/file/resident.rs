@@ -38,7 +38,8 @@ unsafe impl Sync for Resident {}
 impl Resident {
     /// Resident files may take half of the memory between them.
     pub fn new(file: &fs::File, len_bytes: u64) -> io::Result<Arc<Self>> {
-        let (len_bytes, limit) = (len_bytes as usize, memory_limit() as usize / 2);
+        let len_bytes = len_bytes as usize;
+        let limit = memory_limit() as usize / 2;
         let add = |mapped: usize| mapped.checked_add(len_bytes).filter(|sum| *sum <= limit);
         bus_error::install()?;
         MAPPED_BYTES.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).map_err(|_| {

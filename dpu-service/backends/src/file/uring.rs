@@ -25,7 +25,8 @@ static RINGS: LazyLock<PerReactor<Ring>> = LazyLock::new(PerReactor::default);
 fn entry(descriptor: &Descriptor, transfer: Transfer, buf: &mut IoBuf) -> squeue::Entry {
     let fd = types::Fd(descriptor.file.as_raw_fd());
     let bytes = &mut buf[transfer.skip..];
-    let (start, len) = (bytes.as_mut_ptr(), bytes.len() as u32);
+    let start = bytes.as_mut_ptr();
+    let len = bytes.len() as u32;
     match transfer.direction {
         Direction::Read => opcode::Read::new(fd, start, len).offset(transfer.offset).build(),
         Direction::Write => opcode::Write::new(fd, start, len).offset(transfer.offset).build(),

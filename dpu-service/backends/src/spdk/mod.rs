@@ -104,7 +104,8 @@ impl Device for Drive {
     }
 
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
-        let (channel, reactor) = (self.clone().channel(reactor), reactor.clone());
+        let channel = self.clone().channel(reactor);
+        let reactor = reactor.clone();
         Op::new(async move {
             let flushed = channel.flush().await;
             let drive = self.clone();

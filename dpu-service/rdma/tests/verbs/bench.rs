@@ -41,8 +41,8 @@ pub struct End {
 impl End {
     pub fn new(endpoint: Endpoint) -> Self {
         let device = endpoint.device().unwrap();
-        let (domain, completions) =
-            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 256).unwrap());
+        let domain = ProtectionDomain::new(&device).unwrap();
+        let completions = CompletionQueue::new(&device, 256).unwrap();
         let capacity = Capacity { sends: SENDS, receives: 1, inline_bytes: 8 };
         Self {
             pair: QueuePair::new(&endpoint, &domain, &completions, capacity).unwrap(),
@@ -67,7 +67,8 @@ impl End {
     }
 
     pub fn completion(&self) -> Completion {
-        let (mut space, started) = ([Completion::default()], Instant::now());
+        let mut space = [Completion::default()];
+        let started = Instant::now();
         while self.completions.poll(&mut space).unwrap().is_empty() {
             assert!(started.elapsed() < PATIENCE);
             std::thread::yield_now();

@@ -53,8 +53,8 @@ fn a_long_batch_writes_and_reads_back_from_another_thread() {
     let Some(bench) = bench() else { return };
     let (client, service) = bench.connect();
     let mut memory = vec![0u8; 4096];
-    let (address, access) =
-        (memory.as_mut_ptr() as u64, AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE);
+    let address = memory.as_mut_ptr() as u64;
+    let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
     // SAFETY: the memory is not used until the region has been dropped.
     let region = unsafe {
         MemoryRegion::register(client.pair.domain(), address, 4096, access | AccessFlags::RELAXED_ORDERING)
@@ -64,7 +64,8 @@ fn a_long_batch_writes_and_reads_back_from_another_thread() {
     let words: Vec<[u8; 8]> = (0..100u64).map(u64::to_le_bytes).collect();
     let expected = words.concat();
     let thread = std::thread::spawn(move || {
-        let (keys, back) = (PoolKeys::of(service.pair.domain()), IoBuf::zeroed(800));
+        let keys = PoolKeys::of(service.pair.domain());
+        let back = IoBuf::zeroed(800);
         let write = |(word, offset): (&[u8; 8], u64)| Action::Write {
             from: Local::unregistered(word),
             to: Remote { address: address + offset, rkey },
@@ -94,13 +95,17 @@ fn a_peer_reaches_pooled_memory_only_through_an_open_window() {
             skip(&format!("trying {mistake} on a device that has no windows, or is known not to bound them"));
             continue;
         }
-        let (secret, copy) = (IoBuf::copy_of(&[7; 1024]), IoBuf::zeroed(512));
-        let (keys, peer_keys) = (PoolKeys::of(owner.pair.domain()), PoolKeys::of(peer.pair.domain()));
-        let (region, into) = (keys.region(&secret).unwrap(), peer_keys.local(&copy).unwrap());
+        let secret = IoBuf::copy_of(&[7; 1024]);
+        let copy = IoBuf::zeroed(512);
+        let keys = PoolKeys::of(owner.pair.domain());
+        let peer_keys = PoolKeys::of(peer.pair.domain());
+        let region = keys.region(&secret).unwrap();
+        let into = peer_keys.local(&copy).unwrap();
         let window = MemoryWindow::new(owner.pair.domain()).unwrap();
         window.advance_key();
         let from = Remote { address: secret.as_ptr() as u64, rkey: window.rkey() };
-        let (address, access) = (from.address, AccessFlags::REMOTE_READ);
+        let address = from.address;
+        let access = AccessFlags::REMOTE_READ;
         owner
             .run(&[Action::Bind { window: &window, region: &region, address, len_bytes: 512, access }])
             .unwrap();

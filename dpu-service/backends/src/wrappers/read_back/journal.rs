@@ -10,7 +10,7 @@ const IN_FLIGHT: u64 = u64::MAX;
 const MAX_RETIRED: usize = 1 << 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum Outcome {
     /// In flight, or failed: it may or may not have taken effect.
     Uncertain,
     Succeeded,
@@ -30,7 +30,7 @@ struct Record {
     bytes: Range<u64>,
     /// A cleared range has none.
     checksum: Option<u32>,
-    standing: Standing,
+    outcome: Outcome,
     /// The device's loss count when it started.
     losses: u64,
     /// The first flush that covers it, once it has completed.
@@ -50,7 +50,7 @@ pub struct Journal {
     records: Vec<Record>,
     last_serial: u64,
     flushes_started: u64,
-    /// The blocks that may be in doubt, as of some count of alarms. Spares most reads a search.
+    /// The blocks that may be in doubt, as of some count of loss events. Spares most reads a search.
     suspects: Option<(u64, BTreeSet<u64>)>,
     /// What a read has found, or a flush that nobody had asked for. The next that is asked for gives it.
     pub unreported: Option<IoError>,
@@ -68,14 +68,15 @@ impl Journal {
     /// Gives the operation's serial.
     pub fn start(&mut self, parts: impl Iterator<Item = (Range<u64>, Option<u32>)>, losses: u64) -> u64 {
         self.last_serial += 1;
-        let (serial, standing) = (self.last_serial, Standing::Uncertain);
+        let serial = self.last_serial;
+        let outcome = Outcome::Uncertain;
         let record = |(bytes, checksum)| Record {
             serial,
             ended: IN_FLIGHT,
             completion: IN_FLIGHT,
             bytes,
             checksum,
-            standing,
+            outcome,
             losses,
             flush: IN_FLIGHT,
         };
@@ -92,7 +93,7 @@ impl Journal {
         for record in self.records[first..].iter_mut().take_while(|record| record.serial == serial) {
             (record.ended, record.flush) = (self.last_serial, self.flushes_started + 1);
             record.completion = completion;
-            record.standing = if succeeded { Standing::Succeeded } else { Standing::Uncertain };
+            record.outcome = if succeeded { Outcome::Succeeded } else { Outcome::Uncertain };
         }
     }
 
@@ -107,12 +108,12 @@ impl Journal {
     }
 
     /// The blocks of writes that succeeded, and had started before the loss count rose to `losses`.
-    /// `alarms` must change whenever there may be more.
-    pub fn suspects(&mut self, alarms: u64, losses: u64) -> &BTreeSet<u64> {
-        self.suspects.take_if(|(known, _)| *known != alarms);
-        let is_suspect = |record: &&Record| record.standing == Standing::Succeeded && record.losses != losses;
+    /// `loss_events` must change whenever there may be more.
+    pub fn suspects(&mut self, loss_events: u64, losses: u64) -> &BTreeSet<u64> {
+        self.suspects.take_if(|(known, _)| *known != loss_events);
+        let is_suspect = |record: &&Record| record.outcome == Outcome::Succeeded && record.losses != losses;
         let find = || self.records.iter().filter(is_suspect).map(|record| record.bytes.start).collect();
-        &self.suspects.get_or_insert_with(|| (alarms, find())).1
+        &self.suspects.get_or_insert_with(|| (loss_events, find())).1
     }
 
     /// Those of such writes that `flush` covers, and that no change which succeeded has replaced.
@@ -128,16 +129,16 @@ impl Journal {
 
     fn doubts_among(&self, is_wanted: impl Fn(&Record) -> bool, losses: u64) -> Vec<Doubt> {
         let mut newest = BTreeMap::new();
-        let counts = |record: &&Record| is_wanted(record) && record.standing != Standing::Uncertain;
-        for &Record { serial, ref bytes, checksum, standing, losses: before, .. } in
+        let counts = |record: &&Record| is_wanted(record) && record.outcome != Outcome::Uncertain;
+        for &Record { serial, ref bytes, checksum, outcome, losses: before, .. } in
             self.records.iter().filter(counts)
         {
-            match checksum.filter(|_| standing == Standing::Succeeded && before != losses) {
-                Some(checksum) => {
+            match checksum {
+                Some(checksum) if outcome == Outcome::Succeeded && before != losses => {
                     _ = newest.insert(bytes.start, Doubt { offset: bytes.start, serial, checksum })
                 }
-                None if newest.is_empty() => {}
-                None => newest.extract_if(bytes.clone(), |_, _| true).for_each(drop),
+                _ if newest.is_empty() => {}
+                _ => newest.extract_if(bytes.clone(), |_, _| true).for_each(drop),
             }
         }
         newest.into_values().collect()
@@ -149,7 +150,7 @@ impl Journal {
         let matches = move |other: &&Record| match other.checksum {
             Some(checksum) => checksum == found,
             // What a discard leaves is not defined.
-            None => other.standing != Standing::Uncertain || block.iter().all(|byte| *byte == 0),
+            None => other.outcome != Outcome::Uncertain || block.iter().all(|byte| *byte == 0),
         };
         let may_follow =
             move |other: &&Record| other.ended >= doubt.serial && other.bytes.contains(&doubt.offset);
@@ -177,7 +178,7 @@ impl Journal {
         let first = self.position(doubt.serial);
         let mut parts = self.records[first..].iter_mut().take_while(|record| record.serial == doubt.serial);
         if let Some(record) = parts.find(|record| record.bytes.start == doubt.offset) {
-            record.standing = Standing::Retired;
+            record.outcome = Outcome::Retired;
         }
     }
 
@@ -194,8 +195,8 @@ impl Journal {
             }
             let stays =
                 room > 0 && record.ended >= oldest && blocks.range(record.bytes.clone()).next().is_some();
-            if stays && record.standing == Standing::Succeeded {
-                record.standing = Standing::Retired;
+            if stays && record.outcome == Outcome::Succeeded {
+                record.outcome = Outcome::Retired;
             }
             room -= usize::from(stays);
             stays

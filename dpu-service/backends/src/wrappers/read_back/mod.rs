@@ -35,8 +35,8 @@ pub struct ReadBack {
     /// Flushes take turns.
     flushing: tokio::sync::Mutex<()>,
     /// How many changes have completed with a loss behind their start.
-    stragglers: AtomicU64,
-    /// [`Self::alarms`] as of the last time that nothing was in doubt.
+    late_completions: AtomicU64,
+    /// [`Self::loss_events`] as of the last time that nothing was in doubt.
     reviewed: AtomicU64,
     /// How many changes have completed. Rises under the journal's lock.
     completions: AtomicU64,
@@ -44,15 +44,15 @@ pub struct ReadBack {
 
 impl ReadBack {
     pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
-        let (journal, flushing, stragglers, reviewed, completions) = Default::default();
-        Arc::new(Self { device, journal, flushing, stragglers, reviewed, completions })
+        let (journal, flushing, late_completions, reviewed, completions) = Default::default();
+        Arc::new(Self { device, journal, flushing, late_completions, reviewed, completions })
     }
 
     /// Rises whenever a write that has completed comes into doubt.
-    fn alarms(&self) -> u64 {
+    fn loss_events(&self) -> u64 {
         // Relaxed, as is `reviewed`: a caller that orders a read after a write has its own ordering, and
         // the journal has its lock.
-        self.device.loss_count() + self.stragglers.load(Ordering::Relaxed)
+        self.device.loss_count() + self.late_completions.load(Ordering::Relaxed)
     }
 
     fn open(self: Arc<Self>, reactor: &Reactor) -> ReadBackChannel {
@@ -76,7 +76,8 @@ impl Device for ReadBack {
     }
 
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
-        let (channel, reactor) = (self.clone().open(reactor), reactor.clone());
+        let channel = self.clone().open(reactor);
+        let reactor = reactor.clone();
         Op::new(async move { channel.flush().await.and(self.device.clone().close(&reactor).await) })
     }
 }
@@ -97,7 +98,7 @@ impl Drop for Entry<'_> {
         journal.end(self.serial, completion, self.succeeded);
         drop(journal);
         if self.shared.device.loss_count() != self.losses {
-            self.shared.stragglers.fetch_add(1, Ordering::Relaxed);
+            self.shared.late_completions.fetch_add(1, Ordering::Relaxed);
         }
     }
 }
@@ -144,15 +145,16 @@ impl ReadBackChannel {
     /// loss has left, as a write to part of a block does, and no flush could then tell.
     fn review(&self, offset: u64, data: &[u8], completions: u64) {
         let ReadBack { device, journal, reviewed, .. } = &*self.shared;
-        let alarms = self.shared.alarms();
-        if alarms == reviewed.load(Ordering::Relaxed) {
+        let loss_events = self.shared.loss_events();
+        if loss_events == reviewed.load(Ordering::Relaxed) {
             return;
         }
         let journal = &mut *journal.lock();
-        let (bytes, losses) = (offset..offset + data.len() as u64, device.loss_count());
-        let suspects = journal.suspects(alarms, losses);
+        let bytes = offset..offset + data.len() as u64;
+        let losses = device.loss_count();
+        let suspects = journal.suspects(loss_events, losses);
         if suspects.is_empty() {
-            reviewed.store(alarms, Ordering::Relaxed);
+            reviewed.store(loss_events, Ordering::Relaxed);
         } else if suspects.range(bytes.clone()).next().is_some() {
             let block = |doubt: &Doubt| &data[(doubt.offset - offset) as usize..][..self.block_size];
             let doubts = journal.doubts_in(bytes, completions, losses);
@@ -168,7 +170,8 @@ impl ReadBackChannel {
     async fn flush_in_turn(&self) -> Result<(), IoError> {
         let ReadBack { device, journal, .. } = &*self.shared;
         let mut ours = journal.lock().start_flush();
-        let (mut interrupted, mut overtaken) = (0, 0);
+        let mut interrupted = 0;
+        let mut overtaken = 0;
         while interrupted.max(overtaken) < ATTEMPTS {
             let losses = device.loss_count();
             let flushed = self.inner.flush().await;
