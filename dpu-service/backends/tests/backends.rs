@@ -1,6 +1,5 @@
 //! Every local back end and engine, on real files and a real reactor.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -10,6 +9,7 @@ use forebay_backends::{
     BackendError, File, FileIdentity, FileOptions, OpenMode, OwnedSlice, Ram, Slice, SliceError,
 };
 use forebay_block::{Device, Health, IoBuf, IoError};
+use forebay_doubles::skip;
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
@@ -18,10 +18,6 @@ const SIZE: u64 = 8 << 20;
 
 fn run<F: Future<Output: Send> + 'static>(task: impl FnOnce(Reactor) -> F + Send + 'static) -> F::Output {
     Threads::start(&allowed_cores().unwrap()[..1], Duration::from_micros(200)).unwrap().block_on(task)
-}
-
-fn skipped(why: &str) {
-    let _ = writeln!(std::io::stderr(), "skipped: {why}");
 }
 
 fn open(path: &Path, mode: OpenMode) -> Result<Arc<File>, BackendError> {
@@ -76,7 +72,7 @@ fn files_store_blocks_on_every_engine() {
         let file = File::open(&path, &options).unwrap();
         let engine = file.report().engine;
         if engine.contains("failed a trial") {
-            skipped(&format!("an engine is not available: {engine}"));
+            skip(&format!("an engine is not available: {engine}"));
         }
         assert_eq!(engine.contains("thread pool (as configured)"), thread_pool);
         assert_eq!(engine.contains("page cache (as configured)"), page_cache);
@@ -99,7 +95,7 @@ fn block_devices_store_blocks() {
         let mut losetup = Command::new("losetup");
         losetup.args(["--find", "--show", "--sector-size", &block_size.to_string()]).arg(image.path());
         let Some(output) = losetup.output().ok().filter(|output| output.status.success()) else {
-            return skipped("block devices: losetup cannot make a loop device here");
+            return skip("block devices: losetup cannot make a loop device here");
         };
         let device = Loop(String::from_utf8(output.stdout).unwrap().trim().into());
         let opened = open(device.0.as_ref(), OpenMode::SoleWriter);
@@ -198,7 +194,7 @@ fn a_resident_file_is_read_from_memory_and_may_be_cut_short_meanwhile() {
         let file = open(&path, OpenMode::Resident).unwrap();
         while !file.report().counters.contains(&("resident_bytes", bytes.len() as u64)) {
             if let Health::Degraded(why) = file.report().health {
-                return skipped(&why);
+                return skip(&why);
             }
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -268,7 +264,7 @@ fn a_file_keeps_its_identity_under_another_name_and_a_new_one_does_not_get_it() 
     };
     let first = identify("a");
     if matches!(first, FileIdentity::Regular { mark: None, born: None, .. }) {
-        return skipped("the identity of files: this file system has no extended attributes or birth times");
+        return skip("the identity of files: this file system has no extended attributes or birth times");
     }
     std::fs::rename(folder.path().join("a"), folder.path().join("b")).unwrap();
     assert_eq!(identify("b"), first);
@@ -312,7 +308,7 @@ fn a_stopped_services_slice_of_a_file_is_kept_for_it() {
     let reopen = || open(&folder.path().join("v.img"), OpenMode::SoleWriter).unwrap();
     reopen().claim_slice(&slice_of(1, 0..2 * MIB), false).unwrap();
     if rustix::fs::setxattr(folder.path(), "user.trial", b"", rustix::fs::XattrFlags::empty()).is_err() {
-        return skipped("the file system has no extended attributes");
+        return skip("the file system has no extended attributes");
     }
     let file = reopen();
     let newcomer = slice_of(2, MIB..3 * MIB);

@@ -1,12 +1,12 @@
 //! Files on file systems that fill up or lack O_DIRECT. Mounting those takes root.
 
-use std::io::Write;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_backends::{File, FileOptions};
 use forebay_block::{Channel, Device, Health, IoBuf, IoError};
+use forebay_doubles::skip;
 use forebay_reactor::{Threads, allowed_cores};
 
 struct Mounted(tempfile::TempDir);
@@ -24,8 +24,7 @@ fn on(kind: &str, test: impl AsyncFn(&File, &dyn Channel) + Copy + Send + 'stati
         let mount =
             Command::new("mount").args(["-t", kind, "-o", "size=1m", kind]).arg(folder.path()).output();
         if !mount.is_ok_and(|output| output.status.success()) {
-            let _ = writeln!(std::io::stderr(), "skipped: a {kind} cannot be mounted here");
-            return;
+            return skip(&format!("a {kind} cannot be mounted here"));
         }
         let mounted = Mounted(folder);
         let options = FileOptions { create_bytes: Some(4 << 20), thread_pool, ..FileOptions::default() };

@@ -1,6 +1,5 @@
 //! Moving data between our initiator and our target.
 
-use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -153,7 +152,7 @@ fn real_sockets_carry_data_by_address_and_by_name() {
                 .await;
             let port = match &target.report().listeners[0].bound {
                 Err(cause) if host == "::1" => {
-                    writeln!(std::io::stderr(), "skipped: NVMe/TCP over IPv6: {cause}").unwrap();
+                    forebay_doubles::skip(&format!("NVMe/TCP over IPv6: {cause}"));
                     continue;
                 }
                 bound => bound.as_ref().unwrap()[0].port(),
