@@ -87,7 +87,8 @@ struct Block {
 impl Block {
     /// `spdk_nvme_perf` fills each of its buffers with one of the bytes from 1 to 8.
     fn is_foreign(&self) -> bool {
-        let (byte, word) = (self.body[0], u64::from_ne_bytes([self.body[0]; 8]));
+        let byte = self.body[0];
+        let word = u64::from_ne_bytes([self.body[0]; 8]);
         (1..=8).contains(&byte) && [self.head, self.tail] == [word; 2] && self.body == [byte; _]
     }
 }
@@ -112,8 +113,10 @@ impl Load {
 
     /// Keeps one I/O in flight, and gives their count.
     async fn run(self: Rc<Self>) -> Result<u64> {
-        let (work, pattern) = (self.args.work, &self.pattern);
-        let (mut buf, mut random) = (IoBuf::new(self.args.io_bytes), rand::make_rng::<SmallRng>());
+        let work = self.args.work;
+        let pattern = &self.pattern;
+        let mut buf = IoBuf::new(self.args.io_bytes);
+        let mut random = rand::make_rng::<SmallRng>();
         pattern.blocks(0, &mut buf).for_each(|(_, block)| block.body.copy_from_slice(&pattern.body));
         if work == Work::Write {
             buf.fill(1);
@@ -172,14 +175,17 @@ async fn measure(reactor: Reactor, args: Args, span: Duration) -> Result<(u64, D
             polling.next_poll().await;
         }
     });
-    let (started, timed, sleep) = (Instant::now(), load.clone(), reactor.sleep(span));
+    let started = Instant::now();
+    let timed = load.clone();
+    let sleep = reactor.sleep(span);
     reactor.spawn(async move {
         sleep.await;
         timed.time_is_up.set(true);
     });
     // A task for each I/O in flight, as the front ends have.
     let tasks = (0..load.args.depth).map(|_| {
-        let ((reply, count), load) = (tokio::sync::oneshot::channel(), load.clone());
+        let (reply, count) = tokio::sync::oneshot::channel();
+        let load = load.clone();
         reactor.spawn(async move { drop(reply.send(load.run().await)) });
         async { count.await? }
     });

@@ -24,8 +24,9 @@ async fn rate(channel: &dyn Channel, len: usize, write: bool) -> f64 {
     for _ in 0..ROUNDS {
         let start = Instant::now();
         let repeat = async |number: u8| {
-            let (offset, mut buf, mut moved) =
-                (u64::from(number) << 20, IoBuf::copy_of(&vec![number; len]), 0);
+            let offset = u64::from(number) << 20;
+            let mut buf = IoBuf::copy_of(&vec![number; len]);
+            let mut moved = 0;
             while start.elapsed() < ROUND {
                 if write {
                     channel.write(offset, &mut buf, false).await.expect("a write failed");

@@ -3,16 +3,14 @@
 //! [`Target`] serves tenants to hosts. [`Initiator`] turns paths to a remote namespace into a
 //! [`forebay_block::Device`]. Both may be called from any thread, and do their work on reactors.
 //!
-//! `target` and `initiator` hold the controller, discovery and multipath logic. They meet a transport
-//! only through `target::Exchange` and `initiator::QueuePair`, which `tcp` and `rdma` implement.
+//! `target` and `initiator` do not know each other. Both stand on `transport`, which moves commands over TCP or
+//! RDMA, and on `security`, which has the secrets, the keys of TLS and DH-HMAC-CHAP.
 
-mod holds;
 mod initiator;
-mod rdma;
 mod security;
 mod target;
-mod tcp;
 mod transport;
+mod write_barrier;
 
 pub use forebay_net::address::{Endpoint, PathAddress, Transport};
 pub use forebay_nvme::log::AnaState;

@@ -5,6 +5,8 @@ use std::time::Duration;
 use forebay_net::Route;
 use forebay_nvme::tcp::Digests;
 
+use crate::transport::DigestRequest;
+
 const SHORTEST: Duration = Duration::from_millis(10);
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -66,7 +68,7 @@ impl InitiatorOptions {
         if let Some((name, _)) = times.iter().find(|(_, time)| !(SHORTEST..=LONGEST).contains(time)) {
             return Err(OptionsError::OutOfRange(name));
         }
-        let bounded = [("reconnect_delay", self.reconnect_delay), ("fast_io_fail", self.patience())];
+        let bounded = [("reconnect_delay", self.reconnect_delay), ("fast_io_fail", self.path_timeout())];
         match bounded.iter().find(|(_, time)| *time > self.controller_loss) {
             Some((name, _)) => Err(OptionsError::ExceedsControllerLoss(name, self.controller_loss)),
             None => Ok(()),
@@ -74,7 +76,7 @@ impl InitiatorOptions {
     }
 
     /// How long I/O waits for a path.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn path_timeout(&self) -> Duration {
         self.fast_io_fail.unwrap_or(self.io_timeout.min(self.controller_loss))
     }
 
@@ -89,23 +91,5 @@ impl InitiatorOptions {
                 .with_data(self.data_digest.unwrap_or(default))
         };
         DigestRequest { wanted: with_default(!has_tls), required: with_default(false) }
-    }
-}
-
-/// The digests that a connection asks for, and those of them that it cannot do without.
-#[derive(Clone, Copy)]
-pub(crate) struct DigestRequest {
-    pub wanted: Digests,
-    required: Digests,
-}
-
-impl DigestRequest {
-    pub(super) fn exactly(digests: Digests) -> Self {
-        Self { wanted: digests, required: digests }
-    }
-
-    /// Whether a target may answer with these bits.
-    pub fn accepts(self, granted: u8) -> bool {
-        granted & !self.wanted.into_bits() == 0 && self.required.into_bits() & !granted == 0
     }
 }

@@ -54,8 +54,8 @@ impl Group {
         self.modulus.get_or_init(|| {
             let one = BoxedUint::one_with_precision(self.bits);
             // The sum of 1/n!, with 64 more bits than are kept, which take up the rounding.
-            let (mut term, mut e) =
-                (one.shl(self.bits - 130 + 64), BoxedUint::zero_with_precision(self.bits));
+            let mut term = one.shl(self.bits - 130 + 64);
+            let mut e = BoxedUint::zero_with_precision(self.bits);
             for n in (1u32..).map(|n| NonZero::new(Limb::from(n)).expect("it counts from one")) {
                 e.wrapping_add_assign(&term);
                 term = term.div_rem_limb(n).0;
@@ -99,8 +99,8 @@ impl Private {
     /// Big-endian, and as long as the modulus. Its time does not depend on the exponent.
     async fn raise(&self, reactor: &Reactor, base: BoxedUint) -> Bytes {
         let modulus = self.group.modulus();
-        let (base, mut power) =
-            (BoxedMontyForm::new(base, modulus), Zeroizing::new(BoxedMontyForm::one(modulus)));
+        let base = BoxedMontyForm::new(base, modulus);
+        let mut power = Zeroizing::new(BoxedMontyForm::one(modulus));
         for index in 0..self.exponent.len() * 8 {
             power = Zeroizing::new(power.square());
             let product = Zeroizing::new(power.mul(&base));
@@ -146,7 +146,8 @@ mod tests {
         let reactor = simulation.add_service(1).remove(0);
         simulation.block_on(&reactor.clone(), async move {
             for group in &GROUPS {
-                let (private, base) = (Private::new(group), BoxedUint::one_with_precision(group.bits).shl(1));
+                let private = Private::new(group);
+                let base = BoxedUint::one_with_precision(group.bits).shl(1);
                 let exponent = BoxedUint::from_be_slice_vartime(&private.exponent);
                 let expected = BoxedMontyForm::new(base, group.modulus()).pow(&exponent).retrieve();
                 assert!(private.public(&reactor).await[..] == expected.to_be_bytes()[..]);
@@ -159,7 +160,8 @@ mod tests {
         let simulation = Simulation::new(0);
         let reactor = simulation.add_service(1).remove(0);
         simulation.block_on(&reactor.clone(), async move {
-            let (private, prime) = (Private::new(&GROUPS[0]), GROUPS[0].modulus().modulus().to_be_bytes());
+            let private = Private::new(&GROUPS[0]);
+            let prime = GROUPS[0].modulus().modulus().to_be_bytes();
             let less = |count: u8| [&prime[..255], &[0xff - count]].concat();
             for value in [vec![0; 256], vec![1], less(1), less(0), vec![0xff; 256], vec![2; 257]] {
                 assert!(private.agree(&reactor, &value).await.is_none());

@@ -43,7 +43,8 @@ impl Hash {
 
     /// HKDF without a salt, for an output as long as the hash's.
     pub fn hkdf(self, key: &[u8], info: &[&[u8]]) -> Bytes {
-        let (algorithm, mut output) = (self.algorithm(), Bytes::new(vec![0; self.len_bytes()]));
+        let algorithm = self.algorithm();
+        let mut output = Bytes::new(vec![0; self.len_bytes()]);
         let extracted = hkdf::Salt::none(algorithm).extract(key);
         extracted.expand(info, algorithm).and_then(|it| it.fill(&mut output)).expect("it is one block");
         output

@@ -1,5 +1,7 @@
 //! What protects a connection: its secrets, the keys of TLS, and DH-HMAC-CHAP. Nothing here does I/O.
 
+#![forbid(unsafe_code)]
+
 pub(crate) mod chap;
 mod dh;
 mod hash;

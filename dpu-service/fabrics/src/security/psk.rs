@@ -20,8 +20,10 @@ enum Labels {
 impl Labels {
     /// There is none if the context is too long for its length field.
     fn expand(self, hash: Hash, key: &[u8], label: &str, context: &str) -> Option<Bytes> {
-        let (size, label) = (hash.len_bytes() as u8, format!("tls13 {label}"));
-        let (label, context) = (label.as_bytes(), context.as_bytes());
+        let size = hash.len_bytes() as u8;
+        let label = format!("tls13 {label}");
+        let label = label.as_bytes();
+        let context = context.as_bytes();
         Some(match self {
             Self::Specified => {
                 let context_len = u8::try_from(context.len()).ok()?;

@@ -1,149 +1,37 @@
 //! The target: subsystems, their controllers, and the listeners through which hosts reach them.
+//!
+//! Each of these uses only those below it:
+//!
+//! - `listener` accepts connections, and hands each to a reactor.
+//! - `dispatch` takes a connection's commands from its transport.
+//! - `commands` has a handler for each kind of command.
+//! - `queue` is one connection's state, on its reactor.
+//! - `state` is what all reactors share: subsystems, controllers and ports.
 
-mod admin;
-mod authentication;
-mod bindings;
-mod connect;
-mod connections;
-mod controller;
-mod discovery;
-mod events;
-mod features;
-mod handle;
-mod identify;
-mod io;
+#![forbid(unsafe_code)]
+
+mod commands;
+mod config;
+mod dispatch;
 mod listener;
-mod logs;
-mod loss_reports;
-mod opening;
-mod protection;
 mod queue;
-mod registry;
-mod request;
-mod reservation_commands;
-mod sizing;
-mod stall;
-mod subsystem;
+mod state;
 
-use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use forebay_net::Network;
 use forebay_nvme::fabrics::MAX_CONTROLLER_ID;
-use forebay_nvme::log::AnaState;
-use forebay_reactor::{Handle, RateLimit};
-use forebay_volume::{Archive, Tenant};
+use forebay_reactor::Handle;
 use parking_lot::Mutex;
 
-pub(crate) use queue::Queue;
-pub(crate) use request::Exchange;
-pub(crate) use stall::stalled;
+use config::MAX_IN_CAPSULE_BYTES;
+use state::{Registry, Shared, sizing};
 
-use crate::{Credentials, Endpoint};
-use connections::Connections;
-use registry::Registry;
-
-/// Hosts see no namespace above this.
-pub const MAX_NSID: u32 = 4096;
-// limit: target.io-queues
-const MAX_IO_QUEUES: u16 = 128;
-// limit: target.queue-entries
-pub(crate) const MAX_QUEUE_ENTRIES: u32 = 256;
-const MAX_IN_CAPSULE_BYTES: usize = 64 << 10;
-
-#[derive(Clone, Debug)]
-pub struct TargetOptions {
-    /// The largest write that may travel with its command: a multiple of 16, up to 64 KiB.
-    pub in_capsule_bytes: usize,
-    /// Where the choice of controller IDs starts and what sets this run of the target apart from all
-    /// others. Random unless a simulation needs to repeat itself.
-    pub token: u64,
-    /// Keeps which volume each host means by an NSID. Without it, that ends with the target.
-    pub archive: Option<Arc<dyn Archive>>,
-}
-
-impl Default for TargetOptions {
-    fn default() -> Self {
-        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        // limit: target.in-capsule-bytes
-        Self { in_capsule_bytes: 16 << 10, token: high ^ low, archive: None }
-    }
-}
-
-/// A tenant as hosts see it.
-#[derive(Clone)]
-pub struct SubsystemConfig {
-    pub nqn: String,
-    pub tenant: Arc<Tenant>,
-    /// The only hosts that may discover it and connect.
-    pub hosts: Vec<HostConfig>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct HostConfig {
-    pub nqn: String,
-    /// With a TLS key it must use TLS, and with a host's secret it must authenticate. While they are
-    /// unavailable it is refused, in a way that hosts retry.
-    pub credentials: Option<Credentials>,
-    pub requires_tls: bool,
-}
-
-/// A host that is taken at its word.
-impl From<&str> for HostConfig {
-    fn from(nqn: &str) -> Self {
-        Self { nqn: nqn.into(), credentials: Some(Credentials::default()), requires_tls: false }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ListenerConfig {
-    pub endpoint: Endpoint,
-    /// What its controllers report for namespaces that are online.
-    pub ana_state: AnaState,
-}
-
-impl From<Endpoint> for ListenerConfig {
-    fn from(endpoint: Endpoint) -> Self {
-        Self { endpoint, ana_state: AnaState::OPTIMIZED }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct TargetReport {
-    /// In the order they were given.
-    pub listeners: Vec<ListenerReport>,
-    pub controllers: Vec<ControllerReport>,
-    pub connections: usize,
-}
-
-#[derive(Clone, Debug)]
-pub struct ListenerReport {
-    pub endpoint: Endpoint,
-    /// The addresses it listens on, at least one, or why it does not listen yet.
-    pub bound: Result<Vec<SocketAddr>, Arc<std::io::Error>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ControllerReport {
-    pub id: u16,
-    pub subsystem_nqn: String,
-    /// As the host gave it; it has no control characters.
-    pub host_nqn: String,
-    pub peer: SocketAddr,
-    pub io_queues: usize,
-    pub protection: forebay_block::Protection,
-}
-
-/// What the target's tasks on all reactors share.
-struct Shared {
-    reactors: Arc<[Handle]>,
-    network: Arc<dyn Network>,
-    options: TargetOptions,
-    registry: Mutex<Registry>,
-    connections: Connections,
-    peer_log: RateLimit,
-}
+pub use config::{
+    ControllerReport, HostConfig, ListenerConfig, ListenerReport, MAX_NSID, SubsystemConfig, TargetOptions,
+    TargetReport,
+};
 
 /// Dropping it ends its listeners and connections without waiting for them.
 pub struct Target(Arc<Shared>);
@@ -189,13 +77,10 @@ impl Target {
 
     pub fn report(&self) -> TargetReport {
         let registry = self.0.registry.lock();
+        let proved = registry.live_controllers().filter(|it| !it.is_unproved());
         TargetReport {
             listeners: registry.ports.iter().map(|port| port.report()).collect(),
-            controllers: registry
-                .live_controllers()
-                .filter(|it| !it.is_unproved())
-                .map(|it| it.report())
-                .collect(),
+            controllers: proved.map(|it| it.report()).collect(),
             connections: self.0.connections.count(),
         }
     }
@@ -211,7 +96,7 @@ impl Target {
 impl Drop for Target {
     fn drop(&mut self) {
         let mut registry = self.0.registry.lock();
-        std::mem::take(&mut registry.ports).iter().for_each(|port| port.close(&self.0));
+        std::mem::take(&mut registry.ports).iter().for_each(|port| self.0.connections.close_port(port));
         registry.set_subsystems(&self.0, Vec::new());
     }
 }

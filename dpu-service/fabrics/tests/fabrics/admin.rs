@@ -128,7 +128,8 @@ fn every_log_that_is_listed_can_be_read_and_no_other() {
 #[test]
 fn with_the_write_cache_off_and_after_a_shutdown_writes_survive_a_power_cut() {
     for seed in 0..8 {
-        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let world = World::new(seed);
+        let disk = Disk::new(seed, SIZE);
         let _node = world.node(disk.clone(), &[1]);
         let mut host = RawHost::new(&world, 1, NQN, HOST);
         let mut io = host.io_queue(1);

@@ -12,8 +12,8 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::gated::Gated;
 use crate::raw::*;
+use crate::stalling::Stalling;
 use crate::world::*;
 
 const OTHER_NQN: &str = "nqn.2026-12.io.forebay:other";
@@ -288,7 +288,8 @@ fn a_malformed_pdu_ends_its_connection_with_a_termination_request_and_no_other()
 
 #[test]
 fn a_host_that_overruns_its_queue_is_dropped() {
-    let (world, store) = (World::new(9), Gated::new(ram()));
+    let world = World::new(9);
+    let store = Stalling::new(ram());
     let _node = world.node(store.clone(), &[1]);
     let host = RawHost::new(&world, 1, NQN, HOST);
     let mut io = host.io_queue(1);
@@ -318,7 +319,8 @@ fn data_is_padded_to_the_alignment_that_the_host_asks_for() {
 #[test]
 fn random_commands_and_mangled_pdus_leave_the_target_serving_and_clean() {
     for seed in 0..6 {
-        let (world, mut random) = (World::new(seed), SmallRng::seed_from_u64(seed));
+        let world = World::new(seed);
+        let mut random = SmallRng::seed_from_u64(seed);
         let node = world.node(ram(), &[1]);
         for _ in 0..30 {
             let host = RawHost::new(&world, 1, NQN, HOST);
@@ -351,7 +353,8 @@ fn random_commands_and_mangled_pdus_leave_the_target_serving_and_clean() {
 
 #[test]
 fn a_shutdown_answers_the_writes_at_the_device_before_it_closes() {
-    let (world, store) = (World::new(11), Gated::new(ram()));
+    let world = World::new(11);
+    let store = Stalling::new(ram());
     let node = world.node(store.clone(), &[1]);
     let host = RawHost::new(&world, 1, NQN, HOST);
     let mut io = host.io_queue(1);

@@ -43,7 +43,8 @@ fn more_commands_than_the_queue_and_the_tenants_memory_hold_all_complete() {
     world.run(async move {
         for (count, len) in [(1000, BLOCK), (60, 1 << 20)] {
             join_all((0..count).map(async |index| {
-                let (offset, mut back) = (index * len as u64, IoBuf::new(len));
+                let offset = index * len as u64;
+                let mut back = IoBuf::new(len);
                 channel.write(offset, &mut pattern(index, len), false).await.unwrap();
                 channel.read(offset, &mut back).await.unwrap();
                 assert!(*back == *pattern(index, len));
@@ -74,7 +75,8 @@ fn zeroed_and_discarded_ranges_read_as_zeros_and_their_neighbours_stay() {
 #[test]
 fn a_flush_on_one_reactor_keeps_what_another_wrote_through_a_power_cut() {
     for seed in 0..8 {
-        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let world = World::new(seed);
+        let disk = Disk::new(seed, SIZE);
         let _node = world.node(disk.clone(), &[1, 2]);
         let device = world.connect(&[1, 2], InitiatorOptions::default());
         let channel = device.clone().channel(&world.reactors[1]);
@@ -164,7 +166,8 @@ fn real_sockets_carry_data_by_address_and_by_name() {
             let device = initiator.connect(&paths, InitiatorOptions::default()).await.unwrap();
             let channel = device.clone().channel(&reactor);
             join_all((0..16).map(async |index| {
-                let (len, offset) = (BLOCK << (index % 9), index << 20);
+                let len = BLOCK << (index % 9);
+                let offset = index << 20;
                 let mut back = IoBuf::new(len);
                 channel.write(offset, &mut pattern(stamp + index, len), false).await.unwrap();
                 channel.read(offset, &mut back).await.unwrap();
@@ -180,7 +183,8 @@ fn real_sockets_carry_data_by_address_and_by_name() {
 
 #[test]
 fn io_goes_on_after_the_target_has_crashed_and_restarted() {
-    let (world, store) = (World::new(4), ram());
+    let world = World::new(4);
+    let store = ram();
     let node = world.node(store.clone(), &[1]);
     let device = world.connect(&[1], InitiatorOptions::default());
     world.write(&device, 0, pattern(1, BLOCK)).unwrap();

@@ -62,7 +62,7 @@ fn a_host_sees_and_hears_of_its_own_subsystems_only() {
     assert_eq!(host.events(), []);
     let (mut generation, records) = listing(&mut host);
     assert_eq!(records, [format!("{NQN} 10.0.0.1 4420")]);
-    assert_eq!(listing(&mut RawHost::new(&world, 1, DISCOVERY_NQN, "nqn.stranger")).1, [""; 0]);
+    assert_eq!(listing(&mut RawHost::new(&world, 1, DISCOVERY_NQN, "nqn.unlisted")).1, [""; 0]);
 
     let mut expect_change = |count| {
         assert_eq!(host.events(), [AsyncEvent::DISCOVERY_CHANGED]);
@@ -79,13 +79,13 @@ fn a_host_sees_and_hears_of_its_own_subsystems_only() {
 }
 
 #[test]
-fn a_stranger_cannot_have_a_megabyte_made_for_it() {
+fn an_unlisted_host_cannot_have_a_megabyte_made_for_it() {
     let world = World::new(3);
     let _node = world.node(ram(), &[1]);
-    let mut stranger = RawHost::new(&world, 1, DISCOVERY_NQN, "nqn.stranger");
+    let mut unlisted = RawHost::new(&world, 1, DISCOVERY_NQN, "nqn.unlisted");
     let get = GetLog { id: LogId::DISCOVERY, len_bytes: 1 << 20, ..GetLog::default() };
-    assert_eq!(stranger.admin.fetch(get.command(0), 1 << 20).status(), Status::INVALID_FIELD);
-    assert!(stranger.log(LogId::DISCOVERY, 1024, 64 << 10) == [0; 64 << 10]);
+    assert_eq!(unlisted.admin.fetch(get.command(0), 1 << 20).status(), Status::INVALID_FIELD);
+    assert!(unlisted.log(LogId::DISCOVERY, 1024, 64 << 10) == [0; 64 << 10]);
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn discovered_paths_come_and_go_with_the_listeners() {
         assert_eq!(addresses(), [1, 3].map(|index| path(index).to_string()));
         world.set_listeners(&node, listeners(&[3]));
         assert!(world.read(&device, 0, BLOCK).unwrap() == *pattern(1, BLOCK));
-        let refusal = world.connect_as("nqn.stranger", vec![path(3)], options).err().unwrap();
+        let refusal = world.connect_as("nqn.unlisted", vec![path(3)], options).err().unwrap();
         assert!(refusal.to_string().contains("discovery lists no path"), "{refusal}");
     }
 }

@@ -12,7 +12,7 @@ use forebay_fabrics::InitiatorOptions;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::gated::Gated;
+use crate::stalling::Stalling;
 use crate::world::*;
 
 const OPTIONS: InitiatorOptions = InitiatorOptions {
@@ -38,13 +38,16 @@ impl Load {
     fn start(world: &World, device: &Arc<dyn Device>) -> Self {
         let (stop, longest) = <(Rc<Cell<bool>>, [Rc<Cell<Duration>>; 2])>::default();
         let worker = |index: u64| {
-            let (reactor, writes) = (world.reactors[index as usize % 2].clone(), index >= 2);
-            let (channel, stop, longest) =
-                (device.clone().channel(&reactor), stop.clone(), longest[usize::from(writes)].clone());
+            let reactor = world.reactors[index as usize % 2].clone();
+            let writes = index >= 2;
+            let channel = device.clone().channel(&reactor);
+            let stop = stop.clone();
+            let longest = longest[usize::from(writes)].clone();
             let mut random = SmallRng::seed_from_u64(world.seed * 8 + index);
             Task::start(&reactor.clone(), async move {
                 while !stop.get() {
-                    let (began, len) = (reactor.now(), BLOCK * random.random_range(1..8));
+                    let began = reactor.now();
+                    let len = BLOCK * random.random_range(1..8);
                     let mut data =
                         if writes { pattern(random.random::<u32>().into(), len) } else { IoBuf::zeroed(len) };
                     if writes {
@@ -110,7 +113,8 @@ fn a_cut_and_a_removed_listener_cost_a_moment_and_a_black_hole_the_keep_alive_ti
 #[test]
 fn when_a_controller_dies_reads_go_on_at_once_and_writes_after_its_keep_alive_time() {
     for seed in 0..3 {
-        let (world, disk) = (World::new(seed), slow_disk(seed));
+        let world = World::new(seed);
+        let disk = slow_disk(seed);
         let nodes = [world.node(disk.clone(), &[1]), world.node(disk.clone(), &[2])];
         let device = world.connect(&[1, 2], OPTIONS);
         assert_eq!(device.report().health, Health::Healthy);
@@ -133,13 +137,16 @@ fn when_a_controller_dies_reads_go_on_at_once_and_writes_after_its_keep_alive_ti
 #[test]
 fn random_faults_on_one_path_at_a_time_give_no_error_and_no_wrong_byte() {
     for seed in 0..6 {
-        let (world, disk, mut random) = (World::new(seed), slow_disk(seed), SmallRng::seed_from_u64(seed));
+        let world = World::new(seed);
+        let disk = slow_disk(seed);
+        let mut random = SmallRng::seed_from_u64(seed);
         let mut nodes = [world.node(disk.clone(), &[1, 2]), world.node(disk.clone(), &[3])];
         let device =
             world.connect(&[1, 2, 3], InitiatorOptions { data_digest: Some(seed % 2 == 0), ..OPTIONS });
         let load = Load::start(&world, &device);
         for _ in 0..8 {
-            let (index, span) = (random.random_range(1..=3), ms(random.random_range(0..3000)));
+            let index = random.random_range(1..=3);
+            let span = ms(random.random_range(0..3000));
             world.net.set_route(
                 address(index),
                 [Route::Open, Route::Refusing, Route::BlackHole][random.random_range(0..3)],
@@ -184,7 +191,8 @@ fn with_all_paths_gone_io_fails_by_its_deadline_and_works_again_when_one_returns
 
 #[test]
 fn a_command_that_outlasts_its_time_out_resets_the_path_and_is_sent_again() {
-    let (world, store) = (World::new(0), Gated::new(ram()));
+    let world = World::new(0);
+    let store = Stalling::new(ram());
     let _node = world.node(store.clone(), &[1]);
     let device = world.connect(&[1], InitiatorOptions { io_timeout: ms(800), ..OPTIONS });
     let channel = device.clone().channel(&world.reactors[0]);
@@ -218,7 +226,8 @@ fn losing_a_controller_with_unflushed_writes_is_counted_and_fails_the_next_flush
 
 #[test]
 fn a_flush_reaches_every_target_that_was_written_through_and_reports_its_failure() {
-    let (world, disks) = (World::new(0), [0, 1].map(|seed| Disk::new(seed, SIZE)));
+    let world = World::new(0);
+    let disks = [0, 1].map(|seed| Disk::new(seed, SIZE));
     let _nodes = [world.node(disks[0].clone(), &[1]), world.node(disks[1].clone(), &[2])];
     let device = world.connect(&[1, 2], OPTIONS);
     let write_through_both = || (0..8).for_each(|_| world.write(&device, 0, pattern(1, BLOCK)).unwrap());
@@ -232,7 +241,8 @@ fn a_flush_reaches_every_target_that_was_written_through_and_reports_its_failure
 
 #[test]
 fn a_service_that_cannot_reach_its_back_end_sends_hosts_to_another() {
-    let (world, store) = (World::new(0), ram());
+    let world = World::new(0);
+    let store = ram();
     let _storage = world.node(store, &[8, 9]);
     let _gateways = [(1, 8), (2, 9)].map(|(front, back)| {
         let tenant = forebay_volume::Tenant::new("train", Default::default());

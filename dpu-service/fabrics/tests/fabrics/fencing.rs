@@ -14,8 +14,8 @@ use forebay_nvme::{Opcode, Status};
 use forebay_qos::Limits;
 use zerocopy::IntoBytes;
 
-use crate::gated::Gated;
 use crate::raw::*;
+use crate::stalling::Stalling;
 use crate::world::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +29,8 @@ enum Held {
 /// Holds write X on path 1, fails over, has X and then Y complete on path 2, and lets the first X go
 /// after `hold_for` or as soon as Y has completed. Returns how long the writes took.
 fn overtake(seed: u64, held: Held, one_target: bool, hold_for: Duration) -> (Duration, Arc<dyn Device>) {
-    let (world, store) = (World::new(seed), Gated::new(ram()));
+    let world = World::new(seed);
+    let store = Stalling::new(ram());
     let first = world.node(store.clone(), if one_target { &[1, 2] } else { &[1] });
     let _second = (!one_target).then(|| world.node(store.clone(), &[2]));
     world.net.set_route(address(2), Route::Refusing);
@@ -153,7 +154,8 @@ fn the_first_flush_after_a_crash_reaches_the_target() {
 
 #[test]
 fn the_target_itself_holds_back_a_host_that_retries_at_once() {
-    let (world, store) = (World::new(0), Gated::new(ram()));
+    let world = World::new(0);
+    let store = Stalling::new(ram());
     let _node = world.node(store.clone(), &[1, 2]);
     let hosts = [1, 2].map(|index| RawHost::new(&world, index, NQN, HOST));
     let mut queues = hosts.each_ref().map(|host| host.io_queue(1));
@@ -171,12 +173,14 @@ fn the_target_itself_holds_back_a_host_that_retries_at_once() {
 
 #[test]
 fn nothing_that_waited_in_a_pause_is_stored_after_its_connection_has_closed() {
-    let (world, store) = (World::new(0), ram());
+    let world = World::new(0);
+    let store = ram();
     world.write(&store, 0, pattern(1, BLOCK)).unwrap();
     let node = world.node(store.clone(), &[1]);
     let volume = node.tenant.io(&node.reactors[0]).namespace(1).unwrap().volume().clone();
     let host = RawHost::new(&world, 1, NQN, HOST);
-    let (mut queue, paused) = (host.io_queue(1), volume.clone());
+    let mut queue = host.io_queue(1);
+    let paused = volume.clone();
     world.run(async move { paused.pause().await });
     let range = DatasetRange { blocks: 1.into(), ..DatasetRange::default() };
     let discard = DatasetManagement { ranges: 1, deallocate: true }.command(1);

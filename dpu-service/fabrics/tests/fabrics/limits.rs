@@ -37,9 +37,11 @@ fn a_namespace_takes_256_registrants() {
     let world = World::new(1);
     let _node = world.node(ram(), &[1]);
     let register = |number: u128| {
-        let (subnqn, hostnqn) = (Text::terminated(NQN), Text::terminated(HOST));
+        let subnqn = Text::terminated(NQN);
+        let hostnqn = Text::terminated(HOST);
         let connect = |qid, cntlid: u16| {
-            let (host_id, cntlid) = (number.to_le_bytes(), cntlid.into());
+            let host_id = number.to_le_bytes();
+            let cntlid = cntlid.into();
             let data = ConnectData { host_id, cntlid, subnqn, hostnqn, ..Default::default() };
             let mut queue = RawQueue::open(&world, 1);
             (queue.run(Connect { qid, ..ADMIN }.command(), data.as_bytes()).result() as u16, queue)
@@ -59,7 +61,8 @@ fn a_reservation_report_has_at_most_32_kib() {
     let host = RawHost::new(&world, 1, NQN, HOST);
     let mut io = host.io_queue(1);
     for (len, expected) in [(32 << 10, Status::SUCCESS), ((32 << 10) + 4, Status::INVALID_FIELD)] {
-        let (cdw10, cdw11) = ((len / 4 - 1).into(), 1.into());
+        let cdw10 = (len / 4 - 1).into();
+        let cdw11 = 1.into();
         let report = Command { cdw10, cdw11, ..Command::new(Opcode::RESERVATION_REPORT, 1) };
         assert_eq!(io.fetch(report, len as usize).status(), expected);
     }
@@ -71,7 +74,8 @@ fn a_controller_has_128_queues_of_2_to_256_entries() {
     let _node = world.node(ram(), &[1]);
     let mut host = RawHost::new(&world, 1, NQN, HOST);
     assert_eq!(host.admin.run(Feature::NUMBER_OF_QUEUES.set(0x00ff_00ff), &[]).result(), 0x007f_007f);
-    let (taken, refused) = (Status::SUCCESS, Status::CONNECT_INVALID_PARAMETERS);
+    let taken = Status::SUCCESS;
+    let refused = Status::CONNECT_INVALID_PARAMETERS;
     for (qid, entries, expected) in [
         (128, 32, taken),
         (129, 32, refused),
@@ -111,7 +115,8 @@ fn a_capsule_carries_16_kib_for_io_and_8_kib_otherwise() {
 fn a_read_of_the_discovery_log_may_be_128_kib_longer_than_that() {
     let world = World::new(5);
     let _node = world.node(ram(), &[1]);
-    let (mut host, most) = (RawHost::new(&world, 1, DISCOVERY_NQN, HOST), 2048 + (128 << 10));
+    let mut host = RawHost::new(&world, 1, DISCOVERY_NQN, HOST);
+    let most = 2048 + (128 << 10);
     for (len_bytes, expected) in [(most, Status::SUCCESS), (most + 4, Status::INVALID_FIELD)] {
         let get = GetLog { id: LogId::DISCOVERY, len_bytes, ..GetLog::default() };
         assert_eq!(host.admin.fetch(get.command(0), len_bytes as usize).status(), expected);
@@ -133,7 +138,7 @@ fn a_silent_host_has_15_s_to_connect_and_120_s_at_discovery() {
 }
 
 #[test]
-fn discovery_controllers_beyond_1024_count_as_strangers() {
+fn discovery_controllers_beyond_1024_count_as_unidentified() {
     let world = World::new(7);
     let node = world.node(ram(), &[1]);
     let names: Vec<_> = (0..257).map(|index| format!("{HOST}{index}")).collect();
@@ -141,7 +146,7 @@ fn discovery_controllers_beyond_1024_count_as_strangers() {
     world.set_subsystems(&node, vec![subsystem(NQN, &node.tenant, &hosts)]);
     let held: Vec<_> =
         (0..1025).map(|index| RawHost::new(&world, 1, DISCOVERY_NQN, hosts[index / 4])).collect();
-    let _strangers: Vec<_> = (0..512).map(|_| RawQueue::dial(&world, 1)).collect();
+    let _unidentified: Vec<_> = (0..512).map(|_| RawQueue::dial(&world, 1)).collect();
     assert_eq!([held[1023].admin.hear(), held[1024].admin.hear()], [Heard::Nothing, Heard::Closed]);
 }
 

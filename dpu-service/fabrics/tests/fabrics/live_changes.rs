@@ -31,7 +31,8 @@ fn blocks_of(host: &mut RawHost, nsid: u32) -> u64 {
 
 #[test]
 fn the_lists_hold_every_namespace_up_to_the_limit() {
-    let (world, store) = (World::new(0), ram());
+    let world = World::new(0);
+    let store = ram();
     let node = world.node(store.clone(), &[1]);
     for count in [1, 229, 1025, MAX_NSID] {
         node.tenant.set_exports((1..=count).map(|nsid| (nsid, export(nsid.into(), store.clone()))).collect());
@@ -67,14 +68,13 @@ fn a_new_namespace_is_announced_even_if_no_request_was_outstanding() {
 
 #[test]
 fn each_controller_hears_of_each_growth() {
-    let (world, store) = (World::new(2), ram());
+    let world = World::new(2);
+    let store = ram();
     let node = world.node(Slice::new(store.clone(), 0, Some(1 << 20)).unwrap(), &[1, 2]);
     let mut hosts = [1, 2].map(|index| RawHost::new(&world, index, NQN, HOST));
     for mib in [2, 3] {
-        let (volume, larger) = (
-            node.tenant.exports()[&1].volume.clone(),
-            Slice::new(store.clone(), 0, Some(mib << 20)).unwrap(),
-        );
+        let volume = node.tenant.exports()[&1].volume.clone();
+        let larger = Slice::new(store.clone(), 0, Some(mib << 20)).unwrap();
         world.run(async move {
             volume.pause().await;
             volume.resume(larger);
@@ -94,7 +94,8 @@ fn an_offline_volume_stays_listed_and_is_inaccessible_until_it_returns() {
     let world = World::new(3);
     let node = world.node(ram(), &[1]);
     let mut host = RawHost::new(&world, 1, NQN, HOST);
-    let (mut io, volume) = (host.io_queue(1), node.tenant.exports()[&1].volume.clone());
+    let mut io = host.io_queue(1);
+    let volume = node.tenant.exports()[&1].volume.clone();
     let leaving = volume.clone();
     let store = world.run(async move { leaving.take_offline().await }).unwrap();
     node.tenant.announce();
@@ -113,10 +114,13 @@ fn an_offline_volume_stays_listed_and_is_inaccessible_until_it_returns() {
 #[test]
 fn under_random_changes_each_command_completes_once_and_none_touches_space_that_was_given_up() {
     for seed in 0..8 {
-        let (world, mut random) = (World::new(seed), SmallRng::seed_from_u64(seed));
+        let world = World::new(seed);
+        let mut random = SmallRng::seed_from_u64(seed);
         let node = world.node(ram(), &[1]);
         let host = RawHost::new(&world, 1, NQN, HOST);
-        let (mut io, mut exports, mut removed) = (host.io_queue(1), BTreeMap::new(), Vec::new());
+        let mut io = host.io_queue(1);
+        let mut exports = BTreeMap::new();
+        let mut removed = Vec::new();
         for round in 0..40 {
             let mut write = || {
                 io.send(

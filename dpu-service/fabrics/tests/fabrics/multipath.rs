@@ -28,7 +28,8 @@ fn read_many(world: &World, device: &Arc<dyn Device>) {
 
 #[test]
 fn io_follows_ana_fails_over_and_fails_back() {
-    let (world, store) = (World::new(0), ram());
+    let world = World::new(0);
+    let store = ram();
     let nodes = [world.node(store.clone(), &[1]), world.node(store, &[2])];
     let device = world.connect(&[1, 2], InitiatorOptions::default());
     for (ana_state, used) in [
@@ -59,7 +60,8 @@ fn io_follows_ana_fails_over_and_fails_back() {
 
 #[test]
 fn a_slow_path_gets_less_of_the_load() {
-    let (world, slow) = (World::new(1), Disk::new(1, SIZE));
+    let world = World::new(1);
+    let slow = Disk::new(1, SIZE);
     slow.set_faults(Faults { latency: ms(5), ..Default::default() });
     let nodes = [world.node(slow, &[1]), world.node(Disk::new(2, SIZE), &[2])];
     read_many(&world, &world.connect(&[1, 2], InitiatorOptions::default()));
@@ -69,7 +71,8 @@ fn a_slow_path_gets_less_of_the_load() {
 
 #[test]
 fn a_path_to_another_namespace_is_refused_at_the_start_and_later() {
-    let (world, store) = (World::new(2), ram());
+    let world = World::new(2);
+    let store = ram();
     let nodes = [world.node(store.clone(), &[1]), world.node(store.clone(), &[2])];
     let device = world.connect(&[1, 2], InitiatorOptions::default());
     for (impostor, cause) in [
@@ -160,7 +163,8 @@ fn a_name_is_tried_at_each_of_its_addresses() {
 
 #[test]
 fn errors_of_the_remote_device_keep_their_meaning() {
-    let (world, disk) = (World::new(6), Disk::new(6, SIZE));
+    let world = World::new(6);
+    let disk = Disk::new(6, SIZE);
     let node = world.node(disk.clone(), &[1]);
     let device = world.connect(&[1], InitiatorOptions::default());
     disk.set_faults(Faults { unreadable: 0..4096, capacity_bytes: Some(0), ..Default::default() });

@@ -54,7 +54,8 @@ impl Frugal {
             flushes,
             terminations,
         });
-        let (reactor, target) = (world.sim.add_service(1).remove(0), this.clone());
+        let reactor = world.sim.add_service(1).remove(0);
+        let target = this.clone();
         let listener = world.net.listen(&reactor, address(1)).unwrap();
         reactor.clone().spawn(async move {
             loop {
@@ -87,7 +88,8 @@ impl Frugal {
                 false => (0, self.io(stream, &command, capsule.len()).await?),
             };
             let piece = |(index, data): (usize, &[u8])| {
-                let (offset, len_bytes) = ((index as u32 * 1024).into(), (data.len() as u32).into());
+                let offset = (index as u32 * 1024).into();
+                let len_bytes = (data.len() as u32).into();
                 pdu(
                     PduKind::C2H_DATA,
                     0,
@@ -102,7 +104,10 @@ impl Frugal {
                 Completion::new(command.cid.get(), Status::SUCCESS, result).as_bytes(),
                 &[],
             ));
-            if let Some(mangle) = self.mangle.get().filter(|_| !is_admin && command.opcode == Opcode::READ) {
+            if let Some(mangle) = self.mangle.get()
+                && !is_admin
+                && command.opcode == Opcode::READ
+            {
                 pdus = mangle(pdus);
             }
             write_all(stream, &pdus.concat()).await?;
@@ -124,7 +129,9 @@ impl Frugal {
                 (1, Vec::new())
             }
             (None, Opcode::IDENTIFY) if Identify::parse(command).cns == Cns::CONTROLLER => {
-                let (ver, nn, ioccsz) = (0x1_0200.into(), 1.into(), 4.into());
+                let ver = 0x1_0200.into();
+                let nn = 1.into();
+                let ioccsz = 4.into();
                 (
                     0,
                     identify::Controller {
@@ -154,7 +161,8 @@ impl Frugal {
 
     async fn io(&self, stream: &dyn Stream, command: &Command, capsule_len: usize) -> Option<Vec<u8>> {
         let Blocks { lba, count, .. } = Blocks::parse(command);
-        let (start, len) = (lba as usize * 512, count as usize * 512);
+        let start = lba as usize * 512;
+        let len = count as usize * 512;
         assert!(capsule_len == 72 && len <= MAX_TRANSFER);
         match command.opcode {
             Opcode::READ => return Some(self.bytes.borrow()[start..start + len].into()),
@@ -162,14 +170,15 @@ impl Frugal {
             Opcode::WRITE => {
                 let mut done = 0;
                 for end in [len / 2, len] {
-                    let (offset, len_bytes) = ((done as u32).into(), ((end - done) as u32).into());
+                    let offset = (done as u32).into();
+                    let len_bytes = ((end - done) as u32).into();
                     let request =
                         DataRange { cid: command.cid, tag: 7.into(), offset, len_bytes, reserved: [0; 4] };
                     write_all(stream, &pdu(PduKind::R2T, 0, request.as_bytes(), &[])).await?;
                     while done < end {
                         let bytes = read_pdu(stream).await?;
-                        let (range, data) =
-                            (DataRange::read_from_bytes(&bytes[8..24]).unwrap(), &bytes[ALIGNMENT..]);
+                        let range = DataRange::read_from_bytes(&bytes[8..24]).unwrap();
+                        let data = &bytes[ALIGNMENT..];
                         assert!(usize::from(bytes[3]) == ALIGNMENT && data.len() <= MAX_DATA_PDU);
                         assert_eq!((range.tag.get(), range.offset.get() as usize), (7, done));
                         self.bytes.borrow_mut()[start + done..][..data.len()].copy_from_slice(data);
@@ -289,7 +298,8 @@ fn a_read_that_its_caller_drops_frees_its_place_in_the_queue() {
     Frugal::start(&world);
     let device = world.connect(&[1], InitiatorOptions::default());
     world.write(&device, 0, pattern(1, BLOCK)).unwrap();
-    let (channel, reactor) = (device.clone().channel(&world.reactors[0]), world.reactors[0].clone());
+    let channel = device.clone().channel(&world.reactors[0]);
+    let reactor = world.reactors[0].clone();
     world.run(async move {
         for micros in 0..200 {
             let _ = reactor

@@ -83,7 +83,8 @@ fn a_limit_lowered_too_far_drains_on_debt_and_has_the_host_reconnect() {
         queue.connect(Connect { qid: 1, entries, ..ADMIN }, NQN, HOST, host.cntlid).status()
     };
     assert_eq!(connect(&mut RawQueue::open(&world, 1), 256), Status::CONNECT_INVALID_PARAMETERS);
-    let (mut queue, started) = (RawQueue::open(&world, 1), world.now());
+    let mut queue = RawQueue::open(&world, 1);
+    let started = world.now();
     assert_eq!(connect(&mut queue, 128), Status::SUCCESS);
     let cids: Vec<_> = (0..127).map(|lba| queue.send(blocks(Opcode::READ, 1, lba, 1), &[], BLOCK)).collect();
     cids.into_iter().for_each(|cid| drop(queue.answer(cid).expect("no command is lost").ok()));
@@ -121,7 +122,8 @@ fn a_small_controller_reconnects_when_it_cannot_describe_all_namespaces() {
     let world = World::new(1);
     let node = world.node(ram(), &[1]);
     node.tenant.set_limits(limits(0, 128 << 10));
-    let (mut host, device) = (RawHost::new(&world, 1, NQN, HOST), ram());
+    let mut host = RawHost::new(&world, 1, NQN, HOST);
+    let device = ram();
     let most = |host: &mut RawHost| host.identify::<Controller>(Cns::CONTROLLER, 0).mnan.get();
     assert_eq!(most(&mut host), 227);
     for (count, controllers) in [(227, 1), (228, 0)] {
@@ -142,7 +144,8 @@ fn a_host_does_not_wait_behind_the_tenants_rings() {
         let namespace = node.tenant.io(reactor).namespace(1).unwrap();
         reactor.spawn(async move { drop(namespace.admit(Direction::Read, 0, BLOCK).await) });
     }
-    let (host, started) = (RawHost::new(&world, 1, NQN, HOST), world.now());
+    let host = RawHost::new(&world, 1, NQN, HOST);
+    let started = world.now();
     host.io_queue(1).read(0).ok();
     assert!(world.now() - started < ms(500));
 }
@@ -170,7 +173,8 @@ fn admin_commands_wait_for_their_budget_but_keep_alive_and_connect_do_not() {
     node.tenant.set_limits(Limits { metadata_ops: NonZeroU64::new(10), ..Limits::default() });
     world.set_subsystems(&node, vec![subsystem(NQN, &node.tenant, &[HOST, "nqn.2020-01.com.example:other"])]);
     let mut host = RawHost::new(&world, 1, NQN, HOST);
-    let (identify, started) = (Identify { cns: Cns::CONTROLLER, nsid: 0, csi: 0 }.command(), world.now());
+    let identify = Identify { cns: Cns::CONTROLLER, nsid: 0, csi: 0 }.command();
+    let started = world.now();
     let flood: Vec<_> = (0..30).map(|_| host.admin.send(identify, &[], 4096)).collect();
     host.admin.run(Command::new(Opcode::KEEP_ALIVE, 0), &[]).ok();
     RawQueue::open(&world, 1).connect(ADMIN, NQN, HOST, ANY_CONTROLLER).ok();

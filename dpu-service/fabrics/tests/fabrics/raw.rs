@@ -87,7 +87,8 @@ impl<'w> RawQueue<'w> {
     }
 
     pub fn hear(&self) -> Heard {
-        let (stream, reactor) = (self.stream.clone(), self.world.reactors[0].clone());
+        let stream = self.stream.clone();
+        let reactor = self.world.reactors[0].clone();
         match self.world.run(async move { reactor.timeout(SILENCE, read_pdu(&*stream)).await }) {
             Ok(pdu) => pdu.map_or(Heard::Closed, Heard::Pdu),
             Err(_) => Heard::Nothing,
@@ -127,8 +128,8 @@ impl<'w> RawQueue<'w> {
                 PduKind::C2H_DATA => self.data.get_mut(&range.cid.get()).unwrap().extend(&bytes[24..]),
                 PduKind::R2T => {
                     for (index, piece) in self.data[&range.cid.get()].chunks(20_000).enumerate() {
-                        let (offset, len_bytes) =
-                            ((index as u32 * 20_000).into(), (piece.len() as u32).into());
+                        let offset = (index as u32 * 20_000).into();
+                        let len_bytes = (piece.len() as u32).into();
                         let fields = DataRange { offset, len_bytes, ..range };
                         self.send_bytes(pdu(PduKind::H2C_DATA, 0, fields.as_bytes(), piece));
                     }
@@ -155,7 +156,8 @@ impl<'w> RawQueue<'w> {
 
     pub fn connect(&mut self, connect: Connect, nqn: &str, host: &str, cntlid: u16) -> Answer {
         let host_id = [*host.as_bytes().last().unwrap(); 16];
-        let (subnqn, hostnqn) = (Text::terminated(nqn), Text::terminated(host));
+        let subnqn = Text::terminated(nqn);
+        let hostnqn = Text::terminated(host);
         let data = ConnectData { host_id, cntlid: cntlid.into(), subnqn, hostnqn, ..Default::default() };
         self.run(connect.command(), data.as_bytes())
     }

@@ -32,7 +32,8 @@ fn holds(disk: &Disk, expected: &[u8]) -> bool {
 #[test]
 fn writes_that_outlived_their_controller_are_flushed_through_another_without_an_error() {
     for seed in 0..8 {
-        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let world = World::new(seed);
+        let disk = Disk::new(seed, SIZE);
         let first = world.node(disk.clone(), &[1]);
         let device = connect(&world, &[1]);
         let expected = write_some(&world, &device);
@@ -49,7 +50,8 @@ fn writes_that_outlived_their_controller_are_flushed_through_another_without_an_
 fn a_flush_succeeds_exactly_when_no_write_was_lost() {
     let mut outcomes = Vec::new();
     for seed in 0..24 {
-        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let world = World::new(seed);
+        let disk = Disk::new(seed, SIZE);
         let _node = world.node(disk.clone(), &[1]);
         let device = connect(&world, &[1]);
         let mut expected = write_some(&world, &device);
@@ -71,7 +73,8 @@ fn a_flush_succeeds_exactly_when_no_write_was_lost() {
 
 #[test]
 fn a_cleared_range_is_durable_and_supersedes_the_writes_under_it() {
-    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let world = World::new(0);
+    let disk = Disk::new(0, SIZE);
     let _node = world.node(disk.clone(), &[1]);
     let device = connect(&world, &[1]);
     let mut expected = write_some(&world, &device);
@@ -86,7 +89,8 @@ fn a_cleared_range_is_durable_and_supersedes_the_writes_under_it() {
 
 #[test]
 fn a_flush_that_the_target_fails_is_not_explained_away_even_if_nobody_asked_for_it() {
-    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let world = World::new(0);
+    let disk = Disk::new(0, SIZE);
     let _node = world.node(disk.clone(), &[1]);
     let device = connect(&world, &[1]);
     disk.set_faults(Faults { flush_error: 1.0, ..Default::default() });
@@ -100,7 +104,8 @@ fn a_flush_that_the_target_fails_is_not_explained_away_even_if_nobody_asked_for_
 /// Block 0 has had a write that a power cut took. Its controller is gone, and nobody has flushed.
 fn lose_a_write(world: &World) -> (Arc<Disk>, Node, Arc<dyn Device>) {
     let disk = Disk::new(world.seed, SIZE);
-    let (node, device) = (world.node(disk.clone(), &[1]), connect(world, &[1]));
+    let node = world.node(disk.clone(), &[1]);
+    let device = connect(world, &[1]);
     world.write(&device, 0, pattern(1, BLOCK)).unwrap();
     disk.tamper(0, |block| block.copy_from_slice(&pattern(2, BLOCK)));
     world.net.cut(address(1));
@@ -142,9 +147,11 @@ fn a_loss_that_a_read_has_found_outlasts_a_flush_without_a_path() {
 #[test]
 fn writes_to_one_block_that_overlapped_in_time_may_have_landed_in_any_order() {
     for seed in 0..32 {
-        let (world, disk) = (World::new(seed), Disk::new(seed, SIZE));
+        let world = World::new(seed);
+        let disk = Disk::new(seed, SIZE);
         disk.set_faults(Faults { latency: ms(1), ..Default::default() });
-        let (_node, device) = (world.node(disk.clone(), &[1]), connect(&world, &[1]));
+        let _node = world.node(disk.clone(), &[1]);
+        let device = connect(&world, &[1]);
         let writes = [1, 2, 3, 4].map(|stamp| {
             let channel = device.clone().channel(&world.reactors[0]);
             world.start(async move {
@@ -161,7 +168,8 @@ fn writes_to_one_block_that_overlapped_in_time_may_have_landed_in_any_order() {
 
 #[test]
 fn reads_wait_for_no_fence_and_no_flush_while_writes_are_in_doubt() {
-    let (world, disk) = (World::new(0), Disk::new(0, SIZE));
+    let world = World::new(0);
+    let disk = Disk::new(0, SIZE);
     let _nodes = [1, 2].map(|index| world.node(disk.clone(), &[index]));
     world.net.set_route(address(2), Route::Refusing);
     let options =

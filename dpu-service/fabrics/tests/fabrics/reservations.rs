@@ -9,8 +9,8 @@ use forebay_nvme::{Command, Opcode, Status};
 use forebay_qos::Limits;
 use zerocopy::FromBytes;
 
-use crate::gated::Gated;
 use crate::raw::*;
+use crate::stalling::Stalling;
 use crate::world::*;
 
 const HOSTS: [&str; 3] = ["nqn.a", "nqn.b", "nqn.c"];
@@ -53,7 +53,7 @@ fn each_kind_lets_the_right_hosts_read_and_write() {
     let world = World::new(0);
     let node = world.node(ram(), &[1]);
     let (_hosts, mut queues) = hosts(&world, &node);
-    // For the holder, the other registrant and the stranger.
+    // For the holder, the other registrant and the host that is not registered.
     for (kind, rights) in (1..).zip(["rw r- r-", "rw -- --", "rw rw r-", "rw rw --", "rw rw r-", "rw rw --"])
     {
         assert_eq!(run(&mut queues[0], Opcode::RESERVATION_ACQUIRE, Action::ACQUIRE, kind, [1, 0]), OK);
@@ -108,7 +108,8 @@ fn a_wrong_key_or_host_changes_nothing_and_a_holder_that_leaves_releases() {
 
 #[test]
 fn preempt_and_abort_waits_for_writes_at_the_device_and_stops_the_others() {
-    let (world, store) = (World::new(2), Gated::new(ram()));
+    let world = World::new(2);
+    let store = Stalling::new(ram());
     let node = world.node(store.clone(), &[1]);
     let (mut hosts, [mut old, mut new, _]) = hosts(&world, &node);
     assert_eq!(run(&mut old, Opcode::RESERVATION_ACQUIRE, Action::ACQUIRE, 1, [1, 0]), OK);
@@ -139,7 +140,8 @@ fn preempt_and_abort_waits_for_writes_at_the_device_and_stops_the_others() {
 
 #[test]
 fn a_host_that_gives_up_on_preempt_and_abort_still_writes_after_its_victims() {
-    let (world, store) = (World::new(3), Gated::new(ram()));
+    let world = World::new(3);
+    let store = Stalling::new(ram());
     let node = world.node(store.clone(), &[1]);
     let ([_old_host, new_host, _], [mut old, mut new, _]) = hosts(&world, &node);
     assert_eq!(run(&mut old, Opcode::RESERVATION_ACQUIRE, Action::ACQUIRE, 1, [1, 0]), OK);

@@ -43,11 +43,9 @@ fn open(
     world: &World,
     credentials: Credentials,
     options: InitiatorOptions,
-) -> Result<RemoteNamespace, String> {
+) -> Result<RemoteNamespace, ConnectError> {
     let initiator = world.initiator(HOST);
-    world
-        .run(async move { initiator.open(&[path(1)], options, credentials).await })
-        .map_err(|error| error.to_string())
+    world.run(async move { initiator.open(&[path(1)], options, credentials).await })
 }
 
 fn connect(world: &World, credentials: Credentials) -> RemoteNamespace {
@@ -104,7 +102,7 @@ fn a_wrong_or_missing_secret_is_refused_by_name() {
         (HostConfig { credentials: None, ..HOST.into() }, keys(0, 0, 0), "controller busy"),
     ] {
         admit(&world, &node, host);
-        let refusal = open(&world, ours, InitiatorOptions::default()).err().unwrap();
+        let refusal = open(&world, ours, InitiatorOptions::default()).err().unwrap().to_string();
         assert!(refusal.contains(words), "{refusal}");
         world.sim.run_for(ms(100));
         assert_eq!(node.target.report().connections, 0, "{words}");
@@ -130,17 +128,20 @@ fn a_queue_does_nothing_until_its_host_has_proved_itself_and_does_not_wait_for_l
 #[test]
 fn a_further_queue_of_a_protected_controller_needs_the_same_protection() {
     // The raw host's identifier is its NQN's last byte, repeated.
-    let (world, id) = (World::with_reactors(5, 2), uuid::Uuid::from_bytes([b't'; 16]));
+    let world = World::with_reactors(5, 2);
+    let id = uuid::Uuid::from_bytes([b't'; 16]);
     let process = forebay_fabrics::Process { service_id: id, lock: 0, nonce: 0 };
     let node = world.node(ram(), &[1]);
     for credentials in [keys(0, 2, 0), keys(1, 0, 0)] {
         admit(&world, &node, listed(credentials.clone(), false));
-        let (reactors, has_tls) = (world.reactors[0].peers().clone(), credentials.tls.is_some());
+        let reactors = world.reactors[0].peers().clone();
+        let has_tls = credentials.tls.is_some();
         let initiator = Initiator::of_process(reactors, Arc::new(world.net.clone()), HOST.into(), process);
         let _open = world
             .run(async move { initiator.open(&[path(1)], Default::default(), credentials).await })
             .unwrap();
-        let (mut io, cntlid) = (RawQueue::open(&world, 1), node.target.report().controllers[0].id);
+        let mut io = RawQueue::open(&world, 1);
+        let cntlid = node.target.report().controllers[0].id;
         let connected = io.connect(Connect { qid: 1, ..ADMIN }, NQN, HOST, cntlid).status();
         assert_eq!(connected, if has_tls { Status::CONNECT_INVALID_HOST } else { Status::SUCCESS });
         assert_eq!(
@@ -246,7 +247,7 @@ fn only_a_host_that_has_proved_itself_makes_others_reconnect() {
         .set_limits(forebay_qos::Limits { bandwidth: (1 << 20).try_into().ok(), ..Default::default() });
     admit(&world, &node, listed(keys(0, 2, 0), false));
     let working = RawHost::new(&world, 1, NQN, OTHER);
-    let strangers = [(); 8].map(|()| {
+    let unidentified = [(); 8].map(|()| {
         let mut admin = RawQueue::open(&world, 1);
         admin.connect(ADMIN, NQN, HOST, ANY_CONTROLLER);
         admin
@@ -256,7 +257,7 @@ fn only_a_host_that_has_proved_itself_makes_others_reconnect() {
     world.sim.run_for(ms(1000));
     assert_eq!(working.admin.hear(), Heard::Nothing);
 
-    drop(strangers);
+    drop(unidentified);
     let _more = [(); 6].map(|()| open(&world, keys(0, 2, 0), InitiatorOptions::default()));
     assert_eq!(working.admin.hear(), Heard::Closed);
 }

@@ -190,7 +190,8 @@ impl World {
     /// Reads on the last reactor, where [`Self::write`] uses the first.
     pub fn read(&self, device: &Arc<dyn Device>, offset: u64, len: usize) -> Result<Vec<u8>, IoError> {
         let reactor = self.reactors.last().unwrap();
-        let (channel, mut data) = (device.clone().channel(reactor), IoBuf::new(len));
+        let channel = device.clone().channel(reactor);
+        let mut data = IoBuf::new(len);
         self.sim
             .block_on(reactor, async move { channel.read(offset, &mut data).await.map(|()| data.to_vec()) })
     }

@@ -1,4 +1,4 @@
-//! What the tests of several writers set up: services that claim slices, and a target of another make.
+//! What the tests of several writers set up: services that register for slices, and a target of another make.
 
 use std::future::poll_fn;
 use std::ops::Range;
@@ -28,7 +28,8 @@ pub fn node_of_both_makes(world: &World, store: Arc<dyn Device>) -> Node {
     let reactor = world.sim.add_service(1).remove(0);
     for index in OTHER_MAKE {
         let listener = world.net.listen(&reactor, address(index)).unwrap();
-        let (net, relay) = (world.net.clone(), reactor.clone());
+        let net = world.net.clone();
+        let relay = reactor.clone();
         reactor.spawn(async move {
             loop {
                 let near = poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().attach(&relay).unwrap();
@@ -70,7 +71,7 @@ pub fn service(world: &World, service: u8) -> Arc<Initiator> {
 pub struct Slice<'w> {
     world: &'w World,
     pub namespace: RemoteNamespace,
-    pub claim: RegistrationRequest,
+    pub request: RegistrationRequest,
 }
 
 impl<'w> Slice<'w> {
@@ -85,12 +86,13 @@ impl<'w> Slice<'w> {
         // The relay mends no digests.
         let options =
             InitiatorOptions { header_digest: Some(false), data_digest: Some(false), ..Default::default() };
-        let (host, start) = (host.clone(), extent.start);
+        let host = host.clone();
+        let start = extent.start;
         let opening = async move { host.open_slice(start, &paths, options, Default::default()).await };
         Self {
             world,
             namespace: world.run(opening).unwrap(),
-            claim: RegistrationRequest::new(extent, contents),
+            request: RegistrationRequest::new(extent, contents),
         }
     }
 
@@ -99,26 +101,27 @@ impl<'w> Slice<'w> {
         Self::open(world, host, &[address], 0..SIZE, Contents::Gcm)
     }
 
-    pub fn start_claim(&self, takeover: Takeover) -> Task<Result<(), RegistrationError>> {
-        let (namespace, reactor) = (self.namespace.clone(), self.world.reactors[0].clone());
-        let claim = RegistrationRequest { takeover, ..self.claim.clone() };
-        self.world.start(async move { namespace.register_writer(&reactor, &claim).await })
+    pub fn start_registering(&self, takeover: Takeover) -> Task<Result<(), RegistrationError>> {
+        let namespace = self.namespace.clone();
+        let reactor = self.world.reactors[0].clone();
+        let request = RegistrationRequest { takeover, ..self.request.clone() };
+        self.world.start(async move { namespace.register_writer(&reactor, &request).await })
     }
 
-    pub fn try_claim(&self, takeover: Takeover) -> Result<(), RegistrationError> {
-        self.world.finish(self.start_claim(takeover))
+    pub fn try_register(&self, takeover: Takeover) -> Result<(), RegistrationError> {
+        self.world.finish(self.start_registering(takeover))
     }
 
-    pub fn claimed(self) -> Self {
-        self.try_claim(Takeover::Refused).unwrap();
+    pub fn registered(self) -> Self {
+        self.try_register(Takeover::Refused).unwrap();
         self
     }
 
     pub fn start_write(&self, stamp: u64) -> Task<Result<(), IoError>> {
         let channel = self.namespace.device().channel(&self.world.reactors[0]);
-        let offset = self.claim.extent.start;
+        let offset = self.request.extent.start;
         self.world.start(async move {
-            // A sole writer is handed a write back twice after a lapse, and finds its header unchanged.
+            // A sole writer is handed a write back twice after a lost registration, and finds its header unchanged.
             for _ in 0..2 {
                 match channel.write(offset, &mut pattern(stamp, BLOCK), true).await {
                     Err(IoError::LostWrites) => {}
@@ -134,7 +137,8 @@ impl<'w> Slice<'w> {
     }
 
     pub fn release(&self) {
-        let (namespace, reactor) = (self.namespace.clone(), self.world.reactors[0].clone());
+        let namespace = self.namespace.clone();
+        let reactor = self.world.reactors[0].clone();
         self.world.run(async move { namespace.unregister_writer(&reactor).await });
     }
 

@@ -22,7 +22,8 @@ pub async fn connect(
 ) -> (Target, Arc<dyn Device>) {
     let tls = tls_key.map(|text| Arc::new(TlsKey::parse(text.as_bytes()).unwrap()));
     let credentials = Credentials { tls, ..Credentials::default() };
-    let (tenant, volume) = (Tenant::new("t", Default::default()), Volume::new("v", uuid::Uuid::max()));
+    let tenant = Tenant::new("t", Default::default());
+    let volume = Volume::new("v", uuid::Uuid::max());
     volume.bring_online(Ram::new(16 << 20).unwrap());
     tenant.set_exports([(1, Export { volume, read_only: false })].into());
     let target = Target::new(reactor.peers().clone(), Arc::new(Sockets), TargetOptions::default());

@@ -34,7 +34,8 @@ fn connect(sgl: Sgl, in_capsule: &[u8]) -> Vec<u8> {
 }
 
 fn connect_data() -> ConnectData {
-    let (subnqn, hostnqn) = (Text::terminated(NQN), Text::terminated(HOST));
+    let subnqn = Text::terminated(NQN);
+    let hostnqn = Text::terminated(HOST);
     ConnectData { cntlid: ANY_CONTROLLER.into(), subnqn, hostnqn, ..Default::default() }
 }
 
@@ -56,7 +57,8 @@ fn a_queue_that_we_cannot_give_is_rejected_with_its_reason() {
 #[test]
 fn a_bad_data_pointer_fails_its_command() {
     let Some(_alone) = alone() else { return };
-    let (_node, mut host) = (Node::start(NEAR), knock(request()).0);
+    let _node = Node::start(NEAR);
+    let mut host = knock(request()).0;
     let at = |offset: u64| Sgl { address: offset.into(), ..Sgl::new(SglKind::IN_CAPSULE, 1024) };
     for (sgl, status) in [
         (at(1), Status::DATA_SGL_LENGTH_INVALID),
@@ -76,7 +78,8 @@ fn a_bad_key_address_or_capsule_ends_only_its_connection() {
     let node = Node::start(NEAR);
     let bystander = node.connect(address(NEAR, 4420), Duration::from_secs(600));
     for mistake in ["key", "address", "short capsule", "long capsule", "RDMA READ"] {
-        let (started, mut host) = (Instant::now(), knock(request()).0);
+        let started = Instant::now();
+        let mut host = knock(request()).0;
         let data = host.expose(connect_data().as_bytes());
         let keyed = |address, key| connect(KeyedSgl::new(SglKind::KEYED, address, 1024, key).into(), &[]);
         match mistake {

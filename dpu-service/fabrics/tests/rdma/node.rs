@@ -72,11 +72,12 @@ impl Node {
         let threads = Threads::start(&allowed_cores().unwrap()[..1], Duration::from_micros(200)).unwrap();
         let target =
             Arc::new(Target::new(threads.handles().clone(), Arc::new(Sockets), TargetOptions::default()));
-        let (tenant, volume) =
-            (Tenant::new("train", Limits::default()), Volume::new("corpus", Uuid::from_u128(1)));
+        let tenant = Tenant::new("train", Limits::default());
+        let volume = Volume::new("corpus", Uuid::from_u128(1));
         volume.bring_online(Ram::new(1 << 20).unwrap());
         tenant.set_exports([(1, Export { volume, read_only: false })].into());
-        let (owned, listener) = (target.clone(), endpoint(address(end, 4420)));
+        let owned = target.clone();
+        let listener = endpoint(address(end, 4420));
         threads.block_on(|_| async move {
             owned
                 .set_subsystems(vec![SubsystemConfig { nqn: NQN.into(), tenant, hosts: vec![HOST.into()] }])
@@ -95,8 +96,8 @@ impl Node {
             route: Route { tos: None, interface: Some(self.interface) },
             ..InitiatorOptions::default()
         };
-        let (initiator, paths) =
-            (self.initiator.clone(), [PathAddress { endpoint: endpoint(to), nqn: NQN.into(), nsid: 1 }]);
+        let initiator = self.initiator.clone();
+        let paths = [PathAddress { endpoint: endpoint(to), nqn: NQN.into(), nsid: 1 }];
         self.threads.block_on(move |_| async move { initiator.connect(&paths, options).await })
     }
 
@@ -108,19 +109,21 @@ impl Node {
     }
 }
 
-/// Writes and reads back the `lane`th part of the device. Odd lanes' data is too long for a capsule.
+/// Writes and reads back the `worker`th part of the device. Odd workers' data is too long for a capsule.
 pub async fn round_trip(
     reactor: &Reactor,
     device: &Arc<dyn Device>,
-    lane: u64,
+    worker: u64,
     stamp: u8,
 ) -> Result<(), IoError> {
-    let (channel, offset, len) = (device.clone().channel(reactor), lane << 16, 4096 << (lane % 2));
+    let channel = device.clone().channel(reactor);
+    let offset = worker << 16;
+    let len = 4096 << (worker % 2);
     let mut buf = IoBuf::copy_of(&vec![stamp; len]);
     channel.write(offset, &mut buf, true).await?;
     buf.fill(!stamp);
     channel.read(offset, &mut buf).await?;
-    assert!(*buf == *vec![stamp; len], "lane {lane} read other bytes than it wrote");
+    assert!(*buf == *vec![stamp; len], "worker {worker} read other bytes than it wrote");
     Ok(())
 }
 

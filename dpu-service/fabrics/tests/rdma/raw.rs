@@ -25,8 +25,8 @@ pub struct Raw {
 impl Raw {
     pub fn new(endpoint: Endpoint) -> Self {
         let device = endpoint.device().unwrap();
-        let (domain, completions) =
-            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device, 8).unwrap());
+        let domain = ProtectionDomain::new(&device).unwrap();
+        let completions = CompletionQueue::new(&device, 8).unwrap();
         let pair = QueuePair::new(
             &endpoint,
             &domain,
@@ -76,7 +76,8 @@ impl Raw {
     }
 
     fn next_completion(&mut self) -> Result<u64, WorkError> {
-        let (mut space, started) = ([Completion::default()], Instant::now());
+        let mut space = [Completion::default()];
+        let started = Instant::now();
         while self.completions.poll(&mut space).unwrap().is_empty() {
             assert!(started.elapsed() < PATIENCE);
             // A peer may leave without acknowledging our last message, which soft-RoCE then repeats for ever.

@@ -11,18 +11,19 @@ use forebay_rdma_sys::{Census, census};
 use crate::fabric::rounds;
 use crate::node::*;
 
-const LANES: u64 = 4;
+const WORKERS: u64 = 4;
 /// Set in the peer's process, to its keep-alive time in seconds.
 const PEER: &str = "FOREBAY_TEST_PEER";
 
-/// Runs I/O until it fails. Each lane reports its first success, and then its error.
+/// Runs I/O until it fails. Each worker reports its first success, and then its error.
 fn start_load(node: &Node, device: &Arc<dyn Device>) -> mpsc::Receiver<Result<(), IoError>> {
     let (sender, reports) = mpsc::channel();
-    for lane in 0..LANES {
-        let (device, sender) = (device.clone(), sender.clone());
+    for worker in 0..WORKERS {
+        let device = device.clone();
+        let sender = sender.clone();
         drop(node.threads.handles()[0].call(move |reactor| async move {
             for turn in 0u64.. {
-                let result = round_trip(&reactor, &device, lane, turn as u8).await;
+                let result = round_trip(&reactor, &device, worker, turn as u8).await;
                 if (turn == 0 || result.is_err()) && (sender.send(result).is_err() || result.is_err()) {
                     return;
                 }
@@ -71,7 +72,8 @@ fn dying_peers_and_dead_links_give_errors_and_leak_nothing() {
     if let Ok(seconds) = std::env::var(PEER) {
         return Peer::run(Duration::from_secs(seconds.parse().unwrap()));
     }
-    let (node, mut descriptors_before) = (Node::start(NEAR), None);
+    let node = Node::start(NEAR);
+    let mut descriptors_before = None;
     for round in 0..=rounds() {
         let cuts_link = matches!(round % 50, 2 | 3);
         let windows = ["on", "off"][round as usize % 2];
@@ -86,7 +88,7 @@ fn dying_peers_and_dead_links_give_errors_and_leak_nothing() {
         let cut_off = cuts_link.then_some(peer).map(|peer| (peer, fabric().cut_both_interfaces()));
         let rest = std::iter::from_fn(|| reports.recv_timeout(PATIENCE).ok());
         let errors: Vec<_> = [first].into_iter().chain(rest).filter_map(Result::err).collect();
-        assert_eq!(errors, [IoError::Unreachable; LANES as usize], "round {round}");
+        assert_eq!(errors, [IoError::Unreachable; WORKERS as usize], "round {round}");
         settles(|| node.target.report().connections, 0);
         drop(cut_off);
         let listener = Census { endpoints: 1, ..Census::default() };

@@ -8,7 +8,7 @@ use forebay_nvme::auth::{
 use forebay_reactor::Reactor;
 use zerocopy::IntoBytes;
 
-use super::{NO_GROUP, Question, Terms, ensure, take, take_bytes};
+use super::{NO_GROUP, Nonce, Terms, ensure, take, take_bytes};
 use crate::security::dh::{GROUPS, Private};
 use crate::security::hash::Hash;
 use crate::security::{ChapSecret, Credentials, Parties, are_equal};
@@ -29,7 +29,7 @@ pub(crate) enum Refusal {
 
 struct Challenged {
     terms: Terms,
-    question: Question,
+    nonce: Nonce,
     private: Option<Private>,
     secret: Arc<ChapSecret>,
 }
@@ -77,7 +77,7 @@ impl Verifier {
             (_, MessageKind::FAILURE2) => {
                 return Err(Refusal::Theirs(take::<Failure>(&mut &*message).unwrap_or_default().explanation));
             }
-            // Each Negotiate costs us an exponentiation, so a stranger gets one for a connection.
+            // Each Negotiate costs us an exponentiation, so a host that has proved nothing gets one for a connection.
             (State::Challenged(_) | State::Answered(_), MessageKind::NEGOTIATE) if !self.has_proved => {
                 Err(Explanation::INCORRECT_MESSAGE)
             }
@@ -134,7 +134,8 @@ impl Verifier {
         let group = GROUPS.iter().find(|group| groups.contains(&group.id));
         ensure(group.is_some() || groups.contains(&NO_GROUP), Explanation::GROUP_UNUSABLE)?;
 
-        let (private, question) = (group.map(Private::new), Question::new(hash));
+        let private = group.map(Private::new);
+        let nonce = Nonce::new(hash);
         let value = match &private {
             Some(private) => private.public(reactor).await,
             None => Default::default(),
@@ -146,11 +147,11 @@ impl Verifier {
             hash: hash as u8,
             group: group.map_or(NO_GROUP, |group| group.id),
             value_len: (value.len() as u16).into(),
-            sequence: question.sequence.into(),
+            sequence: nonce.sequence.into(),
             reserved: 0,
         };
-        self.outgoing = Some([fixed.as_bytes(), &question.challenge, &value].concat());
-        self.state = State::Challenged(Challenged { terms, question, private, secret });
+        self.outgoing = Some([fixed.as_bytes(), &nonce.challenge, &value].concat());
+        self.state = State::Challenged(Challenged { terms, nonce, private, secret });
         Ok(())
     }
 
@@ -159,25 +160,27 @@ impl Verifier {
         reactor: &Reactor,
         parties: Parties<'_>,
         credentials: &Credentials,
-        Challenged { mut terms, question, private, secret }: Challenged,
+        Challenged { mut terms, nonce, private, secret }: Challenged,
         mut rest: &[u8],
     ) -> Result<Option<Proof>, Explanation> {
-        let (reply, len) = (take::<Reply>(&mut rest)?, terms.hash.len_bytes());
+        let reply = take::<Reply>(&mut rest)?;
+        let len = terms.hash.len_bytes();
         let value_len = terms.group.map_or(0, |group| group.len_bytes());
         let lengths = (reply.hash_len.into(), reply.value_len.get().into());
         ensure(lengths == (len, value_len), Explanation::INCORRECT_PAYLOAD)?;
-        let (response, challenge) = (take_bytes(&mut rest, len)?, take_bytes(&mut rest, len)?);
+        let response = take_bytes(&mut rest, len)?;
+        let challenge = take_bytes(&mut rest, len)?;
         if let Some(private) = private {
             let shared = private.agree(reactor, take_bytes(&mut rest, value_len)?).await;
             terms.shared = Some(shared.ok_or(Explanation::INCORRECT_PAYLOAD)?);
         }
-        ensure(are_equal(&terms.host_response(&secret, &question, parties), response), Explanation::FAILED)?;
+        ensure(are_equal(&terms.host_response(&secret, &nonce, parties), response), Explanation::FAILED)?;
 
         let is_mutual = reply.has_challenge != 0 && reply.sequence != 0;
         let mut answer = Default::default();
         if is_mutual {
-            ensure(challenge != &question.challenge[..], Explanation::INCORRECT_PAYLOAD)?;
-            let theirs = Question { challenge: challenge.to_vec().into(), sequence: reply.sequence.get() };
+            ensure(challenge != &nonce.challenge[..], Explanation::INCORRECT_PAYLOAD)?;
+            let theirs = Nonce { challenge: challenge.to_vec().into(), sequence: reply.sequence.get() };
             let own = credentials.controller.as_ref().ok_or(Explanation::FAILED)?;
             answer = terms.controller_response(own, &theirs, parties);
         }

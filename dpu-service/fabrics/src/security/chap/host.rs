@@ -1,39 +1,45 @@
-//! The host's end of one transaction. Errors are sentences for the path's record.
+//! The host's end of one transaction.
 
+use forebay_nvme::Status;
 use forebay_nvme::auth::{
     Challenge, Explanation, Failure, Head, MessageKind, Negotiate, Offer, Reply, Success,
 };
 use forebay_reactor::Reactor;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{NO_GROUP, Question, Terms, ensure, take, take_bytes};
+use super::{NO_GROUP, Nonce, Terms, ensure, take, take_bytes};
 use crate::security::dh::{GROUPS, Group, Private};
 use crate::security::hash::Hash;
 use crate::security::{Credentials, Parties, are_equal, random};
 
 /// The way to the controller.
 pub(crate) trait Messages {
-    async fn send(&self, message: &[u8]) -> Result<(), String>;
+    async fn send(&self, message: &[u8]) -> Result<(), ChapError>;
 
     /// Zeros may follow the message.
-    async fn receive(&self) -> Result<Vec<u8>, String>;
+    async fn receive(&self) -> Result<Vec<u8>, ChapError>;
 }
 
-enum Fault {
-    /// The controller is owed a message that says so.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum ChapError {
+    #[error("the target requires DH-HMAC-CHAP; give `fabric` a `dhchap_key`")]
+    NoSecret,
+    #[error("the target refused DH-HMAC-CHAP: {0}")]
+    Status(Status),
+    #[error("the target refused DH-HMAC-CHAP: {}", .0.text())]
+    Refused(Explanation),
+    #[error("the target failed to prove that it has the `dhchap_ctrl_key`")]
+    Unproved,
+    /// We found the fault, and the controller is owed a message that says so.
+    #[error("DH-HMAC-CHAP failed: {}", .0.text())]
     Found(Explanation),
-    Other(String),
+    #[error("the queue closed during DH-HMAC-CHAP")]
+    Closed,
 }
 
-impl From<Explanation> for Fault {
+impl From<Explanation> for ChapError {
     fn from(explanation: Explanation) -> Self {
         Self::Found(explanation)
-    }
-}
-
-impl From<String> for Fault {
-    fn from(cause: String) -> Self {
-        Self::Other(cause)
     }
 }
 
@@ -43,21 +49,14 @@ pub(crate) async fn authenticate(
     messages: &impl Messages,
     parties: Parties<'_>,
     credentials: &Credentials,
-) -> Result<String, String> {
+) -> Result<String, ChapError> {
     let transaction = u16::read_from_bytes(&random(2)).expect("two bytes");
-    let explanation = match transact(reactor, messages, parties, credentials, transaction).await {
-        Ok(description) => return Ok(description),
-        Err(Fault::Other(cause)) => return Err(cause),
-        Err(Fault::Found(explanation)) => explanation,
-    };
+    let result = transact(reactor, messages, parties, credentials, transaction).await;
+    let Err(ChapError::Found(explanation)) = result else { return result };
     // The connection closes next, whether or not this arrives.
-    let _ = messages
-        .send(Failure::new(Head::new(MessageKind::FAILURE2, transaction), explanation).as_bytes())
-        .await;
-    Err(match explanation {
-        Explanation::FAILED => "the target failed to prove that it has the `dhchap_ctrl_key`".into(),
-        other => format!("DH-HMAC-CHAP failed: {}", other.text()),
-    })
+    let failure = Failure::new(Head::new(MessageKind::FAILURE2, transaction), explanation);
+    let _ = messages.send(failure.as_bytes()).await;
+    Err(if explanation == Explanation::FAILED { ChapError::Unproved } else { explanation.into() })
 }
 
 async fn transact(
@@ -66,9 +65,8 @@ async fn transact(
     parties: Parties<'_>,
     credentials: &Credentials,
     transaction: u16,
-) -> Result<String, Fault> {
-    let missing = || "the target requires DH-HMAC-CHAP; give `fabric` a `dhchap_key`".to_owned();
-    let secret = credentials.host.as_ref().ok_or_else(missing)?;
+) -> Result<String, ChapError> {
+    let secret = credentials.host.as_ref().ok_or(ChapError::NoSecret)?;
     let negotiate = Negotiate { head: Head::new(MessageKind::NEGOTIATE, transaction), sc_c: 0, offers: 1 };
     messages.send(&[negotiate.as_bytes(), offer().as_bytes()].concat()).await?;
 
@@ -76,13 +74,16 @@ async fn transact(
     let mut rest = &message[..];
     let fixed: Challenge = take(&mut rest)?;
     let hash = Hash::from_id(fixed.hash).filter(|hash| hash.len_bytes() == usize::from(fixed.hash_len));
-    let (hash, group) = (hash.ok_or(Explanation::HASH_UNUSABLE)?, Group::from_id(fixed.group));
+    let hash = hash.ok_or(Explanation::HASH_UNUSABLE)?;
+    let group = Group::from_id(fixed.group);
     ensure(group.is_some() || fixed.group == NO_GROUP, Explanation::GROUP_UNUSABLE)?;
-    let (len, value_len) = (hash.len_bytes(), group.map_or(0, Group::len_bytes));
+    let len = hash.len_bytes();
+    let value_len = group.map_or(0, Group::len_bytes);
     ensure(value_len == usize::from(fixed.value_len.get()), Explanation::INCORRECT_PAYLOAD)?;
     let theirs =
-        Question { challenge: take_bytes(&mut rest, len)?.to_vec().into(), sequence: fixed.sequence.get() };
-    let (mut terms, mut value) = (Terms { transaction, hash, group, shared: None }, Default::default());
+        Nonce { challenge: take_bytes(&mut rest, len)?.to_vec().into(), sequence: fixed.sequence.get() };
+    let mut terms = Terms { transaction, hash, group, shared: None };
+    let mut value = Default::default();
     if let Some(private) = group.map(Private::new) {
         let shared = private.agree(reactor, take_bytes(&mut rest, value_len)?).await;
         terms.shared = Some(shared.ok_or(Explanation::INCORRECT_PAYLOAD)?);
@@ -90,11 +91,8 @@ async fn transact(
     }
 
     let is_mutual = credentials.controller.is_some();
-    let ours = if is_mutual {
-        Question::new(hash)
-    } else {
-        Question { challenge: vec![0; len].into(), sequence: 0 }
-    };
+    let ours =
+        if is_mutual { Nonce::new(hash) } else { Nonce { challenge: vec![0; len].into(), sequence: 0 } };
     let reply = Reply {
         head: terms.head(MessageKind::REPLY),
         hash_len: len as u8,
@@ -112,31 +110,29 @@ async fn transact(
         ensure(take::<Success>(&mut rest)?.has_response != 0, Explanation::FAILED)?;
         let expected = terms.controller_response(secret, &ours, parties);
         ensure(are_equal(&expected, take_bytes(&mut rest, len)?), Explanation::FAILED)?;
-        messages
-            .send(Success { head: terms.head(MessageKind::SUCCESS2), ..Default::default() }.as_bytes())
-            .await?;
+        let success = Success { head: terms.head(MessageKind::SUCCESS2), ..Default::default() };
+        messages.send(success.as_bytes()).await?;
     }
     Ok(terms.describe(is_mutual))
 }
 
 /// Every hash and every group: the controller chooses.
 fn offer() -> Offer {
-    let (hash_count, group_count) = (Hash::ALL.len() as u8, 1 + GROUPS.len() as u8);
+    let hash_count = Hash::ALL.len() as u8;
+    let group_count = 1 + GROUPS.len() as u8;
     let mut offer = Offer { protocol: Offer::DH_HMAC_CHAP, hash_count, group_count, ..Default::default() };
     offer.hashes.iter_mut().zip(Hash::ALL).for_each(|(id, hash)| *id = hash as u8);
     offer.groups[1..].iter_mut().zip(&GROUPS).for_each(|(id, group)| *id = group.id);
     offer
 }
 
-async fn receive(messages: &impl Messages, expected: Head) -> Result<Vec<u8>, Fault> {
+async fn receive(messages: &impl Messages, expected: Head) -> Result<Vec<u8>, ChapError> {
     let message = messages.receive().await?;
     let Failure { head, explanation, .. } = take(&mut &message[..])?;
     if head.kind == MessageKind::FAILURE1 {
-        return Err(format!("the target refused DH-HMAC-CHAP: {}", explanation.text()).into());
+        return Err(ChapError::Refused(explanation));
     }
-    ensure(
-        (head.kind, head.transaction) == (expected.kind, expected.transaction),
-        Explanation::INCORRECT_MESSAGE,
-    )?;
+    let is_expected = head.kind == expected.kind && head.transaction == expected.transaction;
+    ensure(is_expected, Explanation::INCORRECT_MESSAGE)?;
     Ok(message)
 }

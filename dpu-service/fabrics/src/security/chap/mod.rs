@@ -28,13 +28,13 @@ struct Terms {
     shared: Option<Bytes>,
 }
 
-/// One end's question to the other.
-struct Question {
+/// What one end asks the other to answer with its secret.
+struct Nonce {
     challenge: Bytes,
     sequence: u32,
 }
 
-impl Question {
+impl Nonce {
     fn new(hash: Hash) -> Self {
         static SEQUENCE: LazyLock<AtomicU32> =
             LazyLock::new(|| u32::read_from_bytes(&random(4)).expect("four bytes").into());
@@ -49,25 +49,26 @@ impl Terms {
         Head::new(kind, self.transaction)
     }
 
-    fn host_response(&self, secret: &ChapSecret, question: &Question, parties: Parties<'_>) -> Bytes {
-        self.response(secret, question, ["HostHost", parties.host, parties.subsystem])
+    fn host_response(&self, secret: &ChapSecret, nonce: &Nonce, parties: Parties<'_>) -> Bytes {
+        self.response(secret, nonce, ["HostHost", parties.host, parties.subsystem])
     }
 
-    fn controller_response(&self, secret: &ChapSecret, question: &Question, parties: Parties<'_>) -> Bytes {
-        self.response(secret, question, ["Controller", parties.subsystem, parties.host])
+    fn controller_response(&self, secret: &ChapSecret, nonce: &Nonce, parties: Parties<'_>) -> Bytes {
+        self.response(secret, nonce, ["Controller", parties.subsystem, parties.host])
     }
 
-    fn response(&self, ChapSecret(secret): &ChapSecret, question: &Question, names: [&str; 3]) -> Bytes {
+    fn response(&self, ChapSecret(secret): &ChapSecret, nonce: &Nonce, names: [&str; 3]) -> Bytes {
         let [role, own_nqn, other_nqn] = names.map(str::as_bytes);
         let key = match secret.transform {
             Some(hash) => hash.hmac(&secret.bytes, &[own_nqn, b"NVMe-over-Fabrics"]),
             None => secret.bytes.to_vec().into(),
         };
         let challenge = match &self.shared {
-            Some(shared) => self.hash.hmac(&self.hash.digest(shared), &[&question.challenge]),
-            None => question.challenge.clone(),
+            Some(shared) => self.hash.hmac(&self.hash.digest(shared), &[&nonce.challenge]),
+            None => nonce.challenge.clone(),
         };
-        let (sequence, transaction) = (question.sequence.to_le_bytes(), self.transaction.to_le_bytes());
+        let sequence = nonce.sequence.to_le_bytes();
+        let transaction = self.transaction.to_le_bytes();
         // The first zero is SC_C.
         self.hash.hmac(&key, &[&challenge, &sequence, &transaction, &[0], role, own_nqn, &[0], other_nqn])
     }
@@ -75,11 +76,8 @@ impl Terms {
     /// As `status` shows it.
     fn describe(&self, is_mutual: bool) -> String {
         let group = self.group.map_or("no DH group".into(), |group| format!("ffdhe{}", group.bits));
-        format!(
-            "SHA-{}, {group}, {}",
-            self.hash.len_bytes() * 8,
-            if is_mutual { "mutual" } else { "host only" }
-        )
+        let direction = if is_mutual { "mutual" } else { "host only" };
+        format!("SHA-{}, {group}, {direction}", self.hash.len_bytes() * 8)
     }
 }
 

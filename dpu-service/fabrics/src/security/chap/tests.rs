@@ -7,7 +7,7 @@ use forebay_reactor::{Reactor, Simulation};
 use tokio::sync::Mutex;
 
 use super::controller::Verifier;
-use super::host::{Messages, authenticate};
+use super::host::{ChapError, Messages, authenticate};
 use crate::security::secret::tests::{BODY_32, BODY_48};
 use crate::security::{ChapSecret, Credentials, Parties};
 
@@ -35,16 +35,17 @@ impl Wire {
 }
 
 impl Messages for Wire {
-    async fn send(&self, message: &[u8]) -> Result<(), String> {
-        let (mut verifier, message) = (self.verifier.lock().await, self.pass(message.into()));
+    async fn send(&self, message: &[u8]) -> Result<(), ChapError> {
+        let mut verifier = self.verifier.lock().await;
+        let message = self.pass(message.into());
         if let Ok(Some(proof)) = verifier.take(&self.reactor, PARTIES, &self.credentials, &message).await {
             self.proved.replace(Some(proof.description));
         }
         Ok(())
     }
 
-    async fn receive(&self) -> Result<Vec<u8>, String> {
-        Ok(self.pass(self.verifier.lock().await.outgoing.take().ok_or("nothing to fetch")?))
+    async fn receive(&self) -> Result<Vec<u8>, ChapError> {
+        Ok(self.pass(self.verifier.lock().await.outgoing.take().ok_or(ChapError::Closed)?))
     }
 }
 
@@ -60,7 +61,11 @@ fn credentials(host: u8, controller: Option<u8>) -> Credentials {
 }
 
 /// What the host and the controller each conclude.
-fn run(host: Credentials, controller: Credentials, edit: Edit) -> (Result<String, String>, Option<String>) {
+fn run(
+    host: Credentials,
+    controller: Credentials,
+    edit: Edit,
+) -> (Result<String, ChapError>, Option<String>) {
     let simulation = Simulation::new(0);
     let reactor = simulation.add_service(1).remove(0);
     let (verifier, count, proved) = Default::default();
@@ -87,8 +92,8 @@ fn every_hash_and_group_serves_in_both_directions() {
         for (group, group_name) in (0..).zip(groups) {
             let both = credentials(group % 4, Some(hash));
             let expected = format!("{name}, {group_name}, mutual");
-            let outcome = run(both.clone(), both, offering(hash, group, |_, _| {}));
-            assert_eq!(outcome, (Ok(expected.clone()), Some(expected)));
+            let (result, proved) = run(both.clone(), both, offering(hash, group, |_, _| {}));
+            assert_eq!([result.unwrap(), proved.unwrap()], [expected.as_str(); 2]);
         }
     }
 }
@@ -102,11 +107,14 @@ fn a_wrong_or_missing_secret_at_either_end_proves_nothing() {
         (credentials(1, None), Credentials::default(), "no protocol is common"),
     ] {
         let (result, proved) = run(host, controller, Box::new(|_, _| {}));
-        assert!(result.as_ref().is_err_and(|cause| cause.contains(words)) && proved.is_none(), "{result:?}");
+        assert!(
+            result.as_ref().is_err_and(|cause| cause.to_string().contains(words)) && proved.is_none(),
+            "{result:?}"
+        );
     }
     for (hash, group, words) in [(9, 1, "no hash is common"), (1, 9, "no DH group is common")] {
         let (result, _) = run(credentials(1, None), credentials(1, None), offering(hash, group, |_, _| {}));
-        assert!(result.unwrap_err().contains(words));
+        assert!(result.unwrap_err().to_string().contains(words));
     }
 }
 

@@ -1,0 +1,15 @@
+//! One controller: connecting its queues, its admin commands, and what it says of the namespace.
+//!
+//! Nothing here knows that a device has other paths.
+
+mod admin;
+mod association;
+mod auth_policy;
+mod connector;
+pub(super) mod namespace;
+
+pub(crate) use admin::Admin;
+pub(crate) use association::{Association, ControllerInfo};
+pub(crate) use auth_policy::Authenticator;
+pub(crate) use connector::Connector;
+pub(crate) use namespace::{History, NamespaceInfo};

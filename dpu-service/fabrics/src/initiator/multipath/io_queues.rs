@@ -1,0 +1,177 @@
+//! One reactor's I/O queues to a device's controllers, and the choice among them. Runs on that reactor.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forebay_block::IoError;
+use forebay_nvme::Status;
+use forebay_reactor::{Instant, Reactor};
+use forebay_volume::Tally;
+use tokio::sync::{Mutex, Notify};
+
+use super::state::DeviceState;
+use crate::initiator::controller::Association;
+use crate::transport::QueuePair;
+
+/// An I/O queue to one controller.
+pub(crate) struct IoQueue {
+    pub association: Arc<Association>,
+    pub pair: Box<dyn QueuePair>,
+    pub tally: Arc<Tally>,
+    pub in_flight: Cell<u32>,
+    /// After a path error the queue is the last choice until then.
+    pub avoided_until: Cell<Option<Instant>>,
+    /// The registration's epoch when this queue last found us to be a writer.
+    pub checked_epoch: Cell<u64>,
+    pub renewal_turn: Mutex<()>,
+}
+
+impl IoQueue {
+    pub fn new(reactor: &Reactor, association: &Arc<Association>, pair: Box<dyn QueuePair>) -> Rc<Self> {
+        let (in_flight, avoided_until, checked_epoch, renewal_turn) = Default::default();
+        let tally = association.meter.on(reactor);
+        let association = association.clone();
+        Rc::new(Self { association, pair, tally, in_flight, avoided_until, checked_epoch, renewal_turn })
+    }
+}
+
+pub(crate) struct IoQueues {
+    pub reactor: Reactor,
+    pub device: Arc<DeviceState>,
+    /// How often a sole writer's registration had been lost, as of this reactor's last renewal. Being the reactor's
+    /// own, it cannot move between a caller's look at the loss count and the start of its write.
+    pub registration_losses: Cell<u64>,
+    open: RefCell<Vec<Rc<IoQueue>>>,
+    /// Where the search for the best queue starts, so that equally good ones take turns.
+    turn: Cell<usize>,
+    changed: Notify,
+    /// Since when I/O has found no usable queue.
+    down_since: Cell<Option<Instant>>,
+}
+
+impl IoQueues {
+    pub fn new(reactor: &Reactor, device: Arc<DeviceState>) -> Self {
+        let (registration_losses, open, turn, changed, down_since) = Default::default();
+        Self { reactor: reactor.clone(), device, registration_losses, open, turn, changed, down_since }
+    }
+
+    /// Whether the controller has a queue for this reactor.
+    pub fn is_served_by(&self, association: &Association) -> bool {
+        association.info.reactors.contains(&self.reactor.index())
+    }
+
+    pub fn insert(&self, queue: Rc<IoQueue>) {
+        self.open.borrow_mut().push(queue);
+        self.note_change();
+    }
+
+    /// Closes the queue to a controller that has ended.
+    pub fn remove(&self, association: &Arc<Association>) {
+        let is_ours = |queue: &mut Rc<IoQueue>| Arc::ptr_eq(&queue.association, association);
+        self.open.borrow_mut().extract_if(.., is_ours).for_each(|queue| queue.pair.close());
+        self.note_change();
+    }
+
+    /// Gives up the controller of a queue that has closed under a command. If that command `may_land`, writes
+    /// wait until the controller is fenced.
+    pub async fn give_up(&self, queue: &IoQueue, may_land: bool) {
+        if may_land {
+            queue.association.note_lost_write(&self.device.barrier);
+        }
+        self.device.end(&queue.association, queue.pair.closed().await.into());
+    }
+
+    /// Whether the queue must look at our registration before it carries a write.
+    pub fn owes_renewal(&self, queue: &IoQueue) -> bool {
+        self.device.registration.get().is_some_and(|it| it.epoch() != queue.checked_epoch.get())
+    }
+
+    /// Wakes those who wait for a queue.
+    pub fn note_change(&self) {
+        if self.open.borrow().iter().any(|queue| queue.association.is_usable()) {
+            self.down_since.set(None);
+        }
+        self.changed.notify_waiters();
+    }
+
+    /// The usable queue with the best ANA state and, among those, the fewest commands in flight. A write
+    /// gets none while a lost controller is not fenced.
+    pub fn pick(&self, writes: bool) -> Option<Rc<IoQueue>> {
+        if writes && !self.device.barrier.is_clear() {
+            return None;
+        }
+        let open = self.open.borrow();
+        let turn = if self.turn.get() < open.len() { self.turn.get() } else { 0 };
+        self.turn.set(turn + 1);
+        let usable = open[turn..].iter().chain(&open[..turn]).filter(|queue| queue.association.is_usable());
+        usable
+            .min_by_key(|queue| {
+                (self.is_avoided(queue), queue.association.ana_state(), queue.in_flight.get())
+            })
+            .cloned()
+    }
+
+    pub fn is_avoided(&self, queue: &IoQueue) -> bool {
+        queue.avoided_until.update(|until| until.filter(|until| self.reactor.now() < *until));
+        queue.avoided_until.get().is_some()
+    }
+
+    /// Waits until [`Self::pick`] gives a queue, or until no path has been usable for too long.
+    pub async fn wait_for_queue(&self, writes: bool) -> Result<Rc<IoQueue>, IoError> {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(queue) = self.pick(writes) {
+                return Ok(queue);
+            }
+            let has_queue = self.open.borrow().iter().any(|queue| queue.association.is_usable());
+            let since = self.down_since.get().unwrap_or_else(|| self.reactor.now());
+            self.down_since.set((!has_queue).then_some(since));
+            // A queue that is still connecting gets its time, however short `fast_io_fail` is.
+            let is_connecting =
+                self.device.associations().iter().any(|it| it.is_usable() && self.is_served_by(it));
+            let least = if is_connecting { self.device.options.connect_timeout() } else { Duration::ZERO };
+            let deadline = since + self.device.options.path_timeout().max(least);
+            tokio::select! {
+                biased;
+                () = changed => {}
+                () = self.device.barrier.cleared(), if has_queue => {}
+                () = self.reactor.sleep_until(deadline), if !has_queue => return Err(IoError::Unreachable),
+            }
+        }
+    }
+
+    /// This reactor's queue to each usable controller that has reservations. Separate targets for one
+    /// namespace may each keep their own, so every one is told.
+    pub async fn reserving_queues(&self) -> Vec<Rc<IoQueue>> {
+        let mut found = Vec::new();
+        for association in self.device.associations() {
+            let has_reservations = association.info.limits.has_reservations;
+            if association.is_usable() && self.is_served_by(&association) && has_reservations {
+                found.extend(self.queue_to(&association).await);
+            }
+        }
+        found
+    }
+
+    /// Waits for the queue to one controller, which serves this reactor, unless that ends first.
+    pub async fn queue_to(&self, association: &Arc<Association>) -> Option<Rc<IoQueue>> {
+        while !association.has_ended() {
+            let changed = self.changed.notified();
+            if let Some(queue) =
+                self.open.borrow().iter().find(|queue| Arc::ptr_eq(&queue.association, association))
+            {
+                return Some(queue.clone());
+            }
+            changed.await;
+        }
+        None
+    }
+}
+
+/// Whether another path, or this one later, may do better.
+pub(crate) fn is_path_fault(status: Status) -> bool {
+    status.is_path_related()
+        || matches!(status.kind(), Status::NAMESPACE_NOT_READY | Status::INVALID_NAMESPACE)
+}

@@ -1,0 +1,16 @@
+//! A device's paths. The `supervisor` keeps each one connected, and `io_queues` chooses among them for a command.
+//!
+//! They meet in the `state` that all reactors share.
+
+mod discovery;
+mod io_queues;
+mod lost_controllers;
+mod namespace_watch;
+mod path;
+mod pending_flushes;
+mod report;
+mod state;
+pub(super) mod supervisor;
+
+pub(crate) use io_queues::{IoQueue, IoQueues, is_path_fault};
+pub(crate) use state::{DeviceState, Host};

@@ -1,0 +1,44 @@
+//! The NVMe/RDMA transport.
+//!
+//! One task owns a connection's verbs objects. Commands leave their jobs in its [`Mailbox`] and wait for the
+//! results, so whatever they ask for in one turn of the reactor is posted together.
+
+mod exposure;
+pub(super) mod host;
+mod pair;
+pub(super) mod target;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::task::{Context, Waker};
+
+/// The largest write that may travel with its command to our target. Every entry of a queue pins this
+/// much, before its host is known.
+// limit: rdma.in-capsule-bytes
+pub(crate) const IN_CAPSULE_BYTES: usize = 4096;
+
+/// What commands ask of their connection's task.
+pub(super) struct Mailbox<T> {
+    waiting: RefCell<VecDeque<T>>,
+    task: Cell<Option<Waker>>,
+}
+
+impl<T> Mailbox<T> {
+    fn new(capacity: usize) -> Self {
+        Self { waiting: RefCell::new(VecDeque::with_capacity(capacity)), task: Cell::new(None) }
+    }
+
+    fn push(&self, job: T) {
+        self.waiting.borrow_mut().push_back(job);
+        self.task.take().into_iter().for_each(Waker::wake);
+    }
+
+    /// `None` arranges for the next job to wake the task.
+    fn next(&self, cx: &Context<'_>) -> Option<T> {
+        let job = self.waiting.borrow_mut().pop_front();
+        if job.is_none() {
+            self.task.set(Some(cx.waker().clone()));
+        }
+        job
+    }
+}

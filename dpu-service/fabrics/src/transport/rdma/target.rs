@@ -1,0 +1,272 @@
+//! The controller's end of a connection: feeds a [`TargetQueue`] and moves its commands' data. A host gets no
+//! key to any of our memory.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use forebay_block::{InFlight, IoBuf, Permits};
+use forebay_nvme::rdma::{ConnectAccept, ConnectReject, ConnectRequest, KeyedSgl};
+use forebay_nvme::{Command, Completion, SglKind, Status, Transfer};
+use forebay_rdma_sys::{Local, Remote, Request};
+use forebay_reactor::{Reactor, Readiness};
+use forebay_volume::MAX_TRANSFER_BYTES;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::pair::{Pair, PairEvent, Step};
+use super::{IN_CAPSULE_BYTES, Mailbox};
+use crate::transport::{Error, Exchange, LINGER, MAX_QUEUE_ENTRIES, TargetQueue, stalled};
+
+/// The most read data that is on its way to one host's queue. Commands beyond it keep their grants.
+const MAX_OUTGOING_BYTES: usize = 2 * MAX_TRANSFER_BYTES;
+/// More unfinished steps than a host that keeps to its queue's size can cause.
+const MAX_BACKLOG: usize = 8 * MAX_QUEUE_ENTRIES as usize;
+
+enum Job {
+    Fetch { tag: usize, from: KeyedSgl },
+    Respond { data: IoBuf, pointer: Option<KeyedSgl>, completion: Completion },
+}
+
+/// Owns a step's buffer.
+enum Token {
+    Fetched { tag: usize, data: IoBuf },
+    Delivered(IoBuf),
+}
+
+/// What a connection's task shares with its commands.
+struct Connection {
+    jobs: Mailbox<Job>,
+    room: Permits,
+    /// The data that commands wait for. A slot is a tag.
+    fetches: InFlight<IoBuf>,
+    /// As of the task's last turn.
+    oldest_step: Cell<Option<u64>>,
+}
+
+/// Tells a host that the target is full.
+pub(crate) fn refuse(request: &Request) {
+    // If this fails, dropping the request rejects it without the reason.
+    let _ = request.endpoint.reject(ConnectReject::new(ConnectReject::NO_RESOURCES).as_bytes());
+}
+
+/// Serves a connection to its end.
+pub(crate) async fn serve<Q: TargetQueue>(reactor: &Reactor, request: Request, queue: Rc<Q>) {
+    let mut pair = match accept(reactor, &request) {
+        Ok(pair) => pair,
+        Err(error) => return queue.log_fault(&error),
+    };
+    drop(request);
+    let connection = Rc::new(Connection {
+        jobs: Mailbox::new(MAX_QUEUE_ENTRIES as usize),
+        room: Permits::new(MAX_OUTGOING_BYTES),
+        fetches: InFlight::default(),
+        oldest_step: Cell::new(None),
+    });
+    let ending = tokio::select! {
+        biased;
+        () = queue.supervise() => Ok(()),
+        ending = connection.drive(&mut pair, Some(&queue), |_| false) => ending,
+        // Soft-RoCE retries a silent host for ever. So may a NIC, if the host posts no receives.
+        error = stalled(reactor, || [connection.oldest_step.get()]) => Err(error.into()),
+    };
+    queue.stop();
+    match ending {
+        Ok(()) => {
+            let answer_the_rest = async {
+                tokio::select! {
+                    biased;
+                    () = queue.idle() => {}
+                    ending = connection.drive(&mut pair, None::<&Rc<Q>>, |_| false) => return ending,
+                }
+                connection.drive(&mut pair, None::<&Rc<Q>>, |pair| pair.backlog() == 0).await
+            };
+            let _ = reactor.timeout(LINGER, answer_the_rest).await;
+        }
+        Err(Error::Closed) => {}
+        Err(error) => queue.log_fault(&error),
+    }
+    connection.room.close();
+}
+
+/// The queue's entries, if the host asks for a queue that we can give.
+fn parse(private_data: &[u8]) -> Result<u32, ConnectReject> {
+    let Ok((request, _)) = ConnectRequest::read_from_prefix(private_data) else {
+        return Err(ConnectReject::new(ConnectReject::INVALID_LENGTH));
+    };
+    let entries = u32::from(request.host_send_size.get()) + 1;
+    Err(ConnectReject::new(if request.format != 0 {
+        ConnectReject::INVALID_FORMAT
+    } else if !(2..=MAX_QUEUE_ENTRIES).contains(&entries) {
+        ConnectReject::INVALID_SEND_SIZE
+    } else if request.host_receive_entries == 0 {
+        ConnectReject::INVALID_RECEIVE_SIZE
+    } else {
+        return Ok(entries);
+    }))
+}
+
+fn accept(reactor: &Reactor, request: &Request) -> Result<Pair<Token>, Error> {
+    let endpoint = &request.endpoint;
+    let entries = parse(&request.private_data).map_err(|reject| {
+        let _ = endpoint.reject(reject.as_bytes());
+        std::io::Error::other(format!("refused a queue: {}", reject.reason()))
+    })?;
+    let create = || {
+        let domain = endpoint.device()?.shared_domain()?;
+        let watched = Readiness::new(reactor, endpoint.clone())?;
+        Pair::new(reactor, watched, &domain, entries, size_of::<Command>() + IN_CAPSULE_BYTES)
+    };
+    let pair = create().inspect_err(|_| refuse(request))?;
+    let controller_receive_entries = (entries as u16).into();
+    endpoint.accept(ConnectAccept { controller_receive_entries, ..ConnectAccept::default() }.as_bytes())?;
+    Ok(pair)
+}
+
+impl Connection {
+    /// Works until `is_done`. Without a queue, new commands are dropped, and the host sends them again.
+    async fn drive(
+        self: &Rc<Self>,
+        pair: &mut Pair<Token>,
+        queue: Option<&Rc<impl TargetQueue>>,
+        is_done: fn(&Pair<Token>) -> bool,
+    ) -> Result<(), Error> {
+        poll_fn(|cx| {
+            self.turn(cx, pair, queue)?;
+            if is_done(pair) { Poll::Ready(Ok(())) } else { Poll::Pending }
+        })
+        .await
+    }
+
+    fn turn(
+        self: &Rc<Self>,
+        cx: &mut Context<'_>,
+        pair: &mut Pair<Token>,
+        queue: Option<&Rc<impl TargetQueue>>,
+    ) -> Result<(), Error> {
+        pair.poll(cx, |event| {
+            match (event, queue) {
+                (PairEvent::Received { capsule, .. }, Some(queue)) => self.submit(capsule, queue)?,
+                (PairEvent::Received { .. }, None) => {}
+                (PairEvent::Done(Token::Delivered(data)), _) => self.room.give(data.len()),
+                (PairEvent::Done(Token::Fetched { tag, data }), _) => {
+                    self.fetches.finish(tag, |it| *it = data)
+                }
+            }
+            Ok(())
+        })?;
+        while let Some(job) = self.jobs.next(cx) {
+            job.push_onto(pair)?;
+        }
+        if pair.backlog() > MAX_BACKLOG {
+            return Err(Error::Protocol("commands without taking their responses"));
+        }
+        self.oldest_step.set(pair.oldest_step());
+        pair.flush()
+    }
+
+    fn submit(self: &Rc<Self>, capsule: &[u8], queue: &Rc<impl TargetQueue>) -> Result<(), Error> {
+        let parsed = Command::read_from_prefix(capsule);
+        let (command, rest) = parsed.map_err(|_| Error::Protocol("a short command"))?;
+        let exchange = RdmaExchange { connection: self.clone(), data: Data::of(&command, rest) };
+        let is_accepted = queue.submit(command, exchange);
+        is_accepted.then_some(()).ok_or(Error::Protocol("more commands than its queue holds"))
+    }
+
+    /// Reads a command's data from the host. Only the end of the connection may cut this short.
+    async fn fetch(&self, from: KeyedSgl) -> IoBuf {
+        let pending = self.fetches.start(|_| IoBuf::default());
+        self.jobs.push(Job::Fetch { tag: pending.slot(), from });
+        std::mem::take(&mut *pending.finished().await)
+    }
+}
+
+impl Job {
+    fn push_onto(self, pair: &mut Pair<Token>) -> Result<(), Error> {
+        let remote = |pointer: KeyedSgl| Remote { address: pointer.address.get(), rkey: pointer.key.get() };
+        match self {
+            Self::Fetch { tag, from } => {
+                let data = IoBuf::new(from.len_bytes() as usize);
+                let step = Step::Read { from: remote(from), into: pair.keys.local(&data)? };
+                // SAFETY: the token owns the buffer.
+                unsafe { pair.push(step, Some(Token::Fetched { tag, data })) };
+            }
+            Self::Respond { data, pointer, completion } => {
+                if let Some(to) = pointer
+                    && !data.is_empty()
+                {
+                    let step = Step::Write { from: pair.keys.local(&data)?, to: remote(to) };
+                    // SAFETY: the token owns the buffer.
+                    unsafe { pair.push(step, Some(Token::Delivered(data))) };
+                }
+                let invalidate =
+                    pointer.filter(|it| it.kind == SglKind::KEYED_INVALIDATE).map(|it| it.key.get());
+                // SAFETY: it names no memory.
+                unsafe { pair.push(Step::send(completion.as_bytes(), Local::default(), invalidate), None) };
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Where a command's data is.
+enum Data {
+    AtHost(KeyedSgl),
+    /// Copied out of the capsule, and empty if the command has none.
+    Here(IoBuf),
+    Refused(Status),
+}
+
+impl Data {
+    fn of(command: &Command, in_capsule: &[u8]) -> Self {
+        let offset = command.sgl.address.get();
+        let len = command.sgl.len_bytes.get() as usize;
+        let refusal = match KeyedSgl::of(command.sgl) {
+            Some(keyed) if keyed.len_bytes() > 0 => return Self::AtHost(keyed),
+            Some(_) => return Self::Here(IoBuf::default()),
+            None if len == 0 => return Self::Here(IoBuf::default()),
+            None if command.sgl.kind == SglKind::IN_CAPSULE
+                && command.transfer() == Transfer::ToController =>
+            {
+                match usize::try_from(offset).ok().and_then(|offset| in_capsule.get(offset..)) {
+                    Some(rest) if len <= rest.len() => return Self::Here(IoBuf::copy_of(&rest[..len])),
+                    Some(_) => Status::DATA_SGL_LENGTH_INVALID,
+                    None => Status::SGL_OFFSET_INVALID,
+                }
+            }
+            None => Status::SGL_TYPE_INVALID,
+        };
+        Self::Refused(refusal.do_not_retry())
+    }
+}
+
+struct RdmaExchange {
+    connection: Rc<Connection>,
+    data: Data,
+}
+
+impl Exchange for RdmaExchange {
+    fn data_len(&self) -> Result<usize, Status> {
+        match &self.data {
+            Data::AtHost(pointer) => Ok(pointer.len_bytes() as usize),
+            Data::Here(data) => Ok(data.len()),
+            Data::Refused(status) => Err(*status),
+        }
+    }
+
+    async fn receive(&mut self) -> Result<IoBuf, Status> {
+        match &mut self.data {
+            Data::AtHost(pointer) => Ok(self.connection.fetch(*pointer).await),
+            Data::Here(data) => Ok(std::mem::take(data)),
+            Data::Refused(status) => Err(*status),
+        }
+    }
+
+    async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
+        let Connection { jobs, room, .. } = &*self.connection;
+        if room.take(data.len()).await.is_ok() {
+            let pointer = if let Data::AtHost(pointer) = self.data { Some(pointer) } else { None };
+            jobs.push(Job::Respond { data, pointer, completion: completion() });
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! The host's end of a connection. One task per connection moves its bytes.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use forebay_net::{Network, Stream};
+use forebay_nvme::tcp::{
+    ADMIN_IN_CAPSULE_BYTES, DataRange, Digests, Initialize, PduFlags, PduKind, Terminate,
+};
+use forebay_nvme::{Completion, Sgl, SglKind, Status, Transfer};
+use forebay_reactor::Reactor;
+use tokio::sync::Notify;
+
+use super::pdu::{Pdu, check_parameters, digest, field};
+use super::receiver::Receiver;
+use super::sender::{Sender, while_sending};
+use super::tls;
+use crate::security::psk::Psk;
+use crate::transport::{
+    Error, HostCommands, HostConnection, LINGER, Opened, QueueSetup, Submitted, queue_pair,
+};
+
+/// How a command's data stands.
+#[derive(Default)]
+struct Progress {
+    /// That of its buffer, which is out of the slot while the sender has it.
+    len: usize,
+    /// How much has arrived, or has been queued to go.
+    moved: usize,
+    damaged: bool,
+}
+
+struct Connection {
+    setup: QueueSetup,
+    sender: RefCell<Sender<usize>>,
+    commands: HostCommands<Progress>,
+    max_data_bytes: Cell<usize>,
+    digests: Cell<Digests>,
+    initialized: Notify,
+}
+
+/// Connects, and agrees on the connection's parameters. The caller sets the deadline.
+pub(crate) async fn open(
+    reactor: &Reactor,
+    network: &dyn Network,
+    address: SocketAddr,
+    setup: QueueSetup,
+    psk: Option<&Psk>,
+) -> Result<Opened, Arc<Error>> {
+    let connected = network.connect_by(reactor, address, setup.route).await;
+    let stream = connected.map_err(|error| Error::Connect(Box::new(error.into())))?;
+    let tls::Secured { stream, cipher_suite } = match psk {
+        Some(psk) => tls::connect(reactor, stream, psk).await.map_err(Error::Handshake)?,
+        None => tls::Secured { stream, cipher_suite: String::new() },
+    };
+    let connection = Rc::new(Connection {
+        setup,
+        sender: RefCell::default(),
+        commands: HostCommands::new(setup.depth),
+        max_data_bytes: Cell::new(0),
+        digests: Cell::new(Digests::new()),
+        initialized: Notify::new(),
+    });
+    let queue = queue_pair(reactor, connection.clone(), setup);
+    reactor.spawn(connection.clone().run(reactor.clone(), stream));
+    tokio::select! {
+        biased;
+        cause = connection.commands.closed() => Err(cause),
+        () = connection.initialized.notified() => {
+            Ok(Opened { queue, cipher_suite, digests: connection.digests.get() })
+        }
+    }
+}
+
+impl HostConnection for Connection {
+    type Progress = Progress;
+
+    fn commands(&self) -> &HostCommands<Progress> {
+        &self.commands
+    }
+
+    /// A tenant could change shared bytes under the digest, and must not see damaged ones.
+    fn fills_shared_buffers(&self) -> bool {
+        !self.digests.get().data()
+    }
+
+    fn start(&self, slot: usize, submitted: &mut Submitted<Progress>) {
+        let mut command = submitted.command;
+        let len = submitted.buf.len();
+        let limit = command.fabrics_kind().map_or(self.setup.in_capsule_bytes, |_| ADMIN_IN_CAPSULE_BYTES);
+        let in_capsule = command.transfer() == Transfer::ToController && (1..=limit).contains(&len);
+        command.sgl = Sgl::new(if in_capsule { SglKind::IN_CAPSULE } else { SglKind::TRANSPORT }, len as u32);
+        (submitted.was_sent, submitted.progress.len) = (true, len);
+        let mut sender = self.sender.borrow_mut();
+        if in_capsule {
+            (submitted.in_use, submitted.progress.moved) = (true, len);
+            let buf = std::mem::take(&mut submitted.buf);
+            sender.push_data(PduKind::CAPSULE_CMD, (buf, slot), 0..len, len, |_| (PduFlags::new(), command));
+        } else {
+            sender.push(PduKind::CAPSULE_CMD, &command);
+        }
+    }
+}
+
+impl Connection {
+    async fn run(self: Rc<Self>, reactor: Reactor, stream: Box<dyn Stream>) {
+        let mut receiver = Receiver::new(&reactor, &*stream);
+        let mut sent = |buf, slot| self.commands.update(slot, |it| (it.buf, it.in_use) = (buf, false));
+        let work = while_sending(&*stream, &self.sender, &mut sent, self.receive(&mut receiver));
+        let mut termination = None;
+        if let Some(Err(error)) = self.commands.while_open(work).await {
+            if let Error::Pdu { status, information, .. } = error {
+                termination = Some((status, information));
+            }
+            self.commands.close(error);
+        }
+        // Only between PDUs, and with no command behind it that could still reach the controller.
+        if let Some((status, information)) = termination
+            && self.sender.borrow().is_empty()
+        {
+            let mut last = Sender::<()>::default();
+            last.push_termination(PduKind::H2C_TERM_REQ, status, information, receiver.header());
+            let _ = reactor.timeout(LINGER, last.flush(&*stream)).await;
+        }
+        drop(receiver);
+        match self.commands.has_unanswered() {
+            true => stream.abort(),
+            false => drop(stream),
+        }
+        self.sender.borrow_mut().abandon().into_iter().for_each(|(buf, slot)| sent(buf, slot));
+        self.commands.release_all();
+    }
+
+    async fn receive(&self, receiver: &mut Receiver<'_>) -> Result<Infallible, Error> {
+        self.initialize(receiver).await?;
+        loop {
+            let pdu = receiver.next().await?;
+            match pdu.kind {
+                PduKind::C2H_DATA => self.receive_data(receiver, pdu).await?,
+                PduKind::CAPSULE_RESP => {
+                    let completion: Completion = receiver.fields();
+                    let slot = self.find(completion.cid.get(), field::RESPONSE_CID)?;
+                    self.commands.update(slot, |it| it.complete(completion));
+                }
+                PduKind::R2T => self.send_data(receiver.fields())?,
+                PduKind::IC_RESP => return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "a second ICResp")),
+                _ => return Err(Error::field(field::KIND, "a PDU that only hosts send")),
+            }
+        }
+    }
+
+    async fn initialize(&self, receiver: &mut Receiver<'_>) -> Result<(), Error> {
+        let request = self.setup.digests;
+        let parameters = Initialize { digests: request.wanted.into_bits(), ..Default::default() };
+        self.sender.borrow_mut().push(PduKind::IC_REQ, &parameters);
+        if receiver.next().await?.kind != PduKind::IC_RESP {
+            return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "another PDU before its ICResp"));
+        }
+        let response: Initialize = receiver.fields();
+        check_parameters(&response)?;
+        if !request.accepts(response.digests) {
+            return Err(Error::unsupported(field::DIGESTS, "other digest settings than were asked for"));
+        }
+        if response.limit.get() < 4096 || !response.limit.get().is_multiple_of(4) {
+            return Err(Error::field(field::LIMIT, "an invalid limit on data PDUs"));
+        }
+        let digests = Digests::from_bits(response.digests);
+        self.digests.set(digests);
+        receiver.digests = digests;
+        self.sender.borrow_mut().configure(digests, response.alignment);
+        self.max_data_bytes.set(response.limit.get() as usize);
+        self.initialized.notify_one();
+        Ok(())
+    }
+
+    fn find(&self, cid: u16, field: u32) -> Result<usize, Error> {
+        self.commands
+            .find(cid)
+            .ok_or_else(|| Error::field(field, "a PDU for a command that it does not have"))
+    }
+
+    async fn receive_data(&self, receiver: &mut Receiver<'_>, pdu: Pdu) -> Result<(), Error> {
+        let header: DataRange = receiver.fields();
+        let slot = self.find(header.cid.get(), field::CID)?;
+        if header.len_bytes.get() as usize != pdu.data_len {
+            return Err(Error::field(field::DATA_LEN, "data whose two lengths differ"));
+        }
+        if pdu.flags.success() && !pdu.flags.last() {
+            return Err(Error::field(field::FLAGS, "success before the last of its data"));
+        }
+        let range = self.commands.get(slot).next_range(&header, true)?;
+        let mut filled = 0;
+        poll_fn(|cx| receiver.poll_data(cx, &mut self.commands.get(slot).buf[range.clone()], &mut filled))
+            .await?;
+        let intact = receiver.check_data(|| digest(&self.commands.get(slot).buf[range.clone()])).await?;
+        self.commands.update(slot, |submitted| {
+            submitted.progress.moved = range.end;
+            submitted.progress.damaged |= !intact;
+            if pdu.flags.success() {
+                submitted.complete(Completion::new(header.cid.get(), Status::SUCCESS, 0));
+            }
+        });
+        Ok(())
+    }
+
+    fn send_data(&self, request: DataRange) -> Result<(), Error> {
+        let slot = self.find(request.cid.get(), field::CID)?;
+        let submitted = &mut self.commands.get(slot);
+        if submitted.in_use {
+            return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "an R2T while the last one is being served"));
+        }
+        let range = submitted.next_range(&request, false)?;
+        (submitted.in_use, submitted.progress.moved) = (true, range.end);
+        let end = range.end;
+        let header = |piece: &Range<usize>| {
+            let offset = (piece.start as u32).into();
+            let fields =
+                DataRange { offset, len_bytes: (piece.len() as u32).into(), reserved: [0; 4], ..request };
+            (PduFlags::new().with_last(piece.end == end), fields)
+        };
+        let owned = (std::mem::take(&mut submitted.buf), slot);
+        self.sender.borrow_mut().push_data(
+            PduKind::H2C_DATA,
+            owned,
+            range,
+            self.max_data_bytes.get(),
+            header,
+        );
+        Ok(())
+    }
+}
+
+impl Submitted<Progress> {
+    /// The part of the buffer that a C2HData or an R2T names, if it is the part that comes next.
+    fn next_range(&self, header: &DataRange, reads: bool) -> Result<Range<usize>, Error> {
+        let offset = header.offset.get() as usize;
+        let len = header.len_bytes.get() as usize;
+        let Progress { len: total, moved, .. } = self.progress;
+        let is_read = self.command.transfer() == Transfer::ToHost;
+        if is_read != reads || offset != moved || !(1..=total - moved).contains(&len) {
+            return Err(Error::pdu(
+                Terminate::DATA_OUT_OF_RANGE,
+                "a data range out of order or out of bounds",
+            ));
+        }
+        Ok(offset..offset + len)
+    }
+
+    /// Does not believe a success without all the data: the buffer would pass on its old bytes.
+    fn complete(&mut self, completion: Completion) {
+        let Progress { len, moved, damaged } = &self.progress;
+        let cid = completion.cid.get();
+        self.completion = Some(match completion.status().is_success() {
+            true if *damaged => Completion::new(cid, Status::TRANSIENT_TRANSPORT_ERROR, 0),
+            true if moved < len => Completion::new(cid, Status::DATA_TRANSFER_ERROR, 0),
+            _ => completion,
+        });
+    }
+}

@@ -1,0 +1,312 @@
+//! The controller's end of a connection: feeds a [`TargetQueue`] and moves its commands' data.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use forebay_block::{InFlight, IoBuf, Permits};
+use forebay_net::Stream;
+use forebay_nvme::tcp::{
+    ADMIN_IN_CAPSULE_BYTES, DataRange, Digests, Initialize, PduFlags, PduKind, Terminate,
+};
+use forebay_nvme::{Command, Completion, Sgl, SglKind, Status, Transfer};
+use forebay_reactor::Reactor;
+use forebay_volume::MAX_TRANSFER_BYTES;
+
+use super::pdu::{Pdu, check_parameters, field};
+use super::receiver::Receiver;
+use super::sender::{Sender, while_sending};
+use super::tls;
+use crate::transport::{Error, Exchange, LINGER, TargetQueue, stalled};
+
+/// Short, so that a flood of connections that are closing cannot fill the target's table.
+const UNTRUSTED_LINGER: Duration = Duration::from_millis(50);
+/// More unsent headers than a host that keeps to its queue's size can cause.
+const MAX_UNSENT_FRAMING_BYTES: usize = 256 << 10;
+
+/// The data that an R2T asked for. Its slot is the transfer tag.
+struct Solicited {
+    cid: u16,
+    /// Out while a PDU is being received into it.
+    buf: IoBuf,
+    received: usize,
+    len: usize,
+    intact: bool,
+}
+
+/// What a connection's task shares with its commands.
+struct Connection {
+    sender: RefCell<Sender<()>>,
+    /// Bounds the read data that waits for the socket. Commands beyond it keep their grants.
+    room: Permits,
+    solicited: InFlight<Solicited>,
+    solicited_total: Cell<u64>,
+}
+
+/// Serves a connection to its end.
+pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<impl TargetQueue>) {
+    let detected = tokio::select! {
+        biased;
+        () = queue.supervise() => None,
+        detected = detect_tls(reactor, stream, &*queue) => detected,
+    };
+    let Some((stream, first_byte)) = detected else { return queue.stop() };
+    let connection = Rc::new(Connection {
+        sender: RefCell::default(),
+        room: Permits::new(MAX_TRANSFER_BYTES),
+        solicited: InFlight::default(),
+        solicited_total: Cell::new(0),
+    });
+    let mut receiver = Receiver::new(reactor, &*stream);
+    first_byte.into_iter().for_each(|byte| receiver.preload(byte));
+    let sent = |buf: IoBuf, ()| connection.room.give(buf.len());
+    let work = async {
+        tokio::select! {
+            biased;
+            () = queue.supervise() => Ok(()),
+            Err(error) = connection.receive(&mut receiver, &queue) => Err(error),
+            error = connection.watch_for_stall(reactor) => Err(error),
+        }
+    };
+    let ending = while_sending(&*stream, &connection.sender, sent, work).await;
+    queue.stop();
+    match &ending {
+        Ok(()) => {
+            let answer_the_rest = async {
+                queue.idle().await;
+                Ok(())
+            };
+            let _ = reactor
+                .timeout(LINGER, while_sending(&*stream, &connection.sender, sent, answer_the_rest))
+                .await;
+        }
+        Err(Error::Closed) => {}
+        Err(Error::Io(error)) if error.kind() == io::ErrorKind::ConnectionReset => {}
+        Err(error) => queue.log_fault(error),
+    }
+    connection.room.close();
+    let mut sender = connection.sender.take();
+    match ending {
+        Ok(()) => {}
+        Err(Error::Pdu { status, information, .. }) => {
+            sender.push_termination(PduKind::C2H_TERM_REQ, status, information, receiver.header());
+        }
+        Err(_) => return,
+    }
+    let closing = async {
+        if sender.flush(&*stream).await.is_ok() {
+            stream.finish();
+            receiver.discard_rest().await;
+        }
+    };
+    let _ = reactor.timeout(if queue.is_trusted() { LINGER } else { UNTRUSTED_LINGER }, closing).await;
+}
+
+/// Tells TLS from plaintext by the first byte. Gives the stream of PDUs, and that byte if it starts one.
+async fn detect_tls(
+    reactor: &Reactor,
+    stream: Box<dyn Stream>,
+    queue: &impl TargetQueue,
+) -> Option<(Box<dyn Stream>, Option<u8>)> {
+    let mut first = [0];
+    tls::read_exact(&*stream, &mut first).await.ok()?;
+    if first != [tls::HANDSHAKE_RECORD] {
+        return Some((stream, Some(first[0])));
+    }
+    let accepted = tls::accept(reactor, stream, |identity| queue.find_psks(identity)).await;
+    let log = |error: &io::Error| queue.log_fault(&format_args!("no TLS handshake: {error}"));
+    let (secured, psk) = accepted.inspect_err(log).ok()?;
+    queue.secured_by(psk, secured.cipher_suite);
+    Some((secured.stream, None))
+}
+
+impl Connection {
+    async fn receive(
+        self: &Rc<Self>,
+        receiver: &mut Receiver<'_>,
+        queue: &Rc<impl TargetQueue>,
+    ) -> Result<Infallible, Error> {
+        self.initialize(receiver).await?;
+        loop {
+            let pdu = receiver.next().await?;
+            match pdu.kind {
+                PduKind::CAPSULE_CMD => self.receive_command(receiver, pdu, queue).await?,
+                PduKind::H2C_DATA => self.receive_data(receiver, pdu).await?,
+                PduKind::IC_REQ => return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "a second ICReq")),
+                _ => return Err(Error::field(field::KIND, "a PDU that only controllers send")),
+            }
+        }
+    }
+
+    async fn initialize(&self, receiver: &mut Receiver<'_>) -> Result<(), Error> {
+        if receiver.next().await?.kind != PduKind::IC_REQ {
+            return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "another PDU before its ICReq"));
+        }
+        let request: Initialize = receiver.fields();
+        check_parameters(&request)?;
+        let asked = Digests::from_bits(request.digests);
+        receiver.digests = Digests::new().with_header(asked.header()).with_data(asked.data());
+        let digests = receiver.digests.into_bits();
+        let limit = (MAX_TRANSFER_BYTES as u32).into();
+        let mut sender = self.sender.borrow_mut();
+        sender.push(PduKind::IC_RESP, &Initialize { digests, limit, ..Initialize::default() });
+        sender.configure(receiver.digests, request.alignment);
+        Ok(())
+    }
+
+    async fn receive_command(
+        self: &Rc<Self>,
+        receiver: &mut Receiver<'_>,
+        pdu: Pdu,
+        queue: &Rc<impl TargetQueue>,
+    ) -> Result<(), Error> {
+        let command: Command = receiver.fields();
+        let mut capsule = Ok(IoBuf::default());
+        if pdu.data_len > 0 {
+            let for_io = if command.fabrics_kind().is_none() { queue.io_in_capsule_bytes() } else { None };
+            if pdu.data_len > for_io.unwrap_or(ADMIN_IN_CAPSULE_BYTES) {
+                return Err(Error::pdu(Terminate::DATA_LIMIT_EXCEEDED, "too much data in a capsule"));
+            }
+            let mut data = IoBuf::new(pdu.data_len);
+            let intact = receiver.data(&mut data).await?;
+            capsule = intact.then_some(data).ok_or(Status::TRANSIENT_TRANSPORT_ERROR);
+        }
+        if command.transfer() == Transfer::ToHost {
+            receiver.charge_answer(command.sgl.len_bytes.get() as usize);
+        }
+        // Memory fetches the next command's block while this one runs.
+        if let Some(next) = receiver.staged_command() {
+            queue.prefetch(next);
+        }
+        let exchange = TcpExchange {
+            connection: self.clone(),
+            cid: command.cid.get(),
+            sgl: command.sgl,
+            transfer: command.transfer(),
+            capsule,
+        };
+        let has_room = self.sender.borrow().unsent_framing_bytes() <= MAX_UNSENT_FRAMING_BYTES;
+        match has_room && queue.submit(command, exchange) {
+            true => Ok(()),
+            false => Err(Error::pdu(Terminate::SEQUENCE_ERROR, "more commands than its queue holds")),
+        }
+    }
+
+    async fn receive_data(&self, receiver: &mut Receiver<'_>, pdu: Pdu) -> Result<(), Error> {
+        let range: DataRange = receiver.fields();
+        let tag = usize::from(range.tag.get());
+        let offset = range.offset.get() as usize;
+        let mut buf = {
+            let open = self.solicited.running(tag);
+            let mut open = open.ok_or_else(|| Error::field(field::TAG, "data that was not asked for"))?;
+            if open.cid != range.cid.get() {
+                return Err(Error::field(field::CID, "data for another command than its tag's"));
+            }
+            if range.len_bytes.get() as usize != pdu.data_len {
+                return Err(Error::field(field::DATA_LEN, "data whose two lengths differ"));
+            }
+            if offset != open.received || pdu.data_len > open.len - offset {
+                return Err(Error::pdu(Terminate::DATA_OUT_OF_RANGE, "data out of order or out of range"));
+            }
+            std::mem::take(&mut open.buf)
+        };
+        let intact = receiver.data(&mut buf[offset..offset + pdu.data_len]).await?;
+        self.solicited_total.set(self.solicited_total.get() + pdu.data_len as u64);
+        let mut open = self.solicited.running(tag).expect("a transfer runs until it has all its data");
+        open.buf = buf;
+        open.received += pdu.data_len;
+        open.intact &= intact;
+        if open.received == open.len {
+            drop(open);
+            self.solicited.finish(tag, |_| {});
+        }
+        Ok(())
+    }
+
+    async fn watch_for_stall(&self, reactor: &Reactor) -> Error {
+        // For each direction in which something is owed, how far it has got.
+        let progress = || {
+            let sender = self.sender.borrow();
+            let sent = (!sender.is_empty()).then(|| sender.total_sent());
+            [sent, (!self.solicited.is_idle()).then(|| self.solicited_total.get())]
+        };
+        stalled(reactor, progress).await.into()
+    }
+
+    /// Asks the host for a command's data. Only the end of the connection may cut this short.
+    async fn solicit(&self, cid: u16, len: usize) -> Result<IoBuf, Status> {
+        let pending =
+            self.solicited.start(|_| Solicited { cid, buf: IoBuf::new(len), received: 0, len, intact: true });
+        let tag = (pending.slot() as u16).into();
+        let request =
+            DataRange { cid: cid.into(), tag, len_bytes: (len as u32).into(), ..Default::default() };
+        self.sender.borrow_mut().push(PduKind::R2T, &request);
+        let mut done = pending.finished().await;
+        done.intact.then(|| std::mem::take(&mut done.buf)).ok_or(Status::TRANSIENT_TRANSPORT_ERROR)
+    }
+}
+
+struct TcpExchange {
+    connection: Rc<Connection>,
+    cid: u16,
+    sgl: Sgl,
+    transfer: Transfer,
+    /// The data that came with the command, unless its digest was wrong.
+    capsule: Result<IoBuf, Status>,
+}
+
+impl Exchange for TcpExchange {
+    fn data_len(&self) -> Result<usize, Status> {
+        let capsule_len = self.capsule.as_ref().map_err(|status| *status)?.len();
+        let len = self.sgl.len_bytes.get() as usize;
+        let refusal = match self.sgl.kind {
+            _ if len == 0 => return Ok(0),
+            SglKind::TRANSPORT => return Ok(len),
+            SglKind::IN_CAPSULE if self.transfer == Transfer::ToController => {
+                match (capsule_len as u64).checked_sub(self.sgl.address.get()) {
+                    Some(room) if len as u64 <= room => return Ok(len),
+                    Some(_) => Status::DATA_SGL_LENGTH_INVALID,
+                    None => Status::SGL_OFFSET_INVALID,
+                }
+            }
+            _ => Status::SGL_TYPE_INVALID,
+        };
+        Err(refusal.do_not_retry())
+    }
+
+    async fn receive(&mut self) -> Result<IoBuf, Status> {
+        let len = self.data_len()?;
+        if self.sgl.kind == SglKind::TRANSPORT {
+            return self.connection.solicit(self.cid, len).await;
+        }
+        let mut data = std::mem::replace(&mut self.capsule, Err(Status::INTERNAL_ERROR))?;
+        if self.sgl.address.get() > 0 {
+            data = IoBuf::copy_of(&data[self.sgl.address.get() as usize..]);
+        }
+        data.truncate(len);
+        Ok(data)
+    }
+
+    async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
+        let Connection { sender, room, .. } = &*self.connection;
+        let len = data.len();
+        if room.take(len).await.is_err() {
+            return;
+        }
+        let mut sender = sender.borrow_mut();
+        let completion = completion();
+        // The data can stand for the response only if the response would say nothing more.
+        let implied = len > 0 && completion.sq_head == Completion::NO_FLOW_CONTROL && completion.result == 0;
+        if len > 0 {
+            let range =
+                DataRange { cid: self.cid.into(), len_bytes: (len as u32).into(), ..DataRange::default() };
+            let flags = PduFlags::new().with_last(true).with_success(implied);
+            sender.push_data(PduKind::C2H_DATA, (data, ()), 0..len, len, |_| (flags, range));
+        }
+        if !implied {
+            sender.push(PduKind::CAPSULE_RESP, &completion);
+        }
+    }
+}
