@@ -32,7 +32,8 @@ pub fn count_lines(control: &str, tenant: &str, volume: &str) -> Result<u64, Err
     let volume = client.volume(volume)?;
     let module = client.compile(KERNEL, &["count_lines"])?;
     let (blocks, threads) = if client.gpu().is_some() { (64, 128) } else { (4, 1) };
-    let (pages, results) = (client.alloc(4096 * (blocks * threads) as usize)?, client.alloc(16)?);
+    let pages = client.alloc(4096 * (blocks * threads) as usize)?;
+    let results = client.alloc(16)?;
     // SAFETY: these are the kernel's arguments, and it has a page for each thread.
     unsafe {
         module.launch(
@@ -49,11 +50,11 @@ pub fn count_lines(control: &str, tenant: &str, volume: &str) -> Result<u64, Err
     }
 }
 
-fn main() -> Result<(), String> {
+fn main() -> anyhow::Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let [control, tenant, volume] = &arguments[..] else {
-        return Err("give the control address, a tenant and a volume".into());
+        anyhow::bail!("give the control address, a tenant and a volume");
     };
-    println!("{}", count_lines(control, tenant, volume).map_err(|error| error.to_string())?);
+    println!("{}", count_lines(control, tenant, volume)?);
     Ok(())
 }

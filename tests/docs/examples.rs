@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ErrorKind;
 
 use crate::scripts::{SERVICE, TOOLS};
@@ -29,30 +30,28 @@ pub fn parse_commands(line: &str) -> Result<(), clap::Error> {
     Ok(())
 }
 
-fn parse_shell(script: &str) -> Result<(), String> {
+fn parse_shell(script: &str) -> Result<()> {
     let bash = Command::new("bash").args(["-n", "-c", script]).output().unwrap();
-    if !bash.status.success() {
-        return Err(String::from_utf8_lossy(&bash.stderr).into());
-    }
-    script.replace("\\\n", " ").lines().try_for_each(parse_commands).map_err(|error| error.to_string())
+    ensure!(bash.status.success(), "{}", String::from_utf8_lossy(&bash.stderr));
+    Ok(script.replace("\\\n", " ").lines().try_for_each(parse_commands)?)
 }
 
 /// Indentation does not count, also where a comment sets commands off by it, and
 /// a line with an ellipsis stands for any lines.
-fn find_excerpt(excerpt: &str, path: &str) -> Result<(), String> {
-    let source = fs::read_to_string(root().join(path)).map_err(|error| format!("{path}: {error}"))?;
+fn find_excerpt(excerpt: &str, path: &str) -> Result<()> {
+    let source = fs::read_to_string(root().join(path)).context(path.to_owned())?;
     let [source, excerpt] = [&*source, excerpt]
         .map(|text| text.lines().map(|line| line.trim().trim_start_matches("#   ")).collect::<Vec<_>>());
     let mut rest = &source[..];
     for run in excerpt.split(|line| line.contains('…')).filter(|run| !run.is_empty()) {
         let start = rest.windows(run.len()).position(|lines| lines == run);
-        rest =
-            &rest[start.ok_or(format!("{path} does not have the lines from {:?} on", run[0]))? + run.len()..];
+        let start = start.with_context(|| format!("{path} does not have the lines from {:?} on", run[0]))?;
+        rest = &rest[start + run.len()..];
     }
     Ok(())
 }
 
-fn check(page: &Page, kind: &str, text: &str) -> Result<(), String> {
+fn check(page: &Page, kind: &str, text: &str) -> Result<()> {
     match kind.split(' ').collect::<Vec<_>>()[..] {
         ["sh", "run", ref words @ ..] if words.iter().all(|it| *it == SERVICE || TOOLS.contains(it)) => {
             parse_shell(text)
@@ -63,12 +62,10 @@ fn check(page: &Page, kind: &str, text: &str) -> Result<(), String> {
         }
         ["sh"] => check(page, "sh skip: it is not marked to run", text),
         ["sh", path] => parse_shell(text).and(find_excerpt(text, path)),
-        ["toml"] => {
-            forebay_document::parse(text.as_bytes(), Path::new("/")).map(drop).map_err(|it| it.to_string())
-        }
+        ["toml"] => Ok(forebay_document::parse(text.as_bytes(), Path::new("/")).map(drop)?),
         ["c" | "cuda" | "python" | "rust", path] => find_excerpt(text, path),
         ["text"] => Ok(()),
-        _ => Err("nothing checks such a block; see docs/contributing.md#the-manual".into()),
+        _ => bail!("nothing checks such a block; see docs/contributing.md#the-manual"),
     }
 }
 
@@ -77,9 +74,7 @@ fn every_block_parses_or_is_an_excerpt_of_a_tested_file() {
     let mut results = Vec::new();
     for page in pages() {
         for (kind, text) in &page.blocks {
-            results.push(
-                check(&page, kind, text).map_err(|fault| format!("{}, in ```{kind}: {fault}", page.name())),
-            );
+            results.push(check(&page, kind, text).context(format!("{}, in ```{kind}", page.name())));
         }
     }
     report(results, 30);
@@ -92,7 +87,7 @@ fn commands_in_the_text_have_no_unknown_words() {
         for span in page.spans.iter().filter(|span| span.starts_with("forebay") && !span.contains('…')) {
             results.push(match parse_commands(span).map_err(|error| error.kind()) {
                 Err(kind @ (ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand)) => {
-                    Err(format!("{}: `{span}`: {kind}", page.name()))
+                    Err(anyhow!("{}: `{span}`: {kind}", page.name()))
                 }
                 _ => Ok(()),
             });

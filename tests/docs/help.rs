@@ -2,16 +2,17 @@
 
 use std::fs;
 
+use anyhow::{Context, Result, anyhow};
 use clap::Command;
 
 use crate::examples::parse_commands;
 use crate::report;
 use crate::tree::root;
 
-fn unexplained(command: &Command, results: &mut Vec<Result<(), String>>) {
+fn unexplained(command: &Command, results: &mut Vec<Result<()>>) {
     for argument in command.get_arguments() {
         let fault = || format!("{}: {} has no help", command.get_name(), argument.get_id());
-        results.push(argument.get_help().map(drop).ok_or_else(fault));
+        results.push(argument.get_help().map(drop).with_context(fault));
     }
     command.get_subcommands().for_each(|command| unexplained(command, results));
 }
@@ -24,7 +25,7 @@ fn every_argument_has_help() {
 }
 
 /// `words` lead to `command`.
-fn check_examples(words: &str, command: &Command, results: &mut Vec<Result<(), String>>) {
+fn check_examples(words: &str, command: &Command, results: &mut Vec<Result<()>>) {
     for inner in command.get_subcommands() {
         check_examples(&format!("{words} {}", inner.get_name()), inner, results);
     }
@@ -32,8 +33,8 @@ fn check_examples(words: &str, command: &Command, results: &mut Vec<Result<(), S
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
         let example = help.lines().find_map(|line| line.strip_prefix("Example: "));
         results.push(match example.filter(|example| example.starts_with(words)) {
-            Some(example) => parse_commands(example).map_err(|error| format!("{example}: {error}")),
-            None => Err(format!("the help of `{words}` has no example")),
+            Some(example) => parse_commands(example).context(example.to_owned()),
+            None => Err(anyhow!("the help of `{words}` has no example")),
         });
     }
 }
@@ -54,7 +55,7 @@ fn operations_names_every_command_and_every_flag_of_the_service() {
     let is_named =
         |word: &str| page.split('`').skip(1).step_by(2).any(|span| span.split(' ').any(|it| it == word));
     report(
-        commands.chain(flags).map(|word| is_named(&word).then_some(()).ok_or(format!("{word} is missing"))),
+        commands.chain(flags).map(|word| is_named(&word).then_some(()).context(format!("{word} is missing"))),
         30,
     );
 }

@@ -2,16 +2,18 @@
 
 use std::path::Path;
 
+use anyhow::{Context, Result};
+
 use crate::report;
 use crate::tree::{Page, files, pages, root};
 
 /// `link` starts at the folder of `from`.
-fn follow(from: &Path, link: &str) -> Result<(), String> {
+fn follow(from: &Path, link: &str) -> Result<()> {
     let (path, anchor) = link.split_once('#').unwrap_or((link, ""));
     let target = if path.is_empty() { from.into() } else { from.parent().unwrap().join(path) };
     let exists =
         target.exists() && (anchor.is_empty() || Page::read(&target).anchors.iter().any(|it| it == anchor));
-    exists.then_some(()).ok_or(format!("{link} leads nowhere"))
+    exists.then_some(()).context(format!("{link} leads nowhere"))
 }
 
 #[test]
@@ -19,9 +21,7 @@ fn every_link_leads_to_a_file_and_its_heading() {
     let mut results = Vec::new();
     for page in pages() {
         let local = page.links.iter().filter(|link| !link.contains("://"));
-        results.extend(
-            local.map(|link| follow(&page.path, link).map_err(|fault| format!("{}: {fault}", page.name()))),
-        );
+        results.extend(local.map(|link| follow(&page.path, link).context(page.name())));
     }
     report(results, 100);
 }
@@ -38,7 +38,7 @@ fn every_page_is_linked_from_the_readme_or_a_page_that_is() {
     let listed: Vec<_> = pages.iter().filter(|page| names(readme, page)).chain([readme]).collect();
     let is_reached = |page: &Page| listed.iter().any(|from| names(from, page));
     report(
-        pages.iter().map(|page| is_reached(page).then_some(()).ok_or(format!("{} is lost", page.name()))),
+        pages.iter().map(|page| is_reached(page).then_some(()).context(format!("{} is lost", page.name()))),
         13,
     );
 }
@@ -53,7 +53,7 @@ fn the_pages_that_code_and_messages_name_exist() {
             let link = text[start..].split(|c| !is_part(c)).next().unwrap().trim_end_matches('.');
             if link.contains(".md") {
                 let followed = follow(&root().join("README.md"), link);
-                results.push(followed.map_err(|fault| format!("{}: {fault}", path.display())));
+                results.push(followed.context(path.display().to_string()));
             }
         }
     }

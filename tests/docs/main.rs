@@ -8,6 +8,7 @@ mod mistakes;
 mod scripts;
 mod tree;
 
+use anyhow::Result;
 use forebay_harness as harness;
 
 /// Says that a block is not run. Its first command names it.
@@ -19,9 +20,10 @@ fn skip(page: &tree::Page, block: &str, reason: &str) {
 
 /// Fails with every fault among `results`, and also if fewer than `least` things were looked at.
 #[track_caller]
-fn report(results: impl IntoIterator<Item = Result<(), String>>, least: usize) {
+fn report(results: impl IntoIterator<Item = Result<()>>, least: usize) {
     let results: Vec<_> = results.into_iter().collect();
-    let faults: Vec<_> = results.iter().filter_map(|result| result.clone().err()).collect();
+    let faults: Vec<_> =
+        results.iter().filter_map(|result| result.as_ref().err()).map(|it| format!("{it:#}")).collect();
     assert!(faults.is_empty(), "\n{}\n", faults.join("\n"));
     assert!(results.len() >= least, "only {} were found to check", results.len());
 }

@@ -5,6 +5,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
+use anyhow::{Context, Result};
+
 use crate::tree::{Page, pages, root};
 use crate::{report, skip};
 
@@ -53,7 +55,7 @@ fn script(page: &Page, with_tools: bool) -> String {
     script
 }
 
-fn run(script: &str) -> Result<(), String> {
+fn run(script: &str) -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let programs = Path::new(env!("CARGO_BIN_EXE_forebay")).parent().unwrap();
     let mut script = script.replace("target/debug/", "\"$PROGRAMS\"/");
@@ -75,7 +77,7 @@ fn run(script: &str) -> Result<(), String> {
         .unwrap();
     let log = String::from_utf8_lossy(&fs::read(log.path()).unwrap()).into_owned();
     // Cargo is content with a name that matches no test.
-    (status.success() && !log.contains("test result: ok. 0 passed")).then_some(()).ok_or(log)
+    (status.success() && !log.contains("test result: ok. 0 passed")).then_some(()).context(log)
 }
 
 /// `tests/docs/run` gets the tools, and asks for the pages that need them.
@@ -86,9 +88,7 @@ fn the_blocks_that_are_marked_run() {
     let pages = pages();
     let chosen = pages.iter().filter(|page| !with_tools || needs_tools(page));
     let scripts = chosen.map(|page| (page.name(), script(page, with_tools))).filter(|it| !it.1.is_empty());
-    let start = |(name, script): (String, String)| {
-        thread::spawn(move || run(&script).map_err(|log| format!("{name}:\n{log}")))
-    };
+    let start = |(name, script): (String, String)| thread::spawn(move || run(&script).context(name));
     let runs: Vec<_> = scripts.map(start).collect();
     report(runs.into_iter().map(|run| run.join().unwrap()), 3);
 }

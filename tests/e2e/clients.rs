@@ -18,9 +18,8 @@ fn service() -> Service {
     ]))
 }
 
-fn attach(service: &Service, options: Options) -> Result<Client, String> {
+fn attach(service: &Service, options: Options) -> Result<Client, forebay_gpu_client::Error> {
     Client::attach(service.socket().to_str().unwrap(), "t", options.lanes(Lanes::Cpu))
-        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -169,10 +168,14 @@ fn check_proves_the_path_that_there_is_and_a_better_one_is_refused_with_the_caus
 #[test]
 fn attachments_are_listed_and_limited() {
     let service = service();
-    assert!(attach(&service, Options::default().depth(3)).err().unwrap().contains("power of two"));
+    assert!(
+        attach(&service, Options::default().depth(3)).err().unwrap().to_string().contains("power of two")
+    );
     let mut clients: Vec<_> =
         (0..64).map(|_| attach(&service, Options::default().queues(1).depth(1)).unwrap()).collect();
-    assert!(attach(&service, Options::default()).err().unwrap().contains("at most 64 attachments"));
+    assert!(
+        attach(&service, Options::default()).err().unwrap().to_string().contains("at most 64 attachments")
+    );
     clients.truncate(1);
     let volume = clients[0].volume("data").unwrap();
     clients[0].read(&volume, 5, &mut clients[0].alloc(100).unwrap(), ..).unwrap();

@@ -115,7 +115,7 @@ fn a_flush_through_one_service_covers_a_write_through_another() {
     host(&first).write(0, &text(0), false).unwrap();
     first.kill();
 
-    let flushes = || storage.volume("a")["counters"]["flushes"].as_u64().unwrap();
+    let flushes = || storage.volume("a")["counters"]["metadata_ops"].as_u64().unwrap();
     let before = flushes();
     let options = Options::default().lanes(Lanes::Cpu);
     let client = Client::attach(second.socket().to_str().unwrap(), "t", options).unwrap();

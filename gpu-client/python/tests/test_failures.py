@@ -115,7 +115,7 @@ def test_each_thread_gets_the_failure_of_its_own_flush(daemon, device):
     client.write_from("data", torch.ones(8, device=device))
     client.synchronize()
     (daemon.folder / "data.img").unlink()
-    while daemon.volume_status("data")["state"] == "online":
+    while daemon.volume_status("data")["health"] != "failed":
         pass
 
     def flush(_):
