@@ -39,21 +39,19 @@ class Calls(Case):
         for call in calls:
             self.refused("PERMISSION_DENIED", "has no role", call.result)
 
-    def test_a_change_behind_the_one_that_takes_its_role_is_denied(self):
+    def test_a_change_that_waits_for_its_key_does_not_outlast_the_role(self):
         folder, admin = self.service.folder, self.service.client("admin")
         (folder / "gate").write_text(GATE)
-        document = "[tenants.t]\n" + volume("v", rest="key = 'exec:sh gate'")
+        document = ACCESS + "[tenants.t]\n" + volume("v", rest="key = 'exec:sh gate'")
         request = control_pb2.ApplyRequest(document=document.encode(), folder=str(folder))
         apply = admin.channel.unary_unary("/forebay.v1.ControlService/Apply")
-        revoking = apply.future(request.SerializeToString(), timeout=PATIENCE)
-        eventually("the apply has the turn", (folder / "waiting").exists)
-        queued = admin.channel.unary_unary(CREATE_POOL).future(POOL, timeout=PATIENCE)
-        admin.Status()
+        waiting = apply.future(request.SerializeToString(), timeout=PATIENCE)
+        eventually("the key command runs", (folder / "waiting").exists)
+        self.service.client().UpdateSettings(settings={})
         (folder / "waiting").unlink()
-        revoking.result()
-        self.refused("PERMISSION_DENIED", "has no role", queued.result)
+        self.refused("PERMISSION_DENIED", "has no role", waiting.result)
         self.assertEqual(self.last_entry()[1], "denied")
-        self.assertNotIn("pools", self.service.run("export"))
+        self.assertNotIn("admin", self.service.run("export"))
 
     def test_a_party_has_64_calls_at_a_time_beside_those_that_attach(self):
         first, second = self.service.client("admin"), self.service.client("admin")
@@ -66,7 +64,7 @@ class Calls(Case):
         self.service.client("viewer").Status()
         streams[0].cancel()
         status = second.channel.unary_unary("/forebay.v1.ControlService/Status")
-        eventually("the seat is free", lambda: status.future(b"").code() == grpc.StatusCode.OK)
+        eventually("the caller has room for a call", lambda: status.future(b"").code() == grpc.StatusCode.OK)
 
     def test_what_reaches_no_method_is_audited(self):
         channel = self.service.client().channel

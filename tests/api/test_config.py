@@ -1,6 +1,7 @@
 """ConfigService, through the generated client."""
 
 import base64
+import hmac
 import re
 import socket
 import struct
@@ -41,7 +42,9 @@ class Objects(Case):
         service = Service(self).start(ACCESS)
         for client in service.client(), service.client("admin"):
             client.CreateTenant(tenant={"name": "t", "limit": {"iops": 100}})
-            made = client.CreateVolume(volume={"name": "v", **RAM})
+            image = service.folder / "v.img"
+            image.unlink(missing_ok=True)
+            made = client.CreateVolume(volume={"name": "v", **RAM, "backend": [f"file:{image}"]}, confirm=True)
             self.assertEqual((made.volume.nsid, len(made.volume.uuid)), (1, 36))
             got = client.GetVolume(name="v")
             self.assertEqual((got.volume, got.generation), (made.volume, made.generation))
@@ -124,16 +127,16 @@ class Objects(Case):
                 self.assertIn(words, entry["details"]["reason"])
         self.assertEqual(client.Export(), before)
 
-    def test_a_uuid_that_moves_to_other_storage_is_warned_of(self):
-        service = Service(self).start("[tenants.t]\n" + volume("v"))
+    def test_a_volume_that_is_pointed_at_other_storage_needs_confirm_and_gets_another_uuid(self):
+        service = Service(self).start("[tenants.t]\n" + volume("v", backend="file:v.img"))
         client = service.client()
         moved = client.GetVolume(name="v").volume
         moved.backend[0] = f"file:{service.folder}/other.img"
-        for dry_run in True, False:
-            warning = client.UpdateVolume(volume=moved, dry_run=dry_run).warnings[-1]
-            self.assertIn("keeps its `uuid`", warning)
-        moved.backend[0], moved.uuid = "ram:", ""
-        self.assertEqual(client.UpdateVolume(volume=moved).warnings, [])
+        self.refused("INVALID_ARGUMENT", "--confirm v", client.UpdateVolume, volume=moved)
+        self.assertEqual(client.Status().volumes[0].uuid, moved.uuid)
+        updated = client.UpdateVolume(volume=moved, confirm=True).volume
+        self.assertNotIn(updated.uuid, ("", moved.uuid))
+        self.assertEqual(client.Status().volumes[0].uuid, updated.uuid)
 
     def test_pages_hold_each_lasting_object_once(self):
         names = [f"t{index:04}" for index in range(1100)]
@@ -194,7 +197,10 @@ class EveryField(Case):
         closed = socket.socket()
         self.addCleanup(closed.close)
         closed.bind(("127.0.0.1", 0))
-        text = self.SAMPLE.replace("FOLDER", str(service.folder))
+        (service.folder / "t").mkdir()
+        key = bytes.fromhex((service.folder / "k.key").read_text())
+        fingerprint = hmac.digest(key, b"forebay key fingerprint", "sha256")[:16].hex()
+        text = self.SAMPLE.replace("FOLDER", str(service.folder)).replace("FINGERPRINT", fingerprint)
         client = service.start(text.replace("CLOSED", str(closed.getsockname()[1]))).client()
         export = client.Export().document
         self.assertEqual(client.Apply(document=export.encode()).changes, [])

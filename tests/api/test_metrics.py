@@ -84,7 +84,7 @@ class Metrics(Case):
         spec.tenant = "owner"
         spec.readers.append("t")
         target.client().CreateTenant(tenant={"name": "owner"})
-        target.client().UpdateVolume(volume=spec)
+        target.client().UpdateVolume(volume=spec, confirm=True)
         for _ in range(3):
             attempt(BINARY, "put", "remote", "data", f"--control={service.socket}", cwd=service.folder)
             service.run("get", "remote", "back", "--length=4096")
