@@ -41,16 +41,3 @@ pub struct Tally {
 }
 
 const _: () = assert!(size_of::<Plan>() == 48 && size_of::<Tally>() == 4128);
-
-impl Tally {
-    /// The latency in nanoseconds that `fraction` of the operations stayed within, to about 6 %.
-    pub fn latency_ns(&self, fraction: f64) -> f64 {
-        let wanted = (self.operations as f64 * fraction).max(1.0);
-        let mut seen = 0;
-        let bucket = self.latencies.iter().position(|count| {
-            seen += count;
-            seen as f64 >= wanted
-        });
-        bucket.map_or(0.0, bucket_ns)
-    }
-}

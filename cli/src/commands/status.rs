@@ -1,0 +1,120 @@
+//! `forebay status`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use forebay_admin::describe;
+use forebay_control::v1::{AttachmentStatus, Counters, StatusResponse, TenantStatus, VolumeStatus};
+use indicatif::{HumanBytes, HumanDuration};
+
+use crate::flags::ControlFlags;
+use crate::output::{print_json, print_lines, row, table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print everything as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: ControlFlags,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let status = args.control.service()?.status()?;
+    if args.json { print_json(&status) } else { print_lines(lines(&status)) }
+}
+
+fn lines(status: &StatusResponse) -> Vec<String> {
+    let StatusResponse { version, health, generation, pid, cores, host_nqn, .. } = status;
+    let uptime = HumanDuration(Duration::from_secs(status.uptime_seconds));
+    // A tenant is told neither the generation nor the addresses.
+    let generation = if host_nqn.is_empty() { String::new() } else { format!("generation {generation}, ") };
+    let mut lines =
+        vec![format!("Forebay {version} is {health}: {generation}pid {pid}, up {uptime}, cores {cores:?}")];
+    lines.extend(labelled("Host NQN", host_nqn));
+    lines.extend(labelled("Control over TCP", &status.control_addresses.join(", ")));
+    lines.extend(labelled("Metrics", &status.metrics_address));
+    let listeners = status.listeners.iter().map(|it| {
+        let detail = if it.bound.is_empty() { &it.reason } else { &it.bound };
+        row![it.address, it.health, detail]
+    });
+    lines.extend(table(["LISTENER", "HEALTH", "BOUND"], listeners));
+    lines.extend(tenants(&status.tenants));
+    lines.extend(volumes(&status.volumes));
+    lines.extend(status.volumes.iter().filter(|it| !it.backend.is_empty()).flat_map(details));
+    lines.extend(controllers(&status.tenants));
+    let locked_hosts = status.locked_hosts.iter().map(|it| row![it.nqn, it.tenant, it.reason]);
+    lines.extend(table(["LOCKED HOST", "TENANT", "REASON"], locked_hosts));
+    lines.extend(attachments(&status.attachments));
+    lines
+}
+
+/// There is no line for an empty text.
+fn labelled(label: &str, text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| format!("{label}: {text}"))
+}
+
+fn tenants(tenants: &[TenantStatus]) -> Vec<String> {
+    let rows = tenants.iter().map(|it| {
+        let counters = it.counters.unwrap_or_default();
+        let [reads, writes, errors] = traffic(counters);
+        let limits = describe::limits(it.limits.unwrap_or_default());
+        row![it.name, reads, writes, errors, counters.throttled, limits]
+    });
+    table(["TENANT", "READS", "WRITES", "ERRORS", "THROTTLED", "LIMITS"], rows)
+}
+
+fn volumes(volumes: &[VolumeStatus]) -> Vec<String> {
+    let rows = volumes.iter().map(|it| {
+        let [reads, writes, errors] = traffic(it.counters.unwrap_or_default());
+        let size = if it.size_bytes == 0 { "-".into() } else { HumanBytes(it.size_bytes).to_string() };
+        row![it.name, it.tenant, it.nsid, it.state, it.health, size, it.cipher, reads, writes, errors]
+    });
+    let heads =
+        ["VOLUME", "TENANT", "NSID", "STATE", "HEALTH", "SIZE", "CIPHER", "READS", "WRITES", "ERRORS"];
+    table(heads, rows)
+}
+
+fn controllers(tenants: &[TenantStatus]) -> Vec<String> {
+    let rows = tenants.iter().flat_map(|tenant| {
+        tenant.controllers.iter().map(|it| {
+            let security = it.protection.as_ref().map(describe::security).unwrap_or_default();
+            row![it.id, tenant.name, it.host_nqn, it.peer, it.io_queues, security]
+        })
+    });
+    table(["CONTROLLER", "TENANT", "HOST", "PEER", "I/O QUEUES", "PROTECTION"], rows)
+}
+
+fn attachments(attachments: &[AttachmentStatus]) -> Vec<String> {
+    let rows = attachments.iter().map(|it| {
+        let client = it.client_names.first().cloned().unwrap_or(format!("uid {}, pid {}", it.uid, it.pid));
+        let queues = format!("{} x {}", it.queues, it.depth);
+        let [direct, staged] = [it.direct_bytes, it.staged_bytes].map(HumanBytes);
+        row![it.id, it.tenant, client, it.link, it.path, queues, it.commands, direct, staged]
+    });
+    table(["ATTACHMENT", "TENANT", "CLIENT", "LINK", "PATH", "QUEUES", "COMMANDS", "DIRECT", "STAGED"], rows)
+}
+
+fn traffic(counters: Counters) -> [String; 3] {
+    [
+        format!("{} ({})", counters.reads, HumanBytes(counters.read_bytes)),
+        format!("{} ({})", counters.writes, HumanBytes(counters.written_bytes)),
+        counters.errors.to_string(),
+    ]
+}
+
+fn details(volume: &VolumeStatus) -> Vec<String> {
+    let read_only = if volume.read_only { " (read-only)" } else { "" };
+    let mut lines = vec![String::new(), format!("{}: {}{read_only}", volume.name, volume.backend)];
+    lines.extend(labelled("  problem", &volume.reason));
+    lines.extend(labelled("  engine", &volume.engine));
+    if let Some(done) = volume.reencrypted_bytes.map(HumanBytes) {
+        lines.push(format!("  re-encrypted: {done} of {}", HumanBytes(volume.size_bytes)));
+    }
+    for path in &volume.paths {
+        lines.push(format!("  path {}: {}", path.address, path.state));
+        lines.extend(path.protection.iter().map(|it| format!("    protection: {}", describe::security(it))));
+        lines.extend(path.events.iter().map(|event| format!("    {event}")));
+    }
+    lines
+}
