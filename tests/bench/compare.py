@@ -15,7 +15,7 @@ class Skip(Exception):
 
 
 class Failure(Exception):
-    """A program failed, or its data or counters were wrong."""
+    """A contender's data or counters were wrong."""
 
 
 @dataclass

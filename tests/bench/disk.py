@@ -6,7 +6,8 @@ from functools import partial
 
 from compare import Bench, Failure, Sample, Skip
 from load import measure
-from service import TENANT, output_of, service, top_cores, volume
+from service import TENANT, service, top_cores, volume
+from service_process import output_of
 
 MOST_BYTES = 1 << 30
 DEPTH = 64

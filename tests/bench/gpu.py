@@ -15,7 +15,8 @@ from pathlib import Path
 
 from compare import Bench, Failure, Sample, Skip
 from load import measure, rates, time_flag
-from service import TENANT, Service, output_of, service, top_cores, volume
+from service import TENANT, service, top_cores, volume
+from service_process import ServiceProcess, output_of
 
 BLOCK = 4096
 GCM = "aes-256-gcm"
@@ -35,20 +36,22 @@ def suite(bench: Bench) -> None:
     cores = min(MOST_CORES, len(os.sched_getaffinity(0)) - 2)
     if cores < 2:
         raise Skip("it needs four cores")
-    rig = Rig(bench, nvcc, cores)
-    with rig.in_ram(cores) as many:
-        small_reads(rig, many)
-        one_at_a_time(rig, many)
-        large_transfers(rig, many)
-    cached_file(rig)
-    whole_path(rig)
+    bed = Testbed(bench, nvcc, cores)
+    with bed.in_ram(cores) as many:
+        small_reads(bed, many)
+        one_at_a_time(bed, many)
+        large_transfers(bed, many)
+    cached_file(bed)
+    whole_path(bed)
 
 
-class Rig:
-    """The peers' programs, and their file."""
+class Testbed:
+    """The peers' programs and their file, and the contenders that run on them or on a service."""
 
     def __init__(self, bench: Bench, nvcc: str, cores: int) -> None:
-        self.bench, self.cores, self.file = bench, cores, bench.folder / "data"
+        self.bench = bench
+        self.cores = cores
+        self.file = bench.folder / "data"
 
         def build(name: str) -> None:
             source = Path(__file__).parent / f"peers/{name}.cu"
@@ -79,14 +82,14 @@ class Rig:
 
         return run
 
-    def ours(self, on: Service, name: str, threads: int, *flags: object) -> Callable[[], Sample]:
+    def ours(self, on: ServiceProcess, name: str, threads: int, *flags: object) -> Callable[[], Sample]:
         def run() -> Sample:
             measured = measure(self.bench, on, name, self.bench.size_bytes, "--gpu", 0, "--threads", threads, *flags)
             return rates(measured) | {"Multiprocessors": measured["blocks"]}
 
         return run
 
-    def in_ram(self, cores: int) -> AbstractContextManager[Service]:
+    def in_ram(self, cores: int) -> AbstractContextManager[ServiceProcess]:
         table = partial(volume, backend="ram:", size=self.bench.size_bytes, scratch=True)
         document = TENANT + table("gcm", cipher=GCM) + table("plain", cipher="none")
         return service(self.bench, document, top_cores(cores))
@@ -96,24 +99,26 @@ def _on(cores: int) -> str:
     return f"{cores} cores" if cores > 1 else "1 core"
 
 
-def small_reads(rig: Rig, many: Service) -> None:
-    bench, link = rig.bench, "The link: warps pull from pinned memory"
-    names = {cores: f"Forebay, GCM, {_on(cores)}" for cores in (1, 2, 4, 8, rig.cores) if cores <= rig.cores}
+def small_reads(bed: Testbed, many: ServiceProcess) -> None:
+    bench = bed.bench
+    link = "The link: warps pull from pinned memory"
+    names = {cores: f"Forebay, GCM, {_on(cores)}" for cores in (1, 2, 4, 8, bed.cores) if cores <= bed.cores}
     with ExitStack() as stack:
-        services = {cores: many if cores == rig.cores else stack.enter_context(rig.in_ram(cores)) for cores in names}
+        services = {cores: many if cores == bed.cores else stack.enter_context(bed.in_ram(cores)) for cores in names}
         found = bench.compare(
             "Random 4 KiB reads from RAM",
             {
-                "Bare ring, 1 core": rig.peer("bare_ring", 1, 64, 8, "mapped"),
-                "Bare ring, 1 core, huge pages": rig.peer("bare_ring", 1, 64, 8, "huge"),
-                "Forebay, no cipher, 1 core": rig.ours(services[1], "plain", SMALL_IN_FLIGHT),
-                **{name: rig.ours(services[cores], "gcm", cores * SMALL_IN_FLIGHT) for cores, name in names.items()},
-                link: rig.peer("link", "pull"),
-                f"Bare ring, {rig.cores} cores": rig.peer("bare_ring", rig.cores, 512, 8, "mapped"),
+                "Bare ring, 1 core": bed.peer("bare_ring", 1, 64, 8, "mapped"),
+                "Bare ring, 1 core, huge pages": bed.peer("bare_ring", 1, 64, 8, "huge"),
+                "Forebay, no cipher, 1 core": bed.ours(services[1], "plain", SMALL_IN_FLIGHT),
+                **{name: bed.ours(services[cores], "gcm", cores * SMALL_IN_FLIGHT) for cores, name in names.items()},
+                link: bed.peer("link", "pull"),
+                f"Bare ring, {bed.cores} cores": bed.peer("bare_ring", bed.cores, 512, 8, "mapped"),
             },
         )
-    most, one = names[rig.cores], found.median(names[1], "M/s")
-    bench.at_least(f"GCM on {rig.cores} cores, to the link", found.ratio(most, link, "M/s"), 0.85)
+    most = names[bed.cores]
+    one = found.median(names[1], "M/s")
+    bench.at_least(f"GCM on {bed.cores} cores, to the link", found.ratio(most, link, "M/s"), 0.85)
     bench.at_most("Multiprocessors for that", max(found.figures(most, "Multiprocessors")), 16)
     bench.at_least("GCM on one core, M/s", one, 0.8)
     plain = found.ratio("Forebay, no cipher, 1 core", "Bare ring, 1 core", "M/s")
@@ -123,8 +128,8 @@ def small_reads(rig: Rig, many: Service) -> None:
     bench.at_least("The worst count of cores, to linear scaling or the link", scaling, 0.8)
 
 
-def one_at_a_time(rig: Rig, many: Service) -> None:
-    bench = rig.bench
+def one_at_a_time(bed: Testbed, many: ServiceProcess) -> None:
+    bench = bed.bench
 
     def ours() -> Sample:
         run = measure(bench, many, "gcm", bench.size_bytes, "--gpu", 0, "--threads", 1)
@@ -133,72 +138,74 @@ def one_at_a_time(rig: Rig, many: Service) -> None:
     found = bench.compare(
         "One 4 KiB read at a time",
         {
-            "Bare ring": rig.peer("bare_ring", 1, 1, 1, "mapped", units=("µs",)),
-            "Bare ring, huge pages": rig.peer("bare_ring", 1, 1, 1, "huge", units=("µs",)),
+            "Bare ring": bed.peer("bare_ring", 1, 1, 1, "mapped", units=("µs",)),
+            "Bare ring, huge pages": bed.peer("bare_ring", 1, 1, 1, "huge", units=("µs",)),
             "Forebay, GCM": ours,
-            "pread and a copy": rig.peer("pread", 1, 1, units=("µs",)),
+            "pread and a copy": bed.peer("pread", 1, 1, units=("µs",)),
         },
     )
     bench.at_most("One read's time, to the bare ring", found.ratio("Forebay, GCM", "Bare ring", "µs"), 1.5)
     bench.at_most("One read's time, to pread and a copy", found.ratio("Forebay, GCM", "pread and a copy", "µs"), 1)
 
 
-def large_transfers(rig: Rig, many: Service) -> None:
+def large_transfers(bed: Testbed, many: ServiceProcess) -> None:
     def ours(*flags: str) -> Sample:
-        return {"GB/s": rig.ours(many, "gcm", rig.cores * LARGE_IN_FLIGHT, "--io-size", "128KiB", *flags)()["GB/s"]}
+        return {"GB/s": bed.ours(many, "gcm", bed.cores * LARGE_IN_FLIGHT, "--io-size", "128KiB", *flags)()["GB/s"]}
 
-    found = rig.bench.compare(
-        f"128 KiB transfers, {rig.cores} cores",
+    found = bed.bench.compare(
+        f"128 KiB transfers, {bed.cores} cores",
         {
-            "Copy engine, to the GPU": rig.peer("link", "in", units=("GB/s",)),
+            "Copy engine, to the GPU": bed.peer("link", "in", units=("GB/s",)),
             "Forebay, GCM reads": ours,
-            "Copy engine, from the GPU": rig.peer("link", "out", units=("GB/s",)),
+            "Copy engine, from the GPU": bed.peer("link", "out", units=("GB/s",)),
             "Forebay, GCM writes": partial(ours, "--write"),
         },
     )
     for work, way, bound in (("reads", "to", 0.9), ("writes", "from", 0.7)):
         ratio = found.ratio(f"Forebay, GCM {work}", f"Copy engine, {way} the GPU", "GB/s")
-        rig.bench.at_least(f"128 KiB {work}, to the copy engine", ratio, bound)
+        bed.bench.at_least(f"128 KiB {work}, to the copy engine", ratio, bound)
 
 
-def cached_file(rig: Rig) -> None:
-    bench, ours, batched = rig.bench, "Forebay, resident file", "pread in batches of 256, and a copy"
-    document = TENANT + volume("file", f"file:{rig.file}", "none", read_only=True, resident=True)
-    peers = {batched: rig.peer("pread", rig.cores, 256)}
-    if not rig.no_cufile:
-        trial = subprocess.run([bench.folder / "cufile", rig.file, "0.01", "1"], cwd=bench.folder, capture_output=True)
-        rig.no_cufile = trial.stderr.decode().strip() if trial.returncode == 77 else ""
-    if rig.no_cufile:
-        bench.skipped.append(f"cuFile, since {rig.no_cufile}")
+def cached_file(bed: Testbed) -> None:
+    bench = bed.bench
+    ours = "Forebay, resident file"
+    batched = "pread in batches of 256, and a copy"
+    document = TENANT + volume("file", f"file:{bed.file}", "none", read_only=True, resident=True)
+    peers = {batched: bed.peer("pread", bed.cores, 256)}
+    if not bed.no_cufile:
+        trial = subprocess.run([bench.folder / "cufile", bed.file, "0.01", "1"], cwd=bench.folder, capture_output=True)
+        bed.no_cufile = trial.stderr.decode().strip() if trial.returncode == 77 else ""
+    if bed.no_cufile:
+        bench.skipped.append(f"cuFile, since {bed.no_cufile}")
     else:
-        peers["cuFileRead, compatibility mode"] = rig.peer("cufile", rig.cores)
-    with service(bench, document, top_cores(rig.cores)) as served:
+        peers["cuFileRead, compatibility mode"] = bed.peer("cufile", bed.cores)
+    with service(bench, document, top_cores(bed.cores)) as served:
         while (status := served.volume_status("file"))["device_counters"].get("resident_bytes") != bench.size_bytes:
             if status["health"] != "healthy":
                 raise Failure(status["reason"])
             time.sleep(0.1)
         # The runs can only check against a first reading, which goes the same way as this one.
-        served.command("get", "file", copy := bench.folder / "copy")
-        if subprocess.run(["cmp", "--silent", copy, rig.file]).returncode:
+        served.run("get", "file", copy := bench.folder / "copy")
+        if subprocess.run(["cmp", "--silent", copy, bed.file]).returncode:
             raise Failure("the resident file reads differently from the file")
         copy.unlink()
-        title = f"Random 4 KiB reads of one cached file, {rig.cores} cores"
-        found = bench.compare(title, {ours: rig.ours(served, "file", rig.cores * SMALL_IN_FLIGHT), **peers})
+        title = f"Random 4 KiB reads of one cached file, {bed.cores} cores"
+        found = bench.compare(title, {ours: bed.ours(served, "file", bed.cores * SMALL_IN_FLIGHT), **peers})
     for name, bound in zip(peers, (1, 10), strict=False):
         bench.at_least(f"The cached file, to {name}", found.ratio(ours, name, "M/s"), bound)
 
 
-def whole_path(rig: Rig) -> None:
-    bench = rig.bench
+def whole_path(bed: Testbed) -> None:
+    bench = bed.bench
 
     def ours(io_size: str, in_flight: int) -> Sample:
         flags = ["--size", bench.size_bytes, "--io-size", io_size, "--gpu", 0, "--json", *time_flag(bench)]
-        flags += ["--cores", rig.cores // 2, "--threads", rig.cores // 2 * in_flight]
+        flags += ["--cores", bed.cores // 2, "--threads", bed.cores // 2 * in_flight]
         figures = rates(json.loads(output_of(bench.forebay, "bench", "--loopback", "tcp", *flags))["runs"][0])
         return {unit: figures[unit] for unit in ("GB/s", "M/s")}
 
     found = bench.compare(
-        f"Rings, GCM and NVMe/TCP on loopback, {_on(rig.cores // 2)} a side",
+        f"Rings, GCM and NVMe/TCP on loopback, {_on(bed.cores // 2)} a side",
         {
             "Forebay, 4 KiB reads": partial(ours, "4KiB", SMALL_IN_FLIGHT),
             "Forebay, 128 KiB reads": partial(ours, "128KiB", LARGE_IN_FLIGHT),

@@ -3,10 +3,10 @@
 from typing import Any
 
 from compare import Bench, Sample
-from service import Service
+from service_process import ServiceProcess
 
 
-def measure(bench: Bench, on: Service, volume: str, size_bytes: int, *flags: object) -> Any:
+def measure(bench: Bench, on: ServiceProcess, volume: str, size_bytes: int, *flags: object) -> Any:
     """The one run of `forebay bench --json`. A scratch volume is filled first, since blank blocks skip the cipher."""
     if "--write" not in flags and on.volume_status(volume).get("scratch"):
         on.json("bench", volume, "--size", size_bytes, "--write", "--io-size", "128KiB", "--time", "10ms")

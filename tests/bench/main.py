@@ -19,7 +19,7 @@ import report
 import scale
 import spdk
 from compare import Bench, Failure, Skip
-from service import output_of
+from service_process import ProgramError, output_of
 
 SUITES: dict[str, Callable[[Bench], None]] = {
     "gpu": gpu.suite,
@@ -74,7 +74,8 @@ def main() -> int:
     arguments = _arguments()
     # As an exception, so that services and files go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    forebay, size_bytes = Path(os.environ["FOREBAY_BIN"]).resolve(), int(arguments.gib * 1024) << 20
+    forebay = Path(os.environ["FOREBAY_BIN"]).resolve()
+    size_bytes = int(arguments.gib * 1024) << 20
     bench = Bench(forebay, arguments.folder, int(arguments.rounds), arguments.seconds, size_bytes, _machine(forebay))
     failed = False
     for name in arguments.suites or SUITES:
@@ -84,7 +85,7 @@ def main() -> int:
                 SUITES[name](bench)
             except Skip as reason:
                 bench.skipped.append(f"the suite {name}, since {reason}")
-            except Failure as failure:
+            except (Failure, ProgramError) as failure:
                 print(f"the suite {name} failed: {failure}", file=sys.stderr)
                 bench.skipped.append(f"the rest of the suite {name}, which failed")
                 failed = True

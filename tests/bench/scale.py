@@ -8,7 +8,7 @@ from pathlib import Path
 
 from compare import Bench, Sample
 from load import measure
-from service import TENANT, service, top_cores, volume
+from service import TENANT, pid_of, service, top_cores, volume
 
 SPAN_BYTES = 16 << 20
 THREADS = 32
@@ -28,7 +28,7 @@ def suite(bench: Bench) -> None:
                 served.json("status")
                 answered = time.monotonic()
                 measured = measure(bench, served, "data", SPAN_BYTES, "--queues", queues, "--threads", THREADS)
-                peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{served.pid}/status").read_text())[0]
+                peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid_of(served)}/status").read_text())[0]
         return {
             "Peak memory, MB": int(peak) * 1024 / 1e6,
             "Start and format, ms": 1e3 * (started - began),

@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from compare import Bench, Comparison, Failure, Sample, Skip
-from service import output_of, top_cores
+from service import top_cores
+from service_process import output_of
 from spdk_targets import HOST_NQN, NQN, Namespace, forebay_target, spdk_target
 
 MAX_SIZE_BYTES = 512 << 20
@@ -78,7 +79,8 @@ class Host:
             self.sweep(namespace, "check")
             return
         blocks = self.size_bytes // 4096
-        found, expected = self.sweep(namespace, "count-foreign", 4096), -blocks * math.expm1(-foreign_writes / blocks)
+        found = self.sweep(namespace, "count-foreign", 4096)
+        expected = -blocks * math.expm1(-foreign_writes / blocks)
         if not math.isclose(found, expected, rel_tol=0.02):
             raise Failure(f"{foreign_writes:.0f} random writes changed {found} blocks, not about {expected:.0f}")
         self.sweep(namespace, "fill")
@@ -87,9 +89,11 @@ class Host:
         with namespace.running():
             # A target that was stopped while busy counts the pause as work. One I/O has it do so now.
             self._load(namespace, "read", "--seconds", 0, "--depth", 1)
-            started, before = time.monotonic(), namespace.counters()
+            started = time.monotonic()
+            before = namespace.counters()
             count, seconds = (self.theirs if by_spdk else self.ours)(namespace, work)
-            after, elapsed = namespace.counters(), time.monotonic() - started
+            after = namespace.counters()
+            elapsed = time.monotonic() - started
             moved = after.written_bytes - before.written_bytes if work.write else after.read_bytes - before.read_bytes
             # `spdk_nvme_perf` gives only a rate, over a time that it overshoots a little.
             if not count or not math.isclose(moved / work.io_bytes, count, rel_tol=0.01 * by_spdk, abs_tol=1):

@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from compare import Bench, Failure
-from service import START_SECONDS, TENANT, service, volume
+from service import TENANT, pid_of, service, volume
+from service_process import START_SECONDS
 
 NQN = "nqn.2026-12.io.forebay:bench"
 HOST_NQN = "nqn.2026-12.io.forebay:bench-host"
@@ -55,22 +57,17 @@ def forebay_target(bench: Bench, core: int, size_bytes: int) -> Iterator[dict[st
         document += volume(name, "ram:", cipher, size=size_bytes, **more)
     with service(bench, document, [core]) as ours:
 
-        def namespace(name: str) -> Namespace:
-            def status() -> tuple[Any, Any]:
-                whole = ours.json("status")
-                return whole, next(it for it in whole["volumes"] if it["name"] == name)
+        def counters(name: str) -> Counters:
+            status = ours.json("status")
+            counted = next(it for it in status["volumes"] if it["name"] == name)["counters"]
+            if counted["errors"] or counted["throttled"]:
+                raise Failure(f"Forebay's target failed or delayed commands: {counted}")
+            return Counters(counted["read_bytes"], counted["written_bytes"], sum(status["busy_nanos"]) / 1e9)
 
-            def counters() -> Counters:
-                whole, its = status()
-                counted = its["counters"]
-                if counted["errors"] or counted["throttled"]:
-                    raise Failure(f"Forebay's target failed or delayed commands: {counted}")
-                return Counters(counted["read_bytes"], counted["written_bytes"], sum(whole["busy_nanos"]) / 1e9)
-
-            whole, its = status()
-            return Namespace(ours.pid, int(whole["listeners"][0]["bound"].rpartition(":")[2]), its["nsid"], counters)
-
-        yield {name: namespace(name) for name in ciphers}
+        status = ours.json("status")
+        port = int(status["listeners"][0]["bound"].rpartition(":")[2])
+        nsids = {it["name"]: it["nsid"] for it in status["volumes"]}
+        yield {name: Namespace(pid_of(ours), port, nsids[name], partial(counters, name)) for name in ciphers}
 
 
 def _call(path: Path, method: str, **params: object) -> Any:
