@@ -15,6 +15,7 @@ from pathlib import Path
 
 import disk
 import gpu
+import qos
 import report
 import scale
 import spdk
@@ -24,6 +25,7 @@ from service_process import ProgramError, output_of
 SUITES: dict[str, Callable[[Bench], None]] = {
     "gpu": gpu.suite,
     "disk": disk.suite,
+    "qos": qos.suite,
     "scale": scale.suite,
     "spdk": spdk.suite,
 }
