@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 
-use crate::Op;
-use crate::handle::Inbox;
+use crate::inbox::RemoteWake;
+use crate::op::Op;
 
 thread_local! {
     /// The executor whose turn is running on this thread.
@@ -19,7 +19,7 @@ thread_local! {
 struct SlotWaker {
     index: u32,
     queued: AtomicBool,
-    inbox: Arc<Inbox>,
+    inbox: Arc<dyn RemoteWake>,
 }
 
 impl Wake for SlotWaker {
@@ -47,7 +47,7 @@ struct Task {
 }
 
 pub(crate) struct Executor {
-    inbox: Arc<Inbox>,
+    inbox: Arc<dyn RemoteWake>,
     /// A slot is `None` while its task is being polled.
     slots: RefCell<Vec<Option<Task>>>,
     vacant: RefCell<Vec<u32>>,
@@ -57,20 +57,19 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub fn new(inbox: Arc<Inbox>) -> Self {
-        let (slots, vacant, ready) = Default::default();
-        Self { inbox, slots, vacant, ready, runs_by_slot: Cell::new(false) }
+    pub fn new(inbox: Arc<dyn RemoteWake>) -> Self {
+        Self {
+            inbox,
+            slots: RefCell::default(),
+            vacant: RefCell::default(),
+            ready: RefCell::default(),
+            runs_by_slot: Cell::new(false),
+        }
     }
 
     /// Runs `body` with wakes of this executor's tasks going straight to its ready queue.
     pub fn enter<T>(&self, body: impl FnOnce() -> T) -> T {
-        struct Restore(*const Executor);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CURRENT.set(self.0);
-            }
-        }
-        let _restore = Restore(CURRENT.replace(self));
+        let _restore = scopeguard::guard(CURRENT.replace(self), |outer| CURRENT.set(outer));
         body()
     }
 

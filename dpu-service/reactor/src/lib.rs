@@ -5,8 +5,9 @@
 //! [`Threads`] runs reactors on pinned threads; [`Simulation`] runs the same code on one thread, in a
 //! seeded order and on a virtual clock.
 
+mod epoll;
 mod executor;
-mod handle;
+mod inbox;
 mod op;
 mod per_reactor;
 mod reactor;
@@ -16,10 +17,9 @@ mod threads;
 mod time;
 mod timer;
 
-pub use handle::Handle;
 pub use op::Op;
 pub use per_reactor::PerReactor;
-pub use reactor::Reactor;
+pub use reactor::{Handle, Reactor};
 pub use readiness::Readiness;
 pub use simulation::Simulation;
 pub use threads::{Threads, allowed_cores, pin_to};

@@ -1,4 +1,4 @@
-//! One reactor: its turn, and what its tasks may ask of it.
+//! One reactor: its turn, what its tasks may ask of it, and the handle by which other threads reach it.
 
 use std::any::Any;
 use std::cell::{RefCell, RefMut};
@@ -9,14 +9,16 @@ use std::os::fd::AsFd;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use crate::epoll::Sources;
 use crate::executor::Executor;
-use crate::handle::Message;
-use crate::readiness::Sources;
-use crate::timer::Timers;
-use crate::{Clock, Handle, Instant, Op, Sleep, TimedOut};
+use crate::inbox::{Inbox, Message};
+use crate::op::Op;
+use crate::time::{Clock, Instant};
+use crate::timer::{Sleep, TimedOut, Timers};
 
 struct Inner {
     index: usize,
@@ -24,7 +26,7 @@ struct Inner {
     clock: Arc<dyn Clock>,
     idle_poll: Duration,
     executor: Executor,
-    timers: RefCell<Timers>,
+    timers: Rc<Timers>,
     sources: Sources,
     /// Tasks that watch memory for work, since what they wait for cannot wake them.
     polling: RefCell<Vec<Waker>>,
@@ -46,9 +48,9 @@ impl Reactor {
             index,
             executor: Executor::new(peers[index].inbox.clone()),
             peers,
+            timers: Rc::new(Timers::new(clock.clone())),
             clock,
             idle_poll,
-            timers: RefCell::default(),
             sources: Sources::new()?,
             polling: RefCell::default(),
             locals: RefCell::default(),
@@ -94,7 +96,7 @@ impl Reactor {
     }
 
     pub fn sleep_until(&self, deadline: Instant) -> Sleep {
-        Sleep::new(self.clone(), deadline)
+        self.0.timers.sleep_until(deadline)
     }
 
     /// Runs `future`, and drops it if it has not finished after `span`.
@@ -133,7 +135,7 @@ impl Reactor {
             });
             let now = self.now();
             sources.dispatch(now, executor.has_ready());
-            self.timers().fire(now);
+            self.0.timers.fire(now);
             worked |= executor.has_ready();
             polling.borrow_mut().drain(..).for_each(Waker::wake);
             executor.run_ready();
@@ -152,7 +154,7 @@ impl Reactor {
     }
 
     fn next_deadline(&self) -> Option<Instant> {
-        self.timers().next_deadline().filter(|deadline| *deadline != Instant::NEVER)
+        self.0.timers.next_deadline().filter(|deadline| *deadline != Instant::NEVER)
     }
 
     /// Blocks the thread until there may be work, or for `timeout`.
@@ -167,10 +169,6 @@ impl Reactor {
         self.0.executor.drop_tasks();
         drop(self.0.locals.take());
         self.0.executor.drop_tasks();
-    }
-
-    pub(crate) fn timers(&self) -> RefMut<'_, Timers> {
-        self.0.timers.borrow_mut()
     }
 
     pub(crate) fn sources(&self) -> &Sources {
@@ -192,4 +190,48 @@ async fn suspend_once(arrange_wake: impl FnOnce(&Waker)) {
         None => Poll::Ready(()),
     })
     .await;
+}
+
+type Job = Box<dyn FnOnce(&Reactor) + Send>;
+
+/// The address of a reactor. Jobs allocate, so they are for set-up: per I/O, wake a task instead.
+#[derive(Clone)]
+pub struct Handle {
+    index: usize,
+    pub(crate) inbox: Arc<Inbox<Job>>,
+}
+
+impl Handle {
+    pub(crate) fn group(count: usize) -> io::Result<Arc<[Self]>> {
+        (0..count).map(|index| Ok(Self { index, inbox: Arc::new(Inbox::new()?) })).collect()
+    }
+
+    /// The reactor's place in [`Reactor::peers`].
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The time that the reactor has spent in turns that did work, so neither polling in vain nor asleep.
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_nanos(self.inbox.busy_nanos.load(Ordering::Relaxed))
+    }
+
+    /// Runs `job` on the reactor, after the jobs sent before it. A stopped reactor drops it.
+    pub fn send(&self, job: impl FnOnce(&Reactor) + Send + 'static) {
+        self.inbox.push(Message::Run(Box::new(job)));
+    }
+
+    /// Starts a task on the reactor at once. The result is `None` if the reactor stops first.
+    pub fn call<S, F>(&self, start: S) -> impl Future<Output = Option<F::Output>> + Send + use<S, F>
+    where
+        S: FnOnce(Reactor) -> F + Send + 'static,
+        F: Future<Output: Send> + 'static,
+    {
+        let (reply, result) = tokio::sync::oneshot::channel();
+        self.send(move |reactor| {
+            let future = start(reactor.clone());
+            reactor.spawn(async move { drop(reply.send(future.await)) });
+        });
+        async move { result.await.ok() }
+    }
 }

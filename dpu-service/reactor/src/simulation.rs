@@ -35,8 +35,15 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(seed: u64) -> Self {
-        let (clock, reactors, cpu, busy) = Default::default();
-        Self { clock, reactors, seed, is_repeatable: false, random: Cell::new(seed), cpu, busy }
+        Self {
+            clock: Arc::default(),
+            reactors: RefCell::default(),
+            seed,
+            is_repeatable: false,
+            random: Cell::new(seed),
+            cpu: Rc::default(),
+            busy: RefCell::default(),
+        }
     }
 
     /// One whose seed decides its history to the nanosecond. Tokio's `watch` wakes its waiters in a random order,

@@ -43,7 +43,8 @@ impl Threads {
         let clock: Arc<dyn Clock> = Arc::new(std::time::Instant::now());
         let mut this = Self { handles: Handle::group(cores.len())?, threads: Vec::new() };
         for (index, &core) in cores.iter().enumerate() {
-            let (peers, clock) = (this.handles.clone(), clock.clone());
+            let peers = this.handles.clone();
+            let clock = clock.clone();
             let (report, started) = mpsc::channel();
             let body =
                 move || match pin_to(&[core]).and_then(|()| Reactor::new(index, peers, clock, idle_poll)) {
@@ -87,30 +88,28 @@ impl Drop for Threads {
 }
 
 fn run(reactor: &Reactor) {
-    /// Also on a panic, so that those who wait for this reactor hear of it.
-    struct TearDown<'a>(&'a Reactor);
-    impl Drop for TearDown<'_> {
-        fn drop(&mut self) {
-            self.0.tear_down();
-        }
-    }
-    let _tear_down = TearDown(reactor);
+    // Also on a panic, so that those who wait for this reactor hear of it.
+    let _tear_down = scopeguard::guard(reactor, Reactor::tear_down);
     // The default slack of 50 µs would show in every throttled command's latency.
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
     let inbox = &reactor.handle().inbox;
-    let (mut idle_since, mut idle_turns) = (None, 0u32);
-    let (mut busy_since, mut busy_turns, mut busy_time) = (reactor.now(), 0, Duration::ZERO);
+    let mut idle_since = None;
+    let mut idle_turns = 0u32;
+    let mut busy_since = reactor.now();
+    let mut busy_turns = 0;
     while !inbox.is_stopped() {
         let worked = reactor.turn();
         if worked {
-            (idle_since, idle_turns, busy_turns) = (None, 0, busy_turns + 1);
+            idle_since = None;
+            idle_turns = 0;
+            busy_turns += 1;
             if busy_turns < TIMED_TURNS {
                 continue;
             }
         }
         let now = reactor.now();
         if std::mem::take(&mut busy_turns) > 0 {
-            busy_time += now - busy_since;
+            let busy_time = reactor.handle().busy_time() + (now - busy_since);
             inbox.busy_nanos.store(busy_time.as_nanos() as u64, Ordering::Relaxed);
         }
         busy_since = now;

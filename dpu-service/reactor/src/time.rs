@@ -29,6 +29,14 @@ impl Add<Duration> for Instant {
     }
 }
 
+impl Sub<Duration> for Instant {
+    type Output = Self;
+
+    fn sub(self, span: Duration) -> Self {
+        Self::ZERO + (self - Self::ZERO).saturating_sub(span)
+    }
+}
+
 impl Sub for Instant {
     type Output = Duration;
 

@@ -1,11 +1,16 @@
 //! A reactor's timers. They run on its thread.
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use crate::{Instant, Reactor};
+use slab::Slab;
+
+use crate::time::{Clock, Instant};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
@@ -13,83 +18,98 @@ struct Key {
     slot: usize,
 }
 
-/// Cancelling leaves an entry in the heap, where its serial number no longer matches its slot's.
+/// Each timer that is set, with its serial number.
 #[derive(Default)]
-pub(crate) struct Timers {
-    heap: BinaryHeap<Reverse<(Instant, Key)>>,
-    slots: Vec<Option<(u64, Waker)>>,
-    vacant: Vec<usize>,
-    serial: u64,
-}
+struct Wakers(Slab<(u64, Waker)>);
 
-fn is_live(slots: &[Option<(u64, Waker)>], key: Key) -> bool {
-    slots[key.slot].as_ref().is_some_and(|(serial, _)| *serial == key.serial)
-}
-
-impl Timers {
-    fn insert(&mut self, deadline: Instant, waker: Waker) -> Key {
-        if self.heap.len() > 2 * (self.slots.len() - self.vacant.len()) + 64 {
-            self.heap.retain(|Reverse((_, key))| is_live(&self.slots, *key));
-        }
-        let slot = self.vacant.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        });
-        self.serial += 1;
-        let key = Key { serial: self.serial, slot };
-        self.slots[slot] = Some((key.serial, waker));
-        self.heap.push(Reverse((deadline, key)));
-        key
+impl Wakers {
+    fn get(&mut self, key: Key) -> Option<&mut Waker> {
+        let (serial, waker) = self.0.get_mut(key.slot)?;
+        (*serial == key.serial).then_some(waker)
     }
 
     fn remove(&mut self, key: Key) -> Option<Waker> {
-        let (_, waker) = self.slots[key.slot].take_if(|(serial, _)| *serial == key.serial)?;
-        self.vacant.push(key.slot);
-        Some(waker)
+        self.get(key)?;
+        Some(self.0.remove(key.slot).1)
+    }
+}
+
+/// Cancelling leaves an entry in the heap, where its serial number no longer matches its slot's.
+#[derive(Default)]
+struct State {
+    heap: BinaryHeap<Reverse<(Instant, Key)>>,
+    wakers: Wakers,
+    serial: u64,
+}
+
+impl State {
+    fn insert(&mut self, deadline: Instant, waker: Waker) -> Key {
+        if self.heap.len() > 2 * self.wakers.0.len() + 64 {
+            self.heap.retain(|Reverse((_, key))| self.wakers.get(*key).is_some());
+        }
+        self.serial += 1;
+        let key = Key { serial: self.serial, slot: self.wakers.0.insert((self.serial, waker)) };
+        self.heap.push(Reverse((deadline, key)));
+        key
+    }
+}
+
+pub(crate) struct Timers {
+    clock: Arc<dyn Clock>,
+    state: RefCell<State>,
+}
+
+impl Timers {
+    pub fn new(clock: Arc<dyn Clock>) -> Self {
+        Self { clock, state: RefCell::default() }
     }
 
-    pub fn next_deadline(&mut self) -> Option<Instant> {
-        while let Some(&Reverse((deadline, key))) = self.heap.peek() {
-            if is_live(&self.slots, key) {
+    pub fn sleep_until(self: &Rc<Self>, deadline: Instant) -> Sleep {
+        Sleep { timers: self.clone(), deadline, key: None }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let mut state = self.state.borrow_mut();
+        while let Some(&Reverse((deadline, key))) = state.heap.peek() {
+            if state.wakers.get(key).is_some() {
                 return Some(deadline);
             }
-            self.heap.pop();
+            state.heap.pop();
         }
         None
     }
 
-    pub fn fire(&mut self, now: Instant) {
-        while let Some(&Reverse((_, key))) = self.heap.peek().filter(|entry| entry.0.0 <= now) {
-            self.heap.pop();
-            if let Some(waker) = self.remove(key) {
+    pub fn fire(&self, now: Instant) {
+        let mut state = self.state.borrow_mut();
+        while let Some(&Reverse((deadline, key))) = state.heap.peek()
+            && deadline <= now
+        {
+            state.heap.pop();
+            if let Some(waker) = state.wakers.remove(key) {
                 waker.wake();
             }
         }
     }
 }
 
-/// The error of [`Reactor::timeout`].
+/// The error of [`crate::Reactor::timeout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedOut;
 
 /// Finishes at a deadline.
 #[must_use = "a sleep does nothing until it is awaited"]
 pub struct Sleep {
-    reactor: Reactor,
+    timers: Rc<Timers>,
     deadline: Instant,
     key: Option<Key>,
 }
 
 impl Sleep {
-    pub(crate) fn new(reactor: Reactor, deadline: Instant) -> Self {
-        Self { reactor, deadline, key: None }
-    }
-
     /// Moves the deadline. It takes effect at the next poll.
     pub fn reset(&mut self, deadline: Instant) {
         self.deadline = deadline;
         if let Some(key) = self.key.take() {
-            self.reactor.timers().remove(key);
+            self.timers.state.borrow_mut().wakers.remove(key);
         }
     }
 }
@@ -99,13 +119,13 @@ impl Future for Sleep {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.get_mut();
-        if this.reactor.now() >= this.deadline {
+        if this.timers.clock.now() >= this.deadline {
             return Poll::Ready(());
         }
-        let mut timers = this.reactor.timers();
-        match this.key.and_then(|key| timers.slots[key.slot].as_mut().filter(|slot| slot.0 == key.serial)) {
-            Some((_, waker)) => waker.clone_from(cx.waker()),
-            None => this.key = Some(timers.insert(this.deadline, cx.waker().clone())),
+        let mut state = this.timers.state.borrow_mut();
+        match this.key.and_then(|key| state.wakers.get(key)) {
+            Some(waker) => waker.clone_from(cx.waker()),
+            None => this.key = Some(state.insert(this.deadline, cx.waker().clone())),
         }
         Poll::Pending
     }

@@ -1,30 +1,31 @@
-//! How other threads reach a reactor.
+//! The messages that other threads send to a reactor, and the handshake by which it never sleeps through one.
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
-use std::time::Duration;
 
 use crossbeam::queue::ArrayQueue;
 use crossbeam::utils::CachePadded;
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
+#[cfg(not(loom))]
+use {
+    parking_lot::Mutex,
+    std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence},
+};
 
-use crate::Reactor;
+#[cfg(loom)]
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering, fence};
 
-type Job = Box<dyn FnOnce(&Reactor) + Send>;
-
-pub(crate) enum Message {
+pub(crate) enum Message<J> {
     Wake(u32),
-    Run(Job),
+    Run(J),
 }
 
-pub(crate) struct Inbox {
+/// `J` is the type of a job.
+pub(crate) struct Inbox<J> {
     /// Wakes, which the data path sends without a lock or an allocation.
     wakes: ArrayQueue<u32>,
     /// Jobs, and the wakes that found `wakes` full.
-    slow: Mutex<Vec<Message>>,
+    slow: Mutex<Vec<Message<J>>>,
     has_slow: AtomicBool,
     asleep: AtomicBool,
     stopped: AtomicBool,
@@ -33,15 +34,34 @@ pub(crate) struct Inbox {
     pub busy_nanos: CachePadded<AtomicU64>,
 }
 
-impl Inbox {
-    pub fn wake_task(&self, index: u32) {
+/// What a waker needs of an inbox, on another thread than the reactor's.
+pub(crate) trait RemoteWake: Send + Sync {
+    fn wake_task(&self, index: u32);
+}
+
+impl<J: Send> RemoteWake for Inbox<J> {
+    fn wake_task(&self, index: u32) {
         match self.wakes.push(index) {
             Ok(()) => self.ring(),
             Err(index) => self.push(Message::Wake(index)),
         }
     }
+}
 
-    fn push(&self, message: Message) {
+impl<J> Inbox<J> {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            wakes: ArrayQueue::new(4096),
+            slow: Mutex::default(),
+            has_slow: false.into(),
+            asleep: false.into(),
+            stopped: false.into(),
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            busy_nanos: CachePadded::default(),
+        })
+    }
+
+    pub fn push(&self, message: Message<J>) {
         let mut slow = self.slow.lock();
         // Relaxed, as in `stop` and `drain`: the lock orders these flags.
         if !self.stopped.load(Ordering::Relaxed) {
@@ -75,7 +95,7 @@ impl Inbox {
         self.asleep.store(false, Ordering::Relaxed);
     }
 
-    pub fn drain(&self, mut deliver: impl FnMut(Message)) {
+    pub fn drain(&self, mut deliver: impl FnMut(Message<J>)) {
         for _ in 0..self.wakes.len() {
             let Some(index) = self.wakes.pop() else { break };
             deliver(Message::Wake(index));
@@ -100,59 +120,5 @@ impl Inbox {
 
     pub fn is_stopped(&self) -> bool {
         self.stopped.load(Ordering::Relaxed)
-    }
-}
-
-/// The address of a reactor. Jobs allocate, so they are for set-up: per I/O, wake a task instead.
-#[derive(Clone)]
-pub struct Handle {
-    index: usize,
-    pub(crate) inbox: Arc<Inbox>,
-}
-
-impl Handle {
-    pub(crate) fn group(count: usize) -> io::Result<Arc<[Self]>> {
-        let new = |index| {
-            let inbox = Inbox {
-                wakes: ArrayQueue::new(4096),
-                slow: Mutex::default(),
-                has_slow: false.into(),
-                asleep: false.into(),
-                stopped: false.into(),
-                bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-                busy_nanos: CachePadded::default(),
-            };
-            Ok(Self { index, inbox: Arc::new(inbox) })
-        };
-        (0..count).map(new).collect()
-    }
-
-    /// The reactor's place in [`Reactor::peers`].
-    pub fn index(&self) -> usize {
-        self.index
-    }
-
-    /// The time that the reactor has spent in turns that did work, so neither polling in vain nor asleep.
-    pub fn busy_time(&self) -> Duration {
-        Duration::from_nanos(self.inbox.busy_nanos.load(Ordering::Relaxed))
-    }
-
-    /// Runs `job` on the reactor, after the jobs sent before it. A stopped reactor drops it.
-    pub fn send(&self, job: impl FnOnce(&Reactor) + Send + 'static) {
-        self.inbox.push(Message::Run(Box::new(job)));
-    }
-
-    /// Starts a task on the reactor at once. The result is `None` if the reactor stops first.
-    pub fn call<S, F>(&self, start: S) -> impl Future<Output = Option<F::Output>> + Send + use<S, F>
-    where
-        S: FnOnce(Reactor) -> F + Send + 'static,
-        F: Future<Output: Send> + 'static,
-    {
-        let (reply, result) = tokio::sync::oneshot::channel();
-        self.send(move |reactor| {
-            let future = start(reactor.clone());
-            reactor.spawn(async move { drop(reply.send(future.await)) });
-        });
-        async move { result.await.ok() }
     }
 }
