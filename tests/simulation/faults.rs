@@ -307,10 +307,11 @@ fn change_limits(stage: &Stage) -> String {
     let iops = NonZeroU64::new(iops);
     let bandwidth = NonZeroU64::new(bandwidth);
     let tenant = dice.index(HONEST);
-    let limits = Limits { iops, bandwidth, burst: ms(dice.pick(&[1, 5])), ..Limits::default() };
+    let limits = Limits { iops, bandwidth, ..Limits::default() };
     // A controller that is too large for the new limits has to reconnect.
     stage.world.upset([tenant]);
     plan.borrow_mut().tenants[tenant].limits = limits;
+    plan.borrow_mut().tenants[tenant].terms.burst = ms(dice.pick(&[1, 5]));
     stage.service().apply();
     format!("tenant {tenant} has {limits:?}")
 }

@@ -6,11 +6,11 @@ use forebay_block::Device;
 use forebay_doubles::disk::Disk;
 use forebay_doubles::model::Model;
 use forebay_nvme::Status;
-use forebay_qos::{Limits, Rates};
+use forebay_qos::Rates;
 use forebay_reactor::Instant;
 
 use crate::diary::Diary;
-use crate::plan::{BackEnd, Cipher, HONEST, Plan, VolumePlan, ms};
+use crate::plan::{BackEnd, Cipher, HONEST, Plan, TenantPlan, VolumePlan, ms};
 use crate::quota::Quota;
 use crate::request::{Kind, LONGEST_BLOCKS, Outcome, Request};
 use crate::stamps::{self, BLOCK, BLOCK_CELLS, CELL};
@@ -205,16 +205,16 @@ impl Oracle {
         }
     }
 
-    fn set_limits(&mut self, tenant: usize, limits: Limits, now: Instant) {
+    fn set_limits(&mut self, tenant: usize, TenantPlan { limits, terms, .. }: TenantPlan, now: Instant) {
         self.limits[tenant] = [
-            Quota::new(limits.iops, limits.burst, 1, now),
-            Quota::new(limits.bandwidth, limits.burst, LINES * LONGEST_BLOCKS * BLOCK, now),
+            Quota::new(limits.iops, terms.burst, 1, now),
+            Quota::new(limits.bandwidth, terms.burst, LINES * LONGEST_BLOCKS * BLOCK, now),
         ];
     }
 
     /// A new process starts with full bursts, and an apply may let hosts' waiting commands pass on debt.
     pub fn restart_quotas(&mut self, plan: &Plan, now: Instant) {
-        (0..HONEST).for_each(|tenant| self.set_limits(tenant, plan.tenants[tenant].limits, now));
+        (0..HONEST).for_each(|tenant| self.set_limits(tenant, plan.tenants[tenant], now));
         self.set_capacity(plan.capacity, now);
     }
 

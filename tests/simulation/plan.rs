@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forebay_cipher::Gcm;
 use forebay_fabrics::Contents;
-use forebay_qos::{Limits, Rates};
+use forebay_qos::{Caps, Limits, Rates};
 use forebay_volume::Terms;
 
 use crate::stamps::BLOCK;
@@ -98,7 +98,8 @@ impl Plan {
             rotations: 0,
         };
         // The least memory, so that a tenant can use all of its own.
-        let terms = Terms { pooled_bytes: 2 << 20, ..Terms::default() };
+        let terms =
+            Terms { caps: Caps { pooled_bytes: Some(2 << 20), ..Caps::default() }, ..Terms::default() };
         Self {
             volumes: (0..=ROGUE_VOLUME).zip(stacks).map(volume).collect(),
             tenants: [TenantPlan { limits: Limits::default(), terms, lists_host: true }; HONEST + 1],

@@ -237,7 +237,7 @@ impl Service {
         while let Some(hold) = background.hold() {
             let gcm = slot.gcm.borrow().clone();
             let Some(gcm) = gcm.filter(|gcm| gcm.reencrypted_bytes().is_some()) else { return };
-            let step = gcm.reencrypt_step(reactor, async |len_bytes| hold.piece(len_bytes).await).await;
+            let step = gcm.reencrypt_step(reactor, async |len_bytes| hold.chunk(len_bytes).await).await;
             drop(hold);
             match step {
                 Ok(rewritten_bytes) => self.world.diary.saw_if(rewritten_bytes > 0, "a re-encryption"),

@@ -1,42 +1,60 @@
-//! The tenant scheduler. It delays commands and never fails them. `docs/qos.md` describes the contract.
+//! The tenant scheduler: admission control for reads, writes and other commands. It delays commands and never
+//! fails them. `docs/qos.md` gives the contract, and [`Limits`], [`Share`] and [`Caps`] are a tenant's part of it.
 //!
-//! A command passes up to five stages, each of which costs a load or two while it has nothing to do:
+//! # A command's way
 //!
-//! 1. The tenant's limits: one [`Budget`], which each reactor draws on through its [`Gate`].
-//! 2. The capacity of its volume's [`Pool`], shared out by reservation, class and weight.
-//! 3. The tenant's [`Memory`] on its reactor.
-//! 4. While a higher class uses the pool, a window that bounds what is in flight at the back end.
-//! 5. While a latency tenant uses the reactor or the pool, a turnstile that bounds the work of one turn.
+//! `forebay-volume` takes each read and write through three stages before it grants it:
 //!
-//! A [`Flow`] takes a command through those of the pool. Reactors draw on shared state in batches, so
-//! the rate at which they take its locks does not grow with the rate of commands.
+//! 1. **The tenant's limits** (`limits/`). Each limit is a *token bucket*, and a command takes tokens from every
+//!    bucket that applies to it. The buckets are the tenant's [`Quota`], which all reactors share. A command
+//!    that finds one empty waits, first in first out, at its reactor's [`RateLimiter`].
+//! 2. **The pool's capacity** (`pool/capacity.rs`). A [`Pool`] is a set of back ends that contend, and has token
+//!    buckets of its own. When they run empty, *weighted fair queueing* (`pool/fair_queue.rs`) decides who is
+//!    next: tenants that are behind their reserved rate, then the classes at 16 : 4 : 1, and within a class the
+//!    tenants by weight.
+//! 3. **The tenant's buffer memory** (`memory.rs`), a *counting semaphore* of bytes on each reactor.
+//!
+//! A granted command may still delay a higher class, by filling the back end's queue or by keeping the reactor
+//! busy. So while a higher class is present, each call to the back end passes two more stages. Beside a latency
+//! tenant, commands are also cut into chunks of [`CHUNK_BYTES`].
+//!
+//! 4. **The pool's congestion window** (`pool/congestion_window.rs`) bounds the bytes that lower classes have in
+//!    flight. It is steered like TCP's AIMD window, with the higher class's latency in the place of packet loss:
+//!    a slow start, a multiplicative decrease at each slow command, and a small increase at each quick one.
+//! 5. **The reactor's turn budget** (`pool/turn_budget.rs`) bounds the bytes that they copy or encrypt in one turn.
+//!
+//! Both hand out their room by the same weighted fair queueing. A [`Flow`], which is one tenant's traffic into one
+//! pool from one reactor, takes commands through stages 2, 4 and 5.
+//!
+//! # Threads
+//!
+//! A stage that has nothing to do costs a few loads. Reactors take tokens and room from shared state in batches and
+//! spend them locally, so the rate at which they take locks does not grow with the rate of commands. The scheduler
+//! has no thread of its own: a queue has a task on its reactor for as long as commands wait in it.
+//!
+//! # Beside the scheduler
+//!
+//! - Linux times a command out after 30 s, so a limit must not hold an NVMe-oF host's command for that long. All
+//!   that follows from this, including debt, is in `limits/host_timeout/`.
+//! - The [`Ledger`] caps what a tenant holds while it is connected. It refuses rather than delays.
 
-mod arbiter;
-mod backlog;
-mod budget;
-mod capacity;
-mod caps;
-mod fair;
+#![forbid(unsafe_code)]
+
+mod cost;
 mod flow;
-mod gate;
+mod ledger;
 mod limits;
-mod line;
 mod memory;
-mod meter;
 mod pool;
-mod share;
 mod terms;
-mod turnstile;
-mod window;
+mod token_bucket;
+mod wait_queue;
 
-pub use backlog::Backlog;
-pub use budget::Budget;
-pub use caps::{Claim, Holdings, Ledger, OverCap};
-pub use flow::{Flow, Piece, SLICE_BYTES};
-pub use gate::Gate;
-pub use limits::{Cost, Direction};
-pub use memory::{Allowance, FrontEnd, Held, Memory};
-pub use pool::Pool;
-pub use share::Member;
+pub use cost::{CHUNK_BYTES, Cost, Direction};
+pub use flow::{Flow, WindowPermit};
+pub use ledger::{CapPermit, Holdings, Ledger, OverCap};
+pub use limits::{Backlog, Quota, RateLimiter, TimeoutGuard};
+pub use memory::{Allowance, FrontEnd, Memory, MemoryPermit};
+pub use pool::{Member, Pool, TURN_BYTES};
 pub use terms::{Bandwidth, CapCount, Caps, Class, Limits, Ops, PinnedMemory, PooledMemory, Rates, Share};
-pub use turnstile::TURN_BYTES;
+pub use wait_queue::Throttled;

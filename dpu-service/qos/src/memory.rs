@@ -1,4 +1,5 @@
-//! The payloads that one tenant may have in flight on one reactor. Runs on that reactor's thread.
+//! The third stage: a semaphore over the payloads that one tenant has in flight on one reactor. It runs on that
+//! reactor's thread.
 //!
 //! Commands can keep their memory for long: at a back end that hangs, or while a host sends no data. So no
 //! volume and no front end gets all of it. A command takes room under four bounds, the narrowest first, and
@@ -6,138 +7,122 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use forebay_reactor::Op;
 
-use crate::line::{Line, Ticket};
+use crate::terms::Caps;
+use crate::wait_queue::{Ticket, WaitQueue};
 
-/// Eighths of the cap: for one volume through one front end, for a front end, for a volume, and for all.
-const EIGHTHS: [u64; 4] = [6, 7, 7, 8];
+const DEFAULT_CAP_BYTES: u64 = 32 << 20;
+/// The narrowest bound under this cap holds the largest command.
+const MIN_CAP_BYTES: u64 = 2 << 20;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FrontEnd {
     Rings,
     Hosts,
 }
 
-#[derive(Default)]
-struct Room {
-    held_bytes: Cell<u64>,
-    line: Line<u64>,
-}
-
-#[derive(Default)]
-struct Rooms {
-    by_front_end: [Room; 2],
-    both: Room,
-}
+/// The NSID and the front end that a bound is for. `None` stands for all.
+type Scope = (Option<u32>, Option<FrontEnd>);
 
 #[derive(Default)]
 pub struct Memory {
-    cap_bytes: Cell<u64>,
-    all: Rooms,
-    volumes: RefCell<BTreeMap<u32, Weak<Rooms>>>,
+    cap_bytes: Rc<Cell<u64>>,
+    bounds: RefCell<BTreeMap<Scope, Rc<Bound>>>,
 }
 
 impl Memory {
-    /// Three quarters of it must hold the largest command. A lower cap takes nothing away.
-    pub fn set_cap(&self, cap_bytes: u64) {
-        self.cap_bytes.set(cap_bytes);
+    /// A lower cap takes nothing away.
+    pub fn set_caps(&self, caps: Caps) {
+        self.cap_bytes.set(caps.pooled_bytes.unwrap_or(DEFAULT_CAP_BYTES).max(MIN_CAP_BYTES));
     }
 
     /// What earlier allowances for the same namespace still hold counts against this one.
-    pub fn allowance(self: &Rc<Self>, nsid: u32, front_end: FrontEnd) -> Allowance {
-        let mut volumes = self.volumes.borrow_mut();
-        let volume = volumes.get(&nsid).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let rooms = Rc::default();
-            volumes.retain(|_, rooms| rooms.strong_count() > 0);
-            volumes.insert(nsid, Rc::downgrade(&rooms));
-            rooms
-        });
-        Allowance { memory: self.clone(), volume, front_end }
+    pub fn allowance(&self, nsid: u32, front_end: FrontEnd) -> Allowance {
+        let mut bounds = self.bounds.borrow_mut();
+        bounds.retain(|_, bound| Rc::strong_count(bound) > 1);
+        let mut bound = |nsid, front_end, eighths| {
+            let new = || Rc::new(Bound { cap_bytes: self.cap_bytes.clone(), eighths, ..Bound::default() });
+            bounds.entry((nsid, front_end)).or_insert_with(new).clone()
+        };
+        Allowance(Rc::new([
+            bound(Some(nsid), Some(front_end), 6),
+            bound(None, Some(front_end), 7),
+            bound(Some(nsid), None, 7),
+            bound(None, None, 8),
+        ]))
     }
 }
 
 /// One front end's way to the memory, for one volume.
-pub struct Allowance {
-    memory: Rc<Memory>,
-    volume: Rc<Rooms>,
-    front_end: FrontEnd,
-}
+#[derive(Clone)]
+pub struct Allowance(Rc<[Rc<Bound>; 4]>);
 
 impl Allowance {
-    #[inline]
-    fn bounds(&self) -> [Bound<'_>; 4] {
-        let (all, volume, end) = (&self.memory.all, &self.volume, self.front_end as usize);
-        let rooms = [&volume.by_front_end[end], &all.by_front_end[end], &volume.both, &all.both];
-        std::array::from_fn(|it| Bound {
-            room: rooms[it],
-            cap_bytes: &self.memory.cap_bytes,
-            eighths: EIGHTHS[it],
-        })
-    }
-
-    /// Dropping the future takes the command out of the line.
-    pub async fn take(&self, len_bytes: u64) -> Held<'_> {
-        if self.bounds().iter().all(|bound| bound.room.line.is_empty() && bound.fits(len_bytes)) {
-            self.bounds().iter().for_each(|bound| bound.add(len_bytes));
+    /// Dropping the future takes the command out of the queue.
+    pub async fn take(&self, len_bytes: u64) -> MemoryPermit {
+        if self.0.iter().all(|bound| bound.waiting.is_empty() && bound.fits(len_bytes)) {
+            self.0.iter().for_each(|bound| bound.add(len_bytes));
         } else {
             Op::new(self.wait(len_bytes)).await;
         }
-        Held { allowance: self, len_bytes }
+        MemoryPermit { allowance: self.clone(), len_bytes }
     }
 
     async fn wait(&self, len_bytes: u64) {
         let mut places = [const { None }; 4];
-        for (place, bound) in places.iter_mut().zip(self.bounds()) {
+        for (place, bound) in places.iter_mut().zip(&*self.0) {
             let place = place.insert(Place { bound, len_bytes, ticket: None });
-            let ticket = place.ticket.insert(bound.room.line.join(len_bytes));
+            let ticket = place.ticket.insert(bound.waiting.join(len_bytes));
             bound.pass_all_that_fit();
             ticket.passed().await;
         }
-        // From here on, `Held` answers for the room.
+        // From here on, the permit answers for the room.
         std::mem::forget(places);
     }
 }
 
-#[derive(Clone, Copy)]
-struct Bound<'a> {
-    room: &'a Room,
-    cap_bytes: &'a Cell<u64>,
+/// So many eighths of the cap.
+#[derive(Default)]
+struct Bound {
+    cap_bytes: Rc<Cell<u64>>,
     eighths: u64,
+    held_bytes: Cell<u64>,
+    waiting: WaitQueue<u64>,
 }
 
-impl Bound<'_> {
+impl Bound {
     #[inline]
-    fn fits(self, len_bytes: u64) -> bool {
-        8 * (self.room.held_bytes.get() + len_bytes) <= self.cap_bytes.get() * self.eighths
+    fn fits(&self, len_bytes: u64) -> bool {
+        8 * (self.held_bytes.get() + len_bytes) <= self.cap_bytes.get() * self.eighths
     }
 
     #[inline]
-    fn add(self, len_bytes: u64) {
-        self.room.held_bytes.set(self.room.held_bytes.get() + len_bytes);
+    fn add(&self, len_bytes: u64) {
+        self.held_bytes.update(|held| held + len_bytes);
     }
 
     #[inline]
-    fn give_back(self, len_bytes: u64) {
-        self.room.held_bytes.set(self.room.held_bytes.get() - len_bytes);
-        if !self.room.line.is_empty() {
+    fn give_back(&self, len_bytes: u64) {
+        self.held_bytes.update(|held| held - len_bytes);
+        if !self.waiting.is_empty() {
             self.pass_all_that_fit();
         }
     }
 
-    fn pass_all_that_fit(self) {
-        while let Some(len_bytes) = self.room.line.front().filter(|len_bytes| self.fits(*len_bytes)) {
+    fn pass_all_that_fit(&self) {
+        while let Some(len_bytes) = self.waiting.front().filter(|len_bytes| self.fits(*len_bytes)) {
             self.add(len_bytes);
-            self.room.line.pass_front();
+            self.waiting.pass_front();
         }
     }
 }
 
 /// A waiting command's place under one bound, or its room there once the ticket has passed.
 struct Place<'a> {
-    bound: Bound<'a>,
+    bound: &'a Bound,
     len_bytes: u64,
     ticket: Option<Ticket<'a, u64>>,
 }
@@ -151,14 +136,14 @@ impl Drop for Place<'_> {
 }
 
 #[must_use = "dropping it gives the memory back"]
-pub struct Held<'a> {
-    allowance: &'a Allowance,
+pub struct MemoryPermit {
+    allowance: Allowance,
     len_bytes: u64,
 }
 
-impl Drop for Held<'_> {
+impl Drop for MemoryPermit {
     #[inline]
     fn drop(&mut self) {
-        self.allowance.bounds().iter().for_each(|bound| bound.give_back(self.len_bytes));
+        self.allowance.0.iter().for_each(|bound| bound.give_back(self.len_bytes));
     }
 }

@@ -4,7 +4,6 @@
 
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
-use std::time::Duration;
 
 use forebay_units::{Amount, amount};
 use serde::{Deserialize, Serialize};
@@ -43,9 +42,6 @@ pub struct Limits {
     /// there may be as many of those as the other limits allow writes of 4 KiB.
     #[serde(with = "Ops")]
     pub metadata_ops: Option<NonZeroU64>,
-    /// How much unused quota may be saved up. The document has it beside the limits.
-    #[serde(skip)]
-    pub burst: Duration,
 }
 
 /// A priority class. They are listed, and compare, in order of precedence.

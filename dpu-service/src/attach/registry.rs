@@ -10,7 +10,7 @@ use forebay_queue::Layout;
 use forebay_reactor::Reactor;
 use forebay_rings::rdma::{Connection, Regions};
 use forebay_rings::{Attachment, Link, Resumption};
-use forebay_volume::{Claim, Tenant};
+use forebay_volume::{CapPermit, Tenant};
 
 use super::ticket::{Ticket, Token, same_token};
 use crate::access::Caller;
@@ -34,7 +34,7 @@ pub(super) struct Client {
     pub ticket: Ticket,
     pub resumes: bool,
     /// Counts the attachment against its tenant's caps.
-    pub _claim: Arc<Claim>,
+    pub _claim: Arc<CapPermit>,
 }
 
 impl Client {

@@ -1,11 +1,11 @@
-//! Sets the scheduler up with the document's pools, limits and classes.
+//! Keeps the scheduler's pools as the document describes them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_document::{Cipher, Document, Tenant};
-use forebay_qos::{Caps, Limits, Pool, Rates};
-use forebay_volume::{Setting, Terms};
+use forebay_document::{Cipher, Document};
+use forebay_qos::{Pool, Rates};
+use forebay_volume::Setting;
 
 #[derive(Clone, Default)]
 pub(crate) struct Pools {
@@ -33,17 +33,4 @@ impl Pools {
     pub fn setting_of(&self, volume: &forebay_document::Volume) -> Setting {
         Setting { pool: self.get(volume.pool.as_ref()).clone(), is_encrypted: volume.cipher != Cipher::None }
     }
-}
-
-pub(super) fn terms(spec: &Tenant) -> Terms {
-    let default = Terms::default();
-    Terms {
-        share: spec.share(),
-        caps: Caps { pinned_bytes: spec.caps.pinned_bytes.or(default.caps.pinned_bytes), ..spec.caps },
-        pooled_bytes: spec.caps.pooled_bytes.map_or(default.pooled_bytes, |bytes| bytes as u32),
-    }
-}
-
-pub(super) fn limits(spec: &Tenant) -> Limits {
-    Limits { burst: spec.burst, ..spec.limit }
 }

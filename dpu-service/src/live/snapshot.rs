@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_volume::{Export, Tenant};
+use forebay_volume::{Export, Tenant, Terms};
 
 use super::VolumeHandle;
-use super::scheduling::{Pools, limits, terms};
+use super::scheduling::Pools;
 use crate::secrets::hosts::HostSecrets;
 use crate::state::saved::State;
 
@@ -52,12 +52,9 @@ impl Snapshot {
             }
         }
         for (name, spec) in &document.tenants {
-            let limits = limits(spec);
-            let tenant = self.tenants.entry(name.clone()).or_insert_with(|| Tenant::new(name, limits));
-            if tenant.limits() != limits {
-                tenant.set_limits(limits);
-            }
-            tenant.set_terms(terms(spec));
+            let tenant = self.tenants.entry(name.clone()).or_insert_with(|| Tenant::new(name, spec.limit));
+            tenant.set_terms(Terms { share: spec.share(), caps: spec.caps, burst: spec.burst });
+            tenant.set_limits(spec.limit);
             let exports = exports.remove(name).unwrap_or_default();
             let summary =
                 |(nsid, export): (&u32, &Export)| (*nsid, Arc::as_ptr(&export.volume), export.read_only);

@@ -83,7 +83,7 @@ async fn step(reactors: &Reactors, volume: Arc<Volume>, gcm: Arc<Gcm>) -> Result
         let background = Background::new(&reactor, &volume);
         let Some(hold) = background.hold() else { return Ok(false) };
         let rewritten_bytes =
-            gcm.reencrypt_step(&reactor, async |len_bytes| hold.piece(len_bytes).await).await?;
+            gcm.reencrypt_step(&reactor, async |len_bytes| hold.chunk(len_bytes).await).await?;
         drop((hold, gcm, permit));
         // They were read and written.
         background.pay(2 * rewritten_bytes).await;

@@ -36,7 +36,7 @@ impl Maintenance {
             let background = Background::new(&reactor, &volume);
             let Some(hold) = background.hold() else { return Ok(None) };
             let _ = is_held.send(());
-            let admit = async |len_bytes| hold.piece(len_bytes).await;
+            let admit = async |len_bytes| hold.chunk(len_bytes).await;
             gcm.scheduled_scrub_step(&reactor, &mut found, admit).await?;
             drop((hold, gcm));
             background.pay(found.checked_bytes).await;

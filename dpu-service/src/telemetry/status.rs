@@ -94,7 +94,7 @@ pub(crate) fn tenant(nqn: &str, tenant: &Tenant, controllers: &[ControllerReport
         read_bandwidth: limits.read_bandwidth.map(u64::from),
         write_bandwidth: limits.write_bandwidth.map(u64::from),
         metadata_ops: limits.metadata_ops.map(u64::from),
-        burst_nanos: limits.burst.as_nanos() as u64,
+        burst_nanos: tenant.terms().burst.as_nanos() as u64,
     };
     v1::TenantStatus {
         name: tenant.name().into(),

@@ -2,48 +2,39 @@
 //!
 //! The control plane owns [`Tenant`]s and [`Volume`]s, which all threads share. A front end asks a
 //! tenant for its [`TenantIo`] on the current reactor, finds a [`Namespace`] there, and gets a [`Grant`]
-//! for each transfer. This crate checks ranges and rights, applies the quota, counts, and is the one
-//! place where device errors become NVMe statuses. It also keeps what front ends share across restarts: each
-//! volume's count of losses, and its reservations.
+//! for each transfer. This crate checks ranges and rights, takes commands through the scheduler, counts them, and
+//! is the one place where device errors become NVMe statuses.
+//!
+//! Each part uses only those below it:
+//!
+//! - `tenant`: a tenant's terms and namespaces, and its view on each reactor.
+//! - `io/`: a command's way on one reactor, from admission to the device.
+//! - `volume/`: a volume and its device, which may come and go.
+//! - `record/`: what a volume remembers across restarts: its losses, its hosts' unflushed writes and its reservations.
+//! - `telemetry/`: counters and latency histograms.
 
-mod archive;
-mod background;
-mod dispatch;
-mod failures;
-mod host_writes;
-mod latency;
-mod lease;
-mod losses;
-mod metadata;
-mod meter;
-mod namespace;
-mod range_lock;
+#![forbid(unsafe_code)]
+
+mod io;
 mod record;
-mod reservation;
-mod reserved;
-mod stats;
+mod telemetry;
 mod tenant;
-mod transfer;
-mod unflushed;
 mod volume;
 
-pub use archive::{Archive, ArchiveOp};
-pub use background::{Background, Hold};
-pub use forebay_qos::{Backlog, Claim, Direction, Holdings, OverCap};
-pub use host_writes::{HostWrites, host_name};
-pub use latency::{Histogram, Latencies};
-pub use losses::{Cache, CacheProbe, local_cache};
-pub use metadata::{AdminGrant, Clearing, FlushError, MetadataGrant};
-pub use meter::{Meter, Tally};
-pub use namespace::Namespace;
-pub use record::RecordError;
-pub use reservation::{HostId, Notices, Reservation};
-pub use stats::{Counter, Stats};
-pub use tenant::{Export, Tenant, TenantIo, Terms};
-pub use transfer::Grant;
-pub use unflushed::{Coverage, Unflushed};
-pub use volume::{Setting, Volume};
-
-/// The most that one read or write command may move.
-// limit: volume.transfer-bytes
-pub const MAX_TRANSFER_BYTES: usize = 1 << 20;
+pub use forebay_qos::{Backlog, CapPermit, Direction, Holdings, OverCap};
+pub use io::admission::{Admission, MAX_TRANSFER_BYTES};
+pub use io::background::{Background, BackgroundStep};
+pub use io::metadata::{AdminGrant, Clearing, MetadataGrant};
+pub use io::namespace::{Export, FlushError, Namespace};
+pub use io::transfer::Grant;
+pub use record::archive::{Archive, ArchiveOp};
+pub use record::cache::{Cache, CacheProbe, local_cache};
+pub use record::host_writes::{HostWrites, host_name};
+pub use record::reservation::{HostId, Notices, Reservation};
+pub use record::saved::RecordError;
+pub use record::unflushed::{Coverage, Unflushed};
+pub use telemetry::latency::{Histogram, Latencies};
+pub use telemetry::meter::{Meter, Tally};
+pub use telemetry::stats::{Counter, Stats};
+pub use tenant::{Tenant, TenantIo, Terms};
+pub use volume::shared::{Setting, Volume};

@@ -8,41 +8,25 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use forebay_nvme::Status;
-use forebay_qos::{Budget, Caps, Cost, FrontEnd, Gate, Ledger, Limits, Member, Memory, Share};
+use forebay_qos::{
+    Caps, FrontEnd, Ledger, Limits, Member, Memory, Quota, RateLimiter, Share, Throttled, TimeoutGuard,
+};
 use forebay_reactor::{Instant, PerReactor, Reactor};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::latency::{Recorder, Sampler};
-use crate::stats::{Shard, Shards};
-use crate::{AdminGrant, Latencies, Namespace, Stats, Volume};
-
-/// Any one volume's part of this holds the largest command.
-const MIN_POOLED_BYTES: u32 = 2 << 20;
+use crate::io::metadata::AdminGrant;
+use crate::io::namespace::{Export, LocalTenant, Namespace};
+use crate::telemetry::latency::{Latencies, LocalLatencies, Sampler};
+use crate::telemetry::stats::{Shards, Stats};
 
 /// A tenant's contract, apart from its limits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
     pub share: Share,
     pub caps: Caps,
-    /// The payload that it may have in flight on each reactor, which is 2 MiB at least. A tenant that
-    /// reaches it waits for its own commands, and for nobody else's.
-    pub pooled_bytes: u32,
-}
-
-impl Default for Terms {
-    fn default() -> Self {
-        // Room for fifteen attachments of the largest size.
-        let caps = Caps { pinned_bytes: Some(4 << 30), ..Caps::default() };
-        Self { share: Share::default(), caps, pooled_bytes: 32 << 20 }
-    }
-}
-
-/// A volume as one tenant may use it.
-#[derive(Clone)]
-pub struct Export {
-    pub volume: Arc<Volume>,
-    pub read_only: bool,
+    /// For how long unused quota may be saved up.
+    pub burst: Duration,
 }
 
 type Exports = Arc<BTreeMap<u32, Export>>;
@@ -57,29 +41,31 @@ struct Shared {
 
 pub struct Tenant {
     name: String,
-    budget: Arc<Budget>,
+    quota: Arc<Quota>,
+    timeout_guard: Arc<TimeoutGuard>,
     shared: Arc<Shared>,
     ledger: Arc<Ledger>,
     stats: Shards,
-    latencies: Shards<Recorder>,
+    latencies: Shards<LocalLatencies>,
     views: PerReactor<TenantIo>,
     host_views: PerReactor<TenantIo>,
 }
 
 impl Tenant {
     pub fn new(name: impl Into<String>, limits: Limits) -> Arc<Self> {
-        let ledger = Arc::<Ledger>::default();
-        ledger.set_caps(Terms::default().caps);
+        let quota = Arc::<Quota>::default();
+        quota.set_limits(limits);
         Arc::new(Self {
             name: name.into(),
-            budget: Arc::new(Budget::new(limits)),
+            timeout_guard: Arc::new(TimeoutGuard::new(quota.clone())),
+            quota,
             shared: Arc::new(Shared {
                 exports: watch::Sender::default(),
                 member: Member::new(Share::default()),
                 terms: Mutex::default(),
                 version: AtomicU64::new(1),
             }),
-            ledger,
+            ledger: Arc::default(),
             latencies: Shards::default(),
             stats: Shards::default(),
             views: PerReactor::default(),
@@ -92,16 +78,16 @@ impl Tenant {
     }
 
     pub fn limits(&self) -> Limits {
-        self.budget.limits()
+        self.quota.limits()
     }
 
     pub fn set_limits(&self, limits: Limits) {
-        self.budget.set_limits(limits);
+        self.quota.set_limits(limits);
     }
 
     /// Lets the hosts' commands that its limits hold back now pass on debt.
     pub fn overdraw(&self, now: Instant) {
-        self.budget.overdraw(now);
+        self.timeout_guard.overdraw(now);
     }
 
     pub fn terms(&self) -> Terms {
@@ -112,6 +98,7 @@ impl Tenant {
     pub fn set_terms(&self, terms: Terms) {
         if std::mem::replace(&mut *self.shared.terms.lock(), terms) != terms {
             self.ledger.set_caps(terms.caps);
+            self.quota.set_burst(terms.burst);
             // Pairs with the acquire in `TenantIo::namespace`.
             self.shared.version.fetch_add(1, Ordering::Release);
         }
@@ -153,25 +140,32 @@ impl Tenant {
 
     /// The tenant's view on `reactor`, which all its rings there share.
     pub fn io(&self, reactor: &Reactor) -> Rc<TenantIo> {
-        self.views.get_or_init(reactor, || {
-            self.view(reactor, FrontEnd::Rings, Gate::new(reactor, self.budget.clone()), Rc::default())
-        })
+        self.views
+            .get_or_init(reactor, || self.view(reactor, FrontEnd::Rings, Throttled::default(), Rc::default()))
     }
 
     /// The same for NVMe-oF hosts, whose commands time out and so must not wait behind those of rings.
     pub fn host_io(&self, reactor: &Reactor) -> Rc<TenantIo> {
         self.host_views.get_or_init(reactor, || {
-            let rings = &self.io(reactor).admission;
-            self.view(reactor, FrontEnd::Hosts, rings.gate.for_hosts(), rings.memory.clone())
+            let rings = &self.io(reactor).local;
+            self.view(reactor, FrontEnd::Hosts, rings.throttled.clone(), rings.memory.clone())
         })
     }
 
-    fn view(&self, reactor: &Reactor, front_end: FrontEnd, gate: Gate, memory: Rc<Memory>) -> Rc<TenantIo> {
-        let admission = Admission {
-            tenant: self.name.clone(),
+    fn view(
+        &self,
+        reactor: &Reactor,
+        front_end: FrontEnd,
+        throttled: Throttled,
+        memory: Rc<Memory>,
+    ) -> Rc<TenantIo> {
+        let timeout_guard = (front_end == FrontEnd::Hosts).then_some(&self.timeout_guard);
+        let local = LocalTenant {
+            name: self.name.clone(),
             reactor: reactor.clone(),
             front_end,
-            gate,
+            limiter: RateLimiter::new(reactor, &self.quota, timeout_guard, &throttled),
+            throttled,
             memory,
             sampler: Sampler::default(),
             latencies: self.latencies.of_reactor(reactor.index()),
@@ -179,7 +173,7 @@ impl Tenant {
         };
         Rc::new(TenantIo {
             shared: self.shared.clone(),
-            admission: Rc::new(admission),
+            local: Rc::new(local),
             version: Cell::new(0),
             member: Cell::new(self.shared.member),
             namespaces: RefCell::default(),
@@ -187,22 +181,10 @@ impl Tenant {
     }
 }
 
-/// What all of a tenant's namespaces on one reactor share.
-pub(crate) struct Admission {
-    pub tenant: String,
-    pub reactor: Reactor,
-    pub front_end: FrontEnd,
-    pub gate: Gate,
-    pub memory: Rc<Memory>,
-    pub sampler: Sampler,
-    pub stats: Arc<Shard>,
-    pub latencies: Arc<Recorder>,
-}
-
 /// A tenant on one reactor.
 pub struct TenantIo {
     shared: Arc<Shared>,
-    admission: Rc<Admission>,
+    local: Rc<LocalTenant>,
     version: Cell<u64>,
     member: Cell<Member>,
     namespaces: RefCell<BTreeMap<u32, Rc<Namespace>>>,
@@ -223,7 +205,7 @@ impl TenantIo {
         let export = self.shared.exports.borrow().get(&nsid).cloned();
         let export = export.ok_or(Status::INVALID_NAMESPACE.do_not_retry())?;
         let namespace = Rc::new(
-            Namespace::open(nsid, export, self.admission.clone(), self.member.get())
+            Namespace::open(nsid, export, self.local.clone(), self.member.get())
                 .ok_or(Status::NAMESPACE_NOT_READY)?,
         );
         self.namespaces.borrow_mut().insert(nsid, namespace.clone());
@@ -235,27 +217,27 @@ impl TenantIo {
     pub fn is_opening(&self, nsid: u32, patience: Duration) -> bool {
         // Borrowed throughout, so that a stand-in cannot give way to its successor in between.
         let exports = self.shared.exports.borrow();
-        let now = self.admission.reactor.now();
+        let now = self.local.reactor.now();
         exports.get(&nsid).is_some_and(|export| export.volume.is_worth_waiting_for(now, patience))
     }
 
     #[cold]
     fn refresh(&self) {
         self.namespaces.borrow_mut().clear();
-        let (terms, mut member) = (*self.shared.terms.lock(), self.member.get());
+        let terms = *self.shared.terms.lock();
+        let mut member = self.shared.member;
         member.share = terms.share;
         self.member.set(member);
-        self.admission.memory.set_cap(terms.pooled_bytes.max(MIN_POOLED_BYTES).into());
+        self.local.memory.set_caps(terms.caps);
     }
 
     /// Waits until `metadata_ops` allows an admin command, or one for several namespaces.
     pub async fn admit_admin(&self) -> AdminGrant {
-        self.admission.gate.admit(Cost::Metadata { ops: 1 }).await;
-        AdminGrant(())
+        self.local.admit_admin().await
     }
 
     /// Whether the scheduler is holding back any of the tenant's commands on this reactor.
     pub fn is_throttling(&self) -> bool {
-        self.admission.gate.is_throttling()
+        self.local.throttled.any()
     }
 }

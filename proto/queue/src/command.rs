@@ -72,8 +72,9 @@ pub struct Transfer {
 impl Transfer {
     /// How many bytes to skip and how many to move. They must reach into the first and the last block.
     pub fn bytes(&self, block_size: u32) -> Result<(u32, u32), Status> {
-        let (skip, len, block_size) =
-            (u64::from(self.byte_skip), u64::from(self.byte_len), u64::from(block_size));
+        let skip = u64::from(self.byte_skip);
+        let len = u64::from(self.byte_len);
+        let block_size = u64::from(block_size);
         match (skip, len) {
             (0, 0) => Ok((0, self.blocks * block_size as u32)),
             (_, 1..) if skip < block_size && (skip + len).div_ceil(block_size) == self.blocks.into() => {
@@ -148,7 +149,8 @@ impl Command {
     }
 
     pub fn request(&self) -> Result<Request, Status> {
-        let (lba, blocks) = (self.lba.get(), u32::from(self.block_count.get()) + 1);
+        let lba = self.lba.get();
+        let blocks = u32::from(self.block_count.get()) + 1;
         let fua = self.control.get() & FORCE_UNIT_ACCESS != 0;
         let deallocate = self.control.get() & DEALLOCATE != 0;
         let data = DataPointer { region: self.region.get(), offset: self.data_offset.get() };

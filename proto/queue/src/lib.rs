@@ -2,6 +2,7 @@
 //! `forebay.cuh` holds the other copy of these definitions.
 
 #![no_std]
+#![forbid(unsafe_code)]
 
 mod command;
 mod layout;

@@ -27,7 +27,6 @@ pub fn read_limits(message: v1::RateLimit) -> Result<Limits, Fault> {
         read_bandwidth: Bandwidth::read("read_bandwidth", message.read_bandwidth)?,
         write_bandwidth: Bandwidth::read("write_bandwidth", message.write_bandwidth)?,
         metadata_ops: Ops::read("metadata_ops", message.metadata_ops)?,
-        ..Limits::default()
     })
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use forebay_backends::Ram;
 use forebay_block::{Device, IoBuf};
 use forebay_doubles::drive::Drive;
-use forebay_qos::{Class, Flow, Gate, Member, Rates, SLICE_BYTES, Share, TURN_BYTES};
+use forebay_qos::{CHUNK_BYTES, Class, Flow, Member, Rates, Share, TURN_BYTES, Throttled};
 use forebay_volume::Direction::{Read, Write};
 use forebay_volume::{Background, Setting};
 
@@ -51,7 +51,7 @@ fn the_writers_copies_on_any_reactor_leave_the_drive_busy() {
 fn a_nearly_idle_latency_tenant_is_protected_and_leaves_the_drive_to_the_writer() {
     for pause_ms in [300, 1100, 3000] {
         let mut rig = Rig::new(1, 1, Rates::default());
-        // It takes 20 slices in flight to fill.
+        // It takes 20 chunks in flight to fill.
         rig.drive = Drive::new(16 << 20, 40 * SECOND / 1000);
         let writes = rig.load(&rig.tenant(class(Class::Bulk)), Write, MIB, &[8]);
         rig.pause = Duration::from_millis(pause_ms);
@@ -148,7 +148,7 @@ fn background_work_that_waits_for_the_window_does_not_hold_up_a_pause() {
     reactor.spawn(async move {
         let hold = background.hold().unwrap();
         while counted.get() < 8 * MIB {
-            let (_room, len_bytes) = hold.piece(MIB / 4).await;
+            let (_room, len_bytes) = hold.chunk(MIB / 4).await;
             clock.sleep(SECOND / 1000).await;
             counted.set(counted.get() + len_bytes);
         }
@@ -219,17 +219,16 @@ fn the_turns_of_a_latency_tenants_reactor_go_by_class_and_weight() {
     let rig = Rig::new(1, 1, Rates::default());
     let reactor = rig.reactors[0].clone();
     let flow = |share| {
-        let gate = Gate::new(&reactor, Arc::default());
-        Rc::new(Flow::new(&gate, rig.pool.sibling().into(), Member::new(share)))
+        Rc::new(Flow::new(&reactor, rig.pool.sibling().into(), Member::new(share), &Throttled::default()))
     };
-    flow(class(Class::Latency)).note(reactor.now());
+    flow(class(Class::Latency)).announce(reactor.now());
     let [light, heavy] = [(1, 1024), (3, 256)].map(|(points, depth)| {
         let (flow, passed) = (flow(Share { class: Class::Bulk, ..weight(points) }), Rc::new(Cell::new(0)));
         for _ in 0..depth {
             let (flow, passed) = (flow.clone(), passed.clone());
             reactor.spawn(async move {
                 for _ in 0..8 {
-                    flow.pace(SLICE_BYTES).await;
+                    flow.pace(CHUNK_BYTES).await;
                     passed.set(passed.get() + 1);
                 }
             });
@@ -238,11 +237,11 @@ fn the_turns_of_a_latency_tenants_reactor_go_by_class_and_weight() {
     });
     let reader = flow(class(Class::Standard));
     rig.simulation.block_on(&rig.reactors[0], async move {
-        let slices = || light.get() + heavy.get();
-        while slices() < 2000 {
-            let before = slices();
+        let chunks = || light.get() + heavy.get();
+        while chunks() < 2000 {
+            let before = chunks();
             reader.pace(4096).await;
-            assert!(slices() - before <= 2, "a read waited for {} slices", slices() - before);
+            assert!(chunks() - before <= 2, "a read waited for {} chunks", chunks() - before);
             reactor.yield_now().await;
         }
         assert_within(f64::from(heavy.get()) / f64::from(light.get()), 3.0, 5.0);
@@ -254,13 +253,13 @@ fn a_command_that_hangs_holds_up_no_others_of_its_tenant() {
     let (rig, _, others) = crowded(Rates::default(), 0);
     others.stop.set(true);
     let reactor = &rig.reactors[0];
-    let (gate, pool) = (Gate::new(reactor, Arc::default()), rig.pool.clone());
-    let flow = Rc::new(Flow::new(&gate, pool, Member::new(class(Class::Bulk))));
+    let member = Member::new(class(Class::Bulk));
+    let flow = Rc::new(Flow::new(reactor, rig.pool.clone(), member, &Throttled::default()));
     rig.simulation.run_for(SECOND / 10);
     for _ in 0..32 {
         let flow = flow.clone();
         reactor.spawn(async move {
-            let _room = flow.piece(SLICE_BYTES, true).await;
+            let _room = flow.chunk(CHUNK_BYTES, true).await;
             std::future::pending::<()>().await;
         });
     }
@@ -268,7 +267,7 @@ fn a_command_that_hangs_holds_up_no_others_of_its_tenant() {
     let counted = done.clone();
     reactor.spawn(async move {
         loop {
-            let _room = flow.piece(SLICE_BYTES, true).await;
+            let _room = flow.chunk(CHUNK_BYTES, true).await;
             clock.sleep(SECOND / 1000).await;
             counted.set(counted.get() + 1);
         }
@@ -296,7 +295,7 @@ fn a_back_end_that_hangs_does_not_keep_the_window_from_the_others() {
 }
 
 #[test]
-fn sliced_commands_keep_their_bytes_at_any_alignment_and_count_once() {
+fn chunked_commands_keep_their_bytes_at_any_alignment_and_count_once() {
     let rig = Rig::new(1, 1, Rates::default());
     rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
     let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.over(Ram::new(SIZE).unwrap()));

@@ -81,7 +81,8 @@ fn a_change_of_one_limit_costs_nothing_of_another() {
     let tenant = rig.tenant(weight(1));
     let load = rig.load(&tenant, Read, MIB, &[2, 2, 2, 2]);
     for change in 0..100 {
-        tenant.set_limits(Limits { burst: Duration::from_micros(change), ..limits(1000 + change, 2 << 20) });
+        tenant.set_terms(Terms { burst: Duration::from_micros(change), ..Terms::default() });
+        tenant.set_limits(limits(1000 + change, 2 << 20));
         rig.simulation.run_for(SECOND / 10);
     }
     assert_within(load.latencies.borrow().len() as f64, 20.0, 5.0);
@@ -93,8 +94,9 @@ fn frequent_changes_of_a_limit_neither_grant_a_burst_nor_starve_large_commands()
         let rig = Rig::new(1, 3, Rates::default());
         let tenant = rig.tenant(weight(1));
         let load = rig.load(&tenant, Read, len_bytes, &depths);
+        tenant.set_terms(Terms { burst: SECOND / 5, ..Terms::default() });
         for change in 0..2000 {
-            tenant.set_limits(Limits { burst: SECOND / 5, ..limits(0, (4 << 20) + change % 2) });
+            tenant.set_limits(limits(0, (4 << 20) + change % 2));
             rig.simulation.run_for(SECOND / 100);
         }
         assert_within((load.latencies.borrow().len() * len_bytes) as f64, f64::from(80 << 20), 4.0);

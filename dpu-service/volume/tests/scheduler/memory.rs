@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_doubles::drive::Drive;
-use forebay_qos::Rates;
+use forebay_qos::{Caps, Rates};
 use forebay_volume::Direction::{Read, Write};
 use forebay_volume::{Tenant, Terms};
 
@@ -25,8 +25,9 @@ fn the_cap_bounds_what_is_in_flight_and_changes_live() {
         (rig.as_host, rig.nsid) = way;
         rig.load(&tenant, Read, MIB, &[40])
     });
-    for mib in [32, 2, 8] {
-        tenant.set_terms(Terms { pooled_bytes: mib << 20, ..Terms::default() });
+    for mib in [32u32, 2, 8] {
+        let caps = Caps { pooled_bytes: Some(u64::from(mib) << 20), ..Caps::default() };
+        tenant.set_terms(Terms { caps, ..Terms::default() });
         let found = rig.measure(SECOND, loads.each_ref());
         assert_within(found.iter().sum(), f64::from(mib) * 100.0, 1.0);
         assert!(found.iter().all(|rate| *rate > 0.0), "{found:?}");

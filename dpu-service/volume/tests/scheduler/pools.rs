@@ -126,7 +126,7 @@ fn background_work_takes_a_bulk_share_and_costs_no_tenant_its_quota() {
     let clock = rig.reactors[0].clone();
     let took = rig.simulation.block_on(&rig.reactors[0], async move {
         for _ in 0..5 {
-            assert_eq!(background.hold().unwrap().piece(MIB / 4).await.1, MIB / 4);
+            assert_eq!(background.hold().unwrap().chunk(MIB / 4).await.1, MIB / 4);
             background.pay(8 << 20).await;
         }
         clock.now().as_nanos() as f64 / 1e9

@@ -6,7 +6,7 @@ use forebay_nvme::Status;
 use forebay_nvme::fabrics::{
     ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN, is_nqn,
 };
-use forebay_volume::{Claim, Holdings};
+use forebay_volume::{CapPermit, Holdings};
 use parking_lot::Mutex;
 use zerocopy::FromBytes;
 
@@ -18,7 +18,7 @@ use crate::transport::{Exchange, MAX_QUEUE_ENTRIES};
 const UNLISTED: &str = "it is not in `hosts`";
 
 /// A queue's controller, that one's subsystem, and what an I/O queue takes of its tenant's cap.
-type Joined = (Arc<Controller>, Option<Arc<Subsystem>>, Option<Claim>);
+type Joined = (Arc<Controller>, Option<Arc<Subsystem>>, Option<CapPermit>);
 
 struct Refusal {
     status: Status,

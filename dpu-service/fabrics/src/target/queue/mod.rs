@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use forebay_nvme::Completion;
 use forebay_reactor::{Instant, Reactor};
-use forebay_volume::Claim;
+use forebay_volume::CapPermit;
 use tokio::sync::{Mutex, Notify, mpsc};
 
 use super::state::{Connection, Controller, Message, Shared, Subsystem, Tls};
@@ -39,7 +39,7 @@ pub(crate) struct Membership {
     pub flow_control: bool,
     pub io: Option<IoContext>,
     /// An I/O queue counts against its tenant's cap.
-    pub _permit: Option<Claim>,
+    pub _permit: Option<CapPermit>,
 }
 
 pub(crate) struct Queue {

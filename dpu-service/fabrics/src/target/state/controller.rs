@@ -10,7 +10,7 @@ use forebay_nvme::Status;
 use forebay_nvme::admin::Feature;
 use forebay_nvme::fabrics::{Configuration, ControllerStatus, DISCOVERY_NQN};
 use forebay_reactor::Instant;
-use forebay_volume::{Backlog, Claim, MAX_TRANSFER_BYTES};
+use forebay_volume::{Backlog, CapPermit, MAX_TRANSFER_BYTES};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::auth_policy::Protection;
@@ -53,7 +53,7 @@ pub(crate) struct ControllerLimits {
     pub backlog: Backlog,
     /// The most that it says it can have.
     pub namespaces: u32,
-    pub _connection: Option<Claim>,
+    pub _connection: Option<CapPermit>,
 }
 
 impl ControllerLimits {

@@ -1,0 +1,144 @@
+//! The one admission of all reads and writes. It runs on the command's reactor.
+//!
+//! [`Namespace::begin`] checks a command, and takes it through the tenant's limits and the pool's capacity as far as
+//! it gets without waiting. [`Namespace::grant`] waits for the stages that are left. A read that has nothing to wait
+//! for, not even its device, can instead end at once in [`Namespace::read_now`], and so needs no task.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use forebay_nvme::Status;
+use forebay_qos::{Cost, Direction};
+use forebay_reactor::Op;
+
+use super::fence::FenceCheck;
+use super::namespace::Namespace;
+use super::transfer::Grant;
+use crate::telemetry::latency::Sample;
+
+/// The most that one read or write command may move.
+// limit: volume.transfer-bytes
+pub const MAX_TRANSFER_BYTES: usize = 1 << 20;
+
+/// The scheduler's stages before a grant, in order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Limits,
+    Capacity,
+    /// It is last, so that commands which wait for one pool keep no memory from those for another.
+    Memory,
+}
+
+/// A read or write that has been checked, on its way to a [`Grant`] of the same namespace.
+#[must_use = "the command may have been charged already"]
+pub struct Admission {
+    direction: Direction,
+    /// The whole blocks that it touches, for which it is charged.
+    blocks: Range<u64>,
+    /// The bytes that it moves, counted from the start of `blocks`.
+    bytes: Range<usize>,
+    sample: Option<Sample>,
+    /// The first stage that it has not passed.
+    stage: Stage,
+}
+
+impl Admission {
+    #[inline]
+    pub fn len_bytes(&self) -> usize {
+        self.bytes.end - self.bytes.start
+    }
+
+    #[inline]
+    fn charged_bytes(&self) -> u64 {
+        self.blocks.end - self.blocks.start
+    }
+}
+
+impl Namespace {
+    /// Checks a transfer of any alignment, and waits for the tenant's limits, the pool and its memory.
+    /// Take the command's buffer only after this, and keep the grant for as long as the buffer.
+    pub async fn admit(
+        &self,
+        direction: Direction,
+        offset: u64,
+        len_bytes: usize,
+    ) -> Result<Grant<'_>, Status> {
+        Ok(self.grant(self.begin(direction, offset, len_bytes)?).await)
+    }
+
+    /// The first half of [`Self::admit`], which never waits. The second must follow in the same turn, or later
+    /// commands may overtake this one.
+    #[inline]
+    pub fn begin(&self, direction: Direction, offset: u64, len_bytes: usize) -> Result<Admission, Status> {
+        if !(1..=MAX_TRANSFER_BYTES).contains(&len_bytes) {
+            return Err(Status::INVALID_FIELD.do_not_retry());
+        }
+        if direction == Direction::Write {
+            self.check_writable()?;
+        }
+        let blocks = self.blocks_around(offset, len_bytes as u64)?;
+        let charged_bytes = blocks.end - blocks.start;
+        let skip = (offset - blocks.start) as usize;
+        let sample = self.tenant.sampler.take(&self.tenant.reactor, &self.flow, len_bytes);
+        let stage = if !self.tenant.limiter.try_admit(Cost::Transfer(direction, charged_bytes)) {
+            Stage::Limits
+        } else if !self.flow.try_admit(charged_bytes) {
+            Stage::Capacity
+        } else {
+            Stage::Memory
+        };
+        Ok(Admission { direction, blocks, bytes: skip..skip + len_bytes, sample, stage })
+    }
+
+    /// The second half of [`Self::admit`].
+    pub async fn grant(&self, admission: Admission) -> Grant<'_> {
+        if admission.stage != Stage::Memory {
+            // Out of line, which keeps the futures of all commands small.
+            Op::new(self.wait_for_rates(&admission)).await;
+        }
+        let memory = self.memory.take(admission.charged_bytes()).await;
+        let Admission { direction, blocks, bytes, sample, .. } = admission;
+        let sample = sample.map(|sample| Sample { granted: self.tenant.reactor.now(), ..sample });
+        Grant {
+            namespace: self,
+            direction,
+            blocks,
+            bytes,
+            sample,
+            fence: FenceCheck::default(),
+            _memory: memory,
+        }
+    }
+
+    async fn wait_for_rates(&self, admission: &Admission) {
+        let charged_bytes = admission.charged_bytes();
+        let for_limits = match admission.stage {
+            Stage::Limits => {
+                self.tenant.limiter.admit(Cost::Transfer(admission.direction, charged_bytes)).await
+            }
+            Stage::Capacity | Stage::Memory => Duration::ZERO,
+        };
+        let for_capacity = self.flow.admit(charged_bytes).await;
+        self.count_wait(for_limits + for_capacity);
+    }
+
+    /// Completes a read of whole blocks if the scheduler has let it pass and the device has its bytes in memory. If
+    /// not, it gives the admission back for [`Self::grant`]. `buf` is the caller's, so no memory is granted for it,
+    /// and it may be shared.
+    #[inline]
+    pub fn read_now(&self, admission: Admission, buf: &mut [u8]) -> Result<(), Admission> {
+        assert!(admission.direction == Direction::Read && buf.len() == admission.len_bytes());
+        let is_direct =
+            admission.stage == Stage::Memory && admission.sample.is_none() && !self.flow.must_yield();
+        if is_direct
+            && buf.len() as u64 == admission.charged_bytes()
+            && let Some(channel) = &*self.local.channel.borrow()
+            && channel.read_now(admission.blocks.start, buf)
+        {
+            self.count_transfer(Direction::Read, buf.len());
+            Ok(())
+        } else {
+            Err(admission)
+        }
+    }
+}

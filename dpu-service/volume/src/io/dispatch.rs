@@ -1,0 +1,152 @@
+//! Takes a transfer to its device the long way: timed, or yielding to a higher class. Runs on one reactor.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+use std::time::Duration;
+
+use forebay_block::{Channel, IoBuf, IoError, IoOp, MAX_IO_BYTES};
+use forebay_qos::CHUNK_BYTES;
+use forebay_reactor::{Instant, Op};
+
+use super::fence::FenceCheck;
+use super::namespace::Namespace;
+use crate::telemetry::latency::Sample;
+
+/// Chunks end at multiples of their size on the volume, so both ends of a transfer may be short ones.
+const MAX_CHUNKS: usize = MAX_IO_BYTES.div_ceil(CHUNK_BYTES) + 1;
+/// The chunks of an encrypted write start in strides of this many. Neighbours share a page of GCM's tags,
+/// so they would wait for each other, and then reach the back end all at once.
+const STRIDE: usize = (256 << 10) / CHUNK_BYTES;
+
+#[derive(Clone, Copy)]
+pub(super) enum Call {
+    Read,
+    Write { fua: bool },
+}
+
+impl Call {
+    pub fn start<'a>(self, channel: &'a dyn Channel, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        match self {
+            Self::Read => channel.read(offset, buf),
+            Self::Write { fua } => channel.write(offset, buf, fua),
+        }
+    }
+}
+
+pub(super) struct Dispatch<'a> {
+    namespace: &'a Namespace,
+    channel: &'a dyn Channel,
+    call: Call,
+    fence: FenceCheck<'a>,
+    sample: Option<Sample>,
+    /// When the device got the first chunk of a sampled command.
+    issued: Cell<Option<Instant>>,
+    /// For how long an encrypted device has kept the reactor busy with it.
+    cipher_time: Cell<Duration>,
+}
+
+impl<'a> Dispatch<'a> {
+    pub fn new(
+        namespace: &'a Namespace,
+        channel: &'a dyn Channel,
+        call: Call,
+        fence: FenceCheck<'a>,
+        sample: Option<Sample>,
+    ) -> Self {
+        Self {
+            namespace,
+            channel,
+            call,
+            fence,
+            sample,
+            issued: Cell::default(),
+            cipher_time: Cell::default(),
+        }
+    }
+
+    pub async fn run(self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
+        let ready = self.sample.map(|_| self.now());
+        match buf.len() > CHUNK_BYTES && self.namespace.flow.must_chunk() {
+            true => Op::new(self.in_chunks(offset, buf)).await?,
+            false => self.chunk(offset, buf, true).await?,
+        }
+        if let (Some(sample), Some(ready), Some(issued)) = (self.sample, ready, self.issued.get()) {
+            self.record(sample, ready, issued);
+        }
+        Ok(())
+    }
+
+    fn now(&self) -> Instant {
+        self.namespace.tenant.reactor.now()
+    }
+
+    /// The time between the grant and `ready` is the client's, and is left out.
+    fn record(&self, sample: Sample, ready: Instant, issued: Instant) {
+        let now = self.now();
+        self.namespace.flow.observe(issued, now);
+        let throttle = (sample.granted - sample.arrived) + (issued - ready);
+        let cipher = self.cipher_time.get();
+        let back_end = (now - issued).saturating_sub(cipher);
+        let total = throttle + cipher + back_end;
+        self.namespace.latencies.record(sample.weight, total);
+        for (histogram, time) in
+            self.namespace.tenant.latencies.iter().zip([total, throttle, cipher, back_end])
+        {
+            histogram.record(sample.weight, time);
+        }
+    }
+
+    async fn chunk(&self, offset: u64, buf: &mut IoBuf, is_first: bool) -> Result<(), IoError> {
+        let _permit = self.namespace.flow.chunk(buf.len(), is_first).await;
+        self.fence.check()?;
+        if self.sample.is_some() && self.issued.get().is_none() {
+            self.issued.set(Some(self.now()));
+        }
+        // In a block, since a device may do all its work when it is called.
+        let mut call = pin!(async { self.call.start(self.channel, offset, buf).await });
+        if !(self.sample.is_some() && self.namespace.is_encrypted) {
+            return call.await;
+        }
+        poll_fn(|cx| {
+            let started = self.now();
+            let outcome = call.as_mut().poll(cx);
+            self.cipher_time.update(|time| time + (self.now() - started));
+            outcome
+        })
+        .await
+    }
+
+    /// Runs all chunks, as many at a time as the congestion window allows, and gives the first error.
+    async fn in_chunks(&self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
+        let mut rest = std::mem::take(buf);
+        let mut next = offset;
+        let mut chunks: [(u64, IoBuf); MAX_CHUNKS] = std::array::from_fn(|_| {
+            let start = next;
+            let room = CHUNK_BYTES - (start % CHUNK_BYTES as u64) as usize;
+            next += room as u64;
+            (start, if rest.len() > room { rest.split_to(room) } else { std::mem::take(&mut rest) })
+        });
+        let mut running = chunks.each_mut().map(|(start, chunk)| {
+            (!chunk.is_empty()).then(|| Op::new(self.chunk(*start, chunk, *start == offset)))
+        });
+        let is_spread = self.namespace.is_encrypted && matches!(self.call, Call::Write { .. });
+        let stride = if is_spread { STRIDE } else { 1 };
+        let mut result = Ok(());
+        poll_fn(|cx| {
+            for index in (0..stride).flat_map(|first| (first..MAX_CHUNKS).step_by(stride)) {
+                if let Some(Poll::Ready(outcome)) = running[index].as_mut().map(|op| Pin::new(op).poll(cx)) {
+                    running[index] = None;
+                    result = result.and(outcome);
+                }
+            }
+            if running.iter().all(Option::is_none) { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        drop(running);
+        result?;
+        chunks.into_iter().for_each(|(_, chunk)| buf.unsplit(chunk));
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! A volume: the object that all threads share, and each reactor's channel to its device.
+
+mod failures;
+pub(crate) mod local_channel;
+mod losses;
+mod range_lock;
+mod reservations;
+pub(crate) mod shared;
