@@ -3,82 +3,25 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use forebay_queue::{Layout, STAGING_REGION};
+use forebay_queue::Layout;
 use forebay_reactor::{Handle, Reactor};
 use forebay_volume::Tenant;
-use tokio::sync::watch;
 use uuid::Uuid;
 
-use crate::Link;
-use crate::bindings::Bindings;
-use crate::queues::{Queues, Share};
-
-/// Why an attachment ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum End {
-    #[error("it was detached")]
-    Detached,
-    #[error("it was suspended")]
-    Suspended,
-    #[error("the client's memory can no longer be reached")]
-    LinkDown,
-    #[error("queue {queue} is mangled: {fault}")]
-    Mangled { queue: u32, fault: &'static str },
-}
-
-impl End {
-    /// Whether kernels are left to wait, for another attachment to finish their commands.
-    pub fn is_resumable(self) -> bool {
-        matches!(self, Self::Suspended | Self::LinkDown)
-    }
-}
+use crate::link::interface::Link;
+use crate::serve::poller::serve;
+use crate::state::bindings::Bindings;
+use crate::state::end::{End, Ending};
+use crate::state::group::{Assignment, QueueGroup};
+use crate::state::traffic::{Counters, Traffic};
 
 /// What an attachment must know to serve rings that an earlier one has left.
 #[derive(Clone, Debug, Default)]
 pub struct Resumption {
     /// The volume that the client means by each NSID that it knows.
     pub bindings: BTreeMap<u32, Uuid>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// Commands that have completed, with any status.
-    pub commands: u64,
-    /// Payloads that went to or came from registered buffers, and staging memory.
-    pub direct_bytes: u64,
-    pub staged_bytes: u64,
-}
-
-/// One reactor's share of [`Traffic`]. Only that reactor writes it.
-#[derive(Default)]
-#[repr(align(128))]
-pub(crate) struct Counters {
-    commands: AtomicU64,
-    direct_bytes: AtomicU64,
-    staged_bytes: AtomicU64,
-}
-
-impl Counters {
-    /// Counts a command, and its payload in `region`.
-    pub fn count(&self, region: u32, payload_bytes: u64) {
-        let add = |counter: &AtomicU64, amount| {
-            counter.store(counter.load(Ordering::Relaxed) + amount, Ordering::Relaxed)
-        };
-        add(&self.commands, 1);
-        add(if region == STAGING_REGION { &self.staged_bytes } else { &self.direct_bytes }, payload_bytes);
-    }
-}
-
-/// The first reason to end stands. Each reactor holds a receiver until its last command has finished.
-#[derive(Clone)]
-pub(crate) struct Ending(watch::Sender<Option<End>>);
-
-impl Ending {
-    pub fn end(&self, reason: End) {
-        self.0.send_if_modified(|end| end.is_none() && end.replace(reason).is_none());
-    }
 }
 
 /// Dropping an attachment detaches it.
@@ -121,18 +64,19 @@ impl Attachment {
         } else {
             NEXT_REACTOR.fetch_add(shares as usize, Ordering::Relaxed)
         };
-        let (ending, link) = (Ending(watch::Sender::new(None)), Arc::new(link));
-        let bindings = Bindings::new();
+        let link = Arc::new(link);
+        let ending = Ending::default();
+        let bindings = Arc::<Bindings>::default();
+        let resumes = resumption.is_some();
         if let Some(resumption) = &resumption {
             bindings.bind(&resumption.bindings);
         }
         let start = |index: u32| {
             let counters = Arc::new(Counters::default());
-            let share = Share {
+            let assignment = Assignment {
                 layout,
                 // Neighbours, so that one read fetches all of a reactor's doorbells.
                 ids: index * layout.queues() / shares..(index + 1) * layout.queues() / shares,
-                resumes: resumption.is_some(),
                 bindings: bindings.clone(),
                 counters: counters.clone(),
                 ending: ending.clone(),
@@ -140,8 +84,10 @@ impl Attachment {
             };
             let tenant = tenant.clone();
             let link = link.clone();
-            reactors[(first + index as usize) % reactors.len()]
-                .send(move |reactor| Queues::start(reactor, tenant.io(reactor), link(reactor), share));
+            reactors[(first + index as usize) % reactors.len()].send(move |reactor| {
+                let group = QueueGroup::new(reactor, tenant.io(reactor), link(reactor), assignment);
+                reactor.spawn(serve(group, resumes));
+            });
             counters
         };
         let counters = (0..shares).map(start).collect();
@@ -155,14 +101,7 @@ impl Attachment {
     }
 
     pub fn traffic(&self) -> Traffic {
-        let sum = |counter: fn(&Counters) -> &AtomicU64| {
-            self.counters.iter().map(|c| counter(c).load(Ordering::Relaxed)).sum()
-        };
-        Traffic {
-            commands: sum(|c| &c.commands),
-            direct_bytes: sum(|c| &c.direct_bytes),
-            staged_bytes: sum(|c| &c.staged_bytes),
-        }
+        Counters::sum(&self.counters)
     }
 
     /// Sets the client's abort flag and takes no more commands. Those that a device has still finish.

@@ -1,21 +1,22 @@
 //! The front end for queues that kernels fill.
 //!
 //! An [`Attachment`] is one client's queues, spread over the reactors. It reaches the client's memory
-//! only through a [`Link`], and trusts nothing that it finds there.
+//! only through a [`Link`], and trusts nothing that it finds there. Each part uses only those below it:
+//!
+//! - `attachment`: starts and ends an attachment, for the control plane.
+//! - `serve/`: the tasks of each reactor. They poll doorbells, and run the commands that they find.
+//! - `state/`: what those tasks keep of an attachment.
+//! - `link/`: the ways to a client's memory, which are shared memory and one-sided RDMA.
 
 mod attachment;
-mod bindings;
-mod command;
-mod completions;
-mod flush;
 mod link;
-mod marks;
-mod parking;
-mod queues;
-pub mod rdma;
-mod recovery;
-mod shared_memory;
+mod serve;
+mod state;
 
-pub use attachment::{Attachment, End, Resumption, Traffic};
-pub use link::{Link, LinkDown, LinkOp, Place};
-pub use shared_memory::SharedMemory;
+pub use attachment::{Attachment, Resumption};
+pub use link::interface::{Link, LinkDown, LinkOp, Place};
+pub use link::rdma;
+pub use link::shared_memory::SharedMemory;
+pub use link::staging::MappedStaging;
+pub use state::end::End;
+pub use state::traffic::Traffic;

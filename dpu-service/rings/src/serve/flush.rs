@@ -4,20 +4,18 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering;
 
-use forebay_block::IoBuf;
 use forebay_nvme::Status;
 use forebay_volume::{FlushError, MetadataGrant};
 
-use crate::bindings::Bound;
-use crate::queues::Queues;
-use crate::{Place, marks};
+use crate::state::bindings::Bound;
+use crate::state::group::QueueGroup;
 
 /// Call it right before completing a write without FUA, which began at this count of losses.
-pub(crate) async fn note_write(queues: &Queues, volume: &Bound, losses: u64) -> Result<(), Status> {
+pub(super) async fn note_write(group: &QueueGroup, volume: &Bound, losses: u64) -> Result<(), Status> {
     if !volume.is_write_recorded(losses, None) {
         Box::pin(volume.record_write(losses)).await?;
     }
-    if volume.volume().has_record() && !marks::set(queues, volume.nsid, volume.volume(), losses) {
+    if volume.volume().has_record() && !group.marks.set(volume.nsid, volume.volume(), losses) {
         return Box::pin(volume.make_durable(losses)).await;
     }
     volume.binding().unflushed.note(losses);
@@ -25,46 +23,49 @@ pub(crate) async fn note_write(queues: &Queues, volume: &Bound, losses: u64) -> 
 }
 
 /// A flush that has failed.
-pub(crate) struct Failure {
+pub(super) struct Failure {
     error: FlushError,
     /// The flushes whose writes the client learns of by it.
     flushes: RangeInclusive<u64>,
 }
 
-pub(crate) async fn flush(queues: &Queues, volume: &Bound, grant: MetadataGrant<'_>) -> Result<(), Failure> {
+pub(super) async fn flush(
+    group: &QueueGroup,
+    volume: &Bound,
+    grant: MetadataGrant<'_>,
+) -> Result<(), Failure> {
     let binding = volume.binding();
     let coverage = binding.unflushed.start_flush(binding.reported.load(Ordering::Relaxed));
     if let Err(error) = grant.flush(coverage.oldest).await {
         return Err(Failure { error, flushes: coverage.flushes });
     }
-    queues.bindings.shared.clear(binding, coverage.flushes);
-    marks::refresh(queues);
+    group.bindings.shared.clear(binding, coverage.flushes);
+    group.marks.refresh();
     Ok(())
 }
 
 /// Flushes each volume that has a mark. After a failure its mark stays, for the client's own flush to find.
-pub(crate) async fn flush_marked(queues: &Queues) {
-    for volume in marks::nsids(queues).into_iter().filter_map(|nsid| queues.namespace(nsid).ok()) {
-        let _ = flush(queues, &volume, volume.admit_metadata().await).await;
+pub(super) async fn flush_marked(group: &QueueGroup) {
+    for volume in group.marks.nsids().into_iter().filter_map(|nsid| group.namespace(nsid).ok()) {
+        let _ = flush(group, &volume, volume.admit_metadata().await).await;
     }
 }
 
 impl Failure {
     /// Has `complete` post the failure. The marks stay until it has reached the client's memory, so that the
     /// flush fails again if it is resumed.
-    pub async fn report(self, queues: &Queues, volume: &Bound, complete: impl FnOnce(Status)) {
+    pub async fn report(self, group: &QueueGroup, volume: &Bound, complete: impl FnOnce(Status)) {
         if !self.error.is_final() {
             return complete(self.error.into());
         }
         volume.binding().reported.fetch_max(*self.flushes.end(), Ordering::Relaxed);
         complete(self.error.into());
-        let progress = Place::Rings(queues.layout.progress(queues.queues[0].id));
-        match queues.link.read(progress, &mut IoBuf::new(8)).await {
-            Ok(()) => {
-                queues.bindings.shared.clear(volume.binding(), self.flushes);
-                marks::refresh(queues);
+        match group.read_rings(group.layout.progress(group.queues[0].id), 8).await {
+            Ok(_) => {
+                group.bindings.shared.clear(volume.binding(), self.flushes);
+                group.marks.refresh();
             }
-            Err(down) => queues.end(down.into()),
+            Err(down) => group.end(down.into()),
         }
     }
 }

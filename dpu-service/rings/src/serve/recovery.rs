@@ -2,45 +2,34 @@
 
 use std::rc::Rc;
 
-use forebay_block::IoBuf;
-use forebay_queue::{Command, Layout};
+use forebay_queue::Command;
 use zerocopy::FromBytes;
 
-use crate::queues::Queues;
-use crate::{End, Place, command, marks};
-
-async fn read(queues: &Queues, offset: u64, len_bytes: usize) -> Result<IoBuf, End> {
-    let mut buf = IoBuf::new(len_bytes);
-    queues.link.read(Place::Rings(offset), &mut buf).await?;
-    Ok(buf)
-}
-
-pub(crate) async fn check_not_given_up(queues: &Queues) -> Result<(), End> {
-    if *read(queues, Layout::ABORT, 8).await? == [0; 8] { Ok(()) } else { Err(End::Detached) }
-}
+use super::parking::Parking;
+use crate::state::end::End;
+use crate::state::group::QueueGroup;
 
 /// Starts again each command that was rung and has no completion. Nothing else may be serving the rings,
 /// but kernels may be using them.
-pub(crate) async fn recover(queues: &Rc<Queues>) -> Result<(), End> {
-    let layout = queues.layout;
-    check_not_given_up(queues).await?;
+pub(super) async fn recover(group: &QueueGroup, parking: &Rc<Parking>) -> Result<(), End> {
+    let layout = group.layout;
+    group.check_not_aborted().await?;
     let places = layout.marks();
-    marks::restore(queues, &read(queues, places.start, (places.end - places.start) as usize).await?);
+    group.marks.restore(&group.read_rings(places.start, (places.end - places.start) as usize).await?);
     let depth = layout.depth() as usize;
-    for (index, queue) in queues.queues.iter().enumerate() {
+    for (index, queue) in group.queues.iter().enumerate() {
         // In this order. A command that the doorbell covers then stays as it is until we complete it, so
         // only slots that are of no interest can tear.
-        let doorbell = read(queues, layout.doorbell(queue.id), 4).await?;
-        let completions = read(queues, layout.completion(queue.id, 0), 8 * depth).await?;
-        let held = read(queues, layout.held(queue.id, 0), 64 * depth).await?;
+        let doorbell = group.read_rings(layout.doorbell(queue.id), 4).await?;
+        let completions = group.read_rings(layout.completion(queue.id, 0), 8 * depth).await?;
+        let held = group.read_rings(layout.held(queue.id, 0), 64 * depth).await?;
         let held = <[Command]>::ref_from_bytes(&held).expect("whole entries, of no alignment");
         let doorbell = u32::from_le_bytes(doorbell.as_chunks().0[0]);
         let (head, unfinished) = survey(doorbell, completions.as_chunks().0, held)
             .ok_or(queue.mangled("its held commands do not match its doorbell"))?;
-        queue.skip_to(head);
+        queue.head.set(head);
         unfinished.iter().try_for_each(|command| queue.occupy(command))?;
-        command::start_in_turns(queues, unfinished.into_iter().map(|command| (index, command)).collect())
-            .await;
+        parking.start_in_turns(unfinished.into_iter().map(|command| (index, command)).collect()).await;
     }
     Ok(())
 }
@@ -50,7 +39,10 @@ fn survey(doorbell: u32, completions: &[[u8; 8]], held: &[Command]) -> Option<(u
     // The doorbell has only the low half of the count. The newest command is at most a ring past it.
     let newest = held.iter().map(|command| command.sequence.get()).max()?;
     let unrung = (newest as u32).wrapping_sub(doorbell);
-    let head = newest.checked_sub(unrung.into()).filter(|_| unrung as usize <= held.len())?;
+    if unrung as usize > held.len() {
+        return None;
+    }
+    let head = newest.checked_sub(unrung.into())?;
     let is_unfinished = |(command, word): &(&Command, &[u8; 8])| {
         let sequence = command.sequence.get();
         (1..=head).contains(&sequence) && u64::from_le_bytes(**word) >> 16 != sequence << 16 >> 16

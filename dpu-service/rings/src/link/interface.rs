@@ -1,8 +1,10 @@
-//! How the front end reaches a client's memory.
+//! The interface of a link.
 
 use forebay_block::IoBuf;
 use forebay_queue::DataPointer;
 use forebay_reactor::Op;
+
+use super::staging::MappedStaging;
 
 /// The client's memory can no longer be reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,21 +43,9 @@ pub trait Link {
     /// Whether a posted word becomes visible only after the writes that completed before it.
     fn orders_writes(&self) -> bool;
 
-    /// Whether looking at the doorbells costs next to nothing.
-    fn is_mapped(&self) -> bool {
-        false
-    }
-
-    /// The client's bytes in place, where they are mapped: using this takes the place of a read or write.
-    fn window(&self, _data: DataPointer, _len_bytes: usize) -> Option<IoBuf> {
+    /// The client's staging memory, if this process has the client's memory mapped. Then payloads need no read or
+    /// write of the link, and polling the doorbells costs next to nothing.
+    fn mapped(&self) -> Option<MappedStaging> {
         None
     }
-
-    /// Lends such a window to `fill`, and gives its result. It is false for any place that has none.
-    fn fill(&self, _data: DataPointer, _len_bytes: usize, _fill: &mut dyn FnMut(&mut [u8]) -> bool) -> bool {
-        false
-    }
-
-    /// A hint that a window at any `data` may be filled next.
-    fn prefetch(&self, _data: DataPointer) {}
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, RangeInclusive};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use forebay_nvme::Status;
 use forebay_queue::Mark;
@@ -22,25 +22,17 @@ pub(crate) struct Binding {
     pub reported: AtomicU64,
 }
 
+#[derive(Default)]
 pub(crate) struct Bindings {
     /// Whether the attachment flushes as it ends. Relaxed: it is set before the end is sent.
     pub flushes_at_end: AtomicBool,
     by_nsid: Mutex<BTreeMap<u32, Arc<Binding>>>,
     /// Rises after writes have been forgotten, so that each reactor looks at its marks.
     clearings: AtomicU64,
-    restored: Once,
+    restored: OnceLock<()>,
 }
 
 impl Bindings {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self {
-            flushes_at_end: AtomicBool::new(false),
-            by_nsid: Mutex::default(),
-            clearings: AtomicU64::new(0),
-            restored: Once::new(),
-        })
-    }
-
     pub fn get(&self, nsid: u32) -> Arc<Binding> {
         self.by_nsid.lock().entry(nsid).or_default().clone()
     }
@@ -54,7 +46,7 @@ impl Bindings {
 
     /// Takes up an earlier attachment's marks. Only the first call counts, since they change after it.
     pub fn restore(&self, marks: impl Iterator<Item = Mark>) {
-        self.restored.call_once(|| {
+        self.restored.get_or_init(|| {
             for mark in marks {
                 self.get(mark.nsid.into()).unflushed.note(mark.losses);
             }
@@ -77,11 +69,11 @@ impl Bindings {
 pub(crate) struct Bound {
     pub nsid: u32,
     namespace: Rc<Namespace>,
-    binding: Rc<Hold>,
+    binding: Rc<LocalBinding>,
 }
 
 /// Gives each reactor a reference count of its own for commands to share.
-struct Hold(Arc<Binding>);
+struct LocalBinding(Arc<Binding>);
 
 impl Bound {
     pub fn binding(&self) -> &Binding {
@@ -100,7 +92,7 @@ impl Deref for Bound {
 /// One reactor's access to the bindings.
 pub(crate) struct LocalBindings {
     pub shared: Arc<Bindings>,
-    used: RefCell<BTreeMap<u32, Rc<Hold>>>,
+    used: RefCell<BTreeMap<u32, Rc<LocalBinding>>>,
 }
 
 impl LocalBindings {
@@ -112,7 +104,7 @@ impl LocalBindings {
     #[inline]
     pub fn check(&self, nsid: u32, namespace: Rc<Namespace>) -> Result<Bound, Status> {
         let mut used = self.used.borrow_mut();
-        let binding = used.entry(nsid).or_insert_with(|| Rc::new(Hold(self.shared.get(nsid))));
+        let binding = used.entry(nsid).or_insert_with(|| Rc::new(LocalBinding(self.shared.get(nsid))));
         let uuid = namespace.volume().uuid();
         match *binding.0.uuid.get_or_init(|| uuid) == uuid {
             true => Ok(Bound { nsid, namespace, binding: binding.clone() }),

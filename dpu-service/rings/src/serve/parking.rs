@@ -1,0 +1,98 @@
+//! Holds back commands whose volume is on its way, and starts them once it is online.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use forebay_nvme::Status;
+use forebay_queue::Command;
+use forebay_reactor::Instant;
+
+use super::command::{Decoded, start_all};
+use crate::state::end::End;
+use crate::state::group::QueueGroup;
+use crate::state::queue::Queue;
+
+/// The most commands that start in one turn, so that a busy client cannot starve the reactor's others.
+pub(super) const TURN_COMMANDS: u32 = 64;
+/// For how long commands wait for a volume that is opening, or for any that is offline after a resumption.
+// limit: parking.patience
+const PATIENCE: Duration = Duration::from_secs(60);
+const LOOK_INTERVAL: Duration = Duration::from_millis(50);
+
+pub(super) struct Parking {
+    group: Rc<QueueGroup>,
+    resumed: Option<Instant>,
+    /// By NSID: each command with the index of its queue.
+    parked: RefCell<BTreeMap<u32, Vec<(usize, Command)>>>,
+    has_task: Cell<bool>,
+}
+
+impl Parking {
+    pub fn new(group: Rc<QueueGroup>, resumed: Option<Instant>) -> Rc<Self> {
+        Rc::new(Self { group, resumed, parked: RefCell::default(), has_task: Cell::new(false) })
+    }
+
+    /// Decodes a command, or parks it if its volume is not ready and that is expected.
+    #[inline]
+    pub fn decode_or_park(self: &Rc<Self>, queue: usize, command: &Command) -> Option<Decoded> {
+        let decoded = Decoded::new(&self.group, queue, command);
+        if decoded.lacks_volume() { self.park(queue, command) } else { Some(decoded) }
+    }
+
+    /// Starts commands that were rung earlier, each with the index of its queue.
+    pub async fn start_in_turns(self: &Rc<Self>, commands: Vec<(usize, Command)>) {
+        for turn in commands.chunks(TURN_COMMANDS as usize).take_while(|_| !self.group.has_ended()) {
+            let decoded = turn.iter().filter_map(|(queue, command)| self.decode_or_park(*queue, command));
+            start_all(&self.group, &mut decoded.collect());
+            self.group.reactor.yield_now().await;
+        }
+    }
+
+    fn is_expected(&self, nsid: u32) -> bool {
+        self.resumed.is_some_and(|resumed| self.group.reactor.now() - resumed < PATIENCE)
+            || self.group.tenant.is_opening(nsid, PATIENCE)
+    }
+
+    #[cold]
+    fn park(self: &Rc<Self>, queue: usize, command: &Command) -> Option<Decoded> {
+        let nsid = command.nsid.get();
+        if !self.is_expected(nsid) {
+            // The volume may have stopped opening just now, because it has come online.
+            return Some(Decoded::new(&self.group, queue, command));
+        }
+        self.parked.borrow_mut().entry(nsid).or_default().push((queue, *command));
+        if !self.has_task.replace(true) {
+            let parking = self.clone();
+            self.group.reactor.spawn(async move {
+                if let Err(end) = parking.await_volumes().await {
+                    parking.group.end(end);
+                }
+                parking.has_task.set(false);
+            });
+        }
+        None
+    }
+
+    /// Starts parked commands as their volumes come online, and the rest once the time is up.
+    async fn await_volumes(self: &Rc<Self>) -> Result<(), End> {
+        let Self { group, parked, .. } = &**self;
+        while !group.has_ended() && !parked.borrow().is_empty() {
+            group.reactor.sleep(LOOK_INTERVAL).await;
+            let nsids: Vec<_> = parked.borrow().keys().copied().collect();
+            for nsid in nsids {
+                if self.is_expected(nsid) && group.namespace(nsid).err() == Some(Status::NAMESPACE_NOT_READY)
+                {
+                    // Like throttling, this wait is the service's choice, and has an end.
+                    group.queues.iter().for_each(Queue::note_progress);
+                    continue;
+                }
+                group.check_not_aborted().await?;
+                let commands = parked.borrow_mut().remove(&nsid).unwrap_or_default();
+                self.start_in_turns(commands).await;
+            }
+        }
+        Ok(())
+    }
+}

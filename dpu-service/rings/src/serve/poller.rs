@@ -1,0 +1,138 @@
+//! Watches the doorbells of a group's queues, fetches their entries, and writes their progress counters.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use forebay_block::IoBuf;
+use forebay_queue::{Command, Layout};
+use forebay_reactor::Instant;
+use zerocopy::FromBytes;
+
+use super::command::{Decoded, start_all};
+use super::flush::flush_marked;
+use super::parking::{Parking, TURN_COMMANDS};
+use super::recovery::recover;
+use crate::link::interface::Place;
+use crate::state::end::End;
+use crate::state::group::QueueGroup;
+
+/// A turn takes no more commands once their payloads come to this.
+const TURN_BYTES: u64 = 512 << 10;
+/// The most queues whose entries are fetched together.
+const FETCHES: usize = 16;
+/// How long after the last command a link that is not mapped is still polled without a pause.
+const EAGER: Duration = Duration::from_millis(1);
+/// How often the progress counters are written. The shortest deadline is many times this.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Serves a group until its attachment ends. If it `resumes`, the rings may be in use.
+pub(crate) async fn serve(group: Rc<QueueGroup>, resumes: bool) {
+    let parking = Parking::new(group.clone(), resumes.then(|| group.reactor.now()));
+    let mut poller = Poller { group: &group, parking, batch: Vec::with_capacity(TURN_COMMANDS as usize) };
+    let Err(reason) = poller.run(resumes).await;
+    group.end(reason);
+    if !group.is_left_to_resume() {
+        group.link.post(Layout::ABORT, 1);
+    } else if group.bindings.shared.flushes_at_end.load(Ordering::Relaxed) {
+        flush_marked(&group).await;
+    }
+}
+
+struct Poller<'a> {
+    group: &'a Rc<QueueGroup>,
+    parking: Rc<Parking>,
+    /// A turn's commands. It is kept for its capacity.
+    batch: Vec<Decoded>,
+}
+
+impl Poller<'_> {
+    async fn run(&mut self, resumes: bool) -> Result<Infallible, End> {
+        let group = self.group;
+        if resumes {
+            recover(group, &self.parking).await?;
+        }
+        let mut doorbells = IoBuf::new(4 * group.queues.len());
+        let mut first = 0;
+        let mut next_report = Instant::ZERO;
+        let mut last_command = Instant::ZERO;
+        // The only change that is ever sent is the end.
+        while !group.ended.has_changed().unwrap_or(true) {
+            group.link.read(Place::Rings(group.layout.doorbell(group.queues[0].id)), &mut doorbells).await?;
+            let served = self.fetch(doorbells.as_chunks().0, first).await?;
+            group.marks.refresh();
+            let now = group.reactor.now();
+            if now >= next_report {
+                next_report = now + PROGRESS_INTERVAL;
+                self.report_progress();
+                group.marks.forget_closed();
+            }
+            if let Some(last_served) = served {
+                first = last_served + 1;
+                last_command = now;
+                group.reactor.yield_now().await;
+            } else if group.mapped.is_some() || now - last_command < EAGER {
+                group.reactor.next_poll().await;
+            } else {
+                group.reactor.sleep(group.reactor.idle_poll()).await;
+            }
+        }
+        Err(End::Detached)
+    }
+
+    /// Starts a turn's worth of commands, from queue `first` on. Says which queue was served last.
+    async fn fetch(&mut self, doorbells: &[[u8; 4]], first: usize) -> Result<Option<usize>, End> {
+        let QueueGroup { link, layout, queues, .. } = &**self.group;
+        let depth = layout.depth();
+        let mut budget = TURN_COMMANDS;
+        let mut spans = heapless::Vec::<(usize, IoBuf), FETCHES>::new();
+        for index in (first..queues.len()).chain(0..first) {
+            let head = queues[index].head.get() as u32;
+            let waiting = u32::from_le_bytes(doorbells[index]).wrapping_sub(head);
+            if waiting > depth {
+                return Err(queues[index].mangled("its doorbell is more than a ring ahead"));
+            }
+            let count = waiting.min(budget).min(depth - (head & (depth - 1)));
+            if count > 0 && spans.push((index, IoBuf::new(64 * count as usize))).is_ok() {
+                budget -= count;
+            }
+        }
+        // A read can tear, so entries are fetched only after the doorbell that covers them. Only the
+        // copy of an entry is checked and used.
+        let reads = spans.iter_mut().map(|(index, entries)| {
+            let queue = &queues[*index];
+            link.read(Place::Rings(layout.entry(queue.id, queue.head.get())), entries)
+        });
+        for read in reads.collect::<heapless::Vec<_, FETCHES>>() {
+            read.await?;
+        }
+        let mut bytes = 0;
+        let mut served = None;
+        'turn: for (index, entries) in &spans {
+            for command in <[Command]>::ref_from_bytes(entries).expect("whole entries, of no alignment") {
+                if bytes >= TURN_BYTES {
+                    break 'turn;
+                }
+                queues[*index].take(command)?;
+                if let Some(decoded) = self.parking.decode_or_park(*index, command) {
+                    bytes += decoded.estimate();
+                    self.batch.push(decoded);
+                }
+                served = Some(*index);
+            }
+        }
+        start_all(self.group, &mut self.batch);
+        Ok(served)
+    }
+
+    fn report_progress(&self) {
+        let QueueGroup { tenant, link, layout, queues, .. } = &**self.group;
+        let is_throttling = tenant.is_throttling();
+        for queue in queues {
+            if let Some(progress) = queue.advance_progress(is_throttling) {
+                link.post(layout.progress(queue.id), progress);
+            }
+        }
+    }
+}

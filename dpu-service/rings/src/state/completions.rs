@@ -1,0 +1,59 @@
+//! Holds back the completions of reads until their payloads are visible, on a link that does not order its writes.
+//! Runs on the queues' reactor.
+
+use std::cell::{Cell, RefCell};
+
+use forebay_block::IoBuf;
+use forebay_nvme::Status;
+use forebay_queue::DataPointer;
+
+use crate::link::interface::{Link, LinkDown, Place};
+
+pub(crate) struct Completion {
+    /// The index among this reactor's queues.
+    pub queue: usize,
+    pub slot: u16,
+    pub sequence: u64,
+    pub status: Status,
+}
+
+#[derive(Default)]
+struct Batch {
+    completions: Vec<Completion>,
+    /// A place in each region that the batch's payloads went to.
+    regions: Vec<DataPointer>,
+}
+
+#[derive(Default)]
+pub(super) struct DeferredCompletions {
+    waiting: RefCell<Batch>,
+    spare: Cell<Batch>,
+    has_task: Cell<bool>,
+}
+
+impl DeferredCompletions {
+    /// Keeps the completion of a read into `data`. Says whether a task must be started to [`Self::drain`] them.
+    pub fn defer(&self, completion: Completion, data: DataPointer) -> bool {
+        let mut batch = self.waiting.borrow_mut();
+        batch.completions.push(completion);
+        if !batch.regions.iter().any(|known| known.region == data.region) {
+            batch.regions.push(data);
+        }
+        !self.has_task.replace(true)
+    }
+
+    /// Reading a region back pushes earlier writes into it. One read serves a whole batch.
+    pub async fn drain(&self, link: &dyn Link, post: impl Fn(Completion)) -> Result<(), LinkDown> {
+        let mut probe = IoBuf::new(1);
+        while !self.waiting.borrow().completions.is_empty() {
+            let mut batch = self.waiting.replace(self.spare.take());
+            for data in batch.regions.drain(..) {
+                link.read(Place::Data(data), &mut probe).await?;
+            }
+            batch.completions.drain(..).for_each(&post);
+            self.spare.set(batch);
+        }
+        self.has_task.set(false);
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! What the service keeps of an attachment. All its reactors share its `bindings` and its `end`. Each has a `group` of
+//! its queues, which holds the rest.
+
+#![forbid(unsafe_code)]
+
+pub(crate) mod bindings;
+pub(crate) mod completions;
+pub(crate) mod end;
+pub(crate) mod group;
+mod marks;
+pub(crate) mod queue;
+pub(crate) mod traffic;

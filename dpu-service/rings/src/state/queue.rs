@@ -1,0 +1,64 @@
+//! The service's side of one queue: how far it has read, and which slots are in use. Runs on the queue's reactor.
+
+use std::cell::{Cell, RefCell};
+
+use forebay_queue::Command;
+
+use super::end::End;
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    pub id: u32,
+    /// How many entries have been fetched.
+    pub head: Cell<u64>,
+    /// Which slots have a command in the service.
+    busy: RefCell<Vec<bool>>,
+    /// Commands that wait for admission.
+    pub(super) admitting: Cell<u32>,
+    progress: Cell<u64>,
+    has_progressed: Cell<bool>,
+}
+
+impl Queue {
+    pub fn new(id: u32, depth: u32) -> Self {
+        Self { id, busy: vec![false; depth as usize].into(), ..Self::default() }
+    }
+
+    pub fn mangled(&self, fault: &'static str) -> End {
+        End::Mangled { queue: self.id, fault }
+    }
+
+    /// Moves past the next entry, and marks its slot as busy.
+    pub fn take(&self, command: &Command) -> Result<(), End> {
+        self.head.set(self.head.get().wrapping_add(1));
+        if command.sequence.get() != self.head.get() {
+            return Err(self.mangled("an entry's sequence number does not match its position"));
+        }
+        self.occupy(command)
+    }
+
+    pub fn occupy(&self, command: &Command) -> Result<(), End> {
+        match self.busy.borrow_mut().get_mut(usize::from(command.slot.get())) {
+            Some(busy @ false) => *busy = true,
+            _ => return Err(self.mangled("an entry names a slot that is in use or does not exist")),
+        }
+        Ok(())
+    }
+
+    pub fn release(&self, slot: u16) {
+        self.busy.borrow_mut()[usize::from(slot)] = false;
+        self.note_progress();
+    }
+
+    pub fn note_progress(&self) {
+        self.has_progressed.set(true);
+    }
+
+    /// The next value of its progress counter, if that moves. It does when a command has completed, and while the
+    /// scheduler holds its commands back.
+    pub fn advance_progress(&self, is_throttling: bool) -> Option<u64> {
+        let has_progressed = self.has_progressed.take() || (is_throttling && self.admitting.get() > 0);
+        self.progress.update(|progress| progress + u64::from(has_progressed));
+        has_progressed.then(|| self.progress.get())
+    }
+}

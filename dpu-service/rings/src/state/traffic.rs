@@ -1,0 +1,42 @@
+//! An attachment's counters. Each reactor keeps its own, and any thread may sum them.
+
+use std::sync::Arc;
+
+use forebay_queue::STAGING_REGION;
+use forebay_volume::Counter;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Commands that have completed, with any status.
+    pub commands: u64,
+    /// Payloads that went to or came from registered buffers, and staging memory.
+    pub direct_bytes: u64,
+    pub staged_bytes: u64,
+}
+
+/// One reactor's share of [`Traffic`]. Only that reactor writes it.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Counters {
+    commands: Counter,
+    direct_bytes: Counter,
+    staged_bytes: Counter,
+}
+
+impl Counters {
+    /// Counts a command, and its payload in `region`.
+    pub fn count(&self, region: u32, payload_bytes: u64) {
+        self.commands.add(1);
+        let bytes = if region == STAGING_REGION { &self.staged_bytes } else { &self.direct_bytes };
+        bytes.add(payload_bytes);
+    }
+
+    pub fn sum(all: &[Arc<Self>]) -> Traffic {
+        let sum = |counter: fn(&Self) -> &Counter| all.iter().map(|counters| counter(counters).get()).sum();
+        Traffic {
+            commands: sum(|it| &it.commands),
+            direct_bytes: sum(|it| &it.direct_bytes),
+            staged_bytes: sum(|it| &it.staged_bytes),
+        }
+    }
+}
