@@ -92,7 +92,7 @@ impl Rogue {
 
     fn attach(&self) -> Rc<Ring> {
         let ring = Ring::attach(&self.world, ROGUE, &self.service);
-        ring.memory.store(Place::Data(ring.memory.data(0)), &vec![OWN; DATA_BYTES / 2]);
+        ring.client.store(Place::Data(ring.client.data(0)), &vec![OWN; DATA_BYTES / 2]);
         ring
     }
 
@@ -103,14 +103,14 @@ impl Rogue {
         let skip = dice.below(BLOCK);
         let len = 1 + dice.below(10 * BLOCK);
         let blocks = (skip + len).div_ceil(BLOCK) as u32;
-        let data = ring.memory.data(dice.below(DATA_BYTES as u64));
+        let data = ring.client.data(dice.below(DATA_BYTES as u64));
         let build = dice.pick(&[Entry::read, Entry::write]);
         build(nsid(volume), dice.below(FIRST_BLOCKS), blocks, data).only_bytes(skip as u32, len as u32)
     }
 
     async fn leave(&self, ring: &Ring) -> End {
         let end = ring.sever().await;
-        assert_own(&ring.memory.load(Place::Data(ring.memory.data(0)), DATA_BYTES), "its buffers");
+        assert_own(&ring.client.load(Place::Data(ring.client.data(0)), DATA_BYTES), "its buffers");
         end
     }
 
@@ -122,12 +122,12 @@ impl Rogue {
             for slot in 0..24 {
                 let mut entry = self.entry(&ring);
                 entry.as_mut_bytes()[dice.index(64)] ^= dice.pick(&[0, 1, 0x80]);
-                ring.submit(slot as u32 % 2, slot, entry);
+                ring.client.submit(slot as u32 % 2, slot, entry);
                 let near = dice.pick(&[layout.doorbell(0), layout.entry(0, 0), layout.held(0, 0), 0]);
                 let offset = near + dice.below(dice.pick(&[8, 512, 2048]));
                 let noise: Vec<_> =
                     (0..dice.pick(&[0, 0, 1, 8, 200])).map(|_| dice.below(256) as u8).collect();
-                ring.memory.store(Place::Rings(offset), &noise);
+                ring.client.store(Place::Rings(offset), &noise);
                 self.pause(Duration::from_micros(300)).await;
             }
             let end = self.leave(&ring).await;
@@ -208,7 +208,7 @@ impl Rogue {
         let as_ring = async {
             while self.goes_on() {
                 let ring = self.attach();
-                (0..16).for_each(|slot| _ = ring.submit(slot as u32 % 2, slot, self.entry(&ring)));
+                (0..16).for_each(|slot| _ = ring.client.submit(slot as u32 % 2, slot, self.entry(&ring)));
                 self.pause(ms(1)).await;
                 self.leave(&ring).await;
                 diary.saw_if((1..16).contains(&ring.completed()), "rings that went with commands in flight");

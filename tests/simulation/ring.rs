@@ -1,21 +1,18 @@
-//! A client that fills its rings by hand, over shared memory or over a link that reorders.
+//! A tenant's ring client, with the checks that its commands complete once and stay within their buffers.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forebay_block::IoBuf;
-use forebay_doubles::link::Client;
+use forebay_doubles::ring::RingClient;
 use forebay_nvme::Status;
 use forebay_queue::{Command, DataPointer, Layout};
 use forebay_reactor::Reactor;
-use forebay_rings::{Attachment, End, Link, LinkOp, Place, Resumption, SharedMemory};
-use zerocopy::IntoBytes;
+use forebay_rings::{Attachment, End, Link, LinkOp, MappedStaging, Place, Resumption};
 
 use crate::plan::{ROGUE, ms, nsid};
 use crate::request::{Kind, LONGEST_BLOCKS, Outcome, Request};
@@ -34,79 +31,19 @@ pub fn layout() -> Layout {
     Layout::new(2, 32).unwrap()
 }
 
-#[derive(Clone)]
-pub enum Memory {
-    Shared(Arc<SharedMemory>, Arc<File>),
-    Remote(Arc<Client>),
-}
-
-impl Memory {
-    fn new(world: &World) -> Self {
-        if world.dice.one_in(2) {
-            let (memory, file) = SharedMemory::create(layout()).unwrap();
-            return Self::Shared(memory, Arc::new(file.into()));
-        }
-        let client = Client::new(world.dice.seed(), &[layout().ring_bytes() as usize, DATA_BYTES], false);
-        client.slowness.store(20, Ordering::Relaxed);
-        Self::Remote(client)
+fn new_client(world: &World) -> Arc<RingClient> {
+    if world.dice.one_in(2) {
+        return RingClient::shared(layout());
     }
-
-    pub fn data(&self, offset: u64) -> DataPointer {
-        DataPointer { region: matches!(self, Self::Remote(_)).into(), offset }
-    }
-
-    /// The index of a remote memory, and the offset.
-    fn locate(&self, place: Place) -> (usize, u64) {
-        match (self, place) {
-            (_, Place::Rings(offset)) => (0, offset),
-            (Self::Shared(..), Place::Data(data)) => (0, layout().ring_bytes() + data.offset),
-            (Self::Remote(_), Place::Data(data)) => (1, data.offset),
-        }
-    }
-
-    pub fn load(&self, place: Place, len_bytes: usize) -> Vec<u8> {
-        let (index, offset) = self.locate(place);
-        match self {
-            Self::Remote(client) => client.memories[index].load(offset, len_bytes),
-            Self::Shared(_, file) => {
-                let mut bytes = vec![0; len_bytes];
-                file.read_exact_at(&mut bytes, offset).unwrap();
-                bytes
-            }
-        }
-    }
-
-    pub fn store(&self, place: Place, bytes: &[u8]) {
-        let (index, offset) = self.locate(place);
-        match self {
-            Self::Remote(client) => client.memories[index].store(offset, bytes),
-            Self::Shared(_, file) => file.write_all_at(bytes, offset).unwrap(),
-        }
-    }
-
-    fn word(&self, offset: u64) -> u64 {
-        u64::from_le_bytes(self.load(Place::Rings(offset), 8).try_into().unwrap())
-    }
-
-    fn link(&self, reactor: &Reactor) -> Rc<dyn Link> {
-        match self {
-            Self::Shared(memory, _) => memory.link(),
-            Self::Remote(client) => client.link(reactor),
-        }
-    }
-
-    /// Says whether it has a link that can break.
-    fn set_down(&self, is_down: bool) -> bool {
-        let Self::Remote(client) = self else { return false };
-        client.down.store(is_down, Ordering::Relaxed);
-        true
-    }
+    let client = RingClient::remote(layout(), world.dice.seed(), &[DATA_BYTES], false);
+    client.remote_end().unwrap().slowness.store(20, Ordering::Relaxed);
+    client
 }
 
 /// Sees a second completion of a command, which would leave no trace in the client's memory.
 struct Witness {
     link: Rc<dyn Link>,
-    memory: Memory,
+    client: Arc<RingClient>,
     /// The last sequence number for each completion word.
     posted: RefCell<BTreeMap<u64, u64>>,
 }
@@ -115,7 +52,7 @@ impl Link for Witness {
     fn post(&self, offset: u64, word: u64) {
         if offset >= layout().completion(0, 0) {
             let last = self.posted.borrow_mut().insert(offset, word >> 16).unwrap_or(0);
-            assert!(word >> 16 > last.max(self.memory.word(offset) >> 16), "a ring command completed twice");
+            assert!(word >> 16 > last.max(self.client.word(offset) >> 16), "a ring command completed twice");
         }
         self.link.post(offset, word);
     }
@@ -136,33 +73,28 @@ impl Link for Witness {
         self.link.orders_writes()
     }
 
-    fn is_mapped(&self) -> bool {
-        self.link.is_mapped()
-    }
-
-    fn window(&self, data: DataPointer, len_bytes: usize) -> Option<IoBuf> {
-        self.link.window(data, len_bytes)
-    }
-
-    fn fill(&self, data: DataPointer, len_bytes: usize, fill: &mut dyn FnMut(&mut [u8]) -> bool) -> bool {
-        self.link.fill(data, len_bytes, fill)
+    fn mapped(&self) -> Option<MappedStaging> {
+        self.link.mapped()
     }
 }
 
 pub struct Ring {
-    pub memory: Memory,
+    pub client: Arc<RingClient>,
     world: Rc<World>,
     tenant: usize,
     attachment: RefCell<Option<Rc<Attachment>>>,
-    tails: [Cell<u64>; 2],
     attachments: Cell<u64>,
 }
 
 impl Ring {
     pub fn attach(world: &Rc<World>, tenant: usize, service: &Service) -> Rc<Self> {
-        let (attachment, tails, attachments) = Default::default();
-        let this =
-            Self { memory: Memory::new(world), world: world.clone(), tenant, attachment, tails, attachments };
+        let this = Self {
+            client: new_client(world),
+            world: world.clone(),
+            tenant,
+            attachment: RefCell::default(),
+            attachments: Cell::new(0),
+        };
         this.resume(service);
         Rc::new(this)
     }
@@ -170,12 +102,12 @@ impl Ring {
     /// Has `service` serve the rings. Their last attachment has drained or crashed.
     pub fn resume(&self, service: &Service) {
         let resumption = (self.attachments.replace(self.attachments.get() + 1) > 0).then(Resumption::default);
-        let memory = self.memory.clone();
+        let client = self.client.clone();
         let is_honest = self.tenant != ROGUE;
-        memory.set_down(false);
-        let link = move |reactor: &Reactor| match memory.link(reactor) {
+        client.set_down(false);
+        let link = move |reactor: &Reactor| match client.link(reactor) {
             link if is_honest => {
-                Rc::new(Witness { link, memory: memory.clone(), posted: RefCell::default() })
+                Rc::new(Witness { link, client: client.clone(), posted: RefCell::default() })
             }
             link => link,
         };
@@ -188,7 +120,7 @@ impl Ring {
     /// Breaks the link, or on shared memory suspends the attachment, and waits until that has drained.
     pub async fn sever(&self) -> End {
         let attachment = self.attachment.borrow().clone().expect("it has been attached");
-        if !self.memory.set_down(true) {
+        if !self.client.set_down(true) {
             attachment.suspend();
         }
         let end = attachment.drained().await;
@@ -203,35 +135,23 @@ impl Ring {
     }
 
     fn is_aborted(&self) -> bool {
-        self.memory.word(Layout::ABORT) != 0
-    }
-
-    /// Gives the command's sequence number.
-    pub fn submit(&self, queue: u32, slot: u16, command: Command) -> u64 {
-        let tail = &self.tails[queue as usize];
-        let layout = layout();
-        let position = tail.replace(tail.get() + 1);
-        let command = Command { slot: slot.into(), sequence: tail.get().into(), ..command };
-        self.memory.store(Place::Rings(layout.held(queue, slot.into())), command.as_bytes());
-        self.memory.store(Place::Rings(layout.entry(queue, position)), command.as_bytes());
-        self.memory.store(Place::Rings(layout.doorbell(queue)), &(tail.get() as u32).to_le_bytes());
-        tail.get()
+        self.client.word(Layout::ABORT) != 0
     }
 
     pub async fn run(&self, lane: usize, request: &Request) -> Outcome {
         let queue = lane as u32 % 2;
         let slot = lane as u16 / 2;
-        let data = self.memory.data(lane as u64 * LANE_BYTES);
+        let data = self.client.data(lane as u64 * LANE_BYTES);
         let len = request.len_bytes();
         match request.kind {
-            Kind::Read => self.memory.store(Place::Data(data), &vec![UNTOUCHED; len + CELL as usize]),
-            Kind::Write { .. } => self.memory.store(Place::Data(data), &request.payload()),
+            Kind::Read => self.client.store(Place::Data(data), &vec![UNTOUCHED; len + CELL as usize]),
+            Kind::Write { .. } => self.client.store(Place::Data(data), &request.payload()),
             _ => {}
         }
-        let word = || self.memory.word(layout().completion(queue, slot.into()));
+        let word = || self.client.word(layout().completion(queue, slot.into()));
         let before = word();
         let attachments = self.attachments.get();
-        let sequence = self.submit(queue, slot, encode(request, data));
+        let sequence = self.client.submit(queue, slot, encode(request, data));
         let mut pause = Duration::from_micros(100);
         while word() == before {
             assert!(!self.is_aborted(), "tenant {}'s sound rings were aborted", self.tenant);
@@ -242,7 +162,7 @@ impl Ring {
         self.world.diary.saw_if(attachments != self.attachments.get(), "a ring command that was resumed");
         let mut bytes = Vec::new();
         if request.kind == Kind::Read {
-            bytes = self.memory.load(Place::Data(data), len + CELL as usize);
+            bytes = self.client.load(Place::Data(data), len + CELL as usize);
             assert!(bytes.split_off(len) == [UNTOUCHED; CELL as usize], "{request:?} overran its buffer");
         }
         Some((Status(word() as u16), bytes))

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,13 +10,13 @@ use forebay_backends::Ram;
 use forebay_block::{Device, IoBuf};
 use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
 use forebay_doubles::allocator::{Counting, allocations};
+use forebay_doubles::ring::RingClient;
 use forebay_nvme::Status;
-use forebay_qos::Limits;
+use forebay_qos::{Limits, Rates};
 use forebay_queue::{Command, DataPointer, Layout, STAGING_REGION};
 use forebay_reactor::{Reactor, Simulation};
-use forebay_rings::{Attachment, Link, Place, SharedMemory};
-use forebay_volume::{Export, Tenant, Volume};
-use zerocopy::transmute;
+use forebay_rings::{Attachment, Place};
+use forebay_volume::{Export, Setting, Tenant, Volume};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -25,16 +24,14 @@ static ALLOCATOR: Counting = Counting;
 const DEPTH: u32 = 32;
 const BLOCK: usize = 4096;
 
-/// A service, and a client that fills its one ring by hand. Block `n` goes through slot `n`.
+/// A service, and a client with one ring. Block `n` goes through slot `n`.
 struct Rig {
     simulation: Simulation,
     reactor: Reactor,
     backend: Arc<Ram>,
     tenant: Arc<Tenant>,
     attachment: Attachment,
-    layout: Layout,
-    memory: Rc<dyn Link>,
-    tail: u64,
+    client: Arc<RingClient>,
 }
 
 impl Rig {
@@ -54,53 +51,54 @@ impl Rig {
             .await
             .unwrap()
         });
-        let limits = Limits { iops: NonZeroU64::new(iops), burst: Duration::ZERO, ..Limits::default() };
+        let limits = Limits { iops: NonZeroU64::new(iops), ..Limits::default() };
         let (tenant, volume) = (Tenant::new("t", limits), Volume::new("v", Default::default()));
         volume.bring_online(gcm);
         tenant.set_exports(BTreeMap::from([(1, Export { volume, read_only: false })]));
-        let layout = Layout::new(1, DEPTH).unwrap();
-        let shared = SharedMemory::create(layout).unwrap().0;
-        let memory = shared.link();
-        let attachment = Attachment::start(reactor.peers(), &tenant, layout, move |_| shared.link());
-        Self { simulation, reactor, backend, tenant, attachment, layout, memory, tail: 0 }
+        let client = RingClient::shared(Layout::new(1, DEPTH).unwrap());
+        let attachment = client.attach(reactor.peers(), &tenant, None);
+        Self { simulation, reactor, backend, tenant, attachment, client }
     }
 
-    fn staging(&self, slot: u32) -> IoBuf {
-        self.memory.window(place(slot), BLOCK).unwrap()
+    fn fill(&self, byte_of: impl Fn(u8) -> u8) {
+        (0..DEPTH)
+            .for_each(|slot| self.client.store(Place::Data(place(slot)), &[byte_of(slot as u8); BLOCK]));
     }
 
-    /// Runs a command in every slot, and gives their statuses.
-    fn round(&mut self, command: fn(u32, u64, u32, DataPointer) -> Command) -> [Status; DEPTH as usize] {
-        for slot in 0..DEPTH {
-            let (sequence, bare) = ((self.tail + 1).into(), command(1, slot.into(), 1, place(slot)));
-            let words: [u64; 8] = transmute!(Command { slot: (slot as u16).into(), sequence, ..bare });
-            for (offset, word) in (self.layout.entry(0, self.tail)..).step_by(8).zip(words) {
-                self.memory.post(offset, word);
-            }
-            self.tail += 1;
+    fn is_filled(&self, byte_of: impl Fn(u8) -> u8) -> bool {
+        let mut staged = [0; BLOCK];
+        (0..DEPTH).all(|slot| {
+            self.client.load_into(Place::Data(place(slot)), &mut staged);
+            staged == [byte_of(slot as u8); BLOCK]
+        })
+    }
+
+    /// Runs a command in every slot, each of which must end with `expected`.
+    fn round(&self, command: fn(u32, u64, u32, DataPointer) -> Command, expected: Status) {
+        let submit =
+            |slot| self.client.submit(0, slot as u16, command(1, slot as u64, 1, place(slot as u32)));
+        let sequences: [u64; DEPTH as usize] = std::array::from_fn(submit);
+        for (slot, sequence) in (0..).zip(sequences) {
+            let poll = |_| {
+                let status = self.client.status(0, slot, sequence);
+                if status.is_none() {
+                    self.simulation.run_for(Duration::from_micros(5));
+                }
+                status
+            };
+            assert_eq!((0..10_000).find_map(poll).map(Status::kind), Some(expected));
         }
-        self.memory.post(self.layout.doorbell(0), self.tail);
-        let (mut bytes, first) = (IoBuf::new(8 * DEPTH as usize), self.tail - u64::from(DEPTH) + 1);
-        for _ in 0..10_000 {
-            self.simulation.run_for(Duration::from_micros(5));
-            drop(self.memory.read(Place::Rings(self.layout.completion(0, 0)), &mut bytes));
-            let words = std::array::from_fn(|slot| u64::from_le_bytes(bytes.as_chunks().0[slot]));
-            if words.iter().zip(first..).all(|(word, sequence)| word >> 16 == sequence) {
-                return words.map(|word| Status(word as u16).kind());
-            }
-        }
-        panic!("the commands did not complete");
     }
 
-    fn write_all(&mut self, salt: u8) {
-        (0..DEPTH).for_each(|slot| self.staging(slot).fill(slot as u8 ^ salt));
-        assert_eq!(self.round(Command::write), [Status::SUCCESS; DEPTH as usize]);
+    fn write_all(&self, salt: u8) {
+        self.fill(|slot| slot ^ salt);
+        self.round(Command::write, Status::SUCCESS);
     }
 
-    fn check_all(&mut self, salt: u8) {
-        (0..DEPTH).for_each(|slot| self.staging(slot).fill(!(slot as u8 ^ salt)));
-        assert_eq!(self.round(Command::read), [Status::SUCCESS; DEPTH as usize]);
-        assert!((0..DEPTH).all(|slot| *self.staging(slot) == [slot as u8 ^ salt; BLOCK]));
+    fn check_all(&self, salt: u8) {
+        self.fill(|slot| !(slot ^ salt));
+        self.round(Command::read, Status::SUCCESS);
+        assert!(self.is_filled(|slot| slot ^ salt));
     }
 }
 
@@ -110,7 +108,7 @@ fn place(slot: u32) -> DataPointer {
 
 #[test]
 fn io_in_steady_state_allocates_nothing() {
-    let mut rig = Rig::new(1_000_000_000);
+    let rig = Rig::new(1_000_000_000);
     let counts = [0, 1].map(|_| {
         let before = allocations();
         for salt in 0..20 {
@@ -126,7 +124,7 @@ fn io_in_steady_state_allocates_nothing() {
 fn reads_that_need_no_task_are_held_to_the_quota_and_counted() {
     const IOPS: u64 = 400_000;
     const READS: u64 = 200 * DEPTH as u64;
-    let mut rig = Rig::new(IOPS);
+    let rig = Rig::new(IOPS);
     rig.write_all(9);
     // Only a tenant that has saved some quota up gets the shortcut.
     rig.simulation.run_for(Duration::from_millis(2));
@@ -141,8 +139,26 @@ fn reads_that_need_no_task_are_held_to_the_quota_and_counted() {
 }
 
 #[test]
+fn reads_that_need_no_task_are_held_to_their_pools_capacity() {
+    const IOPS: u64 = 50_000;
+    const READS: u64 = 50 * DEPTH as u64;
+    let rig = Rig::new(1_000_000_000);
+    let setting = Setting::default();
+    setting.pool.set_capacity(Rates { iops: NonZeroU64::new(IOPS), bandwidth: None });
+    rig.tenant.exports()[&1].volume.set_setting(setting);
+    rig.write_all(9);
+    // A pool saves up 4 ms, and so lets the first reads complete at once.
+    rig.simulation.run_for(Duration::from_millis(10));
+    let started = rig.reactor.now();
+    (0..READS / u64::from(DEPTH)).for_each(|_| rig.check_all(9));
+    let took = rig.reactor.now() - started;
+    assert!((27..=33).contains(&took.as_millis()), "32 ms of reads took {took:?}");
+    assert_eq!(rig.tenant.stats().reads, READS);
+}
+
+#[test]
 fn damage_is_an_error_however_the_read_goes_and_leaves_no_plaintext() {
-    let mut rig = Rig::new(1_000_000_000);
+    let rig = Rig::new(1_000_000_000);
     rig.write_all(0x80);
     (0..20).for_each(|_| rig.check_all(0x80));
     let disk = rig.backend.clone().channel(&rig.reactor);
@@ -153,7 +169,7 @@ fn damage_is_an_error_however_the_read_goes_and_leaves_no_plaintext() {
         stored.iter_mut().step_by(BLOCK).for_each(|byte| *byte ^= 1);
         disk.write(offset, &mut stored, false).await.unwrap();
     });
-    assert_eq!(rig.round(Command::read), [Status::UNRECOVERED_READ_ERROR; DEPTH as usize]);
-    assert!((0..DEPTH).all(|slot| *rig.staging(slot) == [0; BLOCK]));
+    rig.round(Command::read, Status::UNRECOVERED_READ_ERROR);
+    assert!(rig.is_filled(|_| 0));
     assert_eq!(rig.tenant.stats().media_errors, u64::from(DEPTH));
 }

@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::num::NonZeroU64;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forebay_backends::Ram;
-use forebay_doubles::link::{Client, Memory};
+use forebay_doubles::link::Memory;
+use forebay_doubles::ring::RingClient;
 use forebay_kernels::state;
 use forebay_nvme::Status;
 use forebay_qos::Limits;
 use forebay_queue::{Command, DataPointer, Layout};
 use forebay_reactor::{Reactor, Simulation};
-use forebay_rings::{Attachment, End};
+use forebay_rings::{Attachment, End, Place};
 use forebay_volume::{Export, Tenant, Volume};
 use rand::rngs::SmallRng;
 use rand::{Rng, RngExt, SeedableRng};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 const SIZE: usize = 2 << 20;
 const TICK: Duration = Duration::from_micros(3);
@@ -42,58 +42,25 @@ impl Service {
 
     fn attach(&self, queues: u32, depth: u32, claims_order: bool) -> Driver<'_> {
         let layout = Layout::new(queues, depth).unwrap();
-        let client = Client::new(self.seed, &[layout.ring_bytes() as usize, SIZE, SIZE], claims_order);
-        let remote = client.clone();
-        let attachment = Attachment::start(self.reactors[0].peers(), &self.tenant, layout, move |reactor| {
-            remote.link(reactor)
-        });
-        Driver {
-            service: self,
-            client,
-            attachment: Arc::new(attachment),
-            layout,
-            tails: vec![0; queues as usize],
-        }
+        let client = RingClient::remote(layout, self.seed, &[SIZE, SIZE], claims_order);
+        let attachment = Arc::new(client.attach(self.reactors[0].peers(), &self.tenant, None));
+        Driver { service: self, client, attachment }
     }
 }
 
-/// A client that fills its rings by hand.
+/// An attached client.
 struct Driver<'a> {
     service: &'a Service,
-    client: Arc<Client>,
+    client: Arc<RingClient>,
     attachment: Arc<Attachment>,
-    layout: Layout,
-    tails: Vec<u64>,
 }
 
 impl Driver<'_> {
-    fn rings(&self) -> &Memory {
-        &self.client.memories[0]
-    }
-
-    fn word(&self, offset: u64) -> u64 {
-        u64::read_from_bytes(&self.rings().load(offset, 8)).unwrap()
-    }
-
-    fn submit(&mut self, queue: u32, slot: u16, command: Command) -> u64 {
-        let position = self.tails[queue as usize];
-        self.tails[queue as usize] += 1;
-        let command = Command { slot: slot.into(), sequence: (position + 1).into(), ..command };
-        self.rings().store(self.layout.entry(queue, position), command.as_bytes());
-        self.rings().store(self.layout.doorbell(queue), &(position as u32 + 1).to_le_bytes());
-        position + 1
-    }
-
-    fn status(&self, queue: u32, slot: u16, sequence: u64) -> Option<Status> {
-        let word = self.word(self.layout.completion(queue, slot.into()));
-        (word >> 16 == sequence).then_some(Status(word as u16))
-    }
-
-    fn run(&mut self, command: Command) -> Status {
-        let sequence = self.submit(0, 0, command);
+    fn run(&self, command: Command) -> Status {
+        let sequence = self.client.submit(0, 0, command);
         let poll = |_| {
             self.service.simulation.run_for(10 * TICK);
-            self.status(0, 0, sequence)
+            self.client.status(0, 0, sequence)
         };
         (0..10_000).find_map(poll).expect("the command completes").kind()
     }
@@ -113,17 +80,17 @@ fn at(region: u32, offset: usize) -> DataPointer {
 fn exchange(seed: u64, claims_order: bool) -> bool {
     const STRETCH: usize = 3 * 4096 + 1000;
     let service = Service::new(seed);
-    let mut driver = service.attach(3, 4, claims_order);
+    let driver = service.attach(3, 4, claims_order);
     let (mut random, mut model) = (SmallRng::seed_from_u64(seed), vec![0; SIZE]);
     let mut flights = [const { None }; 12];
     let mut completed = 0;
     while completed < 100 {
         for (index, flight) in flights.iter_mut().enumerate() {
-            let (queue, slot, region) = (index as u32 / 4, index as u16 % 4, 1 + index % 2);
+            let (queue, slot, region) = (index as u32 / 4, index as u16 % 4, 1 + index as u32 % 2);
             if let Some((sequence, offset, len)) = *flight {
-                let Some(status) = driver.status(queue, slot, sequence) else { continue };
+                let Some(status) = driver.client.status(queue, slot, sequence) else { continue };
                 assert_eq!(status, Status::SUCCESS, "seed {seed}");
-                if driver.client.memories[region].load(offset as u64, len) != model[offset..offset + len] {
+                if driver.client.load(Place::Data(at(region, offset)), len) != model[offset..offset + len] {
                     return false;
                 }
                 completed += 1;
@@ -132,7 +99,7 @@ fn exchange(seed: u64, claims_order: bool) -> bool {
             let (offset, len) = (index * STRETCH + skip, random.random_range(1..=STRETCH - skip));
             let mut bytes = vec![0; len];
             random.fill_bytes(&mut bytes);
-            driver.client.memories[region].store(offset as u64, &bytes);
+            driver.client.store(Place::Data(at(region, offset)), &bytes);
             let build = if random.random_bool(0.5) {
                 model[offset..offset + len].copy_from_slice(&bytes);
                 Command::write
@@ -143,10 +110,10 @@ fn exchange(seed: u64, claims_order: bool) -> bool {
                 1,
                 offset as u64 / 4096,
                 (offset % 4096 + len).div_ceil(4096) as u32,
-                at(region as u32, offset),
+                at(region, offset),
             );
             *flight = Some((
-                driver.submit(queue, slot, command.only_bytes(offset as u32 % 4096, len as u32)),
+                driver.client.submit(queue, slot, command.only_bytes(offset as u32 % 4096, len as u32)),
                 offset,
                 len,
             ));
@@ -171,8 +138,8 @@ fn it_does_once_the_front_end_trusts_the_order_of_writes() {
 #[test]
 fn the_service_refuses_bad_commands_itself_and_touches_nothing() {
     let service = Service::new(1);
-    let mut driver = service.attach(1, 2, false);
-    driver.client.memories[1].store(0, &vec![7; SIZE]);
+    let driver = service.attach(1, 2, false);
+    driver.client.store(Place::Data(at(1, 0)), &vec![7; SIZE]);
     let blocks = SIZE as u64 / 4096;
     for build in [Command::read, Command::write] {
         for (command, status) in [
@@ -192,35 +159,35 @@ fn the_service_refuses_bad_commands_itself_and_touches_nothing() {
         }
     }
     assert_eq!(driver.run(Command::trim(1, 1, blocks as u32)), Status::LBA_OUT_OF_RANGE);
-    assert!(driver.client.memories[1].load(0, SIZE).iter().all(|byte| *byte == 7));
+    assert!(driver.client.load(Place::Data(at(1, 0)), SIZE).iter().all(|byte| *byte == 7));
     let stats = service.tenant.stats();
     assert_eq!((stats.reads, stats.writes, stats.metadata_ops), (0, 0, 0));
 }
 
 #[test]
 fn a_mangled_ring_ends_that_attachment_alone() {
-    let manglings: [fn(&mut Driver); 4] = [
-        |driver| driver.rings().store(driver.layout.doorbell(1), &5u32.to_le_bytes()),
-        |driver| driver.rings().store(driver.layout.doorbell(1), &1u32.to_le_bytes()),
-        |driver| _ = driver.submit(1, 4, Command::flush(1)),
-        |driver| _ = [driver.submit(1, 0, Command::flush(1)), driver.submit(1, 0, Command::flush(1))],
+    let manglings: [fn(&RingClient); 4] = [
+        |client| client.store(Place::Rings(client.layout.doorbell(1)), &5u32.to_le_bytes()),
+        |client| client.store(Place::Rings(client.layout.doorbell(1)), &1u32.to_le_bytes()),
+        |client| _ = client.submit(1, 4, Command::flush(1)),
+        |client| _ = [client.submit(1, 0, Command::flush(1)), client.submit(1, 0, Command::flush(1))],
     ];
     let service = Service::new(1);
-    let mut neighbour = service.attach(2, 4, false);
+    let neighbour = service.attach(2, 4, false);
     for mangle in manglings {
-        let mut driver = service.attach(2, 4, false);
-        mangle(&mut driver);
+        let driver = service.attach(2, 4, false);
+        mangle(&driver.client);
         assert!(matches!(driver.end(), End::Mangled { queue: 1, .. }));
         assert_eq!(neighbour.run(Command::read(1, 0, 1, at(1, 0))), Status::SUCCESS);
         service.simulation.run_for(Duration::from_millis(1));
-        assert_eq!(driver.word(Layout::ABORT), 1);
+        assert_eq!(driver.client.word(Layout::ABORT), 1);
     }
 }
 
 #[test]
 fn random_entries_each_get_a_status() {
     let service = Service::new(1);
-    let mut driver = service.attach(1, 1, false);
+    let driver = service.attach(1, 1, false);
     let mut random = SmallRng::seed_from_u64(1);
     let mut outcomes = std::collections::HashSet::new();
     for _ in 0..500 {
@@ -238,16 +205,16 @@ fn random_entries_each_get_a_status() {
 fn a_throttled_queue_shows_progress_and_its_writes_die_with_the_link() {
     let service = Service::new(1);
     service.tenant.set_limits(Limits { write_bandwidth: NonZeroU64::new(1), ..Limits::default() });
-    let mut driver = service.attach(1, 2, false);
-    let sequence = driver.submit(0, 0, Command::write(1, 0, 1, at(1, 0)));
+    let driver = service.attach(1, 2, false);
+    let sequence = driver.client.submit(0, 0, Command::write(1, 0, 1, at(1, 0)));
     let mut progress = 0;
     for _ in 0..5 {
         service.simulation.run_for(Duration::from_millis(10));
-        let now = driver.word(driver.layout.progress(0));
+        let now = driver.client.word(driver.client.layout.progress(0));
         assert!(now > std::mem::replace(&mut progress, now));
     }
-    assert_eq!(driver.status(0, 0, sequence), None);
-    driver.client.down.store(true, Ordering::Relaxed);
+    assert_eq!(driver.client.status(0, 0, sequence), None);
+    driver.client.set_down(true);
     assert_eq!(driver.end(), End::LinkDown);
     service.tenant.set_limits(Limits::default());
     service.simulation.run_for(Duration::from_secs(1));
@@ -259,10 +226,11 @@ fn a_throttled_queue_shows_progress_and_its_writes_die_with_the_link() {
 fn kernels_move_data_directly() {
     let service = Service::new(1);
     let driver = service.attach(2, 2, false);
-    let (memories, shared) = (&driver.client.memories, Memory::new(state::len_bytes(driver.layout)));
+    let (memories, shared) =
+        (&driver.client.remote_end().unwrap().memories, Memory::new(state::len_bytes(driver.client.layout)));
     let head = state::initialize(
         shared.address(),
-        driver.layout,
+        driver.client.layout,
         memories[0].address(),
         None,
         Duration::from_secs(60),

@@ -2,22 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forebay_backends::Slice;
 use forebay_block::Device;
 use forebay_doubles::archive::MemoryArchive;
 use forebay_doubles::disk::Disk;
-use forebay_doubles::link::Client;
+use forebay_doubles::ring::RingClient;
 use forebay_nvme::Status;
 use forebay_nvme::nvm::ReservationKind;
 use forebay_queue::{Command, DataPointer, Layout, MARKS_PER_QUEUE, Mark};
 use forebay_reactor::{Reactor, Simulation};
-use forebay_rings::{Attachment, Resumption};
+use forebay_rings::{Attachment, Place, Resumption};
 use forebay_volume::{Export, HostId, Reservation, Tenant, Volume, local_cache};
 use uuid::Uuid;
-use zerocopy::{FromBytes, IntoBytes};
 
 const VOLUMES: u32 = MARKS_PER_QUEUE + 1;
 const DATA: DataPointer = DataPointer { region: 1, offset: 0 };
@@ -105,46 +103,31 @@ impl Machine {
         (1..=VOLUMES).for_each(|nsid| self.export(nsid, self.open(nsid)));
     }
 
-    fn serve(&self, client: &Arc<Client>, resumption: Option<Resumption>) -> Attachment {
-        let client = client.clone();
-        client.down.store(false, Ordering::Relaxed);
-        let link = move |reactor: &Reactor| client.link(reactor);
-        Attachment::resume(self.reactors[0].peers(), &self.tenant, layout(), resumption, link)
-    }
-
     fn attach(&self) -> Rings {
-        let client = Client::new(0, &[layout().ring_bytes() as usize, 4096], false);
-        Rings { attachment: self.serve(&client, None), client, tails: [0; 2] }
+        let client = RingClient::remote(layout(), 0, &[4096], false);
+        Rings { attachment: client.attach(self.reactors[0].peers(), &self.tenant, None), client }
     }
 }
 
 /// A client with one command at a time on each queue.
 struct Rings {
-    client: Arc<Client>,
+    client: Arc<RingClient>,
     attachment: Attachment,
-    tails: [u64; 2],
 }
 
 impl Rings {
     fn resume(&mut self, machine: &Machine) {
         let bindings = (1..=VOLUMES).map(|nsid| (nsid, Uuid::from_u128(nsid.into()))).collect();
-        self.attachment = machine.serve(&self.client, Some(Resumption { bindings }));
+        self.attachment =
+            self.client.attach(machine.reactors[0].peers(), &machine.tenant, Some(Resumption { bindings }));
     }
 
     fn submit(&mut self, queue: u32, command: Command) {
-        let tail = &mut self.tails[queue as usize];
-        let command = Command { sequence: (*tail + 1).into(), ..command };
-        let rings = &self.client.memories[0];
-        rings.store(layout().held(queue, 0), command.as_bytes());
-        rings.store(layout().entry(queue, *tail), command.as_bytes());
-        *tail += 1;
-        rings.store(layout().doorbell(queue), &(*tail as u32).to_le_bytes());
+        self.client.submit(queue, 0, command);
     }
 
     fn status(&self, queue: u32) -> Option<Status> {
-        let word =
-            u64::read_from_bytes(&self.client.memories[0].load(layout().completion(queue, 0), 8)).unwrap();
-        (word >> 16 == self.tails[queue as usize]).then_some(Status(word as u16).kind())
+        self.client.status(queue, 0, self.client.tail(queue)).map(Status::kind)
     }
 
     fn wait(&self, machine: &Machine, queue: u32) -> Option<Status> {
@@ -163,7 +146,7 @@ impl Rings {
     fn marked(&self, machine: &Machine) -> Vec<u16> {
         machine.simulation.run_for(Duration::from_millis(10));
         let places = layout().marks();
-        let bytes = self.client.memories[0].load(places.start, (places.end - places.start) as usize);
+        let bytes = self.client.load(Place::Rings(places.start), (places.end - places.start) as usize);
         Mark::places(&bytes).flatten().map(|mark| mark.nsid).collect()
     }
 }

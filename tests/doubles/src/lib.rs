@@ -7,6 +7,7 @@ pub mod drive;
 pub mod link;
 pub mod model;
 pub mod net;
+pub mod ring;
 pub mod seeds;
 pub mod wire;
 

@@ -1,15 +1,11 @@
 //! Any entries in a client's rings, and any scribbles over them, on a mapped link and on a remote one.
 
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_block::IoBuf;
-use forebay_doubles::link::Client;
+use forebay_doubles::ring::RingClient;
 use forebay_nvme::Status;
 use forebay_queue::{Command, DataPointer, Layout};
-use forebay_reactor::Reactor;
-use forebay_rings::{Attachment, Link, Place, Resumption, SharedMemory};
+use forebay_rings::{Place, Resumption};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::node::{Node, assert_not_stale};
@@ -26,51 +22,19 @@ const SUBMIT_AND_GO_ON: u8 = 2;
 const SCRIBBLE: u8 = 4;
 const RESUME: u8 = 6;
 
-type NewLink = dyn Fn(&Reactor) -> Rc<dyn Link> + Send + Sync;
-
-/// It reaches its own memory as the service does.
-struct Kernel {
-    link: Rc<dyn Link>,
-    layout: Layout,
-    tails: [u32; 2],
+fn slot_of(sequence: u64) -> u16 {
+    ((sequence - 1) % u64::from(DEPTH)) as u16
 }
 
-impl Kernel {
-    fn store(&self, offset: u64, bytes: &[u8]) {
-        for (word, at) in bytes.as_chunks().0.iter().zip((offset..self.layout.ring_bytes()).step_by(8)) {
-            self.link.post(at, u64::from_le_bytes(*word));
-        }
-    }
-
-    async fn load(&self, place: Place, len_bytes: usize) -> IoBuf {
-        let mut buf = IoBuf::zeroed(len_bytes);
-        self.link.read(place, &mut buf).await.unwrap();
-        buf
-    }
-
-    /// The step's slot and sequence number are how far they are off. Says whether they are right.
-    fn submit(&mut self, step: &Step) -> bool {
-        let queue = u32::from(step.tag & 1);
-        let mut command = Command::new_zeroed();
-        let position = self.tails[queue as usize];
-        self.tails[queue as usize] += 1;
-        let slot = (position % DEPTH) as u16;
-        let sequence = u64::from(position) + 1;
-        (command.slot, command.sequence) = (slot.into(), sequence.into());
-        step.flip(command.as_mut_bytes());
-        self.store(self.layout.held(queue, slot.into()), command.as_bytes());
-        self.store(self.layout.entry(queue, position.into()), command.as_bytes());
-        self.store(self.layout.doorbell(0), self.tails.map(u32::to_le_bytes).as_flattened());
-        (command.slot.get(), command.sequence.get()) == (slot, sequence)
-    }
-
-    /// The status of the queue's last command.
-    async fn status(&self, queue: u32) -> Option<Status> {
-        let tail = self.tails[queue as usize];
-        let word = self.load(Place::Rings(self.layout.completion(queue, (tail - 1) % DEPTH)), 8).await;
-        let word = u64::from_le_bytes(word.as_chunks().0[0]);
-        (word >> 16 == u64::from(tail)).then_some(Status(word as u16))
-    }
+/// The step's slot and sequence number are how far they are off. Says whether they are right.
+fn submit(client: &RingClient, step: &Step) -> bool {
+    let queue = u32::from(step.tag & 1);
+    let sequence = client.tail(queue) + 1;
+    let slot = slot_of(sequence);
+    let mut command = Command { slot: slot.into(), sequence: sequence.into(), ..Command::new_zeroed() };
+    step.flip(command.as_mut_bytes());
+    client.submit_as_is(queue, slot, command);
+    (command.slot.get(), command.sequence.get()) == (slot, sequence)
 }
 
 /// While the protocol is kept, any entry gets a status. The input gets through if all of them succeed.
@@ -78,33 +42,27 @@ pub fn run(input: &[u8]) -> bool {
     let node = Node::new();
     let (settings, steps) = script::decode(input);
     let layout = Layout::new(2, DEPTH).unwrap();
-    let region = (settings & REMOTE).into();
-    let link: Arc<NewLink> = if settings & REMOTE != 0 {
-        let client = Client::new(1, &[layout.ring_bytes() as usize, DATA_BYTES], false);
-        Arc::new(move |reactor| client.link(reactor))
-    } else {
-        let (memory, _) = SharedMemory::create(layout).unwrap();
-        Arc::new(move |_| memory.link())
+    let client = match settings & REMOTE {
+        0 => RingClient::shared(layout),
+        _ => RingClient::remote(layout, 1, &[DATA_BYTES], false),
     };
     let reactor = node.reactor.clone();
     let tenant = node.tenant.clone();
     node.run(async move {
-        let mut kernel = Kernel { link: link(&reactor), layout, tails: [0; 2] };
-        let attach = |resumption| {
-            let link = link.clone();
-            Attachment::resume(reactor.peers(), &tenant, layout, resumption, move |reactor| link(reactor))
-        };
+        let attach = |resumption| client.attach(reactor.peers(), &tenant, resumption);
         let mut attachment = attach(None);
         let mut is_orderly = true;
         let mut all_succeeded = true;
         for step in steps {
             match step.tag & 6 {
                 SUBMIT => {
-                    is_orderly &= kernel.submit(&step);
+                    is_orderly &= submit(&client, &step);
+                    let queue = u32::from(step.tag & 1);
+                    let sequence = client.tail(queue);
                     let mut status = None;
                     for _ in 0..if is_orderly { 100 } else { 1 } {
                         reactor.sleep(PAUSE).await;
-                        status = kernel.status((step.tag & 1).into()).await;
+                        status = client.status(queue, slot_of(sequence), sequence);
                         if status.is_some() {
                             break;
                         }
@@ -113,10 +71,12 @@ pub fn run(input: &[u8]) -> bool {
                     all_succeeded &= status == Some(Status::SUCCESS);
                     continue;
                 }
-                SUBMIT_AND_GO_ON => _ = kernel.submit(&step),
+                SUBMIT_AND_GO_ON => _ = submit(&client, &step),
                 SCRIBBLE => {
                     let (first, words) = step.bytes.split_first().unwrap_or((&0, &[]));
-                    kernel.store(u64::from(*first) * 8, words);
+                    let offset = u64::from(*first) * 8;
+                    let room = (layout.ring_bytes() - offset) as usize;
+                    client.store(Place::Rings(offset), &words[..words.len().min(room)]);
                 }
                 _ => {
                     attachment.suspend();
@@ -129,7 +89,7 @@ pub fn run(input: &[u8]) -> bool {
         reactor.sleep(PAUSE).await;
         attachment.detach();
         reactor.timeout(Duration::from_secs(10), attachment.drained()).await.expect("the attachment drains");
-        assert_not_stale(&kernel.load(Place::Data(DataPointer { region, offset: 0 }), DATA_BYTES / 4).await);
+        assert_not_stale(&client.load(Place::Data(client.data(0)), DATA_BYTES / 4));
         all_succeeded
     })
 }
