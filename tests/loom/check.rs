@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use std::panic::{self, Location};
 use std::sync::Once;
 
-type Site = &'static Location<'static>;
+/// A file and a line.
+type Site = (&'static str, u32);
 
 const PREEMPTIONS: usize = 2;
 
@@ -17,6 +18,12 @@ thread_local! {
 pub fn is_weakened(site: Site) -> bool {
     SITES.with_borrow_mut(|sites| sites.insert(site));
     WEAKENED.get() == Some(site)
+}
+
+/// The same for the line of the service that has called an atomic or a lock.
+#[track_caller]
+pub fn is_caller_weakened() -> bool {
+    is_weakened((Location::caller().file(), Location::caller().line()))
 }
 
 /// Memory that is not atomic. Two uses that nothing orders fail the model, unless both are reads.
@@ -53,7 +60,7 @@ fn explore(model: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(PREEMPTIONS);
     builder.check(move || {
-        crate::atomic::start_execution();
+        crate::sync::atomic::start_execution();
         model();
     });
 }
@@ -72,7 +79,7 @@ pub fn holds_and_needs(files: &[&str], model: fn()) {
     explore(model);
     let mut missing = files.to_vec();
     for site in SITES.take() {
-        let Some(index) = missing.iter().position(|file| site.file().ends_with(file)) else { continue };
+        let Some(index) = missing.iter().position(|file| site.0.ends_with(file)) else { continue };
         let name = missing[index];
         // On a thread of its own, since a failure leaves loom's state behind.
         let weakened = std::thread::spawn(move || {
@@ -80,7 +87,7 @@ pub fn holds_and_needs(files: &[&str], model: fn()) {
             explore(model);
         });
         if weakened.join().is_err() {
-            println!("it fails if {name}:{} is weakened", site.line());
+            println!("it fails if {name}:{} is weakened", site.1);
             missing.remove(index);
         }
     }

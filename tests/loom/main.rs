@@ -1,26 +1,60 @@
-//! loom models of the service's own source files, which `build.rs` points at [`atomic`] and [`lock`].
+//! loom models of the service's own source files. They are compiled into this program, under the module paths that
+//! they have in their crates, and with `cfg(loom)` set.
 
-/// One of the service's files as a module, with `extra` items that may see its private ones.
-macro_rules! service_file {
-    ($name:ident $(, $extra:item)*) => {
-        #[allow(dead_code, unused_imports, reason = "a model uses a part of it")]
-        pub mod $name {
-            include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".rs"));
-            $($extra)*
-        }
-    };
+#![allow(dead_code, reason = "a model uses only a part of each file")]
+
+mod check;
+mod models;
+mod sync;
+
+// From forebay-reactor.
+#[path = "../../dpu-service/reactor/src/inbox.rs"]
+mod inbox;
+
+// From forebay-qos.
+#[path = "../../dpu-service/qos/src/cost.rs"]
+mod cost;
+#[path = "../../dpu-service/qos/src/limits"]
+mod limits {
+    pub mod quota;
+    pub mod host_timeout {
+        pub mod backlog;
+        pub mod debt;
+        pub mod guard;
+    }
+}
+#[path = "../../dpu-service/qos/src/token_bucket.rs"]
+mod token_bucket;
+use forebay_qos as terms;
+
+// From forebay-rings.
+#[path = "../../dpu-service/rings/src/link"]
+mod link {
+    pub mod interface;
+    pub mod shared_memory;
+    pub mod staging;
 }
 
-mod atomic;
-mod check;
-mod inbox;
-mod lock;
-mod quota;
-mod ring;
-mod slots;
+// From forebay-cipher, with pages of one block.
+#[path = "../../dpu-service/cipher/src/gcm"]
+mod gcm {
+    pub mod cache;
 
-// What the files expect at the root of their crates.
+    mod layout {
+        pub const PAGE_BLOCKS: usize = 1;
+
+        pub fn place_of(_block: u64) -> usize {
+            0
+        }
+
+        pub fn places_in(mask: u64) -> impl Iterator<Item = usize> {
+            0..mask as usize & 1
+        }
+    }
+
+    pub mod seal {
+        #[derive(Debug, PartialEq, zerocopy::FromBytes, zerocopy::IntoBytes)]
+        pub struct Slot(pub [u64; 4]);
+    }
+}
 use forebay_cipher::CipherError;
-use forebay_reactor::Reactor;
-use forebay_rings::{Link, LinkOp, Place};
-use quota::{Backlog, Cost, Limits, limits, meter, share, terms};

@@ -4,15 +4,21 @@
 //! Each frame has a sequence lock. Nothing here is ever dirty: a frame can be reused at any time.
 
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use forebay_block::prefetch_line;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use zerocopy::transmute;
+#[cfg(not(loom))]
+use {
+    crossbeam::utils::Backoff,
+    std::sync::atomic::{AtomicU64, Ordering, fence},
+};
 
 use super::layout::{PAGE_BLOCKS, place_of, places_in};
 use super::seal::Slot;
 use crate::CipherError;
+#[cfg(loom)]
+use crate::sync::{AtomicU64, Backoff, Ordering, fence};
 
 const FRAME_BYTES: usize = size_of::<Frame>() + size_of::<Label>();
 
@@ -101,7 +107,7 @@ impl Cache {
     /// [`Slot::NONE`] sends readers down the slow path.
     pub fn update(&self, page: u64, changed: u64, slot_at: impl Fn(usize) -> Slot) {
         let (label, frame) = self.frame(page);
-        let backoff = crossbeam::utils::Backoff::new();
+        let backoff = Backoff::new();
         let version = loop {
             // Pairs with the last store of the update before.
             match label.version.fetch_or(1, Ordering::Acquire) {

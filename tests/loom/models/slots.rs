@@ -1,28 +1,9 @@
 //! The sequence lock of GCM's cache of slots, with pages of one block.
 
-use crate::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::check::{holds_and_needs, race};
-use cache::Cache;
-use seal::Slot;
-
-service_file!(cache);
-
-mod layout {
-    pub const PAGE_BLOCKS: usize = 1;
-
-    pub fn place_of(_block: u64) -> usize {
-        0
-    }
-
-    pub fn places_in(mask: u64) -> impl Iterator<Item = usize> {
-        0..mask as usize & 1
-    }
-}
-
-mod seal {
-    #[derive(Debug, PartialEq, zerocopy::FromBytes, zerocopy::IntoBytes)]
-    pub struct Slot(pub [u64; 4]);
-}
+use crate::gcm::cache::Cache;
+use crate::gcm::seal::Slot;
+use crate::sync::{AtomicU64, Ordering::Relaxed};
 
 /// It has one frame, in which page 0 has slot 1.
 fn cache() -> Cache {

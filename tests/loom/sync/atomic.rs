@@ -2,14 +2,13 @@
 //! lie in mapped memory. Each holds the number of one of loom's, from its first use on.
 
 use std::cell::{Cell, RefCell};
-use std::panic::Location;
 use std::rc::Rc;
 pub use std::sync::atomic::Ordering;
 use std::sync::atomic::{self as real, Ordering::Relaxed};
 
 use loom::sync::atomic::AtomicU64 as Word;
 
-use crate::check::is_weakened;
+use crate::check::is_caller_weakened;
 
 /// loom takes the making of an atomic for a write, so all are made before a model starts a thread.
 const WORDS: usize = 24;
@@ -35,7 +34,7 @@ fn word(number: &real::AtomicU8) -> Rc<Word> {
 
 #[track_caller]
 fn actual(order: Ordering) -> Ordering {
-    if order != Relaxed && is_weakened(Location::caller()) { Relaxed } else { order }
+    if order != Relaxed && is_caller_weakened() { Relaxed } else { order }
 }
 
 #[track_caller]
@@ -54,7 +53,7 @@ fn change(
     operation: fn(&Word, u64, Ordering) -> u64,
 ) -> u64 {
     let word = word(number);
-    if order == Relaxed && is_weakened(Location::caller()) {
+    if order == Relaxed && is_caller_weakened() {
         let copy = Word::new(word.load(Relaxed));
         let old = operation(&copy, value, Relaxed);
         word.store(copy.into_inner(), Relaxed);

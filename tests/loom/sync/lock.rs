@@ -2,9 +2,8 @@
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
-use std::panic::Location;
 
-use crate::check::{Plain, is_weakened};
+use crate::check::{Plain, is_caller_weakened};
 
 #[derive(Default)]
 pub struct Mutex<T> {
@@ -24,7 +23,7 @@ pub struct Guard<'a, T> {
 impl<T> Mutex<T> {
     #[track_caller]
     pub fn lock(&self) -> Guard<'_, T> {
-        let _held = (!is_weakened(Location::caller())).then(|| self.lock.lock().unwrap());
+        let _held = (!is_caller_weakened()).then(|| self.lock.lock().unwrap());
         self.witness.write(0);
         Guard { mutex: self, _held }
     }
