@@ -1,5 +1,5 @@
-//! The local back ends, each a [`forebay_block::Device`]: memory, files and block devices, and NVMe drives through
-//! SPDK. The wrappers fit any back end, a remote one too.
+//! The local back ends, each a [`forebay_block::Device`]: memory, files and block devices, and NVMe drives
+//! through SPDK. The wrappers fit any back end, a remote one too.
 
 mod error;
 mod file;

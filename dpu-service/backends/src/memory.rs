@@ -1,6 +1,7 @@
 //! How much memory the back ends may count on.
 
-/// Address space is set aside for this many times a RAM back end's first size, since growing must not move a byte.
+/// Address space is set aside for this many times a RAM back end's first size, since growing must not move a
+/// byte.
 // limit: ram.growth
 pub(crate) const RAM_GROWTH: u64 = 64;
 

@@ -1,8 +1,8 @@
 //! The table of commands in flight, between the tasks that wait for them and the task that drives a queue.
 //!
 //! A device may use a command's memory until it has finished the command, and a caller may be dropped at any
-//! time. So the table owns each command, and frees its slot only when the driver has finished it and the caller
-//! has let go, in either order. A table belongs to one reactor, and allocates nothing in steady use.
+//! time. So the table owns each command, and frees its slot only when the driver has finished it and the
+//! caller has let go, in either order. A table belongs to one reactor, and allocates nothing in steady use.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
@@ -41,7 +41,8 @@ impl<T> Default for InFlight<T> {
 }
 
 impl<T> InFlight<T> {
-    /// A table whose slots are numbered below `depth`. Each [`Self::start`] needs a slot from [`Self::acquire`].
+    /// A table whose slots are numbered below `depth`. Each [`Self::start`] needs a slot from
+    /// [`Self::acquire`].
     pub fn with_depth(depth: usize) -> Self {
         let slots = RefCell::new(Slab::with_capacity(depth));
         Self { slots, vacancies: Some(Permits::new(depth)), running_count: Cell::new(0) }
@@ -140,7 +141,8 @@ impl<T> Pending<'_, T> {
         self.slot
     }
 
-    /// Waits until the command has finished. The result borrows the whole table, so drop it before waiting again.
+    /// Waits until the command has finished. The result borrows the whole table, so drop it before waiting
+    /// again.
     pub fn finished(&self) -> impl Future<Output = RefMut<'_, T>> {
         poll_fn(|cx| {
             let mut entry = RefMut::map(self.table.slots.borrow_mut(), |slots| &mut slots[self.slot]);

@@ -3,8 +3,8 @@
 //! [`Target`] serves tenants to hosts. [`Initiator`] turns paths to a remote namespace into a
 //! [`forebay_block::Device`]. Both may be called from any thread, and do their work on reactors.
 //!
-//! `target` and `initiator` do not know each other. Both stand on `transport`, which moves commands over TCP or
-//! RDMA, and on `security`, which has the secrets, the keys of TLS and DH-HMAC-CHAP.
+//! `target` and `initiator` do not know each other. Both stand on `transport`, which moves commands over TCP
+//! or RDMA, and on `security`, which has the secrets, the keys of TLS and DH-HMAC-CHAP.
 
 mod initiator;
 mod security;

@@ -1,7 +1,7 @@
 //! Keeps new writes back while earlier ones might still land on top of them. Shared by all reactors.
 //!
-//! The barrier is up for as long as any guard lives. The target has one for each host, and the initiator one for
-//! each device.
+//! The barrier is up for as long as any guard lives. The target has one for each host, and the initiator one
+//! for each device.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

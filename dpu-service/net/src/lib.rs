@@ -1,4 +1,7 @@
-//! Stream sockets for reactors, behind an interface that a simulator can drive.
+//! Stream sockets for reactors, and the addresses that they connect to.
+//!
+//! NVMe/TCP reaches the network only through [`Network`]. [`Sockets`] is the real one, and tests put a
+//! simulated one in its place.
 
 pub mod address;
 mod resolver;
@@ -11,7 +14,7 @@ use std::task::{Context, Poll};
 
 use forebay_reactor::{Op, Reactor};
 
-pub use route::{Interface, Route};
+pub use route::{BadInterface, Interface, Route};
 pub use sockets::Sockets;
 
 /// A machine's way to others. All reactors share it, and none of its methods blocks.

@@ -89,14 +89,18 @@ impl Interface {
     }
 }
 
-impl FromStr for Interface {
-    type Err = &'static str;
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("an interface's name has 1 to 15 characters, and no space, / or :")]
+pub struct BadInterface;
 
-    fn from_str(text: &str) -> Result<Self, &'static str> {
+impl FromStr for Interface {
+    type Err = BadInterface;
+
+    fn from_str(text: &str) -> Result<Self, BadInterface> {
         let mut name = [0; libc::IFNAMSIZ];
         let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic() && !b"/:".contains(&byte));
         if !is_plain || !(1..name.len()).contains(&text.len()) {
-            return Err("an interface's name has 1 to 15 characters, and no space, / or :");
+            return Err(BadInterface);
         }
         name[..text.len()].copy_from_slice(text.as_bytes());
         Ok(Self(name))

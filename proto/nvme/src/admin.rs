@@ -18,7 +18,8 @@ pub struct Identify {
 
 impl Identify {
     pub const DATA_BYTES: usize = 4096;
-    /// Forebay's own, in dword 15: the host only checks a namespace, and will not use another volume under its NSID.
+    /// Forebay's own, in dword 15: the host only checks a namespace, and will not use another volume under
+    /// its NSID.
     pub const ONLY_CHECKS: u32 = 1;
 
     pub fn parse(command: &Command) -> Self {

@@ -81,8 +81,8 @@ wire_struct! {
     }
 }
 
-/// Forebay's own, in dword 0 of a Flush that fails with Write Fault: the flush itself has worked, but writes of
-/// the host may have been lost before it.
+/// Forebay's own, in dword 0 of a Flush that fails with Write Fault: the flush itself has worked, but writes
+/// of the host may have been lost before it.
 pub const EARLIER_LOSS: u64 = 1;
 
 open_enum! {

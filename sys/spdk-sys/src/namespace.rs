@@ -40,8 +40,9 @@ impl Controller {
             }
             bindings::spdk_nvme_connect(&id, ptr::null(), 0)
         };
-        // DPDK leaves vfio's descriptors to be inherited, and a key command's agent would then keep the drive.
-        // SAFETY: it only sets a flag that all our other descriptors have. Kernels before 5.11 refuse it.
+        // DPDK leaves vfio's descriptors to be inherited, and a key command's agent would then keep the
+        // drive. SAFETY: it only sets a flag that all our other descriptors have. Kernels before 5.11 refuse
+        // it.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         let raw = NonNull::new(raw).ok_or(Error::Attach)?;
         let controller = Arc::new(Self { pci: pci.into(), raw, failure: OnceLock::new() });
@@ -127,7 +128,8 @@ impl Namespace {
         // Offsets in the Identify Namespace data.
         const NGUID: usize = 104;
         const EUI64: usize = 120;
-        // SAFETY: SPDK keeps an active namespace's 4 KiB of Identify data, and its 16-byte UUID if it has one.
+        // SAFETY: SPDK keeps an active namespace's 4 KiB of Identify data, and its 16-byte UUID if it has
+        // one.
         unsafe {
             let data = bindings::spdk_nvme_ns_get_data(self.raw()).cast::<u8>();
             let uuid = bindings::spdk_nvme_ns_get_uuid(self.raw()).cast::<[u8; 16]>();

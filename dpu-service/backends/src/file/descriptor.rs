@@ -118,8 +118,8 @@ impl Descriptor {
         if let Some(cause) = self.sync_failure() {
             return Err(cause.into());
         }
-        // SeqCst here and in `sync_generation`: a write that completed before the generation was read precedes
-        // every sync with a higher number.
+        // SeqCst here and in `sync_generation`: a write that completed before the generation was read
+        // precedes every sync with a higher number.
         let number = self.syncs_started.fetch_add(1, Ordering::SeqCst) + 1;
         rustix::io::retry_on_intr(|| rustix::fs::fdatasync(&self.file))
             .map_err(|cause| *self.sync_failure.get_or_init(|| cause))?;

@@ -1,7 +1,8 @@
 //! A regular file or a block device. [`File`] is the part that all reactors share.
 //!
 //! A `channel` does one reactor's I/O, through `uring` or else through the `pool` of threads, and reads a
-//! `resident` file from memory. `locks` and `owners` keep services that write one file out of each other's way.
+//! `resident` file from memory. `locks` and `owners` keep services that write one file out of each other's
+//! way.
 
 mod bus_error;
 mod channel;
@@ -86,7 +87,8 @@ impl File {
         found.map_err(BackendError::os("identify", &self.path))
     }
 
-    /// Gives a regular file that is open for writing a mark for [`Self::identity`], unless it has one. This blocks.
+    /// Gives a regular file that is open for writing a mark for [`Self::identity`], unless it has one. This
+    /// blocks.
     pub fn mark(&self) -> Result<(), BackendError> {
         if self.read_only || self.descriptor.is_block_device {
             return Ok(());

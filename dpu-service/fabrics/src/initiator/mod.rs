@@ -1,7 +1,8 @@
 //! The initiator: a remote namespace, reached over one or more paths, as a block device.
 //!
 //! One reactor, the device's home, runs a task for each path. Each reactor that does I/O has its own queue to
-//! each controller. `open`, `device` and `writer` are the API. Below them, each of these uses only those after it:
+//! each controller. `open`, `device` and `writer` are the API. Below them, each of these uses only those
+//! after it:
 //!
 //! - `io` turns block operations into commands, and retries them.
 //! - `fencing` keeps other writers out, with reservation commands.

@@ -1,7 +1,7 @@
-//! The calls by which the service becomes a writer of a slice, and ceases to be one. They run on the caller's reactor.
+//! The calls by which the service becomes a writer of a slice, and ceases to be one. They run on the caller's
+//! reactor.
 
 use std::rc::Rc;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use forebay_nvme::writer::{Activity, MAX_END_BYTES, WriterId};
@@ -16,7 +16,8 @@ use super::registration::{
 };
 
 impl RemoteNamespace {
-    /// Whether a registration keeps other writers out: every path that is up has reservations, and room for ours.
+    /// Whether a registration keeps other writers out: every path that is up has reservations, and room for
+    /// ours.
     pub fn has_reservations(&self) -> bool {
         let device = &self.remote.device;
         device.namespace.get().is_some_and(|namespace| namespace.can_be_reserved())
@@ -36,8 +37,8 @@ impl RemoteNamespace {
         }
     }
 
-    /// Finds out, and changes nothing, whether [`Self::register_writer`] is sure to be refused. Says whether it would
-    /// fence a writer that may be alive.
+    /// Finds out, and changes nothing, whether [`Self::register_writer`] is sure to be refused. Says whether
+    /// it would fence a writer that may be alive.
     pub async fn check_registration(
         &self,
         reactor: &Reactor,
@@ -81,12 +82,7 @@ impl RemoteNamespace {
             }
             Err(refusal) => return Err(refusal),
         };
-        {
-            let mut state = registration.state.lock();
-            state.writer = writer;
-            state.is_unregistered = writer.is_none();
-        }
-        registration.epoch.fetch_add(1, Ordering::SeqCst);
+        registration.set_writer(writer);
         queues.registration_losses.set(registration.losses());
         if !request.contents.can_be_shared() {
             // The next flush also covers what the last writer left in a cache.
@@ -121,7 +117,8 @@ fn applicant_for(
     Ok(Applicant { writer, service_id: process.service_id, is_opening: true, takeover, replaces })
 }
 
-/// The slice's registration, which this process may have from another device. The first call starts the monitor.
+/// The slice's registration, which this process may have from another device. The first call starts the
+/// monitor.
 fn registration_for(queues: &Rc<IoQueues>) -> &Registration {
     let device = &queues.device;
     device.registration.get_or_init(|| {

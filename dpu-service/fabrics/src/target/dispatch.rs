@@ -20,7 +20,7 @@ impl TargetQueue for Queue {
     fn submit(self: &Rc<Self>, command: Command, exchange: impl Exchange) -> bool {
         let depth = self.member.get().map_or(1, |it| match it.qid {
             0 => it.entries,
-            _ => it.controller.limits.slots(it.entries),
+            _ => it.controller.limits.accepted_depth(it.entries),
         });
         let Some(slot) = self.commands.borrow_mut().enter(&command, depth as usize) else { return false };
         self.received.set(self.received.get() + 1);
@@ -53,7 +53,9 @@ impl TargetQueue for Queue {
             tokio::select! {
                 biased;
                 message = message => match message {
-                    Some(Message::Abort { cid, aborted }) => drop(aborted.send(self.commands.borrow_mut().abort(cid))),
+                    Some(Message::Abort { cid, aborted }) => {
+                        let _ = aborted.send(self.commands.borrow_mut().abort(cid));
+                    }
                     Some(Message::AbortNamespace { nsid, settled }) => {
                         self.commands.borrow_mut().abort_namespace(nsid);
                         self.commands.borrow_mut().settle(settled);
@@ -64,8 +66,9 @@ impl TargetQueue for Queue {
                 },
                 () = self.deadline_moved.notified() => {}
                 () = self.reactor.sleep_until(self.deadline.get().min(self.auth.deadline())) => {
+                    let owes_proof = self.auth.deadline() <= self.deadline.get();
                     let missed = match self.member.get() {
-                        Some(_) if self.auth.deadline() <= self.deadline.get() => "proof of the host's secret",
+                        Some(_) if owes_proof => "proof of the host's secret",
                         Some(_) => "a Keep Alive",
                         None => "a Connect",
                     };

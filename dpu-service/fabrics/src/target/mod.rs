@@ -45,8 +45,8 @@ impl Target {
         Self(Arc::new(Shared { reactors, network, options, registry, connections, peer_log }))
     }
 
-    /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, if its
-    /// NQN now means another tenant, or if it lacks the protection that its host must now have. That takes effect
+    /// Replaces the subsystems. A controller ends if its host or subsystem is no longer listed, if its NQN
+    /// now means another tenant, or if it lacks the protection that its host must now have. That takes effect
     /// at once; the future ends when the controllers that this call has shut out can change no more data.
     /// Call it also after a tenant's limits have changed: hosts that could queue too much must reconnect.
     pub fn set_subsystems(

@@ -69,8 +69,8 @@ pub(crate) trait Exchange: 'static {
 
 /// Waits until one of the counts of `progress` stands still. A count is `None` while nothing is owed.
 ///
-/// Such a host neither takes our output nor sends the data that we asked for. Its commands hold their tenant's
-/// memory, and it may have turned keep-alive off.
+/// Such a host neither takes our output nor sends the data that we asked for. Its commands hold their
+/// tenant's memory, and it may have turned keep-alive off.
 pub(super) async fn stalled<const N: usize>(
     reactor: &Reactor,
     progress: impl Fn() -> [Option<u64>; N],

@@ -121,7 +121,8 @@ impl<'w> Slice<'w> {
         let channel = self.namespace.device().channel(&self.world.reactors[0]);
         let offset = self.request.extent.start;
         self.world.start(async move {
-            // A sole writer is handed a write back twice after a lost registration, and finds its header unchanged.
+            // A sole writer is handed a write back twice after a lost registration, and finds its header
+            // unchanged.
             for _ in 0..2 {
                 match channel.write(offset, &mut pattern(stamp, BLOCK), true).await {
                     Err(IoError::LostWrites) => {}

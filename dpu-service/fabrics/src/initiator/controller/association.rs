@@ -136,7 +136,8 @@ impl Association {
         !self.has_ended() && self.ana_state().is_accessible()
     }
 
-    /// Gives the controller up. If it has unflushed writes, `note_loss` has run before anyone learns the cause.
+    /// Gives the controller up. If it has unflushed writes, `note_loss` has run before anyone learns the
+    /// cause.
     pub fn end(&self, cause: PathError, note_loss: impl FnOnce()) {
         self.cause.send_if_modified(|known| {
             let is_first = known.is_none();
@@ -172,7 +173,8 @@ impl Association {
         !self.has_ended()
     }
 
-    /// Whether a Forebay target has flushed, and fails the flush only for writes that it may have lost earlier.
+    /// Whether a Forebay target has flushed, and fails the flush only for writes that it may have lost
+    /// earlier.
     pub fn reports_loss(&self, command: &Command, completion: &Completion) -> bool {
         command.opcode == Opcode::FLUSH
             && self.info.fence.is_some()

@@ -1,5 +1,5 @@
-//! Becoming a writer at one target: register, read the report, and fence whoever must go. Of two that do so at
-//! once, at least one sees the other. Runs on the caller's reactor, in the registration's turn.
+//! Becoming a writer at one target: register, read the report, and fence whoever must go. Of two that do so
+//! at once, at least one sees the other. Runs on the caller's reactor, in the registration's turn.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;

@@ -1,7 +1,7 @@
 //! Looks at the reservation report from time to time, on the reactor where the device first registered.
 //!
-//! It notices a registration that a target has lost, shows a challenger that we live, and ends read-modify-write
-//! for a newcomer.
+//! It notices a registration that a target has lost, shows a challenger that we live, and ends
+//! read-modify-write for a newcomer.
 
 use std::rc::Rc;
 use std::time::Duration;

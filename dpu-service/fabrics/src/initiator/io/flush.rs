@@ -36,8 +36,8 @@ pub(crate) async fn flush(remote: &Arc<RemoteDevice>, queues: &IoQueues) -> Resu
     Ok(())
 }
 
-/// Flushes the controllers that have been written through. It fails if there has been a loss that no flush had
-/// reported when this one began.
+/// Flushes the controllers that have been written through. It fails if there has been a loss that no flush
+/// had reported when this one began.
 pub(crate) async fn flush_dirty(remote: &Arc<RemoteDevice>, reactor: &Reactor) -> Result<(), IoError> {
     let device = &remote.device;
     let flush = |association: Arc<Association>| async move {

@@ -1,5 +1,5 @@
-//! The data path. A `channel` splits block operations into commands, and an `operation` sends each on the best
-//! queue until it has an outcome. All of it runs on the caller's reactor.
+//! The data path. A `channel` splits block operations into commands, and an `operation` sends each on the
+//! best queue until it has an outcome. All of it runs on the caller's reactor.
 
 mod channel;
 pub(super) mod flush;

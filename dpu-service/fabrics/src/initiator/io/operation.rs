@@ -157,8 +157,8 @@ impl<'a> Operation<'a> {
         Ok(())
     }
 
-    /// Records that it has failed for good. Unless it was never sent or was refused outright, a change may have
-    /// stored any part of its data, and may yet until it is fenced.
+    /// Records that it has failed for good. Unless it was never sent or was refused outright, a change may
+    /// have stored any part of its data, and may yet until it is fenced.
     pub fn note_failure(&self) {
         if self.effect != Effect::None && self.may_have_stored {
             self.queues.device.unacknowledged_writes.add();

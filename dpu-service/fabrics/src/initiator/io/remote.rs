@@ -86,7 +86,8 @@ async fn serve(queues: &IoQueues, association: &Arc<Association>) -> Result<Infa
             Authenticator { reactor, connector, queue: &*pair, nqn, is_admin: false, authenticates };
         authenticator.prove(&credentials).await?;
         let queue = IoQueue::new(reactor, association, pair);
-        // A path that is inaccessible refuses this, and must come up all the same. Its first write tries again.
+        // A path that is inaccessible refuses this, and must come up all the same. Its first write tries
+        // again.
         if let Some(keeper) = RegistrationKeeper::of(queues) {
             let _ = keeper.renew(&queue, false).await;
         }

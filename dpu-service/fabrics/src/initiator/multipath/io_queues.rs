@@ -40,8 +40,8 @@ impl IoQueue {
 pub(crate) struct IoQueues {
     pub reactor: Reactor,
     pub device: Arc<DeviceState>,
-    /// How often a sole writer's registration had been lost, as of this reactor's last renewal. Being the reactor's
-    /// own, it cannot move between a caller's look at the loss count and the start of its write.
+    /// How often a sole writer's registration had been lost, as of this reactor's last renewal. Being the
+    /// reactor's own, it cannot move between a caller's look at the loss count and the start of its write.
     pub registration_losses: Cell<u64>,
     open: RefCell<Vec<Rc<IoQueue>>>,
     /// Where the search for the best queue starts, so that equally good ones take turns.

@@ -1,5 +1,5 @@
-//! Fences our own controllers that were lost, by a failed path or by a crash of the last process. Until then their
-//! writes could still land, so new ones wait. Runs on the device's home reactor.
+//! Fences our own controllers that were lost, by a failed path or by a crash of the last process. Until then
+//! their writes could still land, so new ones wait. Runs on the device's home reactor.
 
 use std::cell::RefCell;
 use std::rc::Rc;

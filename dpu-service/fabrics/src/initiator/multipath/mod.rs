@@ -1,4 +1,5 @@
-//! A device's paths. The `supervisor` keeps each one connected, and `io_queues` chooses among them for a command.
+//! A device's paths. The `supervisor` keeps each one connected, and `io_queues` chooses among them for a
+//! command.
 //!
 //! They meet in the `state` that all reactors share.
 

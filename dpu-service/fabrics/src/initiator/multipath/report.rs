@@ -41,8 +41,8 @@ impl DeviceState {
         }
     }
 
-    /// What the targets say of their write caches, which tells after a crash whether unflushed writes are still
-    /// there. Writes may have taken any path, so it is known only while all are up and agree.
+    /// What the targets say of their write caches, which tells after a crash whether unflushed writes are
+    /// still there. Writes may have taken any path, so it is known only while all are up and agree.
     pub fn cache(&self) -> Cache {
         let paths = self.paths();
         let routes = paths.iter().filter(|path| matches!(path.kind, PathKind::Listed | PathKind::Discovered));

@@ -1,5 +1,5 @@
-//! Read-modify-write of a block of a headerless volume. It runs only while no other service writes the volume,
-//! and our key tells a newcomer to wait. Shared by all reactors.
+//! Read-modify-write of a block of a headerless volume. It runs only while no other service writes the
+//! volume, and our key tells a newcomer to wait. Shared by all reactors.
 
 use std::sync::Arc;
 

@@ -34,7 +34,7 @@ pub(crate) struct Registration {
     /// Whether a key of ours that says `Writing` has been checked against all other registrants.
     is_confirmed: AtomicBool,
     /// Rises when every queue must look at the registration before its next write.
-    pub epoch: AtomicU64,
+    epoch: AtomicU64,
     /// Rises when a sole writer must read its header before it goes on.
     losses: AtomicU64,
     pub rmw_gate: Arc<RmwGate>,
@@ -46,6 +46,15 @@ pub(crate) struct Registration {
 impl Registration {
     pub fn writer(&self) -> Option<Writer> {
         self.state.lock().writer
+    }
+
+    /// Records what the targets have accepted, which is nothing if one had no room. Every queue must look
+    /// again.
+    pub fn set_writer(&self, writer: Option<Writer>) {
+        let mut state = self.state.lock();
+        state.writer = writer;
+        state.is_unregistered = writer.is_none();
+        self.epoch.fetch_add(1, Ordering::SeqCst);
     }
 
     /// Takes a device that is closing off the list, and says whether it was the last.

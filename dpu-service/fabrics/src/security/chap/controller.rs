@@ -77,7 +77,8 @@ impl Verifier {
             (_, MessageKind::FAILURE2) => {
                 return Err(Refusal::Theirs(take::<Failure>(&mut &*message).unwrap_or_default().explanation));
             }
-            // Each Negotiate costs us an exponentiation, so a host that has proved nothing gets one for a connection.
+            // Each Negotiate costs us an exponentiation, so a host that has proved nothing gets one for a
+            // connection.
             (State::Challenged(_) | State::Answered(_), MessageKind::NEGOTIATE) if !self.has_proved => {
                 Err(Explanation::INCORRECT_MESSAGE)
             }

@@ -1,4 +1,5 @@
-//! The dispatch of Fabrics and admin commands, and those that act on other queues. Runs on the queue's reactor.
+//! The dispatch of Fabrics and admin commands, and those that act on other queues. Runs on the queue's
+//! reactor.
 
 use forebay_nvme::admin::{Abort, Fence, GetLog, Identify};
 use forebay_nvme::fabrics::{FabricsKind, Property};

@@ -11,7 +11,9 @@ use zerocopy::FromBytes;
 
 use super::{INVALID_FIELD, INVALID_NAMESPACE, INVALID_OPCODE, reservations};
 use crate::target::config::MAX_NSID;
-use crate::target::queue::{Bound, Checked, CommandHandle, IoContext, Queue, Reply, Request};
+use crate::target::queue::{
+    CheckedNamespace, CommandHandle, HostNamespace, IoContext, Queue, Reply, Request,
+};
 use crate::target::state::{Controller, HostWriter};
 use crate::transport::Exchange;
 
@@ -51,7 +53,7 @@ impl Scope<'_> {
         Ok(())
     }
 
-    async fn namespace(self, handle: &CommandHandle) -> Result<Bound, Status> {
+    async fn namespace(self, handle: &CommandHandle) -> Result<HostNamespace, Status> {
         if self.nsid > MAX_NSID {
             return Err(INVALID_NAMESPACE);
         }
@@ -62,12 +64,12 @@ impl Scope<'_> {
             && let Some(checked) = self.io.checked.borrow().get(&self.nsid)
             && checked.namespace.as_ptr() == Rc::as_ptr(&namespace)
         {
-            return Ok(Bound { namespace, checked: checked.clone() });
+            return Ok(HostNamespace { namespace, checked: checked.clone() });
         }
         Op::new(self.bind(handle)).await
     }
 
-    async fn bind(self, handle: &CommandHandle) -> Result<Bound, Status> {
+    async fn bind(self, handle: &CommandHandle) -> Result<HostNamespace, Status> {
         handle.wait_for_opening(&self.io.tenant, self.nsid).await?;
         let namespace = self.io.tenant.namespace(self.nsid)?;
         let nsids = self.controller.nsids().expect("only an I/O controller has I/O queues");
@@ -76,9 +78,9 @@ impl Scope<'_> {
         }
         let host = self.io.subsystem.writes_of(&self.controller.host_nqn, namespace.volume());
         let writer = HostWriter { own: host.under(self.controller.registrant()), host };
-        let checked = Rc::new(Checked { namespace: Rc::downgrade(&namespace), writer });
+        let checked = Rc::new(CheckedNamespace { namespace: Rc::downgrade(&namespace), writer });
         self.io.checked.borrow_mut().insert(self.nsid, checked.clone());
-        Ok(Bound { namespace, checked })
+        Ok(HostNamespace { namespace, checked })
     }
 
     fn check_reservation(self, namespace: &Namespace, direction: Direction) -> Result<(), Status> {
@@ -138,7 +140,7 @@ impl Scope<'_> {
     async fn store(
         self,
         handle: &CommandHandle,
-        namespace: &Bound,
+        namespace: &HostNamespace,
         is_durable: bool,
         change: impl Future<Output = Result<(), Status>>,
     ) -> Result<(), Status> {
@@ -215,7 +217,7 @@ impl Scope<'_> {
     async fn flush_namespace(
         self,
         handle: &CommandHandle,
-        namespace: &Bound,
+        namespace: &HostNamespace,
         grant: MetadataGrant<'_>,
     ) -> Result<(), FlushError> {
         self.check_reservation(namespace, Direction::Write).map_err(FlushError::Failed)?;

@@ -21,22 +21,22 @@ pub(crate) struct IoContext {
     pub barrier: Arc<WriteBarrier>,
     pub tenant: Rc<TenantIo>,
     /// The namespaces that have been found to be the ones that the host means.
-    pub checked: RefCell<BTreeMap<u32, Rc<Checked>>>,
+    pub checked: RefCell<BTreeMap<u32, Rc<CheckedNamespace>>>,
 }
 
-pub(crate) struct Checked {
+pub(crate) struct CheckedNamespace {
     /// Any change of the tenant's volumes makes another.
     pub namespace: Weak<Namespace>,
     pub writer: HostWriter,
 }
 
 /// A namespace that is the one which the host means.
-pub(crate) struct Bound {
+pub(crate) struct HostNamespace {
     pub namespace: Rc<Namespace>,
-    pub checked: Rc<Checked>,
+    pub checked: Rc<CheckedNamespace>,
 }
 
-impl Deref for Bound {
+impl Deref for HostNamespace {
     type Target = Namespace;
 
     fn deref(&self) -> &Namespace {

@@ -8,7 +8,7 @@ mod io_context;
 mod request;
 
 pub(crate) use auth_state::{AuthState, TRANSACTION_TIMEOUT};
-pub(crate) use io_context::{Bound, Checked, IoContext};
+pub(crate) use io_context::{CheckedNamespace, HostNamespace, IoContext};
 pub(crate) use request::{CommandHandle, Reply, Request};
 
 use std::cell::{Cell, OnceCell, RefCell};

@@ -27,8 +27,8 @@ const DISCOVERY_PER_HOST_AND_PORT: usize = 4;
 const MAX_UNIDENTIFIED: usize = 512;
 const MAX_CONNECTIONS: usize = MAX_IO_CONNECTIONS + MAX_DISCOVERY + MAX_UNIDENTIFIED;
 
-/// Whether a tenant may take one more of a resource that all share. One tenant alone can have seven eighths of
-/// it, the next seven eighths of the rest, and so on.
+/// Whether a tenant may take one more of a resource that all share. One tenant alone can have seven eighths
+/// of it, the next seven eighths of the rest, and so on.
 pub(crate) fn is_within_share(held: usize, free: usize) -> bool {
     held / 7 < free
 }

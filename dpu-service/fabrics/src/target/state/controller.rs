@@ -61,7 +61,7 @@ impl ControllerLimits {
 
     /// How many commands an I/O queue of `entries` takes. Linux keeps the depth of its first connection
     /// when it reconnects, so a controller that has been made shallow must bear with more.
-    pub fn slots(&self, entries: u32) -> u32 {
+    pub fn accepted_depth(&self, entries: u32) -> u32 {
         if self.backlog.depth < FULL_BACKLOG.depth && entries == self.backlog.depth {
             FULL_BACKLOG.depth
         } else {

@@ -1,7 +1,8 @@
 //! The lost writes that one controller has reported to its host. Shared by all reactors.
 //!
-//! NVMe has no acknowledgement of a completion. A host that never got one sends the flush again through another
-//! controller, where it must fail too. So the writes are forgotten only once the host must have heard.
+//! NVMe has no acknowledgement of a completion. A host that never got one sends the flush again through
+//! another controller, where it must fail too. So the writes are forgotten only once the host must have
+//! heard.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! What the target's reactors share.
 //!
-//! The `registry` has the ports and the subsystems, and a subsystem knows its controllers. A controller reaches its
-//! queues, which may be on any reactors, through their handles.
+//! The `registry` has the ports and the subsystems, and a subsystem knows its controllers. A controller
+//! reaches its queues, which may be on any reactors, through their handles.
 
 mod auth_policy;
 mod connections;

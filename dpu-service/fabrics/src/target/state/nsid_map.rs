@@ -1,7 +1,8 @@
 //! The volume that a host means by each NSID. Shared by all reactors.
 //!
-//! A host sends its queued commands as soon as it has reconnected, before it looks at its namespaces again. So
-//! what it knows outlives its controllers and the service, and changes only when it identifies a namespace.
+//! A host sends its queued commands as soon as it has reconnected, before it looks at its namespaces again.
+//! So what it knows outlives its controllers and the service, and changes only when it identifies a
+//! namespace.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -54,7 +54,8 @@ impl Shared {
 pub(crate) struct Registry {
     pub subsystems: BTreeMap<String, Arc<Subsystem>>,
     pub ports: Vec<Arc<Port>>,
-    /// An ended controller keeps its ID until its last command has finished. One for discovery has no subsystem.
+    /// An ended controller keeps its ID until its last command has finished. One for discovery has no
+    /// subsystem.
     controllers: BTreeMap<u16, (Weak<Controller>, Weak<Subsystem>)>,
     pub controller_ids: RangeInclusive<u16>,
     /// Steps through the IDs, so that one is not soon used again.
