@@ -36,7 +36,7 @@ mod link {
 }
 
 // From forebay-cipher, with pages of one block.
-#[path = "../../dpu-service/cipher/src/gcm"]
+#[path = "../../dpu-service/cipher/src/gcm/metadata"]
 mod gcm {
     pub mod cache;
 
@@ -47,14 +47,14 @@ mod gcm {
             0
         }
 
-        pub fn places_in(mask: u64) -> impl Iterator<Item = usize> {
+        pub fn set_bits(mask: u64) -> impl Iterator<Item = usize> {
             0..mask as usize & 1
         }
     }
 
-    pub mod seal {
+    pub mod crypto {
         #[derive(Debug, PartialEq, zerocopy::FromBytes, zerocopy::IntoBytes)]
-        pub struct Slot(pub [u64; 4]);
+        pub struct TagSlot(pub [u64; 4]);
     }
 }
 use forebay_cipher::CipherError;

@@ -54,10 +54,13 @@ async fn transfer(channel: &dyn Channel, offset: u64, buf: &mut IoBuf, write: bo
 
 /// Commands a second at random offsets, each read announced one command ahead as a front end does.
 async fn rate(channel: &dyn Channel, size_bytes: u64, len: usize, write: bool) -> Result<f64> {
-    let (mut random, mut buf) = (SmallRng::seed_from_u64(len as u64), IoBuf::zeroed(len));
-    let (mut best, mut next) = (0.0f64, 0);
+    let mut random = SmallRng::seed_from_u64(len as u64);
+    let mut buf = IoBuf::zeroed(len);
+    let mut best = 0.0f64;
+    let mut next = 0;
     for _ in 0..ROUNDS {
-        let (start, mut count) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut count = 0;
         while count % 64 != 0 || start.elapsed() < ROUND {
             let offset =
                 std::mem::replace(&mut next, random.random_range(0..size_bytes / len as u64) * len as u64);
@@ -78,7 +81,8 @@ async fn measure(reactor: Reactor, size_bytes: u64) -> Result<()> {
     );
     for cipher in CIPHERS {
         let volume = volume(&reactor, cipher, size_bytes).await?;
-        let (channel, mut buf) = (volume.clone().channel(&reactor), IoBuf::zeroed(LARGE));
+        let channel = volume.clone().channel(&reactor);
+        let mut buf = IoBuf::zeroed(LARGE);
         for offset in (0..size_bytes).step_by(LARGE) {
             transfer(&*channel, offset, &mut buf, true).await?;
         }

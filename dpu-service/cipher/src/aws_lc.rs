@@ -25,8 +25,16 @@ pub(crate) fn hmac_sha256(key: &[u8], message: &[u8]) -> Secret {
     let mut mac = Secret::default();
     // SAFETY: each pointer comes with its length, and `mac` has room for a SHA-256 digest.
     let done = unsafe {
-        let (digest, out) = (sys::EVP_sha256(), mac.as_mut_ptr());
-        sys::HMAC(digest, key.as_ptr().cast(), key.len(), message.as_ptr(), message.len(), out, &mut 0)
+        let out = mac.as_mut_ptr();
+        sys::HMAC(
+            sys::EVP_sha256(),
+            key.as_ptr().cast(),
+            key.len(),
+            message.as_ptr(),
+            message.len(),
+            out,
+            &mut 0,
+        )
     };
     assert!(!done.is_null(), "HMAC takes any input");
     mac
@@ -227,7 +235,8 @@ impl XtsKey {
 
     /// Encrypts or decrypts one sector, whose number is the tweak.
     pub fn apply(&mut self, sector: u64, input: Source<'_>, out: &mut [u8]) {
-        let (context, tweak) = (self.context.as_ptr(), u128::from(sector).to_le_bytes());
+        let context = self.context.as_ptr();
+        let tweak = u128::from(sector).to_le_bytes();
         let len = out.len() as i32;
         // SAFETY: the tweak has 16 bytes, and input and output have `len` each.
         let done = unsafe {

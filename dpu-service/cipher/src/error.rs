@@ -2,7 +2,7 @@
 
 use forebay_block::IoError;
 
-use crate::{Gcm, Writer};
+use crate::gcm::{MAX_RETIRED_KEYS, MAX_VOLUME_BYTES, Writer};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CipherError {
@@ -34,13 +34,12 @@ pub enum CipherError {
     )]
     LiveClone,
     #[error(
-        "{} rotations have started since a re-encryption last finished; wait until `forebay status` shows none",
-        Gcm::MAX_RETIRED_KEYS
+        "{MAX_RETIRED_KEYS} rotations have started since a re-encryption last finished; wait until `forebay status` shows none"
     )]
     TooManyRotations,
     #[error("a writer's name must have 1 to {} bytes", Writer::MAX_NAME_BYTES)]
     BadWriterName,
-    #[error("a size of {0} bytes is not a multiple of 4 KiB from 4 KiB to {max} TiB", max = Gcm::MAX_BYTES >> 40)]
+    #[error("a size of {0} bytes is not a multiple of 4 KiB from 4 KiB to {max} TiB", max = MAX_VOLUME_BYTES >> 40)]
     BadSize(u64),
     #[error("the back end has {available} bytes, but the volume needs {needed} with its header and tags")]
     TooSmall { needed: u64, available: u64 },

@@ -20,12 +20,14 @@ pub(crate) async fn all<'a, const N: usize>(ops: impl Iterator<Item = IoOp<'a>>)
         for place in &mut running {
             loop {
                 if place.is_none() && result.is_ok() && budget > 0 {
-                    *place = ops.next().inspect(|_| budget -= 1);
+                    *place = ops.next();
+                    budget -= usize::from(place.is_some());
                 }
                 let Some(Poll::Ready(outcome)) = place.as_mut().map(|op| Pin::new(op).poll(cx)) else {
                     break;
                 };
-                (*place, result) = (None, result.and(outcome));
+                *place = None;
+                result = result.and(outcome);
             }
         }
         if budget == 0 {

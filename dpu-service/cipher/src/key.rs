@@ -6,9 +6,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::{constant_time, hmac};
 use forebay_locked::Locked;
 use zeroize::Zeroizing;
+
+use crate::aws_lc;
 
 const KEY_BYTES: usize = 64;
 
@@ -120,8 +121,7 @@ impl Key {
 
     /// 32 hex digits that tell keys apart and reveal nothing of them.
     pub fn fingerprint(&self) -> String {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, self.bytes());
-        hex::encode(&hmac::sign(&key, b"forebay key fingerprint").as_ref()[..16])
+        hex::encode(&aws_lc::hmac_sha256(self.bytes(), b"forebay key fingerprint")[..16])
     }
 
     pub(crate) fn bytes(&self) -> &[u8; KEY_BYTES] {
@@ -131,15 +131,13 @@ impl Key {
 
 impl Clone for Key {
     fn clone(&self) -> Self {
-        let mut key = Self::blank();
-        key.0.copy_from_slice(self.bytes());
-        key
+        Self(Locked::copy_of(self.bytes()))
     }
 }
 
 impl PartialEq for Key {
     fn eq(&self, other: &Self) -> bool {
-        constant_time::verify_slices_are_equal(self.bytes(), other.bytes()).is_ok()
+        aws_lc::equal(self.bytes(), other.bytes())
     }
 }
 
@@ -195,7 +193,8 @@ mod tests {
     #[test]
     fn a_key_file_is_private_and_never_overwritten() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, key) = (folder.path().join("key"), Key::generate());
+        let path = folder.path().join("key");
+        let key = Key::generate();
         key.write_new_file(&path).unwrap();
         assert!(matches!(Key::generate().write_new_file(&path), Err(KeyError::Exists(_))));
         assert_eq!(Key::parse(&fs::read(&path).unwrap()).unwrap(), key);

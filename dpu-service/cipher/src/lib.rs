@@ -1,5 +1,9 @@
 //! Encrypted volumes over any block device. `docs/security.md` has the threat model, and
 //! `docs/formats.md` the formats.
+//!
+//! [`Gcm`] authenticates every block, and so keeps a header and tags on its back end and has one writer. [`Xts`] has
+//! dm-crypt's bytes and no metadata. Each wraps a `Device` and is one, which is all that a new cipher must do.
+//! Unsafe code is confined to `aws_lc` and to GCM's slot cache.
 
 mod aws_lc;
 mod error;

@@ -21,13 +21,11 @@ fn with_volume<T: Send + 'static>(
 ) -> T {
     let threads = Threads::start(&allowed_cores().unwrap()[..1], std::time::Duration::ZERO).unwrap();
     threads.block_on(async move |reactor| {
-        let (key, options) = (
-            Key::generate(),
-            GcmOptions {
-                cache_bytes,
-                ..GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }))
-            },
-        );
+        let key = Key::generate();
+        let options = GcmOptions {
+            cache_bytes,
+            ..GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }))
+        };
         Gcm::format(&reactor, &backend, &key, Uuid::nil(), None).await.unwrap();
         task(&reactor, Gcm::open(&reactor, backend, &key, &options).await.unwrap()).await
     })
@@ -78,7 +76,8 @@ fn the_keys_of_a_thousand_volumes_on_four_reactors_are_locked_within_the_usual_l
 fn io_in_steady_state_allocates_nothing_whether_it_hits_the_cache_or_not() {
     for cache_bytes in [4096, 1 << 20] {
         let allocations = with_volume(Ram::new(8 << 20).unwrap(), cache_bytes, async |reactor, volume| {
-            let (channel, mut buf) = (volume.channel(reactor), IoBuf::zeroed(8192));
+            let channel = volume.channel(reactor);
+            let mut buf = IoBuf::zeroed(8192);
             let mut allocations = Vec::with_capacity(5);
             for _ in 0..5 {
                 let before = allocator::allocations();

@@ -37,7 +37,7 @@ impl Maintenance {
             let Some(hold) = background.hold() else { return Ok(None) };
             let _ = is_held.send(());
             let admit = async |len_bytes| hold.chunk(len_bytes).await;
-            gcm.scheduled_scrub_step(&reactor, &mut found, admit).await?;
+            gcm.scrub_step(&reactor, &mut found, admit).await?;
             drop((hold, gcm));
             background.pay(found.checked_bytes).await;
             Ok::<_, CipherError>(Some(found))

@@ -86,7 +86,8 @@ async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -
             Err(_) => is_whole = false,
         }
     }
-    let scrubbed = volume.scrub_step(&reactor, &mut Scrubbed::default()).await;
+    let scrubbed =
+        volume.scrub_step(&reactor, &mut Scrubbed::default(), async |len_bytes| ((), len_bytes)).await;
     if options.role != Role::Reader {
         let mut buf = IoBuf::copy_of(&[2; BLOCK as usize]);
         channel.write(0, &mut buf, true).await.expect("a damaged block can be written");

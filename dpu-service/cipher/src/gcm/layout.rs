@@ -7,12 +7,17 @@
 
 use std::ops::Range;
 
+// limit: gcm.bytes
+pub const MAX_VOLUME_BYTES: u64 = 60 << 40;
 pub const BLOCK_BYTES: usize = 4096;
 pub const BLOCK: u64 = BLOCK_BYTES as u64;
 /// The blocks whose slots share a metadata page.
 pub const PAGE_BLOCKS: usize = 64;
 pub const REGION_PAGES: u64 = 32;
 pub const REGION_BLOCKS: u64 = REGION_PAGES * PAGE_BLOCKS as u64;
+/// The data that a region holds, and its metadata.
+pub const REGION_BYTES: u64 = REGION_BLOCKS * BLOCK;
+pub const REGION_METADATA_BYTES: usize = REGION_PAGES as usize * BLOCK_BYTES;
 /// Where the two copies of the header start. A copy of the map follows each.
 pub const COPIES: [u64; 2] = [0, 1 << 20];
 /// The last block before the second copy, which even the largest map leaves free.
@@ -42,11 +47,17 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn single(block: u64) -> Self {
+        Self { first: block, count: 1 }
+    }
+
     pub fn split(blocks: Range<u64>) -> impl Iterator<Item = Self> {
         let mut first = blocks.start;
         std::iter::from_fn(move || {
             let end = (first + 1).next_multiple_of(PAGE_BLOCKS as u64).min(blocks.end);
-            (first < end).then(|| Self { first, count: (end - std::mem::replace(&mut first, end)) as usize })
+            let run = (first < end).then(|| Self { first, count: (end - first) as usize });
+            first = end;
+            run
         })
     }
 
@@ -96,6 +107,7 @@ impl Run {
     }
 }
 
+/// A block's index within its metadata page.
 pub fn place_of(block: u64) -> usize {
     block as usize % PAGE_BLOCKS
 }
@@ -104,7 +116,13 @@ pub fn blocks_of(offset: u64, len_bytes: u64) -> Range<u64> {
     offset / BLOCK..(offset + len_bytes) / BLOCK
 }
 
-pub fn places_in(mut mask: u64) -> impl Iterator<Item = usize> {
+/// Where block `index` lies in a buffer of whole blocks.
+pub fn block_range(index: usize) -> Range<usize> {
+    index * BLOCK_BYTES..(index + 1) * BLOCK_BYTES
+}
+
+/// The positions of the bits that are set, lowest first.
+pub fn set_bits(mut mask: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let lowest = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
         mask &= mask - 1;

@@ -57,7 +57,8 @@ fn a_zeroed_block_is_an_error_not_zeros() {
 #[test]
 fn blocks_swapped_with_their_slots_fail() {
     fails_just(&[3, 4], |disk| {
-        let (third, fourth) = (disk.peek(data_offset(3)), disk.peek(data_offset(4)));
+        let third = disk.peek(data_offset(3));
+        let fourth = disk.peek(data_offset(4));
         disk.tamper(data_offset(3), |data| data.copy_from_slice(&fourth));
         disk.tamper(data_offset(4), |data| data.copy_from_slice(&third));
         disk.tamper(page_offset(3), |page| page[3 * 64..5 * 64].rotate_left(64));
@@ -88,7 +89,8 @@ fn a_block_from_another_volume_with_the_same_key_and_uuid_fails() {
 #[test]
 fn an_old_version_of_the_data_alone_fails() {
     let (service, disk) = written();
-    let (volume, old) = (service.open(disk.clone()), disk.peek(data_offset(5)));
+    let volume = service.open(disk.clone());
+    let old = disk.peek(data_offset(5));
     volume.write(5, 1, 2).and(volume.close()).unwrap();
     disk.tamper(data_offset(5), |data| data.copy_from_slice(&old));
     assert_eq!(service.open(disk).read(5, 1), Err(IoError::Corrupt));
@@ -198,7 +200,8 @@ fn a_media_error_that_passes_costs_no_data_though_the_write_that_met_it_fails() 
     // A crash leaves the block in doubt, with its data under the second slot.
     disk.set_faults(Faults::default());
     volume.write(64, 1, 3).and(volume.flush()).unwrap();
-    let (service, disk) = (Service::new(), disk.image(Gcm::backend_bytes(SIZE).unwrap()));
+    let service = Service::new();
+    let disk = disk.image(Gcm::backend_bytes(SIZE).unwrap());
     let volume = service.open(disk.clone());
     let [loser, winner] = slots(&disk, 64);
     assert_ne!(loser, winner);

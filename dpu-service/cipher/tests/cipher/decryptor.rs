@@ -43,7 +43,8 @@ fn aes(key: &[u8; 32], block: [u8; 16]) -> [u8; 16] {
 
 fn gcm_open(key: &[u8; 32], nonce: &[u8], aad: &[u8], sealed: &[u8], tag: &[u8]) -> Option<Vec<u8>> {
     let mut plain = sealed.to_vec();
-    let (nonce, tag) = (nonce.try_into().unwrap(), tag.try_into().unwrap());
+    let nonce = nonce.try_into().unwrap();
+    let tag = tag.try_into().unwrap();
     Aes256Gcm::new(key.into()).decrypt_inout_detached(nonce, aad, (&mut plain[..]).into(), tag).ok()?;
     Some(plain)
 }
@@ -95,7 +96,8 @@ fn decrypt(disk: &Disk, key: &[u8], block: u64) -> Option<Vec<u8>> {
     let uuid = &header[32..48];
     let keys = volume_keys(&header, key)?;
 
-    let (index, bit) = (block / 2048 / 32256, (block / 2048 % 32256) as usize);
+    let index = block / 2048 / 32256;
+    let bit = (block / 2048 % 32256) as usize;
     let map = disk.peek((1 + index) * 4096);
     assert_eq!(map[..24], [&b"forebay-map\0\0\0\0\0"[..], &index.to_le_bytes()].concat());
     assert!(keys.iter().any(|key| map[4064..] == mac(&mac(key, &[b"forebay mac", uuid]), &[&map[..4064]])));

@@ -54,7 +54,8 @@ fn a_data_write_that_fails_after_its_slot_is_reported_and_the_block_stays_readab
     let service = Service::new();
     let (disk, volume) = service.create(SIZE);
     volume.write(0, 1, 1).and(volume.flush()).unwrap();
-    let (watched, before) = (disk.clone(), slots(&disk, 0));
+    let watched = disk.clone();
+    let before = slots(&disk, 0);
     disk.set_faults(slow());
     service.reactor.spawn({
         let reactor = service.reactor.clone();

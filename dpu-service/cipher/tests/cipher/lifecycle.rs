@@ -158,12 +158,15 @@ pub fn interrupt(
     mut check: impl FnMut(Arc<Disk>),
 ) {
     for step in 0..150 {
-        let (service, disk) = (Service::new(), Disk::with_noise(step, 1 << 40));
+        let service = Service::new();
+        let disk = Disk::with_noise(step, 1 << 40);
         service.format(disk.clone(), SIZE);
         let volume = service.open(disk.clone());
         volume.write(0, 1, 1).and(volume.flush()).unwrap();
         disk.set_faults(Faults { latency: Duration::from_micros(100), ..Faults::default() });
-        let (task, inside, theirs) = (task.clone(), service.clone(), disk.clone());
+        let task = task.clone();
+        let inside = service.clone();
+        let theirs = disk.clone();
         service.reactor.spawn(async move { task(&inside, volume, theirs).await });
         service.simulation.run_for(Duration::from_micros(20 * step));
         service.simulation.crash(&service.reactor);
@@ -175,7 +178,8 @@ pub fn interrupt(
 #[test]
 fn a_rotation_cut_short_leaves_the_recorded_key_working_and_then_no_other() {
     let recorded = std::rc::Rc::new(std::cell::Cell::new(1));
-    let (record, mut outcomes) = (recorded.clone(), std::collections::BTreeSet::new());
+    let record = recorded.clone();
+    let mut outcomes = std::collections::BTreeSet::new();
     let rotate = async move |service: &Service, volume: Opened, _| {
         volume.device.add_key(&service.reactor, &key(2)).await.unwrap();
         record.set(2);

@@ -56,7 +56,10 @@ pub async fn reencrypt(volume: &Arc<Gcm>, reactor: &Reactor) -> Result<(), Ciphe
 /// Blocks that name themselves and their version. Version 0 is zeros.
 pub fn blocks(first: u64, count: usize, version: u32) -> IoBuf {
     let mut buf = IoBuf::zeroed(count * 4096);
-    for (bytes, block) in buf.chunks_mut(4096).zip(first..).filter(|_| version > 0) {
+    if version == 0 {
+        return buf;
+    }
+    for (bytes, block) in buf.chunks_mut(4096).zip(first..) {
         bytes.fill(version as u8 | 1);
         bytes[..4].copy_from_slice(&version.to_le_bytes());
         bytes[4088..].copy_from_slice(&block.to_le_bytes());
@@ -190,7 +193,7 @@ impl Opened {
     pub fn scrub(&self) -> Scrubbed {
         self.admin(async |gcm, reactor| {
             let mut found = Scrubbed::default();
-            while gcm.scrub_step(reactor, &mut found).await.unwrap() {}
+            while gcm.scrub_step(reactor, &mut found, async |len_bytes| ((), len_bytes)).await.unwrap() {}
             found
         })
     }

@@ -28,16 +28,20 @@ fn contend(backend: Arc<dyn Device>, follower: Option<Arc<dyn Device>>, commands
         let Some(follower) = follower else { return (volume.clone(), volume) };
         (volume, Gcm::open(&reactor, follower, &key(1), &GcmOptions::new(Role::Reader)).await.unwrap())
     });
-    let (last_version, (done, results)) = (Arc::new(AtomicU32::new(0)), mpsc::channel());
+    let last_version = Arc::new(AtomicU32::new(0));
+    let (done, results) = mpsc::channel();
     for handle in threads.handles().iter() {
-        let (volume, follower, last_version, done) =
-            (volume.clone(), follower.clone(), last_version.clone(), done.clone());
+        let volume = volume.clone();
+        let follower = follower.clone();
+        let last_version = last_version.clone();
+        let done = done.clone();
         let started = handle.call(async move |reactor| {
             let channels = [volume.channel(&reactor), follower.channel(&reactor)];
             let queue = async |queue: u64| {
                 let mut random = SmallRng::seed_from_u64(reactor.index() as u64 * 4 + queue);
                 for _ in 0..commands {
-                    let (first, count) = (random.random_range(60..66), random.random_range(1..4));
+                    let first = random.random_range(60..66);
+                    let count = random.random_range(1..4);
                     if random.random_ratio(1, 4) {
                         let mut buf = blocks(first, count, last_version.fetch_add(1, Ordering::Relaxed) + 1);
                         channels[0].write(first * 4096, &mut buf, false).await.unwrap();
@@ -75,7 +79,8 @@ fn overlapping_io_on_a_file_never_fails_a_tag_nor_does_a_reader_beside_it() {
 
 #[test]
 fn the_largest_commands_work_at_any_offset_and_after_a_reopen() {
-    let (service, ram) = (Service::new(), Ram::new(Gcm::backend_bytes(16 * SIZE).unwrap()).unwrap());
+    let service = Service::new();
+    let ram = Ram::new(Gcm::backend_bytes(16 * SIZE).unwrap()).unwrap();
     service.format(ram.clone(), 16 * SIZE);
     let volume = service.open(ram.clone());
     volume.write(1919, 257, 1).and(volume.trim(1920, 255)).and(volume.write(4096 - 257, 257, 2)).unwrap();

@@ -35,7 +35,8 @@ fn each_sector_is_stored_under_its_own_64_bit_number() {
         let disk = Disk::new(1, 1 << 50);
         let volume = Service::new().attach(Xts::new(disk.clone(), &key(1), sector_size).unwrap());
         volume.write(block, 2, 1).unwrap();
-        let (plain, first) = (blocks(block, 2, 1), block * 4096 / u64::from(sector_size));
+        let plain = blocks(block, 2, 1);
+        let first = block * 4096 / u64::from(sector_size);
         let sectors = plain.chunks(sector_size as usize).zip(first..);
         let expected: Vec<u8> =
             sectors.flat_map(|(plain, sector)| encrypt_sector(&key_bytes, sector, plain)).collect();
@@ -82,7 +83,8 @@ fn the_stored_bytes_are_those_of_dm_crypt() {
         let disk = Disk::new(1, 1 << 50);
         let volume = Service::new().attach(Xts::new(disk.clone(), &key(1), sector_size).unwrap());
         volume.io(async move |channel| {
-            let (mut plain, mut back) = (IoBuf::copy_of(&b"forebay\n".repeat(1024)), IoBuf::new(8192));
+            let mut plain = IoBuf::copy_of(&b"forebay\n".repeat(1024));
+            let mut back = IoBuf::new(8192);
             channel.write(block * 4096, &mut plain, false).await.unwrap();
             channel.read(block * 4096, &mut back).await.unwrap();
             assert_eq!(*back, *plain);

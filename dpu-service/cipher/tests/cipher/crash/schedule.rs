@@ -116,7 +116,10 @@ impl World {
     async fn scrub(&self, volume: &Arc<Gcm>, reactor: &Reactor) {
         let start = self.model.borrow_mut().tick();
         let mut found = Scrubbed::default();
-        self.succeeded("a scrub", volume.scrub_step(reactor, &mut found).await.map(drop));
+        self.succeeded(
+            "a scrub",
+            volume.scrub_step(reactor, &mut found, async |len_bytes| ((), len_bytes)).await.map(drop),
+        );
         let mut damaged = found.damaged.iter().flat_map(|bytes| bytes.start / 4096..bytes.end / 4096);
         if !self.faulty.get() && damaged.any(|block| !self.may_be_unreadable(block, start, true)) {
             self.violate(format!("a scrub found {found:?}"));
@@ -130,7 +133,9 @@ impl World {
         let flush_weight = self.pick(&[0, 1, 5]);
         let (running, mut finished) = tokio::sync::mpsc::channel::<()>(1);
         for reactor in reactors.iter().cycle().take(workers as usize) {
-            let (world, volume, running) = (self.clone(), volume.clone(), running.clone());
+            let world = self.clone();
+            let volume = volume.clone();
+            let running = running.clone();
             spawn(reactor, async move |reactor| {
                 world.work(reactor, &*volume.channel(reactor), flush_weight).await;
                 drop(running);
@@ -185,7 +190,8 @@ pub fn run(seed: u64, missing: Option<Barrier>) -> Option<String> {
         world.disk.tear_writes();
     }
     let outside = simulation.add_service(1).remove(0);
-    let (reactor, disk) = (outside.clone(), world.disk.clone() as Arc<dyn Device>);
+    let reactor = outside.clone();
+    let disk = world.disk.clone() as Arc<dyn Device>;
     simulation
         .block_on(&outside, async move { Gcm::format(&reactor, &disk, &key(1), UUID, None).await })
         .unwrap();
@@ -196,7 +202,8 @@ pub fn run(seed: u64, missing: Option<Barrier>) -> Option<String> {
     let mut follow = || {
         if follower.as_ref().is_none_or(|follower| follower.must_reopen()) {
             world.set_faults(false);
-            let (reactor, shared) = (outside.clone(), world.clone());
+            let reactor = outside.clone();
+            let shared = world.clone();
             let opening = async move { shared.open_as(&reactor, shared.disk.clone(), reader()).await };
             follower = simulation.block_on(&outside, opening);
         }
@@ -232,7 +239,8 @@ pub fn run(seed: u64, missing: Option<Barrier>) -> Option<String> {
 
     let Some(follower) = follow() else { return world.violation.take() };
     world.set_faults(false);
-    let (reactor, shared) = (outside.clone(), world.clone());
+    let reactor = outside.clone();
+    let shared = world.clone();
     simulation.block_on(&outside, async move {
         let Some(volume) = shared.open(&reactor, false).await else { return };
         // Whatever is still under a retired key fails after this.

@@ -1,0 +1,15 @@
+//! The header, which says what the volume is, holds its wrapped keys, and names its one writer.
+
+mod challenge;
+mod epoch;
+mod key_slot;
+mod stored;
+mod unlocked;
+mod writer;
+
+pub use challenge::{ANSWER_EVERY, Challenge};
+pub use epoch::WriterEpoch;
+pub use key_slot::KeySlot;
+pub use stored::{GcmInfo, Header, HeaderCopy, IntactCopy};
+pub use unlocked::UnlockedHeader;
+pub use writer::{Role, Writer};

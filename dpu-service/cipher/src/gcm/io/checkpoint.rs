@@ -1,0 +1,143 @@
+//! Flushes and checkpoints. A flush replays the writes that the back end may have lost. A checkpoint is a flush
+//! that then settles the metadata pages which it has freed.
+//!
+//! Checkpoints run for a Flush command, when the replay buffer or the table of pages fills, and shortly after any write.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use forebay_block::{IoError, IoOp};
+use forebay_reactor::Op;
+
+use super::block_lock::BlockLock;
+use super::context::IoContext;
+use crate::gcm::metadata::{DataWrite, FlushNumber, MAX_PAGES, Page};
+use crate::join;
+
+// limit: clean.clean-after
+const CHECKPOINT_AFTER: Duration = Duration::from_secs(1);
+/// How many pages a checkpoint has in flight.
+const DEPTH: usize = 64;
+
+impl IoContext {
+    /// Returns once flush `wanted` or a later one has succeeded. All who wait share one.
+    pub fn make_durable(self: &Rc<Self>, wanted: FlushNumber) -> IoOp<'static> {
+        if self.volume.replay.durable() >= wanted {
+            return Op::ready(Ok(()));
+        }
+        self.uncancellable(async move |io| {
+            let flush = async |writes: &mut [DataWrite]| io.replay_and_flush(writes).await;
+            let flushed = io.volume.replay.flush_through(wanted, flush).await;
+            flushed.map_or(Ok(()), |result| io.volume.faults.note_flush(result))
+        })
+    }
+
+    async fn replay_and_flush(&self, writes: &mut [DataWrite]) -> Result<(), IoError> {
+        let losses = self.volume.device.loss_count();
+        self.confirm_epoch().await?;
+        let lost = writes.iter_mut().filter(|write| write.losses != Some(losses));
+        join::all::<32>(lost.map(|write| {
+            self.volume.counters.replayed_writes.fetch_add(1, Ordering::Relaxed);
+            write.issue(&*self.disk, false)
+        }))
+        .await?;
+        self.disk.flush().await?;
+        if self.volume.device.loss_count() == losses { Ok(()) } else { Err(IoError::LostWrites) }
+    }
+
+    /// Other pages are left for later: they may well be written to again.
+    pub async fn flush(self: &Rc<Self>) -> Result<(), IoError> {
+        self.checkpoint(Page::delays_flush).await
+    }
+
+    pub async fn checkpoint(self: &Rc<Self>, wanted: fn(&Page) -> bool) -> Result<(), IoError> {
+        let volume = &*self.volume;
+        self.make_durable(volume.replay.next_flush()).await?;
+        let mut numbers = self.page_list.take();
+        volume.table.list(wanted, &mut numbers);
+        let settle = async |number| {
+            volume.faults.check_running()?;
+            let lock = BlockLock::acquire(volume, number, 0).await;
+            lock.with(|page| page.settle(volume.replay.durable()));
+            lock.store(&*self.disk).await
+        };
+        // One page that cannot be written must not keep the others in the table for good.
+        let outcome = Cell::new(Ok(()));
+        let carry_on = async |number| match settle(number).await {
+            Err(error @ (IoError::Unreachable | IoError::Fenced)) => Err(error),
+            result => {
+                outcome.set(outcome.get().and(result));
+                Ok(())
+            }
+        };
+        let result = join::all::<DEPTH>(numbers.iter().map(|number| Op::new(carry_on(*number)))).await;
+        self.page_list.set(numbers);
+        volume.faults.note_flush(result.and(outcome.get()))
+    }
+
+    /// How full the fuller of the replay buffer and the table is, in halves.
+    fn pressure(&self) -> usize {
+        let volume = &*self.volume;
+        (2 * volume.replay.held_bytes() / volume.replay_bytes).max(2 * volume.table.len() / MAX_PAGES)
+    }
+
+    /// Comes before every write and trim. It starts a checkpoint at half full, and waits for one at full.
+    pub async fn admit_change(self: &Rc<Self>) -> Result<(), IoError> {
+        self.confirm_epoch().await?;
+        self.arm_checkpoint_timer();
+        match self.pressure() {
+            0 => {}
+            1 if self.is_checkpointing.replace(true) => {}
+            1 => {
+                let io = self.clone();
+                self.reactor.spawn(async move {
+                    // The next write to find the volume full, or the next Flush, reports a failure.
+                    let _ = io.checkpoint_if(|| io.pressure() >= 1).await;
+                    io.is_checkpointing.set(false);
+                });
+            }
+            _ => {
+                let is_full = || self.pressure() >= 2;
+                let result = Op::new(self.checkpoint_if(is_full)).await;
+                return if is_full() { result } else { Ok(()) };
+            }
+        }
+        Ok(())
+    }
+
+    async fn checkpoint_if(self: &Rc<Self>, still_needed: impl Fn() -> bool) -> Result<(), IoError> {
+        let wanted = self.volume.replay.next_flush();
+        let mut last = self.volume.checkpointing.lock().await;
+        self.volume.faults.check_running()?;
+        // Reads in flight can keep the table full, and then all who wait must share one checkpoint.
+        if *last < wanted && still_needed() {
+            let covered = self.volume.replay.next_flush();
+            self.checkpoint(|_| true).await?;
+            *last = covered;
+        }
+        Ok(())
+    }
+
+    /// Sees to it that an idle volume ends up flushed and settled, and holds no buffers.
+    pub fn arm_checkpoint_timer(self: &Rc<Self>) {
+        if self.is_timer_armed.replace(true) {
+            return;
+        }
+        let io = Rc::downgrade(self);
+        let pause = self.reactor.sleep(CHECKPOINT_AFTER);
+        self.reactor.spawn(async move {
+            pause.await;
+            let Some(io) = io.upgrade() else { return };
+            let volume = &*io.volume;
+            let is_dirty = || volume.table.len() > 0 || volume.replay.held_bytes() > 0;
+            // A failure shows in the volume's health.
+            let _ = io.checkpoint_if(is_dirty).await;
+            io.is_timer_armed.set(false);
+            if is_dirty() && volume.faults.check_running().is_ok() {
+                io.arm_checkpoint_timer();
+            }
+        });
+    }
+}

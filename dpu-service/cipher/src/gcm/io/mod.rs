@@ -1,0 +1,15 @@
+//! The data path. Each operation runs on the reactor that submitted it, through that reactor's [`IoContext`].
+
+mod block_lock;
+mod checkpoint;
+mod context;
+mod fencing;
+mod probe;
+mod read;
+mod read_modify_write;
+mod read_only;
+mod write;
+
+pub use block_lock::BlockLock;
+pub use context::IoContext;
+pub use fencing::FencedChannel;

@@ -1,0 +1,160 @@
+//! Writes and trims, on the reactor that submitted them. Two orders keep every block readable across
+//! a power cut: a new slot is durable before its data is issued, and a slot is reused only once the
+//! other's data is durable.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+
+use forebay_block::{IoBuf, IoError, Lead, prefetch_block};
+use forebay_reactor::Op;
+
+use super::block_lock::BlockLock;
+use super::context::{IoContext, MAX_RUNS};
+use crate::gcm::crypto::TagSlot;
+use crate::gcm::layout::{BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, blocks_of};
+use crate::gcm::metadata::{DataWrite, Payload};
+use crate::gcm::retry::retry_media_error;
+use crate::join;
+
+/// How many pages one trim works on at a time.
+const TRIM_DEPTH: usize = 16;
+
+/// The blocks of a run, encrypted.
+pub struct Sealed {
+    pub slots: [TagSlot; PAGE_BLOCKS],
+    pub stored: IoBuf,
+    keyring_version: u64,
+}
+
+impl IoContext {
+    pub async fn write(self: &Rc<Self>, offset: u64, plain: &[u8], fua: bool) -> Result<(), IoError> {
+        loop {
+            let keyring_version = self.sealer.borrow_mut().refresh();
+            let mut rest = plain;
+            let runs = Run::split(blocks_of(offset, plain.len() as u64)).map(|run| {
+                let sealed =
+                    self.seal_run(run, rest.split_off(..run.len_bytes()).expect("the runs cover it"));
+                self.uncancellable(async move |io| io.write_run(run, sealed, fua).await)
+            });
+            match join::all::<MAX_RUNS>(runs).await {
+                Err(IoError::LostWrites) if self.volume.keys.version() != keyring_version => {}
+                result => return result,
+            }
+        }
+    }
+
+    pub fn seal_run(&self, run: Run, plain: &[u8]) -> Sealed {
+        let mut sealer = self.sealer.borrow_mut();
+        let mut sealed = Sealed {
+            slots: [TagSlot::NONE; PAGE_BLOCKS],
+            stored: IoBuf::new(run.len_bytes()),
+            keyring_version: sealer.refresh(),
+        };
+        let blocks = plain.chunks_exact(BLOCK_BYTES).zip(sealed.stored.chunks_exact_mut(BLOCK_BYTES));
+        for ((block, slot), (plain, out)) in run.blocks().zip(&mut sealed.slots).zip(blocks) {
+            prefetch_block(plain.as_ptr_range().end, Lead::Next);
+            *slot = sealer.seal(block, plain, out);
+        }
+        sealed
+    }
+
+    async fn write_run(self: &Rc<Self>, run: Run, sealed: Sealed, fua: bool) -> Result<(), IoError> {
+        let volume = &*self.volume;
+        let disk = &*self.disk;
+        self.admit_change().await?;
+        if !volume.regions.is_ready(run.region()) {
+            Op::new(self.probe(run.region())).await?;
+            Op::new(volume.regions.set_up(disk, run.region())).await?;
+        }
+        let lock = self.lock_durable(run).await?;
+        // A re-encryption may have passed these blocks while we waited, so they must be sealed again.
+        if sealed.keyring_version != volume.keys.version() {
+            return Err(IoError::LostWrites);
+        }
+        if lock.with(|page| page.in_doubt(run)) {
+            let mut old = IoBuf::new(run.len_bytes());
+            match Op::new(retry_media_error(async || self.open_and_heal(&lock, run, &mut old).await)).await {
+                // One unreadable block hides which slots the others need, so it can only be replaced alone.
+                Err(IoError::Corrupt) if run.count == 1 => {}
+                result => drop(result?),
+            }
+        }
+        lock.change(|page| {
+            page.settle(volume.replay.durable());
+            page.stage(run, &sealed.slots);
+        });
+        // After a failure the blocks stay in doubt, which is always safe.
+        lock.store(disk).await?;
+
+        let fua = fua || self.in_memory;
+        self.issue(&lock, run, Payload::Data(sealed.stored), fua).await?;
+        if fua {
+            let delays_flush = lock.with(|page| {
+                page.settle(volume.replay.durable());
+                page.delays_flush()
+            });
+            if delays_flush || self.in_memory {
+                lock.store(disk).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn trim(self: &Rc<Self>, offset: u64, len_bytes: u64, deallocate: bool) -> Result<(), IoError> {
+        self.volume.faults.check_running()?;
+        let blocks = blocks_of(offset, len_bytes);
+        let regions = blocks.start / REGION_BLOCKS..blocks.end.div_ceil(REGION_BLOCKS);
+        self.probe_all(regions.clone(), async || {}).await?;
+        let runs = regions
+            .filter(|region| self.volume.regions.is_ready(*region))
+            .map(|region| region * REGION_BLOCKS)
+            .flat_map(|start| Run::split(start.max(blocks.start)..(start + REGION_BLOCKS).min(blocks.end)))
+            .map(|run| self.uncancellable(async move |io| io.trim_run(run, deallocate).await));
+        join::all::<TRIM_DEPTH>(runs).await
+    }
+
+    async fn trim_run(self: &Rc<Self>, run: Run, deallocate: bool) -> Result<(), IoError> {
+        self.admit_change().await?;
+        let lock = self.lock_durable(run).await?;
+        lock.change(|page| {
+            let mut sealer = self.sealer.borrow_mut();
+            let keys = sealer.keyring().current();
+            page.mark(run, |block| keys.marker(block));
+        });
+        lock.store(&*self.disk).await?;
+        // Zeroed, not just discarded: a read-only service's cached slots must stop verifying.
+        self.issue(&lock, run, Payload::Zeroes { deallocate }, false).await
+    }
+
+    /// Takes the blocks, once no earlier write to them can be lost or replayed any more.
+    pub async fn lock_durable(self: &Rc<Self>, run: Run) -> Result<BlockLock<'_>, IoError> {
+        let lock = BlockLock::acquire(&self.volume, run.page(), run.mask()).await;
+        lock.load(&*self.disk).await?;
+        self.make_durable(lock.with(|page| page.durable_at(run))).await?;
+        Ok(lock)
+    }
+
+    /// Writes the data of blocks whose slots are durable.
+    pub async fn issue(
+        &self,
+        lock: &BlockLock<'_>,
+        run: Run,
+        payload: Payload,
+        fua: bool,
+    ) -> Result<(), IoError> {
+        self.volume.faults.check_running()?;
+        let replay = &self.volume.replay;
+        let mut write = DataWrite { run, payload, losses: Some(self.volume.device.loss_count()) };
+        let result = write.issue(&*self.disk, fua).await;
+        let durable_at = match result {
+            Ok(()) if fua => 0,
+            Ok(()) => replay.keep(write),
+            Err(_) => {
+                self.volume.faults.any_write_failed.store(true, Ordering::Relaxed);
+                replay.next_flush()
+            }
+        };
+        lock.change(|page| page.data_issued(run, result.is_ok(), durable_at));
+        result.inspect(|()| self.volume.faults.note_damage(run, 0, self.reactor.now()))
+    }
+}

@@ -1,0 +1,138 @@
+//! The slot rules for one metadata page, without I/O.
+//!
+//! A block has two slots, in no order. Equal slots are settled. Different ones are in doubt until we
+//! learn the winner: by writing its data ourselves, or by finding which tag the stored data has.
+
+use forebay_block::IoBuf;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::replay::FlushNumber;
+use crate::gcm::crypto::{PageImage, TagSlot};
+use crate::gcm::layout::{PAGE_BLOCKS, Run, set_bits};
+
+/// Masks have a bit for each block.
+#[derive(FromZeros)]
+pub struct Page {
+    /// What the back end holds, or is about to.
+    slots: PageImage,
+    /// Blocks whose winner we know, and of those the ones where it is the second slot.
+    known: u64,
+    second_wins: u64,
+    /// Blocks whose slots differ.
+    unsettled: u64,
+    /// The flush that makes each block's last data write durable, and the latest of them.
+    durable_at: [FlushNumber; PAGE_BLOCKS],
+    all_durable_at: FlushNumber,
+    /// How many changes `slots` has had, and how many of them are durable.
+    pub changes: u64,
+    pub stored: u64,
+    /// The last change that replaced a losing marker, which a flush must wait for.
+    marker_replaced: u64,
+}
+
+impl Default for Page {
+    fn default() -> Self {
+        Self::new_zeroed()
+    }
+}
+
+impl Page {
+    /// Takes over an idle page for the image that was just read, all of whose data is durable.
+    pub fn load(&mut self, image: &PageImage) {
+        self.slots = *image;
+        self.unsettled =
+            (0..PAGE_BLOCKS).fold(0, |mask, at| mask | u64::from(image[at][0] != image[at][1]) << at);
+        self.known = !self.unsettled;
+    }
+
+    fn winner(&self, place: usize) -> Option<usize> {
+        (self.known >> place & 1 == 1).then_some((self.second_wins >> place & 1) as usize)
+    }
+
+    pub fn current(&self, place: usize) -> Option<TagSlot> {
+        self.winner(place).map(|side| self.slots[place][side])
+    }
+
+    /// The slots that the block's data may match. Once we know the winner, the loser will not do.
+    pub fn candidates(&self, place: usize) -> [TagSlot; 2] {
+        self.current(place).map_or(self.slots[place], |slot| [slot; 2])
+    }
+
+    pub fn in_doubt(&self, run: Run) -> bool {
+        run.mask() & !self.known != 0
+    }
+
+    pub fn durable_at(&self, run: Run) -> FlushNumber {
+        run.places().map(|place| self.durable_at[place]).max().unwrap_or(0)
+    }
+
+    /// Records which slot the stored data matched. That counts only if the data can no longer change.
+    pub fn resolve(&mut self, place: usize, side: usize, durable: FlushNumber) {
+        if self.winner(place).is_none() && self.durable_at[place] <= durable {
+            self.known |= 1 << place;
+            self.second_wins = self.second_wins & !(1 << place) | (side as u64) << place;
+        }
+    }
+
+    /// Copies winners over losers, where the winner's data is durable.
+    pub fn settle(&mut self, durable: FlushNumber) {
+        for place in set_bits(self.known & self.unsettled) {
+            if self.durable_at[place] <= durable {
+                let winner = self.current(place).expect("known");
+                self.changes += 1;
+                if self.marker_lost(place) {
+                    self.marker_replaced = self.changes;
+                }
+                self.slots[place] = [winner; 2];
+                self.unsettled &= !(1 << place);
+            }
+        }
+    }
+
+    fn marker_lost(&self, place: usize) -> bool {
+        self.winner(place).is_some_and(|side| self.slots[place][1 - side].has_no_data())
+    }
+
+    /// Puts `new` beside the slots of blocks that are settled, or damaged beyond saving. The page must
+    /// be stored before their data is issued.
+    pub fn stage(&mut self, run: Run, new: &[TagSlot]) {
+        run.places().zip(new).for_each(|(place, slot)| self.slots[place][1] = *slot);
+        self.unsettled |= run.mask();
+        self.known &= !run.mask();
+        self.changes += 1;
+    }
+
+    /// The staged blocks' data has been written, or with `written` false, perhaps has.
+    pub fn data_issued(&mut self, run: Run, written: bool, durable_at: FlushNumber) {
+        if written {
+            self.known |= run.mask();
+            self.second_wins |= run.mask();
+        }
+        run.places().for_each(|place| self.durable_at[place] = durable_at);
+        self.all_durable_at = self.all_durable_at.max(durable_at);
+    }
+
+    /// Sets both slots of each block to its marker.
+    pub fn mark(&mut self, run: Run, marker: impl Fn(u64) -> TagSlot) {
+        run.places().zip(run.blocks()).for_each(|(place, block)| self.slots[place] = [marker(block); 2]);
+        self.known |= run.mask();
+        self.unsettled &= !run.mask();
+        self.changes += 1;
+    }
+
+    /// Whether damage to data that a flush covers could still read as zeros.
+    pub fn delays_flush(&self) -> bool {
+        self.marker_replaced > self.stored
+            || set_bits(self.known & self.unsettled).any(|at| self.marker_lost(at))
+    }
+
+    /// Whether the back end has all that we know, so that the page can be forgotten.
+    pub fn is_idle(&self, durable: FlushNumber) -> bool {
+        self.stored == self.changes && self.known & self.unsettled == 0 && self.all_durable_at <= durable
+    }
+
+    /// A copy to store, and how many changes it has.
+    pub fn snapshot(&self) -> (IoBuf, u64) {
+        (IoBuf::copy_of(self.slots.as_bytes()), self.changes)
+    }
+}

@@ -1,0 +1,82 @@
+//! The state of an open volume that all reactors share, and what can be asked of it without I/O.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use crossbeam::utils::CachePadded;
+use forebay_block::Device;
+use parking_lot::Mutex;
+
+use super::crypto::{MAX_RETIRED_KEYS, SharedKeyring};
+use super::header::{GcmInfo, Header, KeySlot, UnlockedHeader, WriterEpoch};
+use super::health::{Counters, Faults, Halt};
+use super::layout::MAX_VOLUME_BYTES;
+use super::metadata::{FlushNumber, PageTable, RegionMap, ReplayBuffer, SlotCache};
+use crate::Key;
+
+/// An open volume. What writes change is padded away from what every read looks at.
+pub struct Gcm {
+    pub(super) info: GcmInfo,
+    pub(super) device: Arc<dyn Device>,
+    pub(super) read_only: bool,
+    pub(super) is_shared_storage: bool,
+    pub(super) replay_bytes: usize,
+    pub(super) keys: Arc<SharedKeyring>,
+    pub(super) cache: SlotCache,
+    pub(super) faults: Faults,
+    /// Held while the header is changed and stored.
+    pub(super) header: Box<tokio::sync::Mutex<UnlockedHeader>>,
+    pub(super) summary: CachePadded<Mutex<HeaderSummary>>,
+    pub(super) epoch: CachePadded<WriterEpoch>,
+    pub(super) regions: CachePadded<RegionMap>,
+    pub(super) table: PageTable,
+    pub(super) replay: CachePadded<ReplayBuffer>,
+    pub(super) counters: CachePadded<Counters>,
+    /// Held by a background checkpoint, and by `close`. It holds the last checkpoint's flush.
+    pub(super) checkpointing: CachePadded<tokio::sync::Mutex<FlushNumber>>,
+    /// Operations that are still running though their callers have gone.
+    pub(super) detached_ops: AtomicUsize,
+}
+
+impl Gcm {
+    pub const MAX_BYTES: u64 = MAX_VOLUME_BYTES;
+    pub const MAX_RETIRED_KEYS: usize = MAX_RETIRED_KEYS;
+
+    /// The header as it was once the volume had opened.
+    pub fn info(&self) -> &GcmInfo {
+        &self.info
+    }
+
+    /// Whether `key` would open the volume again. It does no I/O.
+    pub fn opens_with(&self, key: &Key) -> bool {
+        let key_slots = self.summary.lock().key_slots;
+        key_slots.iter().any(|slot| slot.unwrap(key.bytes(), self.info.uuid.as_bytes()).is_some())
+    }
+
+    /// How far a re-encryption has got, while there is one.
+    pub fn reencrypted_bytes(&self) -> Option<u64> {
+        self.summary.lock().reencrypted_bytes
+    }
+
+    /// Whether this reader has stopped, because the volume has been erased, formatted or given another key.
+    pub fn must_reopen(&self) -> bool {
+        self.read_only && matches!(self.faults.halted(), Some(Halt::Erased | Halt::Rekeyed))
+    }
+
+    pub(super) fn summarize(&self, header: &Header) {
+        *self.summary.lock() = HeaderSummary::of(header);
+    }
+}
+
+/// The part of the header that changes while a volume is open, for callers that cannot wait for I/O.
+pub struct HeaderSummary {
+    key_slots: [KeySlot; 2],
+    reencrypted_bytes: Option<u64>,
+}
+
+impl HeaderSummary {
+    pub fn of(header: &Header) -> Self {
+        let reencrypted_bytes = header.is_reencrypting().then(|| header.reencrypted_bytes.get());
+        Self { key_slots: header.key_slots, reencrypted_bytes }
+    }
+}
