@@ -104,7 +104,8 @@ impl Decoded {
             Ok((request, namespace)) => {
                 let task_group = group.clone();
                 group.reactor.run_now(async move {
-                    origin.finish(&task_group, modify(&task_group, origin.queue, &namespace, &request).await);
+                    let result = modify(&task_group, origin.queue, &namespace, &request).await;
+                    origin.finish(&task_group, result);
                 });
             }
             Err(status) => origin.finish(group, Err(status)),

@@ -6,33 +6,31 @@ use forebay_queue::STAGING_REGION;
 use forebay_volume::Counter;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
+pub struct Traffic<T = u64> {
     /// Commands that have completed, with any status.
-    pub commands: u64,
+    pub commands: T,
     /// Payloads that went to or came from registered buffers, and staging memory.
-    pub direct_bytes: u64,
-    pub staged_bytes: u64,
+    pub direct_bytes: T,
+    pub staged_bytes: T,
 }
 
 /// One reactor's share of [`Traffic`]. Only that reactor writes it.
 #[derive(Default)]
 #[repr(align(128))]
-pub(crate) struct Counters {
-    commands: Counter,
-    direct_bytes: Counter,
-    staged_bytes: Counter,
-}
+pub(crate) struct Counters(Traffic<Counter>);
 
 impl Counters {
     /// Counts a command, and its payload in `region`.
     pub fn count(&self, region: u32, payload_bytes: u64) {
-        self.commands.add(1);
-        let bytes = if region == STAGING_REGION { &self.staged_bytes } else { &self.direct_bytes };
+        self.0.commands.add(1);
+        let bytes = if region == STAGING_REGION { &self.0.staged_bytes } else { &self.0.direct_bytes };
         bytes.add(payload_bytes);
     }
 
     pub fn sum(all: &[Arc<Self>]) -> Traffic {
-        let sum = |counter: fn(&Self) -> &Counter| all.iter().map(|counters| counter(counters).get()).sum();
+        let sum = |counter: fn(&Traffic<Counter>) -> &Counter| {
+            all.iter().map(|counters| counter(&counters.0).get()).sum()
+        };
         Traffic {
             commands: sum(|it| &it.commands),
             direct_bytes: sum(|it| &it.direct_bytes),

@@ -3,24 +3,25 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 
 /// Totals since the service started. Only commands that succeeded count as operations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
-    pub reads: u64,
-    pub writes: u64,
-    pub read_bytes: u64,
-    pub written_bytes: u64,
+pub struct Stats<T = u64> {
+    pub reads: T,
+    pub writes: T,
+    pub read_bytes: T,
+    pub written_bytes: T,
     /// Flushes, trims and write-zeroes.
-    pub metadata_ops: u64,
+    pub metadata_ops: T,
     /// Commands that the device failed.
-    pub errors: u64,
+    pub errors: T,
     /// Those of `errors` in which stored data was damaged.
-    pub media_errors: u64,
+    pub media_errors: T,
     /// Commands that a limit or a pool's capacity delayed.
-    pub throttled: u64,
-    pub throttled_nanos: u64,
+    pub throttled: T,
+    pub throttled_nanos: T,
 }
 
 /// Written by one reactor only, so it needs no atomic addition.
@@ -39,19 +40,8 @@ impl Counter {
     }
 }
 
-#[derive(Default)]
-#[repr(align(128))]
-pub(crate) struct Shard {
-    pub reads: Counter,
-    pub writes: Counter,
-    pub read_bytes: Counter,
-    pub written_bytes: Counter,
-    pub metadata_ops: Counter,
-    pub errors: Counter,
-    pub media_errors: Counter,
-    pub throttled: Counter,
-    pub throttled_nanos: Counter,
-}
+/// One reactor's part of the totals.
+pub(crate) type Shard = CachePadded<Stats<Counter>>;
 
 /// A `T` for each reactor, by its index.
 #[derive(Default)]
