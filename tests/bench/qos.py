@@ -112,6 +112,8 @@ def shares(bench: Bench) -> None:
         rates = _in_ram(bench, pool, weighted, bench.seconds)
         due = POOL_IOPS / sum(weights.values())
         sample = {unit: 100 * rates[f"w{weight}"]["iops"] / (weight * due) for unit, weight in weights.items()}
+        # Unless the loads fill the pool, no tenant is held to its share, and the other figures mean nothing.
+        sample["All three, of the capacity, %"] = 100 * sum(it["iops"] for it in rates.values()) / POOL_IOPS
         rivals = [Tenant("light", f"reserve = {{ iops = {POOL_IOPS // 2} }}"), Tenant("heavy", "weight = 10000")]
         rates = _in_ram(bench, pool, rivals, bench.seconds)
         return sample | {reserved: 100 * rates["light"]["iops"] / (POOL_IOPS // 2)}
