@@ -198,6 +198,8 @@ class EveryField(Case):
         self.addCleanup(closed.close)
         closed.bind(("127.0.0.1", 0))
         (service.folder / "t").mkdir()
+        # A fingerprint says that the volume has data, so its file is not created for it.
+        (service.folder / "xts.img").write_bytes(bytes(3 << 20))
         key = bytes.fromhex((service.folder / "k.key").read_text())
         fingerprint = hmac.digest(key, b"forebay key fingerprint", "sha256")[:16].hex()
         text = self.SAMPLE.replace("FOLDER", str(service.folder)).replace("FINGERPRINT", fingerprint)

@@ -33,10 +33,11 @@ pub fn run(input: &[u8]) -> bool {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let everything = include_str!("../../api/everything.toml").replace("CLOSED", "1");
+    let everything = everything.replace("FINGERPRINT", &"0".repeat(32));
     let small = "listeners = []\n[tenants.a]\n[volumes.b]\ntenant = 'a'\nsize = '1MiB'\ncipher = 'none'\n";
     let backends = ["ram:", "file:../a", "spdk:0000:01:00.0/1", "nvme+tcp://[::1]:1/nqn.2020-01.a:b/1"];
     let key: String = (0..64).map(|byte| format!("{byte:02x}")).collect();
-    let wide = "listeners = []".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide = "\u{FEFF}listeners = []".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let others = [everything.into(), key.into(), wide, secret("DHHC-1", 1), secret("NVMeTLSkey-1", 1)];
     backends
         .map(|backend| format!("{small}backend = '{backend}'\n").into())

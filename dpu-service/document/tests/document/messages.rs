@@ -7,7 +7,8 @@ use forebay_document::*;
 
 fn everything() -> Document {
     let text = include_str!("../../../../tests/api/everything.toml");
-    let text = text.replace("FOLDER", "/folder").replace("CLOSED", "1");
+    let text =
+        text.replace("FOLDER", "/folder").replace("CLOSED", "1").replace("FINGERPRINT", &"0".repeat(32));
     parse(text.as_bytes(), Path::new("/folder")).unwrap().0
 }
 
