@@ -58,9 +58,13 @@ def _loaded(served: ServiceProcess, tenants: Sequence[Tenant], seconds: float) -
         flags = ["--io-size", tenant.io_bytes, "--threads", tenant.threads, *(["--write"] if tenant.write else [])]
         served.run("bench", tenant.name, "--cpu", "--time", f"{round(1000 * (seconds + SPARE_SECONDS))}ms", *flags)
 
+    def is_past_first_pass(tenant: Tenant) -> bool:
+        status = served.volume_status(tenant.name)
+        return bool(status["counters"]["read_bytes"] + status["counters"]["written_bytes"] > status["size_bytes"])
+
     with ThreadPoolExecutor(len(tenants)) as pool:
         runs = [pool.submit(run, tenant) for tenant in tenants]
-        while len(served.json("status")["attachments"]) < len(tenants) and not any(it.done() for it in runs):
+        while not all(map(is_past_first_pass, tenants)) and not any(it.done() for it in runs):
             time.sleep(0.05)
         time.sleep(WARM_UP_SECONDS)
         yield
