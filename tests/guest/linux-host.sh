@@ -48,10 +48,12 @@ in_guest_fio() {
     --verify_fatal=1 --verify_state_save=0 --output=fio.log "$@" || fail "fio: $(cat fio.log)"
 }
 
-# The driver announces a reset that was asked for as a warning too.
+# The driver also warns of a reset that was asked for, and of a Keep Alive that it cancels itself in a reset or a
+# disconnect. A Keep Alive that the target fails leads to further warnings.
 in_guest_no_warnings() {
+  local own='resetting controller|long keepalive RTT|nvme_keep_alive_end_io error=4$'
   equal "the driver's warnings" \
-    "$(dmesg --level=emerg,alert,crit,err,warn | grep -iE 'nvme|I/O error' | grep -v 'resetting controller')" ""
+    "$(dmesg --level=emerg,alert,crit,err,warn | grep -iE 'nvme|I/O error' | grep -vE "$own")" ""
 }
 
 has_written() {
