@@ -8,8 +8,8 @@ use forebay_document::client_name;
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
-use yasna::tags::TAG_UTCTIME;
-use yasna::{ASN1Result, Tag};
+use x509_cert::certificate::{CertificateInner, Raw};
+use x509_cert::der::Decode;
 
 /// The certificate that the client of a connection has proved to hold.
 #[derive(Debug)]
@@ -49,7 +49,7 @@ impl ChainCheck {
         let (own, intermediates) = chain.split_first().expect("the handshake asks for one");
         let result = verifier.verify_client_cert(own, intermediates, now).map(drop);
         let now = now.as_secs();
-        let ends = chain.iter().map(|it| not_after(it).map_or(now, |end| end.max(0) as u64));
+        let ends = chain.iter().map(|it| not_after(it).unwrap_or(now));
         let end = ends.filter(|end| *end >= now && result.is_ok()).min().unwrap_or(now);
         Self { verifier, lasts: now..=end, result }
     }
@@ -67,24 +67,10 @@ pub(crate) fn names(certificate: &CertificateDer) -> Vec<String> {
 }
 
 /// When it expires, in Unix time.
-pub(crate) fn not_after(certificate: &CertificateDer) -> Option<i64> {
-    end_of_validity(certificate).ok()
-}
-
-/// RFC 5280, 4.1.
-fn end_of_validity(certificate: &[u8]) -> ASN1Result<i64> {
-    let elements = |der: &[u8]| yasna::parse_der(der, |it| it.collect_sequence_of(|it| it.read_der()));
-    let element = |all: &[Vec<u8>], index: usize| all.get(index).cloned().unwrap_or_default();
-    let signed = elements(&element(&elements(certificate)?, 0))?;
-    let has_version =
-        yasna::parse_der(&element(&signed, 0), |it| it.read_tagged_der())?.tag() == Tag::context(0);
-    let validity = 3 + usize::from(has_version);
-    yasna::parse_der(&element(&elements(&element(&signed, validity))?, 1), |it| {
-        Ok(match it.lookahead_tag()? {
-            TAG_UTCTIME => it.read_utctime()?.datetime().unix_timestamp(),
-            _ => it.read_generalized_time()?.datetime().unix_timestamp(),
-        })
-    })
+pub(crate) fn not_after(certificate: &CertificateDer) -> Option<u64> {
+    // The strict profile refuses the long serial numbers that some authorities issue and TLS accepts.
+    let parsed = CertificateInner::<Raw>::from_der(certificate).ok()?;
+    Some(parsed.tbs_certificate().validity().not_after.to_unix_duration().as_secs())
 }
 
 #[cfg(test)]
@@ -95,6 +81,7 @@ mod tests {
 
     fn certificate(names: Vec<SanType>, year: i32) -> CertificateDer<'static> {
         let mut params = CertificateParams::default();
+        params.serial_number = Some(vec![0x7f; 32].into());
         params.distinguished_name.push(DnType::OrganizationName, "Example");
         params.distinguished_name.push(DnType::CommonName, "Common");
         (params.subject_alt_names, params.not_after) = (names, date_time_ymd(year, 1, 1));
@@ -112,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn both_forms_of_time_are_read() {
+    fn both_forms_of_time_are_read_despite_a_long_serial_number() {
         assert_eq!(not_after(&certificate(Vec::new(), 2030)), Some(1_893_456_000));
         assert_eq!(not_after(&certificate(Vec::new(), 2100)), Some(4_102_444_800));
     }

@@ -28,7 +28,7 @@ pub(crate) struct Loaded {
     pub config: Arc<ServerConfig>,
     verifier: Arc<dyn ClientCertVerifier>,
     /// When our certificate expires, in Unix time.
-    pub not_after: Option<i64>,
+    pub not_after: Option<u64>,
     /// Whether the files have since changed into something unusable.
     pub is_stale: bool,
 }

@@ -58,7 +58,7 @@ fn whole(section: &mut Section, telemetry: &Telemetry, snapshot: &Snapshot) {
     if let Some(tls) = telemetry.tls.as_ref().map(|tls| tls.current()) {
         let family =
             ("certificate_expiry_time_seconds", "When the service's certificate expires, in Unix time.");
-        section.gauge(family, &[], tls.not_after.unwrap_or_default().max(0) as u64);
+        section.gauge(family, &[], tls.not_after.unwrap_or_default());
         let help = "Whether the TLS files have changed and cannot be used.";
         section.gauge(("certificate_stale", help), &[], tls.is_stale);
     }
