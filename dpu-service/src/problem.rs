@@ -9,8 +9,7 @@ use forebay_cipher::CipherError;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
 pub(crate) struct Problem {
-    /// The volume's state, in the word that `status` shows.
-    pub state: &'static str,
+    pub state: VolumeState,
     /// The field of the volume that is most likely at fault.
     pub field: &'static str,
     pub reason: String,
@@ -19,9 +18,27 @@ pub(crate) struct Problem {
     pub is_mistake: bool,
 }
 
+/// The state of a volume that is not online. It prints as the word that `status` shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum VolumeState {
+    Offline,
+    /// Its key is wrong or unavailable.
+    Locked,
+    Unformatted,
+    Opening,
+    /// Only in a dry run: its file is still to be created.
+    New,
+}
+
+impl Display for VolumeState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 impl Problem {
     pub fn mistake(field: &'static str, reason: impl Display) -> Self {
-        Self { state: "offline", field, reason: reason.to_string(), is_mistake: true }
+        Self { state: VolumeState::Offline, field, reason: reason.to_string(), is_mistake: true }
     }
 
     /// The data of the volume `name` is at `risk`, and no admin has confirmed that.
@@ -34,7 +51,7 @@ impl Problem {
     }
 
     pub fn bad_key(reason: impl Display) -> Self {
-        Self { state: "locked", ..Self::mistake("key", reason) }
+        Self { state: VolumeState::Locked, ..Self::mistake("key", reason) }
     }
 
     pub fn key_unavailable(reason: impl Display) -> Self {
@@ -48,20 +65,23 @@ impl Problem {
 
     pub fn unformatted(name: &str) -> Self {
         let reason = format!("its back end has no GCM header; `forebay format {name}` writes one");
-        Self { state: "unformatted", ..Self::unreachable(reason) }
+        Self { state: VolumeState::Unformatted, ..Self::unreachable(reason) }
     }
 
     /// Nothing has failed so far, and commands for the volume wait.
     pub fn opening() -> Self {
-        Self { state: "opening", ..Self::unreachable("its key or its back end has not answered yet") }
+        Self {
+            state: VolumeState::Opening,
+            ..Self::unreachable("its key or its back end has not answered yet")
+        }
     }
 
     pub fn is_opening(&self) -> bool {
-        self.state == "opening"
+        self.state == VolumeState::Opening
     }
 
     pub fn is_unformatted(&self) -> bool {
-        self.state == "unformatted"
+        self.state == VolumeState::Unformatted
     }
 
     /// What the reply to an apply says of the volume `name`.

@@ -9,6 +9,7 @@ use forebay_volume::{Stats, Tenant};
 use super::Telemetry;
 use crate::access::view::{self, Scope, covers};
 use crate::live::{Snapshot, VolumeHandle};
+use crate::problem::VolumeState;
 
 impl Telemetry {
     pub fn status(&self, scope: Scope<'_>) -> StatusResponse {
@@ -142,6 +143,7 @@ fn volume(spec: &Volume, handle: &VolumeHandle) -> v1::VolumeStatus {
         written_bytes: path.written_bytes,
         errors: path.errors,
     };
+    let state = handle.problem().map_or(VolumeState::Offline, |problem| problem.state);
     let (backend_read_bytes, backend_written_bytes) = handle.volume.back_end_bytes();
     v1::VolumeStatus {
         name: handle.volume.name().into(),
@@ -150,8 +152,7 @@ fn volume(spec: &Volume, handle: &VolumeHandle) -> v1::VolumeStatus {
         uuid: handle.uuid().or(spec.uuid).map(String::from).unwrap_or_default(),
         backend: spec.backend.to_string(),
         cipher: spec.cipher.to_string(),
-        state: if geometry.is_some() { "online" } else { handle.problem().map_or("offline", |it| it.state) }
-            .into(),
+        state: if geometry.is_some() { "online".into() } else { state.to_string() },
         health,
         reason,
         size_bytes: geometry.map_or(0, |geometry| geometry.size_bytes),

@@ -11,7 +11,7 @@ use forebay_stack::Signature;
 
 use super::header::other_writer;
 use super::{CheckRequest, OpenInputs};
-use crate::problem::Problem;
+use crate::problem::{Problem, VolumeState};
 use crate::state::usage::end_of;
 use crate::storage::{Backends, OpenBackend, Placement};
 
@@ -87,8 +87,9 @@ fn size_to_create(request: CheckRequest<'_>, path: &Path) -> Result<Option<u64>,
     let ends: Option<Vec<u64>> = sharers.map(|(_, other)| end_of(other)).collect();
     let size_bytes = ends.and_then(|ends| ends.into_iter().max());
     if request.dry_run && size_bytes.is_some() {
+        let note = format!("{path:?} will be created");
         return Err(match path.parent().is_some_and(Path::is_dir) {
-            true => Problem { state: "new", ..Problem::unreachable(format!("{path:?} will be created")) },
+            true => Problem { state: VolumeState::New, ..Problem::unreachable(note) },
             false => Problem::mistake("backend", format!("the folder for {path:?} does not exist")),
         });
     }
