@@ -18,6 +18,8 @@
 //! A change first does all that can fail or wait, then takes the commit lock to save the state, and only then
 //! touches what serves I/O. Readers take a snapshot and never wait for a change.
 
+#![deny(unsafe_code)]
+
 mod access;
 mod api;
 mod attach;

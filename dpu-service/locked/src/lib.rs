@@ -19,7 +19,7 @@ const MAX_CELL_BYTES: usize = 2048;
 const CHUNK_BYTES: usize = 64 << 10;
 /// Caches of keys stop growing once this much is in use.
 // limit: locked.plenty-bytes
-const PLENTY_BYTES: usize = 2 << 20;
+const CACHE_LIMIT_BYTES: usize = 2 << 20;
 
 /// Chunks are never unmapped. What is not in use holds zeros.
 struct Pool {
@@ -36,7 +36,7 @@ unsafe impl Send for Pool {}
 static POOL: Mutex<Pool> = Mutex::new(Pool { free: [const { Vec::new() }; _], rest: &mut [], used_bytes: 0 });
 
 impl Pool {
-    fn take(&mut self, cell_bytes: usize) -> NonNull<u8> {
+    fn allocate(&mut self, cell_bytes: usize) -> NonNull<u8> {
         self.used_bytes += cell_bytes;
         if let Some(cell) = self.free[cell_bytes / STEP_BYTES - 1].pop() {
             return cell;
@@ -47,7 +47,7 @@ impl Pool {
         NonNull::from(self.rest.split_off_mut(..cell_bytes).expect("a chunk holds any cell")).cast()
     }
 
-    fn give_back(&mut self, cell: NonNull<u8>, cell_bytes: usize) {
+    fn deallocate(&mut self, cell: NonNull<u8>, cell_bytes: usize) {
         self.used_bytes -= cell_bytes;
         self.free[cell_bytes / STEP_BYTES - 1].push(cell);
     }
@@ -76,7 +76,7 @@ fn map_chunk() -> &'static mut [u8] {
 
 /// Whether a cache may take another cell.
 pub fn has_room() -> bool {
-    POOL.lock().used_bytes < PLENTY_BYTES
+    POOL.lock().used_bytes < CACHE_LIMIT_BYTES
 }
 
 /// A box in locked memory, for up to 2 KiB. It is zeroed when it is dropped.
@@ -94,7 +94,7 @@ impl<T: FromZeros + Copy> Locked<T> {
     };
 
     pub fn zeroed() -> Self {
-        Self(POOL.lock().take(Self::CELL_BYTES).cast())
+        Self(POOL.lock().allocate(Self::CELL_BYTES).cast())
     }
 
     pub fn copy_of(value: &T) -> Self {
@@ -125,7 +125,7 @@ impl<T: FromZeros + Copy> Drop for Locked<T> {
         let words = self.0.cast::<std::mem::MaybeUninit<u64>>().as_ptr();
         // SAFETY: the whole cell is ours, and is aligned for words.
         unsafe { std::slice::from_raw_parts_mut(words, Self::CELL_BYTES / 8) }.zeroize();
-        POOL.lock().give_back(self.0.cast(), Self::CELL_BYTES);
+        POOL.lock().deallocate(self.0.cast(), Self::CELL_BYTES);
     }
 }
 

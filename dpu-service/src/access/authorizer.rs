@@ -8,7 +8,7 @@ use forebay_volume::Tenant;
 
 use super::policy::RequiredRole;
 use super::tls::Tls;
-use super::{Caller, Role};
+use super::{Audit, Caller, Role};
 use crate::error::{Error, clip};
 use crate::live::{CommitGuard, Live};
 
@@ -19,6 +19,8 @@ const CERTIFICATE_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Authorizer {
     pub live: Arc<Live>,
     pub tls: Option<Arc<Tls>>,
+    /// Where those who ask log a denial, under the name of their action.
+    pub audit: Arc<Audit>,
 }
 
 impl Authorizer {

@@ -30,7 +30,8 @@ impl Attach {
         method: impl FnOnce(&Caller, M) -> Result<R, Error>,
     ) -> Reply<R> {
         let caller = &caller(&request)?;
-        Ok(Response::new(self.0.audit.log_failure(caller, action, method(caller, request.into_inner()))?))
+        let result = method(caller, request.into_inner());
+        Ok(Response::new(self.0.authorizer.audit.log_failure(caller, action, result)?))
     }
 }
 
@@ -39,7 +40,7 @@ impl AttachService for Attach {
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachResponse> {
         let caller = &caller(&request)?;
         let offer = self.0.attach(caller, request.into_inner()).await;
-        Ok(Response::new(self.0.audit.log_failure(caller, "attach", offer)?))
+        Ok(Response::new(self.0.authorizer.audit.log_failure(caller, "attach", offer)?))
     }
 
     async fn set_region(&self, request: Request<SetRegionRequest>) -> Reply<SetRegionResponse> {

@@ -49,7 +49,7 @@ impl ControlService for Control {
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
         let caller = &caller(&request)?;
         let stream = self.watchers.events(caller);
-        Ok(Response::new(self.watchers.audit.log_failure(caller, "watch events", stream)?))
+        Ok(Response::new(self.reconciler.audit.log_failure(caller, "watch events", stream)?))
     }
 
     type WatchStatisticsStream = Watch<WatchStatisticsResponse>;
@@ -60,7 +60,7 @@ impl ControlService for Control {
     ) -> Reply<Self::WatchStatisticsStream> {
         let caller = &caller(&request)?;
         let stream = self.watchers.statistics(caller, request.into_inner());
-        Ok(Response::new(self.watchers.audit.log_failure(caller, "watch statistics", stream)?))
+        Ok(Response::new(self.reconciler.audit.log_failure(caller, "watch statistics", stream)?))
     }
 
     async fn format(&self, request: Request<FormatRequest>) -> Reply<FormatResponse> {

@@ -23,7 +23,7 @@ use super::request::unknown_caller;
 use super::watch::Watchers;
 use super::{attach, config};
 use crate::access::policy::required_role;
-use crate::access::{Audit, Authorizer, Caller, Role};
+use crate::access::{Authorizer, Caller, Role};
 use crate::attach::Attachments;
 use crate::connections::Connection;
 use crate::error::{Error, clip};
@@ -48,7 +48,6 @@ const KEEP_ALIVE: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub(crate) struct Api {
     authorizer: Authorizer,
-    audit: Arc<Audit>,
     /// For each of [`MAX_REQUEST_BYTES`].
     routes: [Routes; 2],
     calls: Arc<Calls>,
@@ -62,12 +61,11 @@ impl Api {
         telemetry: &Arc<Telemetry>,
     ) -> Self {
         let authorizer = reconciler.authorizer.clone();
-        let audit = reconciler.audit.clone();
         let control = Arc::new(Control {
             reconciler: reconciler.clone(),
             maintenance: maintenance.into(),
             telemetry: telemetry.clone(),
-            watchers: Watchers::new(authorizer.clone(), audit.clone(), telemetry.started),
+            watchers: Watchers::new(authorizer.clone(), telemetry.started),
         });
         let (reporter, health) = health_reporter();
         tokio::spawn(health::run(telemetry.clone(), reporter));
@@ -87,7 +85,7 @@ impl Api {
                 .add_service(reflection_alpha.clone().max_decoding_message_size(max_bytes))
                 .prepare()
         });
-        Self { authorizer, audit, routes, calls: Arc::default() }
+        Self { authorizer, routes, calls: Arc::default() }
     }
 
     pub async fn serve<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
@@ -115,7 +113,7 @@ impl Api {
         };
         let method = clip(request.uri().path());
         let answered = self.dispatch(&caller, &method, request).await;
-        let answered = self.audit.log_failure(&caller, &method, answered);
+        let answered = self.authorizer.audit.log_failure(&caller, &method, answered);
         Ok(answered.unwrap_or_else(|error| Status::from(error).into_http()))
     }
 
@@ -145,7 +143,7 @@ impl Api {
         }
         let Ok(response) = routes.oneshot(http::Request::from_parts(head, body)).await;
         if let Some(reason) = refusal_before_any_method(&response) {
-            self.audit.rejected(caller, method, &Error::Invalid(reason));
+            self.authorizer.audit.rejected(caller, method, &Error::Invalid(reason));
         }
         Ok(response.map(|reply| call::hold_until_sent(reply, permit)))
     }

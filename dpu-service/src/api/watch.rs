@@ -12,7 +12,7 @@ use tonic::Status;
 
 use crate::access::policy::RequiredRole;
 use crate::access::view::scope_of;
-use crate::access::{Audit, Authorizer, Caller, Role};
+use crate::access::{Authorizer, Caller, Role};
 use crate::error::Error;
 use crate::live::MAX_EVENT_BACKLOG;
 use crate::support::limit::{PerCallerLimit, Permit};
@@ -29,7 +29,6 @@ pub(super) type Watch<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(super) struct Watchers {
     authorizer: Authorizer,
-    pub audit: Arc<Audit>,
     started: Instant,
     limit: PerCallerLimit<String>,
 }
@@ -37,7 +36,6 @@ pub(super) struct Watchers {
 /// One open stream.
 struct Subscriber {
     authorizer: Authorizer,
-    audit: Arc<Audit>,
     caller: Caller,
     _permit: Permit,
 }
@@ -45,19 +43,19 @@ struct Subscriber {
 impl Subscriber {
     /// Comes before each message, since a stream may outlast its caller's role.
     fn authorize(&self, method: &str, required: RequiredRole) -> Result<Option<Role>, Error> {
-        self.audit.log_failure(&self.caller, method, self.authorizer.authorize(&self.caller, required))
+        let role = self.authorizer.authorize(&self.caller, required);
+        self.authorizer.audit.log_failure(&self.caller, method, role)
     }
 }
 
 impl Watchers {
-    pub fn new(authorizer: Authorizer, audit: Arc<Audit>, started: Instant) -> Self {
-        Self { authorizer, audit, started, limit: PerCallerLimit::new(MAX_STREAMS, "streams for each party") }
+    pub fn new(authorizer: Authorizer, started: Instant) -> Self {
+        Self { authorizer, started, limit: PerCallerLimit::new(MAX_STREAMS, "streams for each party") }
     }
 
     fn subscribe(&self, caller: &Caller) -> Result<Subscriber, Error> {
         let _permit = self.limit.take(self.authorizer.principal(caller))?;
-        let authorizer = self.authorizer.clone();
-        Ok(Subscriber { authorizer, audit: self.audit.clone(), caller: caller.clone(), _permit })
+        Ok(Subscriber { authorizer: self.authorizer.clone(), caller: caller.clone(), _permit })
     }
 
     pub fn events(&self, caller: &Caller) -> Result<Watch<WatchEventsResponse>, Error> {
@@ -110,6 +108,7 @@ mod tests {
     use futures_util::TryStreamExt;
 
     use super::*;
+    use crate::access::Audit;
     use crate::live::Live;
     use crate::state::folder::StateDir;
     use crate::state::saved::State;
@@ -118,8 +117,9 @@ mod tests {
     async fn a_reader_may_lag_1024_events_behind() {
         let folder = tempfile::tempdir().unwrap();
         let live = Arc::new(Live::new(StateDir::lock(folder.path()).unwrap(), State::new()));
-        let authorizer = Authorizer { live: live.clone(), tls: None };
-        let watchers = Watchers::new(authorizer, Audit::open(folder.path(), 0).into(), Instant::now());
+        let authorizer =
+            Authorizer { live: live.clone(), tls: None, audit: Audit::open(folder.path(), 0).into() };
+        let watchers = Watchers::new(authorizer, Instant::now());
         let [prompt, late] = [(); 2].map(|()| watchers.events(&Caller::own()).unwrap());
         let happen = || live.emit(|| Event::Attachment(AttachmentChanged::default()));
         (0..1024).for_each(|_| happen());

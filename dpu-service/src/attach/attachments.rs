@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::registry::{BytesByTenant, Client, Entry, Registry, add_traffic};
 use super::ticket::{Issuer, Ticket, new_token};
 use crate::access::view::{Scope, covers};
-use crate::access::{Audit, Authorizer, Caller, Role};
+use crate::access::{Authorizer, Caller, Role};
 use crate::error::Error;
 use crate::live::Live;
 use crate::support::Reactors;
@@ -29,9 +29,8 @@ pub(super) const NEEDS_DIRECT: Error = Error::CannotLink(
 );
 
 pub(crate) struct Attachments {
-    pub audit: Arc<Audit>,
     pub(super) live: Arc<Live>,
-    pub(super) authorizer: Authorizer,
+    pub authorizer: Authorizer,
     pub(super) reactors: Reactors,
     /// The link socket beside the first control socket.
     pub(super) link_socket: PathBuf,
@@ -40,10 +39,10 @@ pub(crate) struct Attachments {
 }
 
 impl Attachments {
-    pub fn new(authorizer: Authorizer, audit: Arc<Audit>, reactors: Reactors, link_socket: PathBuf) -> Self {
+    pub fn new(authorizer: Authorizer, reactors: Reactors, link_socket: PathBuf) -> Self {
         let live = authorizer.live.clone();
         let issuer = Issuer::new(&live.snapshot().state);
-        Self { audit, live, authorizer, reactors, link_socket, issuer, registry: Mutex::default() }
+        Self { live, authorizer, reactors, link_socket, issuer, registry: Mutex::default() }
     }
 
     /// A tenant does not learn who an admin is that has attached as it.
@@ -132,6 +131,7 @@ impl Attachments {
     }
 
     pub(super) fn log_bad_token(&self, caller: &Caller) {
-        self.audit.rejected(caller, "link", &Error::Denied("the token is unknown or has expired".into()));
+        let error = Error::Denied("the token is unknown or has expired".into());
+        self.authorizer.audit.rejected(caller, "link", &error);
     }
 }

@@ -55,6 +55,7 @@ impl Attachments {
 
     /// Ends when the listener has lost its device or its address.
     async fn take_requests(&self, listener: Listener) -> io::Error {
+        #[expect(unsafe_code, reason = "Tokio has no safe way to register a descriptor")]
         let register = |descriptor| {
             // SAFETY: an owned descriptor stays open, and the same, for as long as it is registered.
             unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }

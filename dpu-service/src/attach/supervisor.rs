@@ -53,7 +53,7 @@ impl Attachments {
         let status = client.status(attachment);
         let details =
             json!({ "id": status.id, "tenant": status.tenant, "link": status.link, "path": status.path });
-        self.audit.noted(&client.caller, if ended { "detach" } else { "attach" }, details);
+        self.authorizer.audit.noted(&client.caller, if ended { "detach" } else { "attach" }, details);
         self.live.emit(|| Event::Attachment(AttachmentChanged { attachment: Some(status), ended }));
     }
 }

@@ -1,11 +1,11 @@
 //! What all control sockets and ports share: the limit on each caller's connections.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::Connection;
-use crate::access::{Audit, Authorizer, Caller};
+use crate::access::{Authorizer, Caller};
+use crate::error::Error;
 use crate::support::limit::PerCallerLimit;
 
 /// For each [`Caller::principal`].
@@ -14,19 +14,22 @@ const MAX_CONNECTIONS: usize = 256;
 
 pub(crate) struct Acceptor {
     authorizer: Authorizer,
-    pub(super) audit: Arc<Audit>,
     limit: PerCallerLimit<String>,
 }
 
 impl Acceptor {
-    pub fn new(authorizer: Authorizer, audit: Arc<Audit>) -> Self {
-        Self { authorizer, audit, limit: PerCallerLimit::new(MAX_CONNECTIONS, "connections for each party") }
+    pub fn new(authorizer: Authorizer) -> Self {
+        Self { authorizer, limit: PerCallerLimit::new(MAX_CONNECTIONS, "connections for each party") }
     }
 
     pub(super) fn admit<S>(&self, stream: S, caller: Caller) -> Option<Connection<S>> {
         let permit = self.limit.take(self.authorizer.principal(&caller));
-        let permit = self.audit.log_failure(&caller, "connect", permit.map_err(Into::into)).ok()?;
+        let permit = permit.map_err(|reached| self.log_refusal(&caller, reached.into())).ok()?;
         Some(Connection::new(stream, caller, permit))
+    }
+
+    pub(super) fn log_refusal(&self, caller: &Caller, error: Error) {
+        self.authorizer.audit.rejected(caller, "connect", &error);
     }
 }
 

@@ -67,7 +67,7 @@ pub(crate) async fn accept(
         let permits = match each.take(peer.ip()).and_then(|permit| Ok((permit, all.take(())?))) {
             Ok(permits) => permits,
             Err(full) => {
-                acceptor.audit.rejected(&Caller::Unknown(peer), "connect", &full.into());
+                acceptor.log_refusal(&Caller::Unknown(peer), full.into());
                 continue;
             }
         };
@@ -88,7 +88,7 @@ pub(crate) async fn accept(
                 Ok(Err(_)) => return,
                 Err(_) => format!("no handshake within {HANDSHAKE_TIME:?}"),
             };
-            acceptor.audit.rejected(&Caller::Unknown(peer), "connect", &Error::Unauthenticated(reason));
+            acceptor.log_refusal(&Caller::Unknown(peer), Error::Unauthenticated(reason));
         });
     }
 }

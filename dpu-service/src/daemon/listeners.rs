@@ -83,7 +83,7 @@ impl ControlListeners {
             opener: opener.clone(),
         };
         let api = Api::start(&service.reconciler, maintenance, &service.attachments, &telemetry);
-        let acceptor = Arc::new(Acceptor::new(authorizer.clone(), audit.clone()));
+        let acceptor = Arc::new(Acceptor::new(authorizer.clone()));
 
         let mut tasks = JoinSet::new();
         let (admitted, over_tls) = mpsc::channel(1);

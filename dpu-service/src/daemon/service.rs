@@ -47,9 +47,8 @@ impl Service {
         let target = Arc::new(NvmeTarget::new(&reactors.handles, &records));
         let private_paths = sockets.iter().chain([&state_dir.path]).cloned().collect();
         let live = Arc::new(Live::new(state_dir, state));
-        let authorizer = Authorizer { live: live.clone(), tls };
-        let attachments =
-            Attachments::new(authorizer.clone(), audit.clone(), reactors, link_path(&sockets[0]));
+        let authorizer = Authorizer { live: live.clone(), tls, audit: audit.clone() };
+        let attachments = Attachments::new(authorizer.clone(), reactors, link_path(&sockets[0]));
         let volumes = Arc::new(Volumes {
             live: live.clone(),
             backends,

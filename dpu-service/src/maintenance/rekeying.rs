@@ -28,7 +28,10 @@ pub(crate) async fn run(volumes: Arc<Volumes>) {
     while !volumes.live.is_stopping() {
         tasks.retain(|_, task| !task.is_finished());
         for (name, handle) in &volumes.live.snapshot().volumes {
-            let (None, Some(gcm)) = (tasks.get(name), handle.gcm()) else { continue };
+            let Some(gcm) = handle.gcm() else { continue };
+            if tasks.contains_key(name) {
+                continue;
+            }
             if gcm.must_reopen() {
                 tasks.insert(name.clone(), tokio::spawn(close_reader(volumes.clone(), name.clone())));
             } else if is_due(&gcm) {

@@ -28,8 +28,8 @@ pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeO
     let fetched = names.iter().zip(join_all(fetching).await);
 
     // Writers go before readers, who may need a file that they create.
-    let (readers, writers) =
-        fetched.partition::<Vec<_>, _>(|(name, _)| next.document.volumes[*name].read_only);
+    let is_reader = |name: &String| next.document.volumes[name].read_only;
+    let (readers, writers) = fetched.partition::<Vec<_>, _>(|(name, _)| is_reader(name));
     let mut checks = Checks::new();
     for group in [writers, readers] {
         let mut checking = Vec::new();
