@@ -32,10 +32,7 @@ pub(crate) struct NvmeTarget(Arc<Target>);
 pub(crate) type Completion = BoxFuture<'static, ()>;
 
 /// New listeners' addresses, held from their check until the target takes them.
-#[derive(Default)]
-pub(crate) struct Reserved {
-    _sockets: Vec<Box<dyn Send + Sync>>,
-}
+pub(crate) type Reserved = Vec<Box<dyn Send + Sync>>;
 
 impl NvmeTarget {
     pub fn new(reactors: &Arc<[Handle]>, records: &Arc<dyn Archive>) -> Self {
@@ -56,6 +53,8 @@ impl NvmeTarget {
             .map(|it| (it.transport, it.port))
             .collect();
         next.ports.retain(|address, _| wanted.iter().any(|endpoint| port_key(endpoint) == *address));
+        let is_taken =
+            |it: &io::Error| matches!(it.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied);
         let mut sockets = Vec::new();
         for (index, endpoint) in wanted.iter().enumerate() {
             let is_saved = old.document.listeners.contains(endpoint);
@@ -74,19 +73,14 @@ impl NvmeTarget {
                     next.ports.extend((endpoint.port == 0).then(|| (port_key(endpoint), port)));
                     sockets.push(socket);
                 }
-                Err(error)
-                    if !is_saved
-                        && matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) =>
-                {
-                    return Err(Fault::new(
-                        format!("listeners[{index}]"),
-                        format!("cannot listen on {endpoint}: {error}"),
-                    ));
+                Err(error) if !is_saved && is_taken(&error) => {
+                    let reason = format!("cannot listen on {endpoint}: {error}");
+                    return Err(Fault::new(format!("listeners[{index}]"), reason));
                 }
                 Err(_) => {}
             }
         }
-        Ok(Reserved { _sockets: sockets })
+        Ok(sockets)
     }
 
     /// Cuts off the hosts that `next` drops or asks more of, before they can see what else it brings.
@@ -94,11 +88,9 @@ impl NvmeTarget {
         let mut staying = subsystems(snapshot);
         staying.retain_mut(|subsystem| {
             let Some(tenant) = next.document.tenants.get(subsystem.tenant.name()) else { return false };
-            let listed = std::mem::replace(
-                &mut subsystem.hosts,
-                hosts(&next.document, secrets, subsystem.tenant.name()),
-            );
-            subsystem.hosts.retain(|host| listed.iter().any(|old| old.nqn == host.nqn));
+            let mut hosts = hosts(&next.document, secrets, subsystem.tenant.name());
+            hosts.retain(|host| subsystem.hosts.iter().any(|old| old.nqn == host.nqn));
+            subsystem.hosts = hosts;
             tenant.nqn == subsystem.nqn
         });
         self.0.set_subsystems(staying).boxed()
@@ -118,11 +110,8 @@ impl NvmeTarget {
             AnaState::NonOptimized => fabrics::AnaState::NON_OPTIMIZED,
             AnaState::Inaccessible => fabrics::AnaState::INACCESSIBLE,
         };
-        let listeners = document
-            .listeners
-            .iter()
-            .map(|it| ListenerConfig { endpoint: effective(&snapshot.state, it), ana_state });
-        let listeners = listeners.collect();
+        let config = |listener| ListenerConfig { endpoint: effective(&snapshot.state, listener), ana_state };
+        let listeners = document.listeners.iter().map(config).collect();
         drop(reserved);
         let target = self.0.clone();
         let mut binding = async move { target.set_listeners(listeners).await }.boxed();
@@ -199,13 +188,11 @@ fn hosts(document: &Document, secrets: &HostSecrets, tenant: &str) -> Vec<HostCo
 }
 
 fn subsystems(snapshot: &Snapshot) -> Vec<SubsystemConfig> {
-    let subsystem = |(name, tenant): (&String, &Arc<_>)| {
-        let hosts = hosts(&snapshot.state.document, &snapshot.secrets, name);
-        SubsystemConfig {
-            nqn: snapshot.state.document.tenants[name].nqn.clone(),
-            tenant: Arc::clone(tenant),
-            hosts,
-        }
+    let document = &snapshot.state.document;
+    let subsystem = |(name, tenant): (&String, &Arc<_>)| SubsystemConfig {
+        nqn: document.tenants[name].nqn.clone(),
+        tenant: Arc::clone(tenant),
+        hosts: hosts(document, &snapshot.secrets, name),
     };
     snapshot.tenants.iter().map(subsystem).collect()
 }

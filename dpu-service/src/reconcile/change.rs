@@ -7,6 +7,7 @@ use forebay_document::{Document, Lines};
 use forebay_fabrics::Takeover;
 use futures_util::future::join_all;
 use serde_json::json;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::checks::check_all;
@@ -14,7 +15,6 @@ use super::commit::Committed;
 use super::options::Edit;
 use super::plan::Plan;
 use super::refresh::Wait;
-use super::transition::Transition;
 use super::{ChangeOptions, Reconciler};
 use crate::access::policy::RequiredRole;
 use crate::access::{Caller, Role};
@@ -132,21 +132,28 @@ impl Reconciler {
             join_all(checks.into_values().flatten().map(Checked::discard)).await;
             if let Some(Committed { mut reply, document, transition }) = committed? {
                 if let Some(transition) = transition {
-                    self.complete(transition.with_locks(locks), options.deadline, &mut reply).await;
+                    let running =
+                        tokio::spawn(transition.run(self.volumes.clone(), self.opener.clone(), locks));
+                    self.complete(running, options.deadline, &mut reply).await;
                 }
                 return Ok((reply, document));
             }
         }
     }
 
-    /// What follows the commit. Nothing here can refuse the document, so what fails comes back as a warning.
-    async fn complete(&self, transition: Transition, deadline: Option<Instant>, reply: &mut ApplyResponse) {
+    /// What follows the commit, while the transition is `running`. Nothing here can refuse the document, so what
+    /// fails comes back as a warning.
+    async fn complete(
+        &self,
+        running: JoinHandle<Vec<String>>,
+        deadline: Option<Instant>,
+        reply: &mut ApplyResponse,
+    ) {
         let wait = match deadline {
             Some(deadline) => Wait::Until(deadline),
             None if reply.changes.is_empty() => Wait::ForAll,
             None => Wait::ForFiles,
         };
-        let running = tokio::spawn(transition.run(self.volumes.clone(), self.opener.clone()));
         self.opener.retry_now();
         reply.warnings.extend(self.tenant_sockets.update().await);
         reply.warnings.extend(self.refresher.refresh(wait).await);

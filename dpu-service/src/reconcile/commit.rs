@@ -1,7 +1,7 @@
 //! The part of a change that holds the commit lock: it is admitted, saved and published.
 
 use forebay_control::v1::{self, ApplyResponse};
-use forebay_document::{Document, Fault};
+use forebay_document::{Change, Document, Fault};
 use serde_json::json;
 
 use super::checks::Checks;
@@ -13,7 +13,7 @@ use crate::live::{CommitGuard, Snapshot, describe_change};
 use crate::problem::Problem;
 use crate::secrets::hosts::NewHostSecrets;
 use crate::state::saved::State;
-use crate::volumes::{Continuity, ExtentClaims};
+use crate::volumes::{Admitted, Continuity, ExtentClaims};
 
 pub(super) struct Committed {
     pub reply: ApplyResponse,
@@ -23,7 +23,8 @@ pub(super) struct Committed {
 }
 
 impl Reconciler {
-    /// Everything that can refuse the document, and then its saving and publishing. It takes the checks that it admits.
+    /// Does all that can still refuse the document, and then saves and publishes it. It removes from `checks` the
+    /// volumes that it admits.
     pub(super) async fn commit(
         &self,
         commit: CommitGuard<'_>,
@@ -37,30 +38,12 @@ impl Reconciler {
         let reserved = reserving.map_err(|fault| plan.refuse(fault))?;
         let checking = self.tenant_sockets.check_new(&snapshot.state.document, &plan.next.document).await;
         checking.map_err(|fault| plan.refuse(fault))?;
-        let mut steps = admit_all(&self.volumes.claims, &mut plan, options, checks)
+        let steps = admit_all(&self.volumes.claims, &mut plan, options, checks)
             .map_err(|fault| plan.refuse(fault))?;
         plan.check_confirmations(options.confirm).map_err(|fault| plan.refuse(fault))?;
         let changes = snapshot.state.document.changes_to(&plan.next.document);
-        let mut warnings = std::mem::take(&mut plan.warnings);
-        warnings.extend(fetched.warnings());
-        for (name, admitted) in steps.iter_mut().filter_map(|(name, step)| Some((name, step.as_mut().ok()?)))
-        {
-            warnings.extend(admitted.checked.notes.drain(..).map(|note| format!("volume {name:?}: {note}")));
-        }
-        let touched = plan.touched();
-        for (name, handle) in snapshot.volumes.iter().filter(|(name, _)| !touched.contains(*name)) {
-            warnings
-                .extend(handle.problem().filter(|it| !it.is_opening()).map(|problem| problem.warning(name)));
-        }
-        let held = steps
-            .iter()
-            .filter_map(|(name, step)| Some((name.clone(), step.as_ref().ok()?.checked.held_by.clone()?)));
-        let mut reply = ApplyResponse {
-            changes: changes.iter().map(describe_change).collect(),
-            warnings,
-            generation: plan.next.generation,
-            taken_from: held.collect(),
-        };
+        plan.warnings.extend(fetched.warnings());
+        let mut reply = describe(&plan, &steps, &changes);
         if options.dry_run {
             drop(commit);
             for (name, step) in steps {
@@ -97,16 +80,14 @@ impl Reconciler {
         options: ChangeOptions<'_>,
         saved: &State,
         next: &mut State,
-        changes: &[forebay_document::Change],
+        changes: &[Change],
     ) -> Result<(), Error> {
         if changes.is_empty() {
             return if next == saved { Ok(()) } else { commit.save(next).await };
         }
         next.generation += 1;
-        let in_full = |it: &forebay_document::Change| v1::Change {
-            details: [&*it.details, &*it.fields].concat(),
-            ..describe_change(it)
-        };
+        let in_full =
+            |it: &Change| v1::Change { details: [&*it.details, &*it.fields].concat(), ..describe_change(it) };
         let mut details = json!({ "changes": changes.iter().map(in_full).collect::<Vec<_>>() });
         if !options.confirm.is_empty() {
             details["confirmed"] = json!(options.confirm);
@@ -165,6 +146,24 @@ fn admit_all(
         steps.insert(name, step);
     }
     Ok(steps)
+}
+
+/// The reply, as far as it is known before the change is saved.
+fn describe(plan: &Plan, steps: &Steps, changes: &[Change]) -> ApplyResponse {
+    let changes = changes.iter().map(describe_change).collect();
+    let mut reply = ApplyResponse { changes, generation: plan.next.generation, ..Default::default() };
+    reply.warnings.clone_from(&plan.warnings);
+    for (name, step) in steps {
+        let Ok(Admitted { checked, .. }) = step else { continue };
+        reply.warnings.extend(checked.notes.iter().map(|note| format!("volume {name:?}: {note}")));
+        reply.taken_from.extend(checked.held_by.clone().map(|writer| (name.clone(), writer)));
+    }
+    let touched = plan.touched();
+    for (name, handle) in plan.snapshot.volumes.iter().filter(|(name, _)| !touched.contains(*name)) {
+        let problem = handle.problem().filter(|problem| !problem.is_opening());
+        reply.warnings.extend(problem.map(|problem| problem.warning(name)));
+    }
+    reply
 }
 
 async fn prepare_storage(steps: &Steps) -> Result<(), Fault> {

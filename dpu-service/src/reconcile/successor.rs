@@ -16,7 +16,7 @@ pub(super) fn successor(
     lines: &Lines,
     warnings: &mut Vec<String>,
 ) -> Result<State, Fault> {
-    let mut next = old.with_document(document);
+    let mut next = State { document, ..old.clone() };
     for name in next.forget_ram_uuids() {
         warnings.push(format!(
             "volume {name:?} is in ram:, and gets a new UUID whenever it starts empty; leave `uuid` out"

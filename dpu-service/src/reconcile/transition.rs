@@ -1,13 +1,13 @@
 //! What a saved change does to volumes: closes those that go, and opens those that come. Runs on Tokio.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 
 use crate::live::{Snapshot, VolumeHandle};
 use crate::problem::Problem;
-use crate::support::locks::Lock;
+use crate::support::locks::{HeldLocks, Lock};
 use crate::target::Completion;
 use crate::volumes::{Admitted, Opener, Volumes};
 
@@ -18,7 +18,6 @@ pub(super) struct Transition {
     /// The handles of volumes that are dropped, or have other data now.
     retired: Vec<VolumeHandle>,
     steps: Vec<(VolumeHandle, Result<Admitted, Problem>)>,
-    locks: HashMap<String, Lock>,
     /// What the change has started on the NVMe-oF target.
     pub on_target: Vec<Completion>,
 }
@@ -31,7 +30,6 @@ impl Transition {
         let mut transition = Self {
             retired: dropped.map(|(_, handle)| handle).collect(),
             steps: Vec::new(),
-            locks: HashMap::new(),
             on_target: Vec::new(),
         };
         for (name, step) in steps {
@@ -53,18 +51,13 @@ impl Transition {
         transition
     }
 
-    /// Each lock is let go once its volume is done.
-    pub fn with_locks(self, locks: HashMap<String, Lock>) -> Self {
-        Self { locks, ..self }
-    }
-
-    /// Gives a warning for each thing that failed.
-    pub async fn run(mut self, volumes: Arc<Volumes>, opener: Arc<Opener>) -> Vec<String> {
+    /// Gives a warning for each thing that failed. Each of the volumes' `locks` is released once its volume is done.
+    pub async fn run(mut self, volumes: Arc<Volumes>, opener: Arc<Opener>, locks: HeldLocks) -> Vec<String> {
         let on_target = join_all(std::mem::take(&mut self.on_target));
-        tokio::join!(on_target, self.close_and_open(&volumes, &opener)).1
+        tokio::join!(on_target, self.close_and_open(&volumes, &opener, locks)).1
     }
 
-    async fn close_and_open(mut self, volumes: &Volumes, opener: &Opener) -> Vec<String> {
+    async fn close_and_open(self, volumes: &Volumes, opener: &Opener, mut locks: HeldLocks) -> Vec<String> {
         // All closing comes first: another volume may be about to take over the same storage.
         let mut closing = Vec::new();
         for handle in &self.retired {
@@ -81,10 +74,10 @@ impl Transition {
 
         let mut opening = Vec::new();
         for (handle, step) in self.steps {
-            let lock = self.locks.remove(handle.volume.name());
+            let lock = locks.remove(handle.volume.name());
             opening.push(open(volumes, opener, handle, step, lock));
         }
-        drop(self.locks);
+        drop(locks);
         warnings.extend(join_all(opening).await.into_iter().flatten());
         warnings
     }

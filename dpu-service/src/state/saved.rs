@@ -16,7 +16,7 @@ pub(super) const FORMAT: u64 = 2;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct State {
-    pub(super) format: u64,
+    pub format: u64,
     /// Rises with each apply that changes something.
     pub generation: u64,
     /// Names this service, in its default host NQN and as the writer of GCM volumes.
@@ -72,10 +72,6 @@ impl State {
     /// The UUID of a volume whose storage has been in use. For any other, the document only states a wish.
     pub fn uuid_in_use(&self, name: &str) -> Option<Uuid> {
         self.used.get(name).and(self.document.volumes[name].uuid)
-    }
-
-    pub fn with_document(&self, document: Document) -> Self {
-        Self { document, ..self.clone() }
     }
 
     pub fn check_generation(&self, expected: Option<u64>) -> Result<(), Error> {

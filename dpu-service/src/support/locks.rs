@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 type Table = HashMap<String, Weak<tokio::sync::Mutex<()>>>;
+pub(crate) type HeldLocks = HashMap<String, Lock>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Locks(Arc<Mutex<Table>>);
@@ -31,7 +32,7 @@ impl Locks {
     }
 
     /// Takes them in the order of their names, so that two callers cannot wait for each other.
-    pub async fn lock_all(&self, names: &BTreeSet<String>) -> HashMap<String, Lock> {
+    pub async fn lock_all(&self, names: &BTreeSet<String>) -> HeldLocks {
         let mut held = HashMap::new();
         for name in names {
             held.insert(name.clone(), self.lock(name).await);

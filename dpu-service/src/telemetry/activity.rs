@@ -15,8 +15,8 @@ pub(crate) fn activity(snapshot: &Snapshot, started: Instant, scope: Scope<'_>) 
     let document = &snapshot.state.document;
     let tenants = document.tenants.iter().filter(|(name, _)| covers(scope, name)).map(|(name, spec)| {
         let tenant = &snapshot.tenants[name];
-        let (Latencies { total, throttle, cipher, back_end }, held) =
-            (tenant.latencies(), tenant.ledger().held());
+        let Latencies { total, throttle, cipher, back_end } = tenant.latencies();
+        let held = tenant.ledger().held();
         let v1::TenantStatus { name, limits, counters, .. } = status::tenant(&spec.nqn, tenant, &[]);
         v1::TenantActivity {
             name,

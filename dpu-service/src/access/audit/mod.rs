@@ -42,24 +42,6 @@ pub(crate) struct Counts {
     left_out: u64,
 }
 
-/// The entry of a change, which a start after a crash completes if the change was saved.
-struct Pending<'a> {
-    audit: &'a Audit,
-    line: String,
-}
-
-impl Pending<'_> {
-    fn commit(self) {
-        self.audit.write_durably(&self.line);
-    }
-}
-
-impl Drop for Pending<'_> {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(self.audit.folder.join(PENDING));
-    }
-}
-
 fn entry(caller: &Caller, action: &str, outcome: &str, details: Value) -> String {
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let caller = caller.to_json();
@@ -91,11 +73,10 @@ impl Audit {
         if let Ok(line) = fs::read_to_string(state_dir.join(PENDING)) {
             let saved =
                 serde_json::from_str(&line).is_ok_and(|it: Value| it["details"]["generation"] == generation);
-            let pending = Pending { audit: &audit, line };
-            if saved && !fs::read(state_dir.join(LOG)).is_ok_and(|log| log.ends_with(pending.line.as_bytes()))
-            {
-                audit.write(LOG, &pending.line);
+            if saved && !fs::read(state_dir.join(LOG)).is_ok_and(|log| log.ends_with(line.as_bytes())) {
+                audit.write(LOG, &line);
             }
+            let _ = fs::remove_file(state_dir.join(PENDING));
         }
         audit
     }
@@ -113,17 +94,20 @@ impl Audit {
         action: &str,
         details: Value,
     ) -> Result<(), Error> {
-        let entry = self.prepare(caller, action, state.generation, details);
-        commit.save(state).await.map(|()| entry.commit())
+        let line = self.write_pending(caller, action, state.generation, details);
+        let saved = commit.save(state).await.inspect(|()| self.write_durably(&line));
+        let _ = fs::remove_file(self.folder.join(PENDING));
+        saved
     }
 
-    fn prepare(&self, caller: &Caller, action: &str, generation: u64, mut details: Value) -> Pending<'_> {
+    /// Gives the entry of a change. A start after a crash adds it to the log if the change was saved.
+    fn write_pending(&self, caller: &Caller, action: &str, generation: u64, mut details: Value) -> String {
         details["generation"] = generation.into();
         let line = entry(caller, action, "done", details);
         // If this fails, so will the saving.
         let draft = private().truncate(true).open(self.folder.join(PENDING));
         let _ = draft.and_then(|mut file| file.write_all(line.as_bytes()));
-        Pending { audit: self, line }
+        line
     }
 
     /// Logs what an admin did, if that raises no generation.
@@ -250,11 +234,10 @@ mod tests {
         for (saved, logged, expected) in [(false, false, 0), (true, false, 1), (true, true, 1)] {
             let folder = tempfile::tempdir().unwrap();
             let audit = Audit::open(folder.path(), 6);
-            let pending = audit.prepare(&Caller::own(), "apply", 7, json!({}));
+            let pending = audit.write_pending(&Caller::own(), "apply", 7, json!({}));
             if logged {
-                audit.write(LOG, &pending.line);
+                audit.write(LOG, &pending);
             }
-            std::mem::forget(pending);
             Audit::open(folder.path(), 6 + u64::from(saved));
             Audit::open(folder.path(), 7);
             assert_eq!(lines(folder.path(), LOG).len(), expected);
