@@ -52,7 +52,7 @@ pub(crate) enum Error {
     #[error("{0}")]
     Unauthenticated(String),
     #[error(transparent)]
-    TooMany(#[from] crate::support::limit::LimitReached),
+    TooMany(#[from] crate::support::LimitReached),
     #[error("the request did not arrive within {0:?}")]
     Late(Duration),
     #[error("the reader has fallen more than {0} events behind; watch anew, and read the state again")]

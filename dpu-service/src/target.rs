@@ -17,8 +17,8 @@ use futures_util::future::{BoxFuture, join};
 use tokio::net::TcpListener;
 
 use crate::live::Snapshot;
-use crate::secrets::hosts::HostSecrets;
-use crate::state::saved::State;
+use crate::secrets::HostSecrets;
+use crate::state::State;
 use crate::storage::remote::to_fabrics;
 
 const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);

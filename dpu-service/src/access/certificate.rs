@@ -60,7 +60,7 @@ impl ChainCheck {
 }
 
 /// Its DNS and URI alternative names. The common name is none, since name constraints do not bind it.
-pub(crate) fn names(certificate: &CertificateDer) -> Vec<String> {
+pub(crate) fn names_in(certificate: &CertificateDer) -> Vec<String> {
     let Ok(parsed) = webpki::EndEntityCert::try_from(certificate) else { return Vec::new() };
     let uris = parsed.valid_uri_names().filter(|uri| uri.contains("://"));
     parsed.valid_dns_names().chain(uris).map(client_name).collect()
@@ -93,9 +93,9 @@ mod tests {
         let dns = SanType::DnsName("A.example.com".try_into().unwrap());
         let uri = |text: &str| SanType::URI(text.try_into().unwrap());
         let both = certificate(vec![dns, uri("spiffe://example.com/Ops")], 2030);
-        assert_eq!(names(&both), ["a.example.com", "spiffe://example.com/Ops"]);
-        assert_eq!(names(&certificate(vec![SanType::IpAddress([192, 0, 2, 1].into())], 2030)), [""; 0]);
-        assert_eq!(names(&certificate(vec![uri("a.example.com")], 2030)), [""; 0]);
+        assert_eq!(names_in(&both), ["a.example.com", "spiffe://example.com/Ops"]);
+        assert_eq!(names_in(&certificate(vec![SanType::IpAddress([192, 0, 2, 1].into())], 2030)), [""; 0]);
+        assert_eq!(names_in(&certificate(vec![uri("a.example.com")], 2030)), [""; 0]);
     }
 
     #[test]

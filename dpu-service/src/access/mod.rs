@@ -3,11 +3,14 @@
 mod audit;
 mod authorizer;
 mod caller;
-pub(crate) mod certificate;
-pub(crate) mod policy;
-pub(crate) mod tls;
+mod certificate;
+mod policy;
+mod tls;
 pub(crate) mod view;
 
 pub(crate) use audit::Audit;
 pub(crate) use authorizer::Authorizer;
 pub(crate) use caller::{Caller, Role, TenantSocket};
+pub(crate) use certificate::{ClientCertificate, names_in};
+pub(crate) use policy::{RequiredRole, required_role};
+pub(crate) use tls::Tls;

@@ -8,7 +8,7 @@ use hyper::body::Bytes;
 use tonic::body::Body;
 
 use crate::error::Error;
-use crate::support::limit::{PerCallerLimit, Permit};
+use crate::support::{PerCallerLimit, Permit};
 
 // limit: call.calls
 const MAX_CALLS: usize = 64;

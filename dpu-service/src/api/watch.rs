@@ -10,12 +10,11 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::time::MissedTickBehavior;
 use tonic::Status;
 
-use crate::access::policy::RequiredRole;
 use crate::access::view::scope_of;
-use crate::access::{Authorizer, Caller, Role};
+use crate::access::{Authorizer, Caller, RequiredRole, Role};
 use crate::error::Error;
 use crate::live::MAX_EVENT_BACKLOG;
-use crate::support::limit::{PerCallerLimit, Permit};
+use crate::support::{PerCallerLimit, Permit};
 use crate::telemetry::activity::activity;
 use crate::telemetry::status;
 
@@ -110,8 +109,7 @@ mod tests {
     use super::*;
     use crate::access::Audit;
     use crate::live::Live;
-    use crate::state::folder::StateDir;
-    use crate::state::saved::State;
+    use crate::state::{State, StateDir};
 
     #[tokio::test]
     async fn a_reader_may_lag_1024_events_behind() {

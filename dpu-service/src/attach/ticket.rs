@@ -8,7 +8,7 @@ use forebay_volume::Tenant;
 use uuid::Uuid;
 
 use crate::error::Error;
-use crate::state::saved::State;
+use crate::state::State;
 
 const TICKET_VERSION: u8 = 1;
 /// An NSID of 16 bits, and a UUID.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Connection;
 use crate::access::{Authorizer, Caller};
 use crate::error::Error;
-use crate::support::limit::PerCallerLimit;
+use crate::support::PerCallerLimit;
 
 /// For each [`Caller::principal`].
 // limit: connection.connections

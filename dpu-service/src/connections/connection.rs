@@ -10,7 +10,7 @@ use tonic::transport::server::Connected;
 
 use super::authority::AuthorityRewriter;
 use crate::access::Caller;
-use crate::support::limit::Permit;
+use crate::support::Permit;
 
 pub(crate) struct Connection<S = UnixStream> {
     pub stream: S,

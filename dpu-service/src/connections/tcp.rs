@@ -12,11 +12,9 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::{Acceptor, Connection, next_client};
-use crate::access::Caller;
-use crate::access::certificate::{self, ClientCertificate};
-use crate::access::tls::Tls;
+use crate::access::{Caller, ClientCertificate, Tls, names_in};
 use crate::error::Error;
-use crate::support::limit::PerCallerLimit;
+use crate::support::PerCallerLimit;
 
 // limit: tcp.handshake-time
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -102,7 +100,7 @@ async fn handshake(
     let is_local = peer.ip().to_canonical().is_loopback() || peer.ip() == stream.local_addr()?.ip();
     let stream = TlsAcceptor::from(config).accept(stream).await?;
     let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-    let names = certificate::names(chain.first().ok_or(ErrorKind::InvalidData)?);
+    let names = names_in(chain.first().ok_or(ErrorKind::InvalidData)?);
     let certificate = ClientCertificate { names, chain, peer, is_local, last_check: None.into() };
     Ok((stream, Caller::Certificate(certificate.into())))
 }

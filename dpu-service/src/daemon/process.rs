@@ -18,10 +18,8 @@ use super::listeners::ControlListeners;
 use super::options::{LogFormat, Options};
 use super::service::Service;
 use super::systemd;
-use crate::access::Caller;
-use crate::access::tls::Tls;
-use crate::state::crash;
-use crate::state::folder::StateDir;
+use crate::access::{Caller, Tls};
+use crate::state::{StateDir, crash};
 use crate::support::Reactors;
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.

@@ -9,16 +9,13 @@ use anyhow::{Result, bail};
 use forebay_control::link_path;
 use futures_util::future::join_all;
 
-use crate::access::tls::Tls;
-use crate::access::{Audit, Authorizer};
+use crate::access::{Audit, Authorizer, Tls};
 use crate::attach::Attachments;
 use crate::connections::TenantSockets;
 use crate::live::Live;
 use crate::maintenance::rekeying;
 use crate::reconcile::{Reconciler, SecretRefresher};
-use crate::state::folder::StateDir;
-use crate::state::records::Records;
-use crate::state::saved::State;
+use crate::state::{Records, State, StateDir};
 use crate::storage::Backends;
 use crate::support::Reactors;
 use crate::target::NvmeTarget;

@@ -11,8 +11,7 @@ use tokio::sync::{Mutex, MutexGuard, broadcast, watch};
 
 use super::Snapshot;
 use crate::error::Error;
-use crate::state::folder::StateDir;
-use crate::state::saved::State;
+use crate::state::{State, StateDir};
 
 // limit: watch.backlog
 pub(crate) const MAX_EVENT_BACKLOG: usize = 1024;

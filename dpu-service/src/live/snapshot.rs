@@ -7,8 +7,8 @@ use forebay_volume::{Export, Tenant, Terms};
 
 use super::VolumeHandle;
 use super::scheduling::Pools;
-use crate::secrets::hosts::HostSecrets;
-use crate::state::saved::State;
+use crate::secrets::HostSecrets;
+use crate::state::State;
 
 /// Once the service is ready, the maps have the same keys as the document's.
 #[derive(Clone)]

@@ -16,9 +16,8 @@ use crate::access::Caller;
 use crate::error::Error;
 use crate::live::{Live, VolumeHandle};
 use crate::problem::Problem;
-use crate::secrets::cache::SecretCache;
-use crate::state::saved::State;
-use crate::state::usage::format_of;
+use crate::secrets::SecretCache;
+use crate::state::{State, format_of};
 use crate::storage::Placement;
 use crate::volumes::{CheckRequest, OpenInputs, check_unheld, locate};
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::task::{Maintenance, Task};
 use crate::access::Caller;
 use crate::error::{Error, clip};
-use crate::secrets::cache::SecretCache;
+use crate::secrets::SecretCache;
 
 impl Maintenance {
     /// Both keys open the volume while the state is saved, so a crash at any point leaves it with the key

@@ -7,13 +7,11 @@ use forebay_block::Device;
 use forebay_cipher::Gcm;
 use forebay_document::Volume;
 
-use crate::access::policy::RequiredRole;
-use crate::access::{Audit, Authorizer, Caller};
+use crate::access::{Audit, Authorizer, Caller, RequiredRole};
 use crate::error::{Error, clip};
 use crate::live::{Live, Snapshot};
-use crate::state::usage::format_of;
-use crate::support::Reactors;
-use crate::support::locks::Lock;
+use crate::state::format_of;
+use crate::support::{Lock, Reactors};
 use crate::volumes::{Opener, Volumes};
 
 pub(crate) struct Maintenance {

@@ -16,10 +16,9 @@ use super::options::Edit;
 use super::plan::Plan;
 use super::refresh::Wait;
 use super::{ChangeOptions, Reconciler};
-use crate::access::policy::RequiredRole;
-use crate::access::{Caller, Role};
+use crate::access::{Caller, RequiredRole, Role};
 use crate::error::{Error, clip};
-use crate::secrets::hosts::NewHostSecrets;
+use crate::secrets::NewHostSecrets;
 use crate::support::until;
 use crate::volumes::Checked;
 

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::ChangeOptions;
 use super::plan::Plan;
 use crate::problem::Problem;
-use crate::secrets::cache::SecretCache;
+use crate::secrets::SecretCache;
 use crate::storage::Backends;
 use crate::support::until;
 use crate::volumes::{CheckRequest, Checked, OpenInputs, check};

@@ -11,8 +11,8 @@ use super::{ChangeOptions, Reconciler};
 use crate::error::Error;
 use crate::live::{CommitGuard, Snapshot, describe_change};
 use crate::problem::Problem;
-use crate::secrets::hosts::NewHostSecrets;
-use crate::state::saved::State;
+use crate::secrets::NewHostSecrets;
+use crate::state::State;
 use crate::volumes::{Admitted, Continuity, ExtentClaims};
 
 pub(super) struct Committed {

@@ -12,9 +12,8 @@ use super::successor::successor;
 use crate::error::{Error, clip};
 use crate::live::Snapshot;
 use crate::problem::Problem;
-use crate::secrets::hosts::changed_hosts;
-use crate::state::saved::State;
-use crate::state::usage::{format_of, stored_bytes};
+use crate::secrets::changed_hosts;
+use crate::state::{State, format_of, stored_bytes};
 
 /// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
 const ASSIGNED_BYTES: usize = 104;

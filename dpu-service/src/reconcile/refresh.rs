@@ -12,10 +12,8 @@ use tokio::time::Instant;
 
 use crate::live::{Live, Snapshot};
 use crate::problem::Problem;
-use crate::secrets::cache::{SecretCache, is_transient};
-use crate::secrets::hosts::Outcome;
-use crate::support::locks::Locks;
-use crate::support::until;
+use crate::secrets::{Outcome, SecretCache, is_transient};
+use crate::support::{Locks, until};
 use crate::target::NvmeTarget;
 use crate::volumes::Volumes;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use forebay_document::{Backend, Document, Fault, Lines, MAX_NSID, Volume};
 
-use crate::state::saved::State;
+use crate::state::State;
 use crate::volumes::cannot_shrink;
 
 const START_OVER: &str = "to start over, apply a document without the volume, then add it again";

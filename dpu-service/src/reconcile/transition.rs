@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use crate::live::{Snapshot, VolumeHandle};
 use crate::problem::Problem;
-use crate::support::locks::{HeldLocks, Lock};
+use crate::support::{HeldLocks, Lock};
 use crate::target::Completion;
 use crate::volumes::{Admitted, Opener, Volumes};
 

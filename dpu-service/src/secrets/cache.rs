@@ -21,8 +21,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use zeroize::Zeroizing;
 
 use crate::problem::Problem;
-use crate::support::blocking;
-use crate::support::locks::Locks;
+use crate::support::{Locks, blocking};
 
 // limit: keys.time-out
 const TIME_OUT: Duration = Duration::from_secs(10);

@@ -1,4 +1,7 @@
 //! Fetches volumes' keys and NVMe-oF secrets. A document holds only references to them: a file or a command.
 
-pub(crate) mod cache;
-pub(crate) mod hosts;
+mod cache;
+mod hosts;
+
+pub(crate) use cache::{SecretCache, is_transient};
+pub(crate) use hosts::{HostSecrets, NewHostSecrets, Outcome, changed_hosts};

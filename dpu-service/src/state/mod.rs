@@ -1,7 +1,15 @@
 //! The state folder: everything that survives a restart. Its formats are stored data, and stay readable.
 
 pub(crate) mod crash;
-pub(crate) mod folder;
-pub(crate) mod records;
-pub(crate) mod saved;
-pub(crate) mod usage;
+mod folder;
+mod records;
+mod saved;
+mod usage;
+
+pub(crate) use folder::{StateDir, private};
+pub(crate) use records::{BOOT_ID, Records};
+pub(crate) use saved::State;
+pub(crate) use usage::{
+    BackendIds, Clearing, Holding, Usage, Vacated, VacatedSpace, end_of, format_of, intersection, spelling,
+    stored_bytes,
+};

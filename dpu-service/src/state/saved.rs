@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::Error;
-use crate::state::usage::{Usage, VacatedSpace};
+use crate::state::{Usage, VacatedSpace};
 
 /// Format 1 lacks only fields that have defaults.
 pub(super) const FORMAT: u64 = 2;

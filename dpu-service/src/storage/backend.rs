@@ -14,7 +14,7 @@ use forebay_stack::{Signature, StorageId};
 use uuid::Uuid;
 
 use crate::problem::Problem;
-use crate::state::usage::{BackendIds, spelling};
+use crate::state::{BackendIds, spelling};
 use crate::support::{Reactors, blocking};
 
 /// Which back end it is while it is open, however the document spells it.

@@ -17,9 +17,8 @@ use uuid::Uuid;
 
 use super::backend::{BackendKey, Kind, OpenBackend};
 use crate::problem::Problem;
-use crate::state::records::BOOT_ID;
-use crate::support::locks::Locks;
-use crate::support::{Reactors, blocking};
+use crate::state::BOOT_ID;
+use crate::support::{Locks, Reactors, blocking};
 
 // limit: spdk.open-time
 const DRIVE_OPEN_TIME: Duration = Duration::from_secs(60);

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::OpenBackend;
 use crate::problem::Problem;
-use crate::state::usage::intersection;
+use crate::state::intersection;
 
 pub(crate) struct Placement {
     pub volume: String,

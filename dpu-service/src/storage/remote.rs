@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::Backends;
 use super::backend::{BackendKey, Kind, OpenBackend};
 use crate::problem::Problem;
-use crate::secrets::cache::SecretCache;
+use crate::secrets::SecretCache;
 
 pub(crate) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
     let Fabric {

@@ -10,8 +10,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::access::Audit;
-use crate::access::tls::Tls;
+use crate::access::{Audit, Tls};
 use crate::attach::Attachments;
 use crate::connections::TenantSockets;
 use crate::live::Live;

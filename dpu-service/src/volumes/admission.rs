@@ -16,8 +16,7 @@ use super::provenance::foreign_space;
 use super::{Checked, Continuity};
 use crate::live::VolumeHandle;
 use crate::problem::Problem;
-use crate::state::saved::State;
-use crate::state::usage::{BackendIds, Clearing, Holding, Usage};
+use crate::state::{BackendIds, Clearing, Holding, State, Usage};
 use crate::storage::Placement;
 
 /// The space of the volumes that are opening, online or closing. A claim ends with its placement.

@@ -13,7 +13,7 @@ use super::provenance::{self, Continuity, Found, Inheritance};
 use super::size::settle_size;
 use super::{CheckRequest, OpenInputs, locate};
 use crate::problem::Problem;
-use crate::state::usage::BackendIds;
+use crate::state::BackendIds;
 use crate::storage::{Backends, Placement, WriterRegistration};
 
 /// A volume that has passed its checks. End it with [`super::Volumes::open`] or [`Self::discard`].

@@ -7,7 +7,7 @@ use forebay_stack::{Encryption, Identity};
 use super::CheckRequest;
 use super::provenance::{self, Continuity};
 use crate::problem::Problem;
-use crate::state::usage::BackendIds;
+use crate::state::BackendIds;
 use crate::storage::Placement;
 
 /// Gives none if the format has no header, or if the volume is to be formatted before it opens.

@@ -9,8 +9,8 @@ use forebay_stack::Encryption;
 
 use crate::live::Snapshot;
 use crate::problem::Problem;
-use crate::secrets::cache::SecretCache;
-use crate::state::usage::{end_of, format_of};
+use crate::secrets::SecretCache;
+use crate::state::{end_of, format_of};
 use crate::storage::{Backends, OpenBackend, remote};
 
 pub(crate) struct OpenInputs {

@@ -12,7 +12,7 @@ use forebay_stack::Signature;
 use super::header::other_writer;
 use super::{CheckRequest, OpenInputs};
 use crate::problem::{Problem, VolumeState};
-use crate::state::usage::end_of;
+use crate::state::end_of;
 use crate::storage::{Backends, OpenBackend, Placement};
 
 pub(crate) async fn locate(

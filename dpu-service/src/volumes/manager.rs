@@ -11,7 +11,7 @@ use super::{Admitted, Checked, ExtentClaims, clearing};
 use crate::live::{Live, Online, VolumeHandle};
 use crate::problem::Problem;
 use crate::storage::{Backends, OpenBackend};
-use crate::support::locks::Locks;
+use crate::support::Locks;
 
 pub(crate) struct Volumes {
     pub live: Arc<Live>,

@@ -10,7 +10,7 @@ use forebay_document::{Backend, Secret, Volume};
 
 use super::Volumes;
 use crate::live::VolumeHandle;
-use crate::secrets::cache::SecretCache;
+use crate::secrets::SecretCache;
 use crate::storage::BackendKey;
 use crate::support::blocking;
 

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::{Admitted, CheckRequest, Checked, OpenInputs, Volumes, check};
 use crate::live::{CommitGuard, VolumeHandle};
 use crate::problem::Problem;
-use crate::secrets::cache::SecretCache;
+use crate::secrets::SecretCache;
 
 const TICK: Duration = Duration::from_millis(500);
 /// The pause between tries doubles up to this.

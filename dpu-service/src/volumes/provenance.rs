@@ -9,8 +9,7 @@ use forebay_stack::{Encryption, Format, Identity, Signature, StorageId};
 
 use super::CheckRequest;
 use crate::problem::Problem;
-use crate::state::saved::State;
-use crate::state::usage::{BackendIds, Holding, Usage, Vacated};
+use crate::state::{BackendIds, Holding, State, Usage, Vacated};
 use crate::storage::{OpenBackend, Placement};
 
 /// How far into a GCM volume its headers and maps reach.

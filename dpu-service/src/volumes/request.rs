@@ -4,8 +4,7 @@ use forebay_document::Volume;
 use forebay_fabrics::Takeover;
 
 use crate::live::Snapshot;
-use crate::state::saved::State;
-use crate::state::usage::{Holding, Usage};
+use crate::state::{Holding, State, Usage};
 
 /// Which volume to check, and on what terms.
 #[derive(Clone, Copy)]

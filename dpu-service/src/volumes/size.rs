@@ -5,7 +5,7 @@ use forebay_document::units::format_size;
 
 use super::{CheckRequest, Continuity};
 use crate::problem::Problem;
-use crate::state::usage::format_of;
+use crate::state::format_of;
 use crate::storage::Placement;
 
 /// Gives the size that tenants will see, and makes the extent fit it.

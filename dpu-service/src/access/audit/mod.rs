@@ -16,8 +16,7 @@ use self::budget::Budgets;
 use super::Caller;
 use crate::error::Error;
 use crate::live::CommitGuard;
-use crate::state::folder::private;
-use crate::state::saved::State;
+use crate::state::{State, private};
 
 const LOG: &str = "audit.log";
 /// Takes what anybody can cause once the log is half full, so that no flood pushes changes out.

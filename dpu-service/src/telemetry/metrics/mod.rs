@@ -19,8 +19,7 @@ use tokio::sync::Mutex;
 
 use super::Telemetry;
 use crate::connections::next_client;
-use crate::support::blocking;
-use crate::support::limit::{LimitReached, PerCallerLimit};
+use crate::support::{LimitReached, PerCallerLimit, blocking};
 
 // limit: metrics.connections
 const MAX_CONNECTIONS: usize = 64;
