@@ -19,7 +19,6 @@ use tokio::net::TcpListener;
 use crate::live::Snapshot;
 use crate::secrets::HostSecrets;
 use crate::state::State;
-use crate::storage::remote::to_fabrics;
 
 const RESOLVE_TIME_OUT: Duration = Duration::from_secs(5);
 /// A listener usually binds at once. One that does not may be waiting for a name server or a stuck write.
@@ -160,9 +159,9 @@ fn port_key(endpoint: &Endpoint) -> String {
     }
 }
 
-fn effective(state: &State, endpoint: &Endpoint) -> fabrics::Endpoint {
+fn effective(state: &State, endpoint: &Endpoint) -> Endpoint {
     let port = state.ports.get(&port_key(endpoint)).copied().unwrap_or(endpoint.port);
-    fabrics::Endpoint { port, ..to_fabrics(endpoint) }
+    Endpoint { port, ..endpoint.clone() }
 }
 
 /// Takes a port at the endpoint's host. Gives its number, and what holds it.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use forebay_document::{Endpoint, Fabric, PathAddress as RemotePath, Transport, Volume};
-use forebay_fabrics::{self as fabrics, ConnectError, InitiatorOptions, PathAddress};
+use forebay_document::{Fabric, Volume};
+use forebay_fabrics::{ConnectError, InitiatorOptions, PathAddress};
 use forebay_net::Route;
 use uuid::Uuid;
 
@@ -48,18 +48,12 @@ impl Backends {
     pub async fn connect(
         &self,
         secrets: &SecretCache,
-        paths: &[RemotePath],
+        paths: &[PathAddress],
         spec: &Volume,
     ) -> Result<Arc<OpenBackend>, Problem> {
-        let address =
-            |RemotePath { endpoint, nqn, nsid }| PathAddress { endpoint: to_fabrics(&endpoint), nqn, nsid };
-        let addresses: Vec<_> = paths.iter().cloned().map(address).collect();
         let credentials = secrets.credentials(&spec.fabric.keys()).await.map_err(Problem::in_fabric)?;
-        match self
-            .initiator
-            .open_slice(spec.offset_bytes, &addresses, options(&spec.fabric)?, credentials)
-            .await
-        {
+        let options = options(&spec.fabric)?;
+        match self.initiator.open_slice(spec.offset_bytes, paths, options, credentials).await {
             Ok(namespace) => {
                 let key = BackendKey::Remote(name_of(namespace.identifier(), paths));
                 Ok(OpenBackend::new(&self.reactors, key, Kind::Remote(namespace)))
@@ -70,19 +64,11 @@ impl Backends {
     }
 }
 
-pub(crate) fn to_fabrics(endpoint: &Endpoint) -> fabrics::Endpoint {
-    let transport = match endpoint.transport {
-        Transport::Tcp => fabrics::Transport::Tcp,
-        Transport::Rdma => fabrics::Transport::Rdma,
-    };
-    fabrics::Endpoint { transport, host: endpoint.host.clone(), port: endpoint.port }
-}
-
 /// A namespace without an identifier goes by its addresses too: separate targets may share an NQN and a
 /// serial number, and hosts would take volumes with equal UUIDs for paths to one.
-fn name_of(identifier: Option<String>, paths: &[RemotePath]) -> Uuid {
+fn name_of(identifier: Option<String>, paths: &[PathAddress]) -> Uuid {
     let name = identifier.unwrap_or_else(|| {
-        let mut urls: Vec<_> = paths.iter().map(RemotePath::to_string).collect();
+        let mut urls: Vec<_> = paths.iter().map(PathAddress::to_string).collect();
         urls.sort();
         urls.join(" ")
     });
