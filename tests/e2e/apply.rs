@@ -54,6 +54,22 @@ fn a_state_that_cannot_be_saved_refuses_the_document() {
 }
 
 #[test]
+fn a_reader_may_lie_in_a_file_that_a_writer_of_the_same_document_creates() {
+    let service = Service::with(&document(&[]));
+    let reader = "size = '1MiB'; backend = 'file:both.img'; cipher = 'none'; read_only = true";
+    let writer = "size = '1MiB'; backend = 'file:both.img'; offset = '1MiB'; key = 'file:k.key'";
+    service.write("bad.key", "not a key");
+    let mistaken = document(&[("a", reader), ("b", &writer.replace("k.key", "bad.key"))]);
+    service.apply(&mistaken).refused(&["volumes.b.key"]);
+
+    service.write("next.toml", document(&[("a", reader), ("b", writer)]));
+    service.run(&["apply", "next.toml", "--dry-run"]).ok();
+    assert!(!service.path("both.img").exists());
+    service.run(&["apply", "next.toml"]).ok();
+    assert_eq!(service.volume("a")["state"], "online");
+}
+
+#[test]
 fn a_dry_run_shows_the_difference_and_makes_none() {
     let service = Service::with(&document(&[("a", &plain("file:a.img", "size = '1MiB'"))]));
     let export = service.export();

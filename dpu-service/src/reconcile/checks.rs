@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use forebay_document::Backend;
 use futures_util::future::join_all;
 
 use super::ChangeOptions;
@@ -9,7 +10,7 @@ use super::plan::Plan;
 use crate::problem::Problem;
 use crate::secrets::SecretCache;
 use crate::storage::Backends;
-use crate::support::until;
+use crate::support::{blocking, until};
 use crate::volumes::{CheckRequest, Checked, OpenInputs, check};
 
 /// The volumes that a change opens, each checked or with the reason why it failed.
@@ -34,7 +35,10 @@ pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeO
     for group in [writers, readers] {
         let mut checking = Vec::new();
         for (name, inputs) in group {
-            let inputs = inputs.unwrap_or(Err(Problem::opening()));
+            let inputs = match awaits_creation(plan, &checks, name).await {
+                Some(problem) => Err(problem),
+                None => inputs.unwrap_or(Err(Problem::opening())),
+            };
             let request = CheckRequest { name, snapshot, next, confirmed, dry_run, takeover };
             checking.push(async move {
                 let checked = async { check(backends, request, inputs?).await };
@@ -44,4 +48,16 @@ pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeO
         checks.extend(join_all(checking).await);
     }
     checks
+}
+
+/// A reader's file is still missing if the writer that creates it is in a dry run, waits, or has been refused. That
+/// is no mistake of the reader's, so it waits too, and any refusal names the writer.
+async fn awaits_creation(plan: &Plan, writers: &Checks, name: &str) -> Option<Problem> {
+    let specs = &plan.next.document.volumes;
+    let backend @ Backend::File(path) = &specs[name].backend else { return None };
+    let has_failed = |writer: &&String| writers.get(*writer).is_some_and(Result::is_err);
+    let writer = plan.changed.iter().filter(has_failed).find(|writer| specs[*writer].backend == *backend)?;
+    let problem = Problem::unreachable(format!("{path:?} is still to be created for volume {writer:?}"));
+    let path = path.clone();
+    blocking(move || !path.exists()).await.then_some(problem)
 }
