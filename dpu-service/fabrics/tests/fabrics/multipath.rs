@@ -1,6 +1,7 @@
 //! Which paths the initiator accepts, and how it spreads I/O over them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_backends::Slice;
 use forebay_block::{Device, Health, IoBuf, IoError};
@@ -134,6 +135,27 @@ fn a_failed_connect_names_each_path_and_its_cause_and_leaves_nothing_running() {
     world.net.set_route(address(3), Route::Open);
     world.sim.run_for(ms(3000));
     assert_eq!(world.net.connections(), 0);
+}
+
+#[test]
+fn a_connect_that_is_given_up_at_any_step_leaves_nothing_running() {
+    for micros in (0..3000).step_by(50) {
+        let world = World::new(micros);
+        let _node = world.node(ram(), &[1]);
+        // This path keeps the call waiting, however far the other has got.
+        world.net.set_route(address(3), Route::BlackHole);
+        let initiator = world.initiator(HOST);
+        let reactor = world.reactors[0].clone();
+        let has_given_up = world.run(async move {
+            let paths = [path(1), path(3)];
+            let connecting = initiator.connect(&paths, InitiatorOptions::default());
+            reactor.timeout(Duration::from_micros(micros), connecting).await.is_err()
+        });
+        assert!(has_given_up);
+        world.net.set_route(address(3), Route::Open);
+        world.sim.run_for(ms(3000));
+        assert_eq!(world.net.connections(), 0);
+    }
 }
 
 #[test]

@@ -45,13 +45,17 @@ pub(crate) async fn start(
         LostControllers { reactor: reactor.clone(), device: device.clone(), admins: RefCell::default() };
     let supervisor =
         Rc::new(Supervisor { reactor, device: device.clone(), lost, history: RefCell::default() });
-    for address in addresses {
-        supervisor.add(address, kind, 0..supervisor.reactor.peers().len());
+    for address in &addresses {
+        supervisor.add(address.clone(), kind, 0..supervisor.reactor.peers().len());
     }
     while device.is_open()
         && device.paths().iter().any(|path| matches!(path.record().state, State::Connecting))
     {
         let _ = changes.changed().await;
+    }
+    // The caller may have given up, and then the paths take themselves off the list.
+    if !device.is_open() {
+        return Err(ConnectError::Unreachable(PathError::DeviceClosed.to_string()));
     }
     let paths = device.paths();
     if let Some(refused) = paths.iter().find(|path| matches!(path.record().state, State::Refused(_))) {
@@ -60,10 +64,8 @@ pub(crate) async fn start(
     match (device.associations().is_empty(), device.troubles()) {
         (false, _) => Ok(()),
         (true, troubles) if troubles.is_empty() => {
-            let cause = format!(
-                "discovery lists no path to {:?} for host {:?}",
-                paths[0].address.nqn, device.host.nqn
-            );
+            let cause =
+                format!("discovery lists no path to {:?} for host {:?}", addresses[0].nqn, device.host.nqn);
             Err(ConnectError::Unreachable(cause))
         }
         (true, troubles) => Err(ConnectError::Unreachable(troubles)),
