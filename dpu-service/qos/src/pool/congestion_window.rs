@@ -1,8 +1,8 @@
 //! The fourth stage: the bytes that lower classes may have in flight at a pool's back ends while a higher class
 //! uses them. All reactors share it under an arbiter's lock, and it takes the time as an argument.
 //!
-//! It is a delay-based congestion window in the manner of AIMD. The signal of congestion is a *slow* command of the
-//! highest class: one that takes much longer than its [`Baseline`].
+//! It is a delay-based congestion window like TCP's AIMD, but with multiplicative growth (MIMD). The signal of
+//! congestion is a *slow* command of the highest class: one that takes much longer than its [`Baseline`].
 //!
 //! - **Decrease.** A slow command cuts the window by a tenth.
 //! - **Increase.** Any other command grows a full window, by so little that cuts and growth cancel where one command
