@@ -128,12 +128,12 @@ fn ports(device: &DeviceInfo) -> Vec<Finding> {
     };
     let addresses: String = nic::addresses(device).iter().map(|address| format!(", {address}")).collect();
     let finding = |PortInfo { number, state, link_layer, mtu_bytes, .. }: &PortInfo| {
-        let found = format!("{name} port {number}: {state}, {link_layer}, MTU {mtu_bytes}{addresses}");
-        let finding = Finding::new("RDMA", found);
+        let details = format!("{link_layer:?}, MTU {mtu_bytes}{addresses}");
+        let found = |state| Finding::new("RDMA", format!("{name} port {number}: {state}, {details}"));
         match state {
-            PortState::Active => finding,
-            PortState::Initializing => finding.fix("start a subnet manager"),
-            PortState::Down => finding.fix("check the cable, and bring its network interface up"),
+            PortState::Active => found("active"),
+            PortState::Initializing => found("initializing").fix("start a subnet manager"),
+            PortState::Down => found("down").fix("check the cable, and bring its network interface up"),
         }
     };
     ports.iter().map(finding).collect()

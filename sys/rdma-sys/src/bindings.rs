@@ -247,7 +247,6 @@ pub const IBV_WR_LOCAL_INV: ibv_wr_opcode = 7;
 pub const IBV_WR_BIND_MW: ibv_wr_opcode = 8;
 pub const IBV_WR_SEND_WITH_INV: ibv_wr_opcode = 9;
 pub type ibv_wr_opcode = libc::c_uint;
-pub const IBV_SEND_FENCE: ibv_send_flags = 1;
 pub const IBV_SEND_SIGNALED: ibv_send_flags = 2;
 pub const IBV_SEND_INLINE: ibv_send_flags = 8;
 pub type ibv_send_flags = libc::c_uint;

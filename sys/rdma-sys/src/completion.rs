@@ -118,22 +118,13 @@ impl CompletionQueue {
     }
 
     fn create(device: &Arc<Device>, entries: u32, channel: Option<Channel>) -> Result<Arc<Self>, Error> {
-        within(
-            "the size of a completion queue",
-            entries as usize,
-            device.limits().completion_entries as usize,
-        )?;
+        let most = device.limits().completion_entries as usize;
+        within("the size of a completion queue", entries as usize, most)?;
+        let context = device.context.as_ptr();
         let events = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.as_ptr());
         // SAFETY: the context and the channel outlive the queue.
-        let raw = unsafe {
-            library::loaded().ibv_create_cq(
-                device.context.as_ptr(),
-                entries as i32,
-                ptr::null_mut(),
-                events,
-                0,
-            )
-        };
+        let raw =
+            unsafe { library::loaded().ibv_create_cq(context, entries as i32, ptr::null_mut(), events, 0) };
         let raw = created("make a completion queue", raw)?;
         Kind::CompletionQueue.created();
         Ok(Arc::new(Self { raw, channel, device: device.clone() }))

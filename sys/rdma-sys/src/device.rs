@@ -16,8 +16,6 @@ pub struct DeviceLimits {
     /// The most work requests in one queue of a pair.
     pub queue_depth: u32,
     pub completion_entries: u32,
-    /// The most RDMA READs that one queue pair serves at a time.
-    pub reads_served: u8,
     /// Whether it has memory windows that are bound to one queue pair (type 2).
     pub windows: bool,
     /// Whether it keeps a peer within a window's range. Soft-RoCE checks only that of the region beneath.
@@ -62,18 +60,17 @@ impl Device {
         }
         let library = library::loaded();
         // SAFETY: the count is optional.
-        let open = OpenList(created("open RDMA devices", unsafe {
-            library.rdma_get_devices(std::ptr::null_mut())
-        })?);
+        let list = unsafe { library.rdma_get_devices(std::ptr::null_mut()) };
+        let open = OpenList(created("open RDMA devices", list)?);
         // SAFETY: the list ends with a null pointer, and nothing is read beyond it.
         let mut listed = (0..).map_while(|index| NonNull::new(unsafe { open.0.add(index).read() }));
         if !listed.any(|listed| listed == context) {
             return Err(Error::NoDevice);
         }
         // SAFETY: the context is open, and points to its device.
-        let (attributes, name) = unsafe {
-            (inventory::attributes(library, context.as_ptr())?, &(*(*context.as_ptr()).device).name)
-        };
+        let attributes = unsafe { inventory::attributes(library, context.as_ptr())? };
+        // SAFETY: as above.
+        let name = inventory::text(unsafe { &(*(*context.as_ptr()).device).name });
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         // SAFETY: as above.
         let has_verb = unsafe { (*context.as_ptr()).ops.alloc_mw.is_some() };
@@ -81,11 +78,9 @@ impl Device {
         let limits = DeviceLimits {
             queue_depth: attributes.max_qp_wr.max(0) as u32,
             completion_entries: attributes.max_cqe.max(0) as u32,
-            reads_served: attributes.max_qp_rd_atom.clamp(0, 254) as u8,
             windows: has_verb && attributes.device_cap_flags & type_2 != 0,
             windows_are_bounded: !is_soft_roce,
         };
-        let name = inventory::text(name);
         let device = Arc::new(Self {
             context,
             is_soft_roce,

@@ -14,12 +14,16 @@ use rustix::net::SocketAddrAny;
 use crate::bindings::*;
 use crate::error::{check, within};
 use crate::event::{Id, RawEvent};
-use crate::{Device, Error, Event, PrivateData, library};
+use crate::{Device, Error, Event, library};
 
 /// How long the kernel tries to find the peer's address, and then a route to it.
 const RESOLVE_MS: c_int = 5000;
 /// InfiniBand's reason for a rejection that came from the listening program.
 const CONSUMER_REJECT: c_int = 28;
+/// The most private data that each message carries on InfiniBand and RoCE.
+const MAX_CONNECT_BYTES: usize = 56;
+const MAX_ACCEPT_BYTES: usize = 196;
+const MAX_REJECT_BYTES: usize = 148;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Route {
@@ -72,7 +76,7 @@ impl Endpoint {
 
     /// Asks the peer for a connection. The endpoint must have a queue pair.
     pub fn connect(&self, private_data: &[u8]) -> Result<(), Error> {
-        let mut parameters = parameters(private_data, PrivateData::MAX_CONNECT)?;
+        let mut parameters = parameters(private_data, MAX_CONNECT_BYTES)?;
         self.device()?;
         // SAFETY: the identifier has a device, and the parameters are copied by the call.
         check("connect over RDMA", unsafe {
@@ -82,7 +86,7 @@ impl Endpoint {
 
     /// Grants a request. The endpoint must have a queue pair, which can be used at once.
     pub fn accept(&self, private_data: &[u8]) -> Result<(), Error> {
-        let mut parameters = parameters(private_data, PrivateData::MAX_ACCEPT)?;
+        let mut parameters = parameters(private_data, MAX_ACCEPT_BYTES)?;
         self.device()?;
         self.id.is_accepted.store(true, Ordering::Relaxed);
         // SAFETY: as in `connect`.
@@ -93,7 +97,7 @@ impl Endpoint {
 
     pub fn reject(&self, private_data: &[u8]) -> Result<(), Error> {
         let rdma_conn_param { private_data, private_data_len, .. } =
-            parameters(private_data, PrivateData::MAX_REJECT)?;
+            parameters(private_data, MAX_REJECT_BYTES)?;
         // SAFETY: the data is copied by the call.
         check("reject an RDMA connection", unsafe {
             library::loaded().rdma_reject(*self.id.lock(), private_data, private_data_len)
@@ -113,12 +117,7 @@ impl Endpoint {
 
     /// `None` once the descriptor is empty.
     pub fn try_event(&self) -> Result<Option<Event>, Error> {
-        loop {
-            match self.id.with_event(|event| interpret(event, &self.id.is_accepted))? {
-                Some(None) => {}
-                event => return Ok(event.flatten()),
-            }
-        }
+        self.id.next_event(|event| interpret(event, &self.id.is_accepted))
     }
 
     /// Blocks the thread. `None` if the time passes.

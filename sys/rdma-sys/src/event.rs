@@ -1,13 +1,12 @@
 //! The connection manager's identifiers, each with an event channel of its own.
 
 use std::ffi::c_int;
-use std::io;
 use std::net::SocketAddr;
-use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
+use std::{io, slice};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -18,36 +17,18 @@ use crate::census::Kind;
 use crate::error::{check, created};
 use crate::{Error, library};
 
-/// What a peer sent along. InfiniBand and RoCE pad it with zeros.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct PrivateData(Vec<u8>);
-
-impl PrivateData {
-    /// The most that each message carries on InfiniBand and RoCE.
-    pub const MAX_CONNECT: usize = 56;
-    pub const MAX_ACCEPT: usize = 196;
-    pub const MAX_REJECT: usize = 148;
-}
-
-impl Deref for PrivateData {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
+/// Private data is what a peer sent along. InfiniBand and RoCE pad it with zeros.
 #[derive(Debug)]
 pub enum Event {
     /// The peer has a route, and the endpoint a device.
     Resolved,
     /// The active side gets what the passive side accepted with.
-    Established(PrivateData),
+    Established(Vec<u8>),
     /// Only ever the answer to a connect. Without `by_peer`, nothing listens there or the connection manager
     /// refused.
     Rejected {
         by_peer: bool,
-        private_data: PrivateData,
+        private_data: Vec<u8>,
     },
     Disconnected,
     /// The endpoint is of no more use.
@@ -59,7 +40,7 @@ pub(crate) struct RawEvent {
     pub kind: rdma_cm_event_type,
     pub status: c_int,
     pub id: *mut rdma_cm_id,
-    pub private_data: PrivateData,
+    pub private_data: Vec<u8>,
 }
 
 struct Channel(NonNull<rdma_event_channel>);
@@ -144,35 +125,39 @@ impl Id {
         self.raw.lock()
     }
 
-    /// Gives the next event, if there is one, to `handle`, under the lock.
-    pub fn with_event<T>(&self, handle: impl FnOnce(RawEvent) -> T) -> Result<Option<T>, Error> {
+    /// Gives each event to `handle`, under the lock, until it makes something of one. `None` once there are no
+    /// more.
+    pub fn next_event<T>(&self, handle: impl Fn(RawEvent) -> Option<T>) -> Result<Option<T>, Error> {
+        loop {
+            let _locked = self.lock();
+            let Some(event) = self.take_event()? else { return Ok(None) };
+            if let Some(made) = handle(event) {
+                return Ok(Some(made));
+            }
+        }
+    }
+
+    /// The caller holds the lock.
+    fn take_event(&self) -> Result<Option<RawEvent>, Error> {
         let library = library::loaded();
-        let _locked = self.lock();
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is alive.
-        match check("get an RDMA event", unsafe {
-            library.rdma_get_cm_event(self.channel.0.as_ptr(), &mut raw)
-        }) {
+        let code = unsafe { library.rdma_get_cm_event(self.channel.0.as_ptr(), &mut raw) };
+        match check("get an RDMA event", code) {
             Err(Error::Call { cause, .. }) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             result => result?,
         }
         // SAFETY: the event and its private data are valid until it is acknowledged. In this port space the
         // parameters are those of a connection.
-        let event = unsafe {
-            let rdma_conn_param { private_data, private_data_len, .. } = (*raw).param.conn;
-            let bytes = match NonNull::new(private_data.cast::<u8>().cast_mut()) {
-                Some(start) => {
-                    NonNull::slice_from_raw_parts(start, private_data_len.into()).as_ref().to_vec()
-                }
-                None => Vec::new(),
+        unsafe {
+            let rdma_cm_event { event: kind, status, id, param, .. } = raw.read();
+            let private_data = match param.conn.private_data.cast::<u8>() {
+                start if start.is_null() => Vec::new(),
+                start => slice::from_raw_parts(start, param.conn.private_data_len.into()).to_vec(),
             };
-            let kind = (*raw).event;
-            let status = (*raw).status;
-            let id = (*raw).id;
             library.rdma_ack_cm_event(raw);
-            RawEvent { kind, status, id, private_data: PrivateData(bytes) }
-        };
-        Ok(Some(handle(event)))
+            Ok(Some(RawEvent { kind, status, id, private_data }))
+        }
     }
 
     /// Calls `take` whenever there may be an event, until it gives something or the time is up.
@@ -213,11 +198,10 @@ impl Id {
         // SAFETY: each union is as large as a `sockaddr_storage`, and initialised.
         unsafe {
             let both = &raw const (**id).route.addr;
-            [(&raw const (*both).__bindgen_anon_1).cast(), (&raw const (*both).__bindgen_anon_2).cast()].map(
-                |storage| {
-                    SocketAddrAny::read(storage, size_of::<libc::sockaddr_in6>() as u32).try_into().ok()
-                },
-            )
+            let ours = (&raw const (*both).__bindgen_anon_1).cast();
+            let theirs = (&raw const (*both).__bindgen_anon_2).cast();
+            let len_bytes = size_of::<libc::sockaddr_in6>() as u32;
+            [ours, theirs].map(|storage| SocketAddrAny::read(storage, len_bytes).try_into().ok())
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
-use std::{fmt, io, mem};
+use std::{io, mem};
 
 use crate::bindings::*;
 use crate::error::{check, created};
@@ -38,22 +38,6 @@ pub enum PortState {
 pub enum LinkLayer {
     InfiniBand,
     Ethernet,
-}
-
-impl fmt::Display for PortState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Down => "down",
-            Self::Initializing => "initializing",
-            Self::Active => "active",
-        })
-    }
-}
-
-impl fmt::Display for LinkLayer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
 }
 
 /// The list is empty where rdma-core is installed and finds nothing.

@@ -28,7 +28,7 @@ pub use completion::{Completion, CompletionQueue, Notifications, WorkError};
 pub use device::{Device, DeviceLimits, ProtectionDomain};
 pub use endpoint::{Endpoint, Route};
 pub use error::Error;
-pub use event::{Event, PrivateData};
+pub use event::Event;
 pub use inventory::{DeviceInfo, LinkLayer, PortInfo, PortState, devices};
 pub use library::supports_dmabuf;
 pub use listener::{Listener, Request};

@@ -11,7 +11,7 @@ use crate::bindings::*;
 use crate::endpoint::not_ours;
 use crate::error::check;
 use crate::event::Id;
-use crate::{Endpoint, Error, PrivateData, library};
+use crate::{Endpoint, Error, library};
 
 /// The most requests that wait to be taken.
 const BACKLOG: i32 = 256;
@@ -19,7 +19,7 @@ const BACKLOG: i32 = 256;
 /// A peer that wants to connect. Dropping it rejects the peer.
 pub struct Request {
     pub endpoint: Endpoint,
-    pub private_data: PrivateData,
+    pub private_data: Vec<u8>,
 }
 
 /// Its descriptor is non-blocking, and readable when there may be a request.
@@ -54,23 +54,18 @@ impl Listener {
     /// `None` once the descriptor is empty. After [`Error::NoDeviceAt`] no more requests come; any other
     /// error concerns one request.
     pub fn try_request(&self) -> Result<Option<Request>, Error> {
-        loop {
-            let taken = self.id.with_event(|event| match event.kind {
-                RDMA_CM_EVENT_CONNECT_REQUEST => {
-                    // SAFETY: the event made the identifier for us, and we run under the listener's lock.
-                    let endpoint = Endpoint { id: Arc::new(unsafe { Id::adopt(event.id) }?) };
-                    Ok(Some(Request { endpoint, private_data: event.private_data }))
-                }
-                RDMA_CM_EVENT_DEVICE_REMOVAL | RDMA_CM_EVENT_ADDR_CHANGE => {
-                    Err(Error::NoDeviceAt(self.address.ip()))
-                }
-                _ => Ok(None),
-            });
-            match taken?.transpose()? {
-                Some(None) => {}
-                request => return Ok(request.flatten()),
+        let request = self.id.next_event(|event| match event.kind {
+            RDMA_CM_EVENT_CONNECT_REQUEST => {
+                // SAFETY: the event made the identifier for us, and we run under the listener's lock.
+                let endpoint = unsafe { Id::adopt(event.id) }.map(|id| Endpoint { id: Arc::new(id) });
+                Some(endpoint.map(|endpoint| Request { endpoint, private_data: event.private_data }))
             }
-        }
+            RDMA_CM_EVENT_DEVICE_REMOVAL | RDMA_CM_EVENT_ADDR_CHANGE => {
+                Some(Err(Error::NoDeviceAt(self.address.ip())))
+            }
+            _ => None,
+        });
+        request?.transpose()
     }
 
     /// Blocks the thread. `None` if the time passes.

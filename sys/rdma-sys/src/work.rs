@@ -60,11 +60,6 @@ impl<'a> Work<'a> {
         self.flag(IBV_SEND_SIGNALED, yes)
     }
 
-    /// It starts only once the READs before it have completed.
-    pub fn fenced(self, yes: bool) -> Self {
-        self.flag(IBV_SEND_FENCE, yes)
-    }
-
     /// The bytes of a WRITE or SEND are copied while it is posted. See [`crate::Capacity::inline_bytes`].
     pub fn inline(self, yes: bool) -> Self {
         self.flag(IBV_SEND_INLINE, yes)
@@ -82,14 +77,17 @@ impl<'a> Work<'a> {
         let rdma =
             |at: Remote| ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: at.address, rkey: at.rkey };
         let mut parts = [Local::default(); 2];
-        (request.wr_id, request.send_flags) = (self.id, self.flags);
+        request.wr_id = self.id;
+        request.send_flags = self.flags;
         request.opcode = match self.action {
             Action::Read { from, into } => {
-                (request.wr.rdma, parts[0]) = (rdma(from), into);
+                request.wr.rdma = rdma(from);
+                parts[0] = into;
                 IBV_WR_RDMA_READ
             }
             Action::Write { from, to } => {
-                (request.wr.rdma, parts[0]) = (rdma(to), from);
+                request.wr.rdma = rdma(to);
+                parts[0] = from;
                 IBV_WR_RDMA_WRITE
             }
             Action::Send { head, tail, invalidate } => {
