@@ -54,11 +54,7 @@ impl Attachment {
             links: wanted.into_iter().filter_map(|(wanted, kind)| wanted.then_some(kind.into())).collect(),
             resume_ticket: Vec::new(),
         };
-        let AttachResponse { id, ring_version, queues, depth, link, resume_ticket } =
-            control.attach(asked.clone())?;
-        if ring_version != forebay_queue::VERSION {
-            return Err(Error::unusable());
-        }
+        let AttachResponse { id, queues, depth, link, resume_ticket, .. } = control.attach(asked.clone())?;
         let layout = Layout::new(queues, depth).map_err(|_| Error::unusable())?;
         let (kind, resumable, link): (_, Arc<dyn Resumable>, _) = match link.ok_or_else(Error::unusable)? {
             attach_response::Link::SharedMemory(link) => {
@@ -71,19 +67,12 @@ impl Attachment {
                 (LinkKind::Rdma, rdma.clone(), Link::OneSided(rdma))
             }
         };
-        let again = AttachRequest { queues, depth, links: vec![kind.into()], ..asked };
-        let ticket = Arc::new(Ticket::new(resume_ticket));
         let tenant = request.tenant.to_owned();
+        let request = AttachRequest { queues, depth, links: vec![kind.into()], ..asked };
+        let ticket = Arc::new(Ticket::new(resume_ticket));
+        let again = Resumption { control: control.clone(), request, ticket: ticket.clone(), link: resumable };
         Ok(Self {
-            reconnector: Reconnector::new(
-                id,
-                Resumption {
-                    control: control.clone(),
-                    request: again,
-                    ticket: ticket.clone(),
-                    link: resumable,
-                },
-            ),
+            reconnector: Reconnector::new(id, again),
             tenant: tenant.clone(),
             layout,
             link,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use forebay_control::Address;
 use forebay_control::v1::attach_service_client::AttachServiceClient;
-use forebay_control::v1::*;
+use forebay_control::v1::{AttachRequest, AttachResponse, NamespacesRequest, NamespacesResponse};
 use tonic::Code;
 use tonic::transport::Channel;
 
@@ -14,33 +14,23 @@ use crate::error::{Error, STEP_TIME_OUT};
 pub(crate) struct Control(pub Address);
 
 impl Control {
+    /// Refuses an offer of another version of the rings.
     pub fn attach(&self, request: AttachRequest) -> Result<AttachResponse, Error> {
-        call(&self.0, Error::Refused, async |mut client| client.attach(request).await)
+        let offer = call(&self.0, Error::Refused, async |mut client| client.attach(request).await)?;
+        if offer.ring_version == forebay_queue::VERSION { Ok(offer) } else { Err(Error::unusable()) }
     }
 
-    pub fn set_region(&self, request: SetRegionRequest) -> Result<(), Error> {
-        call(&self.0, gone, async |mut client| client.set_region(request).await).map(drop)
-    }
-
-    pub fn start(&self, request: StartRequest) -> Result<(), Error> {
-        call(&self.0, gone, async |mut client| client.start(request).await).map(drop)
-    }
-
-    pub fn withdraw(&self, request: WithdrawRequest) -> Result<(), Error> {
-        call(&self.0, gone, async |mut client| client.withdraw(request).await).map(drop)
-    }
-
-    pub fn probe(&self, request: ProbeRequest) -> Result<(), Error> {
-        call(&self.0, gone, async |mut client| client.probe(request).await).map(drop)
+    /// Makes a call about an attachment that the service has offered, and may no longer have.
+    pub fn call_on_attachment<T: Send>(
+        &self,
+        rpc: impl AsyncFnOnce(AttachServiceClient<Channel>) -> tonic::Result<tonic::Response<T>> + Send,
+    ) -> Result<(), Error> {
+        call(&self.0, |_message| Error::Gone, rpc).map(drop)
     }
 
     pub fn namespaces(&self, request: NamespacesRequest) -> Result<NamespacesResponse, Error> {
         call(&self.0, Error::Refused, async |mut client| client.namespaces(request).await)
     }
-}
-
-fn gone(_message: String) -> Error {
-    Error::Gone
 }
 
 /// Repeats a step of an attachment for a while, if the service is out of reach: it may be restarting.

@@ -20,10 +20,8 @@ impl Mapping {
     /// Zeroed memory that keeps its pages across a fork, as memory that a device uses must.
     pub fn new(len_bytes: u64) -> io::Result<Self> {
         // SAFETY: a new mapping at an address that the kernel picks.
-        Ok(Self::at(
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len_bytes as usize, PROTECTION, FLAGS)? },
-            len_bytes,
-        ))
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len_bytes as usize, PROTECTION, FLAGS)? };
+        Ok(Self::at(start, len_bytes))
     }
 
     pub(crate) fn of_file(fd: &OwnedFd, len_bytes: u64) -> io::Result<Self> {
@@ -31,17 +29,13 @@ impl Mapping {
             return Err(io::Error::other("the memory is not of the agreed size"));
         }
         // SAFETY: a new mapping at an address that the kernel picks.
-        Ok(Self::at(
-            unsafe { mm::mmap(ptr::null_mut(), len_bytes as usize, PROTECTION, FLAGS, fd, 0)? },
-            len_bytes,
-        ))
+        let start = unsafe { mm::mmap(ptr::null_mut(), len_bytes as usize, PROTECTION, FLAGS, fd, 0)? };
+        Ok(Self::at(start, len_bytes))
     }
 
     fn at(start: *mut std::ffi::c_void, len_bytes: u64) -> Self {
-        Self(NonNull::slice_from_raw_parts(
-            NonNull::new(start.cast()).expect("mmap gives no null address"),
-            len_bytes as usize,
-        ))
+        let start = NonNull::new(start.cast()).expect("mmap gives no null address");
+        Self(NonNull::slice_from_raw_parts(start, len_bytes as usize))
     }
 
     /// All of the memory, which lives as long as `self`.

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
-use forebay_rdma_sys::{DeviceInfo, PortState, devices};
+use forebay_rdma_sys::{DeviceInfo, LinkLayer, PortState, devices};
 
 use crate::Error;
 
@@ -36,17 +36,12 @@ pub(crate) fn check_any() -> Result<(), Error> {
 
 /// The IP addresses of a RoCE device, IPv4 first. InfiniBand devices show none here.
 pub fn addresses(device: &DeviceInfo) -> Vec<IpAddr> {
-    let ports =
-        device.ports.iter().flatten().filter(|port| port.link_layer == forebay_rdma_sys::LinkLayer::Ethernet);
-    let files = ports
-        .filter_map(|port| fs::read_dir(device.sysfs_path.join(format!("ports/{}/gids", port.number))).ok())
-        .flatten()
-        .flatten();
+    let ports = device.ports.iter().flatten().filter(|port| port.link_layer == LinkLayer::Ethernet);
+    let folders = ports.map(|port| device.sysfs_path.join(format!("ports/{}/gids", port.number)));
+    let files = folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
     let gids = files.filter_map(|file| fs::read_to_string(file.path()).ok()?.trim().parse::<Ipv6Addr>().ok());
-    let mut found: Vec<_> = gids
-        .filter(|gid| !gid.is_unspecified() && !gid.is_unicast_link_local())
-        .map(|gid| gid.to_canonical())
-        .collect();
+    let routable = gids.filter(|gid| !gid.is_unspecified() && !gid.is_unicast_link_local());
+    let mut found: Vec<_> = routable.map(|gid| gid.to_canonical()).collect();
     found.sort();
     found.dedup();
     found

@@ -54,11 +54,13 @@ impl Offer {
             length_bytes: registered.len_bytes() as u64,
             rkey: registered.rkey(),
         });
-        self.control.set_region(SetRegionRequest { id: self.id, key: self.key.clone(), region, memory })
+        let request = SetRegionRequest { id: self.id, key: self.key.clone(), region, memory };
+        self.control.call_on_attachment(async |mut client| client.set_region(request).await)
     }
 
     fn start(&mut self, orders_writes: bool) -> Result<(), Error> {
-        self.control.start(StartRequest { id: self.id, key: self.key.clone(), orders_writes })?;
+        let request = StartRequest { id: self.id, key: self.key.clone(), orders_writes };
+        self.control.call_on_attachment(async |mut client| client.start(request).await)?;
         self.started = true;
         Ok(())
     }
@@ -67,7 +69,8 @@ impl Offer {
 impl Drop for Offer {
     fn drop(&mut self) {
         if !self.started {
-            let _ = self.control.withdraw(WithdrawRequest { id: self.id, key: self.key.clone() });
+            let request = WithdrawRequest { id: self.id, key: self.key.clone() };
+            let _ = self.control.call_on_attachment(async |mut client| client.withdraw(request).await);
         }
     }
 }
@@ -125,22 +128,19 @@ impl OneSided for Rdma {
         format!("RDMA on {}", self.domain.device().name())
     }
 
-    unsafe fn register(
-        &self,
-        region: u32,
-        Memory { address, len_bytes, dma_buf }: Memory,
-    ) -> Result<(), Error> {
+    unsafe fn register(&self, region: u32, memory: Memory) -> Result<(), Error> {
+        let Memory { address, len_bytes, dma_buf } = memory;
         // Never relaxed ordering, which would let a completion pass its payload.
         let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         // SAFETY: the caller's promise.
         let by_dma_buf = dma_buf.and_then(|(fd, offset)| unsafe {
             MemoryRegion::register_dmabuf(&self.domain, fd.as_fd(), offset, address, len_bytes, access).ok()
         });
-        // SAFETY: the caller's promise. For GPU memory, this is the way through nvidia-peermem.
-        let registered = by_dma_buf.map_or_else(
-            || unsafe { MemoryRegion::register(&self.domain, address, len_bytes, access) },
-            Ok,
-        )?;
+        let registered = match by_dma_buf {
+            Some(registered) => registered,
+            // SAFETY: the caller's promise. For GPU memory, this is the way through nvidia-peermem.
+            None => unsafe { MemoryRegion::register(&self.domain, address, len_bytes, access)? },
+        };
         self.state.lock().regions.insert(region, registered);
         let announce = || {
             let state = self.state.lock();
@@ -189,18 +189,14 @@ impl Resumable for Rdma {
 
     fn has_ended(&self, probe: bool) -> bool {
         // After it is established, an endpoint hears only of its end.
-        if self.is_severed()
-            || self.endpoints().iter().any(|endpoint| !matches!(endpoint.try_event(), Ok(None)))
-        {
+        let has_news = |endpoint: &Endpoint| !matches!(endpoint.try_event(), Ok(None));
+        if self.is_severed() || self.endpoints().iter().any(has_news) {
             return true;
         }
-        let request = self
-            .state
-            .lock()
-            .offer
-            .as_ref()
-            .map(|offer| ProbeRequest { id: offer.id, key: offer.key.clone() });
-        request.is_none_or(|request| probe && matches!(self.control.probe(request), Err(Error::Gone)))
+        let request_for = |offer: &Offer| ProbeRequest { id: offer.id, key: offer.key.clone() };
+        let Some(request) = self.state.lock().offer.as_ref().map(request_for) else { return true };
+        let ask = || self.control.call_on_attachment(async |mut client| client.probe(request).await);
+        probe && matches!(ask(), Err(Error::Gone))
     }
 
     fn disconnect(&self) -> bool {
@@ -215,10 +211,9 @@ impl Resumable for Rdma {
         let (mut offer, peer) = accept_offer(&self.control, id, &link)?;
         self.connect_all(peer, &link)?;
         let mut state = self.state.lock();
-        state
-            .regions
-            .iter()
-            .try_for_each(|(region, registered)| offer.announce(*region, Some(registered)))?;
+        for (region, registered) in &state.regions {
+            offer.announce(*region, Some(registered))?;
+        }
         offer.start(state.orders_writes.unwrap_or(false))?;
         state.offer = Some(offer);
         Ok(())

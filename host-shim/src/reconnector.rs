@@ -136,12 +136,9 @@ impl Resumption {
 
     /// Gives the new number.
     fn resume(&self) -> Result<u64, Error> {
-        let offer = self
-            .control
-            .attach(AttachRequest { resume_ticket: self.ticket.get(), ..self.request.clone() })?;
-        let fits = offer.ring_version == forebay_queue::VERSION
-            && (offer.queues, offer.depth) == (self.request.queues, self.request.depth);
-        if !fits {
+        let request = AttachRequest { resume_ticket: self.ticket.get(), ..self.request.clone() };
+        let offer = self.control.attach(request)?;
+        if offer.queues != self.request.queues || offer.depth != self.request.depth {
             return Err(Error::unusable());
         }
         let link = offer.link.ok_or_else(Error::unusable)?;

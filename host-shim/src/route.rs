@@ -18,28 +18,20 @@ pub(crate) fn find_route(peer: SocketAddr, request: &Request) -> Result<(Route, 
     if let Some(name) = request.nic {
         let unusable =
             |why| Error::Rdma(format!("RDMA device {name:?} {why}; `forebay check` lists the devices"));
-        let route = from(
-            devices
-                .iter()
-                .find(|device| device.name == name)
-                .ok_or_else(|| unusable("does not exist or is down"))?,
-        );
+        let named = devices.iter().find(|device| device.name == name);
+        let route = from(named.ok_or_else(|| unusable("does not exist or is down"))?);
         let endpoint = resolve(peer, route)?;
-        return if endpoint.device()?.name() == name {
-            Ok((route, endpoint))
-        } else {
-            Err(unusable("is not on the route to the service"))
-        };
+        if endpoint.device()?.name() != name {
+            return Err(unusable("is not on the route to the service"));
+        }
+        return Ok((route, endpoint));
     }
     let distance =
         |device: &DeviceInfo| request.near.map_or(nic::Distance::Unknown, |gpu| nic::distance(device, gpu));
     devices.retain(|device| distance(device) != nic::Distance::Unknown);
     devices.sort_by_key(distance);
-    let nearest = devices
-        .iter()
-        .map(from)
-        .filter(|route| route.source.is_some())
-        .find_map(|route| Some((route, resolve(peer, route).ok()?)));
+    let mut routes = devices.iter().map(from).filter(|route| route.source.is_some());
+    let nearest = routes.find_map(|route| Some((route, resolve(peer, route).ok()?)));
     nearest.map_or_else(|| Ok((Route::default(), resolve(peer, Route::default())?)), Ok)
 }
 

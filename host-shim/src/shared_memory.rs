@@ -42,10 +42,8 @@ impl SharedMemory {
         let (stream, memory) = exchange(path, token, None)?;
         let mapping = Mapping::of_file(&memory, layout.ring_bytes() + layout.staging_bytes())
             .map_err(|error| Error::Link(path.into(), error))?;
-        Ok(Self {
-            socket: Arc::new(Socket { path: path.into(), stream: Arc::new(stream).into(), memory }),
-            mapping,
-        })
+        let socket = Socket { path: path.into(), stream: Arc::new(stream).into(), memory };
+        Ok(Self { socket: Arc::new(socket), mapping })
     }
 }
 
@@ -68,14 +66,8 @@ fn exchange(path: &Path, token: &[u8], memory: Option<BorrowedFd>) -> Result<(Un
         let mut text = [0; 512];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let receive = || {
-            rustix::net::recvmsg(
-                &stream,
-                &mut [IoSliceMut::new(&mut text)],
-                &mut ancillary,
-                RecvFlags::CMSG_CLOEXEC,
-            )
-        };
+        let mut parts = [IoSliceMut::new(&mut text)];
+        let receive = || rustix::net::recvmsg(&stream, &mut parts, &mut ancillary, RecvFlags::CMSG_CLOEXEC);
         let len = rustix::io::retry_on_intr(receive)?.bytes;
         let fd = ancillary.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
