@@ -186,10 +186,8 @@ fn aes() -> Finding {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("aes") && is_x86_feature_detected!("pclmulqdq") {
         let has_vaes = is_x86_feature_detected!("vaes");
-        return Finding::new(
-            "AES",
-            if has_vaes { "AES-NI, PCLMULQDQ and VAES" } else { "AES-NI and PCLMULQDQ" },
-        );
+        let found = if has_vaes { "AES-NI, PCLMULQDQ and VAES" } else { "AES-NI and PCLMULQDQ" };
+        return Finding::new("AES", found);
     }
     #[cfg(target_arch = "aarch64")]
     if std::arch::is_aarch64_feature_detected!("aes") {

@@ -107,8 +107,8 @@ pub extern "C" fn forebay_detach(client: Option<Box<Session>>) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn forebay_path(client: Option<&Session>) -> c_int {
-    match given("client", client).and_then(Session::in_this_process).map(|session| session.client.data_path())
-    {
+    let session = given("client", client).and_then(Session::in_this_process);
+    match session.map(|session| session.client.data_path()) {
         Ok(DataPath::Direct) => options::PATH_DIRECT as c_int,
         Ok(DataPath::Staged) => options::PATH_STAGED as c_int,
         Err(failure) => report(Err(failure)),

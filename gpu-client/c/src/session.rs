@@ -45,12 +45,8 @@ impl Session {
     }
 
     pub(crate) fn in_this_process(&self) -> Result<&Self, Failure> {
-        match self.pid == std::process::id() {
-            true => Ok(self),
-            false => {
-                Err(invalid("the client belongs to the process that this one was forked from; attach anew"))
-            }
-        }
+        let forked = "the client belongs to the process that this one was forked from; attach anew";
+        if self.pid == std::process::id() { Ok(self) } else { Err(invalid(forked)) }
     }
 
     pub(crate) fn alloc(&self, len_bytes: usize) -> Result<usize, Failure> {
@@ -70,13 +66,10 @@ impl Session {
         let end = address.checked_add(len_bytes).filter(|end| address != 0 && *end > address);
         let end = end.ok_or_else(|| invalid(format!("{len_bytes} bytes at {address:#x} are no buffer")))?;
         let mut buffers = self.buffers.lock();
-        if let Some((start, _)) =
-            buffers.range(..end).next_back().filter(|(start, buffer)| *start + buffer.len_bytes() > address)
-        {
-            return Err(Failure {
-                errno: libc::EEXIST,
-                message: format!("it overlaps the buffer at {start:#x}"),
-            });
+        let below = buffers.range(..end).next_back();
+        if let Some((start, _)) = below.filter(|(start, buffer)| *start + buffer.len_bytes() > address) {
+            let message = format!("it overlaps the buffer at {start:#x}");
+            return Err(Failure { errno: libc::EEXIST, message });
         }
         check_room(&buffers)?;
         // SAFETY: the caller's promise.

@@ -17,10 +17,8 @@ impl Catalogue {
     }
 
     pub(crate) fn of(disk: &dyn Disk, files: Vec<File>) -> Self {
-        Self {
-            volume: disk.name().into(),
-            files: files.into_iter().map(|file| (file.name.clone(), file)).collect(),
-        }
+        let files = files.into_iter().map(|file| (file.name.clone(), file)).collect();
+        Self { volume: disk.name().into(), files }
     }
 
     /// In the order of their names.

@@ -41,11 +41,8 @@ impl Change {
             Some(loaded) => disk.flush().map(|()| loaded)?,
             None => empty.store(&*disk).map(|()| (empty, Vec::new()))?,
         };
-        let mut taken: Vec<_> = files
-            .iter()
-            .filter(|file| file.size_bytes > 0)
-            .map(|file| (file.offset, file.size_bytes))
-            .collect();
+        let with_data = files.iter().filter(|file| file.size_bytes > 0);
+        let mut taken: Vec<_> = with_data.map(|file| (file.offset, file.size_bytes)).collect();
         taken.sort_unstable();
         let mut gaps = Vec::new();
         let mut free_from = root.data_offset();
@@ -78,12 +75,11 @@ impl Change {
         }
         let full = |what| Error::Full(self.disk.name().into(), what);
         let growth = if self.next.files.contains_key(name) { 0 } else { format::record_bytes(name) };
-        if self.table_bytes + growth > self.root.table_capacity() {
-            return Err(full(format!(
-                "more than {} names in its table of files, which has {} bytes",
-                self.next.files.len(),
-                self.root.table_capacity()
-            )));
+        let capacity = self.root.table_capacity();
+        if self.table_bytes + growth > capacity {
+            let count = self.next.files.len();
+            let what = format!("more than {count} names in its table of files, which has {capacity} bytes");
+            return Err(full(what));
         }
         let longest = self.gaps.iter().map(|gap| gap.end - gap.start).max().unwrap_or(0);
         let fitting = self.gaps.iter_mut().filter(|gap| gap.end - gap.start >= size_bytes);

@@ -23,7 +23,7 @@ const HEARTBEAT: Duration = Duration::from_millis(250);
 /// rather than time gives more to a holder whose I/O is as slow as ours.
 const DEAD_AFTER_LOOKS: u32 = 100;
 
-/// The tag, the writer's number and a count of its beats; or zeros.
+/// The tag, the writer's number and a count of its heartbeats; or zeros.
 type Cell = [u8; CELL_BYTES];
 const VACANT: Cell = [0; CELL_BYTES];
 
@@ -133,9 +133,8 @@ impl Lease {
         let contender = self.contender.clone();
         let (stop, stopped) = mpsc::channel();
         let thread = std::thread::Builder::new().name("forebay-lease".into()).spawn(move || {
-            for beat in
-                (1..).take_while(|_| stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout))
-            {
+            let is_wanted = || stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout);
+            for beat in (1..).take_while(|_| is_wanted()) {
                 // Whatever goes wrong here, the holder learns of it from `check`.
                 if let Ok(Some(place)) = contender.held_place() {
                     let _ = contender.mark(place, beat);
@@ -147,10 +146,8 @@ impl Lease {
     }
 
     pub fn check(&self) -> Result<(), Error> {
-        self.contender
-            .held_place()?
-            .map(drop)
-            .ok_or_else(|| Error::LostLease(self.contender.disk.name().into()))
+        let is_held = self.contender.held_place()?.is_some();
+        if is_held { Ok(()) } else { Err(Error::LostLease(self.contender.disk.name().into())) }
     }
 }
 

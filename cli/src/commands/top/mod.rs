@@ -111,11 +111,11 @@ fn interact(terminal: &Term, mut sampler: Sampler, interval: Duration) -> Result
         let count = view.tenant_count();
         first = first.min(count.saturating_sub(room));
         let shown = first..(first + room).min(count);
+        let listed = shown.len();
         let head = match &trouble {
-            None => format!(
-                "forebay top: {} of {count} tenants, busiest first; arrows scroll, q quits",
-                shown.len()
-            ),
+            None => {
+                format!("forebay top: {listed} of {count} tenants, busiest first; arrows scroll, q quits")
+            }
             Some(error) => format!("NOT UP TO DATE: {error:#}"),
         };
         let lines: Vec<_> = [head].into_iter().chain(view.lines(width, shown)).take(height).collect();
