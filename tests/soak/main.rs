@@ -28,7 +28,7 @@ fn main() {
     let mut args: Vec<_> = std::env::args().collect();
     let time = args.iter().position(|arg| arg == "--time").map_or(DEFAULT_TIME, |at| {
         let time = args.drain(at..args.len().min(at + 2)).nth(1).unwrap_or_default();
-        forebay_document::units::parse_duration(&time).expect("--time takes a time, such as 20m")
+        forebay_units::parse_duration(&time).expect("--time takes a time, such as 20m")
     });
     let trial = Trial::test("nothing_flushed_is_lost_and_nothing_leaks_across_restarts", move || {
         soak(time);

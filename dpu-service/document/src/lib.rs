@@ -28,7 +28,6 @@ pub use bounds::*;
 pub use changes::{Action, Change};
 pub use fault::Fault;
 pub use forebay_net::address::{Endpoint, PathAddress, Transport, check_nqn};
-pub use forebay_units as units;
 pub use model::*;
 pub use rules::describe_overlap;
 pub use text::{Error, Lines};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use forebay_control::{Address, ConnectError, HostPort, TlsFiles, link_path};
-use forebay_document::units::{parse_cores, parse_duration};
+use forebay_units::{parse_cores, parse_duration};
 
 /// Polling reactors are poor neighbours, so taking more cores than this is left to `--cores`.
 const MAX_DEFAULT_CORES: usize = 4;

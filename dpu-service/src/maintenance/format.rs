@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo};
 use forebay_control::v1::{FormatRequest, FormatResponse};
-use forebay_document::units::format_size;
 use forebay_fabrics::Takeover;
 use forebay_stack::Encryption;
+use forebay_units::format_size;
 use serde_json::json;
 use uuid::Uuid;
 

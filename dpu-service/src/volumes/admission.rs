@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use forebay_backends::memory_limit;
-use forebay_document::units::format_size;
 use forebay_document::{Document, describe_overlap};
 use forebay_stack::Identity;
+use forebay_units::format_size;
 use parking_lot::Mutex;
 use uuid::Uuid;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use forebay_cipher::GcmInfo;
-use forebay_document::units::format_size;
 use forebay_stack::{Encryption, Format, Identity, Signature, StorageId};
+use forebay_units::format_size;
 
 use super::CheckRequest;
 use crate::problem::Problem;

@@ -1,7 +1,7 @@
 //! Settles a volume's size from its document, its header and what it had before. No I/O.
 
 use forebay_cipher::GcmInfo;
-use forebay_document::units::format_size;
+use forebay_units::format_size;
 
 use super::{CheckRequest, Continuity};
 use crate::problem::Problem;

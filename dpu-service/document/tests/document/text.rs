@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use forebay_document::units::*;
 use forebay_document::*;
+use forebay_units::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
