@@ -62,7 +62,6 @@ fn set_key(document: &mut Document, task: Task<'_>, request: &RotateRequest) -> 
         .map_err(|reason| task.refuse(format!("the new key: {reason}")))?;
     document.volumes.get_mut(task.name).expect("found").key = Some(secret.clone());
     // The state holds the export, and the next start must be able to read it.
-    forebay_document::parse(document.to_string().as_bytes(), folder)
-        .map_err(|error| task.refuse(error.message))?;
+    document.check().and_then(|()| document.check_export_size()).map_err(|fault| task.refuse(fault))?;
     Ok(secret)
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use forebay_document::{Backend, Document, Fault, Lines, MAX_DOCUMENT_BYTES};
+use forebay_document::{Backend, Fault, Lines};
 use forebay_fabrics::Takeover;
 use forebay_stack::Writers;
 
@@ -14,9 +14,6 @@ use crate::live::Snapshot;
 use crate::problem::Problem;
 use crate::secrets::changed_hosts;
 use crate::state::{State, format_of, stored_bytes};
-
-/// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
-const ASSIGNED_BYTES: usize = 104;
 
 pub(super) struct Plan {
     pub snapshot: Arc<Snapshot>,
@@ -48,7 +45,7 @@ impl Plan {
         let mut warnings = Vec::new();
         let next = successor(&snapshot.state, document, &lines, &mut warnings).map_err(refuse)?;
         next.document.check_slices(stored_bytes).map_err(refuse)?;
-        check_export_size(&next.document)?;
+        next.document.check_export_size().map_err(refuse)?;
 
         // An apply that changes nothing is how an admin asks for another try.
         let retries_all =
@@ -167,15 +164,4 @@ impl Plan {
     pub fn refuse(&self, fault: Fault) -> Error {
         Error::Document(self.lines.locate(fault))
     }
-}
-
-/// The state holds the export, which absolute paths and identifiers make longer than the document.
-fn check_export_size(document: &Document) -> Result<(), forebay_document::Error> {
-    let unnamed = document.volumes.values().filter(|volume| volume.uuid.is_none()).count();
-    if document.to_string().len() + unnamed * ASSIGNED_BYTES <= MAX_DOCUMENT_BYTES {
-        return Ok(());
-    }
-    let message =
-        format!("with its paths written out, the document exceeds {} MiB", MAX_DOCUMENT_BYTES >> 20);
-    Err(forebay_document::Error { line: None, message })
 }

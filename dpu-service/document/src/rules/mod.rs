@@ -8,8 +8,12 @@ mod storage;
 
 pub use storage::describe_overlap;
 
+use crate::bounds::MAX_DOCUMENT_BYTES;
 use crate::fault::Fault;
 use crate::model::Document;
+
+/// Room for the UUID and the key's fingerprint, which a volume gets when it first opens.
+const ASSIGNED_BYTES: usize = 104;
 
 impl Document {
     /// A new document has passed this. Do it again after changing a field in place, as by assigning NSIDs.
@@ -25,5 +29,15 @@ impl Document {
         secrets::check_requirements(self)?;
         scheduling::check(self)?;
         self.check_slices(|_, size_bytes| size_bytes)
+    }
+
+    /// A service saves the export, which absolute paths and identifiers make longer than what was written.
+    pub fn check_export_size(&self) -> Result<(), Fault> {
+        let unnamed = self.volumes.values().filter(|volume| volume.uuid.is_none()).count();
+        if self.to_string().len() + unnamed * ASSIGNED_BYTES <= MAX_DOCUMENT_BYTES {
+            return Ok(());
+        }
+        let max_mib = MAX_DOCUMENT_BYTES >> 20;
+        Err(Fault::here(format!("with its paths written out, the document exceeds {max_mib} MiB")))
     }
 }
