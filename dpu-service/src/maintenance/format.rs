@@ -56,14 +56,14 @@ impl Maintenance {
             );
         }
 
-        let backends = &self.volumes.backends;
+        let saved = CheckRequest::as_saved(name, &self.volumes.backends, &snapshot);
         let secrets = SecretCache::default();
-        let fetch = || OpenInputs::fetch(backends, &snapshot, &secrets, name, spec);
+        let fetch = || OpenInputs::fetch(saved, &secrets);
         let writing = async {
             let inputs = fetch().await?;
             let encryption = inputs.encryption.clone();
-            let without_creating = CheckRequest { dry_run: true, ..CheckRequest::as_saved(name, &snapshot) };
-            let placement = Arc::new(locate(backends, without_creating, inputs).await?);
+            let without_creating = CheckRequest { dry_run: true, ..saved };
+            let placement = Arc::new(locate(without_creating, inputs).await?);
             let written = self.write_header(&snapshot.state, &placement, encryption, request.dry_run).await;
             let flushed = placement.release().await;
             written.and_then(|reply| flushed.map(|()| reply).map_err(Problem::unreachable))

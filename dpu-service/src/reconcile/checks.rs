@@ -20,29 +20,27 @@ pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeO
     let ChangeOptions { confirm: confirmed, dry_run, takeover, deadline, .. } = options;
     let Plan { snapshot, next, .. } = plan;
     let secrets = SecretCache::default();
-    let names: Vec<String> = plan.changed.union(&plan.retried).cloned().collect();
     let mut fetching = Vec::new();
-    for name in &names {
-        let spec = &next.document.volumes[name];
-        fetching.push(until(deadline, OpenInputs::fetch(backends, snapshot, &secrets, name, spec)));
+    for name in plan.changed.union(&plan.retried) {
+        let request = CheckRequest { name, backends, snapshot, next, confirmed, dry_run, takeover };
+        let inputs = until(deadline, OpenInputs::fetch(request, &secrets));
+        fetching.push(async move { (request, inputs.await) });
     }
-    let fetched = names.iter().zip(join_all(fetching).await);
+    let fetched = join_all(fetching).await.into_iter();
 
     // Writers go before readers, who may need a file that they create.
-    let is_reader = |name: &String| next.document.volumes[name].read_only;
-    let (readers, writers) = fetched.partition::<Vec<_>, _>(|(name, _)| is_reader(name));
+    let (readers, writers) = fetched.partition::<Vec<_>, _>(|(request, _)| request.spec().read_only);
     let mut checks = Checks::new();
     for group in [writers, readers] {
         let mut checking = Vec::new();
-        for (name, inputs) in group {
-            let inputs = match awaits_creation(plan, &checks, name).await {
+        for (request, inputs) in group {
+            let inputs = match awaits_creation(plan, &checks, request.name).await {
                 Some(problem) => Err(problem),
                 None => inputs.unwrap_or(Err(Problem::opening())),
             };
-            let request = CheckRequest { name, snapshot, next, confirmed, dry_run, takeover };
             checking.push(async move {
-                let checked = async { check(backends, request, inputs?).await };
-                (name.clone(), checked.await)
+                let checked = async { check(request, inputs?).await };
+                (request.name.to_owned(), checked.await)
             });
         }
         checks.extend(join_all(checking).await);

@@ -14,7 +14,7 @@ use super::size::settle_size;
 use super::{CheckRequest, OpenInputs, locate};
 use crate::problem::Problem;
 use crate::state::BackendIds;
-use crate::storage::{Backends, Placement, WriterRegistration};
+use crate::storage::{Placement, WriterRegistration};
 
 /// A volume that has passed its checks. End it with [`super::Volumes::open`] or [`Self::discard`].
 pub(crate) struct Checked {
@@ -70,22 +70,17 @@ impl Checked {
     }
 }
 
-pub(crate) async fn check(
-    backends: &Backends,
-    request: CheckRequest<'_>,
-    inputs: OpenInputs,
-) -> Result<Checked, Problem> {
+pub(crate) async fn check(request: CheckRequest<'_>, inputs: OpenInputs) -> Result<Checked, Problem> {
     let encryption = inputs.encryption.clone();
-    let placement = locate(backends, request, inputs).await?;
+    let placement = locate(request, inputs).await?;
     let backend = placement.backend.clone();
-    let checked = check_placed(backends, request, placement, encryption).await;
+    let checked = check_placed(request, placement, encryption).await;
     // This closes the back end if the check has failed and no other volume has it.
     let _ = backend.release().await;
     checked
 }
 
 async fn check_placed(
-    backends: &Backends,
     request: CheckRequest<'_>,
     mut placement: Placement,
     mut encryption: Encryption,
@@ -134,7 +129,7 @@ async fn check_placed(
     }
     if let Encryption::Gcm { options, .. } = &mut encryption {
         options.size_bytes = Some(size_bytes);
-        options.role = role(backends.writer.clone(), request, continuity, header.as_ref())?;
+        options.role = role(request, continuity, header.as_ref())?;
     }
 
     // Only now, so that a file which is not this volume's stays untouched.
@@ -147,7 +142,7 @@ async fn check_placed(
         continuity,
         held_by,
         notes,
-        present_uuid: request.snapshot.volumes.get(request.name).and_then(|handle| handle.uuid()),
+        present_uuid: request.handle().and_then(|handle| handle.uuid()),
         ids,
         identity,
         inheritance,

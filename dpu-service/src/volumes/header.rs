@@ -60,20 +60,18 @@ pub(super) async fn read_header(
 
 /// The other service that holds a volume which we are to write.
 pub(super) fn other_writer<'a>(request: CheckRequest<'_>, header: &'a GcmInfo) -> Option<&'a Writer> {
-    header
-        .writer
-        .as_ref()
-        .filter(|writer| !request.spec().read_only && writer.service_id != request.next.service_id)
+    let writer = header.writer.as_ref().filter(|_| !request.spec().read_only);
+    writer.filter(|writer| writer.service_id != request.next.service_id)
 }
 
 /// A service that only comes back to a volume stays off it once another has written it, even if that one has
 /// stopped: it may be restarting.
 pub(super) fn role(
-    us: Writer,
     request: CheckRequest<'_>,
     continuity: Continuity,
     header: Option<&GcmInfo>,
 ) -> Result<Role, Problem> {
+    let us = request.backends.writer.clone();
     let was_writer =
         continuity == Continuity::Same && request.before().is_some_and(|before| !before.read_only);
     if request.spec().read_only {

@@ -4,14 +4,14 @@
 use std::sync::Arc;
 
 use forebay_cipher::{GcmOptions, Role};
-use forebay_document::{Backend, Volume};
+use forebay_document::Backend;
 use forebay_stack::Encryption;
 
-use crate::live::Snapshot;
+use super::CheckRequest;
 use crate::problem::Problem;
 use crate::secrets::SecretCache;
 use crate::state::{end_of, format_of};
-use crate::storage::{Backends, OpenBackend, remote};
+use crate::storage::{OpenBackend, remote};
 
 pub(crate) struct OpenInputs {
     /// Its GCM options are a reader's, until the volume has been checked.
@@ -20,15 +20,9 @@ pub(crate) struct OpenInputs {
 }
 
 impl OpenInputs {
-    /// `spec` is what the volume `name` is to become; `snapshot` has what it is now, if anything. The future may
-    /// be dropped at any time.
-    pub async fn fetch(
-        backends: &Backends,
-        snapshot: &Snapshot,
-        secrets: &SecretCache,
-        name: &str,
-        spec: &Volume,
-    ) -> Result<Self, Problem> {
+    /// The future may be dropped at any time.
+    pub async fn fetch(request: CheckRequest<'_>, secrets: &SecretCache) -> Result<Self, Problem> {
+        let spec = request.spec();
         // Mistakes come first, so that a key that is late does not hide them.
         remote::options(&spec.fabric)?;
         if let Some(size_bytes) = spec.size_bytes {
@@ -44,9 +38,9 @@ impl OpenInputs {
                 Encryption::Gcm { key: secrets.get(key).await?, options }
             }
         };
-        let remote = match (&spec.backend, connection_to_keep(snapshot, name, spec)) {
+        let remote = match (&spec.backend, connection_to_keep(request)) {
             (Backend::Remote(_), Some(backend)) => Some(backend),
-            (Backend::Remote(paths), None) => Some(backends.connect(secrets, paths, spec).await?),
+            (Backend::Remote(paths), None) => Some(request.backends.connect(secrets, paths, spec).await?),
             _ => None,
         };
         Ok(Self { encryption, remote })
@@ -61,9 +55,10 @@ impl OpenInputs {
 }
 
 /// A namespace that looks too small may have grown, which a new connection is sure to see.
-fn connection_to_keep(snapshot: &Snapshot, name: &str, spec: &Volume) -> Option<Arc<OpenBackend>> {
-    let backend = snapshot.volumes.get(name)?.backend()?;
-    let old = &snapshot.state.document.volumes[name];
+fn connection_to_keep(request: CheckRequest<'_>) -> Option<Arc<OpenBackend>> {
+    let backend = request.handle()?.backend()?;
+    let old = request.before()?;
+    let spec = request.spec();
     let is_alike =
         old.backend == spec.backend && old.fabric == spec.fabric && old.offset_bytes == spec.offset_bytes;
     let is_large_enough = end_of(spec).is_none_or(|end| end <= backend.size_bytes());

@@ -13,21 +13,17 @@ use super::header::other_writer;
 use super::{CheckRequest, OpenInputs};
 use crate::problem::{Problem, VolumeState};
 use crate::state::end_of;
-use crate::storage::{Backends, OpenBackend, Placement};
+use crate::storage::{OpenBackend, Placement};
 
-pub(crate) async fn locate(
-    backends: &Backends,
-    request: CheckRequest<'_>,
-    inputs: OpenInputs,
-) -> Result<Placement, Problem> {
+pub(crate) async fn locate(request: CheckRequest<'_>, inputs: OpenInputs) -> Result<Placement, Problem> {
     let spec = request.spec();
     let backend = match &spec.backend {
         Backend::Remote(_) => inputs.remote.expect("every remote volume has been connected"),
-        Backend::File(path) => open_file(backends, request, path).await?,
-        Backend::Spdk { pci, nsid } => backends.drive(*pci, *nsid).await?,
-        Backend::Ram => match request.snapshot.volumes.get(request.name).and_then(|it| it.backend()) {
+        Backend::File(path) => open_file(request, path).await?,
+        Backend::Spdk { pci, nsid } => request.backends.drive(*pci, *nsid).await?,
+        Backend::Ram => match request.handle().and_then(|it| it.backend()) {
             Some(present) if present.is_ram() => present,
-            _ => backends.ram(end_of(spec).expect("ram: always has a size"))?,
+            _ => request.backends.ram(end_of(spec).expect("ram: always has a size"))?,
         },
     };
     let extent = spec.offset_bytes..end_of(spec).unwrap_or(backend.size_bytes());
@@ -53,21 +49,26 @@ fn check_geometry(spec: &Volume, placement: &Placement) -> Result<(), Problem> {
     placement.slice().map(drop)
 }
 
-async fn open_file(
-    backends: &Backends,
-    request: CheckRequest<'_>,
-    path: &Path,
-) -> Result<Arc<OpenBackend>, Problem> {
+async fn open_file(request: CheckRequest<'_>, path: &Path) -> Result<Arc<OpenBackend>, Problem> {
     let access = match request.spec() {
         Volume { resident: true, .. } => OpenMode::Resident,
         Volume { read_only: true, .. } => OpenMode::ReadOnly,
         Volume { shared: true, .. } => OpenMode::SharedWriter,
         _ => OpenMode::SoleWriter,
     };
-    match backends.file(path, access, || size_to_create(request, path)).await {
-        Ok(backend) => Ok(backend),
-        Err(refusal) => Err(name_the_writer(backends, request, path, refusal).await),
+    let mut refusal = match request.backends.file(path, access, || size_to_create(request, path)).await {
+        Ok(backend) => return Ok(backend),
+        Err(refusal) => refusal,
+    };
+    // The header names the service that holds the file, which a lock cannot tell.
+    if !request.spec().read_only
+        && let Ok(file) = request.backends.unshared_file(path, OpenMode::ReadOnly, None).await
+        && let Ok(Some(Signature::Gcm(header))) = file.signature_at(request.spec().offset_bytes).await
+        && let Some(writer) = other_writer(request, &header)
+    {
+        refusal.reason += &format!(" (it is held for writing by {:?})", writer.name);
     }
+    Err(refusal)
 }
 
 /// Room for every volume that is to lie in the missing file.
@@ -94,21 +95,4 @@ fn size_to_create(request: CheckRequest<'_>, path: &Path) -> Result<Option<u64>,
         });
     }
     Ok(size_bytes)
-}
-
-/// Adds to the refusal of a file the service that its header names, which a lock cannot tell.
-async fn name_the_writer(
-    backends: &Backends,
-    request: CheckRequest<'_>,
-    path: &Path,
-    mut refusal: Problem,
-) -> Problem {
-    if !request.spec().read_only
-        && let Ok(file) = backends.unshared_file(path, OpenMode::ReadOnly, None).await
-        && let Ok(Some(Signature::Gcm(header))) = file.signature_at(request.spec().offset_bytes).await
-        && let Some(writer) = other_writer(request, &header)
-    {
-        refusal.reason += &format!(" (it is held for writing by {:?})", writer.name);
-    }
-    refusal
 }

@@ -88,7 +88,7 @@ impl Opener {
         let Volumes { live, backends, locks, .. } = &*self.volumes;
         let snapshot = live.snapshot();
         let Some(spec) = snapshot.state.document.volumes.get(&name) else { return };
-        let inputs = OpenInputs::fetch(backends, &snapshot, &secrets, &name, spec).await;
+        let inputs = OpenInputs::fetch(CheckRequest::as_saved(&name, backends, &snapshot), &secrets).await;
         drop(secrets);
         let _lock = locks.lock(&name).await;
         let now = live.snapshot();
@@ -105,7 +105,7 @@ impl Opener {
         let Volumes { live, backends, .. } = &*self.volumes;
         let was_opening = live.snapshot().volumes[name].volume.is_opening();
         let opening = async {
-            let checked = check(backends, CheckRequest::as_saved(name, &live.snapshot()), inputs?).await?;
+            let checked = check(CheckRequest::as_saved(name, backends, &live.snapshot()), inputs?).await?;
             let admitted = self.admit(checked).await?;
             admitted.checked.notes.iter().for_each(|note| tracing::warn!(volume = name, "{note}"));
             let handle = live.snapshot().volumes[name].clone();

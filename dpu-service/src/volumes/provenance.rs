@@ -103,7 +103,7 @@ fn difference(
     backend: &OpenBackend,
 ) -> Option<String> {
     let saved = &holding.identity;
-    let is_online = request.snapshot.volumes.get(request.name).is_some_and(|handle| handle.is_online());
+    let is_online = request.handle().is_some_and(|handle| handle.is_online());
     if !saved.is_same_data(found) {
         return Some(format!("holds {found}, which would take the place of the volume's data: {saved}"));
     }

@@ -3,13 +3,15 @@
 use forebay_document::Volume;
 use forebay_fabrics::Takeover;
 
-use crate::live::Snapshot;
+use crate::live::{Snapshot, VolumeHandle};
 use crate::state::{Holding, State, Usage};
+use crate::storage::Backends;
 
 /// Which volume to check, and on what terms.
 #[derive(Clone, Copy)]
 pub(crate) struct CheckRequest<'a> {
     pub name: &'a str,
+    pub backends: &'a Backends,
     /// The service as it is.
     pub snapshot: &'a Snapshot,
     /// The state that it is to have.
@@ -23,9 +25,10 @@ pub(crate) struct CheckRequest<'a> {
 
 impl<'a> CheckRequest<'a> {
     /// For a volume that the running service has already, and with nothing allowed beyond that.
-    pub fn as_saved(name: &'a str, snapshot: &'a Snapshot) -> Self {
+    pub fn as_saved(name: &'a str, backends: &'a Backends, snapshot: &'a Snapshot) -> Self {
         Self {
             name,
+            backends,
             snapshot,
             next: &snapshot.state,
             confirmed: &[],
@@ -40,6 +43,10 @@ impl<'a> CheckRequest<'a> {
 
     pub fn before(&self) -> Option<&'a Volume> {
         self.snapshot.state.document.volumes.get(self.name)
+    }
+
+    pub fn handle(&self) -> Option<&'a VolumeHandle> {
+        self.snapshot.volumes.get(self.name)
     }
 
     pub fn usage(&self) -> Option<&'a Usage> {
