@@ -74,14 +74,8 @@ impl ControlListeners {
             control_addresses: control.iter().map(|(address, _)| *address).collect(),
             metrics_address: metrics.as_ref().map(|(address, _)| *address),
         });
-        let maintenance = Maintenance {
-            live: live.clone(),
-            authorizer: authorizer.clone(),
-            audit: audit.clone(),
-            reactors: volumes.backends.reactors.clone(),
-            volumes: volumes.clone(),
-            opener: opener.clone(),
-        };
+        let maintenance =
+            Maintenance { authorizer: authorizer.clone(), volumes: volumes.clone(), opener: opener.clone() };
         let api = Api::start(&service.reconciler, maintenance, &service.attachments, &telemetry);
         let acceptor = Arc::new(Acceptor::new(authorizer.clone()));
 

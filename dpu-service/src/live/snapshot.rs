@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forebay_volume::{Export, Tenant, Terms};
+use uuid::Uuid;
 
 use super::VolumeHandle;
 use super::scheduling::Pools;
@@ -26,6 +27,14 @@ impl Snapshot {
         let closed = |name: &String| (name.clone(), VolumeHandle::new(name, state.uuid_in_use(name)));
         let volumes = state.document.volumes.keys().map(closed).collect();
         Self { state, pools: Pools::default(), secrets: Arc::default(), tenants: BTreeMap::new(), volumes }
+    }
+
+    /// Makes the handle of the volume `name` one that stands for `uuid`. Gives the handle that this replaces.
+    pub fn ensure_handle(&mut self, name: &str, uuid: Option<Uuid>) -> Option<VolumeHandle> {
+        if self.volumes.get(name).is_some_and(|handle| handle.uuid() == uuid) {
+            return None;
+        }
+        self.volumes.insert(name.into(), VolumeHandle::new(name, uuid))
     }
 
     /// Makes the pools and tenants match the document and the volumes. One that already does notices nothing.

@@ -10,10 +10,10 @@ use crate::problem::Problem;
 
 impl Maintenance {
     pub async fn erase(&self, caller: &Caller, request: EraseRequest) -> Result<EraseResponse, Error> {
-        let task = Task { action: "erase", name: &request.volume };
+        let task = Task { caller, action: "erase", name: &request.volume };
         let erasing = async {
-            let _lock = self.lock(caller, task.name).await?;
-            let snapshot = self.live.snapshot();
+            let _lock = self.lock(task).await?;
+            let snapshot = self.volumes.live.snapshot();
             snapshot.state.check_generation(request.if_generation)?;
             let gcm = task.writable_gcm(&snapshot)?;
             let spec = &snapshot.state.document.volumes[task.name];
@@ -34,22 +34,19 @@ impl Maintenance {
                 let _ = gcm.close(&reactor).await;
                 erased
             };
-            let erased = self.reactors.run(erase).await;
+            let erased = self.volumes.backends.reactors.run(erase).await;
             // Either way the volume is tried again, and then shows what its back end holds.
             let problem =
                 erased.as_ref().map_or_else(Problem::unreachable, |()| Problem::unformatted(task.name));
             self.volumes.close_for_retry(handle, problem).await;
-            erased.map_err(|error| {
-                task.refuse(format!(
-                    "{error}; if the volume comes online again, repeat this, and else the service finishes it"
-                ))
-            })?;
+            let remedy = "if the volume comes online again, repeat this, and else the service finishes it";
+            erased.map_err(|error| task.refuse(format!("{error}; {remedy}")))?;
             tracing::warn!(volume = task.name, "erased");
             Ok(reply)
         };
         let result = erasing.await;
         if !(request.dry_run && result.is_ok()) {
-            self.log(caller, task, &result);
+            self.log(task, &result);
         }
         result
     }

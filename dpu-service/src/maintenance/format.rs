@@ -23,27 +23,21 @@ use crate::volumes::{CheckRequest, OpenInputs, check_unheld, locate};
 
 impl Maintenance {
     pub async fn format(&self, caller: &Caller, request: FormatRequest) -> Result<FormatResponse, Error> {
-        let result = self.format_waiting(caller, &request).await;
-        let volume = &request.volume;
+        let task = Task { caller, action: "format", name: &request.volume };
+        let result = self.format_waiting(task, &request).await;
+        let audit = &self.authorizer.audit;
         match &result {
-            Ok(_) if request.dry_run => {
-                self.audit.dry_run(caller, json!({ "of": "format", "volume": volume }))
-            }
-            Ok(reply) => self.audit.done(caller, "format", json!({ "volume": volume, "device": reply })),
-            Err(error) => self.audit.refused(caller, "format", error),
+            Ok(_) if request.dry_run => audit.dry_run(caller, json!({ "of": "format", "volume": task.name })),
+            Ok(reply) => audit.done(caller, "format", json!({ "volume": task.name, "device": reply })),
+            Err(error) => audit.refused(caller, "format", error),
         }
         result
     }
 
-    async fn format_waiting(
-        &self,
-        caller: &Caller,
-        request: &FormatRequest,
-    ) -> Result<FormatResponse, Error> {
-        let name = &request.volume;
-        let task = Task { action: "format", name };
-        let _lock = self.lock(caller, name).await?;
-        let snapshot = self.live.snapshot();
+    async fn format_waiting(&self, task: Task<'_>, request: &FormatRequest) -> Result<FormatResponse, Error> {
+        let name = task.name;
+        let _lock = self.lock(task).await?;
+        let snapshot = self.volumes.live.snapshot();
         snapshot.state.check_generation(request.if_generation)?;
         let spec = task.spec(&snapshot)?;
         if !format_of(spec).needs_formatting() {
@@ -100,7 +94,8 @@ impl Maintenance {
         }
         let (contents, holds_data) = describe_contents(placement).await?;
         if !dry_run {
-            let uuid = start_over(&self.live, &placement.volume).await.map_err(Problem::unreachable)?;
+            let uuid =
+                start_over(&self.volumes.live, &placement.volume).await.map_err(Problem::unreachable)?;
             placement.format(key, uuid).await?;
         }
         Ok(FormatResponse {

@@ -10,42 +10,42 @@ use super::task::{Maintenance, Task};
 use crate::access::Caller;
 use crate::error::{Error, clip};
 use crate::secrets::SecretCache;
+use crate::volumes::Volumes;
 
 impl Maintenance {
     /// Both keys open the volume while the state is saved, so a crash at any point leaves it with the key
     /// that the state names. [`crate::maintenance::rekeying`] then re-encrypts it.
     pub async fn rotate(&self, caller: &Caller, request: RotateRequest) -> Result<RotateResponse, Error> {
-        let task = Task { action: "rotate", name: &request.volume };
+        let task = Task { caller, action: "rotate", name: &request.volume };
+        let Volumes { live, backends, .. } = &*self.volumes;
         let rotating = async {
-            let _lock = self.lock(caller, task.name).await?;
-            let gcm = task.writable_gcm(&self.live.snapshot())?;
-            let secret = set_key(&mut self.live.snapshot().state.document.clone(), task, &request)?;
+            let _lock = self.lock(task).await?;
+            let gcm = task.writable_gcm(&live.snapshot())?;
+            let secret = set_key(&mut live.snapshot().state.document.clone(), task, &request)?;
             let key = SecretCache::default().get(&secret).await.map_err(|problem| task.refuse(problem))?;
             key.check_new().map_err(|error| task.refuse(error))?;
 
             let adding = gcm.clone();
             let added_key = key.clone();
             let add = |reactor| async move { adding.add_key(&reactor, &added_key).await };
-            self.reactors.run(add).await.map_err(|error| task.refuse(error))?;
+            backends.reactors.run(add).await.map_err(|error| task.refuse(error))?;
             let commit = self.authorizer.lock_as_admin(caller).await?;
             let mut after = commit.draft();
             set_key(&mut after.state.document, task, &request)?;
             after.state.generation += 1;
             let details = json!({ "volume": task.name, "key": secret.to_string() });
-            self.audit.save_change(&commit, &after.state, caller, task.action, details).await?;
+            self.authorizer.audit.save_change(&commit, &after.state, caller, task.action, details).await?;
             let generation = after.state.generation;
             commit.publish(after);
             drop(commit);
             let switch = |reactor| async move { gcm.switch_key(&reactor, &key).await };
-            self.reactors.run(switch).await.map_err(|error| {
-                task.refuse(format!(
-                    "the new key is recorded, but the old one works until the header can be written: {error}"
-                ))
-            })?;
+            let switched = backends.reactors.run(switch).await;
+            let half_done = "the new key is recorded, but the old one works until the header can be written";
+            switched.map_err(|error| task.refuse(format!("{half_done}: {error}")))?;
             tracing::info!(volume = task.name, "rotated the key");
             Ok(RotateResponse { key: secret.to_string(), generation })
         };
-        rotating.await.inspect_err(|error| self.audit.refused(caller, task.action, error))
+        rotating.await.inspect_err(|error| self.authorizer.audit.refused(caller, task.action, error))
     }
 }
 

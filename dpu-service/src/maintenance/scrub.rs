@@ -11,24 +11,19 @@ use crate::error::Error;
 
 impl Maintenance {
     pub async fn scrub(&self, caller: &Caller, request: ScrubRequest) -> Result<ScrubResponse, Error> {
-        let task = Task { action: "scrub", name: &request.volume };
-        let result = self.scrub_step(caller, task, request.position).await;
+        let task = Task { caller, action: "scrub", name: &request.volume };
+        let result = self.scrub_step(task, request.position).await;
         // A step changes something only if it repairs a copy.
         if !result.as_ref().is_ok_and(|reply| reply.mended_copies == 0) {
-            self.log(caller, task, &result);
+            self.log(task, &result);
         }
         result
     }
 
-    async fn scrub_step(
-        &self,
-        caller: &Caller,
-        task: Task<'_>,
-        position: u64,
-    ) -> Result<ScrubResponse, Error> {
-        let lock = self.lock(caller, task.name).await?;
-        let gcm = task.gcm(&self.live.snapshot())?;
-        let volume = self.live.snapshot().volumes[task.name].volume.clone();
+    async fn scrub_step(&self, task: Task<'_>, position: u64) -> Result<ScrubResponse, Error> {
+        let lock = self.lock(task).await?;
+        let gcm = task.gcm(&self.volumes.live.snapshot())?;
+        let volume = self.volumes.live.snapshot().volumes[task.name].volume.clone();
         let size_bytes = gcm.info().size_bytes;
         let mut found = Scrubbed { position, ..Scrubbed::default() };
         let (is_held, held) = oneshot::channel();
@@ -43,7 +38,7 @@ impl Maintenance {
             Ok::<_, CipherError>(Some(found))
         };
         // The step waits for the pool, which must not hold up an apply.
-        let (found, ()) = tokio::join!(self.reactors.run(step), async move {
+        let (found, ()) = tokio::join!(self.volumes.backends.reactors.run(step), async move {
             let _ = held.await;
             drop(lock);
         });

@@ -7,43 +7,41 @@ use forebay_block::Device;
 use forebay_cipher::Gcm;
 use forebay_document::Volume;
 
-use crate::access::{Audit, Authorizer, Caller, RequiredRole};
+use crate::access::{Authorizer, Caller, RequiredRole};
 use crate::error::{Error, clip};
-use crate::live::{Live, Snapshot};
+use crate::live::Snapshot;
 use crate::state::format_of;
-use crate::support::{Lock, Reactors};
+use crate::support::Lock;
 use crate::volumes::{Opener, Volumes};
 
 pub(crate) struct Maintenance {
-    pub live: Arc<Live>,
     pub authorizer: Authorizer,
-    pub audit: Arc<Audit>,
-    pub reactors: Reactors,
     pub volumes: Arc<Volumes>,
     pub opener: Arc<Opener>,
 }
 
 impl Maintenance {
-    /// Takes the lock of the volume `name`, if `caller` is still an admin after the changes that went before.
-    pub(super) async fn lock(&self, caller: &Caller, name: &str) -> Result<Lock, Error> {
-        let lock = self.volumes.locks.lock(name).await;
-        self.authorizer.authorize(caller, RequiredRole::Admin).map(|_| lock)
+    /// Takes the volume's lock, if the caller is still an admin after the changes that went before.
+    pub(super) async fn lock(&self, task: Task<'_>) -> Result<Lock, Error> {
+        let lock = self.volumes.locks.lock(task.name).await;
+        self.authorizer.authorize(task.caller, RequiredRole::Admin).map(|_| lock)
     }
 
-    pub(super) fn log(&self, caller: &Caller, task: Task<'_>, result: &Result<impl serde::Serialize, Error>) {
+    pub(super) fn log(&self, task: Task<'_>, result: &Result<impl serde::Serialize, Error>) {
         match result {
             Ok(reply) => {
                 let details = serde_json::json!({ "volume": task.name, "result": reply });
-                self.audit.done(caller, task.action, details);
+                self.authorizer.audit.done(task.caller, task.action, details);
             }
-            Err(error) => self.audit.refused(caller, task.action, error),
+            Err(error) => self.authorizer.audit.refused(task.caller, task.action, error),
         }
     }
 }
 
-/// What is being done to which volume.
+/// Who does what to which volume.
 #[derive(Clone, Copy)]
 pub(super) struct Task<'a> {
+    pub caller: &'a Caller,
     pub action: &'static str,
     pub name: &'a str,
 }

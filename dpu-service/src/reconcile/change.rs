@@ -18,6 +18,7 @@ use super::refresh::Wait;
 use super::{ChangeOptions, Reconciler};
 use crate::access::{Caller, RequiredRole, Role};
 use crate::error::{Error, clip};
+use crate::live::Snapshot;
 use crate::secrets::NewHostSecrets;
 use crate::support::until;
 use crate::volumes::Checked;
@@ -42,16 +43,9 @@ impl Reconciler {
             }
             Ok(forebay_document::parse(&document, Path::new(&folder))?)
         };
-        let plain = ChangeOptions::new(caller, "apply");
-        let options = ChangeOptions {
-            dry_run,
-            if_generation,
-            takeover,
-            confirm: &confirm,
-            deadline,
-            is_whole: true,
-            ..plain
-        };
+        let whole = ChangeOptions { is_whole: true, ..ChangeOptions::new(caller, "apply") };
+        let options =
+            ChangeOptions { dry_run, if_generation, takeover, confirm: &confirm, deadline, ..whole };
         Ok(self.change(options, read).await?.0)
     }
 
@@ -97,42 +91,34 @@ impl Reconciler {
         loop {
             let wanted = Plan::new(self.live.snapshot(), options, &edit)?;
             let locks = self.volumes.locks.lock_all(&wanted.touched()).await;
-            let mut plan = wanted.revised(self.live.snapshot(), options, &edit)?.unwrap_or(wanted);
+            let mut plan = wanted.revised(self.live.snapshot(), &edit)?.unwrap_or(wanted);
             plan.retried.retain(|name| locks.contains_key(name));
             if !plan.touched().iter().all(|name| locks.contains_key(name)) {
                 continue;
             }
 
             self.authorizer.authorize(options.caller, RequiredRole::Admin)?;
-            let before = &plan.snapshot;
-            let (secrets, mut checks) = tokio::join!(
-                NewHostSecrets::fetch(
-                    &before.secrets,
-                    &before.state.document,
-                    &plan.next.document,
-                    options.deadline
-                ),
-                check_all(&self.volumes.backends, &plan, options),
-            );
+            let Snapshot { secrets: had, state, .. } = &*plan.snapshot;
+            let fetching = NewHostSecrets::fetch(had, &state.document, &plan.next.document, options.deadline);
+            let (secrets, mut checks) = tokio::join!(fetching, check_all(&self.volumes.backends, &plan));
             let committing = async {
                 let commit = self.authorizer.lock_as_admin(options.caller).await?;
                 if options.is_whole && self.arrivals.is_overtaken(options.arrival) {
                     return Err(Error::Overtaken);
                 }
-                let plan = match plan.revised(self.live.snapshot(), options, &edit)? {
+                let plan = match plan.revised(self.live.snapshot(), &edit)? {
                     Some(latest) if !latest.has_the_checks_of(&plan) => return Ok(None),
                     Some(latest) => Plan { retried: plan.retried, ..latest },
                     None => plan,
                 };
                 let secrets = secrets.map_err(|fault| plan.refuse(fault))?;
-                self.commit(commit, options, plan, secrets, &mut checks).await.map(Some)
+                self.commit(commit, plan, secrets, &mut checks).await.map(Some)
             };
             let committed = committing.await;
             join_all(checks.into_values().flatten().map(Checked::discard)).await;
             if let Some(Committed { mut reply, document, transition }) = committed? {
                 if let Some(transition) = transition {
-                    let running =
-                        tokio::spawn(transition.run(self.volumes.clone(), self.opener.clone(), locks));
+                    let running = tokio::spawn(transition.run(self.opener.clone(), locks));
                     self.complete(running, options.deadline, &mut reply).await;
                 }
                 return Ok((reply, document));

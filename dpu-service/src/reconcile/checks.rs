@@ -16,8 +16,8 @@ use crate::volumes::{CheckRequest, Checked, OpenInputs, check};
 /// The volumes that a change opens, each checked or with the reason why it failed.
 pub(super) type Checks = BTreeMap<String, Result<Checked, Problem>>;
 
-pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeOptions<'_>) -> Checks {
-    let ChangeOptions { confirm: confirmed, dry_run, takeover, deadline, .. } = options;
+pub(super) async fn check_all(backends: &Backends, plan: &Plan<'_>) -> Checks {
+    let ChangeOptions { confirm: confirmed, dry_run, takeover, deadline, .. } = plan.options;
     let Plan { snapshot, next, .. } = plan;
     let secrets = SecretCache::default();
     let mut fetching = Vec::new();
@@ -50,7 +50,7 @@ pub(super) async fn check_all(backends: &Backends, plan: &Plan, options: ChangeO
 
 /// A reader's file is still missing if the writer that creates it is in a dry run, waits, or has been refused. That
 /// is no mistake of the reader's, so it waits too, and any refusal names the writer.
-async fn awaits_creation(plan: &Plan, writers: &Checks, name: &str) -> Option<Problem> {
+async fn awaits_creation(plan: &Plan<'_>, writers: &Checks, name: &str) -> Option<Problem> {
     let specs = &plan.next.document.volumes;
     let backend @ Backend::File(path) = &specs[name].backend else { return None };
     let has_failed = |writer: &&String| writers.get(*writer).is_some_and(Result::is_err);

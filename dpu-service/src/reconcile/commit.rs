@@ -4,15 +4,14 @@ use forebay_control::v1::{self, ApplyResponse};
 use forebay_document::{Change, Document, Fault};
 use serde_json::json;
 
+use super::Reconciler;
 use super::checks::Checks;
 use super::plan::Plan;
 use super::transition::{Steps, Transition};
-use super::{ChangeOptions, Reconciler};
 use crate::error::Error;
 use crate::live::{CommitGuard, Snapshot, describe_change};
 use crate::problem::Problem;
 use crate::secrets::NewHostSecrets;
-use crate::state::State;
 use crate::volumes::{Admitted, Continuity, ExtentClaims};
 
 pub(super) struct Committed {
@@ -28,19 +27,18 @@ impl Reconciler {
     pub(super) async fn commit(
         &self,
         commit: CommitGuard<'_>,
-        options: ChangeOptions<'_>,
-        mut plan: Plan,
+        mut plan: Plan<'_>,
         fetched: NewHostSecrets,
         checks: &mut Checks,
     ) -> Result<Committed, Error> {
+        let options = plan.options;
         let snapshot = plan.snapshot.clone();
         let reserving = self.target.reserve(&snapshot.state, &mut plan.next).await;
         let reserved = reserving.map_err(|fault| plan.refuse(fault))?;
         let checking = self.tenant_sockets.check_new(&snapshot.state.document, &plan.next.document).await;
         checking.map_err(|fault| plan.refuse(fault))?;
-        let steps = admit_all(&self.volumes.claims, &mut plan, options, checks)
-            .map_err(|fault| plan.refuse(fault))?;
-        plan.check_confirmations(options.confirm).map_err(|fault| plan.refuse(fault))?;
+        let steps = admit_all(&self.volumes.claims, &mut plan, checks).map_err(|fault| plan.refuse(fault))?;
+        plan.check_confirmations().map_err(|fault| plan.refuse(fault))?;
         let changes = snapshot.state.document.changes_to(&plan.next.document);
         plan.warnings.extend(fetched.warnings());
         let mut reply = describe(&plan, &steps, &changes);
@@ -57,7 +55,7 @@ impl Reconciler {
 
         // Last of all that can refuse, since a file is not made shorter again.
         prepare_storage(&steps).await.map_err(|fault| plan.refuse(fault))?;
-        self.save(&commit, options, &snapshot.state, &mut plan.next, &changes).await?;
+        self.save(&commit, &mut plan, &changes).await?;
         reply.generation = plan.next.generation;
         if !changes.is_empty() {
             self.arrivals.note_commit(options.arrival);
@@ -77,13 +75,12 @@ impl Reconciler {
     async fn save(
         &self,
         commit: &CommitGuard<'_>,
-        options: ChangeOptions<'_>,
-        saved: &State,
-        next: &mut State,
+        plan: &mut Plan<'_>,
         changes: &[Change],
     ) -> Result<(), Error> {
+        let Plan { options, snapshot, next, .. } = plan;
         if changes.is_empty() {
-            return if next == saved { Ok(()) } else { commit.save(next).await };
+            return if *next == snapshot.state { Ok(()) } else { commit.save(next).await };
         }
         next.generation += 1;
         let in_full =
@@ -98,12 +95,7 @@ impl Reconciler {
     }
 }
 
-fn admit_all(
-    claims: &ExtentClaims,
-    plan: &mut Plan,
-    options: ChangeOptions<'_>,
-    checks: &mut Checks,
-) -> Result<Steps, Fault> {
+fn admit_all(claims: &ExtentClaims, plan: &mut Plan, checks: &mut Checks) -> Result<Steps, Fault> {
     let snapshot = plan.snapshot.clone();
     let before = &snapshot.state.document;
     for (name, checked) in checks.iter() {
@@ -112,7 +104,7 @@ fn admit_all(
             // Whatever turns up there is welcome.
             Err(problem) => {
                 !problem.is_mistake
-                    && options.confirm.contains(name)
+                    && plan.options.confirm.contains(name)
                     && (plan.is_moved(name) || problem.is_unformatted())
             }
         };

@@ -15,7 +15,8 @@ use crate::problem::Problem;
 use crate::secrets::changed_hosts;
 use crate::state::{State, format_of, stored_bytes};
 
-pub(super) struct Plan {
+pub(super) struct Plan<'a> {
+    pub options: ChangeOptions<'a>,
     pub snapshot: Arc<Snapshot>,
     pub next: State,
     pub lines: Lines,
@@ -27,8 +28,8 @@ pub(super) struct Plan {
     pub warnings: Vec<String>,
 }
 
-impl Plan {
-    pub fn new(snapshot: Arc<Snapshot>, options: ChangeOptions<'_>, edit: &impl Edit) -> Result<Self, Error> {
+impl<'a> Plan<'a> {
+    pub fn new(snapshot: Arc<Snapshot>, options: ChangeOptions<'a>, edit: &impl Edit) -> Result<Self, Error> {
         snapshot.state.check_generation(options.if_generation)?;
         let before = &snapshot.state.document;
         let (document, lines) = edit(before)?;
@@ -37,10 +38,8 @@ impl Plan {
         let is_known =
             |name: &&String| before.volumes.contains_key(*name) || document.volumes.contains_key(*name);
         if let Some(name) = options.confirm.iter().find(|name| !is_known(name)) {
-            return Err(Error::Invalid(format!(
-                "--confirm names {:?}, and there is no such volume",
-                clip(name)
-            )));
+            let message = format!("--confirm names {:?}, and there is no such volume", clip(name));
+            return Err(Error::Invalid(message));
         }
         let mut warnings = Vec::new();
         let next = successor(&snapshot.state, document, &lines, &mut warnings).map_err(refuse)?;
@@ -75,20 +74,15 @@ impl Plan {
         }
         let is_dropped = |name: &&String| !next.document.volumes.contains_key(*name);
         let dropped = before.volumes.keys().filter(is_dropped).cloned().collect();
-        Ok(Self { snapshot, next, lines, changed, dropped, retried, warnings })
+        Ok(Self { options, snapshot, next, lines, changed, dropped, retried, warnings })
     }
 
     /// The plan for `snapshot`, unless that is still the snapshot of this one.
-    pub fn revised(
-        &self,
-        snapshot: Arc<Snapshot>,
-        options: ChangeOptions<'_>,
-        edit: &impl Edit,
-    ) -> Result<Option<Self>, Error> {
+    pub fn revised(&self, snapshot: Arc<Snapshot>, edit: &impl Edit) -> Result<Option<Self>, Error> {
         if Arc::ptr_eq(&snapshot, &self.snapshot) {
             return Ok(None);
         }
-        Self::new(snapshot, options, edit).map(Some)
+        Self::new(snapshot, self.options, edit).map(Some)
     }
 
     /// The volumes whose locks the change needs.
@@ -151,8 +145,9 @@ impl Plan {
         }
     }
 
-    /// Refuses each such risk that is not `confirmed`.
-    pub fn check_confirmations(&self, confirmed: &[String]) -> Result<(), Fault> {
+    /// Refuses each such risk that is not confirmed.
+    pub fn check_confirmations(&self) -> Result<(), Fault> {
+        let confirmed = self.options.confirm;
         for name in self.snapshot.state.document.volumes.keys().filter(|name| !confirmed.contains(name)) {
             if let Some((field, risk)) = self.risk_to(name) {
                 return Err(Fault::in_volume(name, field, Problem::unconfirmed(name, field, risk).reason));

@@ -12,12 +12,13 @@ use crate::target::Completion;
 use crate::volumes::{Admitted, Opener, Volumes};
 
 /// The volumes that a change opens, each admitted or with its reason to wait.
-pub(super) type Steps = BTreeMap<String, Result<Admitted, Problem>>;
+pub(super) type Steps = BTreeMap<String, Step>;
+type Step = Result<Admitted, Problem>;
 
 pub(super) struct Transition {
     /// The handles of volumes that are dropped, or have other data now.
     retired: Vec<VolumeHandle>,
-    steps: Vec<(VolumeHandle, Result<Admitted, Problem>)>,
+    steps: Vec<(VolumeHandle, Step)>,
     /// What the change has started on the NVMe-oF target.
     pub on_target: Vec<Completion>,
 }
@@ -27,11 +28,8 @@ impl Transition {
     pub fn begin(snapshot: &mut Snapshot, steps: Steps) -> Self {
         let document = &snapshot.state.document;
         let dropped = snapshot.volumes.extract_if(.., |name, _| !document.volumes.contains_key(name));
-        let mut transition = Self {
-            retired: dropped.map(|(_, handle)| handle).collect(),
-            steps: Vec::new(),
-            on_target: Vec::new(),
-        };
+        let retired = dropped.map(|(_, handle)| handle).collect();
+        let mut transition = Self { retired, steps: Vec::new(), on_target: Vec::new() };
         for (name, step) in steps {
             let uuid = match &step {
                 Ok(admitted) => {
@@ -40,11 +38,7 @@ impl Transition {
                 }
                 Err(_) => snapshot.state.uuid_in_use(&name),
             };
-            if snapshot.volumes.get(&name).is_none_or(|handle| handle.uuid() != uuid) {
-                transition
-                    .retired
-                    .extend(snapshot.volumes.insert(name.clone(), VolumeHandle::new(&name, uuid)));
-            }
+            transition.retired.extend(snapshot.ensure_handle(&name, uuid));
             transition.steps.push((snapshot.volumes[&name].clone(), step));
         }
         snapshot.update_tenants();
@@ -52,12 +46,13 @@ impl Transition {
     }
 
     /// Gives a warning for each thing that failed. Each of the volumes' `locks` is released once its volume is done.
-    pub async fn run(mut self, volumes: Arc<Volumes>, opener: Arc<Opener>, locks: HeldLocks) -> Vec<String> {
+    pub async fn run(mut self, opener: Arc<Opener>, locks: HeldLocks) -> Vec<String> {
         let on_target = join_all(std::mem::take(&mut self.on_target));
-        tokio::join!(on_target, self.close_and_open(&volumes, &opener, locks)).1
+        tokio::join!(on_target, self.close_and_open(&opener, locks)).1
     }
 
-    async fn close_and_open(self, volumes: &Volumes, opener: &Opener, mut locks: HeldLocks) -> Vec<String> {
+    async fn close_and_open(self, opener: &Opener, mut locks: HeldLocks) -> Vec<String> {
+        let volumes = &opener.volumes;
         // All closing comes first: another volume may be about to take over the same storage.
         let mut closing = Vec::new();
         for handle in &self.retired {
@@ -75,7 +70,7 @@ impl Transition {
         let mut opening = Vec::new();
         for (handle, step) in self.steps {
             let lock = locks.remove(handle.volume.name());
-            opening.push(open(volumes, opener, handle, step, lock));
+            opening.push(open(opener, handle, step, lock));
         }
         drop(locks);
         warnings.extend(join_all(opening).await.into_iter().flatten());
@@ -91,23 +86,17 @@ async fn close(volumes: &Volumes, handle: &VolumeHandle, waits_for: Option<Probl
     Some(format!("volume {:?} could not be flushed: {}", handle.volume.name(), closed.err()?))
 }
 
-async fn open(
-    volumes: &Volumes,
-    opener: &Opener,
-    handle: VolumeHandle,
-    step: Result<Admitted, Problem>,
-    lock: Option<Lock>,
-) -> Option<String> {
+async fn open(opener: &Opener, handle: VolumeHandle, step: Step, lock: Option<Lock>) -> Option<String> {
     let name = handle.volume.name();
     let outcome = match step {
-        Ok(admitted) => volumes.open(&handle, admitted).await,
+        Ok(admitted) => opener.volumes.open(&handle, admitted).await,
         Err(problem) => {
             handle.set_problem(problem.clone());
             Err(problem)
         }
     };
     if outcome != Ok(false) {
-        volumes.live.snapshot().notify_hosts(name);
+        opener.volumes.live.snapshot().notify_hosts(name);
     }
     drop(lock);
     let problem = outcome.err()?;

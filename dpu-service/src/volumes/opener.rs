@@ -11,7 +11,7 @@ use tokio::task::{Id, JoinSet};
 use tokio::time::Instant;
 
 use super::{Admitted, CheckRequest, Checked, OpenInputs, Volumes, check};
-use crate::live::{CommitGuard, VolumeHandle};
+use crate::live::CommitGuard;
 use crate::problem::Problem;
 use crate::secrets::SecretCache;
 
@@ -22,7 +22,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(8);
 type Candidate = (Checked, oneshot::Sender<Result<Admitted, Problem>>);
 
 pub(crate) struct Opener {
-    volumes: Arc<Volumes>,
+    pub volumes: Arc<Volumes>,
     wake: Notify,
     /// The volumes that wait for the commit lock. Whoever gets it admits them all, so that many share one save.
     candidates: Mutex<Vec<Candidate>>,
@@ -163,10 +163,7 @@ impl Opener {
         for admitted in answers.iter().filter_map(|(admitted, _)| admitted.as_ref().ok()) {
             let name = &admitted.checked.placement.volume;
             admitted.checked.placement.backend.keep();
-            if after.volumes[name].uuid() != Some(admitted.uuid) {
-                replaced
-                    .extend(after.volumes.insert(name.clone(), VolumeHandle::new(name, Some(admitted.uuid))));
-            }
+            replaced.extend(after.ensure_handle(name, Some(admitted.uuid)));
         }
         if !replaced.is_empty() {
             after.update_tenants();
