@@ -16,6 +16,9 @@ pub(crate) struct Problem {
     /// Whether it is a mistake, for which a document that adds or changes the volume is refused.
     /// Otherwise, and for a volume that is already saved, the volume waits and is tried again.
     pub is_mistake: bool,
+    /// Whether it is only the failure of an NVMe-oF secret's command, so that the old secret may stay in use.
+    /// Anything else may be a revocation that went wrong.
+    pub is_transient: bool,
 }
 
 /// The state of a volume that is not online. It prints as the word that `status` shows.
@@ -38,7 +41,8 @@ impl Display for VolumeState {
 
 impl Problem {
     pub fn mistake(field: &'static str, reason: impl Display) -> Self {
-        Self { state: VolumeState::Offline, field, reason: reason.to_string(), is_mistake: true }
+        let reason = reason.to_string();
+        Self { state: VolumeState::Offline, field, reason, is_mistake: true, is_transient: false }
     }
 
     /// The data of the volume `name` is at `risk`, and no admin has confirmed that.

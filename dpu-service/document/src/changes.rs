@@ -2,22 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use forebay_control::v1;
 use toml::Table;
 
 use crate::model::{Document, Secret};
 use crate::text::export::{assignments, fields, tenant_fields, volume_fields};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Add,
-    Update,
-    Remove,
-}
-
 /// What happens to one object.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
-    pub action: Action,
+    /// `add`, `update` or `remove`.
+    pub action: &'static str,
     /// `listener`, `pool`, `tenant`, `volume`, `access` or `target`.
     pub kind: &'static str,
     pub name: String,
@@ -25,6 +20,14 @@ pub struct Change {
     pub details: Vec<String>,
     /// For an addition, a line such as `size = "1GiB"` for each field that is set.
     pub fields: Vec<String>,
+}
+
+/// The message leaves out the fields of an addition.
+impl From<&Change> for v1::Change {
+    fn from(change: &Change) -> Self {
+        let Change { action, kind, name, details, .. } = change.clone();
+        Self { action: action.into(), kind: kind.into(), name, details }
+    }
 }
 
 impl Document {
@@ -36,9 +39,9 @@ impl Document {
         let change = |key: &(&'static str, String)| {
             let (action, details, fields) = match (before.get(key), after.get(key)) {
                 (old, new) if old == new => return None,
-                (Some(old), Some(new)) => (Action::Update, differences(old, new), Vec::new()),
-                (None, Some(new)) => (Action::Add, Vec::new(), assignments(new).collect()),
-                (_, None) => (Action::Remove, Vec::new(), Vec::new()),
+                (Some(old), Some(new)) => ("update", differences(old, new), Vec::new()),
+                (None, Some(new)) => ("add", Vec::new(), assignments(new).collect()),
+                (_, None) => ("remove", Vec::new(), Vec::new()),
             };
             Some(Change { action, kind: key.0, name: key.1.clone(), details, fields })
         };

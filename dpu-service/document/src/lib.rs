@@ -25,7 +25,7 @@ mod text;
 use std::path::Path;
 
 pub use bounds::*;
-pub use changes::{Action, Change};
+pub use changes::Change;
 pub use fault::Fault;
 pub use forebay_net::address::{Endpoint, PathAddress, Transport, check_nqn};
 pub use model::*;

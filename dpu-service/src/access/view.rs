@@ -65,13 +65,6 @@ pub(crate) fn volume_status(all: VolumeStatus, document: &Document, own: &Tenant
     })
 }
 
-/// As [`status`].
-pub(crate) fn activity(
-    ActivityResponse { pid, uptime_nanos, tenants, .. }: ActivityResponse,
-) -> ActivityResponse {
-    ActivityResponse { pid, uptime_nanos, tenants, ..ActivityResponse::default() }
-}
-
 pub(crate) fn tenant(all: Tenant, own: &Tenants) -> Option<Tenant> {
     let Tenant {
         name, nqn, hosts, require, limit, burst_nanos, service_class, weight, reserve, caps, ..

@@ -6,9 +6,8 @@ use forebay_control::v1::control_service_server::ControlService;
 use forebay_control::v1::*;
 use tonic::{Request, Response};
 
-use super::request::{Reply, caller, detached, role};
+use super::request::{Reply, caller, detached, scope};
 use super::watch::{Watch, Watchers};
-use crate::access::view::scope_of;
 use crate::maintenance::Maintenance;
 use crate::reconcile::Reconciler;
 use crate::telemetry::Telemetry;
@@ -36,12 +35,12 @@ impl ControlService for Control {
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> Reply<StatusResponse> {
-        Ok(Response::new(self.telemetry.status(scope_of(role(&request)))))
+        Ok(Response::new(self.telemetry.status(scope(&request))))
     }
 
     async fn activity(&self, request: Request<ActivityRequest>) -> Reply<ActivityResponse> {
         let snapshot = self.telemetry.live.snapshot();
-        Ok(Response::new(activity(&snapshot, self.telemetry.started, scope_of(role(&request)))))
+        Ok(Response::new(activity(&snapshot, self.telemetry.started, scope(&request))))
     }
 
     type WatchEventsStream = Watch<WatchEventsResponse>;

@@ -2,7 +2,8 @@
 
 use tonic::{Request, Response, Status};
 
-use crate::access::{Caller, Role};
+use crate::access::Caller;
+use crate::access::view::{Scope, scope_of};
 use crate::error::Error;
 
 pub(super) type Reply<T> = Result<Response<T>, Status>;
@@ -15,9 +16,9 @@ pub(super) fn caller<T>(request: &Request<T>) -> Result<Caller, Status> {
     request.extensions().get().cloned().ok_or_else(unknown_caller)
 }
 
-/// The role that the caller had once its whole request was there.
-pub(super) fn role<T>(request: &Request<T>) -> Option<&Role> {
-    request.extensions().get()
+/// What the caller may see, by the role that it had once its whole request was there.
+pub(super) fn scope<T>(request: &Request<T>) -> Scope<'_> {
+    scope_of(request.extensions().get())
 }
 
 /// Runs a change to its end, even if the caller hangs up.

@@ -17,8 +17,6 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Attachments;
-use super::registry::{Client, Entry, Registry};
-use super::ticket::same_token;
 use crate::access::Caller;
 use crate::error::Error;
 
@@ -93,19 +91,19 @@ impl Attachments {
 
     pub fn withdraw(&self, caller: &Caller, request: WithdrawRequest) -> Result<WithdrawResponse, Error> {
         let mut registry = self.registry.lock();
-        if owned(&mut registry, caller, request.id, &request.key)?.running.is_none() {
+        if registry.owned(caller, request.id, &request.key)?.running.is_none() {
             registry.entries.remove(&request.id);
         }
         Ok(WithdrawResponse {})
     }
 
     pub fn probe(&self, caller: &Caller, request: ProbeRequest) -> Result<ProbeResponse, Error> {
-        owned(&mut self.registry.lock(), caller, request.id, &request.key).map(|_| ProbeResponse {})
+        self.registry.lock().owned(caller, request.id, &request.key).map(|_| ProbeResponse {})
     }
 
     pub fn set_region(&self, caller: &Caller, request: SetRegionRequest) -> Result<SetRegionResponse, Error> {
         let mut registry = self.registry.lock();
-        let entry = connected(&mut registry, caller, request.id, &request.key)?;
+        let entry = registry.connected(caller, request.id, &request.key)?;
         if entry.running.is_some() && matches!(request.region, RINGS_REGION | STAGING_REGION) {
             return Err(Error::CannotLink("the rings and the staging memory cannot change after the start"));
         }
@@ -122,7 +120,7 @@ impl Attachments {
 
     pub fn start(self: &Arc<Self>, caller: &Caller, request: StartRequest) -> Result<StartResponse, Error> {
         let mut registry = self.registry.lock();
-        let entry = connected(&mut registry, caller, request.id, &request.key)?;
+        let entry = registry.connected(caller, request.id, &request.key)?;
         let layout = entry.client.layout;
         if entry.connections.len() != Attachment::shares(self.reactors.handles.len(), layout) as usize {
             return Err(Error::CannotLink(
@@ -146,33 +144,5 @@ impl Attachments {
         let this = self.clone();
         tokio::spawn(async move { this.supervise(&client, &attachment, std::future::pending::<()>()).await });
         Ok(StartResponse {})
-    }
-}
-
-/// The entry of the attachment `id`, if the caller has its `key`.
-fn owned<'a>(
-    registry: &'a mut Registry,
-    caller: &Caller,
-    id: u64,
-    key: &[u8],
-) -> Result<&'a mut Entry, Error> {
-    let owns = |client: &Client| {
-        client.link == LinkKind::Rdma && client.caller.is(caller) && same_token(&client.key, key)
-    };
-    registry.entries.get_mut(&id).filter(|entry| owns(&entry.client)).ok_or(Error::NoAttachment)
-}
-
-/// The caller's own entry, once all its queue pairs are there.
-fn connected<'a>(
-    registry: &'a mut Registry,
-    caller: &Caller,
-    id: u64,
-    key: &[u8],
-) -> Result<&'a mut Entry, Error> {
-    let entry = owned(registry, caller, id, key)?;
-    if entry.token_uses > 0 || entry.regions.is_empty() {
-        Err(Error::CannotLink("connect the queue pairs first"))
-    } else {
-        Ok(entry)
     }
 }

@@ -103,6 +103,23 @@ impl Registry {
         Some(entry)
     }
 
+    /// The entry of the attachment `id` on the RDMA link, if the caller has its `key`.
+    pub fn owned(&mut self, caller: &Caller, id: u64, key: &[u8]) -> Result<&mut Entry, Error> {
+        let owns = |client: &Client| {
+            client.link == LinkKind::Rdma && client.caller.is(caller) && same_token(&client.key, key)
+        };
+        self.entries.get_mut(&id).filter(|entry| owns(&entry.client)).ok_or(Error::NoAttachment)
+    }
+
+    /// The caller's own entry, once all its queue pairs are there.
+    pub fn connected(&mut self, caller: &Caller, id: u64, key: &[u8]) -> Result<&mut Entry, Error> {
+        let entry = self.owned(caller, id, key)?;
+        if entry.token_uses > 0 || entry.regions.is_empty() {
+            return Err(Error::CannotLink("connect the queue pairs first"));
+        }
+        Ok(entry)
+    }
+
     /// Starts serving a client whose offer still stands.
     pub fn start(
         &mut self,

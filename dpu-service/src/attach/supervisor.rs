@@ -13,9 +13,9 @@ impl Attachments {
     pub(super) async fn supervise(&self, client: &Client, attachment: &Attachment, left: impl Future) {
         let id = client.id;
         let tenant = client.tenant.name();
-        let mut generation = self.live.watch_generation();
+        let mut snapshots = self.live.watch_snapshots();
         let revoked =
-            async { while self.reauthorize(client).is_ok() && generation.changed().await.is_ok() {} };
+            async { while self.reauthorize(client).is_ok() && snapshots.changed().await.is_ok() {} };
         match client.resumes {
             true => tracing::info!(id, ?tenant, "resumed an attachment"),
             false => tracing::debug!(id, ?tenant, caller = %client.caller, "attached"),

@@ -1,6 +1,7 @@
 //! The process: start, signals and shutdown. Runs Tokio on the main thread.
 
 use std::io::{self, IsTerminal};
+use std::pin::pin;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -8,8 +9,9 @@ use anyhow::{Context, Result, anyhow};
 use clap::Parser;
 use forebay_control::v1::ApplyRequest;
 use forebay_reactor::Threads;
+use futures_util::future::select;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 use tracing_subscriber::EnvFilter;
 
@@ -62,7 +64,9 @@ pub fn run(options: Options) -> Result<()> {
     let service = Service::new(state_dir, state, options.host_nqn, &sockets, tls.clone(), reactors);
     let reconciler = &service.reconciler;
     let result = runtime.block_on(async {
-        let mut signals = Signals::install()?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut next_signal = async || _ = select(pin!(terminate.recv()), pin!(interrupt.recv())).await;
         if let Some(address) = options.rdma_link {
             let listening = service.attachments.listen_rdma(address);
             listening.with_context(|| format!("cannot offer --rdma-link {address}"))?;
@@ -95,7 +99,7 @@ pub fn run(options: Options) -> Result<()> {
             service.spawn_background_tasks();
             tracing::info!(control = ?sockets[0], ?cores, "ready");
             systemd::ready(threads.handles());
-            signals.next().await;
+            next_signal().await;
             systemd::stopping();
             tracing::info!("stopping");
             anyhow::Ok(())
@@ -103,7 +107,7 @@ pub fn run(options: Options) -> Result<()> {
         let served = serving.await;
         let drained = tokio::select! {
             drained = service.drain() => drained.inspect(|()| crash::note_stop(&options.state_dir)),
-            () = signals.next() => Err(anyhow!("stopped by a second signal; unflushed writes may be lost")),
+            () = next_signal() => Err(anyhow!("stopped by a second signal; unflushed writes may be lost")),
             () = tokio::time::sleep(DRAIN_LIMIT) => {
                 Err(anyhow!("the volumes did not drain within {DRAIN_LIMIT:?}; unflushed writes may be lost"))
             }
@@ -123,21 +127,5 @@ fn start_logging(format: LogFormat) {
     match format {
         LogFormat::Text => logger.with_ansi(io::stderr().is_terminal()).init(),
         LogFormat::Json => logger.json().flatten_event(true).init(),
-    }
-}
-
-struct Signals([Signal; 2]);
-
-impl Signals {
-    fn install() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
-    }
-
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
     }
 }

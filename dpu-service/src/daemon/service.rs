@@ -1,6 +1,5 @@
 //! Builds the parts of the service, and gives each the others that it uses.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -81,7 +80,7 @@ impl Service {
         live.lock().await?.stop();
         tokio::join!(target.shut_down(), self.attachments.shut_down());
         // A volume that has been dropped may still be closing, under its lock.
-        let mut names: BTreeSet<_> = volumes.locks.names().into_iter().collect();
+        let mut names = volumes.locks.names();
         names.extend(live.snapshot().volumes.keys().cloned());
         let close = async |name: String| {
             let _lock = volumes.locks.lock(&name).await;
@@ -112,14 +111,14 @@ mod tests {
         let state_dir = StateDir::lock(folder.path()).unwrap();
         let service = Service::new(state_dir, State::new(), None, &["unused".into()], None, reactors);
         let guest = rustix::process::geteuid().as_raw() + 1;
-        let generation = service.reconciler.live.watch_generation();
+        let snapshots = service.reconciler.live.watch_snapshots();
         let document = format!(
             "[tenants.owner]\n[tenants.reader]\nuids = [{guest}]\n[volumes.v]\ntenant = 'owner'\n\
              readers = ['reader']\nbackend = 'ram:'\nsize = '1MiB'\ncipher = 'none'\nscratch = true"
         );
         let request = ApplyRequest { document: document.into(), folder: "/".into(), ..Default::default() };
         service.reconciler.apply(&Caller::own(), request, None).await.unwrap();
-        assert!(generation.has_changed().unwrap());
+        assert!(snapshots.has_changed().unwrap());
 
         let first_seen_by = |caller: &Caller, tenant: &str| {
             let request = NamespacesRequest { tenant: tenant.into(), ..Default::default() };

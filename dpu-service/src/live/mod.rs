@@ -6,6 +6,6 @@ mod scheduling;
 mod snapshot;
 mod volume;
 
-pub(crate) use publisher::{CommitGuard, Live, MAX_EVENT_BACKLOG, describe_change};
+pub(crate) use publisher::{CommitGuard, Live, MAX_EVENT_BACKLOG};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use volume::{Online, VolumeHandle};

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use forebay_control::v1::watch_events_response::Event;
-use forebay_control::v1::{self, ConfigurationChanged, WatchEventsResponse};
-use forebay_document::Action;
+use forebay_control::v1::{ConfigurationChanged, WatchEventsResponse};
 use tokio::sync::{Mutex, MutexGuard, broadcast, watch};
 
 use super::Snapshot;
@@ -19,7 +18,6 @@ pub(crate) const MAX_EVENT_BACKLOG: usize = 1024;
 pub(crate) struct Live {
     state_dir: StateDir,
     snapshot: watch::Sender<Arc<Snapshot>>,
-    generation: watch::Sender<u64>,
     events: broadcast::Sender<Arc<WatchEventsResponse>>,
     commit_lock: Mutex<()>,
     /// Set under the commit lock. Relaxed: only Tokio's thread looks.
@@ -37,7 +35,6 @@ impl Live {
     pub fn new(state_dir: StateDir, state: State) -> Self {
         Self {
             state_dir,
-            generation: watch::Sender::new(state.generation),
             snapshot: watch::Sender::new(Arc::new(Snapshot::closed(state))),
             events: broadcast::Sender::new(MAX_EVENT_BACKLOG),
             commit_lock: Mutex::default(),
@@ -59,9 +56,9 @@ impl Live {
         self.is_stopping.load(Ordering::Relaxed)
     }
 
-    /// Signals each change of the document.
-    pub fn watch_generation(&self) -> watch::Receiver<u64> {
-        self.generation.subscribe()
+    /// Signals each new snapshot, and so each change of the document.
+    pub fn watch_snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
+        self.snapshot.subscribe()
     }
 
     pub fn watch_events(&self) -> broadcast::Receiver<Arc<WatchEventsResponse>> {
@@ -99,29 +96,14 @@ impl CommitGuard<'_> {
             self.live.emit(|| {
                 let changes = before.state.document.changes_to(&next.state.document);
                 Event::Configuration(ConfigurationChanged {
-                    changes: changes.iter().map(describe_change).collect(),
+                    changes: changes.iter().map(Into::into).collect(),
                 })
             });
-            self.live.generation.send_replace(next.state.generation);
         }
     }
 
     /// Refuses the lock to all who come later.
     pub fn stop(self) {
         self.live.is_stopping.store(true, Ordering::Relaxed);
-    }
-}
-
-pub(crate) fn describe_change(change: &forebay_document::Change) -> v1::Change {
-    let action = match change.action {
-        Action::Add => "add",
-        Action::Update => "update",
-        Action::Remove => "remove",
-    };
-    v1::Change {
-        action: action.into(),
-        kind: change.kind.into(),
-        name: change.name.clone(),
-        details: change.details.clone(),
     }
 }

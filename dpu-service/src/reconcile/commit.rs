@@ -9,7 +9,7 @@ use super::checks::Checks;
 use super::plan::Plan;
 use super::transition::{Steps, Transition};
 use crate::error::Error;
-use crate::live::{CommitGuard, Snapshot, describe_change};
+use crate::live::{CommitGuard, Snapshot};
 use crate::problem::Problem;
 use crate::secrets::NewHostSecrets;
 use crate::volumes::{Admitted, Continuity, ExtentClaims};
@@ -83,8 +83,7 @@ impl Reconciler {
             return if *next == snapshot.state { Ok(()) } else { commit.save(next).await };
         }
         next.generation += 1;
-        let in_full =
-            |it: &Change| v1::Change { details: [&*it.details, &*it.fields].concat(), ..describe_change(it) };
+        let in_full = |it: &Change| v1::Change { details: [&*it.details, &*it.fields].concat(), ..it.into() };
         let mut details = json!({ "changes": changes.iter().map(in_full).collect::<Vec<_>>() });
         if !options.confirm.is_empty() {
             details["confirmed"] = json!(options.confirm);
@@ -142,7 +141,7 @@ fn admit_all(claims: &ExtentClaims, plan: &mut Plan, checks: &mut Checks) -> Res
 
 /// The reply, as far as it is known before the change is saved.
 fn describe(plan: &Plan, steps: &Steps, changes: &[Change]) -> ApplyResponse {
-    let changes = changes.iter().map(describe_change).collect();
+    let changes = changes.iter().map(Into::into).collect();
     let mut reply = ApplyResponse { changes, generation: plan.next.generation, ..Default::default() };
     reply.warnings.clone_from(&plan.warnings);
     for (name, step) in steps {

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::live::{Live, Snapshot};
 use crate::problem::Problem;
-use crate::secrets::{Outcome, SecretCache, is_transient};
+use crate::secrets::{Outcome, SecretCache};
 use crate::support::{Locks, until};
 use crate::target::NvmeTarget;
 use crate::volumes::Volumes;
@@ -135,7 +135,7 @@ impl SecretRefresher {
                 Ok(credentials) => {
                     backend.namespace().inspect(|namespace| namespace.set_credentials(credentials.clone()));
                 }
-                Err(problem) if is_transient(references, problem) => {
+                Err(problem) if problem.is_transient => {
                     let problem = problem.clone().in_fabric();
                     warnings.push(format!("volume {name:?} keeps the secrets that it had: {problem}"));
                 }

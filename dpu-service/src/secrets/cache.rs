@@ -71,7 +71,7 @@ impl SecretCache {
         let problems = [tls.as_ref().err(), host.as_ref().err(), controller.as_ref().err()];
         let mistakes = problems.into_iter().flatten().filter(|problem| problem.is_mistake);
         if let Some(mistake) =
-            mistakes.chain(problems.into_iter().flatten()).find(|problem| !is_transient(keys, problem))
+            mistakes.chain(problems.into_iter().flatten()).find(|problem| !problem.is_transient)
         {
             return Err(mistake.clone());
         }
@@ -85,7 +85,10 @@ impl SecretCache {
         parse: fn(&[u8]) -> Result<T, SecretError>,
     ) -> Result<Option<Arc<T>>, Problem> {
         let Some(secret) = secret else { return Ok(None) };
-        self.parsed(secret, parse).await.map(Some).map_err(|problem| Problem { field, ..problem })
+        self.parsed(secret, parse).await.map(Some).map_err(|problem| {
+            let is_transient = !problem.is_mistake && secret.exec_dir().is_some();
+            Problem { field, is_transient, ..problem }
+        })
     }
 
     async fn text(&self, secret: &Secret) -> Fetched {
@@ -108,11 +111,6 @@ impl SecretCache {
         }
         parse(&text).map(Arc::new).map_err(|error| Problem::bad_key(format!("{source}: {error}")))
     }
-}
-
-/// Whether a problem of `keys` is only a command's failure. Anything else may be a revocation that went wrong.
-pub(crate) fn is_transient(keys: &FabricKeys, problem: &Problem) -> bool {
-    !problem.is_mistake && keys.get(problem.field).is_some_and(|secret| secret.exec_dir().is_some())
 }
 
 async fn fetch(secret: &Secret, time_out: Duration) -> Fetched {

@@ -8,7 +8,7 @@ use forebay_fabrics::Credentials;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::cache::{SecretCache, is_transient};
+use super::cache::SecretCache;
 use crate::problem::Problem;
 use crate::support::until;
 
@@ -50,7 +50,7 @@ impl HostSecrets {
         for (name @ (tenant, nqn), (references, had)) in &self.hosts {
             let Some(&outcome) = outcomes.get(references) else { continue };
             if let Err(problem) = outcome {
-                if had.is_ok() && is_transient(references, problem) {
+                if had.is_ok() && problem.is_transient {
                     warnings.push(format!(
                         "host {nqn:?} of tenant {tenant:?} keeps the secrets that it had: {problem}"
                     ));

@@ -3,5 +3,5 @@
 mod cache;
 mod hosts;
 
-pub(crate) use cache::{SecretCache, is_transient};
+pub(crate) use cache::SecretCache;
 pub(crate) use hosts::{HostSecrets, NewHostSecrets, Outcome, changed_hosts};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::Error;
-use crate::state::{Usage, VacatedSpace};
+use crate::state::{Holding, Usage, VacatedSpace};
 
 /// Format 1 lacks only fields that have defaults.
 pub(super) const FORMAT: u64 = 2;
@@ -72,6 +72,11 @@ impl State {
     /// The UUID of a volume whose storage has been in use. For any other, the document only states a wish.
     pub fn uuid_in_use(&self, name: &str) -> Option<Uuid> {
         self.used.get(name).and(self.document.volumes[name].uuid)
+    }
+
+    /// The volumes whose data is known, each with that data.
+    pub fn holdings(&self) -> impl Iterator<Item = (&String, &Holding)> {
+        self.used.iter().filter_map(|(name, usage)| Some((name, usage.holding.as_ref()?)))
     }
 
     pub fn check_generation(&self, expected: Option<u64>) -> Result<(), Error> {

@@ -45,7 +45,7 @@ impl Locks {
         self.0.lock().get(name).map_or(0, Weak::strong_count)
     }
 
-    pub fn names(&self) -> Vec<String> {
+    pub fn names(&self) -> BTreeSet<String> {
         self.0.lock().keys().cloned().collect()
     }
 }

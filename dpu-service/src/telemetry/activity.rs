@@ -8,9 +8,10 @@ use forebay_document::messages::rates_message;
 use forebay_volume::Latencies;
 
 use super::status;
-use crate::access::view::{self, Scope, covers};
+use crate::access::view::{Scope, covers};
 use crate::live::Snapshot;
 
+/// A tenant gets this reply too, so each field must heed the `scope`.
 pub(crate) fn activity(snapshot: &Snapshot, started: Instant, scope: Scope<'_>) -> ActivityResponse {
     let document = &snapshot.state.document;
     let tenants = document.tenants.iter().filter(|(name, _)| covers(scope, name)).map(|(name, spec)| {
@@ -34,13 +35,12 @@ pub(crate) fn activity(snapshot: &Snapshot, started: Instant, scope: Scope<'_>) 
             backend: back_end,
         }
     });
-    let all = ActivityResponse {
+    ActivityResponse {
         pid: std::process::id(),
         uptime_nanos: started.elapsed().as_nanos() as u64,
         tenants: tenants.collect(),
         pools: if scope.is_none() { pools(snapshot) } else { Vec::new() },
-    };
-    if scope.is_none() { all } else { view::activity(all) }
+    }
 }
 
 /// The pools that have volumes.

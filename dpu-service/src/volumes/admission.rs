@@ -138,9 +138,8 @@ impl Admission<'_> {
         let usage = state.used.remove(&name);
         let earlier = if checked.continuity == Continuity::Same { usage } else { None };
         let clearing = clearing_of(&checked, earlier.as_ref());
-        if checked.identity.format.needs_formatting()
-            && (checked.identity.header.is_none() || formats(&clearing))
-        {
+        let is_blank = checked.identity.header.is_none() || clearing.as_ref().is_some_and(|it| it.formats);
+        if is_blank && checked.identity.format.needs_formatting() {
             checked.identity.header = Some(uuid);
         }
 
@@ -183,20 +182,11 @@ pub(crate) fn check_unheld(
     ids: &BackendIds,
     gained: &Range<u64>,
 ) -> Result<(), Problem> {
-    for (other, usage) in state.used.iter().filter(|(other, _)| **other != placement.volume) {
-        if let Some(holding) = usage.holding.as_ref().filter(|holding| holding.overlaps(&ids.storage, gained))
-        {
-            return Err(Problem::mistake(
-                "backend",
-                describe_overlap(&placement.extent, other, &holding.extent()),
-            ));
-        }
-    }
-    Ok(())
-}
-
-fn formats(clearing: &Option<Clearing>) -> bool {
-    clearing.as_ref().is_some_and(|clearing| clearing.formats)
+    let mut others = state.holdings().filter(|(other, _)| **other != placement.volume);
+    let Some((other, holding)) = others.find(|(_, it)| it.overlaps(&ids.storage, gained)) else {
+        return Ok(());
+    };
+    Err(Problem::mistake("backend", describe_overlap(&placement.extent, other, &holding.extent())))
 }
 
 /// What is left of an earlier clearing, and what the volume has inherited since.

@@ -9,7 +9,7 @@ use forebay_units::format_size;
 
 use super::CheckRequest;
 use crate::problem::Problem;
-use crate::state::{BackendIds, Holding, State, Usage, Vacated};
+use crate::state::{BackendIds, Holding, State, Vacated};
 use crate::storage::{OpenBackend, Placement};
 
 /// How far into a GCM volume its headers and maps reach.
@@ -111,9 +111,7 @@ fn difference(
         // Copies of one image have one header and one mark.
         let lies_here =
             |other: &Holding| other.identity.is_same_place(found) && other.identity.is_same_data(found);
-        if let Some((other, _)) =
-            request.next.used.iter().find(|(_, it)| it.holding.as_ref().is_some_and(lies_here))
-        {
+        if let Some((other, _)) = request.next.holdings().find(|(_, it)| lies_here(it)) {
             return Some(format!("holds the data of volume {other:?}, and this volume's is {saved}"));
         }
         if is_online {
@@ -240,14 +238,9 @@ pub(super) fn check_reading(
     signatures: [Option<Signature>; 2],
 ) -> Result<(), Problem> {
     // An overlap with another volume is refused at admission, and no confirmation helps there.
-    let overlaps = |(other, usage): (&String, &Usage)| {
-        !request.confirmed.contains(other)
-            && usage
-                .holding
-                .as_ref()
-                .is_some_and(|it| it.overlaps(&found.ids.storage, &found.placement.extent))
-    };
-    if request.is_confirmed() || request.next.used.iter().any(overlaps) {
+    let extent = &found.placement.extent;
+    let mut others = request.next.holdings().filter(|(other, _)| !request.confirmed.contains(other));
+    if request.is_confirmed() || others.any(|(_, holding)| holding.overlaps(&found.ids.storage, extent)) {
         return Ok(());
     }
     let format = found.identity.format;
@@ -255,7 +248,6 @@ pub(super) fn check_reading(
         let risk = format!("{what}; as {format} it would read as noise, and writes would destroy it");
         Err(Problem::unconfirmed(request.name, field, risk))
     };
-    let extent = &found.placement.extent;
     let fingerprint = encryption.key().map(|key| key.fingerprint());
     let earlier = request.next.vacated.within(found.ids, extent);
     let is_known = earlier.first().is_some_and(|(left, _)| left.identity.offset_bytes == extent.start);

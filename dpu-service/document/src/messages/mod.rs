@@ -3,7 +3,8 @@
 //! `From` gives an object's message, without its name. `TryFrom` holds a message's strings and numbers to
 //! the same rules as those in TOML, and names a fault by the document's field. The result is yet to be
 //! resolved and checked, which [`Document::edited`](crate::Document::edited) does. Both directions name every
-//! field, so the compiler refuses a field that only one side has.
+//! field, so the compiler refuses a field that only one side has. The tables within an object have a pair of
+//! functions instead.
 
 mod field;
 mod quota;

@@ -1,4 +1,4 @@
-//! The scheduler's types as messages. These are functions, since neither side belongs to this crate.
+//! The scheduler's types as messages.
 
 use forebay_control::v1;
 use forebay_qos::{Bandwidth, CapCount, Caps, Class, Limits, Ops, PinnedMemory, PooledMemory, Rates};

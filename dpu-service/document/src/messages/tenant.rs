@@ -13,11 +13,11 @@ impl From<&Tenant> for v1::Tenant {
         Self {
             name: String::new(),
             nqn: tenant.nqn.clone(),
-            hosts: tenant.hosts.iter().map(Into::into).collect(),
+            hosts: tenant.hosts.iter().map(host_message).collect(),
             uids: tenant.uids.clone(),
             socket: tenant.socket.as_ref().map(|path| path.display().to_string()),
             clients: tenant.clients.clone(),
-            require: tenant.require.iter().map(|it| v1::Requirement::from(*it).into()).collect(),
+            require: tenant.require.iter().map(|it| requirement_message(*it).into()).collect(),
             limit: Some(quota::limits_message(tenant.limit)),
             burst_nanos: Some(nanos(tenant.burst)),
             service_class: quota::class_message(tenant.class).into(),
@@ -35,7 +35,7 @@ impl TryFrom<v1::Tenant> for Tenant {
         let default = Self::default();
         Ok(Self {
             nqn: text("nqn", &message.nqn)?.unwrap_or(default.nqn),
-            hosts: list("hosts", message.hosts, Host::try_from)?,
+            hosts: list("hosts", message.hosts, read_host)?,
             uids: message.uids,
             socket: text("socket", &message.socket.unwrap_or_default())?,
             clients: texts("clients", message.clients)?,
@@ -50,37 +50,29 @@ impl TryFrom<v1::Tenant> for Tenant {
     }
 }
 
-impl From<&Host> for v1::Host {
-    fn from(host: &Host) -> Self {
-        Self {
-            nqn: host.nqn.clone(),
-            tls_key: or_empty(&host.tls_key),
-            dhchap_key: or_empty(&host.dhchap_key),
-            dhchap_ctrl_key: or_empty(&host.dhchap_ctrl_key),
-        }
+fn host_message(host: &Host) -> v1::Host {
+    v1::Host {
+        nqn: host.nqn.clone(),
+        tls_key: or_empty(&host.tls_key),
+        dhchap_key: or_empty(&host.dhchap_key),
+        dhchap_ctrl_key: or_empty(&host.dhchap_ctrl_key),
     }
 }
 
-impl TryFrom<v1::Host> for Host {
-    type Error = Fault;
-
-    fn try_from(message: v1::Host) -> Result<Self, Fault> {
-        Ok(Self {
-            nqn: text("nqn", &message.nqn)?.unwrap_or_default(),
-            tls_key: text("tls_key", &message.tls_key)?,
-            dhchap_key: text("dhchap_key", &message.dhchap_key)?,
-            dhchap_ctrl_key: text("dhchap_ctrl_key", &message.dhchap_ctrl_key)?,
-        })
-    }
+fn read_host(message: v1::Host) -> Result<Host, Fault> {
+    Ok(Host {
+        nqn: text("nqn", &message.nqn)?.unwrap_or_default(),
+        tls_key: text("tls_key", &message.tls_key)?,
+        dhchap_key: text("dhchap_key", &message.dhchap_key)?,
+        dhchap_ctrl_key: text("dhchap_ctrl_key", &message.dhchap_ctrl_key)?,
+    })
 }
 
-impl From<Requirement> for v1::Requirement {
-    fn from(requirement: Requirement) -> Self {
-        match requirement {
-            Requirement::Direct => Self::Direct,
-            Requirement::Tls => Self::Tls,
-            Requirement::Dhchap => Self::Dhchap,
-        }
+fn requirement_message(requirement: Requirement) -> v1::Requirement {
+    match requirement {
+        Requirement::Direct => v1::Requirement::Direct,
+        Requirement::Tls => v1::Requirement::Tls,
+        Requirement::Dhchap => v1::Requirement::Dhchap,
     }
 }
 

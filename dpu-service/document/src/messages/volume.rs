@@ -34,7 +34,7 @@ impl From<&Volume> for v1::Volume {
             scratch: volume.scratch,
             shared: volume.shared,
             resident: volume.resident,
-            fabric: (volume.fabric != Fabric::default()).then(|| (&volume.fabric).into()),
+            fabric: (volume.fabric != Fabric::default()).then(|| fabric_message(&volume.fabric)),
             pool: or_empty(&volume.pool),
         }
     }
@@ -71,50 +71,44 @@ impl TryFrom<v1::Volume> for Volume {
             scratch: message.scratch,
             shared: message.shared,
             resident: message.resident,
-            fabric: table("fabric", message.fabric, Fabric::try_from)?,
+            fabric: table("fabric", message.fabric, read_fabric)?,
             pool: text("pool", &message.pool)?,
         })
     }
 }
 
-impl From<&Fabric> for v1::Fabric {
-    fn from(fabric: &Fabric) -> Self {
-        Self {
-            keep_alive_nanos: fabric.keep_alive.map(nanos),
-            io_timeout_nanos: fabric.io_timeout.map(nanos),
-            reconnect_delay_nanos: fabric.reconnect_delay.map(nanos),
-            fast_io_fail_nanos: fabric.fast_io_fail.map(nanos),
-            controller_loss_nanos: fabric.controller_loss.map(nanos),
-            header_digest: fabric.header_digest,
-            data_digest: fabric.data_digest,
-            discover: fabric.discover,
-            tos: fabric.tos.map(u32::from),
-            host_iface: or_empty(&fabric.host_iface),
-            tls_key: or_empty(&fabric.tls_key),
-            dhchap_key: or_empty(&fabric.dhchap_key),
-            dhchap_ctrl_key: or_empty(&fabric.dhchap_ctrl_key),
-        }
+fn fabric_message(fabric: &Fabric) -> v1::Fabric {
+    v1::Fabric {
+        keep_alive_nanos: fabric.keep_alive.map(nanos),
+        io_timeout_nanos: fabric.io_timeout.map(nanos),
+        reconnect_delay_nanos: fabric.reconnect_delay.map(nanos),
+        fast_io_fail_nanos: fabric.fast_io_fail.map(nanos),
+        controller_loss_nanos: fabric.controller_loss.map(nanos),
+        header_digest: fabric.header_digest,
+        data_digest: fabric.data_digest,
+        discover: fabric.discover,
+        tos: fabric.tos.map(u32::from),
+        host_iface: or_empty(&fabric.host_iface),
+        tls_key: or_empty(&fabric.tls_key),
+        dhchap_key: or_empty(&fabric.dhchap_key),
+        dhchap_ctrl_key: or_empty(&fabric.dhchap_ctrl_key),
     }
 }
 
-impl TryFrom<v1::Fabric> for Fabric {
-    type Error = Fault;
-
-    fn try_from(message: v1::Fabric) -> Result<Self, Fault> {
-        Ok(Self {
-            keep_alive: Timeout::read("keep_alive", message.keep_alive_nanos)?,
-            io_timeout: Timeout::read("io_timeout", message.io_timeout_nanos)?,
-            reconnect_delay: Timeout::read("reconnect_delay", message.reconnect_delay_nanos)?,
-            fast_io_fail: Timeout::read("fast_io_fail", message.fast_io_fail_nanos)?,
-            controller_loss: Timeout::read("controller_loss", message.controller_loss_nanos)?,
-            header_digest: message.header_digest,
-            data_digest: message.data_digest,
-            discover: message.discover,
-            tos: TrafficClass::read("tos", message.tos)?,
-            host_iface: text("host_iface", &message.host_iface)?,
-            tls_key: text("tls_key", &message.tls_key)?,
-            dhchap_key: text("dhchap_key", &message.dhchap_key)?,
-            dhchap_ctrl_key: text("dhchap_ctrl_key", &message.dhchap_ctrl_key)?,
-        })
-    }
+fn read_fabric(message: v1::Fabric) -> Result<Fabric, Fault> {
+    Ok(Fabric {
+        keep_alive: Timeout::read("keep_alive", message.keep_alive_nanos)?,
+        io_timeout: Timeout::read("io_timeout", message.io_timeout_nanos)?,
+        reconnect_delay: Timeout::read("reconnect_delay", message.reconnect_delay_nanos)?,
+        fast_io_fail: Timeout::read("fast_io_fail", message.fast_io_fail_nanos)?,
+        controller_loss: Timeout::read("controller_loss", message.controller_loss_nanos)?,
+        header_digest: message.header_digest,
+        data_digest: message.data_digest,
+        discover: message.discover,
+        tos: TrafficClass::read("tos", message.tos)?,
+        host_iface: text("host_iface", &message.host_iface)?,
+        tls_key: text("tls_key", &message.tls_key)?,
+        dhchap_key: text("dhchap_key", &message.dhchap_key)?,
+        dhchap_ctrl_key: text("dhchap_ctrl_key", &message.dhchap_ctrl_key)?,
+    })
 }

@@ -146,16 +146,6 @@ pub struct FabricKeys {
 }
 
 impl FabricKeys {
-    /// By its field's name.
-    pub fn get(&self, field: &str) -> Option<&Secret> {
-        match field {
-            "tls_key" => self.tls_key.as_ref(),
-            "dhchap_key" => self.dhchap_key.as_ref(),
-            "dhchap_ctrl_key" => self.dhchap_ctrl_key.as_ref(),
-            _ => None,
-        }
-    }
-
     pub fn secrets(&self) -> impl Iterator<Item = &Secret> {
         [&self.tls_key, &self.dhchap_key, &self.dhchap_ctrl_key].into_iter().flatten()
     }

@@ -260,7 +260,7 @@ fn changes_name_the_fields_that_differ() {
     assert_eq!(old.changes_to(&old), []);
     let changes = old.changes_to(&new);
     let actions: Vec<_> = changes.iter().map(|change| change.action).collect();
-    assert_eq!(actions, [Action::Remove, Action::Add, Action::Update]);
+    assert_eq!(actions, ["remove", "add", "update"]);
     assert_eq!(changes[2].details, ["size: \"1536MiB\" -> \"2GiB\""]);
 }
 

@@ -12,8 +12,7 @@ use forebay_document::{Document, Fault, Lines};
 pub(super) use rpc::server;
 
 use self::kinds::Kind;
-use crate::access::Role;
-use crate::access::view;
+use crate::access::view::Scope;
 use crate::error::{Error, clip};
 use crate::reconcile::{ChangeOptions, Reconciler};
 
@@ -22,31 +21,28 @@ const DEFAULT_PAGE: usize = 100;
 // limit: config.page
 const MAX_PAGE: usize = 1000;
 
-fn missing<K: Kind>(name: &str) -> Error {
-    Error::NoObject { kind: K::KIND, name: clip(name) }
-}
-
 fn given<T>(field: &str, object: Option<T>) -> Result<T, Error> {
     object.ok_or_else(|| Error::Invalid(format!("the request has no `{field}`")))
 }
 
 /// To a tenant, another's object does not exist.
-fn visible<K: Kind>(document: &Document, role: Option<&Role>, name: &str) -> Option<K> {
+fn visible<K: Kind>(document: &Document, scope: Scope<'_>, name: &str) -> Option<K> {
     let object = K::find(document, name)?;
-    match view::scope_of(role) {
+    match scope {
         Some(own) => object.for_tenants(own),
         None => Some(object),
     }
 }
 
-fn get<K: Kind>(document: &Document, role: Option<&Role>, name: &str) -> Result<K, Error> {
-    visible(document, role, &K::canonical(name)?).ok_or_else(|| missing::<K>(name))
+fn get<K: Kind>(document: &Document, scope: Scope<'_>, name: &str) -> Result<K, Error> {
+    let found = visible(document, scope, &K::canonical(name)?);
+    found.ok_or_else(|| Error::NoObject { kind: K::KIND, name: clip(name) })
 }
 
 /// Gives a page, and the token of the next.
 fn list<K: Kind>(
     document: &Document,
-    role: Option<&Role>,
+    scope: Scope<'_>,
     size: u32,
     token: &str,
 ) -> Result<(Vec<K>, String), Error> {
@@ -55,7 +51,7 @@ fn list<K: Kind>(
     let size = if size == 0 { DEFAULT_PAGE } else { MAX_PAGE.min(size as usize) };
     let names = K::names(document);
     let mut rest =
-        names.iter().filter(|name| **name > after).filter_map(|name| visible(document, role, name));
+        names.iter().filter(|name| **name > after).filter_map(|name| visible(document, scope, name));
     let page: Vec<K> = rest.by_ref().take(size).collect();
     let next = rest.next().and(page.last()).map(|last| URL_SAFE_NO_PAD.encode(prefix + last.name()));
     Ok((page, next.unwrap_or_default()))
@@ -90,7 +86,7 @@ async fn put<K: Kind>(
     let edit = |current: &Document| {
         let mut object = given(K::KIND, object.clone())?;
         let name = K::canonical(object.name())?;
-        let replaced = replaced.as_ref().map(|old| get::<K>(current, Some(&Role::Admin), old)).transpose()?;
+        let replaced = replaced.as_ref().map(|old| get::<K>(current, None, old)).transpose()?;
         if replaced.as_ref().map(K::name) != Some(name.as_str()) && K::find(current, &name).is_some() {
             return Err(Error::Exists { kind: K::KIND, name: name.clone() });
         }
@@ -109,7 +105,7 @@ async fn delete<K: Kind>(
     name: &str,
 ) -> Result<ApplyResponse, Error> {
     let edit = |current: &Document| {
-        let object = get::<K>(current, Some(&Role::Admin), name)?;
+        let object = get::<K>(current, None, name)?;
         if let Some((volume, _)) = current.volumes.iter().find(|(_, volume)| object.is_needed_by(volume)) {
             return Err(Error::InUse { kind: K::KIND, name: name.into(), volume: volume.clone() });
         }

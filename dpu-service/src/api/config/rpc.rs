@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use forebay_control::v1::config_service_server::{ConfigService, ConfigServiceServer};
 use forebay_control::v1::*;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::kinds::Kind;
 use super::{delete, get, list, put, put_settings};
-use crate::api::request::{caller, detached, role};
+use crate::api::request::{Reply, caller, detached, scope};
 use crate::reconcile::{ChangeOptions, Reconciler};
 
 pub(crate) struct Config(Arc<Reconciler>);
@@ -19,10 +19,7 @@ pub(crate) fn server(reconciler: &Arc<Reconciler>) -> ConfigServiceServer<Config
 
 /// What `--confirm` would name for a request that has its `confirm` set or not.
 fn confirmed(confirm: bool, object: &Option<impl Kind>) -> Vec<String> {
-    match object {
-        Some(object) if confirm => vec![object.name().into()],
-        _ => Vec::new(),
-    }
+    object.iter().filter(|_| confirm).map(|object| object.name().into()).collect()
 }
 
 /// The body of a method that changes something: `$run` with the reconciler, the options and the message.
@@ -53,7 +50,7 @@ macro_rules! config_service {
         #[tonic::async_trait]
         impl ConfigService for Config {
             $(
-                async fn $create(&self, request: Request<$CreateRequest>) -> Result<Response<$CreateResponse>, Status> {
+                async fn $create(&self, request: Request<$CreateRequest>) -> Reply<$CreateResponse> {
                     changing!(self, request, concat!("create ", stringify!($one)), |reconciler, options| {
                         let confirm = confirmed(false $(|| request.$confirm)?, &request.$one);
                         let (ApplyResponse { generation, changes, warnings, .. }, $one) =
@@ -62,23 +59,23 @@ macro_rules! config_service {
                     })
                 }
 
-                async fn $get(&self, request: Request<$GetRequest>) -> Result<Response<$GetResponse>, Status> {
+                async fn $get(&self, request: Request<$GetRequest>) -> Reply<$GetResponse> {
                     let state = &self.0.live.snapshot().state;
-                    let found = get(&state.document, role(&request), &request.get_ref().$key);
+                    let found = get(&state.document, scope(&request), &request.get_ref().$key);
                     let found = self.0.audit.log_failure(&caller(&request)?, concat!("get ", stringify!($one)), found)?;
                     Ok(Response::new($GetResponse { $one: Some(found), generation: state.generation }))
                 }
 
-                async fn $list(&self, request: Request<$ListRequest>) -> Result<Response<$ListResponse>, Status> {
+                async fn $list(&self, request: Request<$ListRequest>) -> Reply<$ListResponse> {
                     let state = &self.0.live.snapshot().state;
                     let $ListRequest { page_size, page_token } = request.get_ref();
-                    let page = list(&state.document, role(&request), *page_size, page_token);
+                    let page = list(&state.document, scope(&request), *page_size, page_token);
                     let ($many, next_page_token) =
                         self.0.audit.log_failure(&caller(&request)?, concat!("list ", stringify!($many)), page)?;
                     Ok(Response::new($ListResponse { $many, next_page_token, generation: state.generation }))
                 }
 
-                async fn $update(&self, request: Request<$UpdateRequest>) -> Result<Response<$UpdateResponse>, Status> {
+                async fn $update(&self, request: Request<$UpdateRequest>) -> Reply<$UpdateResponse> {
                     changing!(self, request, concat!("update ", stringify!($one)), |reconciler, options| {
                         let named: fn(&$UpdateRequest) -> Option<String> = $replaces;
                         let replaced = named(&request).or_else(|| Some(request.$one.as_ref()?.$key.clone()));
@@ -89,7 +86,7 @@ macro_rules! config_service {
                     })
                 }
 
-                async fn $delete(&self, request: Request<$DeleteRequest>) -> Result<Response<$DeleteResponse>, Status> {
+                async fn $delete(&self, request: Request<$DeleteRequest>) -> Reply<$DeleteResponse> {
                     changing!(self, request, concat!("delete ", stringify!($one)), |reconciler, options| {
                         let ApplyResponse { generation, changes, warnings, .. } =
                             delete::<$Kind>(&reconciler, options, &request.$key).await?;
@@ -98,16 +95,13 @@ macro_rules! config_service {
                 }
             )*
 
-            async fn get_settings(&self, _: Request<GetSettingsRequest>) -> Result<Response<GetSettingsResponse>, Status> {
+            async fn get_settings(&self, _: Request<GetSettingsRequest>) -> Reply<GetSettingsResponse> {
                 let state = &self.0.live.snapshot().state;
                 let settings = Some(Settings::from(&state.document));
                 Ok(Response::new(GetSettingsResponse { settings, generation: state.generation }))
             }
 
-            async fn update_settings(
-                &self,
-                request: Request<UpdateSettingsRequest>,
-            ) -> Result<Response<UpdateSettingsResponse>, Status> {
+            async fn update_settings(&self, request: Request<UpdateSettingsRequest>) -> Reply<UpdateSettingsResponse> {
                 changing!(self, request, "update settings", |reconciler, options| {
                     let (ApplyResponse { generation, changes, warnings, .. }, settings) =
                         put_settings(&reconciler, options, request.settings).await?;
