@@ -4,13 +4,11 @@ mod audit;
 mod authorizer;
 mod caller;
 mod certificate;
-mod policy;
 mod tls;
 pub(crate) mod view;
 
 pub(crate) use audit::Audit;
-pub(crate) use authorizer::Authorizer;
+pub(crate) use authorizer::{Authorizer, RequiredRole, required_role};
 pub(crate) use caller::{Caller, Role, TenantSocket};
 pub(crate) use certificate::{ClientCertificate, names_in};
-pub(crate) use policy::{RequiredRole, required_role};
 pub(crate) use tls::Tls;

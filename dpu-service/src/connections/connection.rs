@@ -1,16 +1,60 @@
-//! A control connection, over a Unix socket or TLS, and who is at its other end. Runs on Tokio.
+//! Admits a control connection, over a Unix socket or TLS, and keeps who is at its other end. Runs on Tokio.
 
 use std::io;
 use std::pin::Pin;
 use std::task::{self, Poll};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
 use super::authority::AuthorityRewriter;
-use crate::access::Caller;
-use crate::support::Permit;
+use crate::access::{Authorizer, Caller};
+use crate::error::Error;
+use crate::support::{PerCallerLimit, Permit};
+
+/// For each [`Caller::principal`].
+// limit: connection.connections
+const MAX_CONNECTIONS: usize = 256;
+
+/// What all control sockets and ports share: the limit on each caller's connections.
+pub(crate) struct Acceptor {
+    authorizer: Authorizer,
+    limit: PerCallerLimit<String>,
+}
+
+impl Acceptor {
+    pub fn new(authorizer: Authorizer) -> Self {
+        Self { authorizer, limit: PerCallerLimit::new(MAX_CONNECTIONS, "connections for each party") }
+    }
+
+    pub(super) fn admit<S>(&self, stream: S, caller: Caller) -> Option<Connection<S>> {
+        let permit = self.limit.take(self.authorizer.principal(&caller));
+        let _permit = permit.map_err(|reached| self.log_refusal(&caller, reached.into())).ok()?;
+        let is_unix = matches!(caller, Caller::User { .. } | Caller::Tenant { .. });
+        Some(Connection { stream, caller, rewriter: is_unix.then(AuthorityRewriter::default), _permit })
+    }
+
+    pub(super) fn log_refusal(&self, caller: &Caller, error: Error) {
+        self.authorizer.audit.rejected(caller, "connect", &error);
+    }
+}
+
+/// Repeats `accept` until it succeeds.
+pub(crate) async fn next_client<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(client) => return client,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            // Out of descriptors, most likely, and trying again at once would spin.
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
 
 pub(crate) struct Connection<S = UnixStream> {
     pub stream: S,
@@ -18,13 +62,6 @@ pub(crate) struct Connection<S = UnixStream> {
     /// Only on a Unix socket.
     rewriter: Option<AuthorityRewriter>,
     _permit: Permit,
-}
-
-impl<S> Connection<S> {
-    pub(super) fn new(stream: S, caller: Caller, _permit: Permit) -> Self {
-        let is_unix = matches!(caller, Caller::User { .. } | Caller::Tenant { .. });
-        Self { stream, caller, rewriter: is_unix.then(AuthorityRewriter::default), _permit }
-    }
 }
 
 impl<S> Connected for Connection<S> {

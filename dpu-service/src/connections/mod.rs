@@ -2,13 +2,11 @@
 //!
 //! Each connection that is admitted goes into a channel, so nothing here knows what serves it.
 
-mod acceptor;
 mod authority;
 mod connection;
 pub(crate) mod tcp;
 mod tenant_sockets;
 pub(crate) mod unix;
 
-pub(crate) use acceptor::{Acceptor, next_client};
-pub(crate) use connection::Connection;
+pub(crate) use connection::{Acceptor, Connection, next_client};
 pub(crate) use tenant_sockets::TenantSockets;

@@ -21,7 +21,7 @@ use super::options::{LogFormat, Options};
 use super::service::Service;
 use super::systemd;
 use crate::access::{Caller, Tls};
-use crate::state::{StateDir, crash};
+use crate::state::{StateDir, note_start, note_stop};
 use crate::support::Reactors;
 
 /// A back end that is unreachable can hold a flush for longer than a service manager will wait.
@@ -75,7 +75,7 @@ pub fn run(options: Options) -> Result<()> {
             tokio::spawn(tls.follow(reconciler.audit.clone(), pem, signal(SignalKind::hangup())?));
         }
         let listeners = ControlListeners::reserve(&sockets, &ports, options.metrics.as_ref()).await?;
-        let crashed = crash::note_start(&options.state_dir)?;
+        let crashed = note_start(&options.state_dir)?;
         if crashed {
             reconciler.volumes.backends.follow_crash().await;
         }
@@ -84,7 +84,7 @@ pub fn run(options: Options) -> Result<()> {
             Some((request, path)) => {
                 let applied = reconciler.apply(&Caller::own(), request, Some(started + APPLY_WAIT)).await;
                 if applied.is_err() && !crashed {
-                    crash::note_stop(&options.state_dir);
+                    note_stop(&options.state_dir);
                 }
                 let reply = applied.with_context(|| format!("{path:?} is refused"))?;
                 reply.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -106,7 +106,7 @@ pub fn run(options: Options) -> Result<()> {
         };
         let served = serving.await;
         let drained = tokio::select! {
-            drained = service.drain() => drained.inspect(|()| crash::note_stop(&options.state_dir)),
+            drained = service.drain() => drained.inspect(|()| note_stop(&options.state_dir)),
             () = next_signal() => Err(anyhow!("stopped by a second signal; unflushed writes may be lost")),
             () = tokio::time::sleep(DRAIN_LIMIT) => {
                 Err(anyhow!("the volumes did not drain within {DRAIN_LIMIT:?}; unflushed writes may be lost"))

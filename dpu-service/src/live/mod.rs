@@ -2,7 +2,6 @@
 //! writers save and publish the next one.
 
 mod publisher;
-mod scheduling;
 mod snapshot;
 mod volume;
 

@@ -1,4 +1,4 @@
-//! Locks the state folder, and reads and replaces `state.json` in it.
+//! A run's hold on the state folder: the lock, `state.json`, and the file that tells a crash from an orderly stop.
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -14,6 +14,8 @@ use crate::error::Error;
 use crate::support::blocking;
 
 const STATE_FILE: &str = "state.json";
+/// Exists from the start until an orderly stop.
+const RUNNING_FILE: &str = "running";
 /// A killed service holds its lock until the kernel has torn it down, so a restart waits a little.
 const LOCK_ATTEMPTS: u32 = 50;
 const LOCK_PAUSE: Duration = Duration::from_millis(20);
@@ -84,6 +86,21 @@ impl StateDir {
         let written = blocking(move || write(&folder, &state)).await;
         written.map_err(|cause| Error::Save { path: self.path.clone(), cause })
     }
+}
+
+/// Call it before any back end is opened. Says whether the last process crashed.
+pub(crate) fn note_start(state_folder: &Path) -> Result<bool> {
+    let path = state_folder.join(RUNNING_FILE);
+    match File::create_new(&path) {
+        Ok(_) => Ok(false),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(true),
+        Err(error) => Err(error).with_context(|| format!("cannot write {path:?}")),
+    }
+}
+
+/// Call it once no back end has a write of ours left. If it fails, the next start is only slower.
+pub(crate) fn note_stop(state_folder: &Path) {
+    let _ = fs::remove_file(state_folder.join(RUNNING_FILE));
 }
 
 /// Options that open a file for writing, and create it for our own user alone.

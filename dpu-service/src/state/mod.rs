@@ -1,12 +1,11 @@
 //! The state folder: everything that survives a restart. Its formats are stored data, and stay readable.
 
-pub(crate) mod crash;
 mod folder;
 mod records;
 mod saved;
 mod usage;
 
-pub(crate) use folder::{StateDir, private};
+pub(crate) use folder::{StateDir, note_start, note_stop, private};
 pub(crate) use records::{BOOT_ID, Records};
 pub(crate) use saved::State;
 pub(crate) use usage::{
