@@ -74,10 +74,8 @@ impl Problem {
 
     /// Nothing has failed so far, and commands for the volume wait.
     pub fn opening() -> Self {
-        Self {
-            state: VolumeState::Opening,
-            ..Self::unreachable("its key or its back end has not answered yet")
-        }
+        let reason = "its key or its back end has not answered yet";
+        Self { state: VolumeState::Opening, ..Self::unreachable(reason) }
     }
 
     pub fn is_opening(&self) -> bool {
@@ -94,13 +92,9 @@ impl Problem {
     }
 
     pub fn held_by(writer: &str) -> Self {
-        Self::mistake(
-            "backend",
-            format!(
-                "the volume is held for writing by {writer:?}; drop it there, add `read_only = true` here or, to \
-                 replace that service, run `forebay takeover`"
-            ),
-        )
+        let remedy =
+            "drop it there, add `read_only = true` here or, to replace that service, run `forebay takeover`";
+        Self::mistake("backend", format!("the volume is held for writing by {writer:?}; {remedy}"))
     }
 }
 

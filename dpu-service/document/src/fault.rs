@@ -3,7 +3,7 @@
 //! A fault starts where it is found, without a path. Each table and list that it passes on its way out puts
 //! its own key in front.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use serde::de::{self, Expected, Unexpected};
 
@@ -87,14 +87,9 @@ impl de::Error for Fault {
     }
 
     fn unknown_variant(_: &str, known: &'static [&'static str]) -> Self {
-        let choices = fmt::from_fn(|f| {
-            known.iter().enumerate().try_for_each(|(index, word)| match index {
-                0 => write!(f, "{word:?}"),
-                _ if index + 1 == known.len() => write!(f, " or {word:?}"),
-                _ => write!(f, ", {word:?}"),
-            })
-        });
-        Self::here(format!("must be {choices}"))
+        let words: Vec<_> = known.iter().map(|word| format!("{word:?}")).collect();
+        let (last, others) = words.split_last().expect("every choice has several words");
+        Self::here(format!("must be {} or {last}", others.join(", ")))
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {

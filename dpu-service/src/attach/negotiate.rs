@@ -87,13 +87,9 @@ impl Attachments {
         };
         let (client, connections) = self.offer(caller.clone(), tenant, layout, kind, resumed)?;
         let token = client.token.into();
-        let link = Some(match (kind, rdma_address) {
-            (LinkKind::Rdma, Some(address)) => Link::Rdma(RdmaLink {
-                address: address.to_string(),
-                token,
-                connections,
-                key: client.key.into(),
-            }),
+        let key = client.key.into();
+        let link = Some(match (kind, rdma_address.map(|address| address.to_string())) {
+            (LinkKind::Rdma, Some(address)) => Link::Rdma(RdmaLink { address, token, connections, key }),
             _ => Link::SharedMemory(SharedMemoryLink { token, socket: self.link_socket_for(caller) }),
         });
         let resume_ticket = client.ticket.to_bytes();

@@ -23,10 +23,8 @@ use crate::error::Error;
 impl Attachments {
     /// Takes connections for as long as the runtime lives.
     pub fn listen_rdma(self: &Arc<Self>, address: SocketAddr) -> anyhow::Result<()> {
-        ensure!(
-            !address.ip().is_unspecified(),
-            "clients are given this address, so it must be that of one device"
-        );
+        let is_one_device = !address.ip().is_unspecified();
+        ensure!(is_one_device, "clients are given this address, so it must be that of one device");
         let mut listener = self.bind(address)?;
         let this = self.clone();
         tokio::spawn(async move {

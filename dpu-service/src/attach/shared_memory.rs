@@ -12,7 +12,7 @@ use forebay_rings::SharedMemory;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
+    SendFlags, recvmsg, sendmsg,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
@@ -47,10 +47,8 @@ async fn serve(attachments: Arc<Attachments>, mut connection: Connection) {
     keep(&attachments, &client, stream, memory).await;
 }
 
-async fn read_token(
-    attachments: &Attachments,
-    Connection { stream, caller, .. }: &mut Connection,
-) -> Option<Client> {
+async fn read_token(attachments: &Attachments, connection: &mut Connection) -> Option<Client> {
+    let Connection { stream, caller, .. } = connection;
     let mut token = Token::default();
     tokio::time::timeout(OFFER_TIME, stream.read_exact(&mut token)).await.ok()?.ok()?;
     // A certificate names no user, so there the token alone decides.
@@ -75,12 +73,8 @@ async fn adopt(connection: Connection, layout: Layout) -> Option<(Connection, Me
         rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&timeout)))?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(
-            stream,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut ancillary,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
+        let mut byte = [0];
+        recvmsg(stream, &mut [IoSliceMut::new(&mut byte)], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
         let fd = ancillary.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
             _ => None,
@@ -126,7 +120,7 @@ async fn send_memory(stream: &UnixStream, fd: OwnedFd) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&fds));
-        Ok(rustix::net::sendmsg(stream, &[IoSlice::new(&[0])], &mut ancillary, SendFlags::NOSIGNAL)?)
+        Ok(sendmsg(stream, &[IoSlice::new(&[0])], &mut ancillary, SendFlags::NOSIGNAL)?)
     };
     stream.async_io(Interest::WRITABLE, send).await.map(drop)
 }

@@ -52,13 +52,11 @@ impl Snapshot {
         let mut exports: BTreeMap<&String, BTreeMap<u32, Export>> = BTreeMap::new();
         for (name, spec) in &document.volumes {
             self.volumes[name].volume.set_setting(self.pools.setting_of(spec));
+            let nsid = spec.nsid.expect("every saved volume has one");
             for tenant in spec.tenants() {
                 let read_only = spec.read_only || *tenant != spec.tenant;
                 let export = Export { volume: self.volumes[name].volume.clone(), read_only };
-                exports
-                    .entry(tenant)
-                    .or_default()
-                    .insert(spec.nsid.expect("every saved volume has one"), export);
+                exports.entry(tenant).or_default().insert(nsid, export);
             }
         }
         for (name, spec) in &document.tenants {

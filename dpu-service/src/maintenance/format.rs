@@ -133,12 +133,8 @@ async fn check_replaceable(placement: &Placement, encryption: Encryption) -> Res
     let slice = placement.slice()?;
     let examine = |reactor| async move { forebay_stack::examine(&reactor, slice, &encryption).await };
     match placement.backend.reactors.run(examine).await {
-        Err(
-            CipherError::NotFormatted
-            | CipherError::Erased
-            | CipherError::DamagedHeader
-            | CipherError::WrongKey,
-        ) => Ok(()),
+        Err(CipherError::NotFormatted | CipherError::Erased) => Ok(()),
+        Err(CipherError::DamagedHeader | CipherError::WrongKey) => Ok(()),
         Err(error) => Err(error.into()),
         Ok(_) => {
             Err(Problem::unreachable("it is formatted already; `forebay status` says why it is not online"))

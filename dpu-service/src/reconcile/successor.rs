@@ -102,11 +102,8 @@ fn assign_nsids(state: &mut State, lines: &Lines) -> Result<(), Fault> {
                 .or_else(|| (1..=MAX_NSID).find(is_free))
         };
         let nsid = volume.nsid.or_else(choose).ok_or_else(|| {
-            Fault::in_volume(
-                name,
-                "nsid",
-                format!("none up to {MAX_NSID} is free for the owner and all readers"),
-            )
+            let message = format!("none up to {MAX_NSID} is free for the owner and all readers");
+            Fault::in_volume(name, "nsid", message)
         })?;
         volume.nsid = Some(nsid);
         for tenant in volume.tenants() {

@@ -13,7 +13,7 @@ use crate::state::{Holding, Usage, VacatedSpace};
 /// Format 1 lacks only fields that have defaults.
 pub(super) const FORMAT: u64 = 2;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct State {
     pub format: u64,
@@ -36,16 +36,7 @@ pub(crate) struct State {
 
 impl State {
     pub fn new() -> Self {
-        Self {
-            format: FORMAT,
-            generation: 0,
-            service_id: Uuid::new_v4(),
-            document: Document::default(),
-            used: BTreeMap::new(),
-            vacated: VacatedSpace::default(),
-            nsid_holders: BTreeMap::new(),
-            ports: BTreeMap::new(),
-        }
+        Self { format: FORMAT, service_id: Uuid::new_v4(), ..Self::default() }
     }
 
     /// Notes that the volume `name`, which was `before`, no longer has the data that it had, nor its UUID.
@@ -56,9 +47,7 @@ impl State {
         }
         if let Some(volume) = self.document.volumes.get_mut(name) {
             volume.uuid.take_if(|uuid| Some(*uuid) == before.uuid);
-            volume
-                .key_fingerprint
-                .take_if(|fingerprint| Some(&*fingerprint) == usage.key_fingerprint.as_ref());
+            volume.key_fingerprint.take_if(|it| Some(&*it) == usage.key_fingerprint.as_ref());
         }
     }
 

@@ -142,9 +142,9 @@ impl VacatedSpace {
         let holding = usage.holding_or_assumed(spec);
         let mut extents = vec![holding.extent()];
         // A reader leaves what it has found, which is still the tenant's that wrote it.
-        for left in
-            self.0.iter().filter(|left| spec.read_only && left.identity.storage.is(&holding.identity.storage))
-        {
+        let is_found =
+            |left: &&Vacated| spec.read_only && left.identity.storage.is(&holding.identity.storage);
+        for left in self.iter().filter(is_found) {
             extents = left.extents.iter().fold(extents, |extents, theirs| without(&extents, theirs));
         }
         self.0.push(Vacated {
@@ -171,9 +171,8 @@ impl VacatedSpace {
     /// What has been left within `extent` of the storage at `ids`, each with its parts there. A file that was copied
     /// holds what its original did, wherever nothing is known of the copy itself.
     pub fn within(&self, ids: &BackendIds, extent: &Range<u64>) -> Vec<(&Vacated, Vec<Range<u64>>)> {
-        let related = self
-            .iter()
-            .filter(|left| ids.is(&left.identity.storage) || ids.storage.is_or_was(&left.identity.storage));
+        let is_related = |storage| ids.is(storage) || ids.storage.is_or_was(storage);
+        let related = self.iter().filter(|left| is_related(&left.identity.storage));
         let (own, of_copies): (Vec<_>, Vec<_>) = related.partition(|left| ids.is(&left.identity.storage));
         let parts = |left: &Vacated| {
             left.extents.iter().filter_map(|part| intersection(part, extent)).collect::<Vec<_>>()
@@ -201,9 +200,8 @@ impl VacatedSpace {
     /// Notes that `extent` no longer holds what the tenants that `was_theirs` picks left there. An entry stays
     /// when it has no space left, so that no other data gets its UUID.
     pub fn take(&mut self, ids: &BackendIds, extent: &Range<u64>, was_theirs: impl Fn(&str) -> bool) {
-        for left in
-            self.0.iter_mut().filter(|left| ids.is(&left.identity.storage) && was_theirs(&left.tenant))
-        {
+        let here = self.0.iter_mut().filter(|left| ids.is(&left.identity.storage));
+        for left in here.filter(|left| was_theirs(&left.tenant)) {
             left.extents = without(&left.extents, extent);
         }
     }

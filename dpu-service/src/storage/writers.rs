@@ -79,10 +79,8 @@ impl Placement {
     /// Lets other services use the space. The volume's device is closed, and its back end is not.
     pub async fn unregister_writer(&self) {
         if let Some(namespace) = self.backend.namespace().cloned() {
-            self.backend
-                .reactors
-                .run(|reactor| async move { namespace.unregister_writer(&reactor).await })
-                .await;
+            let unregister = |reactor| async move { namespace.unregister_writer(&reactor).await };
+            self.backend.reactors.run(unregister).await;
         } else if let Some(file) = self.backend.as_file().cloned() {
             let slice = self.owned_slice();
             blocking(move || file.release_slice(&slice)).await;

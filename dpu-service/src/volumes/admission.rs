@@ -120,15 +120,11 @@ impl Admission<'_> {
         if total_bytes <= limit_bytes {
             return Ok(());
         }
-        Err(Problem::mistake(
-            "size",
-            format!(
-                "brings the ram: volumes to {} in all, and this service can have {} of memory; choose a smaller \
-                 size or a file",
-                format_size(total_bytes),
-                format_size(limit_bytes)
-            ),
-        ))
+        let total = format_size(total_bytes);
+        let limit = format_size(limit_bytes);
+        let excess =
+            format!("brings the ram: volumes to {total} in all, and this service can have {limit} of memory");
+        Err(Problem::mistake("size", format!("{excess}; choose a smaller size or a file")))
     }
 
     /// Notes in `state` what [`Self::decide`] has allowed.
@@ -163,12 +159,10 @@ impl Admission<'_> {
         spec.uuid = (!checked.placement.backend.is_ram()).then_some(uuid);
         spec.key_fingerprint = key.map(|key| key.fingerprint());
         let holding = Holding { identity: checked.identity.clone(), len_bytes: extent.end - extent.start };
-        let usage = Usage {
-            key_fingerprint: spec.key_fingerprint.clone(),
-            holding: Some(holding),
-            clearing: clearing.clone(),
-        };
-        state.used.insert(name, usage);
+        let key_fingerprint = spec.key_fingerprint.clone();
+        state
+            .used
+            .insert(name, Usage { key_fingerprint, holding: Some(holding), clearing: clearing.clone() });
 
         self.add_claim(&checked.placement);
         Admitted { checked, uuid, clearing }

@@ -17,10 +17,8 @@ pub(super) async fn clear(live: &Live, admitted: &Admitted) -> Result<(), Proble
     let Admitted { checked, uuid, clearing: Some(clearing) } = admitted else { return Ok(()) };
     let name = &checked.placement.volume;
     if checked.read_only {
-        return Err(Problem::mistake(
-            "read_only",
-            "keeps it from zeroing what another tenant left in its space",
-        ));
+        let reason = "keeps it from zeroing what another tenant left in its space";
+        return Err(Problem::mistake("read_only", reason));
     }
     tracing::info!(volume = name, "zeroing what another tenant left in its space");
     checked.register_writer().await?;

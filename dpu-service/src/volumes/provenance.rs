@@ -58,12 +58,10 @@ pub(super) fn continuity(
         _ if backend.is_new() => {
             Some("is new, so it would put an empty volume in the place of the data".into())
         }
-        Some(holding) if usage.clearing.as_ref().is_some_and(|clearing| clearing.formats) => difference(
-            request,
-            holding,
-            &Identity { header: holding.identity.header, ..found.clone() },
-            backend,
-        ),
+        Some(holding) if usage.clearing.as_ref().is_some_and(|clearing| clearing.formats) => {
+            let formatted = Identity { header: holding.identity.header, ..found.clone() };
+            difference(request, holding, &formatted, backend)
+        }
         Some(holding) => difference(request, holding, found, backend),
         None => {
             if let Some(header) = found.header.filter(|header| Some(*header) != request.spec().uuid) {
@@ -120,13 +118,10 @@ fn difference(
     }
     let len_bytes = backend.size_bytes().saturating_sub(found.offset_bytes);
     let is_assumed = holding.extent().end == u64::MAX;
-    (found.header.is_none() && len_bytes < holding.len_bytes && !is_assumed).then(|| {
-        format!(
-            "has been cut short from {} to {}, so the volume would lose its end",
-            format_size(holding.len_bytes),
-            format_size(len_bytes)
-        )
-    })
+    let before = format_size(holding.len_bytes);
+    let after = format_size(len_bytes);
+    (found.header.is_none() && len_bytes < holding.len_bytes && !is_assumed)
+        .then(|| format!("has been cut short from {before} to {after}, so the volume would lose its end"))
 }
 
 /// Whether the volume is new, and its header would lie in what another tenant has left behind.
@@ -213,12 +208,10 @@ pub(super) fn check_key(
         _ if stated == saved => [None, None],
         _ => [None, stated],
     };
-    if found.identity.format.takes_any_key()
-        && expected.into_iter().flatten().any(|it| *it != key.fingerprint())
-    {
-        return Err(Problem::bad_key(
-            "the key is wrong: it is not the one that this volume has been used with",
-        ));
+    let is_wrong = expected.into_iter().flatten().any(|it| *it != key.fingerprint());
+    if found.identity.format.takes_any_key() && is_wrong {
+        let reason = "the key is wrong: it is not the one that this volume has been used with";
+        return Err(Problem::bad_key(reason));
     }
     let has_encrypted_data = continuity == Continuity::Same
         || found.header.is_some()
@@ -251,34 +244,20 @@ pub(super) fn check_reading(
     let fingerprint = encryption.key().map(|key| key.fingerprint());
     let earlier = request.next.vacated.within(found.ids, extent);
     let is_known = earlier.first().is_some_and(|(left, _)| left.identity.offset_bytes == extent.start);
-    for (left, _) in earlier {
-        let is_shifted = left.identity.offset_bytes != extent.start && format != Format::Plain;
-        if left.identity.format != format {
-            return refuse(
-                "cipher",
-                format!("the back end holds {} of volume {:?}", left.identity.format, left.volume),
-            );
-        } else if left.key_fingerprint != fingerprint {
-            return refuse(
-                "key",
-                format!("is not the key of volume {:?}, whose data lies there", left.volume),
-            );
-        } else if is_shifted {
-            return refuse(
-                "offset",
-                format!("is not that of volume {:?}, whose data lies there", left.volume),
-            );
+    for (Vacated { volume, identity, key_fingerprint, .. }, _) in earlier {
+        if identity.format != format {
+            return refuse("cipher", format!("the back end holds {} of volume {volume:?}", identity.format));
+        } else if *key_fingerprint != fingerprint {
+            return refuse("key", format!("is not the key of volume {volume:?}, whose data lies there"));
+        } else if identity.offset_bytes != extent.start && format != Format::Plain {
+            return refuse("offset", format!("is not that of volume {volume:?}, whose data lies there"));
         }
     }
 
     // What a volume's own tenant has put at its start is that tenant's business.
     let starts_backend = |identity: &Identity| identity.offset_bytes == 0 && found.ids.is(&identity.storage);
-    let has_neighbour = request
-        .next
-        .document
-        .volumes
-        .values()
-        .any(|other| other.backend == request.spec().backend && other.offset_bytes == 0)
+    let mut specs = request.next.document.volumes.values();
+    let has_neighbour = specs.any(|other| other.backend == request.spec().backend && other.offset_bytes == 0)
         || request.next.vacated.iter().any(|left| starts_backend(&left.identity));
     match signatures {
         [Some(Signature::Gcm(header)), _] if !is_known => {

@@ -24,11 +24,8 @@ pub(super) fn check_references(document: &Document, name: &str, volume: &Volume)
     for reader in &volume.readers {
         check_exists("tenant", reader, &document.tenants).map_err(in_volume("readers"))?;
         if *reader == volume.tenant {
-            return Err(Fault::in_volume(
-                name,
-                "readers",
-                format!("{reader:?} owns the volume; leave it out"),
-            ));
+            let message = format!("{reader:?} owns the volume; leave it out");
+            return Err(Fault::in_volume(name, "readers", message));
         }
     }
     if let Some(pool) = &volume.pool {

@@ -105,11 +105,9 @@ fn check_booking(pool: &str, rates: Rates, members: &Reserves<'_>, rate: Dimensi
     if sum <= capacity {
         return Ok(());
     }
-    let mut parts: Vec<_> = booked
-        .iter()
-        .take(SHOWN)
-        .map(|(name, rate)| format!("{} for {name:?}", unit.format(*rate)))
-        .collect();
+    let shown = booked.iter().take(SHOWN);
+    let mut parts: Vec<_> =
+        shown.map(|(name, rate)| format!("{} for {name:?}", unit.format(*rate))).collect();
     if booked.len() > SHOWN {
         parts.push(format!("{} more", booked.len() - SHOWN));
     }

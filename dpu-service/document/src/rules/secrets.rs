@@ -46,11 +46,8 @@ impl Document {
         }
         for (name, volume) in &self.volumes {
             volume.key.iter().try_for_each(check).map_err(|why| Fault::in_volume(name, "key", why))?;
-            volume
-                .fabric
-                .secrets()
-                .try_for_each(check)
-                .map_err(|why| Fault::in_volume(name, "fabric", why))?;
+            let in_fabric = volume.fabric.secrets().try_for_each(check);
+            in_fabric.map_err(|why| Fault::in_volume(name, "fabric", why))?;
         }
         Ok(())
     }

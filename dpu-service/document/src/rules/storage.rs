@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use forebay_net::address::PathAddress;
 use forebay_units::format_size;
 
 use crate::fault::Fault;
@@ -12,25 +13,22 @@ impl Document {
     /// Refuses overlaps, where a volume of some size takes `stored_bytes` of its back end. It only finds
     /// back ends that are spelled alike: whoever opens them must check what they really are.
     pub fn check_slices(&self, stored_bytes: impl Fn(&Volume, u64) -> u64) -> Result<(), Fault> {
+        // Either transport leads to the same namespace.
+        let namespace_of = |it: &PathAddress| format!("{}/{}/{}", it.endpoint.authority(), it.nqn, it.nsid);
         let mut slices: HashMap<String, Vec<(&String, Range<u64>)>> = HashMap::new();
         for (name, volume) in &self.volumes {
             let places = match &volume.backend {
                 Backend::Ram => BTreeSet::new(),
                 Backend::File(_) | Backend::Spdk { .. } => [volume.backend.to_string()].into(),
-                // Either transport leads to the same namespace.
-                Backend::Remote(paths) => paths
-                    .iter()
-                    .map(|it| format!("{}/{}/{}", it.endpoint.authority(), it.nqn, it.nsid))
-                    .collect(),
+                Backend::Remote(paths) => paths.iter().map(namespace_of).collect(),
             };
             let start = volume.offset_bytes;
             let end =
                 volume.size_bytes.map_or(u64::MAX, |size| start.saturating_add(stored_bytes(volume, size)));
             for place in places {
                 let taken = slices.entry(place).or_default();
-                if let Some((other, slice)) =
-                    taken.iter().find(|(_, slice)| slice.start < end && start < slice.end)
-                {
+                let overlapped = taken.iter().find(|(_, slice)| slice.start < end && start < slice.end);
+                if let Some((other, slice)) = overlapped {
                     let field = if start > 0 { "offset" } else { "backend" };
                     return Err(Fault::in_volume(name, field, describe_overlap(&(start..end), other, slice)));
                 }
@@ -51,10 +49,8 @@ pub(super) fn check_volume(name: &str, volume: &Volume) -> Result<(), Fault> {
     for (field, bytes) in [("size", volume.size_bytes.unwrap_or(0)), ("offset", volume.offset_bytes)] {
         if !bytes.is_multiple_of(block) {
             let next = format_size(bytes.next_multiple_of(4096));
-            return fault(
-                field,
-                &format!("is not a whole number of blocks; use MiB or GiB, or write {next}"),
-            );
+            let message = format!("is not a whole number of blocks; use MiB or GiB, or write {next}");
+            return fault(field, &message);
         }
     }
     match &volume.backend {

@@ -140,9 +140,8 @@ impl Audit {
             true => self.counts.lock().denied += 1,
             false => self.counts.lock().refused += 1,
         }
-        self.write_rate_limited(caller, || {
-            entry(caller, action, if is_denial { "denied" } else { "refused" }, reason(error))
-        });
+        let outcome = if is_denial { "denied" } else { "refused" };
+        self.write_rate_limited(caller, || entry(caller, action, outcome, reason(error)));
     }
 
     /// Passes on the result of a call that is not only for admins, and logs it if it is an error.
@@ -167,12 +166,8 @@ impl Audit {
         self.budgets.lock().refill();
         let left_out = std::mem::take(&mut self.counts.lock().left_out);
         if left_out > 0 {
-            self.write_low_priority(&entry(
-                &Caller::own(),
-                "leave out",
-                "noted",
-                json!({ "entries": left_out }),
-            ));
+            let details = json!({ "entries": left_out });
+            self.write_low_priority(&entry(&Caller::own(), "leave out", "noted", details));
         }
     }
 

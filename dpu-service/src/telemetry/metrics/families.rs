@@ -65,9 +65,8 @@ fn whole(section: &mut Section, telemetry: &Telemetry, snapshot: &Snapshot) {
 }
 
 fn commands(section: &mut Section, counters: Counters) {
-    for (kind, count) in
-        [("read", counters.reads), ("write", counters.writes), ("metadata", counters.metadata_ops)]
-    {
+    let kinds = [("read", counters.reads), ("write", counters.writes), ("metadata", counters.metadata_ops)];
+    for (kind, count) in kinds {
         section.count(("operations", "Commands that succeeded."), &[("kind", kind)], count);
     }
     for (direction, count) in DIRECTIONS.into_iter().zip([counters.read_bytes, counters.written_bytes]) {
@@ -137,9 +136,8 @@ fn paths(page: &mut Page, volume: &VolumeStatus) {
         let sum = |of: fn(&PathStatus) -> u64| paths.iter().map(|path| of(path)).sum();
         let help = "Whether this NVMe-oF path is usable.";
         section.gauge(("up", help), &[], paths.iter().any(|path| path.usable));
-        for (direction, count) in
-            DIRECTIONS.into_iter().zip([sum(|it| it.read_bytes), sum(|it| it.written_bytes)])
-        {
+        let bytes = [sum(|it| it.read_bytes), sum(|it| it.written_bytes)];
+        for (direction, count) in DIRECTIONS.into_iter().zip(bytes) {
             section.count(("bytes", "Bytes that it carried."), &[("direction", direction)], count);
         }
         let help = "Commands that failed on it, also those that another try saved.";
