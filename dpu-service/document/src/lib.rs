@@ -10,7 +10,8 @@
 //! later, such as a wrong key, names the field in a [`Fault`] and has [`Lines`] find its line.
 //!
 //! To add a field, declare it in its struct and in `resources.proto`. The compiler then asks for its line in
-//! each direction of the conversion in `messages`.
+//! each direction of the conversion in `messages`. An update from a client that does not know the field resets
+//! it, unless `Kind::inherit` in the service's `api/config/kinds.rs` carries it over.
 
 #![forbid(unsafe_code)]
 

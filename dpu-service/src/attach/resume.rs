@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use forebay_document::Backend;
 use forebay_volume::Tenant;
 use uuid::Uuid;
 
@@ -48,7 +47,7 @@ impl Attachments {
         if ticket.run != self.issuer.run {
             let emptied = self.issuer.emptied.iter().filter_map(|it| snapshot.state.document.volumes.get(it));
             let lost = emptied
-                .filter(|it| it.backend == Backend::Ram && it.tenants().any(|name| name == tenant.name()));
+                .filter(|it| it.backend.is_volatile() && it.tenants().any(|name| name == tenant.name()));
             // A client need not have sent its ticket when it learnt of them. No volume has the nil UUID.
             ticket.bind(lost.filter_map(|volume| Some((volume.nsid?, Uuid::nil()))));
         }

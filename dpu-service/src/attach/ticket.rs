@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_document::Backend;
 use forebay_volume::Tenant;
 use uuid::Uuid;
 
@@ -36,7 +35,7 @@ pub(super) struct Issuer {
 
 impl Issuer {
     pub fn new(saved: &State) -> Self {
-        let in_ram = saved.document.volumes.iter().filter(|(_, volume)| volume.backend == Backend::Ram);
+        let in_ram = saved.document.volumes.iter().filter(|(_, volume)| volume.backend.is_volatile());
         let emptied = in_ram.map(|(name, _)| name.clone()).collect();
         Self { service: saved.service_id, run: Uuid::new_v4(), emptied }
     }

@@ -126,7 +126,7 @@ impl<'a> Plan<'a> {
     pub fn risk_to(&self, name: &str) -> Option<(&'static str, String)> {
         let before = self.snapshot.state.document.volumes.get(name)?;
         let handle = &self.snapshot.volumes[name];
-        let is_in_ram = before.backend == Backend::Ram;
+        let is_in_ram = before.backend.is_volatile();
         let holds_data = match is_in_ram {
             true => handle.is_online() && handle.volume.stats().writes > 0,
             false => self.snapshot.state.used.contains_key(name),
@@ -134,7 +134,7 @@ impl<'a> Plan<'a> {
         match self.next.document.volumes.get(name) {
             _ if !holds_data => None,
             None if is_in_ram => Some(("backend", "leaving the volume out destroys its data in ram:".into())),
-            Some(spec) if is_in_ram && spec.backend != Backend::Ram => {
+            Some(spec) if is_in_ram && !spec.backend.is_volatile() => {
                 Some(("backend", "another back end destroys the volume's data in ram:".into()))
             }
             Some(spec) if spec.tenant != before.tenant => Some((

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use forebay_document::{Backend, Document, Fault, Lines, MAX_NSID, Volume};
+use forebay_document::{Document, Fault, Lines, MAX_NSID, Volume};
 
 use crate::state::State;
 use crate::volumes::cannot_shrink;
@@ -46,7 +46,7 @@ pub(super) fn successor(
             ));
             volume.uuid = None;
         }
-        if volume.backend != Backend::Ram {
+        if !volume.backend.is_volatile() {
             volume.uuid = volume.uuid.or(before.uuid);
         }
         if volume.key_fingerprint.is_none() && volume.sector_size.is_some() {
@@ -54,7 +54,7 @@ pub(super) fn successor(
         }
         if is_in_place {
             check_change(name, before, volume, usage.holding.is_some())?;
-        } else if before.backend == Backend::Ram {
+        } else if before.backend.is_volatile() {
             next.give_up_data(name, before);
         } else {
             // Whether it is the same data in its new place shows when that is opened.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use forebay_document::{Backend, Document, Volume};
+use forebay_document::{Document, Volume};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -42,7 +42,7 @@ impl State {
     /// Notes that the volume `name`, which was `before`, no longer has the data that it had, nor its UUID.
     pub fn give_up_data(&mut self, name: &str, before: &Volume) {
         let Some(usage) = self.used.remove(name) else { return };
-        if before.backend != Backend::Ram {
+        if !before.backend.is_volatile() {
             self.vacated.add(name, before, &usage);
         }
         if let Some(volume) = self.document.volumes.get_mut(name) {
@@ -54,7 +54,7 @@ impl State {
     /// No document holds the UUID of a volume in `ram:`, since that must not outlast its data. Gives the
     /// volumes that had one.
     pub fn forget_ram_uuids(&mut self) -> Vec<String> {
-        let in_ram = self.document.volumes.iter_mut().filter(|(_, volume)| volume.backend == Backend::Ram);
+        let in_ram = self.document.volumes.iter_mut().filter(|(_, volume)| volume.backend.is_volatile());
         in_ram.filter_map(|(name, volume)| volume.uuid.take().map(|_| name.clone())).collect()
     }
 

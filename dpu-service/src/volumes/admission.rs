@@ -139,15 +139,15 @@ impl Admission<'_> {
             checked.identity.header = Some(uuid);
         }
 
+        let spec = state.document.volumes.get_mut(&name).expect("it was checked for this state");
         // A moved image leaves its original behind.
         if let Some(earlier) = &earlier
             && let Some(holding) = &earlier.holding
-            && !checked.placement.backend.is_ram()
+            && !spec.backend.is_volatile()
             && !holding.identity.is_same_place(&checked.identity)
         {
             state.vacated.add(&name, &self.before.volumes[&name], earlier);
         }
-        let spec = state.document.volumes.get_mut(&name).expect("it was checked for this state");
         if !spec.read_only {
             state.vacated.restore(&spec.tenant, &checked.identity, &checked.ids, &extent);
         }
@@ -156,13 +156,12 @@ impl Admission<'_> {
             checked.notes.push(format!("its `uuid` was that of other data, so it has {uuid} instead"));
         }
         let key = if checked.identity.format.takes_any_key() { checked.encryption.key() } else { None };
-        spec.uuid = (!checked.placement.backend.is_ram()).then_some(uuid);
+        spec.uuid = (!spec.backend.is_volatile()).then_some(uuid);
         spec.key_fingerprint = key.map(|key| key.fingerprint());
         let holding = Holding { identity: checked.identity.clone(), len_bytes: extent.end - extent.start };
         let key_fingerprint = spec.key_fingerprint.clone();
-        state
-            .used
-            .insert(name, Usage { key_fingerprint, holding: Some(holding), clearing: clearing.clone() });
+        let usage = Usage { key_fingerprint, holding: Some(holding), clearing: clearing.clone() };
+        state.used.insert(name, usage);
 
         self.add_claim(&checked.placement);
         Admitted { checked, uuid, clearing }

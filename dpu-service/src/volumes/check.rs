@@ -32,6 +32,7 @@ pub(crate) struct Checked {
     pub(super) inheritance: Inheritance,
     pub(super) encryption: Encryption,
     pub(super) read_only: bool,
+    pub(super) is_volatile: bool,
     /// The hosts whose unflushed writes only the service that it is taken from knew of.
     pub(super) uncertain_hosts: Vec<String>,
     /// A read-only volume has none.
@@ -148,6 +149,7 @@ async fn check_placed(
         inheritance,
         encryption,
         read_only: spec.read_only,
+        is_volatile: spec.backend.is_volatile(),
         uncertain_hosts,
         registration,
     })

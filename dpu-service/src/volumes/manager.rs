@@ -99,7 +99,9 @@ impl Volumes {
         let metered = volume.clone();
         let build = |reactor| async move { forebay_stack::build(&reactor, &metered, spec).await };
         let stack = backend.reactors.run(build).await?;
-        if let Err(error) = self.open_record(volume, &*stack.device, backend).await {
+        if !checked.is_volatile
+            && let Err(error) = self.open_record(volume, &*stack.device, backend).await
+        {
             // It has served nobody.
             let _ = backend.reactors.run(move |reactor| stack.device.close(&reactor)).await;
             return Err(Problem::unreachable(error));
@@ -110,16 +112,13 @@ impl Volumes {
         Ok(stack)
     }
 
-    /// Loads what the volume remembers across restarts, before `device` serves. A volume in `ram:` has no record.
+    /// Loads what the volume remembers across restarts, before `device` serves.
     async fn open_record(
         &self,
         volume: &Volume,
         device: &dyn Device,
         backend: &OpenBackend,
     ) -> Result<(), RecordError> {
-        if backend.is_ram() {
-            return Ok(());
-        }
         let remote = backend.namespace();
         let probe = remote.map_or_else(|| local_cache(&backend.device(), 0), RemoteNamespace::cache_probe);
         let has_unflushed = volume.open_record(&self.records, device, probe).await?;

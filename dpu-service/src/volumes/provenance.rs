@@ -51,7 +51,7 @@ pub(super) fn continuity(
     let Some(usage) = request.usage() else {
         return check_stated_uuid(request, found).map(|()| Continuity::First);
     };
-    if backend.is_ram() && !request.is_moved() {
+    if request.spec().backend.is_volatile() && !request.is_moved() {
         return Ok(if backend.is_new() { Continuity::First } else { Continuity::Same });
     }
     let risk = match &usage.holding {

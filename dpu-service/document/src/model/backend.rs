@@ -35,6 +35,14 @@ impl Default for Backend {
 }
 
 impl Backend {
+    /// Whether its data is lost when the service stops.
+    pub fn is_volatile(&self) -> bool {
+        match self {
+            Self::Ram => true,
+            Self::File(_) | Self::Remote(_) | Self::Spdk { .. } => false,
+        }
+    }
+
     /// As it is written: one string, or one for each path.
     pub(crate) fn to_strings(&self) -> Vec<String> {
         match self {

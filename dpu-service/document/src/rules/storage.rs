@@ -53,21 +53,19 @@ pub(super) fn check_volume(name: &str, volume: &Volume) -> Result<(), Fault> {
             return fault(field, &message);
         }
     }
+    let is_file = matches!(volume.backend, Backend::File(_));
+    let is_remote = matches!(volume.backend, Backend::Remote(_));
     match &volume.backend {
         Backend::Ram if volume.size_bytes.is_none() => {
             fault("size", "is missing; ram: has no size of its own")
         }
         Backend::Ram if volume.offset_bytes > 0 => fault("offset", "cannot be used with ram:"),
         Backend::Ram if volume.read_only => fault("read_only", "would leave a ram: volume empty for good"),
-        Backend::Ram | Backend::File(_) | Backend::Spdk { .. } if volume.fabric != Fabric::default() => {
+        _ if volume.fabric != Fabric::default() && !is_remote => {
             fault("fabric", "applies only to NVMe-oF back ends")
         }
-        Backend::Ram | Backend::Remote(_) | Backend::Spdk { .. } if volume.shared => {
-            fault("shared", "applies only to file: back ends")
-        }
-        Backend::Ram | Backend::Remote(_) | Backend::Spdk { .. } if volume.resident => {
-            fault("resident", "applies only to file: back ends")
-        }
+        _ if volume.shared && !is_file => fault("shared", "applies only to file: back ends"),
+        _ if volume.resident && !is_file => fault("resident", "applies only to file: back ends"),
         _ if volume.key_fingerprint.is_some() && volume.cipher != Cipher::Xts => {
             fault("key_fingerprint", "applies only to aes-256-xts")
         }
