@@ -82,7 +82,7 @@ impl Maintenance {
         let key = encryption.key().expect("a format with a header has one").clone();
         key.check_new().map_err(Problem::bad_key)?;
         placement.check_fits()?;
-        self.volumes.claims.admission(&state.document, &BTreeSet::new()).claim(placement)?;
+        self.volumes.claims.round(&state.document, &BTreeSet::new()).claim(placement)?;
         let registration = placement.check_writer(encryption.format(), Takeover::Refused, None).await?;
         let ids = placement.backend.ids(&spec.backend, false).await?;
         check_unheld(state, placement, &ids, &placement.extent)?;

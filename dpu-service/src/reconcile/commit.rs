@@ -117,15 +117,15 @@ fn admit_all(claims: &ExtentClaims, plan: &mut Plan, checks: &mut Checks) -> Res
     names.sort_by_key(|name| {
         (plan.changed.contains(name), checks[name].as_ref().ok().map(|it| it.continuity))
     });
-    let mut admission = claims.admission(before, &plan.touched());
+    let mut round = claims.round(before, &plan.touched());
     let mut steps = Steps::new();
     for name in names {
         let decided =
-            checks[&name].as_ref().map_err(Problem::clone).and_then(|it| admission.decide(&plan.next, it));
+            checks[&name].as_ref().map_err(Problem::clone).and_then(|it| round.decide(&plan.next, it));
         let step = match decided {
             Ok(uuid) => {
                 let checked = checks.remove(&name).and_then(Result::ok).expect("it has just passed");
-                Ok(admission.record(&mut plan.next, checked, uuid))
+                Ok(round.record(&mut plan.next, checked, uuid))
             }
             Err(problem) if plan.is_refused_for(&name, &problem) => {
                 let mut refusal = fault(&name, problem);

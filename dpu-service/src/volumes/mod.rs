@@ -4,14 +4,14 @@
 //! |---|---|---|
 //! | [`OpenInputs::fetch`] | Fetches the key, and connects | Nothing |
 //! | [`check()`] | Opens the back end, and finds out whose data it holds. It can be abandoned without trace. | The volume's lock |
-//! | [`admission::Admission`] | Claims the space, picks the UUID, and records both in the state | That, and the commit lock |
+//! | [`claims::ClaimRound`] | Claims the space, picks the UUID, and records both in the state | That, and the commit lock |
 //! | [`Volumes::open`] | Builds the stack, and starts to serve | The volume's lock |
 //!
-//! Only admission holds the commit lock, and it waits for no key and no target. So a volume that is stuck holds up
+//! Only the round of claims holds the commit lock, and it waits for no key and no target. So a volume that is stuck holds up
 //! no other. Take a volume's lock before the commit lock, never after it.
 
-mod admission;
 mod check;
+mod claims;
 mod clearing;
 mod header;
 mod inputs;
@@ -23,8 +23,8 @@ mod provenance;
 mod request;
 mod size;
 
-pub(crate) use admission::{Admitted, ExtentClaims, check_unheld};
 pub(crate) use check::{Checked, check};
+pub(crate) use claims::{Admitted, ExtentClaims, check_unheld};
 pub(crate) use inputs::OpenInputs;
 pub(crate) use locate::locate;
 pub(crate) use manager::Volumes;

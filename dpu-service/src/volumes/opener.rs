@@ -139,16 +139,16 @@ impl Opener {
     async fn admit_all(&self, commit: CommitGuard<'_>, mut batch: Vec<Candidate>) {
         let before = self.volumes.live.snapshot();
         let mut after = commit.draft();
-        let mut admission = self.volumes.claims.admission(&before.state.document, &BTreeSet::new());
+        let mut round = self.volumes.claims.round(&before.state.document, &BTreeSet::new());
         // Volumes that have their data claim their places first, so that a newcomer gets the blame for an overlap.
         batch.sort_by_key(|(checked, _)| checked.continuity);
         let mut answers = Vec::new();
         for (checked, answer) in batch {
-            let decided = match admission.decide(&after.state, &checked) {
+            let decided = match round.decide(&after.state, &checked) {
                 Ok(uuid) => checked.prepare_storage(uuid).await.map(|()| uuid),
                 refused => refused,
             };
-            answers.push((decided.map(|uuid| admission.record(&mut after.state, checked, uuid)), answer));
+            answers.push((decided.map(|uuid| round.record(&mut after.state, checked, uuid)), answer));
         }
         if after.state != before.state
             && let Err(error) = commit.save(&after.state).await

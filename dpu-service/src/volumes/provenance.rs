@@ -85,7 +85,7 @@ pub(super) fn continuity(
 /// A document's `uuid` is all that a service knows of a volume that it gets from another's export.
 fn check_stated_uuid(request: CheckRequest<'_>, found: &Identity) -> Result<(), Problem> {
     let (Some(stated), Some(header)) = (request.spec().uuid, found.header) else { return Ok(()) };
-    // One that has stood for data here is judged at admission.
+    // One that has stood for data here is judged with the claims.
     if stated == header || request.is_confirmed() || request.next.vacated.has_uuid(stated) {
         return Ok(());
     }
@@ -230,7 +230,7 @@ pub(super) fn check_reading(
     encryption: &Encryption,
     signatures: [Option<Signature>; 2],
 ) -> Result<(), Problem> {
-    // An overlap with another volume is refused at admission, and no confirmation helps there.
+    // An overlap with another volume is refused with the claims, and no confirmation helps there.
     let extent = &found.placement.extent;
     let mut others = request.next.holdings().filter(|(other, _)| !request.confirmed.contains(other));
     if request.is_confirmed() || others.any(|(_, holding)| holding.overlaps(&found.ids.storage, extent)) {

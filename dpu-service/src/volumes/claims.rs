@@ -30,7 +30,7 @@ pub(crate) struct Admitted {
     pub(super) clearing: Option<Clearing>,
 }
 
-pub(crate) struct Admission<'a> {
+pub(crate) struct ClaimRound<'a> {
     claims: &'a ExtentClaims,
     /// The document before the change, if this is one.
     before: &'a Document,
@@ -55,17 +55,17 @@ impl Admitted {
 }
 
 impl ExtentClaims {
-    /// Starts an admission in which the space of the volumes that are `leaving` counts as free.
-    pub fn admission<'a>(&'a self, before: &'a Document, leaving: &BTreeSet<String>) -> Admission<'a> {
+    /// Starts a round in which the space of the volumes that are `leaving` counts as free.
+    pub fn round<'a>(&'a self, before: &'a Document, leaving: &BTreeSet<String>) -> ClaimRound<'a> {
         let mut all = self.0.lock();
         all.retain(|claim| claim.strong_count() > 0);
         let stays =
             |claim: &&Weak<Placement>| claim.upgrade().is_some_and(|it| !leaving.contains(&it.volume));
-        Admission { claims: self, before, taken: all.iter().filter(stays).cloned().collect() }
+        ClaimRound { claims: self, before, taken: all.iter().filter(stays).cloned().collect() }
     }
 }
 
-impl Admission<'_> {
+impl ClaimRound<'_> {
     /// Gives the volume's UUID, or refuses it. The state has given up the data that it replaces.
     pub fn decide(&self, state: &State, checked: &Checked) -> Result<Uuid, Problem> {
         self.check_space(state, checked)?;
