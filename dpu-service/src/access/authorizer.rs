@@ -27,23 +27,18 @@ pub(crate) enum RequiredRole {
 
 /// A method that is not named here is for admins.
 pub(crate) fn required_role(path: &str) -> RequiredRole {
+    const CONTROL: &str = "forebay.v1.ControlService";
+    const CONFIG: &str = "forebay.v1.ConfigService";
     match path.strip_prefix('/').and_then(|path| path.split_once('/')).unwrap_or_default() {
-        (
-            "forebay.v1.AttachService"
-            | "grpc.health.v1.Health"
-            | "grpc.reflection.v1.ServerReflection"
-            | "grpc.reflection.v1alpha.ServerReflection",
-            _,
-        ) => RequiredRole::Nothing,
-        ("forebay.v1.ControlService", "Status" | "Activity" | "WatchStatistics")
-        | ("forebay.v1.ConfigService", "GetTenant" | "ListTenants" | "GetVolume" | "ListVolumes") => {
-            RequiredRole::Tenant
+        ("forebay.v1.AttachService" | "grpc.health.v1.Health", _) => RequiredRole::Nothing,
+        ("grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection", _) => {
+            RequiredRole::Nothing
         }
-        ("forebay.v1.ControlService", "Export" | "WatchEvents")
-        | (
-            "forebay.v1.ConfigService",
-            "GetListener" | "ListListeners" | "GetPool" | "ListPools" | "GetSettings",
-        ) => RequiredRole::Viewer,
+        (CONTROL, "Status" | "Activity" | "WatchStatistics") => RequiredRole::Tenant,
+        (CONTROL, "Export" | "WatchEvents") => RequiredRole::Viewer,
+        (CONFIG, "GetTenant" | "ListTenants" | "GetVolume" | "ListVolumes") => RequiredRole::Tenant,
+        (CONFIG, "GetListener" | "ListListeners" | "GetPool" | "ListPools") => RequiredRole::Viewer,
+        (CONFIG, "GetSettings") => RequiredRole::Viewer,
         _ => RequiredRole::Admin,
     }
 }

@@ -121,9 +121,8 @@ impl Attachments {
         let entry = registry.connected(caller, request.id, &request.key)?;
         let layout = entry.client.layout;
         if entry.connections.len() != Attachment::shares(self.reactors.handles.len(), layout) as usize {
-            return Err(Error::CannotLink(
-                "the attachment has been started, or one of its queue pairs has failed",
-            ));
+            let reason = "the attachment has been started, or one of its queue pairs has failed";
+            return Err(Error::CannotLink(reason));
         }
         if entry.regions[0].get(RINGS_REGION).is_none_or(|rings| rings.len_bytes < layout.ring_bytes()) {
             return Err(Error::CannotLink("register all of the rings first"));

@@ -45,9 +45,8 @@ impl Maintenance {
         } else if spec.read_only {
             return Err(task.refuse("it is read-only here; format it on the service that writes it"));
         } else if snapshot.volumes[name].is_online() {
-            return Err(
-                task.refuse("it is formatted and online; to lose its data, run `forebay erase` first")
-            );
+            let reason = "it is formatted and online; to lose its data, run `forebay erase` first";
+            return Err(task.refuse(reason));
         }
 
         let saved = CheckRequest::as_saved(name, &self.volumes.backends, &snapshot);

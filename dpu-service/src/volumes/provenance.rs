@@ -166,10 +166,8 @@ pub(super) fn inheritance(
     };
     let gained = extent.start.saturating_add(own_bytes).min(extent.end)..extent.end;
     let foreign = foreign_space(request.next, &spec.tenant, found.ids, &gained);
-    let owners: BTreeSet<_> = others_within(&gained)
-        .iter()
-        .map(|left| format!("tenant {:?} had in volume {:?}", left.tenant, left.volume))
-        .collect();
+    let owner = |left: &Vacated| format!("tenant {:?} had in volume {:?}", left.tenant, left.volume);
+    let owners: BTreeSet<_> = others_within(&gained).into_iter().map(owner).collect();
     if !owners.is_empty() {
         let whose = format!("holds what {}", Vec::from_iter(owners).join(" and what "));
         let fate = if spec.read_only { "shown to its new tenant" } else { "zeroed" };
