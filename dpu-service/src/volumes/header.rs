@@ -60,8 +60,8 @@ pub(super) async fn read_header(
 
 /// The other service that holds a volume which we are to write.
 pub(super) fn other_writer<'a>(request: CheckRequest<'_>, header: &'a GcmInfo) -> Option<&'a Writer> {
-    let writer = header.writer.as_ref().filter(|_| !request.spec().read_only);
-    writer.filter(|writer| writer.service_id != request.next.service_id)
+    let writer = header.writer.as_ref();
+    writer.filter(|writer| !request.spec().read_only && writer.service_id != request.next.service_id)
 }
 
 /// A service that only comes back to a volume stays off it once another has written it, even if that one has

@@ -19,7 +19,10 @@ pub(crate) fn server(reconciler: &Arc<Reconciler>) -> ConfigServiceServer<Config
 
 /// What `--confirm` would name for a request that has its `confirm` set or not.
 fn confirmed(confirm: bool, object: &Option<impl Kind>) -> Vec<String> {
-    object.iter().filter(|_| confirm).map(|object| object.name().into()).collect()
+    match object {
+        Some(object) if confirm => vec![object.name().into()],
+        _ => Vec::new(),
+    }
 }
 
 /// The body of a method that changes something: `$run` with the reconciler, the options and the message.
