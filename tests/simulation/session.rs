@@ -47,7 +47,12 @@ pub struct Door<'a> {
 impl Door<'_> {
     /// A connection on which nothing has been said.
     pub async fn dial(self) -> Result<Session, Status> {
-        self.world.net.connect(&self.world.reactor, self.address).await.map(Session).or(Err(CLOSED))
+        self.world
+            .net
+            .connect(&self.world.reactor, self.address, Default::default())
+            .await
+            .map(Session)
+            .or(Err(CLOSED))
     }
 
     /// Also gives the controller's ID.

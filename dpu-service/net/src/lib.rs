@@ -17,6 +17,8 @@ use forebay_reactor::{Op, Reactor};
 pub use route::{BadInterface, Interface, Route};
 pub use sockets::Sockets;
 
+pub type Connecting = Op<'static, io::Result<Box<dyn Stream>>>;
+
 /// A machine's way to others. All reactors share it, and none of its methods blocks.
 pub trait Network: Send + Sync {
     /// The addresses of a host name or an IP address, best first. There is at least one.
@@ -24,18 +26,8 @@ pub trait Network: Send + Sync {
 
     fn listen(&self, reactor: &Reactor, address: SocketAddr) -> io::Result<Box<dyn Listener>>;
 
-    /// May take for ever: the caller sets the deadline.
-    fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>>;
-
-    /// The same by a chosen route, which a network without routes ignores.
-    fn connect_by(
-        &self,
-        reactor: &Reactor,
-        address: SocketAddr,
-        _route: Route,
-    ) -> Op<'static, io::Result<Box<dyn Stream>>> {
-        self.connect(reactor, address)
-    }
+    /// May take for ever: the caller sets the deadline. A network without routes ignores `route`.
+    fn connect(&self, reactor: &Reactor, address: SocketAddr, route: Route) -> Connecting;
 }
 
 pub trait Listener {
@@ -46,9 +38,8 @@ pub trait Listener {
 
 /// A new connection on its way to the reactor that will serve it.
 pub trait Accepted: Send {
-    fn local_address(&self) -> SocketAddr;
-
-    fn peer_address(&self) -> SocketAddr;
+    /// Our address and the peer's.
+    fn addresses(&self) -> (SocketAddr, SocketAddr);
 
     fn attach(self: Box<Self>, reactor: &Reactor) -> io::Result<Box<dyn Stream>>;
 }

@@ -14,7 +14,7 @@ use rustix::net::{
     SocketType, sockopt,
 };
 
-use crate::{Accepted, Listener, Network, Route, Stream, resolver};
+use crate::{Accepted, Connecting, Listener, Network, Route, Stream, resolver};
 
 const BACKLOG: i32 = 1024;
 /// When the kernel starts to probe a silent peer, for connections with no keep-alive of their own.
@@ -53,16 +53,7 @@ impl Network for Sockets {
         Ok(Box::new(SocketListener { local: socket.local_addr()?, socket: Readiness::new(reactor, socket)? }))
     }
 
-    fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>> {
-        self.connect_by(reactor, address, Route::DEFAULT)
-    }
-
-    fn connect_by(
-        &self,
-        reactor: &Reactor,
-        address: SocketAddr,
-        route: Route,
-    ) -> Op<'static, io::Result<Box<dyn Stream>>> {
+    fn connect(&self, reactor: &Reactor, address: SocketAddr, route: Route) -> Connecting {
         let reactor = reactor.clone();
         Op::new(async move {
             let socket = TcpStream::from(socket(address)?);
@@ -104,12 +95,8 @@ struct AcceptedSocket {
 }
 
 impl Accepted for AcceptedSocket {
-    fn local_address(&self) -> SocketAddr {
-        self.local
-    }
-
-    fn peer_address(&self) -> SocketAddr {
-        self.peer
+    fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        (self.local, self.peer)
     }
 
     fn attach(self: Box<Self>, reactor: &Reactor) -> io::Result<Box<dyn Stream>> {

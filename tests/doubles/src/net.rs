@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use forebay_net::{Accepted, Listener, Network, Stream};
+use forebay_net::{Accepted, Connecting, Listener, Network, Stream};
 use forebay_reactor::{Instant, Op, Reactor, Sleep};
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
@@ -229,7 +229,7 @@ impl Network for SimNetwork {
         Ok(Box::new(SimListener { network: self.clone(), address }))
     }
 
-    fn connect(&self, reactor: &Reactor, address: SocketAddr) -> Op<'static, io::Result<Box<dyn Stream>>> {
+    fn connect(&self, reactor: &Reactor, address: SocketAddr, _: forebay_net::Route) -> Connecting {
         let network = self.clone();
         let reactor = reactor.clone();
         Op::new(
@@ -277,12 +277,8 @@ struct Socket {
 }
 
 impl Accepted for Socket {
-    fn local_address(&self) -> SocketAddr {
-        self.server
-    }
-
-    fn peer_address(&self) -> SocketAddr {
-        SocketAddr::new(Ipv4Addr::LOCALHOST.into(), self.id as u16)
+    fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        (self.server, SocketAddr::new(Ipv4Addr::LOCALHOST.into(), self.id as u16))
     }
 
     fn attach(self: Box<Self>, reactor: &Reactor) -> io::Result<Box<dyn Stream>> {

@@ -43,7 +43,7 @@ impl Line {
 
     /// Connects to the node's target.
     pub async fn dial(reactor: &Reactor, net: &impl Network) -> Rc<Self> {
-        Self::new(reactor, net.connect(reactor, address(1)).await.unwrap())
+        Self::new(reactor, net.connect(reactor, address(1), Default::default()).await.unwrap())
     }
 
     /// The line that a step is for.

@@ -30,7 +30,7 @@ pub fn start(node: &Node, pass: impl Fn(u8, End, &mut Vec<u8>) + 'static) {
     let net = node.net.clone();
     let pass = Rc::new(pass);
     listen(node, async move |number, host| {
-        let Ok(target) = net.connect(&reactor, address(1)).await else { return };
+        let Ok(target) = net.connect(&reactor, address(1), Default::default()).await else { return };
         let (host, target): (Rc<dyn Stream>, Rc<dyn Stream>) = (host.into(), target.into());
         for (sender, from, to) in [(End::Client, &host, &target), (End::Server, &target, &host)] {
             let from = from.clone();

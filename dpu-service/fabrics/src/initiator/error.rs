@@ -82,6 +82,12 @@ pub(crate) enum PathError {
     DeviceClosed,
 }
 
+impl From<transport::Lost> for PathError {
+    fn from(lost: transport::Lost) -> Self {
+        Self::Transport(lost.cause)
+    }
+}
+
 fn list(errors: &[PathError]) -> String {
     let mut texts: Vec<_> = errors.iter().map(PathError::to_string).collect();
     texts.dedup();

@@ -1,75 +1,230 @@
-//! The initiator's interface to a transport: what it asks for, and the queue pair that it gets.
+//! A host's queue pair of either transport: its commands in flight, between their callers and the
+//! connection's task. Runs on the queue's reactor.
 
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::future::poll_fn;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use forebay_block::IoBuf;
-use forebay_net::Route;
+use forebay_block::{InFlight, IoBuf};
 use forebay_net::address::Transport;
-use forebay_nvme::tcp::Digests;
-use forebay_nvme::{Command, Completion};
-use forebay_reactor::Op;
+use forebay_nvme::{Command, Completion, Opcode};
+use forebay_reactor::Reactor;
+use tokio::sync::Notify;
 
 use super::error::Error;
+use super::queue_setup::QueueSetup;
 
-/// What a transport needs to know of a queue.
-#[derive(Clone, Copy)]
-pub(crate) struct QueueSetup {
-    pub transport: Transport,
-    pub route: Route,
-    /// Zero for an admin queue, as is `cntlid`.
-    pub qid: u16,
-    pub cntlid: u16,
-    /// The commands that may be in flight; more wait their turn.
-    pub depth: u8,
-    pub in_capsule_bytes: usize,
-    pub digests: DigestRequest,
-    /// A command that takes longer closes the queue.
-    pub timeout: Duration,
-}
+/// A command times out after this many whole ticks of its queue's clock.
+const TIMEOUT_TICKS: u32 = 8;
 
 /// The queue closed before the command completed.
 pub(crate) struct Lost {
     /// Whether the controller may have the command, and may yet carry it out.
     pub was_sent: bool,
+    pub cause: Arc<Error>,
 }
 
-/// A transport's connection to a controller, on one reactor. Dropping it closes it.
-pub(crate) trait QueuePair {
-    /// Runs a command, for which the transport fills in the ID and the data pointer. `buf` is lent as to
-    /// a [`forebay_block::Channel`]. A success means that all of it was moved intact.
-    fn submit<'a>(&'a self, command: Command, buf: &'a mut IoBuf) -> Op<'a, Result<Completion, Lost>>;
-
-    /// Closes the queue and sends nothing more.
-    fn close(&self);
-
-    /// Waits until the queue has closed, and says why it did.
-    fn closed(&self) -> Op<'_, Arc<Error>>;
+/// How a command's data stands on NVMe/TCP, where it moves piece by piece.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// That of its buffer, which is out of the slot while the sender has it.
+    pub len: usize,
+    /// How much has arrived, or has been queued to go.
+    pub moved: usize,
+    pub damaged: bool,
 }
 
-/// A transport's new connection.
-pub(crate) struct Opened {
-    pub queue: Box<dyn QueuePair>,
-    /// Empty without TLS.
-    pub cipher_suite: String,
-    /// Those that the target agreed to.
-    pub digests: Digests,
+#[derive(Default)]
+pub(super) struct Submitted {
+    pub command: Command,
+    pub buf: IoBuf,
+    pub was_sent: bool,
+    /// Whether the transport still needs the buffer, whatever the controller has said.
+    pub in_use: bool,
+    pub completion: Option<Completion>,
+    pub progress: Progress,
+    /// The ticks since it started, unless it may take for ever.
+    age: Option<u32>,
 }
 
-/// The digests that a connection asks for, and those of them that it cannot do without.
-#[derive(Clone, Copy)]
-pub(crate) struct DigestRequest {
-    pub wanted: Digests,
-    pub required: Digests,
+pub(super) struct HostCommands {
+    in_flight: InFlight<Submitted>,
+    /// Each slot's latest command ID. The low byte is the slot, and the rest counts its uses, so that a late
+    /// answer is not taken for that of the slot's next command.
+    ids: Box<[Cell<u16>]>,
+    /// Why the queue has closed.
+    cause: OnceCell<Arc<Error>>,
+    closing: Notify,
+    driver: RefCell<Waker>,
 }
 
-impl DigestRequest {
-    pub fn exactly(digests: Digests) -> Self {
-        Self { wanted: digests, required: digests }
+impl HostCommands {
+    pub fn new(depth: u8) -> Rc<Self> {
+        Rc::new(Self {
+            in_flight: InFlight::with_depth(depth.into()),
+            ids: (0..depth.into()).map(Cell::new).collect(),
+            cause: OnceCell::new(),
+            closing: Notify::new(),
+            driver: RefCell::new(Waker::noop().clone()),
+        })
     }
 
-    /// Whether a target may answer with these bits.
-    pub fn accepts(self, granted: u8) -> bool {
-        granted & !self.wanted.into_bits() == 0 && self.required.into_bits() & !granted == 0
+    /// The slot of a command that the controller has and has not completed.
+    pub fn find(&self, cid: u16) -> Option<usize> {
+        let slot = usize::from(cid as u8);
+        let found = self.in_flight.running(slot)?;
+        (found.was_sent && found.command.cid.get() == cid && found.completion.is_none()).then_some(slot)
+    }
+
+    pub fn get(&self, slot: usize) -> RefMut<'_, Submitted> {
+        self.in_flight.running(slot).expect("a transport forgets a command once it has finished")
+    }
+
+    /// Changes a command, and hands it back to its caller if that finishes it.
+    pub fn update(&self, slot: usize, change: impl FnOnce(&mut Submitted)) {
+        let mut submitted = self.get(slot);
+        change(&mut submitted);
+        if submitted.completion.is_some() && !submitted.in_use {
+            drop(submitted);
+            self.in_flight.finish(slot, |_| {});
+        }
+    }
+
+    /// Whether the controller owes an answer, other than to a command that may take for ever.
+    pub fn has_unanswered(&self) -> bool {
+        self.in_flight.any_running(|it| it.age.is_some() && it.completion.is_none())
+    }
+
+    /// Lets no further command start. The first cause stays.
+    pub fn close(&self, cause: Error) {
+        self.cause.get_or_init(|| cause.into());
+        self.in_flight.close();
+        self.closing.notify_waiters();
+        self.driver.borrow().wake_by_ref();
+    }
+
+    pub async fn closed(&self) -> Arc<Error> {
+        loop {
+            match self.cause.get() {
+                Some(cause) => return cause.clone(),
+                None => self.closing.notified().await,
+            }
+        }
+    }
+
+    /// Runs the work of the connection's task, unless the queue closes first. Unlike [`Self::closed`], it
+    /// takes no lock at each poll.
+    pub async fn while_open<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = std::pin::pin!(work);
+        poll_fn(|cx| {
+            self.driver.borrow_mut().clone_from(cx.waker());
+            match self.cause.get() {
+                Some(_) => Poll::Ready(None),
+                None => work.as_mut().poll(cx).map(Some),
+            }
+        })
+        .await
+    }
+
+    /// Gives every caller of a closed queue its buffer back. Nothing else may have or touch one any more.
+    pub fn release_all(&self) {
+        self.in_flight.finish_all(|_| {});
+    }
+
+    fn lost(&self, was_sent: bool) -> Lost {
+        let cause = self.cause.get().expect("only a closed queue gives a command back unanswered");
+        Lost { was_sent, cause: cause.clone() }
+    }
+
+    /// Runs until the queue closes, and closes it once a command has taken longer than `timeout`.
+    async fn enforce(self: Rc<Self>, reactor: Reactor, timeout: Duration) {
+        while reactor.timeout(timeout / TIMEOUT_TICKS, self.closed()).await.is_err() {
+            self.in_flight.for_each_running(|it| it.age = it.age.map(|age| age + 1));
+            if self.in_flight.any_running(|it| it.age > Some(TIMEOUT_TICKS)) {
+                self.close(Error::Timeout(timeout));
+            }
+        }
+    }
+}
+
+/// A transport's way to send a command that is entering a slot. It must not use the [`HostCommands`].
+type Start = Box<dyn Fn(usize, &mut Submitted)>;
+
+/// A transport's connection to a controller, on one reactor. Dropping it closes it.
+pub(crate) struct QueuePair {
+    /// What it was opened with, but with the digests that the target agreed to.
+    pub setup: QueueSetup,
+    /// Empty without TLS.
+    pub cipher_suite: String,
+    commands: Rc<HostCommands>,
+    start: Start,
+}
+
+impl QueuePair {
+    pub(super) fn new(
+        reactor: &Reactor,
+        setup: QueueSetup,
+        commands: Rc<HostCommands>,
+        start: Start,
+    ) -> Self {
+        reactor.spawn(commands.clone().enforce(reactor.clone(), setup.timeout));
+        Self { setup, cipher_suite: String::new(), commands, start }
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.setup.qid == 0
+    }
+
+    /// Whether it can read straight into memory that a tenant shares. Writes never come in such memory.
+    ///
+    /// RDMA cannot, since a tenant's mapping is not registered. With data digests, a tenant could change the
+    /// bytes under the digest, and must not see damaged ones.
+    fn fills_shared_buffers(&self) -> bool {
+        self.setup.transport == Transport::Tcp && !self.setup.digests.wanted.data()
+    }
+
+    /// Runs a command, for which the transport fills in the ID and the data pointer. `buf` is lent as to
+    /// a [`forebay_block::Channel`]. A success means that all of it was moved intact.
+    pub async fn submit(&self, mut command: Command, buf: &mut IoBuf) -> Result<Completion, Lost> {
+        let HostCommands { in_flight, ids, .. } = &*self.commands;
+        in_flight.acquire(1).await.map_err(|_| self.commands.lost(false))?;
+        let bounces = buf.is_shared() && !self.fills_shared_buffers();
+        let is_untimed =
+            self.is_admin() && matches!(command.opcode, Opcode::ASYNC_EVENT_REQUEST | Opcode::FENCE);
+        let pending = in_flight.start(|slot| {
+            ids[slot].update(|cid| (cid + 0x100) & 0x7fff);
+            command.cid = ids[slot].get().into();
+            let buf = if bounces { IoBuf::new(buf.len()) } else { std::mem::take(buf) };
+            let mut submitted =
+                Submitted { command, buf, age: (!is_untimed).then_some(0), ..Default::default() };
+            (self.start)(slot, &mut submitted);
+            submitted
+        });
+        let mut finished = pending.finished().await;
+        if !bounces {
+            *buf = std::mem::take(&mut finished.buf);
+        } else if finished.completion.is_some_and(|completion| completion.status().is_success()) {
+            buf.copy_from_slice(&finished.buf);
+        }
+        finished.completion.ok_or_else(|| self.commands.lost(finished.was_sent))
+    }
+
+    /// Closes the queue and sends nothing more.
+    pub fn close(&self) {
+        self.commands.close(Error::Dropped);
+    }
+
+    /// Waits until the queue has closed, and says why it did.
+    pub async fn closed(&self) -> Arc<Error> {
+        self.commands.closed().await
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.close();
     }
 }

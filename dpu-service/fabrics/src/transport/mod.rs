@@ -4,15 +4,15 @@
 //! namespaces: they give the initiator a [`QueuePair`], and feed a [`TargetQueue`].
 
 mod error;
-mod host_commands;
 mod host_queue;
+mod queue_setup;
 pub(crate) mod rdma;
 mod target_queue;
 mod tcp;
 
 pub(crate) use error::Error;
-use host_commands::{HostCommands, HostConnection, Submitted, queue_pair};
-pub(crate) use host_queue::{DigestRequest, Opened, QueuePair, QueueSetup};
+pub(crate) use host_queue::{Lost, QueuePair};
+pub(crate) use queue_setup::{DigestRequest, QueueSetup};
 pub(crate) use target_queue::{Exchange, MAX_QUEUE_ENTRIES, TargetQueue};
 use target_queue::{LINGER, stalled};
 
@@ -51,14 +51,13 @@ pub(crate) fn kind(transport: Transport) -> TransportKind {
 pub(crate) async fn open(
     reactor: &Reactor,
     network: &dyn Network,
-    address: SocketAddr,
     setup: QueueSetup,
     psk: Option<&Psk>,
-) -> Result<Opened, Arc<Error>> {
+) -> Result<QueuePair, Arc<Error>> {
     match setup.transport {
-        Transport::Tcp => tcp::host::open(reactor, network, address, setup, psk).await,
+        Transport::Tcp => tcp::host::open(reactor, network, setup, psk).await,
         Transport::Rdma if psk.is_some() => Err(Error::NoTls.into()),
-        Transport::Rdma => Ok(rdma::host::open(reactor, address, setup).await?),
+        Transport::Rdma => Ok(rdma::host::open(reactor, setup).await?),
     }
 }
 
@@ -108,7 +107,7 @@ impl Incoming {
     /// Our address and the host's.
     pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
         match self {
-            Self::Tcp(accepted) => Ok((accepted.local_address(), accepted.peer_address())),
+            Self::Tcp(accepted) => Ok(accepted.addresses()),
             Self::Rdma(request) => {
                 let addresses = request.endpoint.local_addr().zip(request.endpoint.peer_addr());
                 addresses.ok_or_else(|| io::Error::other("it has no IP address"))

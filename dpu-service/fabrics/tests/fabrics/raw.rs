@@ -67,7 +67,10 @@ pub struct RawQueue<'w> {
 impl<'w> RawQueue<'w> {
     /// A connection on which nothing has been said.
     pub fn dial(world: &'w World, index: u8) -> Self {
-        let stream = world.run(world.net.connect(&world.reactors[0], address(index))).unwrap().into();
+        let stream = world
+            .run(world.net.connect(&world.reactors[0], address(index), Default::default()))
+            .unwrap()
+            .into();
         // The high bits show that the target does not take an ID for an index.
         Self { world, stream, last_cid: 0xf000, data: BTreeMap::new(), completed: BTreeMap::new() }
     }

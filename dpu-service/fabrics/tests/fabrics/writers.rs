@@ -33,7 +33,7 @@ pub fn node_of_both_makes(world: &World, store: Arc<dyn Device>) -> Node {
         reactor.spawn(async move {
             loop {
                 let near = poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().attach(&relay).unwrap();
-                let Ok(far) = net.connect(&relay, address(3)).await else { continue };
+                let Ok(far) = net.connect(&relay, address(3), Default::default()).await else { continue };
                 let [near, far] = [near, far].map(Rc::<dyn Stream>::from);
                 hide_signature(&relay, near.clone(), far.clone());
                 hide_signature(&relay, far, near);

@@ -9,9 +9,7 @@ use std::time::Duration;
 use forebay_block::{IoBuf, Protection};
 use forebay_net::address::{Endpoint, Transport};
 use forebay_nvme::admin::{AsyncEvent, Feature, GetLog, Identify, Notices};
-use forebay_nvme::fabrics::{
-    ANY_CONTROLLER, Capabilities, Configuration, Connect, ControllerStatus, Property,
-};
+use forebay_nvme::fabrics::{Capabilities, Configuration, ControllerStatus, Property};
 use forebay_nvme::identify::{self, Cns, VendorData};
 use forebay_nvme::tcp::ADMIN_IN_CAPSULE_BYTES;
 use forebay_nvme::{ALL_NAMESPACES, Command, Opcode};
@@ -19,11 +17,11 @@ use forebay_reactor::{Instant, Reactor};
 use zerocopy::FromBytes;
 
 use super::auth_policy::Authenticator;
-use super::connector::{Connector, complete};
+use super::connector::Connector;
 use crate::initiator::error::PathError;
 use crate::security::Credentials;
 use crate::security::psk::Psk;
-use crate::transport::{self, DigestRequest, Opened, QueuePair, QueueSetup};
+use crate::transport::{self, QueuePair, QueueSetup};
 
 const ENTRIES: u8 = 32;
 const STATUS_POLL: Duration = Duration::from_millis(5);
@@ -35,10 +33,7 @@ const ENABLED: Configuration = Configuration::new().with_iosqes(6).with_iocqes(4
 
 pub(crate) struct Admin {
     reactor: Reactor,
-    pub queue: Box<dyn QueuePair>,
-    pub address: SocketAddr,
-    /// What its queue was opened with, and the digests that it got.
-    pub setup: QueueSetup,
+    pub queue: QueuePair,
     pub cntlid: u16,
     pub capabilities: Capabilities,
     pub identity: Box<identify::Controller>,
@@ -46,7 +41,7 @@ pub(crate) struct Admin {
     /// As it was when the controller came up.
     pub protection: Protection,
     /// What it came up with.
-    credentials: Credentials,
+    pub credentials: Credentials,
     keep_alive: Duration,
     /// When the controller last restarted its keep-alive timer, at the latest.
     acknowledged: Cell<Instant>,
@@ -88,6 +83,7 @@ impl Admin {
         let options = &connector.options;
         let setup = QueueSetup {
             transport,
+            address,
             route: options.route,
             qid: 0,
             cntlid: 0,
@@ -97,23 +93,18 @@ impl Admin {
             timeout: options.io_timeout.max(options.connect_timeout()),
         };
         let credentials = connector.credentials.borrow().clone();
-        let (opened, psk) = connector.open_admin(reactor, &credentials, address, nqn, setup).await?;
-        let Opened { queue, cipher_suite, digests } = opened;
-        let keep_alive_ms = options.keep_alive.as_millis() as u32;
-        let connect = Connect { entries: ENTRIES.into(), keep_alive_ms, ..Connect::default() };
-        let connected = connector.connect(&*queue, connect, nqn, ANY_CONTROLLER).await?;
+        let (queue, psk) = connector.open_admin(reactor, &credentials, nqn, setup).await?;
+        let connected = connector.connect(&queue, nqn).await?;
         let authenticates = connected.needs_authentication();
-        let authenticator =
-            Authenticator { reactor, connector, queue: &*queue, nqn, is_admin: true, authenticates };
+        let authenticator = Authenticator { reactor, connector, queue: &queue, nqn, authenticates };
+        let dhchap = authenticator.prove(&credentials).await?;
         let mut this = Self {
             cntlid: connected.cntlid(),
             psk,
-            setup: QueueSetup { digests: DigestRequest::exactly(digests), ..setup },
-            protection: Protection { tls: cipher_suite, dhchap: authenticator.prove(&credentials).await? },
+            protection: Protection { tls: queue.cipher_suite.clone(), dhchap },
             credentials,
             reactor: reactor.clone(),
             queue,
-            address,
             capabilities: Capabilities::new(),
             identity: Box::default(),
             keep_alive: options.keep_alive,
@@ -126,20 +117,6 @@ impl Admin {
         this.configure(ENABLED, |status| status.ready()).await?;
         *this.identity = this.identify(Cns::CONTROLLER, 0).await?;
         Ok(this)
-    }
-
-    /// Proves each new secret, until the controller must be given up. `proved` gets the new terms.
-    pub async fn follow_credentials(
-        &self,
-        connector: &Connector,
-        nqn: &str,
-        proved: impl Fn(String),
-    ) -> PathError {
-        let reactor = &self.reactor;
-        let authenticates = !self.protection.dhchap.is_empty();
-        let authenticator =
-            Authenticator { reactor, connector, queue: &*self.queue, nqn, is_admin: true, authenticates };
-        authenticator.follow(self.credentials.clone(), proved).await
     }
 
     /// Sets CC, and waits for CSTS to follow.
@@ -177,7 +154,7 @@ impl Admin {
         command: Command,
         buf: &mut IoBuf,
     ) -> Result<u64, PathError> {
-        let completion = complete(&*self.queue, command, buf).await?;
+        let completion = self.queue.submit(command, buf).await?;
         match completion.status() {
             status if status.is_success() => Ok(completion.result.get()),
             status => Err(PathError::Failed { what, status }),
@@ -274,16 +251,13 @@ impl Admin {
     /// How long a controller like this one can outlive its host, if nothing else is known. Other targets
     /// count any command as a sign of life, or look at their timer only once per period.
     pub fn longest_life(&self) -> Duration {
-        self.keep_alive_as_timed() * 2 + self.grace()
+        // A controller rounds the keep-alive time up to its timer's steps, which may be as long as 10 s.
+        let step_ms = (u64::from(self.identity.kas.get()) * 100).max(1);
+        let period = Duration::from_millis((self.keep_alive.as_millis() as u64).next_multiple_of(step_ms));
+        period * 2 + self.grace()
     }
 
     fn grace(&self) -> Duration {
         GRACE.max(Duration::from_millis(self.identity.cqt.get().into()))
-    }
-
-    /// A controller rounds the keep-alive time up to its timer's steps, which may be as long as 10 s.
-    fn keep_alive_as_timed(&self) -> Duration {
-        let step_ms = (u64::from(self.identity.kas.get()) * 100).max(1);
-        Duration::from_millis((self.keep_alive.as_millis() as u64).next_multiple_of(step_ms))
     }
 }

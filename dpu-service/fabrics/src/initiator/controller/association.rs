@@ -1,7 +1,6 @@
 //! One controller's life, as all reactors see it: whether it runs, whether it holds writes that are not
 //! flushed, and whether writes that it never answered can still land.
 
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
@@ -25,7 +24,6 @@ use crate::write_barrier::{BarrierGuard, WriteBarrier};
 
 /// What is settled when the controller comes up.
 pub(crate) struct ControllerInfo {
-    pub address: SocketAddr,
     pub nqn: String,
     pub nsid: u32,
     /// The reactors that it has queues for, from queue 1 on.
@@ -55,7 +53,6 @@ impl ControllerInfo {
         let capsule_bytes =
             if controller.icdoff.get() == 0 { controller.ioccsz.get() as usize * 16 } else { 0 };
         Self {
-            address: admin.address,
             nqn: path.nqn.clone(),
             nsid: path.nsid,
             reactors,
@@ -64,7 +61,7 @@ impl ControllerInfo {
                 depth: depths.into_iter().filter(|depth| *depth > 0).min().unwrap_or(1) as u8,
                 in_capsule_bytes: capsule_bytes.saturating_sub(size_of::<Command>()),
                 timeout: io_timeout,
-                ..admin.setup
+                ..admin.queue.setup
             },
             psk: admin.psk.clone(),
             limits: CommandLimits::fetch(admin, namespace).await,

@@ -17,9 +17,8 @@ use crate::transport::QueuePair;
 pub(crate) struct Authenticator<'a> {
     pub reactor: &'a Reactor,
     pub connector: &'a Connector,
-    pub queue: &'a dyn QueuePair,
+    pub queue: &'a QueuePair,
     pub nqn: &'a str,
-    pub is_admin: bool,
     /// Whether the controller has asked for DH-HMAC-CHAP.
     pub authenticates: bool,
 }
@@ -35,7 +34,7 @@ impl Authenticator<'_> {
             };
         }
         // Some targets ask only on the admin queue, and most never for discovery.
-        match credentials.controller.is_some() && self.is_admin && self.nqn != DISCOVERY_NQN {
+        match credentials.controller.is_some() && self.queue.is_admin() && self.nqn != DISCOVERY_NQN {
             true => Err(PathError::NoAuthentication),
             false => Ok(String::new()),
         }

@@ -1,13 +1,12 @@
 //! Opens a device's queues as one host, and sends their Connect. Runs on each queue's reactor.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use forebay_block::IoBuf;
 use forebay_net::Network;
-use forebay_nvme::fabrics::{BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN};
-use forebay_nvme::{Command, Completion, Status, Text};
+use forebay_nvme::fabrics::{ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN};
+use forebay_nvme::{Status, Text};
 use forebay_reactor::Reactor;
 use tokio::sync::watch;
 use uuid::Uuid;
@@ -17,7 +16,7 @@ use crate::initiator::error::PathError;
 use crate::initiator::options::InitiatorOptions;
 use crate::security::psk::Psk;
 use crate::security::{Credentials, Parties};
-use crate::transport::{self, Opened, QueuePair, QueueSetup};
+use crate::transport::{self, QueuePair, QueueSetup};
 
 /// Who we are to a device's targets, and how we reach them. All reactors share it.
 pub(crate) struct Connector {
@@ -30,18 +29,6 @@ pub(crate) struct Connector {
     pub psk_hint: AtomicUsize,
 }
 
-/// Runs a command to its completion, whatever the status.
-pub(crate) async fn complete(
-    queue: &dyn QueuePair,
-    command: Command,
-    buf: &mut IoBuf,
-) -> Result<Completion, PathError> {
-    match queue.submit(command, buf).await {
-        Ok(completion) => Ok(completion),
-        Err(_) => Err(queue.closed().await.into()),
-    }
-}
-
 impl Connector {
     /// Opens an admin queue, and also gives the key that its I/O queues are to use. A target looks at one
     /// identity only, so each way of deriving the key takes a connection; the last that worked goes first.
@@ -49,10 +36,9 @@ impl Connector {
         &self,
         reactor: &Reactor,
         credentials: &Credentials,
-        address: SocketAddr,
         nqn: &str,
         setup: QueueSetup,
-    ) -> Result<(Opened, Option<Arc<Psk>>), PathError> {
+    ) -> Result<(QueuePair, Option<Arc<Psk>>), PathError> {
         let is_discovery = nqn == DISCOVERY_NQN;
         let parties = Parties { host: &self.host_nqn, subsystem: nqn };
         let mut psks: Vec<_> =
@@ -61,40 +47,40 @@ impl Connector {
         let mut refusal = None;
         for (index, psk) in psks {
             let setup = QueueSetup { digests: self.options.digests(true), ..setup };
-            match transport::open(reactor, &*self.network, address, setup, Some(&psk)).await {
+            match transport::open(reactor, &*self.network, setup, Some(&psk)).await {
                 Err(cause) if matches!(*cause, transport::Error::Handshake(_)) => refusal = Some(cause),
                 Err(cause) => return Err(cause.into()),
-                Ok(opened) => {
+                Ok(queue) => {
                     if !is_discovery {
                         self.psk_hint.store(index, Ordering::Relaxed);
                     }
-                    return Ok((opened, Some(psk.into())));
+                    return Ok((queue, Some(psk.into())));
                 }
             }
         }
         match refusal {
             // Discovery gives only addresses, and whatever answers there must then have the key.
             Some(cause) if !is_discovery => Err(PathError::TlsRefused { host: self.host_nqn.clone(), cause }),
-            _ => Ok((transport::open(reactor, &*self.network, address, setup, None).await?, None)),
+            _ => Ok((transport::open(reactor, &*self.network, setup, None).await?, None)),
         }
     }
 
     /// Makes a queue part of a controller.
-    pub async fn connect(
-        &self,
-        queue: &dyn QueuePair,
-        connect: Connect,
-        nqn: &str,
-        cntlid: u16,
-    ) -> Result<Connected, PathError> {
+    pub async fn connect(&self, queue: &QueuePair, nqn: &str) -> Result<Connected, PathError> {
+        let QueueSetup { qid, cntlid, depth, .. } = queue.setup;
+        let is_admin = queue.is_admin();
+        // One entry of a queue always stays empty.
+        let entries = u32::from(depth) + 1;
+        let keep_alive_ms = if is_admin { self.options.keep_alive.as_millis() as u32 } else { 0 };
+        let connect = Connect { format: 0, qid, entries, no_flow_control: !is_admin, keep_alive_ms };
         let data = ConnectData {
             host_id: self.host_id.into_bytes(),
-            cntlid: cntlid.into(),
+            cntlid: if is_admin { ANY_CONTROLLER } else { cntlid }.into(),
             subnqn: Text::terminated(nqn),
             hostnqn: Text::terminated(&self.host_nqn),
             ..Default::default()
         };
-        let completion = complete(queue, connect.command(), &mut IoBuf::copy_of(data.as_bytes())).await?;
+        let completion = queue.submit(connect.command(), &mut IoBuf::copy_of(data.as_bytes())).await?;
         let result = completion.result.get() as u32;
         let connected = Connected::from_bits(result);
         match completion.status().kind() {

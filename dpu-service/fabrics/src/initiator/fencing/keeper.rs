@@ -133,7 +133,7 @@ impl<'a> RegistrationKeeper<'a> {
                 registrar.change_key(report.own, key).await
             };
             if let Err(cause) = change.await {
-                tracing::warn!(target = %queue.association.info.address, "a registration stays as it was: {cause}");
+                tracing::warn!(target = %queue.association.info.queue.address, "a registration stays as it was: {cause}");
             }
         }
     }

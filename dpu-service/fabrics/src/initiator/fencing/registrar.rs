@@ -34,8 +34,7 @@ impl Registrar<'_> {
             Ok(completion) => completion.status(),
             Err(lost) => {
                 // Like a write, it could still take effect after one that we send later.
-                let may_land = lost.was_sent && command.opcode != Opcode::RESERVATION_REPORT;
-                self.queues.give_up(self.queue, may_land).await;
+                self.queues.give_up(self.queue, &lost, command.opcode != Opcode::RESERVATION_REPORT);
                 return Err(RegistrationError::Unreachable(association.ended().await.to_string()));
             }
         };

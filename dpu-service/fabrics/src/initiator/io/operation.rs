@@ -124,7 +124,7 @@ impl<'a> Operation<'a> {
             Ok(completion) if association.reports_loss(&command, &completion) => return Err(Failure::Path),
             Ok(completion) => completion.status(),
             Err(lost) => {
-                self.queues.give_up(queue, lost.was_sent && self.effect != Effect::None).await;
+                self.queues.give_up(queue, &lost, self.effect != Effect::None);
                 return Err(if lost.was_sent { Failure::Path } else { Failure::Unsent });
             }
         };

@@ -5,7 +5,6 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_nvme::fabrics::Connect;
 use forebay_reactor::{PerReactor, Reactor};
 
 use crate::initiator::controller::{Association, Authenticator, ControllerInfo};
@@ -70,20 +69,14 @@ async fn run_queue(queues: Rc<IoQueues>, association: Arc<Association>) {
 async fn serve(queues: &IoQueues, association: &Arc<Association>) -> Result<Infallible, PathError> {
     let IoQueues { reactor, device, .. } = queues;
     let connector = &device.connector;
-    let ControllerInfo { address, nqn, reactors, queue: setup, psk, .. } = &association.info;
+    let ControllerInfo { nqn, reactors, queue: setup, psk, .. } = &association.info;
     let credentials = connector.credentials.borrow().clone();
     let connecting = async {
         let qid = (reactor.index() - reactors.start + 1) as u16;
         let setup = QueueSetup { qid, ..*setup };
-        let pair =
-            transport::open(reactor, &*connector.network, *address, setup, psk.as_deref()).await?.queue;
-        // One entry of a queue always stays empty.
-        let entries = u32::from(setup.depth) + 1;
-        let connect = Connect { qid, entries, no_flow_control: true, ..Connect::default() };
-        let authenticates =
-            connector.connect(&*pair, connect, nqn, setup.cntlid).await?.needs_authentication();
-        let authenticator =
-            Authenticator { reactor, connector, queue: &*pair, nqn, is_admin: false, authenticates };
+        let pair = transport::open(reactor, &*connector.network, setup, psk.as_deref()).await?;
+        let authenticates = connector.connect(&pair, nqn).await?.needs_authentication();
+        let authenticator = Authenticator { reactor, connector, queue: &pair, nqn, authenticates };
         authenticator.prove(&credentials).await?;
         let queue = IoQueue::new(reactor, association, pair);
         // A path that is inaccessible refuses this, and must come up all the same. Its first write tries
@@ -96,8 +89,7 @@ async fn serve(queues: &IoQueues, association: &Arc<Association>) -> Result<Infa
     let connected = reactor.timeout(device.options.connect_timeout(), connecting).await;
     let (queue, authenticates) = connected.map_err(|_| PathError::QueueTimeout)??;
     queues.insert(queue.clone());
-    let authenticator =
-        Authenticator { reactor, connector, queue: &*queue.pair, nqn, is_admin: false, authenticates };
+    let authenticator = Authenticator { reactor, connector, queue: &queue.pair, nqn, authenticates };
     tokio::select! {
         biased;
         cause = queue.pair.closed() => Err(cause.into()),

@@ -39,7 +39,8 @@ pub(crate) async fn follow(
     loop {
         let log = read_log(admin).await?;
         let entries = <[DiscoveryEntry]>::ref_from_bytes(&log).expect("a whole number of records");
-        let listed = entries.iter().filter_map(|entry| endpoint(entry, &source.address, admin.address));
+        let listed =
+            entries.iter().filter_map(|entry| endpoint(entry, &source.address, admin.queue.setup.address));
         update_paths(device, source, listed.collect(), &add);
         source.record().state = State::Watching;
         device.announce();

@@ -13,12 +13,12 @@ use tokio::sync::{Mutex, Notify};
 
 use super::state::DeviceState;
 use crate::initiator::controller::Association;
-use crate::transport::QueuePair;
+use crate::transport::{Lost, QueuePair};
 
 /// An I/O queue to one controller.
 pub(crate) struct IoQueue {
     pub association: Arc<Association>,
-    pub pair: Box<dyn QueuePair>,
+    pub pair: QueuePair,
     pub tally: Arc<Tally>,
     pub in_flight: Cell<u32>,
     /// After a path error the queue is the last choice until then.
@@ -29,7 +29,7 @@ pub(crate) struct IoQueue {
 }
 
 impl IoQueue {
-    pub fn new(reactor: &Reactor, association: &Arc<Association>, pair: Box<dyn QueuePair>) -> Rc<Self> {
+    pub fn new(reactor: &Reactor, association: &Arc<Association>, pair: QueuePair) -> Rc<Self> {
         let (in_flight, avoided_until, checked_epoch, renewal_turn) = Default::default();
         let tally = association.meter.on(reactor);
         let association = association.clone();
@@ -74,13 +74,13 @@ impl IoQueues {
         self.note_change();
     }
 
-    /// Gives up the controller of a queue that has closed under a command. If that command `may_land`, writes
-    /// wait until the controller is fenced.
-    pub async fn give_up(&self, queue: &IoQueue, may_land: bool) {
-        if may_land {
+    /// Gives up the controller of a queue that has closed under a command. If that command `changes_state` and
+    /// may yet land, writes wait until the controller is fenced.
+    pub fn give_up(&self, queue: &IoQueue, lost: &Lost, changes_state: bool) {
+        if changes_state && lost.was_sent {
             queue.association.note_lost_write(&self.device.barrier);
         }
-        self.device.end(&queue.association, queue.pair.closed().await.into());
+        self.device.end(&queue.association, lost.cause.clone().into());
     }
 
     /// Whether the queue must look at our registration before it carries a write.

@@ -66,7 +66,7 @@ impl DeviceState {
         let live: Vec<_> = routes.filter_map(|path| path.association()).collect();
         // A Forebay target names itself. Of any other we know only its address.
         let far_end = |association: &Association| {
-            association.info.fence.map(|fence| fence.target_token).ok_or(association.info.address.ip())
+            association.info.fence.map(|fence| fence.target_token).ok_or(association.info.queue.address.ip())
         };
         if !live.iter().any(|association| association.is_usable()) {
             Health::Failed(format!("no path is usable: {troubles}"))

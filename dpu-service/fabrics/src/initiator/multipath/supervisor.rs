@@ -19,7 +19,7 @@ use super::lost_controllers::LostControllers;
 use super::namespace_watch::NamespaceWatch;
 use super::path::{Path, PathKind, State};
 use super::state::DeviceState;
-use crate::initiator::controller::{Admin, Association, ControllerInfo, History, namespace};
+use crate::initiator::controller::{Admin, Association, Authenticator, ControllerInfo, History, namespace};
 use crate::initiator::error::{ConnectError, PathError};
 use crate::initiator::life::Life;
 
@@ -151,6 +151,10 @@ impl Supervisor {
     }
 
     async fn use_controller(self: &Rc<Self>, path: &Arc<Path>, admin: &Rc<Admin>, nqn: &str) -> PathError {
+        let reactor = &self.reactor;
+        let connector = &self.device.connector;
+        let authenticates = !admin.protection.dhchap.is_empty();
+        let authenticator = Authenticator { reactor, connector, queue: &admin.queue, nqn, authenticates };
         path.record().protection = admin.protection.clone();
         let proved = |terms: String| {
             if !terms.is_empty() {
@@ -169,7 +173,7 @@ impl Supervisor {
             biased;
             Err(cause) = work => cause,
             cause = admin.keep_alive() => cause,
-            cause = admin.follow_credentials(&self.device.connector, nqn, proved) => cause,
+            cause = authenticator.follow(admin.credentials.clone(), proved) => cause,
         };
         admin.queue.close();
         self.lost.admins.borrow_mut().retain(|other| !Rc::ptr_eq(other, admin));

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
@@ -17,7 +16,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Mailbox;
 use super::exposure::Exposures;
 use super::pair::{Pair, PairEvent, Step};
-use crate::transport::{Error, HostCommands, HostConnection, Opened, QueueSetup, Submitted, queue_pair};
+use crate::transport::host_queue::{HostCommands, Submitted};
+use crate::transport::{DigestRequest, Error, QueuePair, QueueSetup};
 
 /// What commands ask of the connection's task.
 enum Job {
@@ -25,32 +25,37 @@ enum Job {
     Invalidate(usize, Step),
 }
 
-/// A buffer stays in its slot until that is finished or the queue pair is gone.
-struct Connection {
-    commands: HostCommands<()>,
-    jobs: Mailbox<Job>,
-}
-
 /// Its fields are dropped in this order, so the buffers in the slots are the last to go.
 struct Driver {
     exposures: Exposures,
     pair: Pair<usize>,
-    connection: Rc<Connection>,
+    /// A buffer stays in its slot until that is finished or the queue pair is gone.
+    commands: Rc<HostCommands>,
+    jobs: Rc<Mailbox<Job>>,
     in_capsule_bytes: usize,
 }
 
 /// Connects, and agrees on the queue's size. The caller sets the deadline.
-pub(crate) async fn open(reactor: &Reactor, address: SocketAddr, setup: QueueSetup) -> Result<Opened, Error> {
-    let driver = connect(reactor, address, setup).await.map_err(|error| Error::Connect(error.into()))?;
-    let queue = queue_pair(reactor, driver.connection.clone(), setup);
+pub(crate) async fn open(reactor: &Reactor, mut setup: QueueSetup) -> Result<QueuePair, Error> {
+    let driver = connect(reactor, setup).await.map_err(|error| Error::Connect(error.into()))?;
+    let jobs = driver.jobs.clone();
+    let start = move |slot, submitted: &mut Submitted| {
+        if submitted.command.transfer() == Transfer::ToHost {
+            // Nothing tells us how much a controller wrote, and the old bytes may be another tenant's.
+            submitted.buf.fill(0);
+        }
+        jobs.push(Job::Start(slot));
+    };
+    setup.digests = DigestRequest::exactly(Digests::new());
+    let queue = QueuePair::new(reactor, setup, driver.commands.clone(), Box::new(start));
     reactor.spawn(driver.run());
-    Ok(Opened { queue, cipher_suite: String::new(), digests: Digests::new() })
+    Ok(queue)
 }
 
-async fn connect(reactor: &Reactor, address: SocketAddr, setup: QueueSetup) -> Result<Driver, Error> {
-    let source = setup.route.interface.map(|interface| interface.source_for(address)).transpose()?;
-    let endpoint =
-        Readiness::new(reactor, Endpoint::resolve(address, Route { source, tos: setup.route.tos })?)?;
+async fn connect(reactor: &Reactor, setup: QueueSetup) -> Result<Driver, Error> {
+    let QueueSetup { address, route, .. } = setup;
+    let source = route.interface.map(|interface| interface.source_for(address)).transpose()?;
+    let endpoint = Readiness::new(reactor, Endpoint::resolve(address, Route { source, tos: route.tos })?)?;
     match next_event(&endpoint).await? {
         Event::Resolved => {}
         other => return Err(refusal(other)),
@@ -74,16 +79,10 @@ async fn connect(reactor: &Reactor, address: SocketAddr, setup: QueueSetup) -> R
     let granted =
         granted.ok_or(Error::Protocol("an answer that is not NVMe/RDMA's"))?.controller_receive_entries;
     let depth = granted.get().min(setup.depth.into()) as u8;
-    Ok(Driver {
-        exposures,
-        pair,
-        connection: Rc::new(Connection {
-            commands: HostCommands::new(depth),
-            jobs: Mailbox::new(depth.into()),
-        }),
-        // An admin queue's capsules have room for no data.
-        in_capsule_bytes: if setup.qid == 0 { 0 } else { setup.in_capsule_bytes },
-    })
+    // An admin queue's capsules have room for no data.
+    let in_capsule_bytes = if setup.qid == 0 { 0 } else { setup.in_capsule_bytes };
+    let jobs = Rc::new(Mailbox::new(depth.into()));
+    Ok(Driver { exposures, pair, commands: HostCommands::new(depth), jobs, in_capsule_bytes })
 }
 
 fn refusal(event: Event) -> Error {
@@ -99,51 +98,36 @@ fn refusal(event: Event) -> Error {
     io::Error::other::<String>(cause).into()
 }
 
-impl HostConnection for Connection {
-    type Progress = ();
-
-    fn commands(&self) -> &HostCommands<()> {
-        &self.commands
-    }
-
-    /// A tenant's mapping is not registered.
-    fn fills_shared_buffers(&self) -> bool {
-        false
-    }
-
-    fn start(&self, slot: usize, submitted: &mut Submitted<()>) {
-        if submitted.command.transfer() == Transfer::ToHost {
-            // Nothing tells us how much a controller wrote, and the old bytes may be another tenant's.
-            submitted.buf.fill(0);
-        }
-        self.jobs.push(Job::Start(slot));
-    }
-}
-
 impl Driver {
     async fn run(mut self) {
-        let connection = self.connection.clone();
+        let commands = self.commands.clone();
         let turns = poll_fn(|cx| self.turn(cx).err().map_or(Poll::Pending, Poll::Ready));
-        if let Some(error) = connection.commands.while_open(turns).await {
-            connection.commands.close(error);
+        if let Some(error) = commands.while_open(turns).await {
+            commands.close(error);
         }
         // The device lets go of the buffers with the queue pair and the exposures.
         drop(self);
-        connection.commands.release_all();
+        commands.release_all();
     }
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
-        let Self { exposures, pair, connection, .. } = self;
-        pair.poll(cx, |event| match event {
-            PairEvent::Received { capsule, invalidated } => {
-                complete(connection, exposures, capsule, invalidated)
+        let Self { exposures, pair, commands, jobs, .. } = self;
+        pair.poll(cx, |event| {
+            match event {
+                PairEvent::Done(slot) => commands.update(slot, |it| it.in_use = false),
+                PairEvent::Received { capsule, invalidated } => {
+                    let (slot, completion) = parse_response(commands, capsule)?;
+                    let invalidate = exposures.close(slot, invalidated)?;
+                    commands.update(slot, |submitted| {
+                        submitted.in_use |= invalidate.is_some();
+                        submitted.completion = Some(completion);
+                    });
+                    invalidate.into_iter().for_each(|step| jobs.push(Job::Invalidate(slot, step)));
+                }
             }
-            PairEvent::Done(slot) => {
-                connection.commands.update(slot, |it| it.in_use = false);
-                Ok(())
-            }
+            Ok(())
         })?;
-        while let Some(job) = self.connection.jobs.next(cx) {
+        while let Some(job) = self.jobs.next(cx) {
             match job {
                 Job::Start(slot) => self.start(slot)?,
                 // SAFETY: it names no memory.
@@ -154,7 +138,7 @@ impl Driver {
     }
 
     fn start(&mut self, slot: usize) -> Result<(), Error> {
-        let submitted = &mut self.connection.commands.get(slot);
+        let submitted = &mut self.commands.get(slot);
         let mut command = submitted.command;
         let mut tail = Local::default();
         let len = submitted.buf.len();
@@ -167,7 +151,7 @@ impl Driver {
             submitted.in_use = true;
         } else {
             let access = if writes { AccessFlags::REMOTE_READ } else { AccessFlags::REMOTE_WRITE };
-            // SAFETY: the slot keeps its buffer until `complete` has ended the exposure, or we are dropped.
+            // SAFETY: the slot keeps its buffer until its response has ended the exposure, or we are dropped.
             unsafe {
                 let (sgl, bind) = self.exposures.open(slot, &submitted.buf, access, &self.pair.keys)?;
                 bind.into_iter().for_each(|bind| self.pair.push(bind, None));
@@ -183,20 +167,9 @@ impl Driver {
     }
 }
 
-fn complete(
-    Connection { commands, jobs }: &Connection,
-    exposures: &mut Exposures,
-    capsule: &[u8],
-    invalidated: Option<u32>,
-) -> Result<(), Error> {
+/// Gives the slot of the command that a response is for, and its completion.
+fn parse_response(commands: &HostCommands, capsule: &[u8]) -> Result<(usize, Completion), Error> {
     let completion = Completion::read_from_bytes(capsule).map_err(|_| Error::Protocol("a short response"))?;
     let slot = commands.find(completion.cid.get());
-    let slot = slot.ok_or(Error::Protocol("a response to a command that it does not have"))?;
-    let invalidate = exposures.close(slot, invalidated)?;
-    commands.update(slot, |submitted| {
-        submitted.in_use |= invalidate.is_some();
-        submitted.completion = Some(completion);
-    });
-    invalidate.into_iter().for_each(|step| jobs.push(Job::Invalidate(slot, step)));
-    Ok(())
+    Ok((slot.ok_or(Error::Protocol("a response to a command that it does not have"))?, completion))
 }

@@ -1,9 +1,8 @@
 //! The host's end of a connection. One task per connection moves its bytes.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,82 +13,54 @@ use forebay_nvme::tcp::{
 };
 use forebay_nvme::{Completion, Sgl, SglKind, Status, Transfer};
 use forebay_reactor::Reactor;
-use tokio::sync::Notify;
+use tokio::sync::oneshot;
 
 use super::pdu::{Pdu, check_parameters, digest, field};
 use super::receiver::Receiver;
 use super::sender::{Sender, while_sending};
 use super::tls;
 use crate::security::psk::Psk;
-use crate::transport::{
-    Error, HostCommands, HostConnection, LINGER, Opened, QueueSetup, Submitted, queue_pair,
-};
-
-/// How a command's data stands.
-#[derive(Default)]
-struct Progress {
-    /// That of its buffer, which is out of the slot while the sender has it.
-    len: usize,
-    /// How much has arrived, or has been queued to go.
-    moved: usize,
-    damaged: bool,
-}
+use crate::transport::host_queue::{HostCommands, Progress, Submitted};
+use crate::transport::{DigestRequest, Error, LINGER, QueuePair, QueueSetup};
 
 struct Connection {
     setup: QueueSetup,
     sender: RefCell<Sender<usize>>,
-    commands: HostCommands<Progress>,
-    max_data_bytes: Cell<usize>,
-    digests: Cell<Digests>,
-    initialized: Notify,
+    commands: Rc<HostCommands>,
 }
 
 /// Connects, and agrees on the connection's parameters. The caller sets the deadline.
 pub(crate) async fn open(
     reactor: &Reactor,
     network: &dyn Network,
-    address: SocketAddr,
     setup: QueueSetup,
     psk: Option<&Psk>,
-) -> Result<Opened, Arc<Error>> {
-    let connected = network.connect_by(reactor, address, setup.route).await;
+) -> Result<QueuePair, Arc<Error>> {
+    let connected = network.connect(reactor, setup.address, setup.route).await;
     let stream = connected.map_err(|error| Error::Connect(Box::new(error.into())))?;
     let tls::Secured { stream, cipher_suite } = match psk {
         Some(psk) => tls::connect(reactor, stream, psk).await.map_err(Error::Handshake)?,
         None => tls::Secured { stream, cipher_suite: String::new() },
     };
-    let connection = Rc::new(Connection {
-        setup,
-        sender: RefCell::default(),
-        commands: HostCommands::new(setup.depth),
-        max_data_bytes: Cell::new(0),
-        digests: Cell::new(Digests::new()),
-        initialized: Notify::new(),
-    });
-    let queue = queue_pair(reactor, connection.clone(), setup);
-    reactor.spawn(connection.clone().run(reactor.clone(), stream));
-    tokio::select! {
+    let commands = HostCommands::new(setup.depth);
+    let connection = Rc::new(Connection { setup, sender: RefCell::default(), commands: commands.clone() });
+    let starter = connection.clone();
+    let mut queue =
+        QueuePair::new(reactor, setup, commands, Box::new(move |slot, it| starter.start(slot, it)));
+    queue.cipher_suite = cipher_suite;
+    let (agreed, digests) = oneshot::channel();
+    reactor.spawn(connection.run(reactor.clone(), stream, agreed));
+    let digests = tokio::select! {
         biased;
-        cause = connection.commands.closed() => Err(cause),
-        () = connection.initialized.notified() => {
-            Ok(Opened { queue, cipher_suite, digests: connection.digests.get() })
-        }
-    }
+        cause = queue.closed() => return Err(cause),
+        Ok(digests) = digests => digests,
+    };
+    queue.setup.digests = DigestRequest::exactly(digests);
+    Ok(queue)
 }
 
-impl HostConnection for Connection {
-    type Progress = Progress;
-
-    fn commands(&self) -> &HostCommands<Progress> {
-        &self.commands
-    }
-
-    /// A tenant could change shared bytes under the digest, and must not see damaged ones.
-    fn fills_shared_buffers(&self) -> bool {
-        !self.digests.get().data()
-    }
-
-    fn start(&self, slot: usize, submitted: &mut Submitted<Progress>) {
+impl Connection {
+    fn start(&self, slot: usize, submitted: &mut Submitted) {
         let mut command = submitted.command;
         let len = submitted.buf.len();
         let limit = command.fabrics_kind().map_or(self.setup.in_capsule_bytes, |_| ADMIN_IN_CAPSULE_BYTES);
@@ -105,13 +76,22 @@ impl HostConnection for Connection {
             sender.push(PduKind::CAPSULE_CMD, &command);
         }
     }
-}
 
-impl Connection {
-    async fn run(self: Rc<Self>, reactor: Reactor, stream: Box<dyn Stream>) {
+    /// `agreed` gets the digests once the ICResp has come.
+    async fn run(
+        self: Rc<Self>,
+        reactor: Reactor,
+        stream: Box<dyn Stream>,
+        agreed: oneshot::Sender<Digests>,
+    ) {
         let mut receiver = Receiver::new(&reactor, &*stream);
         let mut sent = |buf, slot| self.commands.update(slot, |it| (it.buf, it.in_use) = (buf, false));
-        let work = while_sending(&*stream, &self.sender, &mut sent, self.receive(&mut receiver));
+        let receiving = async {
+            let max_data_bytes = self.initialize(&mut receiver).await?;
+            let _ = agreed.send(receiver.digests);
+            self.receive(&mut receiver, max_data_bytes).await
+        };
+        let work = while_sending(&*stream, &self.sender, &mut sent, receiving);
         let mut termination = None;
         if let Some(Err(error)) = self.commands.while_open(work).await {
             if let Error::Pdu { status, information, .. } = error {
@@ -136,8 +116,7 @@ impl Connection {
         self.commands.release_all();
     }
 
-    async fn receive(&self, receiver: &mut Receiver<'_>) -> Result<Infallible, Error> {
-        self.initialize(receiver).await?;
+    async fn receive(&self, receiver: &mut Receiver<'_>, max_data_bytes: usize) -> Result<Infallible, Error> {
         loop {
             let pdu = receiver.next().await?;
             match pdu.kind {
@@ -147,14 +126,15 @@ impl Connection {
                     let slot = self.find(completion.cid.get(), field::RESPONSE_CID)?;
                     self.commands.update(slot, |it| it.complete(completion));
                 }
-                PduKind::R2T => self.send_data(receiver.fields())?,
+                PduKind::R2T => self.send_data(receiver.fields(), max_data_bytes)?,
                 PduKind::IC_RESP => return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "a second ICResp")),
                 _ => return Err(Error::field(field::KIND, "a PDU that only hosts send")),
             }
         }
     }
 
-    async fn initialize(&self, receiver: &mut Receiver<'_>) -> Result<(), Error> {
+    /// Gives the most data that the target takes in one PDU.
+    async fn initialize(&self, receiver: &mut Receiver<'_>) -> Result<usize, Error> {
         let request = self.setup.digests;
         let parameters = Initialize { digests: request.wanted.into_bits(), ..Default::default() };
         self.sender.borrow_mut().push(PduKind::IC_REQ, &parameters);
@@ -169,19 +149,14 @@ impl Connection {
         if response.limit.get() < 4096 || !response.limit.get().is_multiple_of(4) {
             return Err(Error::field(field::LIMIT, "an invalid limit on data PDUs"));
         }
-        let digests = Digests::from_bits(response.digests);
-        self.digests.set(digests);
-        receiver.digests = digests;
-        self.sender.borrow_mut().configure(digests, response.alignment);
-        self.max_data_bytes.set(response.limit.get() as usize);
-        self.initialized.notify_one();
-        Ok(())
+        receiver.digests = Digests::from_bits(response.digests);
+        self.sender.borrow_mut().configure(receiver.digests, response.alignment);
+        Ok(response.limit.get() as usize)
     }
 
     fn find(&self, cid: u16, field: u32) -> Result<usize, Error> {
-        self.commands
-            .find(cid)
-            .ok_or_else(|| Error::field(field, "a PDU for a command that it does not have"))
+        let slot = self.commands.find(cid);
+        slot.ok_or_else(|| Error::field(field, "a PDU for a command that it does not have"))
     }
 
     async fn receive_data(&self, receiver: &mut Receiver<'_>, pdu: Pdu) -> Result<(), Error> {
@@ -208,7 +183,7 @@ impl Connection {
         Ok(())
     }
 
-    fn send_data(&self, request: DataRange) -> Result<(), Error> {
+    fn send_data(&self, request: DataRange, max_data_bytes: usize) -> Result<(), Error> {
         let slot = self.find(request.cid.get(), field::CID)?;
         let submitted = &mut self.commands.get(slot);
         if submitted.in_use {
@@ -224,18 +199,12 @@ impl Connection {
             (PduFlags::new().with_last(piece.end == end), fields)
         };
         let owned = (std::mem::take(&mut submitted.buf), slot);
-        self.sender.borrow_mut().push_data(
-            PduKind::H2C_DATA,
-            owned,
-            range,
-            self.max_data_bytes.get(),
-            header,
-        );
+        self.sender.borrow_mut().push_data(PduKind::H2C_DATA, owned, range, max_data_bytes, header);
         Ok(())
     }
 }
 
-impl Submitted<Progress> {
+impl Submitted {
     /// The part of the buffer that a C2HData or an R2T names, if it is the part that comes next.
     fn next_range(&self, header: &DataRange, reads: bool) -> Result<Range<usize>, Error> {
         let offset = header.offset.get() as usize;
