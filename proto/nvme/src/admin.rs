@@ -135,9 +135,21 @@ pub struct Notices {
     pub discovery_changed: bool,
 }
 
+impl Notices {
+    /// An event that is no notice needs no enabling.
+    pub fn enables(self, event: AsyncEvent) -> bool {
+        match event {
+            AsyncEvent::NAMESPACE_CHANGED => self.namespace_changed(),
+            AsyncEvent::ANA_CHANGED => self.ana_changed(),
+            AsyncEvent::DISCOVERY_CHANGED => self.discovery_changed(),
+            _ => true,
+        }
+    }
+}
+
 /// The result of an Asynchronous Event Request.
 #[bitfield(u32)]
-#[derive(PartialEq, Eq)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct AsyncEvent {
     pub kind: u8,
     pub information: u8,

@@ -52,12 +52,8 @@ impl Psk {
             .collect()
     }
 
-    fn derive_one(
-        key: &Arc<TlsKey>,
-        Parties { host, subsystem }: Parties<'_>,
-        version: u8,
-        labels: Labels,
-    ) -> Option<Self> {
+    fn derive_one(key: &Arc<TlsKey>, parties: Parties<'_>, version: u8, labels: Labels) -> Option<Self> {
+        let Parties { host, subsystem } = parties;
         let configured = &key.0.bytes;
         let hash = if configured.len() == Hash::Sha384.len_bytes() { Hash::Sha384 } else { Hash::Sha256 };
         let retained = match key.0.transform {

@@ -6,7 +6,9 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use forebay_nvme::Command;
+use forebay_block::Lead;
+use forebay_nvme::nvm::Blocks;
+use forebay_nvme::{Command, Opcode};
 use forebay_reactor::Op;
 use tokio::sync::oneshot;
 
@@ -37,18 +39,19 @@ impl TargetQueue for Queue {
     }
 
     fn prefetch(&self, command: &Command) {
-        if let Some(io) = self.io() {
-            io.prefetch(command);
+        if matches!(command.opcode, Opcode::READ | Opcode::WRITE)
+            && let Some(io) = self.io()
+            && let Ok(namespace) = io.tenant.namespace(command.nsid.get())
+        {
+            namespace.prefetch(Blocks::parse(command).lba, Lead::Next);
         }
     }
 
     async fn supervise(&self) {
         loop {
-            let message = poll_fn(|cx| {
-                self.messages
-                    .borrow_mut()
-                    .as_mut()
-                    .map_or(Poll::Ready(None), |messages| messages.poll_recv(cx))
+            let message = poll_fn(|cx| match &mut *self.messages.borrow_mut() {
+                Some(messages) => messages.poll_recv(cx),
+                None => Poll::Ready(None),
             });
             tokio::select! {
                 biased;
@@ -56,11 +59,11 @@ impl TargetQueue for Queue {
                     Some(Message::Abort { cid, aborted }) => {
                         let _ = aborted.send(self.commands.borrow_mut().abort(cid));
                     }
-                    Some(Message::AbortNamespace { nsid, settled }) => {
-                        self.commands.borrow_mut().abort_namespace(nsid);
-                        self.commands.borrow_mut().settle(settled);
+                    Some(Message::Settle { abort_nsid, settled }) => {
+                        let mut commands = self.commands.borrow_mut();
+                        abort_nsid.into_iter().for_each(|nsid| commands.abort_namespace(nsid));
+                        commands.settle(settled);
                     }
-                    Some(Message::Settle(settled)) => _ = self.commands.borrow_mut().settle(settled),
                     Some(Message::ReviewSecret) => commands::authentication::review(self),
                     Some(Message::Stop) | None => return,
                 },

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_net::address::Endpoint;
+use forebay_nvme::admin::AsyncEvent;
 use forebay_reactor::Reactor;
 use futures_util::future::{join_all, select_all};
 use tokio::sync::oneshot;
 
 use super::config::ListenerConfig;
 use super::queue::Queue;
-use super::state::{Event, Port, QueueHandle, Shared};
+use super::state::{Port, QueueHandle, Shared};
 use crate::transport::{self, Incoming, Listener};
 
 const BIND_RETRY: Duration = Duration::from_secs(1);
@@ -37,7 +38,7 @@ pub(super) async fn replace(shared: &Arc<Shared>, configs: Vec<ListenerConfig>) 
             if port.set_ana_state(ana_state) {
                 let affected =
                     registry.live_controllers().filter(|controller| Arc::ptr_eq(&controller.port, &port));
-                affected.for_each(|controller| controller.events.raise(Event::Ana));
+                affected.for_each(|controller| controller.events.raise(AsyncEvent::ANA_CHANGED));
             }
             registry.ports.push(port);
         }

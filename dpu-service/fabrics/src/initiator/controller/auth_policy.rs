@@ -9,7 +9,7 @@ use forebay_reactor::Reactor;
 use super::connector::Connector;
 use crate::initiator::error::PathError;
 use crate::security::chap::host::{ChapError, Messages};
-use crate::security::chap::{self, MAX_MESSAGE_BYTES};
+use crate::security::chap::{self, End, MAX_MESSAGE_BYTES};
 use crate::security::{Credentials, Parties};
 use crate::transport::QueuePair;
 
@@ -28,7 +28,8 @@ impl Authenticator<'_> {
     pub async fn prove(&self, credentials: &Credentials) -> Result<String, PathError> {
         if self.authenticates {
             let parties = Parties { host: &self.connector.host_nqn, subsystem: self.nqn };
-            return match chap::host::authenticate(self.reactor, self, parties, credentials).await {
+            let end = End { reactor: self.reactor, parties, credentials };
+            return match chap::host::authenticate(end, self).await {
                 Err(ChapError::Closed) => Err(self.queue.closed().await.into()),
                 result => Ok(result?),
             };

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use forebay_nvme::auth::{
     Challenge, Explanation, Failure, Head, MessageKind, Negotiate, Offer, Reply, Success,
 };
-use forebay_reactor::Reactor;
 use zerocopy::IntoBytes;
 
-use super::{NO_GROUP, Nonce, Terms, ensure, take, take_bytes};
+use super::{End, NO_GROUP, Nonce, Terms, ensure, take, take_bytes};
 use crate::security::dh::{GROUPS, Private};
 use crate::security::hash::Hash;
-use crate::security::{ChapSecret, Credentials, Parties, are_equal};
+use crate::security::{ChapSecret, are_equal};
 
 /// A transaction that has succeeded.
 pub(crate) struct Proof {
@@ -61,13 +60,7 @@ impl Verifier {
     }
 
     /// Takes one of the host's messages. There is a proof once it has sent the last.
-    pub async fn take(
-        &mut self,
-        reactor: &Reactor,
-        parties: Parties<'_>,
-        credentials: &Credentials,
-        message: &[u8],
-    ) -> Result<Option<Proof>, Refusal> {
+    pub async fn take(&mut self, end: End<'_>, message: &[u8]) -> Result<Option<Proof>, Refusal> {
         // Whatever does not set another state has failed.
         let state = std::mem::replace(&mut self.state, State::Failed);
         let Head { kind, transaction, .. } =
@@ -84,11 +77,11 @@ impl Verifier {
             }
             (_, MessageKind::NEGOTIATE) => {
                 self.transaction = transaction.get();
-                self.challenge(reactor, credentials, message).await.map(|()| None)
+                self.challenge(end, message).await.map(|()| None)
             }
             _ if transaction != self.transaction => Err(Explanation::INCORRECT_PAYLOAD),
             (State::Challenged(challenged), MessageKind::REPLY) => {
-                self.verify(reactor, parties, credentials, challenged, message).await
+                self.verify(end, challenged, message).await
             }
             (State::Answered(proof), MessageKind::SUCCESS2) => {
                 self.state = State::Idle;
@@ -114,17 +107,13 @@ impl Verifier {
         matches!(self.state, State::Idle)
     }
 
-    async fn challenge(
-        &mut self,
-        reactor: &Reactor,
-        credentials: &Credentials,
-        mut rest: &[u8],
-    ) -> Result<(), Explanation> {
+    async fn challenge(&mut self, end: End<'_>, mut rest: &[u8]) -> Result<(), Explanation> {
         let negotiate: Negotiate = take(&mut rest)?;
         ensure(negotiate.sc_c == 0, Explanation::CONCATENATION_MISMATCH)?;
         let offers: Vec<Offer> = (0..negotiate.offers).map(|_| take(&mut rest)).collect::<Result<_, _>>()?;
         let offer = offers.iter().find(|offer| offer.protocol == Offer::DH_HMAC_CHAP);
-        let (offer, secret) = offer.zip(credentials.host.clone()).ok_or(Explanation::PROTOCOL_UNUSABLE)?;
+        let (offer, secret) =
+            offer.zip(end.credentials.host.clone()).ok_or(Explanation::PROTOCOL_UNUSABLE)?;
         let hashes = offer.hashes.get(..offer.hash_count.into()).ok_or(Explanation::INCORRECT_PAYLOAD)?;
         let groups = offer.groups.get(..offer.group_count.into()).ok_or(Explanation::INCORRECT_PAYLOAD)?;
 
@@ -138,7 +127,7 @@ impl Verifier {
         let private = group.map(Private::new);
         let nonce = Nonce::new(hash);
         let value = match &private {
-            Some(private) => private.public(reactor).await,
+            Some(private) => private.public(end.reactor).await,
             None => Default::default(),
         };
         let terms = Terms { transaction: self.transaction, hash, group, shared: None };
@@ -158,9 +147,7 @@ impl Verifier {
 
     async fn verify(
         &mut self,
-        reactor: &Reactor,
-        parties: Parties<'_>,
-        credentials: &Credentials,
+        end: End<'_>,
         Challenged { mut terms, nonce, private, secret }: Challenged,
         mut rest: &[u8],
     ) -> Result<Option<Proof>, Explanation> {
@@ -172,18 +159,18 @@ impl Verifier {
         let response = take_bytes(&mut rest, len)?;
         let challenge = take_bytes(&mut rest, len)?;
         if let Some(private) = private {
-            let shared = private.agree(reactor, take_bytes(&mut rest, value_len)?).await;
+            let shared = private.agree(end.reactor, take_bytes(&mut rest, value_len)?).await;
             terms.shared = Some(shared.ok_or(Explanation::INCORRECT_PAYLOAD)?);
         }
-        ensure(are_equal(&terms.host_response(&secret, &nonce, parties), response), Explanation::FAILED)?;
+        ensure(are_equal(&terms.host_response(&secret, &nonce, end.parties), response), Explanation::FAILED)?;
 
         let is_mutual = reply.has_challenge != 0 && reply.sequence != 0;
         let mut answer = Default::default();
         if is_mutual {
             ensure(challenge != &nonce.challenge[..], Explanation::INCORRECT_PAYLOAD)?;
             let theirs = Nonce { challenge: challenge.to_vec().into(), sequence: reply.sequence.get() };
-            let own = credentials.controller.as_ref().ok_or(Explanation::FAILED)?;
-            answer = terms.controller_response(own, &theirs, parties);
+            let own = end.credentials.controller.as_ref().ok_or(Explanation::FAILED)?;
+            answer = terms.controller_response(own, &theirs, end.parties);
         }
         let head = terms.head(MessageKind::SUCCESS1);
         let fixed =

@@ -4,13 +4,12 @@ use forebay_nvme::Status;
 use forebay_nvme::auth::{
     Challenge, Explanation, Failure, Head, MessageKind, Negotiate, Offer, Reply, Success,
 };
-use forebay_reactor::Reactor;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{NO_GROUP, Nonce, Terms, ensure, take, take_bytes};
+use super::{End, NO_GROUP, Nonce, Terms, ensure, take, take_bytes};
 use crate::security::dh::{GROUPS, Group, Private};
 use crate::security::hash::Hash;
-use crate::security::{Credentials, Parties, are_equal, random};
+use crate::security::{are_equal, random};
 
 /// The way to the controller.
 pub(crate) trait Messages {
@@ -44,14 +43,9 @@ impl From<Explanation> for ChapError {
 }
 
 /// Proves the host and, if there is a secret for that, checks the controller. Gives the terms in words.
-pub(crate) async fn authenticate(
-    reactor: &Reactor,
-    messages: &impl Messages,
-    parties: Parties<'_>,
-    credentials: &Credentials,
-) -> Result<String, ChapError> {
+pub(crate) async fn authenticate(end: End<'_>, messages: &impl Messages) -> Result<String, ChapError> {
     let transaction = u16::read_from_bytes(&random(2)).expect("two bytes");
-    let result = transact(reactor, messages, parties, credentials, transaction).await;
+    let result = transact(end, messages, transaction).await;
     let Err(ChapError::Found(explanation)) = result else { return result };
     // The connection closes next, whether or not this arrives.
     let failure = Failure::new(Head::new(MessageKind::FAILURE2, transaction), explanation);
@@ -59,13 +53,8 @@ pub(crate) async fn authenticate(
     Err(if explanation == Explanation::FAILED { ChapError::Unproved } else { explanation.into() })
 }
 
-async fn transact(
-    reactor: &Reactor,
-    messages: &impl Messages,
-    parties: Parties<'_>,
-    credentials: &Credentials,
-    transaction: u16,
-) -> Result<String, ChapError> {
+async fn transact(end: End<'_>, messages: &impl Messages, transaction: u16) -> Result<String, ChapError> {
+    let End { reactor, parties, credentials } = end;
     let secret = credentials.host.as_ref().ok_or(ChapError::NoSecret)?;
     let negotiate = Negotiate { head: Head::new(MessageKind::NEGOTIATE, transaction), sc_c: 0, offers: 1 };
     messages.send(&[negotiate.as_bytes(), offer().as_bytes()].concat()).await?;

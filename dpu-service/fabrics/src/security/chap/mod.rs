@@ -9,15 +9,24 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use forebay_nvme::auth::{Explanation, Head, MessageKind};
+use forebay_reactor::Reactor;
 use zerocopy::FromBytes;
 
 use super::dh::Group;
 use super::hash::Hash;
-use super::{Bytes, ChapSecret, Parties, random};
+use super::{Bytes, ChapSecret, Credentials, Parties, random};
 
 /// Room for the longest message, in the largest group.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 4096;
 const NO_GROUP: u8 = 0;
+
+/// What either end brings to a transaction.
+#[derive(Clone, Copy)]
+pub(crate) struct End<'a> {
+    pub reactor: &'a Reactor,
+    pub parties: Parties<'a>,
+    pub credentials: &'a Credentials,
+}
 
 /// What the ends of one transaction have agreed on.
 struct Terms {

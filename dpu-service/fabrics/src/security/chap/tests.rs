@@ -6,6 +6,7 @@ use std::sync::Arc;
 use forebay_reactor::{Reactor, Simulation};
 use tokio::sync::Mutex;
 
+use super::End;
 use super::controller::Verifier;
 use super::host::{ChapError, Messages, authenticate};
 use crate::security::secret::tests::{BODY_32, BODY_48};
@@ -38,7 +39,8 @@ impl Messages for Wire {
     async fn send(&self, message: &[u8]) -> Result<(), ChapError> {
         let mut verifier = self.verifier.lock().await;
         let message = self.pass(message.into());
-        if let Ok(Some(proof)) = verifier.take(&self.reactor, PARTIES, &self.credentials, &message).await {
+        let end = End { reactor: &self.reactor, parties: PARTIES, credentials: &self.credentials };
+        if let Ok(Some(proof)) = verifier.take(end, &message).await {
             self.proved.replace(Some(proof.description));
         }
         Ok(())
@@ -71,7 +73,8 @@ fn run(
     let (verifier, count, proved) = Default::default();
     let wire = Wire { reactor: reactor.clone(), credentials: controller, verifier, edit, count, proved };
     simulation.block_on(&reactor, async move {
-        (authenticate(&wire.reactor, &wire, PARTIES, &host).await, wire.proved.take())
+        let end = End { reactor: &wire.reactor, parties: PARTIES, credentials: &host };
+        (authenticate(end, &wire).await, wire.proved.take())
     })
 }
 

@@ -50,9 +50,7 @@ async fn dispatch<E: Exchange>(
     }
     match command.fabrics_kind() {
         Some(FabricsKind::PROPERTY_GET) => return properties::get(controller, Property::parse(&command).0),
-        Some(FabricsKind::PROPERTY_SET) => {
-            return properties::set(&queue.reactor, member, Property::parse(&command));
-        }
+        Some(FabricsKind::PROPERTY_SET) => return properties::set(&queue.reactor, member, &command),
         Some(_) => return Err(INVALID_OPCODE),
         None if command.is_fused() => return Err(INVALID_FIELD),
         None if command.opcode != Opcode::KEEP_ALIVE && !controller.settings().status.ready() => {

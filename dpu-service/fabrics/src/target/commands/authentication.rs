@@ -9,6 +9,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::Mutex;
 
 use super::{INVALID_FIELD, OUT_OF_SEQUENCE};
+use crate::security::chap::End;
 use crate::security::chap::controller::{Proof, Refusal, Verifier};
 use crate::security::{Credentials, Parties};
 use crate::target::queue::{Membership, Queue, Reply, Request, TRANSACTION_TIMEOUT};
@@ -68,13 +69,13 @@ async fn take_message<E: Exchange>(
     let auth = &queue.auth;
     let message = request.receive_parameters(len).await?;
     let parties = Parties { host: &controller.host_nqn, subsystem: controller.subsystem_nqn() };
-    let credentials = credentials(member);
+    let end = End { reactor: &queue.reactor, parties, credentials: &credentials(member) };
     let is_known = queue.tls.get().is_some() || auth.proved.borrow().is_some();
     let turn =
         subsystem.as_ref().map(|it| if is_known { &it.known_hosts_turn } else { &it.unknown_hosts_turn });
     let taking = async {
         let _turn = OptionFuture::from(turn.map(Mutex::lock)).await;
-        Ok(verifier.take(&queue.reactor, parties, &credentials, &message).await)
+        Ok(verifier.take(end, &message).await)
     };
     match request.handle.interruptible(false, taking).await? {
         Ok(None) => {}

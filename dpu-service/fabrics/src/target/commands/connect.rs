@@ -6,7 +6,7 @@ use forebay_nvme::Status;
 use forebay_nvme::fabrics::{
     ANY_CONTROLLER, BadParameter, Connect, ConnectData, Connected, DISCOVERY_NQN, is_nqn,
 };
-use forebay_volume::{CapPermit, Holdings};
+use forebay_volume::{CapPermit, Holdings, HostId};
 use parking_lot::Mutex;
 use zerocopy::FromBytes;
 
@@ -87,21 +87,16 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<Connected
     };
     let io = match (&controller.kind, &subsystem) {
         (Kind::Io { barrier, .. }, Some(subsystem)) if qid > 0 => {
-            Some(IoContext::new(&queue.reactor, subsystem, barrier))
+            let tenant = subsystem.tenant.host_io(&queue.reactor);
+            let checked = Default::default();
+            Some(IoContext { subsystem: subsystem.clone(), barrier: barrier.clone(), tenant, checked })
         }
         _ => None,
     };
     let id = controller.id;
     let flow_control = !no_flow_control;
-    queue.member.get_or_init(|| Membership {
-        controller,
-        subsystem,
-        qid,
-        entries,
-        flow_control,
-        io,
-        _permit,
-    });
+    let member = Membership { controller, subsystem, qid, entries, flow_control, io, _permit };
+    queue.member.get_or_init(|| member);
     queue.heard_from_host();
     Ok(Connected::new().with_cntlid(id).with_needs_authentication(!queue.auth.is_done()))
 }
@@ -160,7 +155,7 @@ fn create_controller(
     };
     let ids = registry.next_controller(data.subnqn.as_str().unwrap_or_default());
     let ids = ids.ok_or(Refusal::busy("no controller ID is free, or its subsystem has its share of them"))?;
-    let host = (host_nqn, data.host_id);
+    let host = (host_nqn, HostId::from_bytes(data.host_id));
     let controller = Controller::new(ids, kind, limits, host, connect.keep_alive_ms, connection, protection);
     let controller = Arc::new(controller);
     registry.insert(&controller, subsystem.as_ref());
@@ -184,7 +179,7 @@ fn join_controller(
 ) -> Result<Joined, Refusal> {
     let connection = &queue.connection;
     let found = queue.shared.registry.lock().controller(data.cntlid.get()).filter(|(controller, _)| {
-        (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.host_id)
+        (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, HostId::from_bytes(data.host_id))
             && data.subnqn.as_str() == Some(controller.subsystem_nqn())
             && Arc::ptr_eq(&controller.port, &connection.port)
     });

@@ -50,10 +50,6 @@ fn is_per_namespace(feature: Feature) -> bool {
     )
 }
 
-fn is_changeable(feature: Feature) -> bool {
-    feature != Feature::HOST_IDENTIFIER
-}
-
 fn parse(controller: &Controller, command: &Command) -> Result<(Feature, FeatureSelector), Status> {
     let selector = FeatureSelector::from_bits(command.cdw10.get());
     let feature = Feature(selector.id());
@@ -86,15 +82,16 @@ pub(super) fn get<E: Exchange>(member: &Membership, request: &Request<E>) -> Res
     let (feature, selector) = parse(controller, &request.command)?;
     if selector.select() == FeatureSelector::CAPABILITIES {
         let bits = u32::from(is_per_namespace(feature)) * PER_NAMESPACE
-            + u32::from(is_changeable(feature)) * CHANGEABLE;
+            + u32::from(feature != Feature::HOST_IDENTIFIER) * CHANGEABLE;
         return Ok(Reply::result(bits));
     }
     if feature == Feature::HOST_IDENTIFIER {
         if request.command.cdw11.get() & 1 == 0 {
             return Err(INVALID_FIELD);
         }
-        request.expect_data(controller.host_id.len())?;
-        return Ok(Reply::data(&controller.host_id, controller.host_id.len()));
+        let host_id = controller.host_id.as_bytes();
+        request.expect_data(host_id.len())?;
+        return Ok(Reply::data(host_id, host_id.len()));
     }
     let scope = scopes(member.subsystem.as_deref(), feature, &request.command)?.first().copied().unwrap_or(0);
     let default = match feature {

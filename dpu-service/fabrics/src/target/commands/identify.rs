@@ -85,23 +85,19 @@ fn describe(
             }
             reply(&namespaces.range(nsid + 1..).flat_map(|(nsid, _)| nsid.to_le_bytes()).collect::<Vec<_>>())
         }
-        Cns::NAMESPACE => match namespace? {
-            Some((export, view)) => {
-                let cache_epoch = export.volume.cache_epoch().into();
-                reply(Namespace { cache_epoch, ..describe_namespace(nsid, &view)? }.as_bytes())
+        Cns::NAMESPACE | Cns::INDEPENDENT_NAMESPACE => {
+            let Some((export, view)) = namespace? else { return reply(&[]) };
+            let data = describe_namespace(nsid, &view)?;
+            if cns == Cns::NAMESPACE {
+                return reply(
+                    Namespace { cache_epoch: export.volume.cache_epoch().into(), ..data }.as_bytes(),
+                );
             }
-            None => reply(&[]),
-        },
-        Cns::INDEPENDENT_NAMESPACE => match namespace? {
-            Some((_, view)) => {
-                let Namespace { nmic, rescap, anagrpid, nsattr, .. } = describe_namespace(nsid, &view)?;
-                reply(
-                    IndependentNamespace { nmic, rescap, anagrpid, nsattr, nstat: 1, ..Default::default() }
-                        .as_bytes(),
-                )
-            }
-            None => reply(&[]),
-        },
+            let Namespace { nmic, rescap, anagrpid, nsattr, .. } = data;
+            let data =
+                IndependentNamespace { nmic, rescap, anagrpid, nsattr, nstat: 1, ..Default::default() };
+            reply(data.as_bytes())
+        }
         Cns::COMMAND_SET_NAMESPACE => namespace.and_then(|_| reply(&[])),
         Cns::NAMESPACE_DESCRIPTORS => {
             let (_, view) = namespace?.ok_or(INVALID_NAMESPACE)?;

@@ -77,14 +77,14 @@ impl Scope<'_> {
             return Err(INVALID_NAMESPACE);
         }
         let host = self.io.subsystem.writes_of(&self.controller.host_nqn, namespace.volume());
-        let writer = HostWriter { own: host.under(self.controller.registrant()), host };
+        let writer = HostWriter { own: host.under(self.controller.host_id), host };
         let checked = Rc::new(CheckedNamespace { namespace: Rc::downgrade(&namespace), writer });
         self.io.checked.borrow_mut().insert(self.nsid, checked.clone());
         Ok(HostNamespace { namespace, checked })
     }
 
     fn check_reservation(self, namespace: &Namespace, direction: Direction) -> Result<(), Status> {
-        namespace.check_reservation(Some(self.controller.registrant()), direction)
+        namespace.check_reservation(Some(self.controller.host_id), direction)
     }
 
     /// The offset and length of a Read or Write.

@@ -1,6 +1,6 @@
 //! The Get Log Page command.
 
-use forebay_nvme::admin::GetLog;
+use forebay_nvme::admin::{AsyncEvent, GetLog};
 use forebay_nvme::log::{AnaGroup, AnaHeader, FirmwareSlots, LogId, Smart};
 use forebay_nvme::{ALL_NAMESPACES, Opcode, Status, Text};
 use zerocopy::IntoBytes;
@@ -9,7 +9,7 @@ use super::identify::FIRMWARE;
 use super::{INVALID_FIELD, INVALID_NAMESPACE, features};
 use crate::target::config::MAX_NSID;
 use crate::target::queue::{Membership, Reply};
-use crate::target::state::{Controller, Event, Kind, Shared, Subsystem, discovery};
+use crate::target::state::{Controller, Kind, Shared, Subsystem, discovery};
 
 const FOR_DISCOVERY: &[LogId] = &[LogId::SUPPORTED_PAGES, LogId::DISCOVERY];
 const FOR_IO: &[LogId] = &[
@@ -32,12 +32,8 @@ const CHANGES_DATA: u32 = 2;
 /// Hosts size their reads of the ANA log for every namespace that could exist.
 const ANA_LOG_BYTES: usize = size_of::<AnaHeader>() + MAX_NSID as usize * (size_of::<AnaGroup>() + 4);
 
-pub(super) fn execute(
-    shared: &Shared,
-    Membership { controller, subsystem, .. }: &Membership,
-    get: GetLog,
-    nsid: u32,
-) -> Result<Reply, Status> {
+pub(super) fn execute(shared: &Shared, member: &Membership, get: GetLog, nsid: u32) -> Result<Reply, Status> {
+    let Membership { controller, subsystem, .. } = member;
     if !get.retain_event {
         controller.events.unmask(get.id);
     }
@@ -48,9 +44,8 @@ pub(super) fn execute(
         (LogId::ERRORS, Some(_)) => vec![0; 64],
         (LogId::SMART, Some(subsystem)) => smart(subsystem, nsid)?.as_bytes().into(),
         (LogId::FIRMWARE_SLOTS, Some(_)) => {
-            FirmwareSlots { active_slot: 1, first_revision: Text::padded(FIRMWARE), ..Default::default() }
-                .as_bytes()
-                .into()
+            let first_revision = Text::padded(FIRMWARE);
+            FirmwareSlots { active_slot: 1, first_revision, ..Default::default() }.as_bytes().into()
         }
         (LogId::CHANGED_NAMESPACES, Some(_)) => {
             let nsids = controller.events.changed_namespaces(get.retain_event);
@@ -144,8 +139,8 @@ fn smart(subsystem: &Subsystem, nsid: u32) -> Result<Smart, Status> {
 
 fn ana(controller: &Controller, subsystem: &Subsystem, groups_only: bool) -> Vec<u8> {
     let namespaces = subsystem.namespaces();
-    let changes = [Event::Ana, Event::Namespace].map(|event| controller.events.times_raised(event));
-    let change_count = (1 + changes[0] + changes[1]).into();
+    let times = |event| controller.events.times_raised(event);
+    let change_count = (1 + times(AsyncEvent::ANA_CHANGED) + times(AsyncEvent::NAMESPACE_CHANGED)).into();
     let header = AnaHeader { change_count, groups: (namespaces.len() as u16).into(), reserved: [0; 6] };
     let mut page = header.as_bytes().to_vec();
     for (&nsid, view) in namespaces.iter() {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use forebay_nvme::Status;
 use forebay_nvme::fabrics::{Capabilities, Configuration, ControllerStatus, Property};
+use forebay_nvme::{Command, Status};
 use forebay_reactor::Reactor;
 
 use super::{INVALID_FIELD, VERSION};
@@ -32,11 +32,9 @@ pub(super) fn get(controller: &Controller, property: Property) -> Result<Reply, 
     })
 }
 
-pub(super) fn set(
-    reactor: &Reactor,
-    Membership { controller, subsystem, .. }: &Membership,
-    (property, value): (Property, u64),
-) -> Result<Reply, Status> {
+pub(super) fn set(reactor: &Reactor, member: &Membership, command: &Command) -> Result<Reply, Status> {
+    let Membership { controller, subsystem, .. } = member;
+    let (property, value) = Property::parse(command);
     if property != Property::CONFIGURATION {
         return Err(INVALID_FIELD);
     }

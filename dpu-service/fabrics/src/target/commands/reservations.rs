@@ -30,7 +30,7 @@ pub(super) async fn execute<E: Exchange>(
     if opcode == Opcode::RESERVATION_REPORT {
         return report(request, subsystem, &volume.reservation(subsystem.tenant.name()));
     }
-    if controller.registrant().is_nil() {
+    if controller.host_id.is_nil() {
         return Err(OUT_OF_SEQUENCE);
     }
     let mut keys = ReservationKeys::default();
@@ -48,7 +48,7 @@ pub(super) async fn execute<E: Exchange>(
     // Until then its writes wait, on any of its controllers.
     let _guard = aborts.then(|| barrier.raise());
     let change = |state: &mut Reservation| {
-        let notices = apply(state, controller.registrant(), opcode, action, keys)?;
+        let notices = apply(state, controller.host_id, opcode, action, keys)?;
         if opcode == Opcode::RESERVATION_REGISTER {
             set_persistence(state, action)?;
         }
@@ -60,10 +60,10 @@ pub(super) async fn execute<E: Exchange>(
     let mut shut_out = Vec::new();
     for other in subsystem.controllers() {
         // A host need not be registered to have a write at the device.
-        if aborts && !after.allows(Some(other.registrant()), Direction::Write) {
+        if aborts && !after.allows(Some(other.host_id), Direction::Write) {
             shut_out.extend(other.io_queues());
         }
-        for &(_, notice) in notices.iter().filter(|(host, _)| *host == other.registrant()) {
+        for &(_, notice) in notices.iter().filter(|(host, _)| *host == other.host_id) {
             if !features::is_masked(&other, nsid, notice) {
                 other.events.reservation_changed(nsid, notice);
             }
@@ -79,10 +79,10 @@ pub(super) async fn execute<E: Exchange>(
         }
     }
     for queue in victims.iter().flat_map(|victim| victim.io_queues()).collect::<Vec<_>>() {
-        queue.abort_namespace(nsid).await;
+        queue.settle(Some(nsid)).await;
     }
     for queue in shut_out {
-        queue.settle().await;
+        queue.settle(None).await;
     }
     // Nor is a ring client ever registered. A reader's hosts may not stall the owner's writes.
     if aborts && !namespace.geometry().read_only && !after.allows(None, Direction::Write) {
@@ -151,14 +151,12 @@ fn report<E: Exchange>(
     let mut page = status.as_bytes().to_vec();
     let controllers = subsystem.controllers();
     for (&host, &key) in &state.keys {
-        let host_id = host.into_bytes();
-        let controller = controllers.iter().find(|other| other.host_id == host_id && !other.has_ended());
+        let controller = controllers.iter().find(|other| other.host_id == host && !other.has_ended());
         let cntlid = controller.map_or(ANY_CONTROLLER, |controller| controller.id).into();
         let holds_reservation = state.is_holder(host).into();
-        page.extend(
-            Registrant { cntlid, holds_reservation, key: key.into(), host_id, ..Default::default() }
-                .as_bytes(),
-        );
+        let host_id = host.into_bytes();
+        let entry = Registrant { cntlid, holds_reservation, key: key.into(), host_id, ..Default::default() };
+        page.extend(entry.as_bytes());
     }
     Ok(Reply::data(&page, len))
 }

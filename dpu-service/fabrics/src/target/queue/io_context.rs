@@ -6,10 +6,6 @@ use std::ops::Deref;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use forebay_block::Lead;
-use forebay_nvme::nvm::Blocks;
-use forebay_nvme::{Command, Opcode};
-use forebay_reactor::Reactor;
 use forebay_volume::{Namespace, TenantIo};
 
 use crate::target::state::{HostWriter, Subsystem};
@@ -41,20 +37,5 @@ impl Deref for HostNamespace {
 
     fn deref(&self) -> &Namespace {
         &self.namespace
-    }
-}
-
-impl IoContext {
-    pub fn new(reactor: &Reactor, subsystem: &Arc<Subsystem>, barrier: &Arc<WriteBarrier>) -> Self {
-        let tenant = subsystem.tenant.host_io(reactor);
-        Self { subsystem: subsystem.clone(), barrier: barrier.clone(), tenant, checked: RefCell::default() }
-    }
-
-    pub fn prefetch(&self, command: &Command) {
-        if matches!(command.opcode, Opcode::READ | Opcode::WRITE)
-            && let Ok(namespace) = self.tenant.namespace(command.nsid.get())
-        {
-            namespace.prefetch(Blocks::parse(command).lba, Lead::Next);
-        }
     }
 }

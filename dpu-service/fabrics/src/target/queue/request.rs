@@ -20,6 +20,7 @@ use crate::transport::Exchange;
 // limit: opening.patience
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 const OPENING_POLL: Duration = Duration::from_millis(20);
+const BAD_LENGTH: Status = Status::DATA_SGL_LENGTH_INVALID.do_not_retry();
 
 /// What a command that succeeded gives the host.
 #[derive(Default)]
@@ -51,17 +52,13 @@ pub(crate) struct Request<E> {
 impl<E: Exchange> Request<E> {
     /// Checks that the data pointer describes exactly `len` bytes.
     pub fn expect_data(&self, len: usize) -> Result<(), Status> {
-        if self.exchange.data_len()? == len {
-            Ok(())
-        } else {
-            Err(Status::DATA_SGL_LENGTH_INVALID.do_not_retry())
-        }
+        if self.exchange.data_len()? == len { Ok(()) } else { Err(BAD_LENGTH) }
     }
 
     /// Fetches a command's parameters, of which there must be `len` bytes. Hosts may send more.
     pub async fn receive_parameters(&mut self, len: usize) -> Result<IoBuf, Status> {
         if !(len..=ADMIN_IN_CAPSULE_BYTES).contains(&self.exchange.data_len()?) {
-            return Err(Status::DATA_SGL_LENGTH_INVALID.do_not_retry());
+            return Err(BAD_LENGTH);
         }
         let mut data = self.handle.interruptible(false, self.exchange.receive()).await?;
         data.truncate(len);

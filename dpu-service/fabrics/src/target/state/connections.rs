@@ -1,13 +1,12 @@
 //! Counts and bounds the target's connections. Shared by all reactors.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
 use super::handle::QueueHandle;
 use super::port::Port;
@@ -37,31 +36,18 @@ pub(crate) fn is_within_share(held: usize, free: usize) -> bool {
 struct Table {
     open: BTreeMap<u64, (Arc<Port>, QueueHandle)>,
     unidentified: BTreeSet<u64>,
-    /// The subsystem that each connection counts against, and how many each of those has.
-    subsystems: BTreeMap<u64, Arc<str>>,
-    held: BTreeMap<Arc<str>, usize>,
+    /// The subsystem that each connection counts against.
+    subsystems: BTreeMap<u64, String>,
     /// The listener and the host of each discovery controller that counts as identified.
     discovery: BTreeMap<u64, (u16, String)>,
     last_serial: u64,
 }
 
-impl Table {
-    fn uncharge(&mut self, serial: u64) {
-        if let Some(Entry::Occupied(mut held)) =
-            self.subsystems.remove(&serial).map(|nqn| self.held.entry(nqn))
-        {
-            *held.get_mut() -= 1;
-            if *held.get() == 0 {
-                held.remove();
-            }
-        }
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Connections {
     table: Mutex<Table>,
-    emptied: Notify,
+    /// Each connection holds a receiver.
+    alive: watch::Sender<()>,
 }
 
 /// A connection's entry in the table, which it has until its last command has finished.
@@ -72,6 +58,7 @@ pub(crate) struct Connection {
     pub peer: SocketAddr,
     pub handle: QueueHandle,
     pub serial: u64,
+    _alive: watch::Receiver<()>,
 }
 
 impl Connections {
@@ -98,10 +85,11 @@ impl Connections {
         table.unidentified.insert(serial);
         table.open.insert(serial, (port.clone(), handle.clone()));
         // Under the lock, so either this or `close_port` sees the other.
-        if port.is_closed() {
+        if *port.closed.borrow() {
             handle.stop();
         }
-        Ok(Connection { connections: self.clone(), port: port.clone(), local, peer, handle, serial })
+        let _alive = self.alive.subscribe();
+        Ok(Connection { connections: self.clone(), port: port.clone(), local, peer, handle, serial, _alive })
     }
 
     /// Ends a listener's task, and the connections that came through it.
@@ -117,13 +105,7 @@ impl Connections {
     }
 
     pub async fn all_closed(&self) {
-        loop {
-            let emptied = self.emptied.notified();
-            if self.count() == 0 {
-                return;
-            }
-            emptied.await;
-        }
+        self.alive.closed().await;
     }
 }
 
@@ -132,13 +114,11 @@ impl Connection {
     pub fn charge_to(&self, nqn: &str) -> bool {
         let table = &mut *self.connections.table.lock();
         // An earlier Connect on it may have been refused after this step.
-        table.uncharge(self.serial);
-        let has_room =
-            is_within_share(*table.held.get(nqn).unwrap_or(&0), MAX_IO_CONNECTIONS - table.subsystems.len());
+        table.subsystems.remove(&self.serial);
+        let held = table.subsystems.values().filter(|other| *other == nqn).count();
+        let has_room = is_within_share(held, MAX_IO_CONNECTIONS - table.subsystems.len());
         if has_room {
-            let nqn = Arc::<str>::from(nqn);
-            *table.held.entry(nqn.clone()).or_default() += 1;
-            table.subsystems.insert(self.serial, nqn);
+            table.subsystems.insert(self.serial, nqn.into());
         }
         has_room
     }
@@ -151,7 +131,7 @@ impl Connection {
     /// The same for a discovery controller, unless its host has enough of those on this listener.
     pub fn identify_as_discovery(&self, host_nqn: &str) {
         let table = &mut *self.connections.table.lock();
-        table.uncharge(self.serial);
+        table.subsystems.remove(&self.serial);
         let origin = (self.port.id, host_nqn.to_owned());
         let alike = table.discovery.values().filter(|other| **other == origin).count();
         if alike < DISCOVERY_PER_HOST_AND_PORT && table.discovery.len() < MAX_DISCOVERY {
@@ -165,11 +145,8 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let mut table = self.connections.table.lock();
         table.unidentified.remove(&self.serial);
-        table.uncharge(self.serial);
+        table.subsystems.remove(&self.serial);
         table.discovery.remove(&self.serial);
         table.open.remove(&self.serial);
-        if table.open.is_empty() {
-            self.connections.emptied.notify_waiters();
-        }
     }
 }

@@ -10,7 +10,7 @@ use forebay_nvme::Status;
 use forebay_nvme::admin::Feature;
 use forebay_nvme::fabrics::{Configuration, ControllerStatus, DISCOVERY_NQN};
 use forebay_reactor::Instant;
-use forebay_volume::{Backlog, CapPermit, MAX_TRANSFER_BYTES};
+use forebay_volume::{Backlog, CapPermit, HostId, MAX_TRANSFER_BYTES};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::auth_policy::Protection;
@@ -28,8 +28,6 @@ use crate::write_barrier::WriteBarrier;
 /// How long a discovery controller without a keep-alive may be idle.
 // limit: controller.discovery-idle
 const DISCOVERY_IDLE: Duration = Duration::from_secs(120);
-
-pub(crate) type HostId = [u8; 16];
 
 pub(crate) enum Kind {
     /// Holds what the host's discovery log was when it was last looked at.
@@ -71,6 +69,7 @@ impl ControllerLimits {
 }
 
 /// What the host has set.
+#[derive(Default)]
 pub(crate) struct Settings {
     pub configuration: Configuration,
     pub status: ControllerStatus,
@@ -92,6 +91,7 @@ pub(crate) struct Controller {
     pub kind: Kind,
     pub limits: ControllerLimits,
     pub host_nqn: String,
+    /// The host as reservations know it.
     pub host_id: HostId,
     pub port: Arc<Port>,
     pub local: SocketAddr,
@@ -139,13 +139,7 @@ impl Controller {
             write_cache: true.into(),
             has_written: false.into(),
             is_shut_out: false.into(),
-            settings: Mutex::new(Settings {
-                configuration: Configuration::new(),
-                status: ControllerStatus::new(),
-                keep_alive_ms,
-                io_queue_limit,
-                features: BTreeMap::new(),
-            }),
+            settings: Mutex::new(Settings { keep_alive_ms, io_queue_limit, ..Settings::default() }),
             queues: Mutex::new(Queues { admin: Some(admin.handle.clone()), io: BTreeMap::new() }),
         }
     }
@@ -159,11 +153,6 @@ impl Controller {
             Kind::Io { nsids, .. } => Some(nsids),
             Kind::Discovery(_) => None,
         }
-    }
-
-    /// The host as reservations know it.
-    pub fn registrant(&self) -> forebay_volume::HostId {
-        uuid::Uuid::from_bytes(self.host_id)
     }
 
     pub fn subsystem_nqn(&self) -> &str {

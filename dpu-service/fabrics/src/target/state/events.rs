@@ -1,6 +1,6 @@
 //! A controller's asynchronous events and the logs that back them. Any thread may raise one.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use forebay_nvme::admin::{AsyncEvent, Notices};
 use forebay_nvme::log::{LogId, ReservationNotice, ReservationNotification};
@@ -13,47 +13,38 @@ pub(crate) const MAX_REQUESTS: u8 = 4;
 const MAX_CHANGED_NAMESPACES: usize = 1024;
 const MAX_RESERVATION_NOTICES: usize = 64;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Event {
-    Ana,
-    Namespace,
-    Discovery,
-    Reservation,
-}
-
-impl Event {
-    const ALL: [Self; 4] = [Self::Ana, Self::Namespace, Self::Discovery, Self::Reservation];
-
-    fn result(self) -> AsyncEvent {
-        match self {
-            Self::Ana => AsyncEvent::ANA_CHANGED,
-            Self::Namespace => AsyncEvent::NAMESPACE_CHANGED,
-            Self::Discovery => AsyncEvent::DISCOVERY_CHANGED,
-            Self::Reservation => AsyncEvent::RESERVATION_LOG_AVAILABLE,
-        }
-    }
-
-    fn is_among(self, enabled: Notices) -> bool {
-        match self {
-            Self::Ana => enabled.ana_changed(),
-            Self::Namespace => enabled.namespace_changed(),
-            Self::Discovery => enabled.discovery_changed(),
-            Self::Reservation => true,
-        }
-    }
-}
+/// In the order in which they are reported.
+const EVENTS: [AsyncEvent; 4] = [
+    AsyncEvent::ANA_CHANGED,
+    AsyncEvent::NAMESPACE_CHANGED,
+    AsyncEvent::DISCOVERY_CHANGED,
+    AsyncEvent::RESERVATION_LOG_AVAILABLE,
+];
 
 #[derive(Default)]
 struct State {
     enabled: Notices,
     /// An event waits here until the host has enabled it, asked for it and read the last one's log.
-    pending: [bool; 4],
-    masked: [bool; 4],
-    raised: [u64; 4],
+    pending: BTreeSet<AsyncEvent>,
+    masked: BTreeSet<AsyncEvent>,
+    /// How often each has been raised.
+    raised: BTreeMap<AsyncEvent, u64>,
     requests: u8,
     resets: u64,
     changed_namespaces: BTreeSet<u32>,
     reservation_notices: VecDeque<ReservationNotification>,
+}
+
+impl State {
+    /// Says how often the event has been raised now.
+    fn raise(&mut self, event: AsyncEvent) -> u64 {
+        self.pending.insert(event);
+        *self.raised.entry(event).and_modify(|count| *count += 1).or_insert(1)
+    }
+
+    fn is_due(&self, event: &AsyncEvent) -> bool {
+        self.pending.contains(event) && !self.masked.contains(event) && self.enabled.enables(*event)
+    }
 }
 
 #[derive(Default)]
@@ -69,15 +60,12 @@ impl Events {
         result
     }
 
-    pub fn raise(&self, event: Event) {
-        self.update(|state| {
-            state.pending[event as usize] = true;
-            state.raised[event as usize] += 1;
-        });
+    pub fn raise(&self, event: AsyncEvent) {
+        self.update(|state| state.raise(event));
     }
 
-    pub fn times_raised(&self, event: Event) -> u64 {
-        self.state.lock().raised[event as usize]
+    pub fn times_raised(&self, event: AsyncEvent) -> u64 {
+        self.state.lock().raised.get(&event).copied().unwrap_or(0)
     }
 
     pub fn enable(&self, enabled: Notices) {
@@ -86,15 +74,13 @@ impl Events {
 
     /// Records that the host is reading a log, which lets the next event of its kind through.
     pub fn unmask(&self, log: LogId) {
-        if let Some(event) = Event::ALL.into_iter().find(|event| event.result().log() == log.0) {
-            self.update(|state| state.masked[event as usize] = false);
-        }
+        self.update(|state| state.masked.retain(|event| event.log() != log.0));
     }
 
     /// Forgets the outstanding requests and all that was enabled.
     pub fn reset(&self) {
         self.update(|state| {
-            *state = State { resets: state.resets + 1, raised: state.raised, ..State::default() }
+            *state = State { resets: state.resets + 1, raised: state.raised.clone(), ..State::default() }
         });
     }
 
@@ -108,7 +94,12 @@ impl Events {
             state.requests += 1;
             state.resets
         };
-        let _request = Request { events: self, resets };
+        scopeguard::defer! {
+            let mut state = self.state.lock();
+            if state.resets == resets {
+                state.requests -= 1;
+            }
+        }
         loop {
             let changed = self.changed.notified();
             {
@@ -116,14 +107,10 @@ impl Events {
                 if state.resets != resets {
                     return Ok(None);
                 }
-                let is_due = |event: &Event| {
-                    state.pending[*event as usize]
-                        && !state.masked[*event as usize]
-                        && event.is_among(state.enabled)
-                };
-                if let Some(event) = Event::ALL.into_iter().find(is_due) {
-                    (state.pending[event as usize], state.masked[event as usize]) = (false, true);
-                    return Ok(Some(event.result()));
+                if let Some(event) = EVENTS.into_iter().find(|event| state.is_due(event)) {
+                    state.pending.remove(&event);
+                    state.masked.insert(event);
+                    return Ok(Some(event));
                 }
             }
             changed.await;
@@ -133,7 +120,7 @@ impl Events {
     pub fn namespaces_changed(&self, nsids: &[u32]) {
         if !nsids.is_empty() {
             self.state.lock().changed_namespaces.extend(nsids);
-            self.raise(Event::Namespace);
+            self.raise(AsyncEvent::NAMESPACE_CHANGED);
         }
     }
 
@@ -147,12 +134,10 @@ impl Events {
     pub fn reservation_changed(&self, nsid: u32, notice: ReservationNotice) {
         self.update(|state| {
             // A gap in the counts is how a host learns that notices were dropped.
-            state.raised[Event::Reservation as usize] += 1;
-            state.pending[Event::Reservation as usize] = true;
+            let count = state.raise(AsyncEvent::RESERVATION_LOG_AVAILABLE).into();
             if state.reservation_notices.len() == MAX_RESERVATION_NOTICES {
                 state.reservation_notices.pop_back();
             }
-            let count = state.raised[Event::Reservation as usize].into();
             let entry = ReservationNotification { count, notice, nsid: nsid.into(), ..Default::default() };
             state.reservation_notices.push_back(entry);
         });
@@ -163,20 +148,5 @@ impl Events {
         let notices = &mut self.state.lock().reservation_notices;
         let oldest = notices.pop_front().unwrap_or_default();
         ReservationNotification { available: notices.len() as u8, ..oldest }
-    }
-}
-
-/// An outstanding Asynchronous Event Request.
-struct Request<'a> {
-    events: &'a Events,
-    resets: u64,
-}
-
-impl Drop for Request<'_> {
-    fn drop(&mut self) {
-        let mut state = self.events.state.lock();
-        if state.resets == self.resets {
-            state.requests -= 1;
-        }
     }
 }

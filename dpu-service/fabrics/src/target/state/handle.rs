@@ -6,8 +6,7 @@ pub(crate) enum Message {
     Stop,
     ReviewSecret,
     Abort { cid: u16, aborted: oneshot::Sender<bool> },
-    AbortNamespace { nsid: u32, settled: oneshot::Sender<()> },
-    Settle(oneshot::Sender<()>),
+    Settle { abort_nsid: Option<u32>, settled: oneshot::Sender<()> },
 }
 
 /// Messages come from commands that wait for them, so the queues' sizes bound them.
@@ -36,17 +35,11 @@ impl QueueHandle {
         answer.await.unwrap_or(false)
     }
 
-    /// Aborts a namespace's commands that have not started to change data, and waits for those that have.
-    pub async fn abort_namespace(&self, nsid: u32) {
+    /// Waits for the commands that have started to change data. Those of the namespace `abort_nsid` that have
+    /// not are aborted first.
+    pub async fn settle(&self, abort_nsid: Option<u32>) {
         let (settled, answer) = oneshot::channel();
-        let _ = self.0.send(Message::AbortNamespace { nsid, settled });
-        let _ = answer.await;
-    }
-
-    /// Waits for the commands that have started to change data.
-    pub async fn settle(&self) {
-        let (settled, answer) = oneshot::channel();
-        let _ = self.0.send(Message::Settle(settled));
+        let _ = self.0.send(Message::Settle { abort_nsid, settled });
         let _ = answer.await;
     }
 

@@ -19,7 +19,6 @@ mod subsystem;
 pub(crate) use auth_policy::{Protection, Tls};
 pub(crate) use connections::Connection;
 pub(crate) use controller::{Controller, ControllerLimits, Kind};
-pub(crate) use events::Event;
 pub(crate) use handle::{Message, QueueHandle};
 pub(crate) use loss_reports::HostWriter;
 pub(crate) use port::Port;

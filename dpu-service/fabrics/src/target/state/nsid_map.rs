@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use tokio::sync::{MappedMutexGuard, MutexGuard, OnceCell};
 use uuid::Uuid;
 
+use crate::security::Parties;
+
 type Uuids = BTreeMap<u32, Uuid>;
 
 /// What one host of one subsystem knows.
@@ -25,13 +27,9 @@ pub(crate) struct HostNsidMap {
 }
 
 impl HostNsidMap {
-    pub fn new(
-        archive: Option<Arc<dyn Archive>>,
-        tenant: &Arc<Tenant>,
-        subsystem_nqn: &str,
-        host_nqn: &str,
-    ) -> Arc<Self> {
-        let id = Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{subsystem_nqn}\n{host_nqn}").as_bytes());
+    pub fn new(archive: Option<Arc<dyn Archive>>, tenant: &Arc<Tenant>, parties: Parties<'_>) -> Arc<Self> {
+        let Parties { host, subsystem } = parties;
+        let id = Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{subsystem}\n{host}").as_bytes());
         let name = format!("host-{id}.json");
         Arc::new(Self { archive, name, tenant: tenant.clone(), uuids: tokio::sync::Mutex::default() })
     }

@@ -40,8 +40,4 @@ impl Port {
     pub fn report(&self) -> ListenerReport {
         ListenerReport { endpoint: self.endpoint.clone(), bound: self.bound.lock().clone() }
     }
-
-    pub fn is_closed(&self) -> bool {
-        *self.closed.borrow()
-    }
 }

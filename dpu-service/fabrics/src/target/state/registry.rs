@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use forebay_net::Network;
 use forebay_net::address::Transport;
+use forebay_nvme::admin::AsyncEvent;
 use forebay_nvme::fabrics::{DISCOVERY_NQN, MAX_CONTROLLER_ID};
 use forebay_reactor::{Handle, RateLimit};
 use parking_lot::Mutex;
@@ -14,7 +15,6 @@ use parking_lot::Mutex;
 use super::connections::{Connections, is_within_share};
 use super::controller::{Controller, Kind};
 use super::discovery::Listing;
-use super::events::Event;
 use super::port::Port;
 use super::subsystem::Subsystem;
 use crate::security::psk::{Psk, parties_of};
@@ -109,7 +109,7 @@ impl Registry {
             let mut known = known.lock();
             if *known != current {
                 *known = current;
-                controller.events.raise(Event::Discovery);
+                controller.events.raise(AsyncEvent::DISCOVERY_CHANGED);
             }
         }
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use forebay_block::{Geometry, Health};
+use forebay_nvme::admin::AsyncEvent;
 use forebay_nvme::log::AnaState;
 use forebay_reactor::{Handle, Reactor};
 use forebay_volume::{Archive, Export, HostWrites, Tenant, Volume};
@@ -14,9 +15,9 @@ use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::controller::{Controller, Kind};
-use super::events::Event;
 use super::nsid_map::{HostNsidMap, NsidMap};
 use super::port::Port;
+use crate::security::Parties;
 use crate::target::config::{HostConfig, MAX_NSID};
 use crate::write_barrier::WriteBarrier;
 
@@ -132,9 +133,9 @@ impl Subsystem {
         let list = |config: HostConfig| {
             let old = hosts.get(&config.nqn);
             let barrier = old.map(|listed| listed.barrier.clone()).unwrap_or_default();
-            let nsids = old
-                .map(|listed| listed.nsids.clone())
-                .unwrap_or_else(|| HostNsidMap::new(archive.clone(), &self.tenant, &self.nqn, &config.nqn));
+            let parties = Parties { host: &config.nqn, subsystem: &self.nqn };
+            let nsids = old.map(|listed| listed.nsids.clone());
+            let nsids = nsids.unwrap_or_else(|| HostNsidMap::new(archive.clone(), &self.tenant, parties));
             (config.nqn.clone(), ListedHost { config: Arc::new(config), barrier, nsids })
         };
         *hosts = configs.into_iter().map(list).collect();
@@ -202,7 +203,7 @@ impl Subsystem {
         for controller in self.controllers() {
             controller.events.namespaces_changed(&changed);
             if ana_changed {
-                controller.events.raise(Event::Ana);
+                controller.events.raise(AsyncEvent::ANA_CHANGED);
             }
         }
         published.namespaces = Arc::new(new);
