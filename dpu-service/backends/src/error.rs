@@ -18,10 +18,9 @@ pub enum BackendError {
     TooMuchRam { size_bytes: u64, limit_bytes: u64 },
     #[error(
         "this RAM back end can grow to {limit_bytes} bytes, not to {size_bytes}: at most {growth} times its first \
-         size, within the service's memory",
-        growth = crate::memory::RAM_GROWTH
+         size, within the service's memory"
     )]
-    CannotGrow { size_bytes: u64, limit_bytes: u64 },
+    CannotGrow { size_bytes: u64, limit_bytes: u64, growth: u64 },
     #[error("cannot map {size_bytes} bytes of RAM: {cause}")]
     Map { size_bytes: u64, cause: io::Error },
     #[error("{0:?} does not exist; it is created only for a writable volume with a size")]

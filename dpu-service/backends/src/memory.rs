@@ -1,10 +1,5 @@
 //! How much memory the back ends may count on.
 
-/// Address space is set aside for this many times a RAM back end's first size, since growing must not move a
-/// byte.
-// limit: ram.growth
-pub(crate) const RAM_GROWTH: u64 = 64;
-
 /// The machine's memory, or the container's if that is less.
 pub fn memory_limit() -> u64 {
     let system = rustix::system::sysinfo();

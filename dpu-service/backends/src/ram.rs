@@ -12,11 +12,14 @@ use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report
 use forebay_reactor::{Op, Reactor};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
-use crate::memory::{RAM_GROWTH, memory_limit};
+use crate::memory::memory_limit;
 use crate::{BLOCK_BYTES, BackendError, check_size};
 
 /// The mapping starts and ends on this boundary, which suits huge pages and every base page size.
 const HUGE_PAGE: usize = 2 << 20;
+/// Address space is set aside for this many times the first size, since growing must not move a byte.
+// limit: ram.growth
+const RAM_GROWTH: u64 = 64;
 
 /// Reads as zeros at first, and takes memory only as it is written.
 pub struct Ram {
@@ -68,7 +71,8 @@ impl Ram {
     pub fn check_growth(&self, size_bytes: u64) -> Result<(), BackendError> {
         check_size(size_bytes, BLOCK_BYTES)?;
         if size_bytes > self.limit_bytes {
-            return Err(BackendError::CannotGrow { size_bytes, limit_bytes: self.limit_bytes });
+            let limit_bytes = self.limit_bytes;
+            return Err(BackendError::CannotGrow { size_bytes, limit_bytes, growth: RAM_GROWTH });
         }
         Ok(())
     }

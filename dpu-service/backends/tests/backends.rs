@@ -153,9 +153,9 @@ fn a_second_writer_is_refused_until_the_first_closes() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("disk");
     let first = open(&path, OpenMode::SoleWriter).unwrap();
-    assert!(first.created());
+    assert!(first.created);
     assert!(matches!(open(&path, OpenMode::SharedWriter), Err(BackendError::Locked(_))));
-    assert!(!open(&path, OpenMode::ReadOnly).unwrap().created());
+    assert!(!open(&path, OpenMode::ReadOnly).unwrap().created);
     let closing = first.clone();
     run(|reactor| closing.close(&reactor)).unwrap();
     let _both = [(); 2].map(|()| open(&path, OpenMode::SharedWriter).unwrap());

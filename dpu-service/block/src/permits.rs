@@ -31,19 +31,14 @@ impl Permits {
     }
 
     async fn wait(&self, count: usize) -> Result<(), Closed> {
-        struct Waiter<'a>(&'a Permits);
-        impl Drop for Waiter<'_> {
-            fn drop(&mut self) {
-                let Permits { free, waiters, queue } = self.0;
-                waiters.update(|waiters| waiters - 1);
-                if waiters.get() == 0 {
-                    free.set(queue.forget_permits(usize::MAX));
-                }
-            }
-        }
         self.queue.add_permits(self.free.take());
         self.waiters.update(|waiters| waiters + 1);
-        let _waiter = Waiter(self);
+        scopeguard::defer! {
+            self.waiters.update(|waiters| waiters - 1);
+            if self.waiters.get() == 0 {
+                self.free.set(self.queue.forget_permits(usize::MAX));
+            }
+        }
         self.queue.acquire_many(count as u32).await.map_err(|_| Closed)?.forget();
         Ok(())
     }

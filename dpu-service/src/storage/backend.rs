@@ -65,7 +65,7 @@ impl OpenBackend {
     pub(super) fn new(reactors: &Reactors, key: BackendKey, kind: Kind) -> Arc<Self> {
         let is_new = match &kind {
             Kind::Ram(_) => true,
-            Kind::File { file, .. } => file.created(),
+            Kind::File { file, .. } => file.created,
             Kind::Remote(_) | Kind::Drive(_) => false,
         };
         Arc::new(Self { key, reactors: reactors.clone(), kind, is_new: is_new.into() })

@@ -1,5 +1,7 @@
 //! Queue entries: Base, "Common Command Format" and "Common Completion Queue Entry".
 
+use core::ops::Range;
+
 use zerocopy::little_endian::{U16, U32, U64};
 
 use crate::Status;
@@ -81,6 +83,17 @@ wire_struct! {
 impl Sgl {
     pub fn new(kind: SglKind, len_bytes: u32) -> Self {
         Self { kind, len_bytes: len_bytes.into(), ..Self::default() }
+    }
+
+    /// Where the data lies among the `capsule_len` bytes that follow its command, or why it cannot lie there.
+    pub fn range_in_capsule(self, transfer: Transfer, capsule_len: usize) -> Result<Range<usize>, Status> {
+        if self.kind != SglKind::IN_CAPSULE || transfer != Transfer::ToController {
+            return Err(Status::SGL_TYPE_INVALID.do_not_retry());
+        }
+        let start = usize::try_from(self.address.get()).ok().filter(|start| *start <= capsule_len);
+        let start = start.ok_or(Status::SGL_OFFSET_INVALID.do_not_retry())?;
+        let end = start.saturating_add(self.len_bytes.get() as usize);
+        (end <= capsule_len).then_some(start..end).ok_or(Status::DATA_SGL_LENGTH_INVALID.do_not_retry())
     }
 }
 

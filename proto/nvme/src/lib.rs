@@ -1,7 +1,8 @@
 //! NVMe and NVMe over Fabrics wire formats, for targets and hosts alike.
 //!
 //! Section names refer to the NVMe Base 2.0, NVM Command Set 1.0 and NVMe/TCP 1.0 specifications.
-//! Fields keep the specifications' abbreviations, so that they can be looked up there.
+//! Fields keep the specifications' abbreviations, so that they can be looked up there. A field named
+//! `reserved` also covers those that Forebay neither reads nor sets.
 
 #![no_std]
 #![forbid(unsafe_code)]

@@ -23,11 +23,9 @@ open_enum! {
 
 wire_struct! {
     Smart[512] {
-        pub critical_warning: u8,
-        pub temperature_kelvin: U16,
-        pub available_spare: u8,
-        pub spare_threshold: u8,
-        pub reserved5: [u8; 27],
+        pub reserved0: [u8; 3],
+        pub available_spare @ 3: u8,
+        pub reserved4: [u8; 28],
         /// In thousands of 512 bytes, rounded up.
         pub data_units_read @ 32: U128,
         pub data_units_written: U128,
@@ -117,8 +115,7 @@ wire_struct! {
     DiscoveryHeader[1024] {
         pub genctr: U64,
         pub numrec: U64,
-        pub recfmt: U16,
-        pub reserved: [u8; 1006],
+        pub reserved: [u8; 1008],
     }
 }
 
@@ -138,9 +135,7 @@ open_enum! {
 
 open_enum! {
     SubsystemKind(u8) {
-        REFERRAL = 1,
         NVM = 2,
-        CURRENT_DISCOVERY = 3,
     }
 }
 
@@ -153,8 +148,7 @@ wire_struct! {
         pub portid: U16,
         pub cntlid: U16,
         pub asqsz: U16,
-        pub eflags: U16,
-        pub reserved12: [u8; 20],
+        pub reserved10: [u8; 22],
         pub trsvcid @ 32: Text<32>,
         pub reserved64: [u8; 192],
         pub subnqn @ 256: Text<256>,

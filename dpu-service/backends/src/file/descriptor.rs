@@ -100,11 +100,8 @@ impl Descriptor {
         self.no_direct.get().map(String::as_str)
     }
 
-    pub fn transfer(
-        &self,
-        Transfer { direction, offset, skip }: Transfer,
-        buf: &mut IoBuf,
-    ) -> io::Result<usize> {
+    pub fn transfer(&self, transfer: Transfer, buf: &mut IoBuf) -> io::Result<usize> {
+        let Transfer { direction, offset, skip } = transfer;
         match direction {
             Direction::Read => self.file.read_at(&mut buf[skip..], offset),
             Direction::Write => self.file.write_at(&buf[skip..], offset),

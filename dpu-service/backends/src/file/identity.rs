@@ -1,13 +1,15 @@
 //! What tells one file or block device from another, across reboots and under any name. It all blocks.
 
 use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, major, minor};
 use uuid::Uuid;
+
+use super::File;
+use crate::BackendError;
 
 /// The extended attribute that holds a file's mark.
 const MARK: &str = "user.forebay.id";
@@ -28,26 +30,33 @@ pub enum FileIdentity {
     BlockDevice(Option<String>),
 }
 
-pub(super) fn of_regular(file: &fs::File) -> io::Result<FileIdentity> {
-    let found = file.metadata()?;
-    let age = found.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
-    let mut text = [0; 64];
-    let mark = fgetxattr(file, MARK, &mut text).ok().and_then(|len| Uuid::try_parse_ascii(&text[..len]).ok());
-    Ok(FileIdentity::Regular { mark, inode: found.ino(), born: age.map(|age| age.as_nanos() as u64) })
-}
-
-/// Marks a file that has no mark yet. Where that cannot be done, its inode identifies it.
-pub(super) fn mark(file: &fs::File) -> io::Result<()> {
-    match fsetxattr(file, MARK, Uuid::new_v4().to_string().as_bytes(), XattrFlags::CREATE) {
-        Ok(()) => file.sync_all(),
-        Err(_) => Ok(()),
+impl File {
+    pub fn identity(&self) -> Result<FileIdentity, BackendError> {
+        let file = &self.descriptor.file;
+        let found = file.metadata().map_err(BackendError::os("identify", &self.path))?;
+        if self.descriptor.is_block_device {
+            let folder = format!("/sys/dev/block/{}:{}", major(found.rdev()), minor(found.rdev()));
+            return Ok(FileIdentity::BlockDevice(block_identifier(folder.as_ref())));
+        }
+        let age = found.created().ok().and_then(|born| born.duration_since(UNIX_EPOCH).ok());
+        let mut text = [0; 64];
+        let mark =
+            fgetxattr(file, MARK, &mut text).ok().and_then(|len| Uuid::try_parse_ascii(&text[..len]).ok());
+        Ok(FileIdentity::Regular { mark, inode: found.ino(), born: age.map(|age| age.as_nanos() as u64) })
     }
-}
 
-pub(super) fn of_block_device(file: &fs::File) -> io::Result<FileIdentity> {
-    let number = file.metadata()?.rdev();
-    let folder = PathBuf::from(format!("/sys/dev/block/{}:{}", major(number), minor(number)));
-    Ok(FileIdentity::BlockDevice(block_identifier(&folder)))
+    /// Gives a regular file that is open for writing a mark for [`Self::identity`], unless it has one. Where
+    /// that cannot be done, its inode identifies it.
+    pub fn mark(&self) -> Result<(), BackendError> {
+        if self.read_only || self.descriptor.is_block_device {
+            return Ok(());
+        }
+        let file = &self.descriptor.file;
+        match fsetxattr(file, MARK, Uuid::new_v4().to_string().as_bytes(), XattrFlags::CREATE) {
+            Ok(()) => file.sync_all().map_err(BackendError::os("mark", &self.path)),
+            Err(_) => Ok(()),
+        }
+    }
 }
 
 /// A partition goes by its disk and its first sector.

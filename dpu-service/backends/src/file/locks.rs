@@ -27,6 +27,25 @@ pub(super) const LOCK_PAUSE: Duration = Duration::from_millis(20);
 const MARKS: u64 = 1 << 62;
 const WHOLE_FILE: Range<u64> = 0..0;
 
+/// Who else may write to the file. Readers are never kept out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OpenMode {
+    ReadOnly,
+    /// Read-only, and read from memory once it has been loaded and locked there.
+    Resident,
+    /// No other service may write, and a block device may not be mounted.
+    #[default]
+    SoleWriter,
+    /// Other services may write if they ask for this too: for two paths to one headerless volume.
+    SharedWriter,
+}
+
+impl OpenMode {
+    pub fn is_read_only(self) -> bool {
+        matches!(self, Self::ReadOnly | Self::Resident)
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum SliceError {
     #[error("it overlaps a volume of another service, which has bytes {} to {} of the file", .0.start, .0.end)]
@@ -67,12 +86,13 @@ impl Descriptor {
         Ok((libc::c_int::from(found.l_type) != libc::F_UNLCK).then_some(start..start + found.l_len as u64))
     }
 
-    pub fn lock_as_sole_writer(&self) -> io::Result<()> {
-        self.lock_call(libc::F_OFD_SETLK, libc::F_WRLCK, WHOLE_FILE).map(drop)
-    }
-
-    pub fn lock_as_shared_writer(&self) -> io::Result<()> {
-        self.mark(MARKS - 2..MARKS - 1)
+    pub fn lock(self, mode: OpenMode) -> io::Result<Self> {
+        match mode {
+            OpenMode::ReadOnly | OpenMode::Resident => {}
+            OpenMode::SoleWriter => _ = self.lock_call(libc::F_OFD_SETLK, libc::F_WRLCK, WHOLE_FILE)?,
+            OpenMode::SharedWriter => self.mark(MARKS - 2..MARKS - 1)?,
+        }
+        Ok(self)
     }
 
     pub fn unlock(&self) {

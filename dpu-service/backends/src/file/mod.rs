@@ -25,8 +25,8 @@ use forebay_block::FailureStreak;
 use self::descriptor::{Damage, Descriptor};
 pub use self::identity::FileIdentity;
 use self::locks::SharedSlices;
-pub use self::locks::SliceError;
-pub use self::open::{FileOptions, OpenMode};
+pub use self::locks::{OpenMode, SliceError};
+pub use self::open::FileOptions;
 pub use self::owners::OwnedSlice;
 use self::pool::Pool;
 use self::resident::Resident;
@@ -41,7 +41,8 @@ pub struct File {
     resident: Option<Arc<Resident>>,
     block_size: u32,
     read_only: bool,
-    created: bool,
+    /// Whether [`Self::open`] created the file, so that it is known to hold nothing.
+    pub created: bool,
     /// Why the thread pool does the reads and writes, if it does.
     no_uring: OnceLock<String>,
     /// Lets one flush at a time into the pool, where the others would only hold threads.
@@ -51,11 +52,6 @@ pub struct File {
 }
 
 impl File {
-    /// Whether [`Self::open`] created the file, so that it is known to hold nothing.
-    pub fn created(&self) -> bool {
-        self.created
-    }
-
     /// Makes a regular file at least this large, or takes note that a block device has grown to it.
     /// It is safe under I/O, and blocks.
     pub fn grow(&self, size_bytes: u64) -> Result<(), BackendError> {
@@ -76,24 +72,6 @@ impl File {
         // Relaxed, as are the counters: they guard no memory.
         self.descriptor.len_bytes.fetch_max(len, Ordering::Relaxed);
         Ok(())
-    }
-
-    /// This blocks.
-    pub fn identity(&self) -> Result<FileIdentity, BackendError> {
-        let found = match self.descriptor.is_block_device {
-            true => identity::of_block_device(&self.descriptor.file),
-            false => identity::of_regular(&self.descriptor.file),
-        };
-        found.map_err(BackendError::os("identify", &self.path))
-    }
-
-    /// Gives a regular file that is open for writing a mark for [`Self::identity`], unless it has one. This
-    /// blocks.
-    pub fn mark(&self) -> Result<(), BackendError> {
-        if self.read_only || self.descriptor.is_block_device {
-            return Ok(());
-        }
-        identity::mark(&self.descriptor.file).map_err(BackendError::os("mark", &self.path))
     }
 
     /// Notices a file that has been deleted, replaced or cut short, as each flush does too. This blocks.

@@ -10,29 +10,10 @@ use std::sync::{Arc, OnceLock};
 use forebay_block::IoBuf;
 
 use super::descriptor::Descriptor;
-use super::locks::{LOCK_ATTEMPTS, LOCK_PAUSE, SharedSlices};
+use super::locks::{LOCK_ATTEMPTS, LOCK_PAUSE, OpenMode, SharedSlices};
 use super::resident::Resident;
 use super::{File, uring};
 use crate::{BLOCK_BYTES, BackendError, check_size};
-
-/// Who else may write to the file. Readers are never kept out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OpenMode {
-    ReadOnly,
-    /// Read-only, and read from memory once it has been loaded and locked there.
-    Resident,
-    /// No other service may write, and a block device may not be mounted.
-    #[default]
-    SoleWriter,
-    /// Other services may write if they ask for this too: for two paths to one headerless volume.
-    SharedWriter,
-}
-
-impl OpenMode {
-    pub fn is_read_only(self) -> bool {
-        matches!(self, Self::ReadOnly | Self::Resident)
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct FileOptions {
@@ -124,7 +105,7 @@ fn open_existing(path: &Path, is_block_device: bool, mode: OpenMode) -> Result<D
     let claim = if is_block_device && mode == OpenMode::SoleWriter { libc::O_EXCL } else { 0 };
     for _ in 0..LOCK_ATTEMPTS {
         let opened = OpenOptions::new().read(true).write(!mode.is_read_only()).custom_flags(claim).open(path);
-        match opened.and_then(|file| lock(Descriptor::new(file, is_block_device), mode)) {
+        match opened.and_then(|file| Descriptor::new(file, is_block_device).lock(mode)) {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ResourceBusy) => {
                 std::thread::sleep(LOCK_PAUSE);
             }
@@ -134,22 +115,13 @@ fn open_existing(path: &Path, is_block_device: bool, mode: OpenMode) -> Result<D
     Err(BackendError::Locked(path.into()))
 }
 
-fn lock(descriptor: Descriptor, mode: OpenMode) -> io::Result<Descriptor> {
-    match mode {
-        OpenMode::ReadOnly | OpenMode::Resident => {}
-        OpenMode::SoleWriter => descriptor.lock_as_sole_writer()?,
-        OpenMode::SharedWriter => descriptor.lock_as_shared_writer()?,
-    }
-    Ok(descriptor)
-}
-
 fn create(path: &Path, size_bytes: u64, mode: OpenMode) -> Result<Descriptor, BackendError> {
     check_size(size_bytes, BLOCK_BYTES)?;
     let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(path);
     let file = file.map_err(BackendError::os("create", path))?;
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let finish = || {
-        let descriptor = lock(Descriptor::new(file, false), mode)?;
+        let descriptor = Descriptor::new(file, false).lock(mode)?;
         descriptor.file.set_len(size_bytes)?;
         descriptor.file.sync_all()?;
         fs::File::open(folder)?.sync_all()?;

@@ -37,38 +37,30 @@ impl RemoteChannel {
     /// A read or a write.
     fn transfer<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, effect: Effect) -> IoOp<'a> {
         Op::new(async move {
+            let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
+            let lba = offset >> self.block_shift;
+            let count = (buf.len() >> self.block_shift) as u32;
+            let blocks = Blocks { lba, count, fua: effect == Effect::Durable, deallocate: false };
             let mut operation = Operation::new(&self.queues, effect);
-            let result = self.try_transfer(offset, buf, &mut operation).await;
-            result.inspect_err(|_| operation.note_failure())
-        })
-    }
-
-    async fn try_transfer(
-        &self,
-        offset: u64,
-        buf: &mut IoBuf,
-        operation: &mut Operation<'_>,
-    ) -> Result<(), IoError> {
-        let effect = operation.effect;
-        let opcode = if effect == Effect::None { Opcode::READ } else { Opcode::WRITE };
-        let lba = offset >> self.block_shift;
-        let count = (buf.len() >> self.block_shift) as u32;
-        let blocks = Blocks { lba, count, fua: effect == Effect::Durable, deallocate: false };
-        loop {
-            let queue = operation.queue().await?;
-            let info = &queue.association.info;
-            if buf.len() > info.limits.transfer_bytes {
-                return self.in_two(offset, buf, info.limits.transfer_bytes, effect).await;
-            }
-            match operation.attempt(&queue, blocks.command(opcode, info.nsid), buf).await {
-                Ok(()) => {
+            let attempts = async {
+                loop {
+                    let queue = operation.queue().await?;
+                    let info = &queue.association.info;
+                    if buf.len() > info.limits.transfer_bytes {
+                        return self.in_two(offset, buf, info.limits.transfer_bytes, effect).await;
+                    }
+                    let command = blocks.command(opcode, info.nsid);
+                    if let Err(failure) = operation.attempt(&queue, command, buf).await {
+                        Op::new(operation.before_retry(failure)).await?;
+                        continue;
+                    }
                     let Tally { read_bytes, written_bytes, .. } = &*queue.tally;
                     if effect == Effect::None { read_bytes } else { written_bytes }.add(buf.len() as u64);
                     return Ok(());
                 }
-                Err(failure) => Op::new(operation.before_retry(failure)).await?,
-            }
-        }
+            };
+            attempts.await.inspect_err(|_| operation.note_failure())
+        })
     }
 
     /// Splits a transfer near its middle, at a multiple of `limit`, and runs both parts at once.

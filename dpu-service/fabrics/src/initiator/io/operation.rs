@@ -50,7 +50,7 @@ impl Failure {
 
 pub(crate) struct Operation<'a> {
     queues: &'a IoQueues,
-    pub effect: Effect,
+    effect: Effect,
     /// As of its start. A write from before a loss of our registration goes back to its caller, since another
     /// writer may have had the namespace in between.
     registration_losses: u64,
@@ -113,7 +113,9 @@ impl<'a> Operation<'a> {
     /// Sends a command once.
     pub async fn attempt(&self, queue: &IoQueue, command: Command, buf: &mut IoBuf) -> Result<(), Failure> {
         let association = &queue.association;
-        let counted = Counted::enter(queue);
+        // The command counts among its queue's for as long as its caller waits.
+        queue.in_flight.update(|count| count + 1);
+        let counted = scopeguard::guard(&queue.in_flight, |in_flight| in_flight.update(|count| count - 1));
         let result = queue.pair.submit(command, buf).await;
         drop(counted);
         if !result.as_ref().is_ok_and(|completion| completion.status().is_success()) {
@@ -163,21 +165,5 @@ impl<'a> Operation<'a> {
         if self.effect != Effect::None && self.may_have_stored {
             self.queues.device.unacknowledged_writes.add();
         }
-    }
-}
-
-/// Counts a command among its queue's for as long as its caller waits.
-struct Counted<'a>(&'a IoQueue);
-
-impl<'a> Counted<'a> {
-    fn enter(queue: &'a IoQueue) -> Self {
-        queue.in_flight.set(queue.in_flight.get() + 1);
-        Self(queue)
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.in_flight.set(self.0.in_flight.get() - 1);
     }
 }

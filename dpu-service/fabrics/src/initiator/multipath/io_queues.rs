@@ -106,11 +106,7 @@ impl IoQueues {
         let turn = if self.turn.get() < open.len() { self.turn.get() } else { 0 };
         self.turn.set(turn + 1);
         let usable = open[turn..].iter().chain(&open[..turn]).filter(|queue| queue.association.is_usable());
-        usable
-            .min_by_key(|queue| {
-                (self.is_avoided(queue), queue.association.ana_state(), queue.in_flight.get())
-            })
-            .cloned()
+        usable.min_by_key(|it| (self.is_avoided(it), it.association.ana_state(), it.in_flight.get())).cloned()
     }
 
     pub fn is_avoided(&self, queue: &IoQueue) -> bool {
@@ -159,9 +155,8 @@ impl IoQueues {
     pub async fn queue_to(&self, association: &Arc<Association>) -> Option<Rc<IoQueue>> {
         while !association.has_ended() {
             let changed = self.changed.notified();
-            if let Some(queue) =
-                self.open.borrow().iter().find(|queue| Arc::ptr_eq(&queue.association, association))
-            {
+            let is_ours = |queue: &&Rc<IoQueue>| Arc::ptr_eq(&queue.association, association);
+            if let Some(queue) = self.open.borrow().iter().find(is_ours) {
                 return Some(queue.clone());
             }
             changed.await;

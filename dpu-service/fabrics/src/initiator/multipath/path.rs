@@ -11,7 +11,7 @@ use forebay_volume::Meter;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::initiator::controller::Association;
-use crate::initiator::error::{Mismatch, PathError};
+use crate::initiator::error::PathError;
 
 const MAX_EVENTS: usize = 8;
 
@@ -31,12 +31,11 @@ pub(crate) enum State {
     Live(Arc<Association>),
     /// Connected to a discovery controller.
     Watching,
+    /// It counts as `lost` once it has been down for `controller_loss`.
     Down {
         cause: PathError,
         lost: bool,
     },
-    /// It leads to another namespace.
-    Refused(Mismatch),
 }
 
 pub(crate) struct Record {
@@ -101,7 +100,6 @@ impl Path {
             }
             State::Live(_) | State::Connecting => "connecting".into(),
             State::Down { cause, .. } => cause.to_string(),
-            State::Refused(cause) => cause.to_string(),
         };
         Some(format!("{}: {cause}", self.address.endpoint))
     }
@@ -114,9 +112,9 @@ impl Path {
                 format!("live, {}", association.ana_state().name())
             }
             State::Watching => "live".into(),
+            State::Down { cause: PathError::Mismatch(_), .. } => "refused".into(),
             State::Connecting | State::Live(_) | State::Down { lost: false, .. } => "connecting".into(),
             State::Down { lost: true, .. } => "lost".into(),
-            State::Refused(_) => "refused".into(),
         };
         let describe = |(event, at, times): &(String, Instant, u32)| match (at.elapsed().as_secs(), times) {
             (age, 1) => format!("{age}s ago: {event}"),

@@ -58,18 +58,18 @@ pub(crate) async fn start(
         return Err(ConnectError::Unreachable(PathError::DeviceClosed.to_string()));
     }
     let paths = device.paths();
-    if let Some(refused) = paths.iter().find(|path| matches!(path.record().state, State::Refused(_))) {
+    let is_refused = |state: &State| matches!(state, State::Down { cause: PathError::Mismatch(_), .. });
+    if let Some(refused) = paths.iter().find(|path| is_refused(&path.record().state)) {
         return Err(ConnectError::Mismatch(refused.trouble().unwrap_or_default()));
     }
-    match (device.associations().is_empty(), device.troubles()) {
-        (false, _) => Ok(()),
-        (true, troubles) if troubles.is_empty() => {
-            let cause =
-                format!("discovery lists no path to {:?} for host {:?}", addresses[0].nqn, device.host.nqn);
-            Err(ConnectError::Unreachable(cause))
-        }
-        (true, troubles) => Err(ConnectError::Unreachable(troubles)),
+    if !device.associations().is_empty() {
+        return Ok(());
     }
+    let mut cause = device.troubles();
+    if cause.is_empty() {
+        cause = format!("discovery lists no path to {:?} for host {:?}", addresses[0].nqn, device.host.nqn);
+    }
+    Err(ConnectError::Unreachable(cause))
 }
 
 impl Supervisor {
@@ -125,10 +125,7 @@ impl Supervisor {
             }
             let lost = reactor.now() - last_up >= device.options.controller_loss;
             path.note(&failure.to_string());
-            path.record().state = match failure {
-                PathError::Mismatch(cause) => State::Refused(cause),
-                cause => State::Down { cause, lost },
-            };
+            path.record().state = State::Down { cause: failure, lost };
             device.announce();
             // Counted from the last attempt's start, so a path that had been up is tried again at once.
             let delay = device.options.reconnect_delay * if lost { LOST_PATH_SLOWDOWN } else { 1 };

@@ -4,11 +4,11 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 
 use forebay_block::{InFlight, IoBuf, Permits};
 use forebay_nvme::rdma::{ConnectAccept, ConnectReject, ConnectRequest, KeyedSgl};
-use forebay_nvme::{Command, Completion, SglKind, Status, Transfer};
+use forebay_nvme::{Command, Completion, SglKind, Status};
 use forebay_rdma_sys::{Local, Remote, Request};
 use forebay_reactor::{Reactor, Readiness};
 use forebay_volume::MAX_TRANSFER_BYTES;
@@ -132,37 +132,28 @@ impl Connection {
         is_done: fn(&Pair<Token>) -> bool,
     ) -> Result<(), Error> {
         poll_fn(|cx| {
-            self.turn(cx, pair, queue)?;
+            pair.poll(cx, |event| {
+                match (event, queue) {
+                    (PairEvent::Received { capsule, .. }, Some(queue)) => self.submit(capsule, queue)?,
+                    (PairEvent::Received { .. }, None) => {}
+                    (PairEvent::Done(Token::Delivered(data)), _) => self.room.give(data.len()),
+                    (PairEvent::Done(Token::Fetched { tag, data }), _) => {
+                        self.fetches.finish(tag, |it| *it = data)
+                    }
+                }
+                Ok(())
+            })?;
+            while let Some(job) = self.jobs.next(cx) {
+                job.push_onto(pair)?;
+            }
+            if pair.backlog() > MAX_BACKLOG {
+                return Poll::Ready(Err(Error::Protocol("commands without taking their responses")));
+            }
+            self.oldest_step.set(pair.oldest_step());
+            pair.flush()?;
             if is_done(pair) { Poll::Ready(Ok(())) } else { Poll::Pending }
         })
         .await
-    }
-
-    fn turn(
-        self: &Rc<Self>,
-        cx: &mut Context<'_>,
-        pair: &mut Pair<Token>,
-        queue: Option<&Rc<impl TargetQueue>>,
-    ) -> Result<(), Error> {
-        pair.poll(cx, |event| {
-            match (event, queue) {
-                (PairEvent::Received { capsule, .. }, Some(queue)) => self.submit(capsule, queue)?,
-                (PairEvent::Received { .. }, None) => {}
-                (PairEvent::Done(Token::Delivered(data)), _) => self.room.give(data.len()),
-                (PairEvent::Done(Token::Fetched { tag, data }), _) => {
-                    self.fetches.finish(tag, |it| *it = data)
-                }
-            }
-            Ok(())
-        })?;
-        while let Some(job) = self.jobs.next(cx) {
-            job.push_onto(pair)?;
-        }
-        if pair.backlog() > MAX_BACKLOG {
-            return Err(Error::Protocol("commands without taking their responses"));
-        }
-        self.oldest_step.set(pair.oldest_step());
-        pair.flush()
     }
 
     fn submit(self: &Rc<Self>, capsule: &[u8], queue: &Rc<impl TargetQueue>) -> Result<(), Error> {
@@ -219,24 +210,14 @@ enum Data {
 
 impl Data {
     fn of(command: &Command, in_capsule: &[u8]) -> Self {
-        let offset = command.sgl.address.get();
-        let len = command.sgl.len_bytes.get() as usize;
-        let refusal = match KeyedSgl::of(command.sgl) {
-            Some(keyed) if keyed.len_bytes() > 0 => return Self::AtHost(keyed),
-            Some(_) => return Self::Here(IoBuf::default()),
-            None if len == 0 => return Self::Here(IoBuf::default()),
-            None if command.sgl.kind == SglKind::IN_CAPSULE
-                && command.transfer() == Transfer::ToController =>
-            {
-                match usize::try_from(offset).ok().and_then(|offset| in_capsule.get(offset..)) {
-                    Some(rest) if len <= rest.len() => return Self::Here(IoBuf::copy_of(&rest[..len])),
-                    Some(_) => Status::DATA_SGL_LENGTH_INVALID,
-                    None => Status::SGL_OFFSET_INVALID,
-                }
+        match KeyedSgl::of(command.sgl) {
+            Some(keyed) if keyed.len_bytes() > 0 => Self::AtHost(keyed),
+            None if command.sgl.len_bytes != 0 => {
+                let range = command.sgl.range_in_capsule(command.transfer(), in_capsule.len());
+                range.map_or_else(Self::Refused, |range| Self::Here(IoBuf::copy_of(&in_capsule[range])))
             }
-            None => Status::SGL_TYPE_INVALID,
-        };
-        Self::Refused(refusal.do_not_retry())
+            _ => Self::Here(IoBuf::default()),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use forebay_nvme::tcp::{
 use forebay_nvme::{Command, Completion, Sgl, SglKind, Status, Transfer};
 use forebay_reactor::Reactor;
 use forebay_volume::MAX_TRANSFER_BYTES;
+use futures_util::FutureExt;
 
 use super::pdu::{Pdu, check_parameters, field};
 use super::receiver::Receiver;
@@ -74,13 +75,8 @@ pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<
     queue.stop();
     match &ending {
         Ok(()) => {
-            let answer_the_rest = async {
-                queue.idle().await;
-                Ok(())
-            };
-            let _ = reactor
-                .timeout(LINGER, while_sending(&*stream, &connection.sender, sent, answer_the_rest))
-                .await;
+            let answer_the_rest = while_sending(&*stream, &connection.sender, sent, queue.idle().map(Ok));
+            let _ = reactor.timeout(LINGER, answer_the_rest).await;
         }
         Err(Error::Closed) => {}
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::ConnectionReset => {}
@@ -261,19 +257,10 @@ impl Exchange for TcpExchange {
     fn data_len(&self) -> Result<usize, Status> {
         let capsule_len = self.capsule.as_ref().map_err(|status| *status)?.len();
         let len = self.sgl.len_bytes.get() as usize;
-        let refusal = match self.sgl.kind {
-            _ if len == 0 => return Ok(0),
-            SglKind::TRANSPORT => return Ok(len),
-            SglKind::IN_CAPSULE if self.transfer == Transfer::ToController => {
-                match (capsule_len as u64).checked_sub(self.sgl.address.get()) {
-                    Some(room) if len as u64 <= room => return Ok(len),
-                    Some(_) => Status::DATA_SGL_LENGTH_INVALID,
-                    None => Status::SGL_OFFSET_INVALID,
-                }
-            }
-            _ => Status::SGL_TYPE_INVALID,
-        };
-        Err(refusal.do_not_retry())
+        if len == 0 || self.sgl.kind == SglKind::TRANSPORT {
+            return Ok(len);
+        }
+        self.sgl.range_in_capsule(self.transfer, capsule_len).map(|range| range.len())
     }
 
     async fn receive(&mut self) -> Result<IoBuf, Status> {
