@@ -37,13 +37,8 @@ impl FileChannel {
         let ring = file.no_uring.get().is_none().then(|| Ring::of(reactor)).and_then(|ring| {
             ring.map_err(|error| file.no_uring.set(format!("a reactor could get no io_uring: {error}"))).ok()
         });
-        Self {
-            file,
-            reactor: reactor.clone(),
-            ring,
-            replies: Replies::default(),
-            room: Semaphore::new(DEPTH),
-        }
+        let room = Semaphore::new(DEPTH);
+        Self { file, reactor: reactor.clone(), ring, replies: Replies::default(), room }
     }
 
     async fn call(&self, call: Call, buf: &mut IoBuf) -> io::Result<usize> {
@@ -76,9 +71,8 @@ impl FileChannel {
             }
         };
         let target = bounce.as_mut().unwrap_or(buf);
-        self.file
-            .failures
-            .note(self.transfer_all(direction, offset, target, attempt).await.map_err(IoError::from))?;
+        let result = self.transfer_all(direction, offset, target, attempt).await;
+        self.file.failures.note(result.map_err(IoError::from))?;
         if let (Some(bounce), Direction::Read) = (bounce, direction) {
             buf.copy_from_slice(&bounce);
         }

@@ -16,17 +16,14 @@ use crate::health::health_of;
 impl File {
     fn health(&self) -> Health {
         let path = &self.path;
-        match self.descriptor.damage() {
-            Some(Damage::CutShort) => {
-                return Health::Failed(BackendError::CutShort(path.clone()).to_string());
-            }
-            Some(Damage::Deleted) => {
-                return Health::Failed(format!(
+        if let Some(damage) = self.descriptor.damage() {
+            return Health::Failed(match damage {
+                Damage::CutShort => BackendError::CutShort(path.clone()).to_string(),
+                Damage::Deleted => format!(
                     "{path:?} has been deleted or replaced, so writes fail; copy the data out before the volume \
                      is closed"
-                ));
-            }
-            None => {}
+                ),
+            });
         }
         if let Some(cause) = self.descriptor.sync_failure() {
             return Health::Failed(format!(

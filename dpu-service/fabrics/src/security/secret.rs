@@ -14,11 +14,8 @@ const CRC_BYTES: usize = 4;
 
 /// It quotes nothing of the secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{fault}; `nvme {command}` makes one")]
-pub struct SecretError {
-    fault: String,
-    command: &'static str,
-}
+#[error("{0}")]
+pub struct SecretError(String);
 
 struct Format {
     name: &'static str,
@@ -56,7 +53,7 @@ impl fmt::Debug for Secret {
 
 impl Format {
     fn error(&self, fault: impl fmt::Display) -> SecretError {
-        SecretError { fault: format!("the {} {fault}", self.name), command: self.command }
+        SecretError(format!("the {} {fault}; `nvme {}` makes one", self.name, self.command))
     }
 
     /// What follows the prefix in each word of `text` that has it. Other words are skipped, since

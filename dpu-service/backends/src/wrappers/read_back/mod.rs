@@ -274,12 +274,8 @@ impl Channel for ReadBackChannel {
                 // Summed before the lock is taken.
                 let checksums: heapless::Vec<u32, { forebay_block::MAX_IO_BYTES / 512 }> =
                     buf.chunks(self.block_size).map(crc_fast::crc32_iscsi).collect();
-                let starts = (offset..).step_by(self.block_size);
-                self.enter(
-                    starts
-                        .zip(&checksums)
-                        .map(|(start, checksum)| (start..start + self.block_size as u64, Some(*checksum))),
-                )
+                let blocks = (offset..).step_by(self.block_size).map(|at| at..at + self.block_size as u64);
+                self.enter(blocks.zip(checksums.iter().copied().map(Some)))
             };
             self.inner.write(offset, buf, fua).await?;
             entry.succeeded = true;

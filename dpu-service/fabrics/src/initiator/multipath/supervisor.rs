@@ -193,9 +193,8 @@ impl Supervisor {
         let (description, group) = watch.examine().await?;
         admin.has_namespace.set(true);
         let reactors = self.assign_queues(path, admin).await?;
-        let info =
-            ControllerInfo::fetch(admin, &path.address, &description, reactors, device.options.io_timeout)
-                .await;
+        let io_timeout = device.options.io_timeout;
+        let info = ControllerInfo::fetch(admin, &path.address, &description, reactors, io_timeout).await;
         let ana_state = namespace::ana_state(admin, group).await?;
         let association = Association::new(info, path.meter.clone(), ana_state);
         *association.cache.lock() = description.cache;

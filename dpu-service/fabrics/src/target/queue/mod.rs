@@ -17,7 +17,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_nvme::Completion;
 use forebay_reactor::{Instant, Reactor};
 use forebay_volume::CapPermit;
 use tokio::sync::{Mutex, Notify, mpsc};
@@ -89,14 +88,6 @@ impl Queue {
     pub fn io(&self) -> Option<&IoContext> {
         let io = self.member.get()?.io.as_ref()?;
         self.auth.is_done().then_some(io)
-    }
-
-    /// What a completion that goes out now says of the submission queue.
-    pub fn id_and_head(&self) -> (u16, u16) {
-        self.member.get().map_or((0, 0), |member| match member.flow_control {
-            true => (member.qid, (self.received.get() % u64::from(member.entries)) as u16),
-            false => (member.qid, Completion::NO_FLOW_CONTROL),
-        })
     }
 
     /// Restarts the keep-alive timer, which only an admin queue has, unless it has run out.

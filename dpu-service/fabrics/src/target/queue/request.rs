@@ -78,7 +78,10 @@ impl<E: Exchange> Request<E> {
         let queue = &self.handle.queue;
         let cid = self.command.cid.get();
         let completion = || {
-            let (qid, head) = queue.id_and_head();
+            let (qid, head) = queue.member.get().map_or((0, 0), |member| match member.flow_control {
+                true => (member.qid, (queue.received.get() % u64::from(member.entries)) as u16),
+                false => (member.qid, Completion::NO_FLOW_CONTROL),
+            });
             Completion { sq_id: qid.into(), sq_head: head.into(), ..Completion::new(cid, status, result) }
         };
         self.exchange.respond(data, completion).await;

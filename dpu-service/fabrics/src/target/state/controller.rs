@@ -32,11 +32,8 @@ const DISCOVERY_IDLE: Duration = Duration::from_secs(120);
 pub(crate) enum Kind {
     /// Holds what the host's discovery log was when it was last looked at.
     Discovery(Mutex<Vec<Listing>>),
-    Io {
-        subsystem_nqn: String,
-        barrier: Arc<WriteBarrier>,
-        nsids: NsidMap,
-    },
+    /// `barrier` is its host's, which all of that host's controllers share.
+    Io { subsystem_nqn: String, barrier: Arc<WriteBarrier>, nsids: NsidMap },
 }
 
 /// What a controller offers when no limit stands in the way.

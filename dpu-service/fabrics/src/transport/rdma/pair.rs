@@ -40,10 +40,8 @@ impl Step {
 }
 
 pub(super) enum PairEvent<'a, T> {
-    Received {
-        capsule: &'a [u8],
-        invalidated: Option<u32>,
-    },
+    /// `invalidated` is the key that the peer has ended with it.
+    Received { capsule: &'a [u8], invalidated: Option<u32> },
     /// The step that was pushed with this is over.
     Done(T),
 }

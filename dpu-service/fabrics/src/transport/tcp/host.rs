@@ -92,15 +92,11 @@ impl Connection {
             self.receive(&mut receiver, max_data_bytes).await
         };
         let work = while_sending(&*stream, &self.sender, &mut sent, receiving);
-        let mut termination = None;
         if let Some(Err(error)) = self.commands.while_open(work).await {
-            if let Error::Pdu { status, information, .. } = error {
-                termination = Some((status, information));
-            }
             self.commands.close(error);
         }
         // Only between PDUs, and with no command behind it that could still reach the controller.
-        if let Some((status, information)) = termination
+        if let Error::Pdu { status, information, .. } = *self.commands.closed().await
             && self.sender.borrow().is_empty()
         {
             let mut last = Sender::<()>::default();
@@ -212,10 +208,8 @@ impl Submitted {
         let Progress { len: total, moved, .. } = self.progress;
         let is_read = self.command.transfer() == Transfer::ToHost;
         if is_read != reads || offset != moved || !(1..=total - moved).contains(&len) {
-            return Err(Error::pdu(
-                Terminate::DATA_OUT_OF_RANGE,
-                "a data range out of order or out of bounds",
-            ));
+            let what = "a data range out of order or out of bounds";
+            return Err(Error::pdu(Terminate::DATA_OUT_OF_RANGE, what));
         }
         Ok(offset..offset + len)
     }

@@ -49,17 +49,8 @@ pub(super) struct Receiver<'a> {
 impl<'a> Receiver<'a> {
     pub fn new(reactor: &'a Reactor, stream: &'a dyn Stream) -> Self {
         let staging = vec![0; STAGING_BYTES].into();
-        Self {
-            reactor,
-            stream,
-            digests: Digests::new(),
-            staging,
-            unread: 0..0,
-            header: 0..0,
-            bulk: 0,
-            spent: 0,
-            asked: 0,
-        }
+        let digests = Digests::new();
+        Self { reactor, stream, digests, staging, unread: 0..0, header: 0..0, bulk: 0, spent: 0, asked: 0 }
     }
 
     /// Gives a new receiver the stream's first byte, which has been read on its behalf.

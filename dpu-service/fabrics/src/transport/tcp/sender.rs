@@ -42,7 +42,7 @@ pub(super) struct Sender<T> {
     framing_sent: usize,
     pieces: VecDeque<Piece>,
     buffers: VecDeque<(IoBuf, T)>,
-    total_sent: u64,
+    pub total_sent: u64,
     /// The connection's task, while it has nothing to send.
     waker: Option<Waker>,
 }
@@ -60,10 +60,6 @@ impl<T: Default> Sender<T> {
 
     pub fn unsent_framing_bytes(&self) -> usize {
         self.framing.len() - self.framing_sent
-    }
-
-    pub fn total_sent(&self) -> u64 {
-        self.total_sent
     }
 
     /// Queues a PDU without data.

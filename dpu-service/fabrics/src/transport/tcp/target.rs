@@ -169,20 +169,16 @@ impl Connection {
             let intact = receiver.data(&mut data).await?;
             capsule = intact.then_some(data).ok_or(Status::TRANSIENT_TRANSPORT_ERROR);
         }
-        if command.transfer() == Transfer::ToHost {
+        let transfer = command.transfer();
+        if transfer == Transfer::ToHost {
             receiver.charge_answer(command.sgl.len_bytes.get() as usize);
         }
         // Memory fetches the next command's block while this one runs.
         if let Some(next) = receiver.staged_command() {
             queue.prefetch(next);
         }
-        let exchange = TcpExchange {
-            connection: self.clone(),
-            cid: command.cid.get(),
-            sgl: command.sgl,
-            transfer: command.transfer(),
-            capsule,
-        };
+        let cid = command.cid.get();
+        let exchange = TcpExchange { connection: self.clone(), cid, sgl: command.sgl, transfer, capsule };
         let has_room = self.sender.borrow().unsent_framing_bytes() <= MAX_UNSENT_FRAMING_BYTES;
         match has_room && queue.submit(command, exchange) {
             true => Ok(()),
@@ -225,7 +221,7 @@ impl Connection {
         // For each direction in which something is owed, how far it has got.
         let progress = || {
             let sender = self.sender.borrow();
-            let sent = (!sender.is_empty()).then(|| sender.total_sent());
+            let sent = (!sender.is_empty()).then_some(sender.total_sent);
             [sent, (!self.solicited.is_idle()).then(|| self.solicited_total.get())]
         };
         stalled(reactor, progress).await.into()
