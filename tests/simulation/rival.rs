@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use forebay_backends::Slice;
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Role, Writer};
+use forebay_cipher::{Gcm, GcmOptions, OpenAs, Writer};
 use forebay_doubles::net::Route;
 use forebay_fabrics::{
     Initiator, InitiatorOptions, PathAddress, Process, RegistrationRequest, RemoteNamespace,
@@ -97,7 +97,7 @@ impl Rival {
             return Ok(Opened { slice, gcm: None });
         }
         let options =
-            GcmOptions::new(Role::Writer(Writer { service_id: self.service_id, name: "rival".into() }));
+            GcmOptions::new(OpenAs::Writer(Writer { service_id: self.service_id, name: "rival".into() }));
         let key = rotated_key(self.volume, plan.rotations);
         let gcm = Gcm::open(&self.reactor, slice.clone(), &key, &options).await?;
         Ok(Opened { slice, gcm: Some(gcm) })

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use forebay_backends::Slice;
 use forebay_block::{Device, Health};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, OpenAs, Writer};
 use forebay_fabrics::{
     Credentials, Endpoint, Initiator, InitiatorOptions, Process, RegistrationRequest, RemoteNamespace,
     SubsystemConfig, Takeover, Target, TargetOptions,
@@ -363,7 +363,7 @@ impl Service {
                 let us = Writer { service_id: SERVICE_ID, name: SERVICE_NQN.into() };
                 let takes_over = self.slots[index].takeover.get() != Takeover::Refused;
                 let options = GcmOptions {
-                    role: if takes_over { Role::Takeover(us) } else { Role::Writer(us) },
+                    mode: if takes_over { OpenAs::Takeover(us) } else { OpenAs::Writer(us) },
                     size_bytes: Some(plan.blocks * BLOCK),
                     cache_bytes: self.world.dice.pick(&[4096, 1 << 20]),
                     replay_bytes: self.world.dice.pick(&[65536, 32 << 20]),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use forebay_backends::Ram;
 use forebay_block::{Channel, Device, IoBuf, Lead};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer, Xts};
+use forebay_cipher::{Gcm, GcmOptions, Key, OpenAs, Writer, Xts};
 use forebay_reactor::{Reactor, Threads, allowed_cores};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -35,7 +35,7 @@ async fn volume(reactor: &Reactor, cipher: &str, size_bytes: u64) -> Result<Arc<
         reactor,
         ram,
         &key,
-        &GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "benchmark".into() })),
+        &GcmOptions::new(OpenAs::Writer(Writer { service_id: Uuid::nil(), name: "benchmark".into() })),
     )
     .await?)
 }

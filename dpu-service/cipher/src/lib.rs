@@ -13,6 +13,6 @@ mod key;
 mod xts;
 
 pub use error::CipherError;
-pub use gcm::{Contents, Gcm, GcmInfo, GcmOptions, Role, Scrubbed, Writer};
+pub use gcm::{Contents, Gcm, GcmInfo, GcmOptions, OpenAs, Scrubbed, Writer};
 pub use key::{Key, KeyError};
 pub use xts::Xts;

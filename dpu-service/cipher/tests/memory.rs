@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forebay_backends::{File, FileOptions, Ram};
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
+use forebay_cipher::{Gcm, GcmOptions, Key, OpenAs, Writer};
 use forebay_doubles::allocator::{self, Counting};
 use forebay_doubles::disk::Disk;
 use forebay_reactor::{Reactor, Simulation, Threads, allowed_cores};
@@ -24,7 +24,7 @@ fn with_volume<T: Send + 'static>(
         let key = Key::generate();
         let options = GcmOptions {
             cache_bytes,
-            ..GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }))
+            ..GcmOptions::new(OpenAs::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }))
         };
         Gcm::format(&reactor, &backend, &key, Uuid::nil(), None).await.unwrap();
         task(&reactor, Gcm::open(&reactor, backend, &key, &options).await.unwrap()).await
@@ -45,7 +45,7 @@ fn the_keys_of_a_thousand_volumes_on_four_reactors_are_locked_within_the_usual_l
         let disk: Arc<dyn Device> = Disk::new(1, 3 << 20);
         let key = Key::generate();
         Gcm::format(&reactor, &disk, &key, Uuid::nil(), None).await.unwrap();
-        let options = GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }));
+        let options = GcmOptions::new(OpenAs::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }));
         let volume = Gcm::open(&reactor, disk.clone(), &key, &options).await.unwrap();
         // Each channel has a salt of its own, for which each reader needs another subkey.
         for block in 0..3 {
@@ -59,7 +59,7 @@ fn the_keys_of_a_thousand_volumes_on_four_reactors_are_locked_within_the_usual_l
         let mut channels = Vec::new();
         for _ in 0..1000 {
             let volume =
-                Gcm::open(&reactor, disk.clone(), &key, &GcmOptions::new(Role::Reader)).await.unwrap();
+                Gcm::open(&reactor, disk.clone(), &key, &GcmOptions::new(OpenAs::Reader)).await.unwrap();
             for _ in 0..4 {
                 let channel = volume.clone().channel(&reactor);
                 channel.read(0, &mut IoBuf::new(3 * 4096)).await.unwrap();
@@ -104,7 +104,7 @@ fn a_terabyte_volume_is_served_in_bounded_memory() {
         ..Default::default()
     };
     let file = File::open(&folder.path().join("disk"), &options).unwrap();
-    let default_cache = GcmOptions::new(Role::Reader).cache_bytes;
+    let default_cache = GcmOptions::new(OpenAs::Reader).cache_bytes;
     with_volume(file, default_cache, async |reactor, volume| {
         let channel = volume.clone().channel(reactor);
         let offsets = || (0..256u64).map(|step| step * ((1 << 40) / 257 / 4096 * 4096));

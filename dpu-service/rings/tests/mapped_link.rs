@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use forebay_backends::Ram;
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
+use forebay_cipher::{Gcm, GcmOptions, Key, OpenAs, Writer};
 use forebay_doubles::allocator::{Counting, allocations};
 use forebay_doubles::ring::RingClient;
 use forebay_nvme::Status;
@@ -46,7 +46,7 @@ impl Rig {
                 &ours,
                 device,
                 &key,
-                &GcmOptions::new(Role::Writer(Writer { service_id: Default::default(), name: "a".into() })),
+                &GcmOptions::new(OpenAs::Writer(Writer { service_id: Default::default(), name: "a".into() })),
             )
             .await
             .unwrap()

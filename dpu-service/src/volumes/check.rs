@@ -8,7 +8,7 @@ use forebay_stack::{Encryption, Identity, Writers};
 use forebay_volume::host_name;
 use uuid::Uuid;
 
-use super::header::{other_writer, read_header, role};
+use super::header::{open_mode, other_writer, read_header};
 use super::provenance::{self, Continuity, Found, Inheritance};
 use super::size::settle_size;
 use super::{CheckRequest, OpenInputs, locate};
@@ -130,7 +130,7 @@ async fn check_placed(
     }
     if let Encryption::Gcm { options, .. } = &mut encryption {
         options.size_bytes = Some(size_bytes);
-        options.role = role(request, continuity, header.as_ref())?;
+        options.mode = open_mode(request, continuity, header.as_ref())?;
     }
 
     // Only now, so that a file which is not this volume's stays untouched.

@@ -1,6 +1,6 @@
-//! Reads a volume's GCM header, and decides from it in which role this service opens the volume.
+//! Reads a volume's GCM header, and decides from it in which mode this service opens the volume.
 
-use forebay_cipher::{CipherError, Gcm, GcmInfo, Role, Writer};
+use forebay_cipher::{CipherError, Gcm, GcmInfo, OpenAs, Writer};
 use forebay_fabrics::Takeover;
 use forebay_stack::{Encryption, Identity};
 
@@ -66,24 +66,24 @@ pub(super) fn other_writer<'a>(request: CheckRequest<'_>, header: &'a GcmInfo) -
 
 /// A service that only comes back to a volume stays off it once another has written it, even if that one has
 /// stopped: it may be restarting.
-pub(super) fn role(
+pub(super) fn open_mode(
     request: CheckRequest<'_>,
     continuity: Continuity,
     header: Option<&GcmInfo>,
-) -> Result<Role, Problem> {
+) -> Result<OpenAs, Problem> {
     let us = request.backends.writer.clone();
     let was_writer =
         continuity == Continuity::Same && request.before().is_some_and(|before| !before.read_only);
     if request.spec().read_only {
-        Ok(Role::Reader)
+        Ok(OpenAs::Reader)
     } else if header.is_some_and(|header| other_writer(request, header).is_some()) {
-        Ok(Role::Takeover(us))
+        Ok(OpenAs::Takeover(us))
     } else if was_writer && request.takeover == Takeover::Refused {
         match header.and_then(|header| header.last_writer.clone()) {
             Some(other) if other.service_id != us.service_id => Err(CipherError::Replaced(other).into()),
-            _ => Ok(Role::Returning(us)),
+            _ => Ok(OpenAs::Returning(us)),
         }
     } else {
-        Ok(Role::Writer(us))
+        Ok(OpenAs::Writer(us))
     }
 }

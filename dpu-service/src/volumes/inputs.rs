@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use forebay_cipher::{GcmOptions, Role};
+use forebay_cipher::{GcmOptions, OpenAs};
 use forebay_document::Backend;
 use forebay_stack::Encryption;
 
@@ -33,7 +33,7 @@ impl OpenInputs {
             (None, _) => Encryption::None,
             (Some(key), Some(sector_size)) => Encryption::Xts { key: secrets.get(key).await?, sector_size },
             (Some(key), None) => {
-                let mut options = GcmOptions::new(Role::Reader);
+                let mut options = GcmOptions::new(OpenAs::Reader);
                 options.cache_bytes = spec.cache_bytes.unwrap_or(options.cache_bytes);
                 Encryption::Gcm { key: secrets.get(key).await?, options }
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Role, Xts};
+use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, OpenAs, Xts};
 use forebay_reactor::Reactor;
 
 use crate::Encryption;
@@ -31,7 +31,7 @@ pub async fn examine(
         Encryption::None => Ok(None),
         Encryption::Xts { key, sector_size } => Xts::new(slice, key, *sector_size).map(|_| None),
         Encryption::Gcm { key, .. } => {
-            let options = GcmOptions { cache_bytes: 4096, ..GcmOptions::new(Role::Reader) };
+            let options = GcmOptions { cache_bytes: 4096, ..GcmOptions::new(OpenAs::Reader) };
             let volume = Gcm::open(reactor, slice, key, &options).await?;
             let header = volume.info().clone();
             // A reader has nothing to lose.

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Scrubbed, Writer};
+use forebay_cipher::{Gcm, GcmOptions, Key, OpenAs, Scrubbed, Writer};
 use forebay_doubles::disk::Disk;
 use forebay_reactor::Reactor;
 use uuid::Uuid;
@@ -44,9 +44,9 @@ fn key() -> Key {
 
 fn options(settings: u8) -> GcmOptions {
     GcmOptions::new(if settings & READER != 0 {
-        Role::Reader
+        OpenAs::Reader
     } else {
-        Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() })
+        OpenAs::Writer(Writer { service_id: Uuid::nil(), name: "a".into() })
     })
 }
 
@@ -73,7 +73,7 @@ async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -
     Gcm::finish_erasing(&reactor, &device, Uuid::nil()).await.expect("the disk has no faults");
     let Ok(volume) = Gcm::open(&reactor, device, &key(), &options).await else { return false };
     assert_eq!((volume.info().uuid, volume.info().size_bytes), (Uuid::from_u128(1), SIZE_BYTES));
-    if options.role != Role::Reader {
+    if options.mode != OpenAs::Reader {
         let step = volume.reencrypt_step(&reactor, async |len_bytes| ((), len_bytes)).await;
         step.expect("damage does not hold up a re-encryption");
     }
@@ -88,7 +88,7 @@ async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -
     }
     let scrubbed =
         volume.scrub_step(&reactor, &mut Scrubbed::default(), async |len_bytes| ((), len_bytes)).await;
-    if options.role != Role::Reader {
+    if options.mode != OpenAs::Reader {
         let mut buf = IoBuf::copy_of(&[2; BLOCK as usize]);
         channel.write(0, &mut buf, true).await.expect("a damaged block can be written");
         buf.fill(0);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::{Device, Health, IoError};
-use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, Role};
+use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, OpenAs};
 use forebay_doubles::disk::{Disk, Faults};
 
 use crate::rig::{Opened, Service, UUID, key, named, open, reader, writer};
@@ -89,7 +89,7 @@ fn a_replaced_writer_that_comes_back_changes_nothing() {
     for reconnects in [false, true] {
         let (disk, old) = Service::new().create(SIZE);
         old.write(0, 2, 1).and(old.flush()).and(old.write(1, 1, 2)).unwrap();
-        let new = open(&disk, 1, GcmOptions::new(Role::Takeover(named("b")))).unwrap();
+        let new = open(&disk, 1, GcmOptions::new(OpenAs::Takeover(named("b")))).unwrap();
         new.write(1, 1, 3).and(new.flush()).unwrap();
         let writes = disk.counts().writes;
         match reconnects {
@@ -113,7 +113,7 @@ fn a_replaced_writer_does_not_give_zeros_for_what_its_successor_wrote() {
         old.write(0, 1, 1).and(old.flush()).unwrap();
         old.service.simulation.run_for(Duration::from_secs(3));
         assert_eq!(old.read(block, 1).unwrap(), [0]);
-        let new = open(&disk, 1, GcmOptions::new(Role::Takeover(named("b")))).unwrap();
+        let new = open(&disk, 1, GcmOptions::new(OpenAs::Takeover(named("b")))).unwrap();
         new.write(block, 1, 3).and(new.flush()).unwrap();
         old.service.simulation.run_for(Duration::from_secs(2));
         assert_eq!(old.read(block, 1), Err(IoError::Fenced), "block {block}");

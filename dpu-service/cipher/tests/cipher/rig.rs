@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forebay_block::{Channel, Device, IoBuf, IoError};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, Role, Scrubbed, Writer};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, Key, OpenAs, Scrubbed, Writer};
 use forebay_doubles::disk::Disk;
 use forebay_reactor::{Reactor, Simulation};
 use uuid::Uuid;
@@ -27,11 +27,11 @@ pub fn named(name: &str) -> Writer {
 }
 
 pub fn writer(name: &str) -> GcmOptions {
-    GcmOptions::new(Role::Writer(named(name)))
+    GcmOptions::new(OpenAs::Writer(named(name)))
 }
 
 pub fn reader() -> GcmOptions {
-    GcmOptions::new(Role::Reader)
+    GcmOptions::new(OpenAs::Reader)
 }
 
 /// Opens it in a service of its own.

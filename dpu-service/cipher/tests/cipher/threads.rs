@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use forebay_backends::{File, FileOptions, OpenMode, Ram};
 use forebay_block::{Device, IoBuf};
-use forebay_cipher::{Gcm, GcmOptions, Role};
+use forebay_cipher::{Gcm, GcmOptions, OpenAs};
 use forebay_reactor::{Threads, allowed_cores};
 use futures_util::future::join_all;
 use rand::rngs::SmallRng;
@@ -26,7 +26,7 @@ fn contend(backend: Arc<dyn Device>, follower: Option<Arc<dyn Device>>, commands
         let options = GcmOptions { cache_bytes: 4096, ..writer("a") };
         let volume = Gcm::open(&reactor, backend, &key(1), &options).await.unwrap();
         let Some(follower) = follower else { return (volume.clone(), volume) };
-        (volume, Gcm::open(&reactor, follower, &key(1), &GcmOptions::new(Role::Reader)).await.unwrap())
+        (volume, Gcm::open(&reactor, follower, &key(1), &GcmOptions::new(OpenAs::Reader)).await.unwrap())
     });
     let last_version = Arc::new(AtomicU32::new(0));
     let (done, results) = mpsc::channel();

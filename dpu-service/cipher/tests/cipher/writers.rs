@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::{Device, IoError};
-use forebay_cipher::{CipherError, Gcm, GcmOptions, Role, Writer};
+use forebay_cipher::{CipherError, Gcm, GcmOptions, OpenAs, Writer};
 use forebay_doubles::disk::{Disk, Faults};
 use futures_util::future::join_all;
 
@@ -14,8 +14,8 @@ use crate::rig::{Opened, Service, blocks, key, key_bytes, named, open, reader, w
 
 const SIZE: u64 = 1 << 20;
 
-fn shared(role: fn(Writer) -> Role, name: &str) -> GcmOptions {
-    GcmOptions { is_shared_storage: true, ..GcmOptions::new(role(named(name))) }
+fn shared(mode: fn(Writer) -> OpenAs, name: &str) -> GcmOptions {
+    GcmOptions { is_shared_storage: true, ..GcmOptions::new(mode(named(name))) }
 }
 
 /// A volume that "a" has opened and written to.
@@ -23,7 +23,7 @@ fn held() -> (Arc<Disk>, Opened) {
     let service = Service::new();
     let disk = Disk::new(1, 4 * SIZE);
     service.format(disk.clone(), SIZE);
-    let volume = service.open_with(disk.clone(), key(1), shared(Role::Writer, "a")).unwrap();
+    let volume = service.open_with(disk.clone(), key(1), shared(OpenAs::Writer, "a")).unwrap();
     volume.write(0, 1, 1).and(volume.flush()).unwrap();
     (disk, volume)
 }
@@ -40,7 +40,7 @@ fn of_several_services_that_open_a_free_volume_at_once_exactly_one_wins() {
         let outcomes = service.run(async move |reactor| {
             let contend = async |(name, delay_ms)| {
                 reactor.sleep(Duration::from_millis(delay_ms)).await;
-                let volume = Gcm::open(reactor, disk.clone(), &key(1), &shared(Role::Writer, name)).await?;
+                let volume = Gcm::open(reactor, disk.clone(), &key(1), &shared(OpenAs::Writer, name)).await?;
                 // Long enough to find out if it has been replaced.
                 reactor.sleep(Duration::from_secs(5)).await;
                 volume.channel(reactor).write(0, &mut blocks(0, 1, 1), true).await?;
@@ -64,7 +64,7 @@ fn a_clone_of_a_live_writer_is_refused_even_if_that_is_idle() {
     let idle = disk.counts().writes;
     first.service.simulation.run_for(Duration::from_secs(3));
     assert_eq!(disk.counts().writes, idle);
-    let clone = first.service.open_with(disk, key(1), shared(Role::Returning, "a"));
+    let clone = first.service.open_with(disk, key(1), shared(OpenAs::Returning, "a"));
     assert_eq!(clone.err(), Some(CipherError::LiveClone));
     assert_eq!(first.write(0, 1, 2).and(first.close()), Ok(()));
 }
@@ -74,7 +74,7 @@ fn a_predecessor_that_does_not_answer_is_replaced_within_two_seconds() {
     let (disk, first) = held();
     let service = Service::new();
     let start = service.reactor.now();
-    let second = service.open_with(disk, key(1), shared(Role::Returning, "a, renamed")).unwrap();
+    let second = service.open_with(disk, key(1), shared(OpenAs::Returning, "a, renamed")).unwrap();
     assert!(service.reactor.now() - start < Duration::from_secs(2));
     assert_eq!(second.read(0, 1).unwrap(), [1]);
     // It was only frozen.
@@ -86,7 +86,7 @@ fn a_predecessor_that_does_not_answer_is_replaced_within_two_seconds() {
 #[test]
 fn a_takeover_returns_only_once_a_live_writer_has_stopped() {
     let (disk, old) = held();
-    let new = old.service.open_with(disk, key(1), shared(Role::Takeover, "b")).unwrap();
+    let new = old.service.open_with(disk, key(1), shared(OpenAs::Takeover, "b")).unwrap();
     assert_eq!(old.write(0, 1, 2), Err(IoError::Fenced));
     assert_eq!(new.write(0, 1, 3), Ok(()));
 }
@@ -94,7 +94,7 @@ fn a_takeover_returns_only_once_a_live_writer_has_stopped() {
 #[test]
 fn a_writer_that_returns_is_kept_off_if_another_has_had_the_volume_since() {
     let (disk, volume) = held();
-    let returning = |name| GcmOptions::new(Role::Returning(named(name)));
+    let returning = |name| GcmOptions::new(OpenAs::Returning(named(name)));
     volume.close().unwrap();
     open(&disk, 1, returning("a")).unwrap().close().unwrap();
     open(&disk, 1, writer("b")).unwrap().close().unwrap();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
+use forebay_cipher::{Gcm, GcmOptions, Key, OpenAs, Writer};
 use forebay_doubles::net::Route;
 use forebay_fabrics::{Contents, RegistrationError, Takeover};
 use forebay_nvme::nvm::ReservationAction as Action;
@@ -150,7 +150,7 @@ fn gcm(world: &World, id: u8, address: u8) -> Arc<dyn Device> {
         if id == 1 {
             Gcm::format(&reactor, &device, &key, Uuid::from_u128(9), None).await.unwrap();
         }
-        let options = GcmOptions::new(Role::Takeover(Writer {
+        let options = GcmOptions::new(OpenAs::Takeover(Writer {
             service_id: Uuid::from_u128(id.into()),
             name: id.to_string(),
         }));

@@ -2,7 +2,7 @@
 //! after a flush, so a block that changed later would fail its tag for good.
 
 use forebay_block::IoError;
-use forebay_cipher::{Gcm, GcmOptions, Key, Role, Writer};
+use forebay_cipher::{Gcm, GcmOptions, Key, OpenAs, Writer};
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_doubles::net::Route;
 use forebay_fabrics::{AnaState, Contents, Credentials, InitiatorOptions, RegistrationRequest};
@@ -136,7 +136,7 @@ fn a_gcm_volume_opens_though_a_path_fails_under_its_first_flush() {
         // Reads stay on the better path, so only the flush finds out.
         net.set_route(address(2), Route::BlackHole);
         let device = namespace.device();
-        let options = GcmOptions::new(Role::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }));
+        let options = GcmOptions::new(OpenAs::Writer(Writer { service_id: Uuid::nil(), name: "a".into() }));
         Gcm::open(&reactor, device.clone(), &key, &options).await.map(|_| counter(&device, "cache_losses"))
     };
     assert_eq!(world.run(opening).unwrap(), 1);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::watch::watch_header;
 use crate::gcm::crypto::SharedKeyring;
-use crate::gcm::header::{Challenge, GcmInfo, Header, Role, UnlockedHeader, Writer, WriterEpoch};
+use crate::gcm::header::{Challenge, GcmInfo, Header, OpenAs, UnlockedHeader, Writer, WriterEpoch};
 use crate::gcm::health::Faults;
 use crate::gcm::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS};
 use crate::gcm::metadata::{ATTEMPTS, RegionMap, SlotCache, map_pages};
@@ -18,7 +18,7 @@ use crate::{CipherError, Key, aws_lc};
 
 #[derive(Clone, Debug)]
 pub struct GcmOptions {
-    pub role: Role,
+    pub mode: OpenAs,
     /// A writer grows a smaller volume to this size. Without it, the volume keeps the size it has.
     pub size_bytes: Option<u64>,
     /// The most memory for cached slots. Each MiB covers 127 MiB of the volume.
@@ -31,9 +31,9 @@ pub struct GcmOptions {
 }
 
 impl GcmOptions {
-    pub fn new(role: Role) -> Self {
+    pub fn new(mode: OpenAs) -> Self {
         Self {
-            role,
+            mode,
             size_bytes: None,
             cache_bytes: 256 << 20,
             // limit: gcm.replay-bytes
@@ -57,7 +57,7 @@ impl Gcm {
         let mut unlocked = opening.read_header().await?;
         let pages = opening.wanted_bytes(&unlocked).div_ceil(PAGE_BLOCKS as u64 * BLOCK);
         let cache = SlotCache::new(options.cache_bytes, pages)?;
-        let writer = options.role.writer();
+        let writer = options.mode.writer();
         if let Some(writer) = writer {
             unlocked = opening.take_header(writer).await?;
         }
@@ -119,12 +119,12 @@ impl Opening<'_> {
     async fn read_header(&self) -> Result<UnlockedHeader, CipherError> {
         let geometry = self.device.geometry();
         let unlocked = UnlockedHeader::new(Header::load(self.disk, geometry.size_bytes).await?, self.key)?;
-        let is_writer = self.options.role.writer().is_some();
+        let is_writer = self.options.mode.writer().is_some();
         if is_writer && geometry.read_only {
             return Err(CipherError::ReadOnly);
         }
         let found = unlocked.header.info();
-        check_role(&self.options.role, &found)?;
+        check_mode(&self.options.mode, &found)?;
         let actual = found.size_bytes;
         let wanted = self.wanted_bytes(&unlocked);
         if wanted < actual {
@@ -142,7 +142,7 @@ impl Opening<'_> {
         flush_despite_losses(self.disk).await?;
         let mut unlocked = self.read_header().await?;
         let challenge = Challenge { disk: self.disk, epoch: aws_lc::random() };
-        let is_takeover = matches!(self.options.role, Role::Takeover(_));
+        let is_takeover = matches!(self.options.mode, OpenAs::Takeover(_));
         if self.options.is_shared_storage && !is_takeover {
             challenge.contend(self.reactor, unlocked.header.info().writer.is_some()).await?;
             let epoch_before = unlocked.header.epoch;
@@ -171,16 +171,16 @@ async fn flush_despite_losses(disk: &dyn Channel) -> Result<(), IoError> {
 }
 
 /// Refuses a writer where another holds the volume, or has had it since.
-fn check_role(role: &Role, found: &GcmInfo) -> Result<(), CipherError> {
-    let Some(ours) = role.writer() else { return Ok(()) };
+fn check_mode(mode: &OpenAs, found: &GcmInfo) -> Result<(), CipherError> {
+    let Some(ours) = mode.writer() else { return Ok(()) };
     if !(1..=Writer::MAX_NAME_BYTES).contains(&ours.name.len()) {
         return Err(CipherError::BadWriterName);
     }
     let other = found.last_writer.clone().filter(|last| last.service_id != ours.service_id);
-    match (role, other) {
-        (Role::Takeover(_), _) | (_, None) => Ok(()),
+    match (mode, other) {
+        (OpenAs::Takeover(_), _) | (_, None) => Ok(()),
         (_, Some(other)) if found.writer.is_some() => Err(CipherError::HeldBy(other)),
-        (Role::Returning(_), Some(other)) => Err(CipherError::Replaced(other)),
+        (OpenAs::Returning(_), Some(other)) => Err(CipherError::Replaced(other)),
         (_, Some(_)) => Ok(()),
     }
 }

@@ -12,4 +12,4 @@ pub use epoch::WriterEpoch;
 pub use key_slot::KeySlot;
 pub use stored::{GcmInfo, Header, HeaderCopy, IntactCopy};
 pub use unlocked::UnlockedHeader;
-pub use writer::{Role, Writer};
+pub use writer::{OpenAs, Writer};

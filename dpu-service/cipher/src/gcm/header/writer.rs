@@ -23,7 +23,7 @@ impl Writer {
 
 /// How a service opens a volume.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum OpenAs {
     /// Any number may read beside the writer.
     Reader,
     /// Refused while another service holds the volume.
@@ -34,7 +34,7 @@ pub enum Role {
     Takeover(Writer),
 }
 
-impl Role {
+impl OpenAs {
     pub(crate) fn writer(&self) -> Option<&Writer> {
         match self {
             Self::Reader => None,
