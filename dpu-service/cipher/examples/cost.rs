@@ -31,13 +31,8 @@ async fn volume(reactor: &Reactor, cipher: &str, size_bytes: u64) -> Result<Arc<
     }
     let ram: Arc<dyn Device> = Ram::new(Gcm::backend_bytes(size_bytes)?)?;
     Gcm::format(reactor, &ram, &key, Uuid::new_v4(), None).await?;
-    Ok(Gcm::open(
-        reactor,
-        ram,
-        &key,
-        &GcmOptions::new(OpenAs::Writer(Writer { service_id: Uuid::nil(), name: "benchmark".into() })),
-    )
-    .await?)
+    let writer = Writer { service_id: Uuid::nil(), name: "benchmark".into() };
+    Ok(Gcm::open(reactor, ram, &key, &GcmOptions::new(OpenAs::Writer(writer))).await?)
 }
 
 /// Each block carries its own offset, which a read checks in its first block.

@@ -171,7 +171,9 @@ impl GcmKey {
         };
         if !verified {
             out.fill(0);
-            clear_errors();
+            // The thread's error queue is shared with any other user of the library, which would misread ours.
+            // SAFETY: the call has no preconditions.
+            unsafe { sys::ERR_clear_error() };
         }
         verified
     }
@@ -182,12 +184,6 @@ impl Drop for GcmKey {
         // SAFETY: the context is initialised, and is not used after this.
         unsafe { sys::EVP_AEAD_CTX_cleanup(self.0.as_mut_ptr()) };
     }
-}
-
-/// The thread's error queue is shared with any other user of the library, which would misread ours.
-fn clear_errors() {
-    // SAFETY: the call has no preconditions.
-    unsafe { sys::ERR_clear_error() };
 }
 
 /// Room for AWS-LC's `EVP_AES_XTS_CTX`, which is two key schedules and a few pointers.

@@ -47,12 +47,8 @@ impl Key {
     // limit: key.encoded-bytes
     pub const MAX_ENCODED_BYTES: usize = 1024;
 
-    fn blank() -> Self {
-        Self(Locked::zeroed())
-    }
-
     pub fn generate() -> Self {
-        let mut key = Self::blank();
+        let mut key = Self(Locked::zeroed());
         aws_lc_rs::rand::fill(&mut key.0[..]).expect("the system has a random number generator");
         key
     }
@@ -63,7 +59,7 @@ impl Key {
         if encoded.len() > Self::MAX_ENCODED_BYTES {
             return Err(KeyError::TooLong);
         }
-        let mut key = Self::blank();
+        let mut key = Self(Locked::zeroed());
         let text = encoded.strip_prefix(b"\xef\xbb\xbf").unwrap_or(encoded);
         let digits = || text.iter().filter(|byte| !byte.is_ascii_whitespace());
         // This comes first, or the 64 digits of a key half as long would pass for raw bytes.

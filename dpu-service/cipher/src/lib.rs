@@ -13,6 +13,8 @@ mod key;
 mod xts;
 
 pub use error::CipherError;
-pub use gcm::{Contents, Gcm, GcmInfo, GcmOptions, OpenAs, Scrubbed, Writer};
+pub use gcm::{
+    Contents, Gcm, GcmInfo, GcmOptions, MAX_RETIRED_KEYS, MAX_VOLUME_BYTES, OpenAs, Scrubbed, Writer,
+};
 pub use key::{Key, KeyError};
 pub use xts::Xts;

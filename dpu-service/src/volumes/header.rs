@@ -30,7 +30,8 @@ pub(super) async fn read_header(
     if examined == Err(CipherError::Erased) && is_ours && !request.spec().read_only && !request.dry_run {
         let slice = placement.slice()?;
         let service_id = placement.service_id;
-        let finish = move |reactor| async move { Gcm::finish_erasing(&reactor, &slice, service_id).await };
+        let finish =
+            move |reactor| async move { Gcm::finish_erasing(&reactor, &slice, Some(service_id)).await };
         placement.backend.reactors.run(finish).await?;
     }
     match examined {

@@ -70,7 +70,7 @@ pub fn run(input: &[u8]) -> bool {
 
 async fn check(reactor: Reactor, device: Arc<dyn Device>, options: GcmOptions) -> bool {
     Gcm::inspect(&reactor, &device).await.expect("the disk has no faults");
-    Gcm::finish_erasing(&reactor, &device, Uuid::nil()).await.expect("the disk has no faults");
+    Gcm::finish_erasing(&reactor, &device, Some(Uuid::nil())).await.expect("the disk has no faults");
     let Ok(volume) = Gcm::open(&reactor, device, &key(), &options).await else { return false };
     assert_eq!((volume.info().uuid, volume.info().size_bytes), (Uuid::from_u128(1), SIZE_BYTES));
     if options.mode != OpenAs::Reader {

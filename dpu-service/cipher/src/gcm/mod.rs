@@ -24,7 +24,7 @@ mod retry;
 mod volume;
 
 pub use admin::{Contents, GcmOptions, Scrubbed};
-pub(crate) use crypto::MAX_RETIRED_KEYS;
+pub use crypto::MAX_RETIRED_KEYS;
 pub use header::{GcmInfo, OpenAs, Writer};
-pub(crate) use layout::MAX_VOLUME_BYTES;
+pub use layout::MAX_VOLUME_BYTES;
 pub use volume::Gcm;

@@ -7,10 +7,9 @@ use crossbeam::utils::CachePadded;
 use forebay_block::Device;
 use parking_lot::Mutex;
 
-use super::crypto::{MAX_RETIRED_KEYS, SharedKeyring};
-use super::header::{GcmInfo, Header, KeySlot, UnlockedHeader, WriterEpoch};
+use super::crypto::SharedKeyring;
+use super::header::{GcmInfo, Header, UnlockedHeader, WriterEpoch};
 use super::health::{Counters, Faults, Halt};
-use super::layout::MAX_VOLUME_BYTES;
 use super::metadata::{FlushNumber, PageTable, RegionMap, ReplayBuffer, SlotCache};
 use crate::Key;
 
@@ -26,7 +25,8 @@ pub struct Gcm {
     pub(super) faults: Faults,
     /// Held while the header is changed and stored.
     pub(super) header: Box<tokio::sync::Mutex<UnlockedHeader>>,
-    pub(super) summary: CachePadded<Mutex<HeaderSummary>>,
+    /// The header as it was last changed or read, for callers that cannot wait for I/O.
+    pub(super) header_copy: Box<Mutex<Header>>,
     pub(super) epoch: CachePadded<WriterEpoch>,
     pub(super) regions: CachePadded<RegionMap>,
     pub(super) table: PageTable,
@@ -39,9 +39,6 @@ pub struct Gcm {
 }
 
 impl Gcm {
-    pub const MAX_BYTES: u64 = MAX_VOLUME_BYTES;
-    pub const MAX_RETIRED_KEYS: usize = MAX_RETIRED_KEYS;
-
     /// The header as it was once the volume had opened.
     pub fn info(&self) -> &GcmInfo {
         &self.info
@@ -49,34 +46,18 @@ impl Gcm {
 
     /// Whether `key` would open the volume again. It does no I/O.
     pub fn opens_with(&self, key: &Key) -> bool {
-        let key_slots = self.summary.lock().key_slots;
+        let key_slots = self.header_copy.lock().key_slots;
         key_slots.iter().any(|slot| slot.unwrap(key.bytes(), self.info.uuid.as_bytes()).is_some())
     }
 
     /// How far a re-encryption has got, while there is one.
     pub fn reencrypted_bytes(&self) -> Option<u64> {
-        self.summary.lock().reencrypted_bytes
+        let header = self.header_copy.lock();
+        header.is_reencrypting().then(|| header.reencrypted_bytes.get())
     }
 
     /// Whether this reader has stopped, because the volume has been erased, formatted or given another key.
     pub fn must_reopen(&self) -> bool {
         self.read_only && matches!(self.faults.halted(), Some(Halt::Erased | Halt::Rekeyed))
-    }
-
-    pub(super) fn summarize(&self, header: &Header) {
-        *self.summary.lock() = HeaderSummary::of(header);
-    }
-}
-
-/// The part of the header that changes while a volume is open, for callers that cannot wait for I/O.
-pub struct HeaderSummary {
-    key_slots: [KeySlot; 2],
-    reencrypted_bytes: Option<u64>,
-}
-
-impl HeaderSummary {
-    pub fn of(header: &Header) -> Self {
-        let reencrypted_bytes = header.is_reencrypting().then(|| header.reencrypted_bytes.get());
-        Self { key_slots: header.key_slots, reencrypted_bytes }
     }
 }

@@ -17,7 +17,7 @@ const SIZE: u64 = 20 << 20;
 fn finish(disk: &Arc<Disk>, name: &'static str) {
     let disk: Arc<dyn Device> = disk.clone();
     Service::new()
-        .run(async move |reactor| Gcm::finish_erasing(reactor, &disk, named(name).service_id).await)
+        .run(async move |reactor| Gcm::finish_erasing(reactor, &disk, Some(named(name).service_id)).await)
         .unwrap();
 }
 

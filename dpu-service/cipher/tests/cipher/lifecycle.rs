@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::{Device, Health, IoError};
-use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, OpenAs};
+use forebay_cipher::{CipherError, Contents, Gcm, GcmInfo, GcmOptions, MAX_VOLUME_BYTES, OpenAs};
 use forebay_doubles::disk::{Disk, Faults};
 
 use crate::rig::{Opened, Service, UUID, key, named, open, reader, writer};
@@ -17,15 +17,15 @@ fn inspect(device: Arc<dyn Device>) -> Contents {
 
 #[test]
 fn sizes_convert_both_ways() {
-    for blocks in [1, 63, 2047, 2048, 2049, 4096, 1 << 28, Gcm::MAX_BYTES / 4096] {
+    for blocks in [1, 63, 2047, 2048, 2049, 4096, 1 << 28, MAX_VOLUME_BYTES / 4096] {
         let needed = Gcm::backend_bytes(blocks * 4096).unwrap();
         assert_eq!(Gcm::volume_bytes(needed + 512), Ok(blocks * 4096));
         assert_eq!(Gcm::volume_bytes(needed - 512).unwrap_or(0), (blocks - 1) * 4096);
     }
-    for size in [0, 512, Gcm::MAX_BYTES + 4096, u64::MAX] {
+    for size in [0, 512, MAX_VOLUME_BYTES + 4096, u64::MAX] {
         assert_eq!(Gcm::backend_bytes(size), Err(CipherError::BadSize(size)));
     }
-    assert_eq!(Gcm::volume_bytes(u64::MAX), Ok(Gcm::MAX_BYTES));
+    assert_eq!(Gcm::volume_bytes(u64::MAX), Ok(MAX_VOLUME_BYTES));
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_refused_open_names_the_cause_and_writes_nothing() {
 
 #[test]
 fn the_largest_volumes_are_created_and_recovered_without_a_scan() {
-    for (size, most) in [(1 << 40, 40), (Gcm::MAX_BYTES, 1000)] {
+    for (size, most) in [(1 << 40, 40), (MAX_VOLUME_BYTES, 1000)] {
         let (disk, volume) = Service::new().create(size);
         assert!(disk.counts().writes + disk.counts().reads < most, "{:?}", disk.counts());
         volume.write(size / 4096 - 1, 1, 1).and(volume.flush()).unwrap();

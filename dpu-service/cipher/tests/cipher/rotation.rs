@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use forebay_block::{Device, Health, IoError};
-use forebay_cipher::{CipherError, Gcm, GcmOptions};
+use forebay_cipher::{CipherError, GcmOptions, MAX_RETIRED_KEYS};
 use forebay_doubles::disk::{Disk, Faults};
 use futures_util::FutureExt;
 
@@ -74,7 +74,7 @@ fn a_write_that_was_sealed_before_a_rotation_and_waited_until_after_it_is_sealed
 #[test]
 fn rotations_may_overtake_a_reencryption_up_to_a_limit() {
     let (disk, volume) = Service::new().create(SIZE);
-    let last = 1 + Gcm::MAX_RETIRED_KEYS as u8;
+    let last = 1 + MAX_RETIRED_KEYS as u8;
     for byte in 2..=last {
         volume.write(byte.into(), 1, 1).unwrap();
         volume.rotate(byte).unwrap();
@@ -83,7 +83,7 @@ fn rotations_may_overtake_a_reencryption_up_to_a_limit() {
     volume.close().unwrap();
     let volume = open(&disk, last, writer("a")).unwrap();
     volume.reencrypt().and(volume.rotate(20)).unwrap();
-    assert_eq!(volume.read(2, Gcm::MAX_RETIRED_KEYS).unwrap(), [1; Gcm::MAX_RETIRED_KEYS]);
+    assert_eq!(volume.read(2, MAX_RETIRED_KEYS).unwrap(), [1; MAX_RETIRED_KEYS]);
 }
 
 #[test]

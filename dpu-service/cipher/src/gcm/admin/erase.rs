@@ -8,7 +8,7 @@ use forebay_reactor::{Op, Reactor};
 use uuid::Uuid;
 use zerocopy::FromZeros;
 
-use crate::gcm::header::{Header, IntactCopy, UnlockedHeader};
+use crate::gcm::header::{Header, IntactCopy, UnlockedHeader, Writer};
 use crate::gcm::health::Halt;
 use crate::gcm::io::IoContext;
 use crate::gcm::layout::{REGION_BYTES, REGION_METADATA_BYTES, REGION_PAGES, page_offset};
@@ -37,50 +37,43 @@ impl Gcm {
         io.update_header(erase).await?;
         // No page of slots may be on its way any more.
         io.close().await?;
-        finish_erasure(reactor, &self.device, |_| true).await?;
+        Self::finish_erasing(reactor, &self.device, None).await?;
         Ok(probed?)
     }
 
-    /// Goes on with an erasure that this service has left unfinished, if there is one. It takes no key.
+    /// Goes on with an unfinished erasure, if there is one. It takes no key. With an `eraser`, it does so only if
+    /// that is the service which holds the volume.
     pub async fn finish_erasing(
         reactor: &Reactor,
         device: &Arc<dyn Device>,
-        service_id: Uuid,
+        eraser: Option<Uuid>,
     ) -> Result<(), CipherError> {
-        finish_erasure(reactor, device, |eraser| eraser == service_id).await
-    }
-}
-
-/// Does nothing unless the volume is erased, and still held by a service whose work `is_ours`.
-pub async fn finish_erasure(
-    reactor: &Reactor,
-    device: &Arc<dyn Device>,
-    is_ours: impl Fn(Uuid) -> bool,
-) -> Result<(), CipherError> {
-    let disk = &*device.clone().channel(reactor);
-    let backend_bytes = device.geometry().size_bytes;
-    let IntactCopy { mut header, mut mirror } = match Header::load(disk, backend_bytes).await {
-        Ok(mut copies) => copies.remove(0),
-        Err(error @ CipherError::Io(_)) => return Err(error),
-        Err(_) => return Ok(()),
-    };
-    let info = header.info();
-    if !header.is_erased() || !info.writer.is_some_and(|writer| is_ours(writer.service_id)) {
-        return Ok(());
-    }
-    // A crash may have left the keys in the other copy.
-    mirror.store(disk, 0, &mut header.next_generation(None)).await?;
-    // Nothing here is authentic any more.
-    let size_bytes = info.size_bytes.min(Gcm::volume_bytes(backend_bytes)?);
-    let end = size_bytes.div_ceil(REGION_BYTES);
-    for index in 0..map_pages(size_bytes) {
-        let wipe = async |region| -> Result<(), IoError> {
-            let mut zeros = IoBuf::zeroed(REGION_METADATA_BYTES);
-            disk.write(page_offset(region * REGION_PAGES), &mut zeros, true).await
+        let disk = &*device.clone().channel(reactor);
+        let backend_bytes = device.geometry().size_bytes;
+        let IntactCopy { mut header, mut mirror } = match Header::load(disk, backend_bytes).await {
+            Ok(mut copies) => copies.remove(0),
+            Err(error @ CipherError::Io(_)) => return Err(error),
+            Err(_) => return Ok(()),
         };
-        let listed = listed_regions(disk, index).await?.take_while(|region| *region < end);
-        join::all::<DEPTH>(listed.map(|region| Op::new(wipe(region)))).await?;
+        let info = header.info();
+        let is_ours = |writer: Writer| eraser.is_none_or(|id| id == writer.service_id);
+        if !header.is_erased() || !info.writer.is_some_and(is_ours) {
+            return Ok(());
+        }
+        // A crash may have left the keys in the other copy.
+        mirror.store(disk, 0, &mut header.next_generation(None)).await?;
+        // Nothing here is authentic any more.
+        let size_bytes = info.size_bytes.min(Self::volume_bytes(backend_bytes)?);
+        let end = size_bytes.div_ceil(REGION_BYTES);
+        for index in 0..map_pages(size_bytes) {
+            let wipe = async |region| -> Result<(), IoError> {
+                let mut zeros = IoBuf::zeroed(REGION_METADATA_BYTES);
+                disk.write(page_offset(region * REGION_PAGES), &mut zeros, true).await
+            };
+            let listed = listed_regions(disk, index).await?.take_while(|region| *region < end);
+            join::all::<DEPTH>(listed.map(|region| Op::new(wipe(region)))).await?;
+        }
+        header.release();
+        Ok(mirror.store(disk, 0, &mut header.next_generation(None)).await?)
     }
-    header.release();
-    Ok(mirror.store(disk, 0, &mut header.next_generation(None)).await?)
 }

@@ -6,10 +6,9 @@ use forebay_block::{Channel, Device, IoBuf, IoError};
 use forebay_reactor::Reactor;
 use uuid::Uuid;
 
-use super::erase::finish_erasure;
 use crate::gcm::crypto::SharedKeyring;
 use crate::gcm::header::{GcmInfo, Header, UnlockedHeader};
-use crate::gcm::layout::{BLOCK, BLOCK_BYTES, COPIES, blocks_within, data_offset};
+use crate::gcm::layout::{BLOCK, BLOCK_BYTES, COPIES, MAX_VOLUME_BYTES, blocks_within, data_offset};
 use crate::gcm::metadata::RegionMap;
 use crate::gcm::volume::Gcm;
 use crate::{CipherError, Key, aws_lc};
@@ -32,7 +31,7 @@ pub enum Contents {
 impl Gcm {
     /// The size of back end that a volume of `size_bytes` needs: 2 MiB and 1.6 % more.
     pub fn backend_bytes(size_bytes: u64) -> Result<u64, CipherError> {
-        if !(1..=Self::MAX_BYTES).contains(&size_bytes) || !size_bytes.is_multiple_of(BLOCK) {
+        if !(1..=MAX_VOLUME_BYTES).contains(&size_bytes) || !size_bytes.is_multiple_of(BLOCK) {
             return Err(CipherError::BadSize(size_bytes));
         }
         Ok(data_offset(size_bytes / BLOCK - 1) + BLOCK)
@@ -42,7 +41,7 @@ impl Gcm {
     pub fn volume_bytes(backend_bytes: u64) -> Result<u64, CipherError> {
         match blocks_within(backend_bytes) {
             0 => Err(CipherError::TooSmall { needed: Self::backend_bytes(BLOCK)?, available: backend_bytes }),
-            blocks => Ok((blocks * BLOCK).min(Self::MAX_BYTES)),
+            blocks => Ok((blocks * BLOCK).min(MAX_VOLUME_BYTES)),
         }
     }
 
@@ -79,7 +78,7 @@ impl Gcm {
             return Err(CipherError::ReadOnly);
         }
         // Afterwards nothing would say which regions it has left.
-        finish_erasure(reactor, device, |_| true).await?;
+        Self::finish_erasing(reactor, device, None).await?;
         let disk = device.clone().channel(reactor);
         // Or a crash could leave an older volume's header over the new one's map.
         for offset in COPIES {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use forebay_block::{Channel, Device, IoError};
 use forebay_reactor::Reactor;
-use parking_lot::Mutex;
 
 use super::watch::watch_header;
 use crate::gcm::crypto::SharedKeyring;
@@ -13,7 +12,7 @@ use crate::gcm::health::Faults;
 use crate::gcm::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS};
 use crate::gcm::metadata::{ATTEMPTS, RegionMap, SlotCache, map_pages};
 use crate::gcm::retry::retry;
-use crate::gcm::volume::{Gcm, HeaderSummary};
+use crate::gcm::volume::Gcm;
 use crate::{CipherError, Key, aws_lc};
 
 #[derive(Clone, Debug)]
@@ -82,7 +81,7 @@ impl Gcm {
             read_only: writer.is_none(),
             replay_bytes: options.replay_bytes.max(BLOCK_BYTES),
             keys,
-            summary: Mutex::new(HeaderSummary::of(&unlocked.header)).into(),
+            header_copy: Box::new(unlocked.header.clone().into()),
             cache,
             faults: Faults::new(unlocked.header.info().uuid),
             regions: regions.into(),

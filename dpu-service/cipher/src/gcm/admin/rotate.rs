@@ -9,7 +9,7 @@ use std::sync::Arc;
 use forebay_block::{IoBuf, IoError};
 use forebay_reactor::{Op, Reactor};
 
-use crate::gcm::crypto::TagSlot;
+use crate::gcm::crypto::{MAX_RETIRED_KEYS, TagSlot};
 use crate::gcm::header::UnlockedHeader;
 use crate::gcm::io::{BlockLock, IoContext};
 use crate::gcm::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, place_of};
@@ -28,7 +28,7 @@ impl Gcm {
     /// undoes or finishes the rotation, according to which of the two it is given.
     pub async fn add_key(self: &Arc<Self>, reactor: &Reactor, new: &Key) -> Result<(), CipherError> {
         let io = IoContext::for_writer(self, reactor)?;
-        if self.header.lock().await.keys.retired().len() == Self::MAX_RETIRED_KEYS {
+        if self.header.lock().await.keys.retired().len() == MAX_RETIRED_KEYS {
             return Err(CipherError::TooManyRotations);
         }
         io.update_header(|unlocked| unlocked.header.key_slots[1] = unlocked.wrap_under(new)).await?;
@@ -42,7 +42,7 @@ impl Gcm {
         // In memory whatever happens next, so that another rotation cannot displace the recorded key.
         let mut unlocked = self.header.lock().await;
         unlocked.keep_only(new);
-        self.summarize(&unlocked.header);
+        *self.header_copy.lock() = unlocked.header.clone();
         drop(unlocked);
         io.update_header(|_| {}).await?;
         Ok(())

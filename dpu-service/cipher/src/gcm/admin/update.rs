@@ -25,7 +25,7 @@ impl IoContext {
         change(&mut unlocked);
         unlocked.store(&*self.disk).await?;
         volume.keys.set(&unlocked.keys);
-        volume.summarize(&unlocked.header);
+        *volume.header_copy.lock() = unlocked.header.clone();
         Ok(intact.into_iter().filter(|intact| !intact).count() as u64)
     }
 

@@ -10,7 +10,7 @@ use forebay_block::{Channel, IoBuf, IoError};
 use forebay_reactor::Reactor;
 
 use super::epoch::TRUSTED_FOR;
-use super::stored::{Header, HeaderCopy};
+use super::stored::Header;
 use crate::CipherError;
 use crate::gcm::layout::{BLOCK_BYTES, CHALLENGE};
 
@@ -59,9 +59,7 @@ impl Challenge<'_> {
     /// Comes after the header is taken, if somebody else may have taken it too, or may not know yet.
     pub async fn await_handover(&self, reactor: &Reactor) -> Result<(), CipherError> {
         reactor.sleep(HANDOVER_WAIT).await;
-        let is_other =
-            |copy: &HeaderCopy| matches!(copy, HeaderCopy::Header(header) if header.epoch != self.epoch);
-        if Header::read_copies(self.disk).await?.iter().any(is_other) {
+        if Header::read_copies(self.disk).await?.iter().flatten().any(|header| header.epoch != self.epoch) {
             return Err(CipherError::Contended);
         }
         Ok(self.mark().await?)

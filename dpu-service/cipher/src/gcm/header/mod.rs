@@ -9,7 +9,6 @@ mod writer;
 
 pub use challenge::{ANSWER_EVERY, Challenge};
 pub use epoch::WriterEpoch;
-pub use key_slot::KeySlot;
-pub use stored::{GcmInfo, Header, HeaderCopy, IntactCopy};
+pub use stored::{GcmInfo, Header, IntactCopy};
 pub use unlocked::UnlockedHeader;
 pub use writer::{OpenAs, Writer};

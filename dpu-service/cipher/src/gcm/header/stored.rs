@@ -60,14 +60,6 @@ pub struct Header {
 }
 const _: () = assert!(size_of::<Header>() == BLOCK_BYTES && offset_of!(Header, retired) == 512);
 
-/// What one of the header's two places holds.
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
-pub enum HeaderCopy {
-    Header(Header),
-    Damaged,
-    Nothing,
-}
-
 /// A copy whose checksum is right.
 pub struct IntactCopy {
     pub header: Header,
@@ -156,8 +148,9 @@ impl Header {
         IoBuf::copy_of(self.as_bytes())
     }
 
-    /// Reads both places. One that cannot be read counts as damaged, if the other has a header.
-    pub async fn read_copies(disk: &dyn Channel) -> Result<Vec<HeaderCopy>, IoError> {
+    /// Reads both places, each of which has a header or a reason why not. One that cannot be read counts as
+    /// damaged, if the other has a header.
+    pub async fn read_copies(disk: &dyn Channel) -> Result<Vec<Result<Self, CipherError>>, IoError> {
         let mut copies = Vec::with_capacity(2);
         let mut readable = Ok(());
         for offset in COPIES {
@@ -165,12 +158,12 @@ impl Header {
             let read = disk.read(offset, &mut block).await;
             readable = readable.and(read);
             copies.push(match (read, Self::ref_from_bytes(&block).expect("one block")) {
-                (Ok(()), header) if header.magic != MAGIC => HeaderCopy::Nothing,
-                (Ok(()), header) if header.checksum == header.sum() => HeaderCopy::Header(header.clone()),
-                _ => HeaderCopy::Damaged,
+                (Ok(()), header) if header.magic != MAGIC => Err(CipherError::NotFormatted),
+                (Ok(()), header) if header.checksum == header.sum() => Ok(header.clone()),
+                _ => Err(CipherError::DamagedHeader),
             });
         }
-        if !copies.iter().any(|copy| matches!(copy, HeaderCopy::Header(_))) {
+        if copies.iter().all(Result::is_err) {
             readable?;
         }
         Ok(copies)
@@ -185,12 +178,12 @@ impl Header {
         let mut intact = Vec::new();
         for (copy, found) in Self::read_copies(disk).await?.into_iter().enumerate() {
             match found {
-                HeaderCopy::Header(header) if (1..=VERSION).contains(&header.version.get()) => {
+                Ok(header) if (1..=VERSION).contains(&header.version.get()) => {
                     intact.push(IntactCopy { header, mirror: Mirror::relying_on(copy) })
                 }
-                HeaderCopy::Header(header) => return Err(CipherError::UnknownVersion(header.version.get())),
-                HeaderCopy::Damaged => if_none = CipherError::DamagedHeader,
-                HeaderCopy::Nothing => {}
+                Ok(header) => return Err(CipherError::UnknownVersion(header.version.get())),
+                Err(CipherError::NotFormatted) => {}
+                Err(damage) => if_none = damage,
             }
         }
         intact.sort_by_key(|copy| std::cmp::Reverse(copy.header.generation.get()));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use forebay_block::{Channel, IoBuf, IoError, IoOp, Lead};
 use forebay_reactor::{Op, Reactor};
 
-use crate::gcm::header::{Challenge, Header, HeaderCopy};
+use crate::gcm::header::{Challenge, Header};
 use crate::gcm::health::Halt;
 use crate::gcm::volume::Gcm;
 
@@ -59,7 +59,7 @@ impl FencedChannel {
     async fn compare_header(&self) -> Result<[bool; 2], IoError> {
         let mut intact = [false; 2];
         for (copy, intact) in Header::read_copies(&*self.disk).await?.into_iter().zip(&mut intact) {
-            let HeaderCopy::Header(found) = copy else { continue };
+            let Ok(found) = copy else { continue };
             if !self.volume.epoch.is_ours(found.epoch) {
                 self.volume.faults.halt(Halt::Replaced(found.info().last_writer.map(|writer| writer.name)));
                 return Err(IoError::Fenced);

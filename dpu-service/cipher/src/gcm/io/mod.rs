@@ -6,7 +6,6 @@ mod context;
 mod fencing;
 mod probe;
 mod read;
-mod read_modify_write;
 mod read_only;
 mod write;
 

@@ -135,7 +135,7 @@ impl Gcm {
         };
         let newest = &copies[0].header;
         let keys = self.keys.get();
-        self.summarize(newest);
+        *self.header_copy.lock() = newest.clone();
         if newest.is_erased() {
             self.faults.halt(Halt::Erased);
         } else if !newest.is_signed_by(keys.current()) {

@@ -10,8 +10,8 @@ use forebay_reactor::Op;
 
 use super::block_lock::BlockLock;
 use super::context::{IoContext, MAX_RUNS};
-use crate::gcm::crypto::TagSlot;
-use crate::gcm::layout::{BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, blocks_of};
+use crate::gcm::crypto::{SECTORS, TagSlot, sector};
+use crate::gcm::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, blocks_of};
 use crate::gcm::metadata::{DataWrite, Payload};
 use crate::gcm::retry::retry_media_error;
 use crate::join;
@@ -96,6 +96,39 @@ impl IoContext {
             if delays_flush || self.in_memory {
                 lock.store(disk).await?;
             }
+        }
+        Ok(())
+    }
+
+    /// The cipher's part in a read-modify-write, on a back end that may tear the block. It writes the sectors in which
+    /// `new` differs from `old` one by one, all but the last. A torn block can be reassembled only if its two versions
+    /// differ in one sector, so this way a crash cannot cost the bytes that the user did not write.
+    pub async fn prepare_partial_write(
+        self: &Rc<Self>,
+        offset: u64,
+        old: &[u8],
+        new: &[u8],
+    ) -> Result<(), IoError> {
+        let block = offset / BLOCK;
+        // Beside a marker, a torn write reads as the zeros that the block was.
+        let is_empty = !self.volume.regions.is_ready(block / REGION_BLOCKS)
+            || self.volume.cache.get(block).is_some_and(|seen| seen.slot.has_no_data());
+        if is_empty {
+            return Ok(());
+        }
+        let mut step = IoBuf::copy_of(old);
+        if self.volume.faults.any_write_failed.load(Ordering::Relaxed) {
+            // `old` may be what a failed write left in the back end's cache, and be lost by now.
+            drop(self.lock_durable(Run::single(block)).await?);
+            self.read(offset, &mut step).await?;
+        }
+        let last = (0..SECTORS).rfind(|at| step[sector(*at)] != new[sector(*at)]).unwrap_or(0);
+        for at in 0..last {
+            if step[sector(at)] == new[sector(at)] {
+                continue;
+            }
+            step[sector(at)].copy_from_slice(&new[sector(at)]);
+            self.write(offset, &step, false).await?;
         }
         Ok(())
     }
