@@ -35,6 +35,6 @@ pub use record::saved::RecordError;
 pub use record::unflushed::{Coverage, Unflushed};
 pub use telemetry::latency::{Histogram, Latencies};
 pub use telemetry::meter::{Meter, Tally};
-pub use telemetry::stats::{Counter, Stats};
+pub use telemetry::stats::{Counter, Shards, Stats};
 pub use tenant::{Tenant, TenantIo, Terms};
 pub use volume::shared::{Setting, Volume};

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use crate::io::metadata::AdminGrant;
 use crate::io::namespace::{Export, LocalTenant, Namespace};
 use crate::telemetry::latency::{Latencies, LocalLatencies, Sampler};
-use crate::telemetry::stats::{Shards, Stats};
+use crate::telemetry::stats::{Shard, Shards, Stats};
 
 /// A tenant's contract, apart from its limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +31,7 @@ pub struct Terms {
 
 type Exports = Arc<BTreeMap<u32, Export>>;
 
+#[derive(Default)]
 struct Shared {
     exports: watch::Sender<Exports>,
     member: Member,
@@ -39,13 +40,14 @@ struct Shared {
     version: AtomicU64,
 }
 
+#[derive(Default)]
 pub struct Tenant {
     name: String,
     quota: Arc<Quota>,
     timeout_guard: Arc<TimeoutGuard>,
     shared: Arc<Shared>,
     ledger: Arc<Ledger>,
-    stats: Shards,
+    stats: Shards<Shard>,
     latencies: Shards<LocalLatencies>,
     views: PerReactor<TenantIo>,
     host_views: PerReactor<TenantIo>,
@@ -55,22 +57,8 @@ impl Tenant {
     pub fn new(name: impl Into<String>, limits: Limits) -> Arc<Self> {
         let quota = Arc::<Quota>::default();
         quota.set_limits(limits);
-        Arc::new(Self {
-            name: name.into(),
-            timeout_guard: Arc::new(TimeoutGuard::new(quota.clone())),
-            quota,
-            shared: Arc::new(Shared {
-                exports: watch::Sender::default(),
-                member: Member::new(Share::default()),
-                terms: Mutex::default(),
-                version: AtomicU64::new(1),
-            }),
-            ledger: Arc::default(),
-            latencies: Shards::default(),
-            stats: Shards::default(),
-            views: PerReactor::default(),
-            host_views: PerReactor::default(),
-        })
+        let timeout_guard = Arc::new(TimeoutGuard::new(quota.clone()));
+        Arc::new(Self { name: name.into(), quota, timeout_guard, ..Self::default() })
     }
 
     pub fn name(&self) -> &str {
@@ -114,7 +102,7 @@ impl Tenant {
     }
 
     pub fn stats(&self) -> Stats {
-        self.stats.sum()
+        Stats::sum(&self.stats)
     }
 
     /// The tenant's namespaces by NSID, offline ones included.
@@ -168,14 +156,14 @@ impl Tenant {
             throttled,
             memory,
             sampler: Sampler::default(),
-            latencies: self.latencies.of_reactor(reactor.index()),
-            stats: self.stats.of_reactor(reactor.index()),
+            latencies: self.latencies.on(reactor),
+            stats: self.stats.on(reactor),
         };
         Rc::new(TenantIo {
             shared: self.shared.clone(),
             local: Rc::new(local),
-            version: Cell::new(0),
-            member: Cell::new(self.shared.member),
+            // None that the tenant has had, so the first look-up applies its terms.
+            version: Cell::new(u64::MAX),
             namespaces: RefCell::default(),
         })
     }
@@ -186,7 +174,6 @@ pub struct TenantIo {
     shared: Arc<Shared>,
     local: Rc<LocalTenant>,
     version: Cell<u64>,
-    member: Cell<Member>,
     namespaces: RefCell<BTreeMap<u32, Rc<Namespace>>>,
 }
 
@@ -204,10 +191,10 @@ impl TenantIo {
         }
         let export = self.shared.exports.borrow().get(&nsid).cloned();
         let export = export.ok_or(Status::INVALID_NAMESPACE.do_not_retry())?;
-        let namespace = Rc::new(
-            Namespace::open(nsid, export, self.local.clone(), self.member.get())
-                .ok_or(Status::NAMESPACE_NOT_READY)?,
-        );
+        let mut member = self.shared.member;
+        member.share = self.shared.terms.lock().share;
+        let namespace = Namespace::open(nsid, export, self.local.clone(), member);
+        let namespace = Rc::new(namespace.ok_or(Status::NAMESPACE_NOT_READY)?);
         self.namespaces.borrow_mut().insert(nsid, namespace.clone());
         Ok(namespace)
     }
@@ -224,16 +211,13 @@ impl TenantIo {
     #[cold]
     fn refresh(&self) {
         self.namespaces.borrow_mut().clear();
-        let terms = *self.shared.terms.lock();
-        let mut member = self.shared.member;
-        member.share = terms.share;
-        self.member.set(member);
-        self.local.memory.set_caps(terms.caps);
+        self.local.memory.set_caps(self.shared.terms.lock().caps);
     }
 
     /// Waits until `metadata_ops` allows an admin command, or one for several namespaces.
     pub async fn admit_admin(&self) -> AdminGrant {
-        self.local.admit_admin().await
+        self.local.wait_for_ops(1).await;
+        AdminGrant(())
     }
 
     /// Whether the scheduler is holding back any of the tenant's commands on this reactor.

@@ -45,6 +45,12 @@ pub struct Member {
     pub share: Share,
 }
 
+impl Default for Member {
+    fn default() -> Self {
+        Self::new(Share::default())
+    }
+}
+
 impl Member {
     pub fn new(share: Share) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);

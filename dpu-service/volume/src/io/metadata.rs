@@ -33,14 +33,9 @@ const FREEING_STEP_BYTES: u64 = 16 << 20;
 
 impl LocalTenant {
     /// Waits for so many operations of the tenant's `metadata_ops`, and returns how long that took.
-    async fn wait_for_ops(&self, ops: u64) -> Duration {
+    pub async fn wait_for_ops(&self, ops: u64) -> Duration {
         let cost = Cost::Metadata(ops);
         if self.limiter.try_admit(cost) { Duration::ZERO } else { Op::new(self.limiter.admit(cost)).await }
-    }
-
-    pub async fn admit_admin(&self) -> AdminGrant {
-        self.wait_for_ops(1).await;
-        AdminGrant(())
     }
 }
 
@@ -62,7 +57,7 @@ impl Namespace {
 }
 
 /// Permission to run one command that is for no single namespace.
-pub struct AdminGrant(());
+pub struct AdminGrant(pub(crate) ());
 
 impl AdminGrant {
     /// Permission for the command's part in one of them.
@@ -86,7 +81,7 @@ impl<'a> MetadataGrant<'a> {
     /// `oldest` is from the [`crate::Coverage`] of the caller's own writes.
     pub async fn flush(self, oldest: Option<u64>) -> Result<(), FlushError> {
         self.namespace.flush_since(oldest).await?;
-        self.count();
+        self.namespace.count(|shard| shard.metadata_ops.add(1));
         Ok(())
     }
 
@@ -148,11 +143,7 @@ impl<'a> MetadataGrant<'a> {
                 start = stop;
             }
         }
-        self.count();
-        Ok(())
-    }
-
-    fn count(&self) {
         self.namespace.count(|shard| shard.metadata_ops.add(1));
+        Ok(())
     }
 }

@@ -55,6 +55,7 @@ pub enum RecordError {
     Damaged { name: String, cause: serde_json::Error },
 }
 
+#[derive(Default)]
 struct State {
     saved: Saved,
     archive: Option<Arc<dyn Archive>>,
@@ -64,6 +65,7 @@ struct State {
     is_failing: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Record {
     volume_name: String,
     name: String,
@@ -86,16 +88,12 @@ pub(crate) struct RecordLock<'a> {
 impl Record {
     pub fn new(volume_name: &str, uuid: Uuid) -> Self {
         let saved = Saved { cache_epoch: Uuid::new_v4().as_u64_pair().0, ..Saved::default() };
+        let state = Mutex::new(State { saved, ..State::default() });
         Self {
             volume_name: volume_name.into(),
             name: format!("volume-{uuid}.json"),
-            writer: tokio::sync::Mutex::default(),
-            state: Mutex::new(State { saved, archive: None, is_stale: false, is_failing: false }),
-            hosts: Hosts::default(),
-            losses: AtomicU64::new(0),
-            is_archived: AtomicBool::new(false),
-            expects_writes: AtomicBool::new(false),
-            reservations_version: AtomicU64::new(0),
+            state,
+            ..Self::default()
         }
     }
 

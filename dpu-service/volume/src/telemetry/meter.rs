@@ -17,18 +17,7 @@ pub struct Tally {
     pub errors: Counter,
 }
 
-#[derive(Default)]
-pub struct Meter(Shards<Tally>);
-
-impl Meter {
-    pub fn on(&self, reactor: &Reactor) -> Arc<Tally> {
-        self.0.of_reactor(reactor.index())
-    }
-
-    pub fn sum(&self, counter: fn(&Tally) -> &Counter) -> u64 {
-        self.0.all().iter().map(|tally| counter(tally).get()).sum()
-    }
-}
+pub type Meter = Shards<Tally>;
 
 pub(crate) struct MeteredDevice {
     pub device: Arc<dyn Device>,

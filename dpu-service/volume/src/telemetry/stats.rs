@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam::utils::CachePadded;
+use forebay_reactor::Reactor;
 use parking_lot::Mutex;
 
 /// Totals since the service started. Only commands that succeeded count as operations.
@@ -45,36 +46,40 @@ pub(crate) type Shard = CachePadded<Stats<Counter>>;
 
 /// A `T` for each reactor, by its index.
 #[derive(Default)]
-pub(crate) struct Shards<T = Shard>(Mutex<Vec<Option<Arc<T>>>>);
+pub struct Shards<T>(Mutex<Vec<Option<Arc<T>>>>);
 
 impl<T: Default> Shards<T> {
-    pub fn of_reactor(&self, index: usize) -> Arc<T> {
+    /// The one that `reactor` writes.
+    pub fn on(&self, reactor: &Reactor) -> Arc<T> {
         let mut shards = self.0.lock();
-        if shards.len() <= index {
-            shards.resize(index + 1, None);
+        if shards.len() <= reactor.index() {
+            shards.resize(reactor.index() + 1, None);
         }
-        shards[index].get_or_insert_default().clone()
+        shards[reactor.index()].get_or_insert_default().clone()
     }
 
-    pub fn all(&self) -> Vec<Arc<T>> {
+    pub(crate) fn all(&self) -> Vec<Arc<T>> {
         self.0.lock().iter().flatten().cloned().collect()
+    }
+
+    /// One counter's total over all reactors.
+    pub fn sum(&self, counter: fn(&T) -> &Counter) -> u64 {
+        self.0.lock().iter().flatten().map(|shard| counter(shard).get()).sum()
     }
 }
 
-impl Shards {
-    pub fn sum(&self) -> Stats {
-        let shards = self.all();
-        let sum = |counter: fn(&Shard) -> &Counter| shards.iter().map(|shard| counter(shard).get()).sum();
-        Stats {
-            reads: sum(|shard| &shard.reads),
-            writes: sum(|shard| &shard.writes),
-            read_bytes: sum(|shard| &shard.read_bytes),
-            written_bytes: sum(|shard| &shard.written_bytes),
-            metadata_ops: sum(|shard| &shard.metadata_ops),
-            errors: sum(|shard| &shard.errors),
-            media_errors: sum(|shard| &shard.media_errors),
-            throttled: sum(|shard| &shard.throttled),
-            throttled_nanos: sum(|shard| &shard.throttled_nanos),
+impl Stats {
+    pub(crate) fn sum(shards: &Shards<Shard>) -> Self {
+        Self {
+            reads: shards.sum(|shard| &shard.reads),
+            writes: shards.sum(|shard| &shard.writes),
+            read_bytes: shards.sum(|shard| &shard.read_bytes),
+            written_bytes: shards.sum(|shard| &shard.written_bytes),
+            metadata_ops: shards.sum(|shard| &shard.metadata_ops),
+            errors: shards.sum(|shard| &shard.errors),
+            media_errors: shards.sum(|shard| &shard.media_errors),
+            throttled: shards.sum(|shard| &shard.throttled),
+            throttled_nanos: shards.sum(|shard| &shard.throttled_nanos),
         }
     }
 }

@@ -140,7 +140,7 @@ impl Volume {
         record.commit(next).await
     }
 
-    /// Flushes the device, or shares a flush that starts after the call. Any loss has been counted on rerecord.
+    /// Flushes the device, or shares a flush that starts after the call. It returns once any loss is counted.
     pub(crate) async fn flush(&self, guard: &ChannelGuard) -> Result<(), IoError> {
         let flush = async || {
             let probe = self.cache.back_end.lock().probe.clone();

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::task::{Poll, Waker};
 
+use crossbeam::utils::CachePadded;
 use parking_lot::Mutex;
 
 const SHARDS: u64 = 32;
@@ -28,17 +29,13 @@ impl LockRequest {
 
 /// Requests in order of arrival. One is granted when no earlier one conflicts with it, so none starves.
 #[derive(Default)]
-#[repr(align(64))]
-struct Shard(Mutex<Requests>);
-
-#[derive(Default)]
 struct Requests {
     list: Vec<LockRequest>,
     exclusive: usize,
 }
 
 #[derive(Default)]
-pub(crate) struct RangeLock([Shard; SHARDS as usize]);
+pub(crate) struct RangeLock([CachePadded<Mutex<Requests>>; SHARDS as usize]);
 
 struct RangeGuard<'a> {
     lock: &'a RangeLock,
@@ -56,7 +53,7 @@ impl RangeLock {
         // Everyone takes shards in ascending order, so there is no cycle.
         for index in set_bits(wanted) {
             poll_fn(|cx| {
-                let mut requests = self.0[index].0.lock();
+                let mut requests = self.0[index].lock();
                 if guard.shards & 1 << index == 0 {
                     guard.shards |= 1 << index;
                     requests.exclusive += usize::from(exclusive);
@@ -103,7 +100,7 @@ impl RangeGuard<'_> {
 impl Drop for RangeGuard<'_> {
     fn drop(&mut self) {
         for index in set_bits(self.shards) {
-            let mut requests = self.lock.0[index].0.lock();
+            let mut requests = self.lock.0[index].lock();
             let place = requests.place_of(self.address());
             let ours = requests.list.remove(place);
             let anyone_waits = requests.exclusive > 0;

@@ -19,10 +19,11 @@ use crate::record::cache::CacheTracker;
 use crate::record::saved::Record;
 use crate::telemetry::latency::{Histogram, LocalHistogram};
 use crate::telemetry::meter::{Meter, MeteredDevice};
-use crate::telemetry::stats::{Shards, Stats};
+use crate::telemetry::stats::{Shard, Shards, Stats};
 
 /// A volume is online while it has a device. Commands to an offline one fail as "not ready", unless it
 /// is opening: then front ends hold them back for a while.
+#[derive(Default)]
 pub struct Volume {
     name: String,
     uuid: Uuid,
@@ -35,7 +36,7 @@ pub struct Volume {
     setting: RwLock<Setting>,
     setting_version: AtomicU64,
     pub(crate) writes: RangeLock,
-    pub(crate) stats: Shards,
+    pub(crate) stats: Shards<Shard>,
     pub(crate) latencies: Shards<LocalHistogram>,
     back_end: Arc<Meter>,
     pub(crate) failures: Failures,
@@ -77,25 +78,7 @@ impl Volume {
     }
 
     fn offline(name: String, uuid: Uuid, is_stand_in: bool) -> Arc<Self> {
-        Arc::new(Self {
-            record: Record::new(&name, uuid),
-            name,
-            uuid,
-            is_stand_in,
-            opening: Mutex::default(),
-            backing: RwLock::default(),
-            paused: watch::Sender::new(false),
-            channels: PerReactor::default(),
-            setting: RwLock::default(),
-            setting_version: AtomicU64::new(0),
-            writes: RangeLock::default(),
-            stats: Shards::default(),
-            latencies: Shards::default(),
-            back_end: Arc::default(),
-            failures: Failures::default(),
-            error_log: RateLimit::default(),
-            cache: CacheTracker::default(),
-        })
+        Arc::new(Self { record: Record::new(&name, uuid), name, uuid, is_stand_in, ..Self::default() })
     }
 
     pub fn name(&self) -> &str {
@@ -137,7 +120,7 @@ impl Volume {
     }
 
     pub fn stats(&self) -> Stats {
-        self.stats.sum()
+        Stats::sum(&self.stats)
     }
 
     /// Has `device` count towards [`Self::back_end_bytes`].
