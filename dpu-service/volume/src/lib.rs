@@ -22,11 +22,10 @@ mod tenant;
 mod volume;
 
 pub use forebay_qos::{Backlog, CapPermit, Direction, Holdings, OverCap};
-pub use io::admission::{Admission, MAX_TRANSFER_BYTES};
+pub use io::admission::{Admission, Grant, MAX_TRANSFER_BYTES};
 pub use io::background::{Background, BackgroundStep};
 pub use io::metadata::{AdminGrant, Clearing, MetadataGrant};
 pub use io::namespace::{Export, FlushError, Namespace};
-pub use io::transfer::Grant;
 pub use record::archive::{Archive, ArchiveOp};
 pub use record::cache::{Cache, CacheProbe, local_cache};
 pub use record::host_writes::{HostWrites, host_name};

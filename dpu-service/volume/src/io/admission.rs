@@ -8,12 +8,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use forebay_nvme::Status;
-use forebay_qos::{Cost, Direction};
+use forebay_qos::{Cost, Direction, MemoryPermit};
 use forebay_reactor::Op;
 
 use super::fence::FenceCheck;
 use super::namespace::Namespace;
-use super::transfer::Grant;
 use crate::telemetry::latency::Sample;
 
 /// The most that one read or write command may move.
@@ -32,12 +31,12 @@ enum Stage {
 /// A read or write that has been checked, on its way to a [`Grant`] of the same namespace.
 #[must_use = "the command may have been charged already"]
 pub struct Admission {
-    direction: Direction,
+    pub(super) direction: Direction,
     /// The whole blocks that it touches, for which it is charged.
-    blocks: Range<u64>,
+    pub(super) blocks: Range<u64>,
     /// The bytes that it moves, counted from the start of `blocks`.
-    bytes: Range<usize>,
-    sample: Option<Sample>,
+    pub(super) bytes: Range<usize>,
+    pub(super) sample: Option<Sample>,
     /// The first stage that it has not passed.
     stage: Stage,
 }
@@ -49,9 +48,17 @@ impl Admission {
     }
 
     #[inline]
-    fn charged_bytes(&self) -> u64 {
+    pub(super) fn charged_bytes(&self) -> u64 {
         self.blocks.end - self.blocks.start
     }
+}
+
+/// Permission to run one transfer, and a share of the tenant's memory for its buffer. `transfer.rs` runs it.
+pub struct Grant<'a> {
+    pub(super) namespace: &'a Namespace,
+    pub(super) admission: Admission,
+    pub(super) fence: FenceCheck<'a>,
+    pub(super) _memory: MemoryPermit,
 }
 
 impl Namespace {
@@ -91,35 +98,26 @@ impl Namespace {
     }
 
     /// The second half of [`Self::admit`].
-    pub async fn grant(&self, admission: Admission) -> Grant<'_> {
+    pub async fn grant(&self, mut admission: Admission) -> Grant<'_> {
         if admission.stage != Stage::Memory {
             // Out of line, which keeps the futures of all commands small.
             Op::new(self.wait_for_rates(&admission)).await;
         }
         let memory = self.memory.take(admission.charged_bytes()).await;
-        let Admission { direction, blocks, bytes, sample, .. } = admission;
-        let sample = sample.map(|sample| Sample { granted: self.tenant.reactor.now(), ..sample });
-        Grant {
-            namespace: self,
-            direction,
-            blocks,
-            bytes,
-            sample,
-            fence: FenceCheck::default(),
-            _memory: memory,
+        if let Some(sample) = &mut admission.sample {
+            sample.granted = self.tenant.reactor.now();
         }
+        Grant { namespace: self, admission, fence: FenceCheck::default(), _memory: memory }
     }
 
     async fn wait_for_rates(&self, admission: &Admission) {
         let charged_bytes = admission.charged_bytes();
-        let for_limits = match admission.stage {
-            Stage::Limits => {
-                self.tenant.limiter.admit(Cost::Transfer(admission.direction, charged_bytes)).await
-            }
-            Stage::Capacity | Stage::Memory => Duration::ZERO,
-        };
-        let for_capacity = self.flow.admit(charged_bytes).await;
-        self.count_wait(for_limits + for_capacity);
+        let mut waited = Duration::ZERO;
+        if admission.stage == Stage::Limits {
+            waited += self.tenant.limiter.admit(Cost::Transfer(admission.direction, charged_bytes)).await;
+        }
+        waited += self.flow.admit(charged_bytes).await;
+        self.count_wait(waited);
     }
 
     /// Completes a read of whole blocks if the scheduler has let it pass and the device has its bytes in memory. If

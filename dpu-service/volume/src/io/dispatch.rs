@@ -10,8 +10,7 @@ use forebay_block::{Channel, IoBuf, IoError, IoOp, MAX_IO_BYTES};
 use forebay_qos::CHUNK_BYTES;
 use forebay_reactor::{Instant, Op};
 
-use super::fence::FenceCheck;
-use super::namespace::Namespace;
+use super::admission::Grant;
 use crate::telemetry::latency::Sample;
 
 /// Chunks end at multiples of their size on the volume, so both ends of a transfer may be short ones.
@@ -36,11 +35,9 @@ impl Call {
 }
 
 pub(super) struct Dispatch<'a> {
-    namespace: &'a Namespace,
+    grant: &'a Grant<'a>,
     channel: &'a dyn Channel,
     call: Call,
-    fence: FenceCheck<'a>,
-    sample: Option<Sample>,
     /// When the device got the first chunk of a sampled command.
     issued: Cell<Option<Instant>>,
     /// For how long an encrypted device has kept the reactor busy with it.
@@ -48,65 +45,52 @@ pub(super) struct Dispatch<'a> {
 }
 
 impl<'a> Dispatch<'a> {
-    pub fn new(
-        namespace: &'a Namespace,
-        channel: &'a dyn Channel,
-        call: Call,
-        fence: FenceCheck<'a>,
-        sample: Option<Sample>,
-    ) -> Self {
-        Self {
-            namespace,
-            channel,
-            call,
-            fence,
-            sample,
-            issued: Cell::default(),
-            cipher_time: Cell::default(),
-        }
+    pub fn new(grant: &'a Grant<'a>, channel: &'a dyn Channel, call: Call) -> Self {
+        Self { grant, channel, call, issued: Cell::default(), cipher_time: Cell::default() }
     }
 
     pub async fn run(self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
-        let ready = self.sample.map(|_| self.now());
-        match buf.len() > CHUNK_BYTES && self.namespace.flow.must_chunk() {
+        let sample = self.grant.admission.sample;
+        let ready = sample.map(|_| self.now());
+        match buf.len() > CHUNK_BYTES && self.grant.namespace.flow.must_chunk() {
             true => Op::new(self.in_chunks(offset, buf)).await?,
             false => self.chunk(offset, buf, true).await?,
         }
-        if let (Some(sample), Some(ready), Some(issued)) = (self.sample, ready, self.issued.get()) {
+        if let (Some(sample), Some(ready), Some(issued)) = (sample, ready, self.issued.get()) {
             self.record(sample, ready, issued);
         }
         Ok(())
     }
 
     fn now(&self) -> Instant {
-        self.namespace.tenant.reactor.now()
+        self.grant.namespace.tenant.reactor.now()
     }
 
     /// The time between the grant and `ready` is the client's, and is left out.
     fn record(&self, sample: Sample, ready: Instant, issued: Instant) {
+        let namespace = self.grant.namespace;
         let now = self.now();
-        self.namespace.flow.observe(issued, now);
+        namespace.flow.observe(issued, now);
         let throttle = (sample.granted - sample.arrived) + (issued - ready);
         let cipher = self.cipher_time.get();
         let back_end = (now - issued).saturating_sub(cipher);
         let total = throttle + cipher + back_end;
-        self.namespace.latencies.record(sample.weight, total);
-        for (histogram, time) in
-            self.namespace.tenant.latencies.iter().zip([total, throttle, cipher, back_end])
-        {
+        namespace.latencies.record(sample.weight, total);
+        for (histogram, time) in namespace.tenant.latencies.iter().zip([total, throttle, cipher, back_end]) {
             histogram.record(sample.weight, time);
         }
     }
 
     async fn chunk(&self, offset: u64, buf: &mut IoBuf, is_first: bool) -> Result<(), IoError> {
-        let _permit = self.namespace.flow.chunk(buf.len(), is_first).await;
-        self.fence.check()?;
-        if self.sample.is_some() && self.issued.get().is_none() {
+        let Grant { namespace, admission, fence, .. } = self.grant;
+        let _permit = namespace.flow.chunk(buf.len(), is_first).await;
+        fence.check()?;
+        if admission.sample.is_some() && self.issued.get().is_none() {
             self.issued.set(Some(self.now()));
         }
         // In a block, since a device may do all its work when it is called.
         let mut call = pin!(async { self.call.start(self.channel, offset, buf).await });
-        if !(self.sample.is_some() && self.namespace.is_encrypted) {
+        if !(admission.sample.is_some() && namespace.is_encrypted) {
             return call.await;
         }
         poll_fn(|cx| {
@@ -131,7 +115,7 @@ impl<'a> Dispatch<'a> {
         let mut running = chunks.each_mut().map(|(start, chunk)| {
             (!chunk.is_empty()).then(|| Op::new(self.chunk(*start, chunk, *start == offset)))
         });
-        let is_spread = self.namespace.is_encrypted && matches!(self.call, Call::Write { .. });
+        let is_spread = self.grant.namespace.is_encrypted && matches!(self.call, Call::Write { .. });
         let stride = if is_spread { STRIDE } else { 1 };
         let mut result = Ok(());
         poll_fn(|cx| {

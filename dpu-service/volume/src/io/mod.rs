@@ -9,4 +9,4 @@ mod dispatch;
 mod fence;
 pub(crate) mod metadata;
 pub(crate) mod namespace;
-pub(crate) mod transfer;
+mod transfer;

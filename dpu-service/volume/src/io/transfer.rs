@@ -1,28 +1,13 @@
 //! Reads and writes that have been admitted. Runs on one reactor.
 
-use std::ops::Range;
-
 use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_nvme::Status;
-use forebay_qos::{Direction, MemoryPermit, TURN_BYTES};
+use forebay_qos::{Direction, TURN_BYTES};
 use forebay_reactor::Op;
 
+use super::admission::{Admission, Grant};
 use super::dispatch::{Call, Dispatch};
 use super::fence::FenceCheck;
-use super::namespace::Namespace;
-use crate::telemetry::latency::Sample;
-
-/// Permission to run one transfer, and a share of the tenant's memory for its buffer.
-pub struct Grant<'a> {
-    pub(super) namespace: &'a Namespace,
-    pub(super) direction: Direction,
-    pub(super) blocks: Range<u64>,
-    /// The bytes that the command moves, counted from the start of `blocks`.
-    pub(super) bytes: Range<usize>,
-    pub(super) sample: Option<Sample>,
-    pub(super) fence: FenceCheck<'a>,
-    pub(super) _memory: MemoryPermit,
-}
 
 impl<'g> Grant<'g> {
     /// Lets nothing more of a write reach the device once `is_allowed` says no, however long it has waited.
@@ -30,25 +15,19 @@ impl<'g> Grant<'g> {
         Self { fence: FenceCheck(Some(is_allowed)), ..self }
     }
 
-    fn blocks_len(&self) -> usize {
-        (self.blocks.end - self.blocks.start) as usize
-    }
-
     fn issue<'a>(&'a self, channel: &'a dyn Channel, call: Call, buf: &'a mut IoBuf) -> IoOp<'a> {
-        if self.sample.is_none() && !self.namespace.flow.must_yield() {
+        if self.admission.sample.is_none() && !self.namespace.flow.must_yield() {
             return match self.fence.check() {
-                Ok(()) => call.start(channel, self.blocks.start, buf),
+                Ok(()) => call.start(channel, self.admission.blocks.start, buf),
                 Err(error) => Op::new(async move { Err(error) }),
             };
         }
-        Op::new(
-            Dispatch::new(self.namespace, channel, call, self.fence, self.sample).run(self.blocks.start, buf),
-        )
+        Op::new(Dispatch::new(self, channel, call).run(self.admission.blocks.start, buf))
     }
 
     /// Whether the payload may be copied in one go.
     pub fn is_unpaced(&self) -> bool {
-        !self.namespace.flow.must_chunk() || self.bytes.len() <= TURN_BYTES
+        !self.namespace.flow.must_chunk() || self.admission.len_bytes() <= TURN_BYTES
     }
 
     /// Runs a front end's `copy` between `buf` and its client: whole, or in steps while a latency tenant
@@ -76,23 +55,24 @@ impl<'g> Grant<'g> {
 
     /// Fills `buf`, which is as long as the admitted read. After an error it holds nothing of use.
     pub async fn read(&self, buf: &mut IoBuf) -> Result<(), Status> {
-        assert!(self.direction == Direction::Read && buf.len() == self.bytes.len());
+        assert!(self.admission.direction == Direction::Read && buf.len() == self.admission.len_bytes());
         let guard = self.namespace.enter().await?;
-        let result = if buf.len() == self.blocks_len() {
+        let whole_bytes = self.admission.charged_bytes() as usize;
+        let result = if buf.len() == whole_bytes {
             self.issue(&*guard.channel, Call::Read, buf).await
         } else {
-            let mut whole = IoBuf::new(self.blocks_len());
+            let mut whole = IoBuf::new(whole_bytes);
             let result = self.issue(&*guard.channel, Call::Read, &mut whole).await;
-            result.map(|()| buf.copy_from_slice(&whole[self.bytes.clone()]))
+            result.map(|()| buf.copy_from_slice(&whole[self.admission.bytes.clone()]))
         };
         self.account(result)
     }
 
     /// Stores `buf`, which is as long as the admitted write. It may be shared if [`Self::is_unpaced`].
     pub async fn write(&self, buf: &mut IoBuf, fua: bool) -> Result<(), Status> {
-        assert!(self.direction == Direction::Write && buf.len() == self.bytes.len());
+        assert!(self.admission.direction == Direction::Write && buf.len() == self.admission.len_bytes());
         let guard = self.namespace.enter().await?;
-        let partial = buf.len() != self.blocks_len();
+        let partial = buf.len() != self.admission.charged_bytes() as usize;
         // The client may change a shared buffer, and checksums and retries must see one version.
         let needs_copy = buf.is_shared() && !partial && !guard.channel.takes_shared_writes();
         let mut copy = needs_copy.then(|| IoBuf::copy_of(buf));
@@ -101,7 +81,7 @@ impl<'g> Grant<'g> {
             true => Op::new(self.read_modify_write(&*guard.channel, buf, fua)).await,
             false => self.issue(&*guard.channel, Call::Write { fua }, buf).await,
         };
-        let result = self.namespace.volume().writes.with(self.blocks.clone(), partial, body).await;
+        let result = self.namespace.volume().writes.with(self.admission.blocks.clone(), partial, body).await;
         if self.fence.has_fenced(result) {
             return Err(Status::INTERNAL_PATH_ERROR);
         }
@@ -109,30 +89,32 @@ impl<'g> Grant<'g> {
     }
 
     fn account(&self, result: Result<(), IoError>) -> Result<(), Status> {
+        let direction = self.admission.direction;
         if let Err(error) = result {
-            self.namespace.volume().failures.note_failure(self.direction, error);
-            return Err(self.namespace.status_of(error, self.direction));
+            self.namespace.volume().failures.note_failure(direction, error);
+            return Err(self.namespace.status_of(error, direction));
         }
-        self.namespace.count_transfer(self.direction, self.bytes.len());
+        self.namespace.count_transfer(direction, self.admission.len_bytes());
         Ok(())
     }
 
-    /// Writes `bytes` together with the rest of the blocks at their two ends.
-    async fn read_modify_write(&self, channel: &dyn Channel, bytes: &[u8], fua: bool) -> Result<(), IoError> {
-        let _exclusion = channel.exclude_other_writers(self.blocks.start).await?;
+    /// Writes `data` together with the rest of the blocks at their two ends.
+    async fn read_modify_write(&self, channel: &dyn Channel, data: &[u8], fua: bool) -> Result<(), IoError> {
+        let Admission { blocks, bytes, .. } = &self.admission;
+        let _exclusion = channel.exclude_other_writers(blocks.start).await?;
         let block_size = self.namespace.geometry().block_size as usize;
-        let mut whole = IoBuf::new(self.blocks_len());
+        let mut whole = IoBuf::new(self.admission.charged_bytes() as usize);
         let last = whole.len() - block_size;
-        let needs_first = self.bytes.start > 0;
-        let needs_last = self.bytes.end < whole.len() && !(needs_first && last == 0);
-        whole[self.bytes.clone()].copy_from_slice(bytes);
+        let needs_first = bytes.start > 0;
+        let needs_last = bytes.end < whole.len() && !(needs_first && last == 0);
+        whole[bytes.clone()].copy_from_slice(data);
         let mut old = IoBuf::new(block_size);
         for at in [needs_first.then_some(0), needs_last.then_some(last)].into_iter().flatten() {
-            let offset = self.blocks.start + at as u64;
+            let offset = blocks.start + at as u64;
             channel.read(offset, &mut old).await?;
             let new = &mut whole[at..at + block_size];
-            let start = self.bytes.start.saturating_sub(at);
-            let end = block_size.min(self.bytes.end - at);
+            let start = bytes.start.saturating_sub(at);
+            let end = block_size.min(bytes.end - at);
             new[..start].copy_from_slice(&old[..start]);
             new[end..].copy_from_slice(&old[end..]);
             self.fence.check()?;
