@@ -12,9 +12,9 @@ use uuid::Uuid;
 
 use crate::link::interface::Link;
 use crate::serve::poller::serve;
-use crate::state::bindings::Bindings;
-use crate::state::end::{End, Ending};
-use crate::state::group::{Assignment, QueueGroup};
+use crate::state::end::End;
+use crate::state::group::QueueGroup;
+use crate::state::shared::Shared;
 use crate::state::traffic::{Counters, Traffic};
 
 /// What an attachment must know to serve rings that an earlier one has left.
@@ -25,11 +25,7 @@ pub struct Resumption {
 }
 
 /// Dropping an attachment detaches it.
-pub struct Attachment {
-    ending: Ending,
-    counters: Vec<Arc<Counters>>,
-    bindings: Arc<Bindings>,
-}
+pub struct Attachment(Arc<Shared>);
 
 impl Attachment {
     /// How many reactors get some of the queues.
@@ -37,19 +33,11 @@ impl Attachment {
         layout.queues().min(reactors as u32)
     }
 
-    /// Starts serving zeroed rings. `link` is called on each reactor that gets some of the queues.
-    pub fn start(
-        reactors: &[Handle],
-        tenant: &Arc<Tenant>,
-        layout: Layout,
-        link: impl Fn(&Reactor) -> Rc<dyn Link> + Send + Sync + 'static,
-    ) -> Self {
-        Self::resume(reactors, tenant, layout, None, link)
-    }
-
-    /// Like [`Self::start`], but with a `resumption` the rings may be in use. Their earlier attachment must
+    /// Starts serving the rings. `link` is called on each reactor that gets some of the queues.
+    ///
+    /// Without a `resumption` the rings are zeroed. With one they may be in use, but their earlier attachment must
     /// have drained, or its process have ended.
-    pub fn resume(
+    pub fn start(
         reactors: &[Handle],
         tenant: &Arc<Tenant>,
         layout: Layout,
@@ -65,65 +53,56 @@ impl Attachment {
             NEXT_REACTOR.fetch_add(shares as usize, Ordering::Relaxed)
         };
         let link = Arc::new(link);
-        let ending = Ending::default();
-        let bindings = Arc::<Bindings>::default();
+        let shared = Arc::new(Shared::new(layout));
         let resumes = resumption.is_some();
         if let Some(resumption) = &resumption {
-            bindings.bind(&resumption.bindings);
+            shared.bindings.bind(&resumption.bindings);
         }
-        let start = |index: u32| {
-            let counters = Arc::new(Counters::default());
-            let assignment = Assignment {
-                layout,
-                // Neighbours, so that one read fetches all of a reactor's doorbells.
-                ids: index * layout.queues() / shares..(index + 1) * layout.queues() / shares,
-                bindings: bindings.clone(),
-                counters: counters.clone(),
-                ending: ending.clone(),
-                ended: ending.0.subscribe(),
-            };
+        for index in 0..shares {
+            // Neighbours, so that one read fetches all of a reactor's doorbells.
+            let ids = index * layout.queues() / shares..(index + 1) * layout.queues() / shares;
+            let ended = shared.ending.subscribe();
+            let shared = shared.clone();
             let tenant = tenant.clone();
             let link = link.clone();
             reactors[(first + index as usize) % reactors.len()].send(move |reactor| {
-                let group = QueueGroup::new(reactor, tenant.io(reactor), link(reactor), assignment);
+                let group = QueueGroup::new(reactor, tenant.io(reactor), link(reactor), shared, ids, ended);
                 reactor.spawn(serve(group, resumes));
             });
-            counters
-        };
-        let counters = (0..shares).map(start).collect();
-        Self { ending, counters, bindings }
+        }
+        Self(shared)
     }
 
     /// Says which volumes the client has been told of. An NSID keeps the meaning that it was first given, here or
     /// by a command, and its commands fail once it names another volume.
     pub fn bind(&self, uuids: &BTreeMap<u32, Uuid>) {
-        self.bindings.bind(uuids);
+        self.0.bindings.bind(uuids);
     }
 
     pub fn traffic(&self) -> Traffic {
-        Counters::sum(&self.counters)
+        Counters::sum(&self.0.counters)
     }
 
     /// Sets the client's abort flag and takes no more commands. Those that a device has still finish.
     pub fn detach(&self) {
-        self.ending.end(End::Detached);
+        self.0.end(End::Detached);
     }
 
     /// Like [`Self::detach`], but kernels learn nothing of it: what has not succeeded stays in the rings.
     pub fn suspend(&self) {
-        self.ending.end(End::Suspended);
+        self.0.end(End::Suspended);
     }
 
     /// Suspends it, and flushes what it has written. So its client can close while no service is there.
     pub fn flush_and_suspend(&self) {
-        self.bindings.flushes_at_end.store(true, Ordering::Relaxed);
+        self.0.bindings.flushes_at_end.store(true, Ordering::Relaxed);
         self.suspend();
     }
 
     /// Waits until the attachment has ended and none of its commands is left in the service.
     pub async fn drained(&self) -> End {
-        self.ending.0.closed().await;
-        self.ending.0.borrow().unwrap_or(End::Detached)
+        self.0.ending.closed().await;
+        self.0.ending.borrow().unwrap_or(End::Detached)
     }
 }
 

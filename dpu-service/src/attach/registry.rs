@@ -134,7 +134,7 @@ impl Registry {
         let bindings = &*client.ticket.bindings;
         let resumption = client.resumes.then(|| Resumption { bindings: bindings.clone() });
         let attachment =
-            Attachment::resume(&reactors.handles, &client.tenant, client.layout, resumption, link);
+            Attachment::start(&reactors.handles, &client.tenant, client.layout, resumption, link);
         attachment.bind(bindings);
         Ok(running.insert(Arc::new(attachment)).clone())
     }

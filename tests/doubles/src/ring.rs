@@ -73,7 +73,7 @@ impl RingClient {
         resumption: Option<Resumption>,
     ) -> Attachment {
         let client = self.clone();
-        Attachment::resume(reactors, tenant, self.layout, resumption, move |reactor| client.link(reactor))
+        Attachment::start(reactors, tenant, self.layout, resumption, move |reactor| client.link(reactor))
     }
 
     /// A place in its staging memory, or in its first buffer.

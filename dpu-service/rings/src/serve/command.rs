@@ -10,45 +10,8 @@ use forebay_volume::{Admission, Clearing, Direction, Grant, Namespace};
 use super::flush;
 use crate::link::interface::{LinkDown, Place};
 use crate::state::bindings::Bound;
-use crate::state::completions::Completion;
-use crate::state::group::QueueGroup;
-
-const ABORTED: Status = Status::ABORTED_BY_HOST.do_not_retry();
-
-/// What a command that succeeded has moved.
-#[derive(Default)]
-struct Moved {
-    bytes: usize,
-    /// Where a read's payload went.
-    delivered: Option<DataPointer>,
-}
-
-/// Where a command's completion goes, and the region that its payload counts towards.
-#[derive(Clone, Copy)]
-struct Origin {
-    /// The index among the group's queues.
-    queue: usize,
-    slot: u16,
-    sequence: u64,
-    region: u32,
-}
-
-impl Origin {
-    /// A command that has failed is left to the next attachment, if there is to be one.
-    fn finish(self, group: &Rc<QueueGroup>, result: Result<Moved, Status>) {
-        match result {
-            Ok(moved) => self.complete(group, Status::SUCCESS, moved),
-            Err(_) if group.is_left_to_resume() => {}
-            Err(status) => self.complete(group, status, Moved::default()),
-        }
-    }
-
-    fn complete(self, group: &Rc<QueueGroup>, status: Status, moved: Moved) {
-        let Self { queue, slot, sequence, region } = self;
-        group.counters.count(region, moved.bytes as u64);
-        group.complete(Completion { queue, slot, sequence, status }, moved.delivered);
-    }
-}
+use crate::state::completions::Origin;
+use crate::state::group::{ABORTED, Moved, QueueGroup};
 
 /// A command that has been decoded, and has yet to start.
 pub(super) struct Decoded {
@@ -99,16 +62,16 @@ impl Decoded {
         match self.checked {
             Ok((Request::Read(transfer), namespace)) => start_read(group, origin, namespace, &transfer),
             Ok((Request::Flush, namespace)) => {
-                group.reactor.run_now(run_flush(group.clone(), origin, namespace))
+                group.reactor.run_now(flush::run(group.clone(), origin, namespace))
             }
             Ok((request, namespace)) => {
                 let task_group = group.clone();
                 group.reactor.run_now(async move {
                     let result = modify(&task_group, origin.queue, &namespace, &request).await;
-                    origin.finish(&task_group, result);
+                    task_group.finish(origin, result);
                 });
             }
-            Err(status) => origin.finish(group, Err(status)),
+            Err(status) => group.finish(origin, Err(status)),
         }
     }
 }
@@ -151,7 +114,7 @@ fn begin(
 fn start_read(group: &Rc<QueueGroup>, origin: Origin, namespace: Bound, transfer: &Transfer) {
     let mut admission = match begin(group, &namespace, Direction::Read, transfer) {
         Ok(admission) => admission,
-        Err(status) => return origin.finish(group, Err(status)),
+        Err(status) => return group.finish(origin, Err(status)),
     };
     let data = transfer.data;
     let moved = Moved { bytes: admission.len_bytes(), delivered: Some(data) };
@@ -159,17 +122,17 @@ fn start_read(group: &Rc<QueueGroup>, origin: Origin, namespace: Bound, transfer
         && namespace.check_reservation(None, Direction::Read).is_ok()
     {
         match staging.lend(data, moved.bytes, |buf| namespace.read_now(admission, buf)) {
-            Ok(()) => return origin.complete(group, Status::SUCCESS, moved),
+            Ok(()) => return group.complete(origin, Ok(moved)),
             Err(unfinished) => admission = unfinished,
         }
     }
     let task_group = group.clone();
     group.reactor.run_now(async move {
         let result = match task_group.unless_ended(origin.queue, namespace.grant(admission)).await {
-            Some(grant) => read(&task_group, &namespace, &grant, data, moved.bytes).await,
-            None => Err(ABORTED),
+            Ok(grant) => read(&task_group, &namespace, &grant, data, moved.bytes).await,
+            Err(status) => Err(status),
         };
-        origin.finish(&task_group, result.map(|()| moved));
+        task_group.finish(origin, result.map(|()| moved));
     });
 }
 
@@ -188,18 +151,6 @@ async fn read(
     grant.read(&mut buf).await?;
     let send = async |at, step: &mut IoBuf| group.link.write(after(data, at), step).await;
     grant.copy(&mut buf, send).await.map_err(|down| lose_link(group, down))
-}
-
-async fn run_flush(group: Rc<QueueGroup>, origin: Origin, namespace: Bound) {
-    let Some(grant) = group.unless_ended(origin.queue, namespace.admit_metadata()).await else {
-        return origin.finish(&group, Err(ABORTED));
-    };
-    let complete = |status| origin.complete(&group, status, Moved::default());
-    match flush::flush(&group, &namespace, grant).await {
-        Ok(()) => complete(Status::SUCCESS),
-        Err(_) if group.is_left_to_resume() => {}
-        Err(failure) => failure.report(&group, &namespace, complete).await,
-    }
 }
 
 /// Runs a command that changes data, unless a host's reservation forbids it.
@@ -230,14 +181,14 @@ async fn store(
 ) -> Result<Moved, Status> {
     let admit_clearing = async |kind, len_bytes| {
         let grant = group.unless_ended(queue, namespace.admit_clearing(kind, len_bytes)).await;
-        grant.map(|grant| grant.only_while(is_allowed)).ok_or(ABORTED)
+        grant.map(|grant| grant.only_while(is_allowed))
     };
     match *request {
         Request::Read(_) | Request::Flush => unreachable!("they store nothing"),
         Request::Write { ref transfer, fua } => {
             let admission = begin(group, namespace, Direction::Write, transfer)?;
             let bytes = admission.len_bytes();
-            let grant = group.unless_ended(queue, namespace.grant(admission)).await.ok_or(ABORTED)?;
+            let grant = group.unless_ended(queue, namespace.grant(admission)).await?;
             let mut buf = match &group.mapped {
                 Some(staging) if grant.is_unpaced() => staging.buffer(transfer.data, bytes),
                 _ => IoBuf::new(bytes),
@@ -253,10 +204,8 @@ async fn store(
         }
         Request::WriteZeroes { lba, blocks, deallocate, fua } => {
             let (offset, len_bytes) = namespace.locate(lba, blocks.into())?;
-            admit_clearing(Clearing::Zeroes, len_bytes)
-                .await?
-                .write_zeroes(offset, len_bytes, deallocate, fua)
-                .await?;
+            let grant = admit_clearing(Clearing::Zeroes, len_bytes).await?;
+            grant.write_zeroes(offset, len_bytes, deallocate, fua).await?;
         }
         Request::Trim { lba, blocks } => {
             let range = namespace.locate(lba, blocks.into())?;

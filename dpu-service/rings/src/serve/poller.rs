@@ -35,7 +35,7 @@ pub(crate) async fn serve(group: Rc<QueueGroup>, resumes: bool) {
     group.end(reason);
     if !group.is_left_to_resume() {
         group.link.post(Layout::ABORT, 1);
-    } else if group.bindings.shared.flushes_at_end.load(Ordering::Relaxed) {
+    } else if group.shared.bindings.flushes_at_end.load(Ordering::Relaxed) {
         flush_marked(&group).await;
     }
 }

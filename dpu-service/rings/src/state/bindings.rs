@@ -90,21 +90,15 @@ impl Deref for Bound {
 }
 
 /// One reactor's access to the bindings.
-pub(crate) struct LocalBindings {
-    pub shared: Arc<Bindings>,
-    used: RefCell<BTreeMap<u32, Rc<LocalBinding>>>,
-}
+#[derive(Default)]
+pub(crate) struct LocalBindings(RefCell<BTreeMap<u32, Rc<LocalBinding>>>);
 
 impl LocalBindings {
-    pub fn new(shared: Arc<Bindings>) -> Self {
-        Self { shared, used: RefCell::default() }
-    }
-
     /// Binds `nsid` to `namespace`, unless it means another volume.
     #[inline]
-    pub fn check(&self, nsid: u32, namespace: Rc<Namespace>) -> Result<Bound, Status> {
-        let mut used = self.used.borrow_mut();
-        let binding = used.entry(nsid).or_insert_with(|| Rc::new(LocalBinding(self.shared.get(nsid))));
+    pub fn check(&self, shared: &Bindings, nsid: u32, namespace: Rc<Namespace>) -> Result<Bound, Status> {
+        let mut used = self.0.borrow_mut();
+        let binding = used.entry(nsid).or_insert_with(|| Rc::new(LocalBinding(shared.get(nsid))));
         let uuid = namespace.volume().uuid();
         match *binding.0.uuid.get_or_init(|| uuid) == uuid {
             true => Ok(Bound { nsid, namespace, binding: binding.clone() }),

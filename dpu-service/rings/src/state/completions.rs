@@ -4,22 +4,23 @@
 use std::cell::{Cell, RefCell};
 
 use forebay_block::IoBuf;
-use forebay_nvme::Status;
 use forebay_queue::DataPointer;
 
 use crate::link::interface::{Link, LinkDown, Place};
 
-pub(crate) struct Completion {
+/// Where a command's completion goes, and the region that its payload counts towards.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
     /// The index among this reactor's queues.
     pub queue: usize,
     pub slot: u16,
     pub sequence: u64,
-    pub status: Status,
+    pub region: u32,
 }
 
 #[derive(Default)]
 struct Batch {
-    completions: Vec<Completion>,
+    reads: Vec<Origin>,
     /// A place in each region that the batch's payloads went to.
     regions: Vec<DataPointer>,
 }
@@ -33,9 +34,9 @@ pub(super) struct DeferredCompletions {
 
 impl DeferredCompletions {
     /// Keeps the completion of a read into `data`. Says whether a task must be started to [`Self::drain`] them.
-    pub fn defer(&self, completion: Completion, data: DataPointer) -> bool {
+    pub fn defer(&self, read: Origin, data: DataPointer) -> bool {
         let mut batch = self.waiting.borrow_mut();
-        batch.completions.push(completion);
+        batch.reads.push(read);
         if !batch.regions.iter().any(|known| known.region == data.region) {
             batch.regions.push(data);
         }
@@ -43,14 +44,14 @@ impl DeferredCompletions {
     }
 
     /// Reading a region back pushes earlier writes into it. One read serves a whole batch.
-    pub async fn drain(&self, link: &dyn Link, post: impl Fn(Completion)) -> Result<(), LinkDown> {
+    pub async fn drain(&self, link: &dyn Link, post: impl Fn(Origin)) -> Result<(), LinkDown> {
         let mut probe = IoBuf::new(1);
-        while !self.waiting.borrow().completions.is_empty() {
+        while !self.waiting.borrow().reads.is_empty() {
             let mut batch = self.waiting.replace(self.spare.take());
             for data in batch.regions.drain(..) {
                 link.read(Place::Data(data), &mut probe).await?;
             }
-            batch.completions.drain(..).for_each(&post);
+            batch.reads.drain(..).for_each(&post);
             self.spare.set(batch);
         }
         self.has_task.set(false);

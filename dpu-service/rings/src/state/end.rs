@@ -1,6 +1,4 @@
-//! The end of an attachment, which any thread may bring about.
-
-use tokio::sync::watch;
+//! The ways in which an attachment ends.
 
 use crate::link::interface::LinkDown;
 
@@ -27,16 +25,5 @@ impl End {
 impl From<LinkDown> for End {
     fn from(_: LinkDown) -> Self {
         Self::LinkDown
-    }
-}
-
-/// Each reactor holds a receiver until its last command has finished.
-#[derive(Clone, Default)]
-pub(crate) struct Ending(pub watch::Sender<Option<End>>);
-
-impl Ending {
-    /// The first reason stands.
-    pub fn end(&self, reason: End) {
-        self.0.send_if_modified(|end| end.is_none() && end.replace(reason).is_none());
     }
 }

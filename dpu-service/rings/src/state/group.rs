@@ -15,23 +15,25 @@ use forebay_reactor::Reactor;
 use forebay_volume::TenantIo;
 use tokio::sync::{Notify, watch};
 
-use super::bindings::{Bindings, Bound, LocalBindings};
-use super::completions::{Completion, DeferredCompletions};
-use super::end::{End, Ending};
+use super::bindings::{Bound, LocalBindings};
+use super::completions::{DeferredCompletions, Origin};
+use super::end::End;
 use super::marks::Marks;
 use super::queue::Queue;
+use super::shared::Shared;
 use super::traffic::Counters;
 use crate::link::interface::{Link, LinkDown, Place};
 use crate::link::staging::MappedStaging;
 
-/// What an attachment sends to a reactor to make a group from.
-pub(crate) struct Assignment {
-    pub layout: Layout,
-    pub ids: Range<u32>,
-    pub bindings: Arc<Bindings>,
-    pub counters: Arc<Counters>,
-    pub ending: Ending,
-    pub ended: watch::Receiver<Option<End>>,
+/// The status of a command whose attachment ends before it is admitted.
+pub(crate) const ABORTED: Status = Status::ABORTED_BY_HOST.do_not_retry();
+
+/// What a command that succeeded has moved.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Moved {
+    pub bytes: usize,
+    /// Where a read's payload went.
+    pub delivered: Option<DataPointer>,
 }
 
 pub(crate) struct QueueGroup {
@@ -41,11 +43,11 @@ pub(crate) struct QueueGroup {
     pub mapped: Option<MappedStaging>,
     pub layout: Layout,
     pub queues: Vec<Queue>,
-    pub counters: Arc<Counters>,
-    pub bindings: LocalBindings,
+    pub shared: Arc<Shared>,
+    counters: Arc<Counters>,
+    bindings: LocalBindings,
     pub marks: Marks,
     deferred: DeferredCompletions,
-    ending: Ending,
     /// Dropping this, with the last command, is what tells the attachment that the group has drained.
     pub ended: watch::Receiver<Option<End>>,
     has_stopped: Cell<bool>,
@@ -57,21 +59,22 @@ impl QueueGroup {
         reactor: &Reactor,
         tenant: Rc<TenantIo>,
         link: Rc<dyn Link>,
-        assignment: Assignment,
+        shared: Arc<Shared>,
+        ids: Range<u32>,
+        ended: watch::Receiver<Option<End>>,
     ) -> Rc<Self> {
-        let Assignment { layout, ids, bindings, counters, ending, ended } = assignment;
         Rc::new(Self {
             reactor: reactor.clone(),
             tenant,
             mapped: link.mapped(),
-            marks: Marks::new(link.clone(), layout, ids.clone(), bindings.clone()),
+            marks: Marks::new(link.clone(), shared.clone(), ids.clone()),
             link,
-            layout,
-            queues: ids.map(|id| Queue::new(id, layout.depth())).collect(),
-            counters,
-            bindings: LocalBindings::new(bindings),
+            layout: shared.layout,
+            queues: ids.map(|id| Queue::new(id, shared.layout.depth())).collect(),
+            counters: shared.counters.on(reactor),
+            shared,
+            bindings: LocalBindings::default(),
             deferred: DeferredCompletions::default(),
-            ending,
             ended,
             has_stopped: Cell::new(false),
             stop: Notify::new(),
@@ -79,7 +82,7 @@ impl QueueGroup {
     }
 
     pub fn namespace(&self, nsid: u32) -> Result<Bound, Status> {
-        self.bindings.check(nsid, self.tenant.namespace(nsid)?)
+        self.bindings.check(&self.shared.bindings, nsid, self.tenant.namespace(nsid)?)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -92,14 +95,18 @@ impl QueueGroup {
 
     /// Ends the whole attachment.
     pub fn end(&self, reason: End) {
-        self.ending.end(reason);
+        self.shared.end(reason);
         self.has_stopped.set(true);
         self.stop.notify_waiters();
     }
 
     /// Waits for a command's admission, unless the attachment ends first: a client that is gone should
     /// neither use up its tenant's quota nor have writes land long afterwards.
-    pub async fn unless_ended<T>(&self, queue: usize, admission: impl Future<Output = T>) -> Option<T> {
+    pub async fn unless_ended<T>(
+        &self,
+        queue: usize,
+        admission: impl Future<Output = T>,
+    ) -> Result<T, Status> {
         let mut admission = pin!(admission);
         let mut stop = pin!(self.stop.notified());
         let admitting = &self.queues[queue].admitting;
@@ -115,7 +122,7 @@ impl QueueGroup {
         })
         .await;
         admitting.update(|count| count - 1);
-        admitted
+        admitted.ok_or(ABORTED)
     }
 
     pub async fn read_rings(&self, offset: u64, len_bytes: usize) -> Result<IoBuf, LinkDown> {
@@ -129,28 +136,35 @@ impl QueueGroup {
         if *self.read_rings(Layout::ABORT, 8).await? == [0; 8] { Ok(()) } else { Err(End::Detached) }
     }
 
-    /// Posts a completion word, never ahead of a payload that has been `delivered`.
-    pub fn complete(self: &Rc<Self>, completion: Completion, delivered: Option<DataPointer>) {
-        let data = match delivered {
-            Some(data) if !self.link.orders_writes() => data,
-            _ => return self.post(completion),
+    /// Completes a command. One that has failed is left to the next attachment, if there is to be one.
+    pub fn finish(self: &Rc<Self>, origin: Origin, result: Result<Moved, Status>) {
+        if result.is_ok() || !self.is_left_to_resume() {
+            self.complete(origin, result);
+        }
+    }
+
+    /// Posts a completion word, never ahead of a payload that has been delivered.
+    pub fn complete(self: &Rc<Self>, origin: Origin, result: Result<Moved, Status>) {
+        self.counters.count(origin.region, result.map_or(0, |moved| moved.bytes as u64));
+        let data = match result {
+            Ok(Moved { delivered: Some(data), .. }) if !self.link.orders_writes() => data,
+            _ => return self.post(origin, result.err().unwrap_or(Status::SUCCESS)),
         };
-        if self.deferred.defer(completion, data) {
+        if self.deferred.defer(origin, data) {
             let group = self.clone();
             self.reactor.spawn(async move {
-                if let Err(down) =
-                    group.deferred.drain(&*group.link, |completion| group.post(completion)).await
-                {
+                let post = |read| group.post(read, Status::SUCCESS);
+                if let Err(down) = group.deferred.drain(&*group.link, post).await {
                     group.end(down.into());
                 }
             });
         }
     }
 
-    fn post(&self, completion: Completion) {
-        let queue = &self.queues[completion.queue];
-        queue.release(completion.slot);
-        let word = forebay_queue::completion(completion.sequence, completion.status);
-        self.link.post(self.layout.completion(queue.id, completion.slot.into()), word);
+    fn post(&self, origin: Origin, status: Status) {
+        let queue = &self.queues[origin.queue];
+        queue.release(origin.slot);
+        let word = forebay_queue::completion(origin.sequence, status);
+        self.link.post(self.layout.completion(queue.id, origin.slot.into()), word);
     }
 }

@@ -9,17 +9,16 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use forebay_queue::{Layout, MARKS_PER_QUEUE, Mark};
+use forebay_queue::{MARKS_PER_QUEUE, Mark};
 use forebay_volume::Volume;
 
-use super::bindings::Bindings;
+use super::shared::Shared;
 use crate::link::interface::Link;
 
 pub(crate) struct Marks {
     link: Rc<dyn Link>,
-    layout: Layout,
+    shared: Arc<Shared>,
     first_queue: u32,
-    bindings: Arc<Bindings>,
     /// What has been posted to each place.
     places: RefCell<Vec<Option<Mark>>>,
     /// The volume of the latest write to each NSID that has a mark.
@@ -28,12 +27,11 @@ pub(crate) struct Marks {
 }
 
 impl Marks {
-    pub fn new(link: Rc<dyn Link>, layout: Layout, queues: Range<u32>, bindings: Arc<Bindings>) -> Self {
+    pub fn new(link: Rc<dyn Link>, shared: Arc<Shared>, queues: Range<u32>) -> Self {
         Self {
             link,
-            layout,
+            shared,
             first_queue: queues.start,
-            bindings,
             places: vec![None; queues.len() * MARKS_PER_QUEUE as usize].into(),
             volumes: RefCell::default(),
             clearings: Cell::new(0),
@@ -42,7 +40,7 @@ impl Marks {
 
     fn post(&self, place: usize, mark: Option<Mark>) {
         let queue = self.first_queue + place as u32 / MARKS_PER_QUEUE;
-        let offset = self.layout.mark(queue, place as u32 % MARKS_PER_QUEUE);
+        let offset = self.shared.layout.mark(queue, place as u32 % MARKS_PER_QUEUE);
         self.link.post(offset, mark.map_or(Mark::NONE, Mark::to_word));
     }
 
@@ -73,11 +71,11 @@ impl Marks {
             if !volume.is_closed() {
                 return true;
             }
-            let binding = self.bindings.get((*nsid).into());
+            let binding = self.shared.bindings.get((*nsid).into());
             let coverage = binding.unflushed.start_flush(0);
             // Asked again, since it may have opened and been written meanwhile.
             if volume.is_closed() && coverage.oldest == Some(volume.losses()) {
-                self.bindings.clear(&binding, coverage.flushes);
+                self.shared.bindings.clear(&binding, coverage.flushes);
             }
             false
         });
@@ -85,14 +83,14 @@ impl Marks {
 
     /// Takes back the marks of writes that have been forgotten, on any reactor.
     pub fn refresh(&self) {
-        let clearings = self.bindings.clearings();
+        let clearings = self.shared.bindings.clearings();
         if self.clearings.replace(clearings) == clearings {
             return;
         }
         for (place, posted) in self.places.borrow_mut().iter_mut().enumerate() {
             let Some(Mark { nsid, .. }) = *posted else { continue };
-            let current =
-                self.bindings.get(nsid.into()).unflushed.oldest().map(|losses| Mark { nsid, losses });
+            let oldest = self.shared.bindings.get(nsid.into()).unflushed.oldest();
+            let current = oldest.map(|losses| Mark { nsid, losses });
             if std::mem::replace(posted, current) != current {
                 self.post(place, current);
             }
@@ -104,7 +102,7 @@ impl Marks {
 
     /// Takes over the marks of all queues, whose `bytes` an earlier attachment has left.
     pub fn restore(&self, bytes: &[u8]) {
-        self.bindings.restore(Mark::places(bytes).flatten());
+        self.shared.bindings.restore(Mark::places(bytes).flatten());
         let ours = Mark::places(bytes).skip((self.first_queue * MARKS_PER_QUEUE) as usize);
         for (place, mark) in self.places.borrow_mut().iter_mut().zip(ours) {
             *place = mark;

@@ -1,5 +1,5 @@
-//! What the service keeps of an attachment. All its reactors share its `bindings` and its `end`. Each has a `group` of
-//! its queues, which holds the rest.
+//! What the service keeps of an attachment. `shared` is common to all its reactors. Each has a `group` of its queues,
+//! which holds the rest.
 
 #![forbid(unsafe_code)]
 
@@ -9,4 +9,5 @@ pub(crate) mod end;
 pub(crate) mod group;
 mod marks;
 pub(crate) mod queue;
+pub(crate) mod shared;
 pub(crate) mod traffic;

@@ -1,9 +1,7 @@
 //! An attachment's counters. Each reactor keeps its own, and any thread may sum them.
 
-use std::sync::Arc;
-
 use forebay_queue::STAGING_REGION;
-use forebay_volume::Counter;
+use forebay_volume::{Counter, Shards};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic<T = u64> {
@@ -27,14 +25,11 @@ impl Counters {
         bytes.add(payload_bytes);
     }
 
-    pub fn sum(all: &[Arc<Self>]) -> Traffic {
-        let sum = |counter: fn(&Traffic<Counter>) -> &Counter| {
-            all.iter().map(|counters| counter(&counters.0).get()).sum()
-        };
+    pub fn sum(shards: &Shards<Self>) -> Traffic {
         Traffic {
-            commands: sum(|it| &it.commands),
-            direct_bytes: sum(|it| &it.direct_bytes),
-            staged_bytes: sum(|it| &it.staged_bytes),
+            commands: shards.sum(|it| &it.0.commands),
+            direct_bytes: shards.sum(|it| &it.0.direct_bytes),
+            staged_bytes: shards.sum(|it| &it.0.staged_bytes),
         }
     }
 }
