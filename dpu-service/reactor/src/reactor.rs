@@ -150,11 +150,8 @@ impl Reactor {
     /// When an idle reactor must next take a turn.
     pub(crate) fn wake_time(&self) -> Option<Instant> {
         let poll = (!self.0.polling.borrow().is_empty()).then(|| self.now() + self.idle_poll());
-        [poll, self.next_deadline()].into_iter().flatten().min()
-    }
-
-    fn next_deadline(&self) -> Option<Instant> {
-        self.0.timers.next_deadline().filter(|deadline| *deadline != Instant::NEVER)
+        let timer = self.0.timers.next_deadline().filter(|deadline| *deadline != Instant::NEVER);
+        [poll, timer].into_iter().flatten().min()
     }
 
     /// Blocks the thread until there may be work, or for `timeout`.

@@ -128,12 +128,8 @@ impl Command {
     }
 
     pub fn trim(nsid: u32, lba: u64, blocks: u32) -> Self {
-        let range = Self {
-            range_blocks: blocks.into(),
-            data_offset: lba.into(),
-            ..Self::new(DATASET_MANAGEMENT, nsid)
-        };
-        Self { lba: DEALLOCATE_ONE_RANGE.into(), ..range }
+        let command = Self { lba: DEALLOCATE_ONE_RANGE.into(), ..Self::new(DATASET_MANAGEMENT, nsid) };
+        Self { range_blocks: blocks.into(), data_offset: lba.into(), ..command }
     }
 
     /// Makes a read or write move only `len` bytes, from `skip` bytes into its first block.

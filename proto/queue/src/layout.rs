@@ -1,6 +1,5 @@
 //! Where each part of an attachment's rings lies.
 
-use core::fmt;
 use core::ops::Range;
 
 const LINE: u64 = 64;
@@ -8,28 +7,18 @@ const LINE: u64 = 64;
 const PAGE: u64 = 64 << 10;
 
 /// A number or depth of queues that the layout cannot have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "cannot have {queues} queues of depth {depth}: take 1 to {} queues, a depth that is a power of two up to {}, and \
+     at most {} slots in all",
+    Layout::MAX_QUEUES,
+    Layout::MAX_DEPTH,
+    Layout::MAX_SLOTS
+)]
 pub struct ShapeError {
     queues: u32,
     depth: u32,
 }
-
-impl fmt::Display for ShapeError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "cannot have {} queues of depth {}: take 1 to {} queues, a depth that is a power of two up to {}, and at \
-             most {} slots in all",
-            self.queues,
-            self.depth,
-            Layout::MAX_QUEUES,
-            Layout::MAX_DEPTH,
-            Layout::MAX_SLOTS
-        )
-    }
-}
-
-impl core::error::Error for ShapeError {}
 
 /// Offsets in bytes from the start of the ring memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

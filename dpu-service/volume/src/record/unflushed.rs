@@ -3,6 +3,7 @@
 //! A write is known by the volume's count of losses when it began. It may have been lost if the count has
 //! moved since.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -20,15 +21,8 @@ pub struct Unflushed {
 #[derive(Default)]
 struct Covered {
     last_flush: u64,
-    /// No two have the same count.
-    batches: Vec<Batch>,
-}
-
-/// Writes that a flush has begun to cover.
-struct Batch {
-    losses: u64,
-    /// The first flush that covers them all.
-    flush: u64,
+    /// The writes that flushes have begun to cover: for each count, the first flush that covers all which have it.
+    batches: BTreeMap<u64, u64>,
 }
 
 /// What one flush answers for.
@@ -57,7 +51,7 @@ impl Unflushed {
     /// The least count of all that has not been cleared.
     pub fn oldest(&self) -> Option<u64> {
         let covered = self.covered.lock();
-        let counts = covered.batches.iter().map(|batch| batch.losses);
+        let counts = covered.batches.keys().copied();
         counts.chain([self.fresh.load(Ordering::SeqCst)]).min().filter(|losses| *losses != NONE)
     }
 
@@ -68,16 +62,15 @@ impl Unflushed {
         let flush = covered.last_flush;
         let losses = self.fresh.swap(NONE, Ordering::SeqCst);
         if losses != NONE {
-            covered.batches.retain(|batch| batch.losses != losses);
-            covered.batches.push(Batch { losses, flush });
+            covered.batches.insert(losses, flush);
         }
-        let unreported = covered.batches.iter().filter(|batch| batch.flush > reported);
-        Coverage { flushes: reported + 1..=flush, oldest: unreported.map(|batch| batch.losses).min() }
+        let unreported = covered.batches.iter().filter(|(_, first)| **first > reported);
+        Coverage { flushes: reported + 1..=flush, oldest: unreported.map(|(losses, _)| *losses).min() }
     }
 
     /// Forgets the writes of these flushes: they are durable, or the writer has heard that they may not be.
     pub fn clear(&self, flushes: RangeInclusive<u64>) {
-        self.covered.lock().batches.retain(|batch| !flushes.contains(&batch.flush));
+        self.covered.lock().batches.retain(|_, first| !flushes.contains(first));
     }
 
     pub(crate) fn last_flush(&self) -> u64 {

@@ -35,17 +35,6 @@ pub struct TimeoutGuard {
     spare: Mutex<(u64, u32)>,
 }
 
-/// Counts a host's command as waiting, until it is dropped.
-pub(crate) struct Counted<'a>(&'a TimeoutGuard, Cost);
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        for (count, tokens) in self.0.counts_of(self.1) {
-            count.fetch_sub(tokens, Relaxed);
-        }
-    }
-}
-
 impl TimeoutGuard {
     pub fn new(quota: Arc<Quota>) -> Self {
         Self { quota, ..Self::default() }
@@ -66,11 +55,16 @@ impl TimeoutGuard {
         self.waiting.iter().zip(cost.tokens()).filter(|(_, tokens)| *tokens > 0)
     }
 
-    pub(crate) fn count_waiting(&self, cost: Cost) -> Counted<'_> {
+    /// Counts a host's command as waiting, until the result is dropped.
+    pub(crate) fn count_waiting(&self, cost: Cost) -> impl Sized {
         for (count, tokens) in self.counts_of(cost) {
             count.fetch_add(tokens, Relaxed);
         }
-        Counted(self, cost)
+        scopeguard::guard(cost, |cost| {
+            for (count, tokens) in self.counts_of(cost) {
+                count.fetch_sub(tokens, Relaxed);
+            }
+        })
     }
 
     /// Whether a command that has been charged and has `waited` goes now, ahead of its turn. It does once it has

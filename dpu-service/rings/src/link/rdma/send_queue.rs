@@ -23,7 +23,7 @@ pub(super) const SENDS: u32 = 512;
 
 enum Request {
     Word { to: Remote, word: [u8; 8] },
-    Transfer { remote: Remote, local: Local, is_write: bool, slot: usize },
+    Transfer { action: Action<'static>, slot: usize },
 }
 
 /// A buffer that the device may be using. It stays in the table even if its operation is dropped.
@@ -88,12 +88,7 @@ impl SendQueue {
                 Request::Word { to, ref word } => {
                     (Action::Write { from: Local::unregistered(word), to }, true)
                 }
-                Request::Transfer { remote, local, is_write: true, .. } => {
-                    (Action::Write { from: local, to: remote }, false)
-                }
-                Request::Transfer { remote, local, .. } => {
-                    (Action::Read { from: remote, into: local }, false)
-                }
+                Request::Transfer { action, .. } => (action, false),
             };
             Work::new(state.completed + index as u64, action).inline(inline).signalled(index + 1 == batch.end)
         });
@@ -148,7 +143,11 @@ impl RdmaLink {
         };
         let pending =
             self.queue.transfers.start(|_| Transfer { buf: std::mem::take(buf), result: Err(LinkDown) });
-        self.queue.push(Request::Transfer { remote, local, is_write, slot: pending.slot() });
+        let action = match is_write {
+            true => Action::Write { from: local, to: remote },
+            false => Action::Read { from: remote, into: local },
+        };
+        self.queue.push(Request::Transfer { action, slot: pending.slot() });
         Op::new(async move {
             let mut transfer = pending.finished().await;
             *buf = std::mem::take(&mut transfer.buf);
