@@ -17,7 +17,8 @@ fn timers_fire_in_order_among_many_that_are_cancelled() {
     let reactor = simulation.add_service(1).remove(0);
     let fired = Rc::new(RefCell::new(Vec::new()));
     for millis in [30, 10, 20] {
-        let (ours, fired) = (reactor.clone(), fired.clone());
+        let ours = reactor.clone();
+        let fired = fired.clone();
         reactor.spawn(async move {
             for _ in 0..500 {
                 assert_eq!(ours.timeout(Duration::from_millis(1), ours.yield_now()).await, Ok(()));
@@ -33,8 +34,10 @@ fn timers_fire_in_order_among_many_that_are_cancelled() {
 #[test]
 fn a_crash_drops_a_services_tasks_and_values_and_spares_the_others() {
     let simulation = Simulation::new(1);
-    let (doomed, spared) = (simulation.add_service(2), simulation.add_service(1));
-    let (held, key) = (Arc::new(()), PerReactor::default());
+    let doomed = simulation.add_service(2);
+    let spared = simulation.add_service(1);
+    let held = Arc::new(());
+    let key = PerReactor::default();
     key.get_or_init(&doomed[0], || Rc::new(held.clone()));
     let in_task = held.clone();
     let call = doomed[1].handle().call(|_| async move { (pending::<()>().await, in_task) });
@@ -106,7 +109,8 @@ fn a_task_that_is_run_now_goes_ahead_of_ready_ones_until_it_waits() {
     let reactor = &simulation.add_service(1)[0];
     let order = std::rc::Rc::new(std::cell::RefCell::new(Vec::new()));
     for batch in [10, 20] {
-        let (ours, order) = (reactor.clone(), order.clone());
+        let ours = reactor.clone();
+        let order = order.clone();
         reactor.spawn(async move {
             order.borrow_mut().push(batch);
             for (task, order) in [(1, order.clone()), (2, order)] {

@@ -36,8 +36,10 @@ struct Rig {
 
 impl Rig {
     fn new(iops: u64) -> Self {
-        let (simulation, backend) = (Simulation::new(1), Ram::new(16 << 20).unwrap());
-        let (reactor, device) = (simulation.add_service(1).remove(0), backend.clone() as Arc<dyn Device>);
+        let simulation = Simulation::new(1);
+        let backend = Ram::new(16 << 20).unwrap();
+        let reactor = simulation.add_service(1).remove(0);
+        let device = backend.clone() as Arc<dyn Device>;
         let ours = reactor.clone();
         let gcm = simulation.block_on(&reactor, async move {
             let key = Key::generate();
@@ -52,7 +54,8 @@ impl Rig {
             .unwrap()
         });
         let limits = Limits { iops: NonZeroU64::new(iops), ..Limits::default() };
-        let (tenant, volume) = (Tenant::new("t", limits), Volume::new("v", Default::default()));
+        let tenant = Tenant::new("t", limits);
+        let volume = Volume::new("v", Default::default());
         volume.bring_online(gcm);
         tenant.set_exports(BTreeMap::from([(1, Export { volume, read_only: false })]));
         let client = RingClient::shared(Layout::new(1, DEPTH).unwrap());
@@ -133,7 +136,8 @@ fn reads_that_need_no_task_are_held_to_the_quota_and_counted() {
     // A millisecond's worth may have been saved up.
     let allowed = (rig.reactor.now() - started + Duration::from_millis(1)).as_secs_f64() * IOPS as f64;
     assert!(READS as f64 <= allowed, "{READS} reads, where {allowed} were allowed");
-    let (stats, traffic) = (rig.tenant.stats(), rig.attachment.traffic());
+    let stats = rig.tenant.stats();
+    let traffic = rig.attachment.traffic();
     assert_eq!((stats.reads, stats.read_bytes), (READS, READS * BLOCK as u64));
     assert_eq!(traffic.staged_bytes, (READS + u64::from(DEPTH)) * BLOCK as u64);
 }
@@ -164,7 +168,8 @@ fn damage_is_an_error_however_the_read_goes_and_leaves_no_plaintext() {
     let disk = rig.backend.clone().channel(&rig.reactor);
     rig.simulation.block_on(&rig.reactor, async move {
         // The data follows two headers and the first region's metadata.
-        let (offset, mut stored) = ((2 << 20) + 32 * BLOCK as u64, IoBuf::new(DEPTH as usize * BLOCK));
+        let offset = (2 << 20) + 32 * BLOCK as u64;
+        let mut stored = IoBuf::new(DEPTH as usize * BLOCK);
         disk.read(offset, &mut stored).await.unwrap();
         stored.iter_mut().step_by(BLOCK).for_each(|byte| *byte ^= 1);
         disk.write(offset, &mut stored, false).await.unwrap();

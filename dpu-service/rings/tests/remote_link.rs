@@ -33,7 +33,8 @@ struct Service {
 impl Service {
     fn new(seed: u64) -> Self {
         let simulation = Simulation::new(seed);
-        let (reactors, tenant) = (simulation.add_service(2), Tenant::new("t", Limits::default()));
+        let reactors = simulation.add_service(2);
+        let tenant = Tenant::new("t", Limits::default());
         let volume = Volume::new("v", Default::default());
         volume.bring_online(Ram::new(SIZE as u64).unwrap());
         tenant.set_exports(BTreeMap::from([(1, Export { volume, read_only: false })]));
@@ -81,12 +82,15 @@ fn exchange(seed: u64, claims_order: bool) -> bool {
     const STRETCH: usize = 3 * 4096 + 1000;
     let service = Service::new(seed);
     let driver = service.attach(3, 4, claims_order);
-    let (mut random, mut model) = (SmallRng::seed_from_u64(seed), vec![0; SIZE]);
+    let mut random = SmallRng::seed_from_u64(seed);
+    let mut model = vec![0; SIZE];
     let mut flights = [const { None }; 12];
     let mut completed = 0;
     while completed < 100 {
         for (index, flight) in flights.iter_mut().enumerate() {
-            let (queue, slot, region) = (index as u32 / 4, index as u16 % 4, 1 + index as u32 % 2);
+            let queue = index as u32 / 4;
+            let slot = index as u16 % 4;
+            let region = 1 + index as u32 % 2;
             if let Some((sequence, offset, len)) = *flight {
                 let Some(status) = driver.client.status(queue, slot, sequence) else { continue };
                 assert_eq!(status, Status::SUCCESS, "seed {seed}");
@@ -96,7 +100,8 @@ fn exchange(seed: u64, claims_order: bool) -> bool {
                 completed += 1;
             }
             let skip = random.random_range(0..STRETCH);
-            let (offset, len) = (index * STRETCH + skip, random.random_range(1..=STRETCH - skip));
+            let offset = index * STRETCH + skip;
+            let len = random.random_range(1..=STRETCH - skip);
             let mut bytes = vec![0; len];
             random.fill_bytes(&mut bytes);
             driver.client.store(Place::Data(at(region, offset)), &bytes);
@@ -226,8 +231,8 @@ fn a_throttled_queue_shows_progress_and_its_writes_die_with_the_link() {
 fn kernels_move_data_directly() {
     let service = Service::new(1);
     let driver = service.attach(2, 2, false);
-    let (memories, shared) =
-        (&driver.client.remote_end().unwrap().memories, Memory::new(state::len_bytes(driver.client.layout)));
+    let memories = &driver.client.remote_end().unwrap().memories;
+    let shared = Memory::new(state::len_bytes(driver.client.layout));
     let head = state::initialize(
         shared.address(),
         driver.client.layout,
@@ -241,7 +246,8 @@ fn kernels_move_data_directly() {
     {
         shared.store(patch.offset as u64, &patch.bytes);
     }
-    let (len, mut bytes) = (SIZE as u64 - 5000, vec![0; SIZE - 5000]);
+    let len = SIZE as u64 - 5000;
+    let mut bytes = vec![0; SIZE - 5000];
     SmallRng::seed_from_u64(1).fill_bytes(&mut bytes);
     memories[1].store(3, &bytes);
 

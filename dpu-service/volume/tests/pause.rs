@@ -28,7 +28,8 @@ impl Rig {
     fn paused() -> Self {
         let simulation = Simulation::new(1);
         let reactors = simulation.add_service(2);
-        let (ram, volume) = (Ram::new(8192).unwrap(), Volume::new("v", uuid::Uuid::max()));
+        let ram = Ram::new(8192).unwrap();
+        let volume = Volume::new("v", uuid::Uuid::max());
         volume.bring_online(Slice::new(ram.clone(), 0, Some(4096)).unwrap());
         let tenant = Tenant::new("t", Default::default());
         tenant.set_exports([(1, Export { volume: volume.clone(), read_only: false })].into());
@@ -39,7 +40,8 @@ impl Rig {
     }
 
     fn write(&self, reactor: usize, offset: u64) -> Outcome {
-        let (io, outcome) = (self.tenant.io(&self.reactors[reactor]), Outcome::default());
+        let io = self.tenant.io(&self.reactors[reactor]);
+        let outcome = Outcome::default();
         let write = async move {
             let namespace = io.namespace(1)?;
             namespace
@@ -68,7 +70,9 @@ fn a_pause_delays_commands_and_the_larger_device_serves_them() {
 #[test]
 fn a_held_command_never_reaches_a_device_that_came_after_going_offline() {
     let rig = Rig::paused();
-    let (held, volume, other) = (rig.write(1, 0), rig.volume.clone(), rig.ram.clone());
+    let held = rig.write(1, 0);
+    let volume = rig.volume.clone();
+    let other = rig.ram.clone();
     rig.simulation.block_on(&rig.reactors[0], async move {
         volume.take_offline().await;
         volume.bring_online(other);

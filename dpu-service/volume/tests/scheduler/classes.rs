@@ -142,9 +142,12 @@ fn a_reservation_counts_for_nothing_in_a_pool_without_a_capacity() {
 #[test]
 fn background_work_that_waits_for_the_window_does_not_hold_up_a_pause() {
     let (rig, ..) = crowded(rates(0, 1_000_000_000), 500_000_000);
-    let (reactor, volume) = (rig.reactors[0].clone(), rig.tenant(weight(1)).exports()[&1].volume.clone());
-    let (background, moved) = (Background::new(&reactor, &volume), Rc::new(Cell::new(0)));
-    let (counted, clock) = (moved.clone(), reactor.clone());
+    let reactor = rig.reactors[0].clone();
+    let volume = rig.tenant(weight(1)).exports()[&1].volume.clone();
+    let background = Background::new(&reactor, &volume);
+    let moved = Rc::new(Cell::new(0));
+    let counted = moved.clone();
+    let clock = reactor.clone();
     reactor.spawn(async move {
         let hold = background.hold().unwrap();
         while counted.get() < 8 * MIB {
@@ -154,7 +157,8 @@ fn background_work_that_waits_for_the_window_does_not_hold_up_a_pause() {
         }
     });
     rig.simulation.run_for(SECOND / 2);
-    let (before, started) = (moved.get(), reactor.now());
+    let before = moved.get();
+    let started = reactor.now();
     rig.simulation.block_on(&reactor, async move { volume.pause().await });
     assert!((1..8 * MIB).contains(&before) && moved.get() >= 8 * MIB, "{before}");
     assert!(reactor.now() - started < SECOND / 25);
@@ -166,7 +170,8 @@ fn trims_and_zeroes_yield_in_steps_and_clear_just_their_range() {
     rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
     let (ram, reactor): (Arc<dyn Device>, _) = (Ram::new(SIZE).unwrap(), rig.reactors[0].clone());
     let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.over(ram.clone()));
-    let (namespace, store) = (tenant.io(&reactor).namespace(1).unwrap(), ram.channel(&reactor));
+    let namespace = tenant.io(&reactor).namespace(1).unwrap();
+    let store = ram.channel(&reactor);
     rig.simulation.run_for(SECOND / 1000);
     rig.simulation.block_on(&rig.reactors[0], async move {
         let edges = [0, 4096, 16 << 20, SIZE - 8192, SIZE - 4096];
@@ -174,7 +179,8 @@ fn trims_and_zeroes_yield_in_steps_and_clear_just_their_range() {
             for offset in edges {
                 store.write(offset, &mut IoBuf::copy_of(&[1; 4096]), false).await.unwrap();
             }
-            let (grant, started) = (namespace.admit_metadata().await, reactor.now());
+            let grant = namespace.admit_metadata().await;
+            let started = reactor.now();
             match is_trim {
                 true => grant.discard(&[(4096, SIZE - 8192)]).await.unwrap(),
                 false => grant.write_zeroes(4096, SIZE - 8192, false, false).await.unwrap(),
@@ -200,7 +206,8 @@ fn a_clear_does_not_wait_out_its_tenants_writes_at_each_step() {
             rig.pool = rig.pool.sibling().into();
         }
         let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.hollow(1 << 30));
-        let (writes, reactor) = (rig.load(&tenant, Write, MIB, &[64]), rig.reactors[0].clone());
+        let writes = rig.load(&tenant, Write, MIB, &[64]);
+        let reactor = rig.reactors[0].clone();
         rig.simulation.run_for(SECOND / 5);
         let namespace = tenant.io(&reactor).namespace(1).unwrap();
         let took = rig.simulation.block_on(&rig.reactors[0], async move {
@@ -223,9 +230,11 @@ fn the_turns_of_a_latency_tenants_reactor_go_by_class_and_weight() {
     };
     flow(class(Class::Latency)).announce(reactor.now());
     let [light, heavy] = [(1, 1024), (3, 256)].map(|(points, depth)| {
-        let (flow, passed) = (flow(Share { class: Class::Bulk, ..weight(points) }), Rc::new(Cell::new(0)));
+        let flow = flow(Share { class: Class::Bulk, ..weight(points) });
+        let passed = Rc::new(Cell::new(0));
         for _ in 0..depth {
-            let (flow, passed) = (flow.clone(), passed.clone());
+            let flow = flow.clone();
+            let passed = passed.clone();
             reactor.spawn(async move {
                 for _ in 0..8 {
                     flow.pace(CHUNK_BYTES).await;
@@ -263,7 +272,8 @@ fn a_command_that_hangs_holds_up_no_others_of_its_tenant() {
             std::future::pending::<()>().await;
         });
     }
-    let (clock, done) = (reactor.clone(), Rc::new(Cell::new(0)));
+    let clock = reactor.clone();
+    let done = Rc::new(Cell::new(0));
     let counted = done.clone();
     reactor.spawn(async move {
         loop {
@@ -305,7 +315,8 @@ fn chunked_commands_keep_their_bytes_at_any_alignment_and_count_once() {
     let cases = [(0, MIB), (4096, MIB), (65_535, MIB), (61_440, 69_632), (100, 70_000)];
     rig.simulation.block_on(&rig.reactors[0], async move {
         for (shift, (offset, len)) in cases.into_iter().enumerate() {
-            let (bytes, mut back) = (&pattern[shift..][..len], IoBuf::zeroed(len));
+            let bytes = &pattern[shift..][..len];
+            let mut back = IoBuf::zeroed(len);
             let grant = namespace.admit(Write, offset, len).await.unwrap();
             grant.write(&mut IoBuf::copy_of(bytes), false).await.unwrap();
             namespace.admit(Read, offset, len).await.unwrap().read(&mut back).await.unwrap();
@@ -324,9 +335,11 @@ fn a_turn_of_a_latency_tenants_reactor_copies_little_for_others_in_any_pool() {
     let namespace = rig.tenant(class(Class::Bulk)).io(&reactor).namespace(1).unwrap();
     let copied = Rc::new(Cell::new(0));
     for _ in 0..8 {
-        let (namespace, copied) = (namespace.clone(), copied.clone());
+        let namespace = namespace.clone();
+        let copied = copied.clone();
         reactor.spawn(async move {
-            let (grant, mut buf) = (namespace.admit(Write, 0, MIB).await.unwrap(), IoBuf::new(MIB));
+            let grant = namespace.admit(Write, 0, MIB).await.unwrap();
+            let mut buf = IoBuf::new(MIB);
             let copy = async |at: usize, step: &mut IoBuf| {
                 step.fill((at / TURN_BYTES) as u8);
                 copied.set(copied.get() + step.len());

@@ -38,9 +38,11 @@ fn a_sliced_command_costs_one_operation() {
 #[test]
 fn a_whole_volume_discard_ignores_a_write_limit_and_a_flood_has_its_own() {
     let rig = Rig::new(1, 1, Rates::default());
-    let (tenant, clock) = (rig.tenant(weight(1)), rig.reactors[0].clone());
+    let tenant = rig.tenant(weight(1));
+    let clock = rig.reactors[0].clone();
     tenant.set_limits(Limits { metadata_ops: NonZeroU64::new(100), ..limits(10, 40_960) });
-    let (writes, io) = (rig.load(&tenant, Write, 4096, &[64]), tenant.io(&clock));
+    let writes = rig.load(&tenant, Write, 4096, &[64]);
+    let io = tenant.io(&clock);
     let took = rig.simulation.block_on(&rig.reactors[0], async move {
         let namespace = io.namespace(1).unwrap();
         for _ in 0..100 {
@@ -149,7 +151,8 @@ fn a_host_that_queues_more_than_it_may_gains_only_after_a_change_of_limits() {
 #[test]
 fn one_quota_covers_all_volumes_and_reactors_however_uneven_the_load() {
     let rig = Rig::new(1, 3, Rates::default());
-    let (tenant, second) = (rig.tenant(weight(1)), Volume::new("w", uuid::Uuid::nil()));
+    let tenant = rig.tenant(weight(1));
+    let second = Volume::new("w", uuid::Uuid::nil());
     second.bring_online(rig.drive.hollow(SIZE));
     let first = tenant.exports()[&1].clone();
     tenant.set_exports([(1, first), (2, Export { volume: second.clone(), read_only: false })].into());

@@ -84,7 +84,8 @@ fn commands_that_give_up_waiting_for_memory_keep_none() {
     let reactor = rig.reactors[0].clone();
     for index in 0..300 {
         let io = if index % 2 == 0 { tenant.host_io(&reactor) } else { tenant.io(&reactor) };
-        let (namespace, clock) = (io.namespace(index % 3 + 1).unwrap(), reactor.clone());
+        let namespace = io.namespace(index % 3 + 1).unwrap();
+        let clock = reactor.clone();
         reactor.spawn(async move {
             let command = async {
                 let _grant = namespace.admit(Write, 0, MIB >> (index % 5)).await;

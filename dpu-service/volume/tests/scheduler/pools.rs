@@ -139,10 +139,12 @@ fn background_work_takes_a_bulk_share_and_costs_no_tenant_its_quota() {
 #[test]
 fn commands_that_give_up_waiting_leave_nothing_behind() {
     let rig = Rig::new(1, 1, rates(100, 0));
-    let (tenant, reactor) = (rig.tenant(weight(1)), rig.reactors[0].clone());
+    let tenant = rig.tenant(weight(1));
+    let reactor = rig.reactors[0].clone();
     let load = rig.load(&tenant, Read, 4096, &[2]);
     for patience_ms in 0..50 {
-        let (io, clock) = (tenant.io(&reactor), reactor.clone());
+        let io = tenant.io(&reactor);
+        let clock = reactor.clone();
         reactor.spawn(async move {
             let namespace = io.namespace(1).unwrap();
             drop(clock.timeout(SECOND / 1000 * (patience_ms * 7 % 50), namespace.admit(Read, 0, 4096)).await);

@@ -67,7 +67,8 @@ impl Load {
 
 impl Rig {
     pub fn new(seed: u64, reactors: usize, capacity: Rates) -> Self {
-        let (simulation, pool) = (Simulation::new(seed), Arc::<Pool>::default());
+        let simulation = Simulation::new(seed);
+        let pool = Arc::<Pool>::default();
         pool.set_capacity(capacity);
         let drive = Drive::new(2_000_000_000, Duration::from_micros(100));
         let reactors = simulation.add_service(reactors);
@@ -96,7 +97,8 @@ impl Rig {
 
     /// Gives the tenant its next namespace, in the pool.
     pub fn add_volume(&self, tenant: &Tenant, device: Arc<dyn Device>) {
-        let (mut exports, volume) = ((*tenant.exports()).clone(), Volume::new("v", uuid::Uuid::max()));
+        let mut exports = (*tenant.exports()).clone();
+        let volume = Volume::new("v", uuid::Uuid::max());
         volume.set_setting(Setting { pool: self.pool.clone(), is_encrypted: false });
         volume.bring_online(device);
         exports.insert(exports.len() as u32 + 1, Export { volume, read_only: false });
@@ -115,10 +117,13 @@ impl Rig {
         for (reactor, depth) in self.reactors.iter().zip(depths) {
             for _ in 0..*depth {
                 let io = if self.as_host { tenant.host_io(reactor) } else { tenant.io(reactor) };
-                let (load, clock, cpu) = (load.clone(), reactor.clone(), self.simulation.cpu());
+                let load = load.clone();
+                let clock = reactor.clone();
+                let cpu = self.simulation.cpu();
                 reactor.spawn(async move {
                     while !load.stop.get() {
-                        let (namespace, started) = (io.namespace(nsid).unwrap(), clock.now());
+                        let namespace = io.namespace(nsid).unwrap();
+                        let started = clock.now();
                         let grant = namespace.admit(direction, 0, len_bytes).await.unwrap();
                         let mut buf = IoBuf::new(len_bytes);
                         if direction == Direction::Write && copy_speed > 0 {
