@@ -11,8 +11,9 @@ pub fn swap_storage(stage: &Stage) -> String {
     let world = &stage.world;
     let restarts = world.dice.one_in(2);
     trouble(stage, BackEnd::Remote);
+    // Even without a restart, a change that is under way may open a disk by its name.
+    trouble(stage, BackEnd::Disk);
     if restarts {
-        trouble(stage, BackEnd::Disk);
         stage.restart(|| set_swapped(stage, true));
     } else {
         set_swapped(stage, true);
