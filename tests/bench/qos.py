@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from compare import Bench, Sample, Skip
-from load import measure
+from load import time_flag
 from service import service, top_cores, volume
 from service_process import ServiceProcess
 
@@ -20,6 +20,8 @@ WARM_UP_SECONDS = 0.5
 SPARE_SECONDS = 5
 """How much longer a load runs than it is measured, so that all of them overlap whenever each has started."""
 DISK_BYTES = 128 << 20
+READ_SPAN_BYTES = 128 << 10
+"""Short, since a load first reads all of its span, and one read can take 50 ms beside a writer."""
 P99, WRITTEN = "The reader's p99, µs", "The writer's MB/s"
 
 
@@ -136,9 +138,10 @@ def classes(bench: Bench) -> None:
         with service(bench, "[pools.shared]\n" + "".join(tables), _service_cores()) as served:
 
             def read() -> Sample:
-                # A short span, since the load first reads all of it, which is slow beside a writer.
-                return {P99: measure(bench, served, "reader", 4 << 20, "--cpu", "--threads", 1)["p99_microseconds"]}
+                flags = ["--size", READ_SPAN_BYTES, "--cpu", "--threads", 1, *time_flag(bench)]
+                return {P99: served.json("bench", "reader", *flags)["runs"][0]["p99_microseconds"]}
 
+            served.run("bench", "reader", "--size", READ_SPAN_BYTES, "--cpu", "--write", "--time", "10ms")
             if not writes:
                 return read()
             with _loaded(served, [writer], bench.seconds), ThreadPoolExecutor(1) as pool:
