@@ -8,7 +8,7 @@ use forebay_fabrics::Takeover;
 use forebay_stack::Writers;
 
 use super::options::{ChangeOptions, Edit};
-use super::successor::successor;
+use super::successor::{make_room, successor};
 use crate::error::{Error, clip};
 use crate::live::Snapshot;
 use crate::problem::Problem;
@@ -42,7 +42,8 @@ impl<'a> Plan<'a> {
             return Err(Error::Invalid(message));
         }
         let mut warnings = Vec::new();
-        let next = successor(&snapshot.state, document, &lines, &mut warnings).map_err(refuse)?;
+        let mut next = successor(&snapshot.state, document, &lines, &mut warnings).map_err(refuse)?;
+        make_room(before, &mut next, options.confirm).map_err(refuse)?;
         next.document.check_slices(stored_bytes).map_err(refuse)?;
         next.document.check_export_size().map_err(refuse)?;
 

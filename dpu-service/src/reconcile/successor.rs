@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use forebay_document::{Document, Fault, Lines, MAX_NSID, Volume};
 
-use crate::state::State;
+use crate::problem::Problem;
+use crate::state::{MAX_VACATED, State, Vacated};
 use crate::volumes::cannot_shrink;
 
 const START_OVER: &str = "to start over, apply a document without the volume, then add it again";
@@ -67,6 +68,31 @@ pub(super) fn successor(
     Ok(next)
 }
 
+/// Sees to it that the space which new and moved volumes take can be remembered once they are dropped. Only a
+/// `confirmed` volume may make the service forget whose data lies elsewhere.
+pub(super) fn make_room(before: &Document, next: &mut State, confirmed: &[String]) -> Result<(), Fault> {
+    for (name, volume) in &next.document.volumes {
+        let stays = before.volumes.get(name).is_some_and(|before| before.has_same_storage(volume));
+        if stays || volume.backend.is_volatile() {
+            continue;
+        }
+        if let Some(Vacated { volume, tenant, identity, .. }) = next.vacated.make_room()
+            && !confirmed.contains(name)
+        {
+            let risk = format!(
+                "the service remembers the space of {MAX_VACATED} dropped volumes, and would forget that \
+                 volume {volume:?} of tenant {tenant:?} left {identity}"
+            );
+            return Err(Fault::in_volume(
+                name,
+                "backend",
+                Problem::unconfirmed(name, "backend", risk).reason,
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// Where the size of the data `is_recorded`, the opening compares a new size with that instead.
 fn check_change(name: &str, old: &Volume, new: &Volume, is_recorded: bool) -> Result<(), Fault> {
     let fault = |field, what: &str| Err(Fault::in_volume(name, field, format!("{what}; {START_OVER}")));
@@ -117,6 +143,7 @@ fn assign_nsids(state: &mut State, lines: &Lines) -> Result<(), Fault> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::state::Usage;
 
     /// Applies RAM volumes, each a name and further fields, of which tenant `a` is the default owner.
     fn apply(old: &State, volumes: &[(&str, &str)]) -> Result<State, Fault> {
@@ -132,6 +159,26 @@ mod tests {
 
     fn nsids(state: &State) -> Vec<(&str, u32)> {
         state.document.volumes.iter().map(|(name, volume)| (name.as_str(), volume.nsid.unwrap())).collect()
+    }
+
+    #[test]
+    fn a_tenants_old_space_is_forgotten_only_for_a_confirmed_volume() {
+        let text =
+            "[tenants.a]\n[volumes.v]\ntenant = 'a'\nbackend = 'file:/d'\nsize = '1MiB'\ncipher = 'none'";
+        let (document, _) = forebay_document::parse(text.as_bytes(), "/".as_ref()).unwrap();
+        let mut state = State { document: document.clone(), ..State::new() };
+        let usage = Usage { key_fingerprint: None, holding: None, clearing: None };
+        for index in 0..MAX_VACATED {
+            state.vacated.add(&format!("old{index}"), &document.volumes["v"], &usage);
+        }
+        let oldest = |state: &State| state.vacated.iter().next().unwrap().volume.clone();
+
+        make_room(&document, &mut state, &[]).unwrap();
+        assert_eq!(oldest(&state), "old0");
+        let refusal = make_room(&Document::default(), &mut state.clone(), &[]).unwrap_err();
+        assert!(refusal.message.contains("\"old0\"") && refusal.message.contains("--confirm v"), "{refusal}");
+        make_room(&Document::default(), &mut state, &["v".into()]).unwrap();
+        assert_eq!(oldest(&state), "old1");
     }
 
     #[test]

@@ -9,6 +9,6 @@ pub(crate) use folder::{StateDir, note_start, note_stop, private};
 pub(crate) use records::{BOOT_ID, Records};
 pub(crate) use saved::State;
 pub(crate) use usage::{
-    BackendIds, Clearing, Holding, Usage, Vacated, VacatedSpace, end_of, format_of, intersection, spelling,
-    stored_bytes,
+    BackendIds, Clearing, Holding, MAX_VACATED, Usage, Vacated, VacatedSpace, end_of, format_of,
+    intersection, spelling, stored_bytes,
 };

@@ -8,9 +8,8 @@ use forebay_stack::{Format, Identity, StorageId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// Beyond this, the oldest is forgotten.
 // limit: usage.vacated
-const MAX_VACATED: usize = 65_536;
+pub(crate) const MAX_VACATED: usize = 65_536;
 
 /// The record of a volume whose storage has been in use.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,9 +154,15 @@ impl VacatedSpace {
             extents,
             identity: holding.identity,
         });
-        if self.0.len() > MAX_VACATED {
-            self.0.remove(0);
+    }
+
+    /// Forgets one entry, if there are too many for another. Returns it if its space still holds a tenant's data.
+    pub fn make_room(&mut self) -> Option<Vacated> {
+        if self.0.len() < MAX_VACATED {
+            return None;
         }
+        let without_space = self.0.iter().position(|left| left.extents.is_empty());
+        Some(self.0.remove(without_space.unwrap_or(0))).filter(|left| !left.extents.is_empty())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Vacated> {
