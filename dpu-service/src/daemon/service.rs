@@ -12,7 +12,7 @@ use crate::access::{Audit, Authorizer, Tls};
 use crate::attach::Attachments;
 use crate::connections::TenantSockets;
 use crate::live::Live;
-use crate::maintenance::rekeying;
+use crate::maintenance::background;
 use crate::reconcile::{Reconciler, SecretRefresher};
 use crate::state::{Records, State, StateDir};
 use crate::storage::Backends;
@@ -69,7 +69,7 @@ impl Service {
     pub fn spawn_background_tasks(&self) {
         let Reconciler { volumes, refresher, audit, .. } = &*self.reconciler;
         tokio::spawn(monitor::run(volumes.clone()));
-        tokio::spawn(rekeying::run(volumes.clone()));
+        tokio::spawn(background::run(volumes.clone()));
         tokio::spawn(refresher.clone().retry());
         tokio::spawn(audit.clone().run());
     }

@@ -1,9 +1,9 @@
 //! What an admin does to one GCM volume: `format`, `rotate`, `scrub` and `erase`. Runs on Tokio. Each holds the
 //! volume's lock or the volume itself, so that the volume is not closed under it.
 
+pub(crate) mod background;
 mod erase;
 mod format;
-pub(crate) mod rekeying;
 mod rotate;
 mod scrub;
 mod task;

@@ -14,7 +14,7 @@ use crate::volumes::Volumes;
 
 impl Maintenance {
     /// Both keys open the volume while the state is saved, so a crash at any point leaves it with the key
-    /// that the state names. [`crate::maintenance::rekeying`] then re-encrypts it.
+    /// that the state names. [`crate::maintenance::background`] then re-encrypts it.
     pub async fn rotate(&self, caller: &Caller, request: RotateRequest) -> Result<RotateResponse, Error> {
         let task = Task { caller, action: "rotate", name: &request.volume };
         let Volumes { live, backends, .. } = &*self.volumes;

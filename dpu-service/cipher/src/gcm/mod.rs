@@ -8,7 +8,7 @@
 //! - `layout` says where things lie on the back end, and `crypto/` seals and opens one block.
 //! - `header/` has the wrapped keys and the writer's epoch. `metadata/` has what is kept in memory about the blocks.
 //! - `volume` is the state that all reactors share, and `health` its faults and counters.
-//! - `io/` is the data path, and `admin/` formats, opens, rotates, scrubs and erases.
+//! - `io/` is the data path, and `admin/` formats, opens, recovers, rotates, scrubs and erases.
 //! - `device` presents all that as a block device.
 
 mod admin;

@@ -71,6 +71,27 @@ fn zeroed_metadata_is_an_error_not_zeros() {
 }
 
 #[test]
+fn after_recovery_damage_to_a_write_that_a_crash_interrupted_is_an_error() {
+    let (disk, crashing) = Service::new().create(SIZE);
+    crashing.write(5000, 1, 1).unwrap();
+    // A clean close before the recovery does not excuse the next writer from it.
+    Service::new().open(disk.clone()).close().unwrap();
+
+    let volume = Service::new().open(disk.clone());
+    volume.admin(async |gcm, reactor| {
+        let mut position = 0;
+        while gcm.needs_recovery() {
+            gcm.recover_step(reactor, &mut position, async |len_bytes| ((), len_bytes)).await.unwrap();
+        }
+    });
+    volume.close().unwrap();
+    disk.tamper(data_offset(5000), |data| data[0] ^= 1);
+    let volume = Service::new().open(disk);
+    assert!(!volume.device.needs_recovery());
+    assert_eq!(volume.read(5000, 1), Err(IoError::Corrupt));
+}
+
+#[test]
 fn another_blocks_marker_does_not_make_zeros() {
     fails_just(&[199], |disk| {
         disk.tamper(page_offset(199), |page| page.copy_within(slots_of(200), slots_of(199).start))

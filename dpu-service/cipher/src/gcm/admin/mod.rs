@@ -3,6 +3,7 @@
 mod erase;
 mod format;
 mod open;
+mod recover;
 mod rotate;
 mod scrub;
 mod update;

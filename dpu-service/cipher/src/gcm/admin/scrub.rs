@@ -91,7 +91,7 @@ impl Gcm {
 }
 
 /// Returns a mask of the page's blocks that are damaged or unreadable.
-async fn find_damage(io: &Rc<IoContext>, run: Run, scratch: &mut [u8]) -> Result<u64, IoError> {
+pub(super) async fn find_damage(io: &Rc<IoContext>, run: Run, scratch: &mut [u8]) -> Result<u64, IoError> {
     let mut verify = async |run: Run| match io.verify(run, &mut scratch[..run.len_bytes()]).await {
         Err(IoError::Corrupt | IoError::Os(_)) => Ok(None),
         result => result.map(Some),

@@ -53,7 +53,9 @@ pub struct Header {
     pub reencrypted_bytes: U64,
     /// Earlier volume keys under the present one, newest first.
     pub retired: [KeySlot; MAX_RETIRED_KEYS],
-    reserved: [u8; 2880],
+    /// One from the open after a crash until its recovery has finished, and else zero.
+    pub needs_recovery: U64,
+    reserved: [u8; 2872],
     mac: [u8; 32],
     /// Needs no key, and so tells damage from a wrong key.
     checksum: [u8; 32],
@@ -96,6 +98,9 @@ impl Header {
 
     /// This is all that it takes to migrate from format 1.
     pub fn hold(&mut self, writer: &Writer, epoch: [u8; 8]) {
+        if self.info().writer.is_some() {
+            self.needs_recovery.set(1);
+        }
         self.version.set(VERSION);
         self.writer.zero();
         self.writer[..writer.name.len()].copy_from_slice(writer.name.as_bytes());
