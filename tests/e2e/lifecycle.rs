@@ -103,8 +103,9 @@ fn a_refused_start_says_why_and_leaves_no_socket() {
 fn a_state_of_format_1_is_migrated_with_all_that_it_holds() {
     let mut service = Service::new();
     fs::create_dir(service.path("state")).unwrap();
-    service.write("state/state.json", include_str!("state-1.json"));
-    let old: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
+    service.write("state/state.json", include_str!("../released/0.1/stored/small-state.json"));
+    let old: serde_json::Value =
+        serde_json::from_str(include_str!("../released/0.1/stored/small-state.json")).unwrap();
     for _ in 0..2 {
         service.start();
         assert_eq!(
