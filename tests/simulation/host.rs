@@ -94,9 +94,9 @@ impl Host {
         while self.connections() == 0 {
             if let Err(status) = self.try_to_connect().await {
                 self.world
-                    .diary
+                    .trace
                     .saw_if(status == Status::CONNECT_INVALID_HOST, "a host that was taken off its list");
-                self.world.diary.log(format!("host {} cannot connect: {status}", self.tenant));
+                self.world.trace.log(format!("host {} cannot connect: {status}", self.tenant));
                 self.world.reactor.sleep(ms(10)).await;
             }
         }
@@ -107,7 +107,7 @@ impl Host {
         let tenant = self.tenant;
         let upsets = world.upsets[tenant].get();
         let nqn = subsystem_nqn(tenant);
-        let door = Door { world: &world, address: world.dice.pick(&SERVICE), tenant, nqn: &nqn };
+        let door = Door { world: &world, address: world.random.pick(&SERVICE), tenant, nqn: &nqn };
         let (admin, cntlid, count) = door.controller(2).await?;
         let mut queues = Vec::new();
         for qid in 1..=count {
@@ -129,7 +129,7 @@ impl Host {
                 "tenant {tenant}'s host was dropped for no reason"
             );
             for lost in controller.queues.iter().map(|queue| queue.pending.take()) {
-                world.diary.saw_if(!lost.is_empty(), "a host's command that was lost with its connection");
+                world.trace.saw_if(!lost.is_empty(), "a host's command that was lost with its connection");
             }
         });
         Ok(())

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use forebay_nvme::Status;
 
-use crate::dice::Dice;
 use crate::host::Host;
 use crate::oracle::Writer;
 use crate::plan::{HONEST_VOLUMES, ms};
+use crate::random::Random;
 use crate::request::{Kind, LONGEST_BLOCKS, Request};
 use crate::ring::{self, Ring};
 use crate::service::Service;
@@ -49,9 +49,9 @@ impl Client {
         }
     }
 
-    pub async fn run_random(&self, lane: usize, dice: &Dice, count: u64) {
+    pub async fn run_random(&self, lane: usize, random: &Random, count: u64) {
         for _ in 0..count {
-            self.run(lane, self.choose(dice, lane < ring::LANES)).await;
+            self.run(lane, self.choose(random, lane < ring::LANES)).await;
         }
     }
 
@@ -59,41 +59,42 @@ impl Client {
         [2 * self.tenant, 2 * self.tenant + 1]
     }
 
-    fn choose(&self, dice: &Dice, splits_blocks: bool) -> Request {
-        let volume = if dice.one_in(8) { dice.index(HONEST_VOLUMES) } else { dice.pick(&self.own_volumes()) };
-        let kind = match dice.below(24) {
-            0..10 => Kind::Write { fua: dice.one_in(6) },
-            10 => dice.pick(&[Kind::Zeroes, Kind::Trim]),
+    fn choose(&self, random: &Random, splits_blocks: bool) -> Request {
+        let volume =
+            if random.one_in(8) { random.index(HONEST_VOLUMES) } else { random.pick(&self.own_volumes()) };
+        let kind = match random.below(24) {
+            0..10 => Kind::Write { fua: random.one_in(6) },
+            10 => random.pick(&[Kind::Zeroes, Kind::Trim]),
             11 if self.own_volumes().contains(&volume) => Kind::Flush,
             _ => Kind::Read,
         };
         // Commands collide at the start, across GCM's first two pages of tags, and at the end, which moves.
         let size = self.world.oracle.borrow().accounts[volume].blocks;
-        let first = dice.pick(&[0, 58, size - 8]) + dice.below(8);
-        let end = size.min(first + dice.pick(&[1, 1, 1, 2, 3, 5, LONGEST_BLOCKS]));
+        let first = random.pick(&[0, 58, size - 8]) + random.below(8);
+        let end = size.min(first + random.pick(&[1, 1, 1, 2, 3, 5, LONGEST_BLOCKS]));
         let mut cells = first * BLOCK_CELLS..end * BLOCK_CELLS;
-        if splits_blocks && matches!(kind, Kind::Read | Kind::Write { .. }) && dice.one_in(2) {
-            cells.start += dice.below(BLOCK_CELLS);
-            cells.end = (cells.end - dice.below(BLOCK_CELLS)).max(cells.start + 1);
+        if splits_blocks && matches!(kind, Kind::Read | Kind::Write { .. }) && random.one_in(2) {
+            cells.start += random.below(BLOCK_CELLS);
+            cells.end = (cells.end - random.below(BLOCK_CELLS)).max(cells.start + 1);
         }
         Request { volume, kind, cells, version: 0 }
     }
 
     async fn run(&self, lane: usize, request: Request) -> Option<Status> {
-        let World { oracle, reactor, diary, plan, .. } = &*self.world;
+        let World { oracle, reactor, trace, plan, .. } = &*self.world;
         let writer = if lane < ring::LANES { Writer::Rings } else { Writer::Host };
         if writer == Writer::Host {
             self.host.connect().await;
         }
         let ticket = oracle.borrow_mut().begin(self.tenant, writer, request, reactor.now());
-        diary.log(format!("{}.{lane} {:?}", self.tenant, ticket.request));
+        trace.log(format!("{}.{lane} {:?}", self.tenant, ticket.request));
         let outcome = match writer {
             Writer::Rings => self.ring.run(lane, &ticket.request).await,
             Writer::Host => self.host.run(lane, &ticket.request).await,
         };
         let status = outcome.as_ref().map(|(status, _)| *status);
-        diary.log(format!("{}.{lane} {status:?}", self.tenant));
-        oracle.borrow_mut().end(&ticket, &outcome, &plan.borrow(), reactor.now(), diary);
+        trace.log(format!("{}.{lane} {status:?}", self.tenant));
+        oracle.borrow_mut().end(&ticket, &outcome, &plan.borrow(), reactor.now(), trace);
         status
     }
 

@@ -3,31 +3,31 @@
 //!
 //! The control plane needs Tokio and real files, so `service` takes its steps in its place.
 
-mod diary;
-mod dice;
+mod abuse;
 mod faults;
 mod host;
 mod load;
-mod misdeeds;
 mod oracle;
 mod plan;
 mod quota;
+mod random;
 mod request;
 mod ring;
 mod rival;
 mod rogue;
 mod service;
 mod session;
-mod stage;
 mod stamps;
 mod storage;
 mod swap;
+mod testbed;
+mod trace;
 mod world;
 
 use std::time::Duration;
 
-use diary::Summary;
-use stage::Stage;
+use testbed::Testbed;
+use trace::Summary;
 
 const SEEDS: &str = "FOREBAY_SIMULATION_SEEDS";
 /// A run of chosen seeds stops after so many.
@@ -35,13 +35,13 @@ const MOST_FAILURES: usize = 10;
 
 #[derive(Clone, Copy)]
 struct Scenario {
-    play: fn(&Stage),
+    play: fn(&Testbed),
     idle_poll: Duration,
 }
 
 /// A long `idle_poll`, since rings are polled while the initiator waits a second to fence by time.
-const WEATHER: Scenario = Scenario { play: faults::weather, idle_poll: Duration::from_millis(5) };
-const UPHEAVAL: Scenario = Scenario { play: faults::upheaval, ..WEATHER };
+const MIXED_FAULTS: Scenario = Scenario { play: faults::mixed_faults, idle_poll: Duration::from_millis(5) };
+const DATA_FAULT: Scenario = Scenario { play: faults::data_fault, ..MIXED_FAULTS };
 /// The service's default, since these compare times.
 const MISBEHAVIOUR: Scenario = Scenario { play: rogue::misbehave, idle_poll: Duration::from_micros(200) };
 const HOARDING: Scenario = Scenario { play: rogue::hoard, ..MISBEHAVIOUR };
@@ -49,9 +49,9 @@ const HOARDING: Scenario = Scenario { play: rogue::hoard, ..MISBEHAVIOUR };
 /// A thread of its own gives each seed the buffer pool that it has when it is replayed.
 fn run(seed: u64, scenario: Scenario) -> Option<Summary> {
     let history = move || {
-        let stage = Stage::new(seed, scenario.idle_poll);
-        (scenario.play)(&stage);
-        stage.world.diary.summary()
+        let testbed = Testbed::new(seed, scenario.idle_poll);
+        (scenario.play)(&testbed);
+        testbed.world.trace.summary()
     };
     std::thread::spawn(history).join().ok()
 }
@@ -84,12 +84,12 @@ fn run_batch(quick_seeds: u64, scenario: Scenario, effects: &[impl AsRef<str>]) 
 
 #[test]
 fn the_service_keeps_its_promises_under_faults() {
-    run_batch(18, WEATHER, &faults::effects());
+    run_batch(18, MIXED_FAULTS, &faults::effects());
 }
 
 #[test]
-fn stored_data_outlasts_an_upheaval() {
-    run_batch(12, UPHEAVAL, &[swap::REFUSED, "a loss that was counted after a crash", "a re-encryption"]);
+fn stored_data_outlasts_one_fault() {
+    run_batch(12, DATA_FAULT, &[swap::REFUSED, "a loss that was counted after a crash", "a re-encryption"]);
 }
 
 #[test]
@@ -104,6 +104,6 @@ fn a_tenant_that_takes_all_the_connections_it_can_leaves_some_to_the_others() {
 
 #[test]
 fn a_seed_replays_its_history() {
-    let [first, other, again] = [1, 2, 1].map(|seed| run(seed, WEATHER).expect("no violation").digest);
+    let [first, other, again] = [1, 2, 1].map(|seed| run(seed, MIXED_FAULTS).expect("no violation").digest);
     assert!(first == again && first != other);
 }

@@ -9,12 +9,12 @@ use forebay_nvme::Status;
 use forebay_qos::Rates;
 use forebay_reactor::Instant;
 
-use crate::diary::Diary;
 use crate::plan::{BackEnd, Cipher, HONEST, Plan, TenantPlan, VolumePlan, ms};
 use crate::quota::Quota;
 use crate::request::{Kind, LONGEST_BLOCKS, Outcome, Request};
 use crate::stamps::{self, BLOCK, BLOCK_CELLS, CELL};
 use crate::storage::Storage;
+use crate::trace::Trace;
 
 /// What a fault may turn a command's status into.
 pub const FAULT_STATUSES: [Status; 6] = [
@@ -141,7 +141,7 @@ impl Account {
     }
 
     /// A flush whose answer is lost excuses nothing.
-    fn end_flush(&mut self, ticket: &Ticket, status: Option<Status>, diary: &Diary) {
+    fn end_flush(&mut self, ticket: &Ticket, status: Option<Status>, trace: &Trace) {
         let writer = ticket.writer as usize;
         let flushes = &mut self.flushes[writer];
         flushes.open -= 1;
@@ -153,11 +153,11 @@ impl Account {
             _ => {}
         }
         if status == Some(Status::WRITE_FAULT) {
-            diary.saw(&format!("a flush that reported a fault to {:?}", ticket.writer));
+            trace.saw(&format!("a flush that reported a fault to {:?}", ticket.writer));
         }
     }
 
-    fn check_data(&self, Ticket { request, start, .. }: &Ticket, data: &[u8], diary: &Diary) {
+    fn check_data(&self, Ticket { request, start, .. }: &Ticket, data: &[u8], trace: &Trace) {
         assert_eq!(data.len(), request.len_bytes(), "{request:?} gave data of the wrong length");
         for (cell, bytes) in request.cells.clone().zip(data.chunks(CELL as usize)) {
             let Some(version) = stamps::version_of(request.volume, cell, bytes) else {
@@ -169,9 +169,9 @@ impl Account {
                 "{request:?}, begun at {start}, gave version {version} of cell {cell}, which has had:\n{}",
                 self.model.describe(cell)
             );
-            diary.saw_if(!self.model.is_current(cell, version, *start), "an unflushed write that was lost");
+            trace.saw_if(!self.model.is_current(cell, version, *start), "an unflushed write that was lost");
         }
-        diary.saw(&format!("a read of {:?} on {:?}", self.plan.cipher, self.plan.back_end));
+        trace.saw(&format!("a read of {:?} on {:?}", self.plan.cipher, self.plan.back_end));
     }
 }
 
@@ -246,27 +246,28 @@ impl Oracle {
         Ticket { tenant, writer, request, submitted: now, start, write, grants: account.grants, lone_flush }
     }
 
-    pub fn end(&mut self, ticket: &Ticket, outcome: &Outcome, plan: &Plan, now: Instant, diary: &Diary) {
+    pub fn end(&mut self, ticket: &Ticket, outcome: &Outcome, plan: &Plan, now: Instant, trace: &Trace) {
         let request = &ticket.request;
         let status = outcome.as_ref().map(|(status, _)| status.kind());
         let account = &mut self.accounts[request.volume];
         account.notice_losses();
         if request.kind == Kind::Flush {
-            account.end_flush(ticket, status, diary);
+            account.end_flush(ticket, status, trace);
         }
         let Some((status, (_, data))) = status.zip(outcome.as_ref()) else { return };
-        check_status(account, ticket, status, plan.volumes[request.volume].is_shared, diary);
-        diary.saw_if(status.is_success() && now - ticket.submitted > ms(100), "a command that was delayed");
+        check_status(account, ticket, status, plan.volumes[request.volume].is_shared, trace);
+        trace.saw_if(status.is_success() && now - ticket.submitted > ms(100), "a command that was delayed");
         if let Some(write) = ticket.write {
             account.model.end_write(write, status.is_success(), request.kind == Kind::Write { fua: true });
         }
         if !status.is_success() {
-            let own = (account.plan.owner == ticket.tenant || status != Status::INVALID_NAMESPACE)
-                .then_some(request.volume);
+            // A read may have delivered its data before its tenant lost the volume, and be refused when it is resumed.
+            let had_right = account.plan.owner == ticket.tenant || account.grants != ticket.grants;
+            let own = (had_right || status != Status::INVALID_NAMESPACE).then_some(request.volume);
             assert_eq!(stamps::foreign_volume(data, own), None, "{request:?} failed, and left others' bytes");
         } else if matches!(request.kind, Kind::Read | Kind::Write { .. }) {
             if request.kind == Kind::Read {
-                account.check_data(ticket, data, diary);
+                account.check_data(ticket, data, trace);
             }
             let [operations, bytes] = &mut self.limits[ticket.tenant];
             for (quota, name, cost) in [
@@ -274,13 +275,13 @@ impl Oracle {
                 (bytes, "a limit on bytes", u64::from(request.blocks()) * BLOCK),
                 (&mut self.capacity, "a pool's capacity", 1),
             ] {
-                diary.saw_if(quota.count(name, ticket.submitted, now, cost), name);
+                trace.saw_if(quota.count(name, ticket.submitted, now, cost), name);
             }
         }
     }
 }
 
-fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: bool, diary: &Diary) {
+fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: bool, trace: &Trace) {
     let is_owner = account.plan.owner == ticket.tenant;
     let has_changed = account.grants != ticket.grants;
     let may_see = is_owner || is_shared || has_changed;
@@ -290,15 +291,15 @@ fn check_status(account: &Account, ticket: &Ticket, status: Status, is_shared: b
         Status::INVALID_NAMESPACE => !is_owner && (!is_shared || has_changed),
         Status::NAMESPACE_WRITE_PROTECTED => !is_owner && may_see && !is_read,
         Status::UNRECOVERED_READ_ERROR if may_see && account.meets_torn_block(ticket) => {
-            diary.saw("a block that was torn while a client replaced it");
+            trace.saw("a block that was torn while a client replaced it");
             true
         }
         Status::WRITE_FAULT if ticket.request.kind == Kind::Flush => account.may_fail_flush(ticket.writer),
         _ => may_see && account.is_troubled && FAULT_STATUSES.contains(&status),
     };
     assert!(is_permitted, "tenant {}'s {:?} ended with {status}", ticket.tenant, ticket.request);
-    diary.saw(&status.to_string());
-    diary.saw_if(status.is_success() && !is_owner, "a read of another tenant's shared volume");
+    trace.saw(&status.to_string());
+    trace.saw_if(status.is_success() && !is_owner, "a read of another tenant's shared volume");
 }
 
 #[test]
@@ -308,7 +309,7 @@ fn only_a_failure_that_the_writer_has_heard_excuses_its_lost_write() {
     let is_excused = |flusher, status| {
         let mut plan = Plan::new(0);
         plan.volumes[0] = VolumePlan { cipher: Cipher::None, back_end: BackEnd::Remote, ..plan.volumes[0] };
-        let mut oracle = Oracle::new(&plan, &Storage::new(&crate::dice::Dice::new(0)));
+        let mut oracle = Oracle::new(&plan, &Storage::new(&crate::random::Random::new(0)));
         let flush = Request { volume: 0, kind: Kind::Flush, cells: 0..0, version: 0 };
         let account = &mut oracle.accounts[0];
         let write = account.model.start_write_by(Writer::Host as usize, 0..1, 1);
@@ -317,7 +318,7 @@ fn only_a_failure_that_the_writer_has_heard_excuses_its_lost_write() {
         account.note_crash();
         for (writer, status) in [(flusher, status), (Writer::Host, Some(Status::SUCCESS))] {
             let ticket = oracle.begin(0, writer, flush.clone(), reactor.now());
-            oracle.accounts[0].end_flush(&ticket, status, &Diary::new(&reactor));
+            oracle.accounts[0].end_flush(&ticket, status, &Trace::new(&reactor));
         }
         let model = &mut oracle.accounts[0].model;
         let start = model.tick();

@@ -32,10 +32,10 @@ pub fn layout() -> Layout {
 }
 
 fn new_client(world: &World) -> Arc<RingClient> {
-    if world.dice.one_in(2) {
+    if world.random.one_in(2) {
         return RingClient::shared(layout());
     }
-    let client = RingClient::remote(layout(), world.dice.seed(), &[DATA_BYTES], false);
+    let client = RingClient::remote(layout(), world.random.seed(), &[DATA_BYTES], false);
     client.remote_end().unwrap().slowness.store(20, Ordering::Relaxed);
     client
 }
@@ -158,7 +158,7 @@ impl Ring {
             pause = (pause * 5 / 4).min(ms(5));
         }
         assert_eq!(word() >> 16, sequence, "a slot got another command's completion");
-        self.world.diary.saw_if(attachments != self.attachments.get(), "a ring command that was resumed");
+        self.world.trace.saw_if(attachments != self.attachments.get(), "a ring command that was resumed");
         let mut bytes = Vec::new();
         if request.kind == Kind::Read {
             bytes = self.client.load(Place::Data(data), len + CELL as usize);

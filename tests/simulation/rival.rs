@@ -16,9 +16,9 @@ use forebay_reactor::Reactor;
 use uuid::Uuid;
 
 use crate::plan::{BackEnd, Cipher, HONEST_VOLUMES, RIVALS_PATH, VolumePlan, ms};
-use crate::stage::Stage;
 use crate::stamps::BLOCK;
 use crate::storage::{SERVICE_ID, SERVICE_NQN, Storage};
+use crate::testbed::Testbed;
 use crate::world::{World, rotated_key};
 
 pub const EFFECTS: [&str; 4] = [
@@ -44,21 +44,21 @@ struct Opened {
 
 impl Rival {
     /// It meets a service that has just opened the volume, on a node that works.
-    fn new(stage: &Stage, is_wanted: impl Fn(&VolumePlan) -> bool) -> Option<Rc<Self>> {
-        let world = stage.world.clone();
+    fn new(testbed: &Testbed, is_wanted: impl Fn(&VolumePlan) -> bool) -> Option<Rc<Self>> {
+        let world = testbed.world.clone();
         let is_candidate = |volume: &usize| {
             let plan = world.plan.borrow().volumes[*volume];
             plan.back_end == BackEnd::Remote && is_wanted(&plan)
         };
         let candidates: Vec<_> = (0..HONEST_VOLUMES).filter(is_candidate).collect();
-        let volume = (!candidates.is_empty()).then(|| world.dice.pick(&candidates))?;
-        stage.mend();
-        settle(stage);
-        stage.service().reopen(volume, None);
-        settle(stage);
+        let volume = (!candidates.is_empty()).then(|| world.random.pick(&candidates))?;
+        testbed.mend();
+        settle(testbed);
+        testbed.service().reopen(volume, None);
+        settle(testbed);
 
-        let reactor = stage.simulation.add_service(1).remove(0);
-        let service_id = world.dice.pick(&[SERVICE_ID, Uuid::max()]);
+        let reactor = testbed.simulation.add_service(1).remove(0);
+        let service_id = world.random.pick(&[SERVICE_ID, Uuid::max()]);
         let nonce = world.next_nonce();
         let process = Process { service_id, lock: nonce, nonce };
         let network = Arc::new(world.net.clone());
@@ -109,7 +109,7 @@ impl Rival {
         for device in volume.into_iter().chain([opened.slice]) {
             for _ in 0..4 {
                 let channel = device.clone().channel(&self.reactor);
-                let offset = device.geometry().size_bytes - BLOCK * (1 + self.world.dice.below(32));
+                let offset = device.geometry().size_bytes - BLOCK * (1 + self.world.random.below(32));
                 self.reactor.spawn(async move {
                     let _ = channel.write(offset, &mut IoBuf::copy_of(&[0x5a; BLOCK as usize]), true).await;
                 });
@@ -118,37 +118,37 @@ impl Rival {
     }
 }
 
-fn settle(stage: &Stage) {
-    stage.wait_until("the service has settled", || stage.service().is_settled());
+fn settle(testbed: &Testbed) {
+    testbed.wait_until("the service has settled", || testbed.service().is_settled());
 }
 
 /// A rival tries to open a volume that the service is writing.
-pub fn intrude(stage: &Stage) -> String {
-    let Some(rival) = Rival::new(stage, |_| true) else { return "no volume is remote".into() };
+pub fn intrude(testbed: &Testbed) -> String {
+    let Some(rival) = Rival::new(testbed, |_| true) else { return "no volume is remote".into() };
     let intruder = rival.clone();
-    stage.simulation.block_on(&rival.reactor, async move {
+    testbed.simulation.block_on(&rival.reactor, async move {
         match intruder.open(&intruder.connect().await).await {
             Ok(opened) => intruder.write_junk(opened),
-            Err(_) => intruder.world.diary.saw(&format!("a {} that was refused", intruder.name())),
+            Err(_) => intruder.world.trace.saw(&format!("a {} that was refused", intruder.name())),
         }
     });
-    stage.simulation.run_for(ms(3));
-    stage.simulation.crash(&rival.reactor);
+    testbed.simulation.run_for(ms(3));
+    testbed.simulation.crash(&rival.reactor);
     format!("a {} has tried to open volume {}", rival.name(), rival.volume)
 }
 
 /// The service lets a GCM volume go, and a rival races it to open that again. If the rival wins, its writes
 /// stay in the network until the service has taken the volume over.
-pub fn race(stage: &Stage) -> String {
-    let Some(rival) = Rival::new(stage, |plan| plan.cipher == Cipher::Gcm) else {
+pub fn race(testbed: &Testbed) -> String {
+    let Some(rival) = Rival::new(testbed, |plan| plan.cipher == Cipher::Gcm) else {
         return "no GCM volume is remote".into();
     };
-    let World { dice, diary, net, oracle, storage, .. } = &*stage.world;
+    let World { random, trace, net, oracle, storage, .. } = &*testbed.world;
     let contender = rival.clone();
-    let service = stage.service();
+    let service = testbed.service();
     oracle.borrow_mut().accounts[rival.volume].is_troubled = true;
-    service.reopen(rival.volume, Some(dice.up_to(ms(2))));
-    let has_won = stage.simulation.block_on(&rival.reactor, async move {
+    service.reopen(rival.volume, Some(random.up_to(ms(2))));
+    let has_won = testbed.simulation.block_on(&rival.reactor, async move {
         let namespace = contender.connect().await;
         while !service.is_settled() {
             if let Ok(opened) = contender.open(&namespace).await {
@@ -158,23 +158,23 @@ pub fn race(stage: &Stage) -> String {
                 return true;
             }
             namespace.unregister_writer(&contender.reactor).await;
-            contender.reactor.sleep(contender.world.dice.up_to(ms(12))).await;
+            contender.reactor.sleep(contender.world.random.up_to(ms(12))).await;
         }
         false
     });
-    settle(stage);
-    diary.saw(EFFECTS[if has_won { 3 } else { 2 }]);
-    if dice.one_in(2) {
-        stage.service().reopen(rival.volume, Some(ms(20)));
-        stage.simulation.run_for(ms(10));
+    settle(testbed);
+    trace.saw(EFFECTS[if has_won { 3 } else { 2 }]);
+    if random.one_in(2) {
+        testbed.service().reopen(rival.volume, Some(ms(20)));
+        testbed.simulation.run_for(ms(10));
     }
-    if dice.one_in(4) {
+    if random.one_in(4) {
         oracle.borrow_mut().trouble(|volume| volume.back_end == BackEnd::Remote);
-        storage.crash_node(&stage.simulation);
-        storage.start_node(&stage.simulation, net, dice);
+        storage.crash_node(&testbed.simulation);
+        storage.start_node(&testbed.simulation, net, random);
     }
     net.set_route(RIVALS_PATH, Route::Open);
-    stage.simulation.run_for(ms(30));
-    stage.simulation.crash(&rival.reactor);
+    testbed.simulation.run_for(ms(30));
+    testbed.simulation.crash(&rival.reactor);
     format!("a {} has raced for volume {}; it won: {}", rival.name(), rival.volume, has_won)
 }

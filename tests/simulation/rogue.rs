@@ -13,12 +13,12 @@ use forebay_reactor::Op;
 use forebay_volume::Holdings;
 use futures_util::future::join_all;
 
-use crate::dice::Dice;
+use crate::abuse::Rogue;
 use crate::load::LANES;
-use crate::misdeeds::Rogue;
 use crate::plan::{ROGUE, ROGUE_VOLUME, ms};
+use crate::random::Random;
 use crate::session::Door;
-use crate::stage::Stage;
+use crate::testbed::Testbed;
 
 pub const EFFECTS: [&str; 8] = [
     "rings that were found mangled",
@@ -36,36 +36,36 @@ pub const HOARD_REFUSED: &str = "a tenant that was refused one more connection";
 type Misdeed = fn(Rc<Rogue>) -> Op<'static, ()>;
 
 /// How long the honest tenants' lanes take, in sum, to connect anew and run the commands that `seed` gives.
-fn time_the_others(stage: &Stage, seed: u64) -> Duration {
+fn time_the_others(testbed: &Testbed, seed: u64) -> Duration {
     let total = Rc::new(Cell::new(Duration::ZERO));
-    let start = stage.world.reactor.now();
-    for (tenant, client) in stage.clients.iter().enumerate() {
+    let start = testbed.world.reactor.now();
+    for (tenant, client) in testbed.clients.iter().enumerate() {
         client.host.disconnect();
         for lane in 0..LANES {
             let total = total.clone();
-            let reactor = stage.world.reactor.clone();
+            let reactor = testbed.world.reactor.clone();
             client.start(lane, async move |client| {
-                client.run_random(lane, &Dice::new(seed ^ (tenant * LANES + lane) as u64), 6).await;
+                client.run_random(lane, &Random::new(seed ^ (tenant * LANES + lane) as u64), 6).await;
                 total.update(|total| total + (reactor.now() - start));
             });
         }
     }
-    stage.wait_for_commands();
+    testbed.wait_for_commands();
     total.get()
 }
 
 /// Times the others alone, and then beside each misdeed in turn.
-fn compare(stage: &Stage, misdeeds: &[(&str, Misdeed)]) {
-    let world = &stage.world;
-    let seed = stage.world.dice.seed();
+fn compare(testbed: &Testbed, abuse: &[(&str, Misdeed)]) {
+    let world = &testbed.world;
+    let seed = testbed.world.random.seed();
     // The first writes to a GCM volume set it up.
-    time_the_others(stage, seed);
-    let alone = (0..2).map(|_| time_the_others(stage, seed)).sum::<Duration>() / 2;
-    for (name, misdeed) in misdeeds {
-        world.diary.log(format!("the rogue {name}"));
+    time_the_others(testbed, seed);
+    let alone = (0..2).map(|_| time_the_others(testbed, seed)).sum::<Duration>() / 2;
+    for (name, misdeed) in abuse {
+        world.trace.log(format!("the rogue {name}"));
         // The others' places are free for the rogue to take.
-        stage.clients.iter().for_each(|client| client.host.disconnect());
-        let rogue = Rogue::new(world, &stage.service());
+        testbed.clients.iter().for_each(|client| client.host.disconnect());
+        let rogue = Rogue::new(world, &testbed.service());
         let running = misdeed(rogue.clone());
         let is_over = Rc::new(Cell::new(false));
         let ended = is_over.clone();
@@ -73,29 +73,29 @@ fn compare(stage: &Stage, misdeeds: &[(&str, Misdeed)]) {
             running.await;
             ended.set(true);
         });
-        stage.wait_until("the rogue is at work", || rogue.is_at_work());
+        testbed.wait_until("the rogue is at work", || rogue.is_at_work());
         // The disks' slow operations spoil a run now and then. What a rogue costs shows in every one.
         let is_unharmed = (0..4).any(|_| {
-            let beside = time_the_others(stage, seed);
-            world.diary.log(format!("the others took {beside:?}, and {alone:?} alone"));
+            let beside = time_the_others(testbed, seed);
+            world.trace.log(format!("the others took {beside:?}, and {alone:?} alone"));
             assert!(beside < alone * 5, "the others stalled while the rogue {name}");
             beside < alone * 3 / 2
         });
         assert!(is_unharmed, "the others were slower while the rogue {name}");
 
-        stage.service().reopen(ROGUE_VOLUME, None);
-        stage.wait_until("a change of the rogue's volume is through", || stage.service().is_settled());
+        testbed.service().reopen(ROGUE_VOLUME, None);
+        testbed.wait_until("a change of the rogue's volume is through", || testbed.service().is_settled());
         rogue.stop();
-        stage.wait_until("the rogue has stopped", || is_over.get());
-        stage.simulation.block_on(&world.reactor, async move { rogue.read_volume().await });
+        testbed.wait_until("the rogue has stopped", || is_over.get());
+        testbed.simulation.block_on(&world.reactor, async move { rogue.read_volume().await });
     }
-    stage.calm();
-    assert_eq!(stage.service().tenants[ROGUE].ledger().held(), Holdings::default());
+    testbed.calm();
+    assert_eq!(testbed.service().tenants[ROGUE].ledger().held(), Holdings::default());
 }
 
-pub fn misbehave(stage: &Stage) {
+pub fn misbehave(testbed: &Testbed) {
     compare(
-        stage,
+        testbed,
         &[
             ("scribbles over its rings", |rogue| Op::new(async move { rogue.scribble().await })),
             ("stops reading its socket", |rogue| Op::new(async move { rogue.go_deaf().await })),
@@ -106,8 +106,8 @@ pub fn misbehave(stage: &Stage) {
     );
 }
 
-pub fn hoard(stage: &Stage) {
-    compare(stage, &[("hoards connections", |rogue| Op::new(take_all_connections(rogue)))]);
+pub fn hoard(testbed: &Testbed) {
+    compare(testbed, &[("hoards connections", |rogue| Op::new(take_all_connections(rogue)))]);
 }
 
 /// Its host is listed, and no cap is set. Takes I/O queues, and then controllers for discovery.
@@ -131,8 +131,8 @@ async fn take_all_connections(rogue: Rc<Rogue>) {
     for _ in 0..600 {
         held.push(discovery.queue(0, ANY_CONTROLLER).await.unwrap().0);
     }
-    door.world.diary.log(format!("the rogue holds {} connections", held.len()));
-    door.world.diary.saw_if(refusal == Some(Status::CONNECT_BUSY) && held.len() > 1000, HOARD_REFUSED);
+    door.world.trace.log(format!("the rogue holds {} connections", held.len()));
+    door.world.trace.saw_if(refusal == Some(Status::CONNECT_BUSY) && held.len() > 1000, HOARD_REFUSED);
     while rogue.goes_on() {
         door.world.reactor.sleep(ms(5)).await;
     }

@@ -59,7 +59,7 @@ impl Service {
         let pool = Arc::<Pool>::default();
         let nonce = world.next_nonce();
         // After a reboot it cannot tell its predecessor from a clone.
-        let lock = if world.dice.one_in(3) { nonce } else { 0 };
+        let lock = if world.random.one_in(3) { nonce } else { 0 };
         let process = Process { service_id: SERVICE_ID, lock, nonce };
         let initiator = Initiator::of_process(peers.clone(), net.clone(), SERVICE_NQN.into(), process);
         if follows_crash {
@@ -79,7 +79,7 @@ impl Service {
         };
         let slots = world.plan.borrow().volumes.iter().enumerate().map(slot).collect();
         let options = TargetOptions {
-            token: world.dice.seed(),
+            token: world.random.seed(),
             archive: Some(world.archive.shared()),
             ..TargetOptions::default()
         };
@@ -194,11 +194,11 @@ impl Service {
                 volume.bring_online(device)
             }
             let known = std::mem::replace(&mut world.oracle.borrow_mut().accounts[index].blocks, blocks);
-            world.diary.saw_if(is_paused && blocks > known, "a volume that grew under a pause");
-            world.diary.log(format!("volume {index} is online with {blocks} blocks"));
+            world.trace.saw_if(is_paused && blocks > known, "a volume that grew under a pause");
+            world.trace.log(format!("volume {index} is online with {blocks} blocks"));
             this.tenants.iter().for_each(|tenant| tenant.announce());
             drop(turn);
-            this.reencrypt(index).await;
+            this.work_in_background(index).await;
         });
     }
 
@@ -225,24 +225,34 @@ impl Service {
                 Err(error) => this.excuse(index, &format!("rotating its key failed: {error}")),
             }
             drop(turn);
-            this.reencrypt(index).await;
+            this.work_in_background(index).await;
         });
     }
 
-    /// Goes on until that is done, or the volume is closed.
-    async fn reencrypt(&self, index: usize) {
+    /// Re-encrypts and recovers, until that is done or the volume is closed.
+    async fn work_in_background(&self, index: usize) {
         let slot = &self.slots[index];
         let reactor = &self.reactors[0];
         let background = Background::new(reactor, &slot.volume);
-        while let Some(hold) = background.hold() {
-            let gcm = slot.gcm.borrow().clone();
-            let Some(gcm) = gcm.filter(|gcm| gcm.reencrypted_bytes().is_some()) else { return };
-            let step = gcm.reencrypt_step(reactor, async |len_bytes| hold.chunk(len_bytes).await).await;
+        let Some(gcm) = slot.gcm.borrow().clone() else { return };
+        let is_open = || slot.gcm.borrow().as_ref().is_some_and(|open| Arc::ptr_eq(open, &gcm));
+        let mut recovered_bytes = 0;
+        while is_open()
+            && let Some(hold) = background.hold()
+        {
+            let throttle = async |len_bytes| hold.chunk(len_bytes).await;
+            let (work, step) = match gcm.reencrypted_bytes() {
+                Some(_) => ("a re-encryption", gcm.reencrypt_step(reactor, throttle).await),
+                None if gcm.needs_recovery() => {
+                    ("a recovery", gcm.recover_step(reactor, &mut recovered_bytes, throttle).await)
+                }
+                None => return,
+            };
             drop(hold);
             match step {
-                Ok(rewritten_bytes) => self.world.diary.saw_if(rewritten_bytes > 0, "a re-encryption"),
+                Ok(moved_bytes) => self.world.trace.saw_if(moved_bytes > 0, work),
                 Err(error) => {
-                    self.excuse(index, &format!("re-encrypting it failed: {error}"));
+                    self.excuse(index, &format!("{work} failed: {error}"));
                     reactor.sleep(RETRY).await;
                 }
             }
@@ -260,7 +270,7 @@ impl Service {
         };
         if volume.open_record(&self.world.archive.shared(), device, probe).await.unwrap() {
             remote.iter().for_each(RemoteNamespace::inherit_unflushed);
-            self.world.diary.saw(match volume.losses() {
+            self.world.trace.saw(match volume.losses() {
                 0 => "unflushed writes that outlasted a crash",
                 _ => "a loss that was counted after a crash",
             });
@@ -272,7 +282,7 @@ impl Service {
             self.world.oracle.borrow().accounts[index].is_troubled,
             "volume {index} had no fault, and {what}"
         );
-        self.world.diary.log(format!("volume {index}: {what}"));
+        self.world.trace.log(format!("volume {index}: {what}"));
     }
 
     async fn disconnect(&self, index: usize) {
@@ -291,8 +301,8 @@ impl Service {
             io_timeout: ms(250),
             reconnect_delay: RETRY,
             fast_io_fail: Some(ms(100)),
-            header_digest: Some(self.world.dice.one_in(2)),
-            data_digest: Some(self.world.dice.one_in(2)),
+            header_digest: Some(self.world.random.one_in(2)),
+            data_digest: Some(self.world.random.one_in(2)),
             ..InitiatorOptions::default()
         };
         let remote =
@@ -327,7 +337,7 @@ impl Service {
             header: header.map(|header| header.uuid),
         };
         if !world.identities.borrow_mut().entry(index).or_insert(found.clone()).is_same_data(&found) {
-            world.diary.saw(swap::REFUSED);
+            world.trace.saw(swap::REFUSED);
             return Err(format!("it holds {found}").into());
         }
 
@@ -346,7 +356,7 @@ impl Service {
         let spec = StackSpec { slice, loses_writes: remote.is_some(), encryption };
         let stack = forebay_stack::build(reactor, &self.slots[index].volume, spec).await?;
         if let Some(gcm) = stack.gcm {
-            world.diary.saw_if(gcm.reencrypted_bytes().is_some(), "a re-encryption that was resumed");
+            world.trace.saw_if(gcm.reencrypted_bytes().is_some(), "a re-encryption that was resumed");
             self.slots[index].gcm.replace(Some(gcm));
         }
         Ok(stack.device)
@@ -365,8 +375,8 @@ impl Service {
                 let options = GcmOptions {
                     mode: if takes_over { OpenAs::Takeover(us) } else { OpenAs::Writer(us) },
                     size_bytes: Some(plan.blocks * BLOCK),
-                    cache_bytes: self.world.dice.pick(&[4096, 1 << 20]),
-                    replay_bytes: self.world.dice.pick(&[65536, 32 << 20]),
+                    cache_bytes: self.world.random.pick(&[4096, 1 << 20]),
+                    replay_bytes: self.world.random.pick(&[65536, 32 << 20]),
                     is_shared_storage: false,
                 };
                 Encryption::Gcm { key: rotated_key(index, plan.rotations).into(), options }
@@ -392,7 +402,7 @@ impl Service {
                 name != "tag_failures" || count == 0 || is_torn,
                 "volume {index} found damage that nobody did"
             );
-            self.world.diary.saw_if(count > 0, name);
+            self.world.trace.saw_if(count > 0, name);
         }
         report.health
     }

@@ -19,8 +19,8 @@ use forebay_reactor::{Reactor, Simulation};
 use forebay_volume::{Cache, Export, Tenant, Volume};
 use uuid::Uuid;
 
-use crate::dice::Dice;
 use crate::plan::{BackEnd, HONEST_VOLUMES, NODE, RIVALS_PATH, ROGUE_VOLUME, nsid};
+use crate::random::Random;
 use crate::stamps::BLOCK;
 
 pub const SERVICE_ID: Uuid = Uuid::nil();
@@ -37,17 +37,17 @@ pub struct Storage {
     pub local: Arc<Disk>,
     pub remote: Arc<Disk>,
     pub node_archive: MemoryArchive,
-    /// While it is set, the name of each honest volume's place on a disk leads to its neighbour's.
-    pub is_swapped: Cell<bool>,
+    /// The back ends on which the name of each honest volume's place leads to its neighbour's.
+    pub swapped: Cell<&'static [BackEnd]>,
     ram: Arc<Ram>,
     node: RefCell<Option<(Reactor, Arc<Target>)>>,
 }
 
 impl Storage {
-    pub fn new(dice: &Dice) -> Self {
-        let [local, remote] = [(); 2].map(|()| Disk::new(dice.seed(), TOTAL_BYTES));
+    pub fn new(random: &Random) -> Self {
+        let [local, remote] = [(); 2].map(|()| Disk::new(random.seed(), TOTAL_BYTES));
         for disk in [&local, &remote] {
-            if !dice.one_in(4) {
+            if !random.one_in(4) {
                 disk.tear_writes();
             }
         }
@@ -55,7 +55,7 @@ impl Storage {
             local,
             remote,
             node_archive: MemoryArchive::default(),
-            is_swapped: Cell::new(false),
+            swapped: Cell::new(&[]),
             ram: Ram::new(TOTAL_BYTES).unwrap(),
             node: None.into(),
         }
@@ -63,7 +63,7 @@ impl Storage {
 
     /// Which place the name of a volume's own leads to.
     pub fn resolve(&self, volume: usize, back_end: BackEnd) -> usize {
-        let is_swapped = self.is_swapped.get() && volume < HONEST_VOLUMES && back_end != BackEnd::Ram;
+        let is_swapped = self.swapped.get().contains(&back_end) && volume < HONEST_VOLUMES;
         volume ^ usize::from(is_swapped)
     }
 
@@ -92,7 +92,7 @@ impl Storage {
     }
 
     /// Starts the node, unless it runs.
-    pub fn start_node(&self, simulation: &Simulation, net: &SimNetwork, dice: &Dice) {
+    pub fn start_node(&self, simulation: &Simulation, net: &SimNetwork, random: &Random) {
         if self.node.borrow().is_some() {
             return;
         }
@@ -112,7 +112,7 @@ impl Storage {
         };
         let tenant = Tenant::new("service", Limits::default());
         tenant.set_exports((0..=ROGUE_VOLUME).map(export).collect());
-        let options = TargetOptions { token: dice.seed(), ..TargetOptions::default() };
+        let options = TargetOptions { token: random.seed(), ..TargetOptions::default() };
         let target = Arc::new(Target::new(reactors[0].peers().clone(), Arc::new(net.clone()), options));
         self.node.replace(Some((reactors[0].clone(), target.clone())));
         let subsystem = SubsystemConfig { nqn: NODE_NQN.into(), tenant, hosts: vec![SERVICE_NQN.into()] };

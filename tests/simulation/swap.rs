@@ -3,30 +3,29 @@
 
 use crate::faults::{trouble, work_for};
 use crate::plan::BackEnd;
-use crate::stage::Stage;
+use crate::testbed::Testbed;
 
 pub const REFUSED: &str = "other data that was found at an opening";
 
-pub fn swap_storage(stage: &Stage) -> String {
-    let world = &stage.world;
-    let restarts = world.dice.one_in(2);
-    trouble(stage, BackEnd::Remote);
-    // Even without a restart, a change that is under way may open a disk by its name.
-    trouble(stage, BackEnd::Disk);
+pub fn swap_storage(testbed: &Testbed) -> String {
+    let world = &testbed.world;
+    let restarts = world.random.one_in(2);
+    trouble(testbed, BackEnd::Remote);
     if restarts {
-        stage.restart(|| set_swapped(stage, true));
+        trouble(testbed, BackEnd::Disk);
+        testbed.restart(|| set_swapped(testbed, &[BackEnd::Remote, BackEnd::Disk]));
     } else {
-        set_swapped(stage, true);
+        set_swapped(testbed, &[BackEnd::Remote]);
     }
-    world.diary.log(format!("storage has traded places; the service restarts: {restarts}"));
-    work_for(stage, 8);
-    set_swapped(stage, false);
+    world.trace.log(format!("storage has traded places; the service restarts: {restarts}"));
+    work_for(testbed, 8);
+    set_swapped(testbed, &[]);
     "storage is back in its places".into()
 }
 
-fn set_swapped(stage: &Stage, is_swapped: bool) {
-    let world = &stage.world;
-    world.storage.crash_node(&stage.simulation);
-    world.storage.is_swapped.set(is_swapped);
-    world.storage.start_node(&stage.simulation, &world.net, &world.dice);
+fn set_swapped(testbed: &Testbed, back_ends: &'static [BackEnd]) {
+    let world = &testbed.world;
+    world.storage.crash_node(&testbed.simulation);
+    world.storage.swapped.set(back_ends);
+    world.storage.start_node(&testbed.simulation, &world.net, &world.random);
 }

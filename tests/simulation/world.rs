@@ -9,17 +9,17 @@ use forebay_doubles::net::SimNetwork;
 use forebay_reactor::Reactor;
 use forebay_stack::Identity;
 
-use crate::diary::Diary;
-use crate::dice::Dice;
 use crate::oracle::Oracle;
 use crate::plan::{HONEST, Plan};
+use crate::random::Random;
 use crate::storage::Storage;
+use crate::trace::Trace;
 
 pub struct World {
     /// The clients' reactor, which never crashes.
     pub reactor: Reactor,
-    pub dice: Dice,
-    pub diary: Diary,
+    pub random: Random,
+    pub trace: Trace,
     pub net: SimNetwork,
     pub storage: Storage,
     /// The records in the service's state folder.
@@ -35,16 +35,16 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, reactor: Reactor) -> Self {
-        let dice = Dice::new(seed);
+        let random = Random::new(seed);
         let plan = Plan::new(seed);
-        let storage = Storage::new(&dice);
-        let net = SimNetwork::new(dice.seed());
+        let storage = Storage::new(&random);
+        let net = SimNetwork::new(random.seed());
         let oracle = Oracle::new(&plan, &storage).into();
-        let diary = Diary::new(&reactor);
+        let trace = Trace::new(&reactor);
         Self {
             reactor,
-            dice,
-            diary,
+            random,
+            trace,
             net,
             storage,
             archive: MemoryArchive::default(),

@@ -3,8 +3,8 @@
 //!
 //! `cargo test --workspace --test soak -- --time 20m`
 
-mod door;
 mod footprint;
+mod front_end;
 mod services;
 mod worker;
 
@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use libtest_mimic::{Arguments, Trial};
 use rustix::process::Signal;
 
-use door::Door;
 use footprint::Footprint;
+use front_end::FrontEnd;
 use harness::eventually;
 use services::{Services, VOLUMES};
 use worker::Worker;
@@ -44,7 +44,7 @@ fn soak(time: Duration) {
         [services.rings(&client, volume), services.host(index)]
             .into_iter()
             .zip(0..)
-            .map(move |(door, half): (Door, _)| Worker::start(volume, door, half))
+            .map(move |(front_end, half): (FrontEnd, _)| Worker::start(volume, front_end, half))
     };
     let workers: Vec<Arc<Worker>> = VOLUMES.into_iter().enumerate().flat_map(start).collect();
     let all_go_on = |flushes| {

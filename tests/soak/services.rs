@@ -6,7 +6,7 @@ use forebay_fabrics::InitiatorOptions;
 use forebay_gpu_client::{Client, Lanes, Options};
 use rustix::process::Signal;
 
-use crate::door::Door;
+use crate::front_end::FrontEnd;
 use crate::harness::{Service, volume};
 use crate::host::{self, HOST_NQN, Host};
 use crate::worker::HALF_BYTES;
@@ -65,21 +65,23 @@ impl Services {
         Client::attach(self.dpu.socket().to_str().unwrap(), "t", options).unwrap()
     }
 
-    pub fn rings(&self, client: &Client, volume: &str) -> Door {
-        Door::rings(client, client.volume(volume).unwrap())
+    pub fn rings(&self, client: &Client, volume: &str) -> FrontEnd {
+        FrontEnd::rings(client, client.volume(volume).unwrap())
     }
 
-    pub fn host(&self, index: usize) -> Door {
+    pub fn host(&self, index: usize) -> FrontEnd {
         let path = host::path(&self.dpu, 0, "t", index as u32 + 1);
         let options = InitiatorOptions { keep_alive: KEEP_ALIVE, ..host::options() };
         // On a busy machine, an attempt can run out of time.
-        Door::Host(crate::harness::eventually("a host connects", || Host::connect_with(&path, options).ok()))
+        FrontEnd::Host(crate::harness::eventually("a host connects", || {
+            Host::connect_with(&path, options).ok()
+        }))
     }
 
     /// A client and a host come, read and go. Nothing of them may stay behind.
     pub fn visit(&self) {
-        for mut door in [self.rings(&self.attach(), VOLUMES[3]), self.host(3)] {
-            crate::harness::eventually("a visitor reads", || door.read(0, 4096).ok());
+        for mut front_end in [self.rings(&self.attach(), VOLUMES[3]), self.host(3)] {
+            crate::harness::eventually("a visitor reads", || front_end.read(0, 4096).ok());
         }
     }
 }

@@ -11,7 +11,7 @@ use forebay_block::IoError;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::door::{Door, MAX_BYTES};
+use crate::front_end::{FrontEnd, MAX_BYTES};
 use crate::harness::eventually;
 
 const BLOCK: usize = 4096;
@@ -29,7 +29,7 @@ struct Versions {
 }
 
 struct Half {
-    door: Door,
+    front_end: FrontEnd,
     first: usize,
     /// Sets this half's blocks apart from all others.
     mark: u64,
@@ -57,7 +57,7 @@ impl Half {
         self.blocks[blocks.clone()].iter_mut().for_each(|versions| versions.issued += 1);
         let bytes: Vec<_> =
             blocks.clone().map(|block| self.contents(block, self.blocks[block].issued)).collect();
-        let result = self.door.write(self.offset(&blocks), &bytes.concat());
+        let result = self.front_end.write(self.offset(&blocks), &bytes.concat());
         if self.note("write", result).is_some() {
             self.blocks[blocks].iter_mut().for_each(|versions| versions.acknowledged = versions.issued);
         }
@@ -65,7 +65,7 @@ impl Half {
 
     /// One that fails may be reporting a loss, which no later one would report again.
     fn flush(&mut self) -> bool {
-        let has_flushed = self.note("flush", self.door.flush()).is_some();
+        let has_flushed = self.note("flush", self.front_end.flush()).is_some();
         for versions in &mut self.blocks {
             let safe = if has_flushed { versions.acknowledged } else { versions.flushed };
             (versions.flushed, versions.acknowledged) = (safe, safe);
@@ -74,7 +74,7 @@ impl Half {
     }
 
     fn verify(&mut self, blocks: Range<usize>) -> Option<()> {
-        let result = self.door.read(self.offset(&blocks), blocks.len() * BLOCK);
+        let result = self.front_end.read(self.offset(&blocks), blocks.len() * BLOCK);
         for (block, bytes) in blocks.zip(self.note("read", result)?.chunks(BLOCK)) {
             let found = u64::from_le_bytes(*bytes.first_chunk().unwrap());
             let versions = self.blocks[block];
@@ -98,14 +98,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(volume: &str, door: Door, half: usize) -> Arc<Self> {
+    pub fn start(volume: &str, front_end: FrontEnd, half: usize) -> Arc<Self> {
         static WORKERS: AtomicU64 = AtomicU64::new(1);
-        let name = format!("{volume} through {}", door.name());
+        let name = format!("{volume} through {}", front_end.name());
         let mark = WORKERS.fetch_add(1, Relaxed) << 32;
         let blocks = [Versions::default(); BLOCKS];
         let verified = 0;
         let failures = BTreeMap::new();
-        let half = Half { door, first: half * BLOCKS, mark, blocks, verified, failures };
+        let half = Half { front_end, first: half * BLOCKS, mark, blocks, verified, failures };
         let this = Arc::new(Self {
             name: name.clone(),
             flushes: 0.into(),

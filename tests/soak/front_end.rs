@@ -7,7 +7,7 @@ use crate::host::Host;
 
 pub const MAX_BYTES: usize = 64 << 10;
 
-pub enum Door {
+pub enum FrontEnd {
     Rings { client: Client, volume: Volume, buffer: Buffer },
     Host(Host),
 }
@@ -20,7 +20,7 @@ fn failure(error: Error) -> IoError {
     }
 }
 
-impl Door {
+impl FrontEnd {
     pub fn rings(client: &Client, volume: Volume) -> Self {
         Self::Rings { client: client.clone(), volume, buffer: client.alloc(MAX_BYTES).unwrap() }
     }

@@ -21,7 +21,7 @@ use crate::world::{World, key};
 /// The virtual time in which everything must finish once no fault stands in its way.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-pub struct Stage {
+pub struct Testbed {
     pub simulation: Simulation,
     pub world: Rc<World>,
     pub clients: Vec<Rc<Client>>,
@@ -30,13 +30,13 @@ pub struct Stage {
     severed: [Rc<Cell<bool>>; HONEST],
 }
 
-impl Stage {
+impl Testbed {
     pub fn new(seed: u64, idle_poll: Duration) -> Self {
         soil_pool();
         let simulation = Simulation::repeatable(seed);
         let world = Rc::new(World::new(seed, simulation.add_service_polling(1, idle_poll).remove(0)));
         for (index, plan) in world.plan.borrow().volumes.iter().copied().enumerate() {
-            world.diary.log(format!("volume {index}: {plan:?}"));
+            world.trace.log(format!("volume {index}: {plan:?}"));
             let reactor = world.reactor.clone();
             let extent = world.storage.extent(index, plan.back_end);
             if plan.cipher == Cipher::Gcm {
@@ -46,7 +46,7 @@ impl Stage {
                 simulation.block_on(&world.reactor, format).unwrap();
             }
         }
-        world.storage.start_node(&simulation, &world.net, &world.dice);
+        world.storage.start_node(&simulation, &world.net, &world.random);
         simulation.run_for(ms(1));
         let service = Service::start(&simulation, &world, false);
         let clients = (0..HONEST).map(|tenant| Client::new(&world, tenant, &service)).collect();
@@ -112,10 +112,10 @@ impl Stage {
 
     /// Ends every fault that lasts.
     pub fn mend(&self) {
-        let World { storage, net, dice, plan, .. } = &*self.world;
+        let World { storage, net, random, plan, .. } = &*self.world;
         SERVICE.into_iter().chain(NODE).for_each(|address| net.set_route(address, Route::Open));
         [&storage.local, &storage.remote].iter().for_each(|disk| disk.set_faults(sound()));
-        storage.start_node(&self.simulation, net, dice);
+        storage.start_node(&self.simulation, net, random);
         storage.set_ana_states([AnaState::OPTIMIZED; 2]);
         plan.borrow_mut().tenants.iter_mut().for_each(|tenant| tenant.lists_host = true);
         self.service().apply();
@@ -125,7 +125,7 @@ impl Stage {
     pub fn calm(&self) {
         let service = self.service();
         let world = &self.world;
-        world.diary.log("calm".into());
+        world.trace.log("calm".into());
         self.mend();
         self.wait_for_commands();
         self.wait_until("every change is through and every path is up", || {
@@ -139,14 +139,14 @@ impl Stage {
         self.clients.iter().for_each(Client::audit);
         self.wait_for_commands();
         service.inspect_all(true);
-        world.diary.saw_if(world.net.short_reads() > 0, "a short read");
+        world.trace.saw_if(world.net.short_reads() > 0, "a short read");
     }
 }
 
-impl Drop for Stage {
+impl Drop for Testbed {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.world.diary.print();
+            self.world.trace.print();
         }
     }
 }

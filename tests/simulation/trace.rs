@@ -16,13 +16,13 @@ pub struct Summary {
     pub digest: u64,
 }
 
-pub struct Diary {
+pub struct Trace {
     clock: Reactor,
     lines: RefCell<Vec<(u64, String)>>,
     effects: RefCell<BTreeSet<String>>,
 }
 
-impl Diary {
+impl Trace {
     pub fn new(clock: &Reactor) -> Self {
         Self { clock: clock.clone(), lines: RefCell::default(), effects: RefCell::default() }
     }

@@ -80,7 +80,7 @@ impl Rogue {
     }
 
     async fn pause(&self, most: Duration) {
-        self.world.reactor.sleep(self.world.dice.up_to(most)).await;
+        self.world.reactor.sleep(self.world.random.up_to(most)).await;
     }
 
     /// Shows whatever a write without all its data has stored.
@@ -98,14 +98,14 @@ impl Rogue {
 
     /// A read or a write of any bytes, now and then in another tenant's volume.
     fn entry(&self, ring: &Ring) -> Entry {
-        let dice = &self.world.dice;
-        let volume = if dice.one_in(4) { dice.index(ROGUE_VOLUME) } else { ROGUE_VOLUME };
-        let skip = dice.below(BLOCK);
-        let len = 1 + dice.below(10 * BLOCK);
+        let random = &self.world.random;
+        let volume = if random.one_in(4) { random.index(ROGUE_VOLUME) } else { ROGUE_VOLUME };
+        let skip = random.below(BLOCK);
+        let len = 1 + random.below(10 * BLOCK);
         let blocks = (skip + len).div_ceil(BLOCK) as u32;
-        let data = ring.client.data(dice.below(DATA_BYTES as u64));
-        let build = dice.pick(&[Entry::read, Entry::write]);
-        build(nsid(volume), dice.below(FIRST_BLOCKS), blocks, data).only_bytes(skip as u32, len as u32)
+        let data = ring.client.data(random.below(DATA_BYTES as u64));
+        let build = random.pick(&[Entry::read, Entry::write]);
+        build(nsid(volume), random.below(FIRST_BLOCKS), blocks, data).only_bytes(skip as u32, len as u32)
     }
 
     async fn leave(&self, ring: &Ring) -> End {
@@ -115,24 +115,24 @@ impl Rogue {
     }
 
     pub async fn scribble(&self) {
-        let World { dice, diary, .. } = &*self.world;
+        let World { random, trace, .. } = &*self.world;
         let layout = ring::layout();
         while self.goes_on() {
             let ring = self.attach();
             for slot in 0..24 {
                 let mut entry = self.entry(&ring);
-                entry.as_mut_bytes()[dice.index(64)] ^= dice.pick(&[0, 1, 0x80]);
+                entry.as_mut_bytes()[random.index(64)] ^= random.pick(&[0, 1, 0x80]);
                 ring.client.submit(slot as u32 % 2, slot, entry);
-                let near = dice.pick(&[layout.doorbell(0), layout.entry(0, 0), layout.held(0, 0), 0]);
-                let offset = near + dice.below(dice.pick(&[8, 512, 2048]));
+                let near = random.pick(&[layout.doorbell(0), layout.entry(0, 0), layout.held(0, 0), 0]);
+                let offset = near + random.below(random.pick(&[8, 512, 2048]));
                 let noise: Vec<_> =
-                    (0..dice.pick(&[0, 0, 1, 8, 200])).map(|_| dice.below(256) as u8).collect();
+                    (0..random.pick(&[0, 0, 1, 8, 200])).map(|_| random.below(256) as u8).collect();
                 ring.client.store(Place::Rings(offset), &noise);
                 self.pause(Duration::from_micros(300)).await;
             }
             let end = self.leave(&ring).await;
-            diary.saw_if(matches!(end, End::Mangled { .. }), "rings that were found mangled");
-            diary.saw_if(ring.completed() > 0, "a scribbled command that got a status");
+            trace.saw_if(matches!(end, End::Mangled { .. }), "rings that were found mangled");
+            trace.saw_if(ring.completed() > 0, "a scribbled command that got a status");
             // The service then rebuilds its state from the same rings.
             ring.resume(&self.service);
             self.pause(ms(2)).await;
@@ -159,7 +159,7 @@ impl Rogue {
         while self.goes_on() {
             self.pause(ms(5)).await;
         }
-        self.world.diary.saw_if(served() - before < 2 * u64::from(READS), "reads that waited for their host");
+        self.world.trace.saw_if(served() - before < 2 * u64::from(READS), "reads that waited for their host");
         for queue in readers {
             let Some(Message::Data(_, data)) = queue.receive().await else { panic!("a read's data is due") };
             assert_own(&data, "a read that had waited");
@@ -173,25 +173,25 @@ impl Rogue {
             for _ in 0..20 {
                 let session = self.door().dial().await.unwrap();
                 // Nothing, or the start of an ICReq.
-                session.send(&[0, 0, 128][..self.world.dice.pick(&[0, 0, 0, 3])]).await;
+                session.send(&[0, 0, 128][..self.world.random.pick(&[0, 0, 0, 3])]).await;
                 held.push(session);
             }
             self.pause(ms(4)).await;
         }
         let first = self.world.reactor.timeout(ms(100), held[0].receive()).await;
-        self.world.diary.saw_if(matches!(first, Ok(None)), "a stranger that was pushed out");
+        self.world.trace.saw_if(matches!(first, Ok(None)), "a stranger that was pushed out");
     }
 
     pub async fn keep_dying(&self) {
-        let World { dice, diary, .. } = &*self.world;
+        let World { random, trace, .. } = &*self.world;
         let as_host = async {
             while self.goes_on() {
                 let (_admin, [queue]) = self.connect().await;
                 queue.send(&capsule(transfer(Opcode::READ, 0, 16), 1, &[], 16 * BLOCK as usize)).await;
-                let blocks = dice.pick(&[1, 2, 3, 12]);
+                let blocks = random.pick(&[1, 2, 3, 12]);
                 let data = vec![OWN; (blocks * BLOCK) as usize];
                 let mut bytes =
-                    capsule(transfer(Opcode::WRITE, dice.below(60), blocks), 0, &data, data.len());
+                    capsule(transfer(Opcode::WRITE, random.below(60), blocks), 0, &data, data.len());
                 if bytes.len() < data.len() {
                     queue.send(&bytes).await;
                     bytes = loop {
@@ -200,8 +200,8 @@ impl Rogue {
                         }
                     };
                 }
-                queue.send(&bytes[..dice.index(bytes.len())]).await;
-                diary.saw("a write that was cut off");
+                queue.send(&bytes[..random.index(bytes.len())]).await;
+                trace.saw("a write that was cut off");
                 self.pause(ms(1)).await;
             }
         };
@@ -211,7 +211,7 @@ impl Rogue {
                 (0..16).for_each(|slot| _ = ring.client.submit(slot as u32 % 2, slot, self.entry(&ring)));
                 self.pause(ms(1)).await;
                 self.leave(&ring).await;
-                diary.saw_if((1..16).contains(&ring.completed()), "rings that went with commands in flight");
+                trace.saw_if((1..16).contains(&ring.completed()), "rings that went with commands in flight");
             }
         };
         futures_util::future::join(as_host, as_ring).await;
@@ -219,29 +219,31 @@ impl Rogue {
 
     /// Asks for more than there is to give, and gives less than it says.
     pub async fn misstate_lengths(&self) {
-        let World { dice, diary, .. } = &*self.world;
+        let World { random, trace, .. } = &*self.world;
         let (admin, [queue]) = self.connect().await;
         let mut round = 0u8;
         while round < 32 || self.goes_on() {
-            let nsid = dice.pick(&[0, 1, nsid(ROGUE_VOLUME), ALL_NAMESPACES]);
-            let len = dice.pick(&[4096, 8192, 20_000]);
-            let id = LogId(dice.pick(&[1, 2, 3, 4, 5, 0xc, 0x80]));
+            let nsid = random.pick(&[0, 1, nsid(ROGUE_VOLUME), ALL_NAMESPACES]);
+            let len = random.pick(&[4096, 8192, 20_000]);
+            let id = LogId(random.pick(&[1, 2, 3, 4, 5, 0xc, 0x80]));
             let log =
-                GetLog { id, offset: dice.pick(&[0, 4, 512]), len_bytes: len as u64, ..GetLog::default() };
-            let identify = Identify { cns: Cns(dice.below(8) as u8), nsid, csi: 0 };
-            for (command, len) in [(log.command(nsid), len), (identify.command(), dice.pick(&[4096, len]))] {
+                GetLog { id, offset: random.pick(&[0, 4, 512]), len_bytes: len as u64, ..GetLog::default() };
+            let identify = Identify { cns: Cns(random.below(8) as u8), nsid, csi: 0 };
+            for (command, len) in [(log.command(nsid), len), (identify.command(), random.pick(&[4096, len]))]
+            {
                 if let Ok((_, data)) = admin.call(command, &[], len).await {
                     assert_eq!(stamps::foreign_volume(&data, None), None, "stale bytes answer {command:?}");
-                    diary.saw_if(len > 4096, "a request for more than there is to give");
+                    trace.saw_if(len > 4096, "a request for more than there is to give");
                 }
             }
-            if let Ok((_, data)) = queue.call(transfer(Opcode::READ, dice.below(60), 1), &[], len).await {
+            if let Ok((_, data)) = queue.call(transfer(Opcode::READ, random.below(60), 1), &[], len).await {
                 assert_own(&data, "a read");
             }
-            let short = vec![OWN; 1 + dice.index(BLOCK as usize - 1)];
-            let claimed = dice.pick(&[short.len(), BLOCK as usize]);
-            let refusal = queue.call(transfer(Opcode::WRITE, dice.below(60), 1), &short, claimed).await.err();
-            diary.saw_if(
+            let short = vec![OWN; 1 + random.index(BLOCK as usize - 1)];
+            let claimed = random.pick(&[short.len(), BLOCK as usize]);
+            let refusal =
+                queue.call(transfer(Opcode::WRITE, random.below(60), 1), &short, claimed).await.err();
+            trace.saw_if(
                 refusal == Some(Status::DATA_SGL_LENGTH_INVALID),
                 "a write that was longer than its data",
             );

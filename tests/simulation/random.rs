@@ -6,9 +6,9 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-pub struct Dice(RefCell<SmallRng>);
+pub struct Random(RefCell<SmallRng>);
 
-impl Dice {
+impl Random {
     pub fn new(seed: u64) -> Self {
         Self(SmallRng::seed_from_u64(seed).into())
     }
