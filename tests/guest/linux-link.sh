@@ -24,7 +24,7 @@ test_link_carries_rings_on_both_paths() {
   kernel_tests rdma::the_demo
 }
 
-test_link_leaks_nothing_when_either_end_dies() {
+test_long_link_leaks_nothing_when_either_end_dies() {
   ROUNDS=4 kernel_tests rdma::deaths_and_cuts_leak_nothing
 }
 

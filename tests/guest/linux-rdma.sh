@@ -152,9 +152,9 @@ test_rdma_listeners_and_paths_say_what_is_wrong() {
     says "127.0.0.1%lo:.*tos:0x68" "$(ss --tcp --numeric --tos dport 4421)"'
 }
 
-test_rdma_survives_bad_and_dying_peers_without_leaks() {
+test_rdma_survives_bad_peers() {
   use_soft_roce
-  ROUNDS=3 guest_cargo_test "--workspace --test rdma"
+  guest_cargo_test "--workspace --test rdma" --skip dying_peers
 }
 
 test_long_rdma_leaks_nothing_in_a_hundred_rounds() {
