@@ -149,7 +149,14 @@ impl Client {
         let poison = Poison::new(state.clone());
         let theirs = poison.clone();
         rings.attachment.reconnector.start(move |refusal| theirs.give_up(refusal))?;
-        let head = state::initialize(state.address(), layout, rings.address, rings.staging, options.deadline);
+        let head = state::initialize(
+            state.address(),
+            layout,
+            rings.address,
+            rings.staging,
+            options.deadline,
+            rand::random(),
+        );
         let client = Self(Arc::new(Inner {
             rings,
             state,

@@ -60,6 +60,12 @@ fn advice(status: Status) -> &'static str {
             "; the volume was dropped, or holds other data now, as `ram:` does after a restart; attach again"
         }
         Status::WRITE_FAULT => "; what was written since the last flush may be lost, so write it again",
+        Status::IS_A_STORE => {
+            "; use its files or its cache or, if it is yours and has no `kind`, make it blank with `forebay put --erase-volume` or `erase_volume`"
+        }
+        Status::KEY_DOES_NOT_EXIST => {
+            "; the file has been replaced or removed, or the value has been dropped"
+        }
         _ => "",
     }
 }

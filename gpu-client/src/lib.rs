@@ -35,6 +35,7 @@ pub use engine::{GpuInfo, Shape, Stream};
 #[doc(hidden)]
 pub use engine::{compile_cubin, load_nvrtc_from};
 pub use error::Error;
+pub use forebay_catalogue::{Key, Object};
 pub use forebay_nvme::Status;
 pub use forebay_queue::{Command, DataPointer};
 pub use host_volume::HostVolume;

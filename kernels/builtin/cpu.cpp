@@ -4,6 +4,8 @@
 #include "load.cu"
 #include "moves.cu"
 #include "transfer.cu"
+// It needs moves.cu.
+#include "call.hpp"
 
 // A grid of one thread runs on the caller's, since a new thread would cost more than a small read.
 template <class... Params> static bool run(dim3 grid, dim3 block, void (*kernel)(Params...), void** args) {
@@ -17,6 +19,7 @@ template <class... Params> static bool run(dim3 grid, dim3 block, void (*kernel)
 #define ENTRY(kernel) \
   extern "C" bool forebay_launch_##kernel(const dim3* grid, const dim3* block, void** args) { return run(*grid, *block, kernel, args); }
 
+ENTRY(forebay_call)
 ENTRY(forebay_check_rows)
 ENTRY(forebay_rank_rows)
 ENTRY(forebay_end_replay)
@@ -33,7 +36,7 @@ static_assert(offsetof(Command, sequence) == 8 && offsetof(Command, byte_skip) =
 static_assert(offsetof(Command, region) == 24 && offsetof(Command, data_offset) == 32);
 static_assert(offsetof(Command, lba) == 40 && offsetof(Command, block_count) == 48);
 static_assert(offsetof(Client, region_count) == 12 && offsetof(Client, abort) == 32);
-static_assert(offsetof(Client, queues) == 88 && offsetof(Client, regions) == 128);
+static_assert(offsetof(Client, queues) == 88 && offsetof(Client, nonce) == 104 && offsetof(Client, regions) == 128);
 static_assert(offsetof(Client, volumes) == 4224);
 static_assert(sizeof(load::Plan) == 48 && sizeof(load::Tally) == 4128);
-static_assert(sizeof(moves::Launch) == 80 && sizeof(moves::Rows) == 88 && sizeof(moves::Part) == 32);
+static_assert(sizeof(moves::Launch) == 80 && sizeof(moves::Rows) == 112 && sizeof(moves::Part) == 56);

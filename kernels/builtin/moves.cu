@@ -38,6 +38,12 @@ struct Launch {
   u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed;
 };
 
+// What offsets count in: an object or, with a key of no length, the volume.
+struct Target {
+  Key key;
+  u32 version;
+};
+
 // Row i of the memory is row indices[i] of the table, or without indices row i.
 struct Rows {
   u64 offset, stride, row_bytes, table_rows, count, parts_per_row;
@@ -47,6 +53,7 @@ struct Rows {
   // For a scatter: a hash table, by row, of the last position that names it plus one. It is at most half full.
   u32* last;
   u64 buckets;
+  Target target;
 };
 
 // Region 0 is memory that is not registered.
@@ -55,6 +62,7 @@ struct Part {
   u8* data;
   u32 len, region;
   u64 sum;
+  Target target;
 };
 
 __device__ inline u32 lane_in_warp() { return thread_in_block() % warp_width(); }
@@ -106,6 +114,11 @@ __device__ inline void fail(const Launch& launch, u64 failure) {
 
 struct Owner {
   const Launch& launch;
+  const Target& target;
+
+  __device__ void finish(Command& command) const {
+    if (target.key.len) add_key(command, target.key, target.version);
+  }
 #ifdef __CUDACC__
   // On a GPU the stream holds the caller back.
   __device__ bool has_withdrawn() const { return false; }
@@ -149,7 +162,8 @@ template <bool FROM_POOL> __device__ inline void bounce(const Group& group, bool
 }
 
 // One round. A staged path copies to and from any memory, so only a direct one needs the pool.
-__device__ inline Status move(const Launch& launch, const Group& group, const Part& part) {
+__device__ inline Status move(const Launch& launch, const Group& group, const Part& part, const Target& target) {
+  Owner owner{launch, target};
   bool bounces = launch.bounce && part.len && !part.region, any = group.ballot(bounces);
   u32 *locks = nullptr, slot = 0, region = launch.bounce ? part.region : 1;
   u8* place = part.data;
@@ -162,10 +176,10 @@ __device__ inline Status move(const Launch& launch, const Group& group, const Pa
     }
     bounce<false>(group, bounces && launch.opcode == WRITE, part, place);
   }
-  Job job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, place, part.len, 0, region);
-  Status status = run(launch.client, group, job, Owner{launch});
+  Job job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, place, part.len, 0, region, target.key.len);
+  Status status = run(launch.client, group, job, owner);
   if (any) {
-    if (bounces && launch.opcode == READ && status == OK && Owner{launch}.has_withdrawn()) status = WITHDRAWN;
+    if (bounces && launch.opcode == READ && status == OK && owner.has_withdrawn()) status = WITHDRAWN;
     bounce<true>(group, bounces && launch.opcode == READ && status == OK, part, place);
     if (leads(group)) release_bits(locks + slot, 1);
   }
@@ -252,9 +266,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch 
       // Another stream may have changed the index since it was checked.
       if (row >= rows.table_rows) failure = position << 16 | BAD_INDEX;
       else if (!rows.last || !is_named_again(rows, position, row))
-        part = Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0};
+        part = Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0, {}};
     }
-    Status status = move(launch, group, part);
+    Status status = move(launch, group, part, rows.target);
     return failure ? failure : status;
   });
 }
@@ -264,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) forebay_list(moves::Launch 
   Group group(launch.client);
   in_rounds(launch, group, count, [&](u64 number) {
     Part part = number < count ? parts[number] : Part{};
-    Status status = move(launch, group, part);
+    Status status = move(launch, group, part, part.target);
     group.sync();
     for (u32 lanes = group.ballot(launch.summed && part.len && status == OK); lanes; lanes &= lanes - 1) {
       u32 lane = lowest_bit(lanes);

@@ -35,6 +35,13 @@ constexpr Status OUT_OF_RANGE = 0x4080;
 constexpr Status CAPACITY_EXCEEDED = 0x4081;
 constexpr Status NOT_READY = 0x0082;
 constexpr Status RESERVATION_CONFLICT = 0x4083;
+constexpr Status VALUE_TOO_LARGE = 0x4085;
+constexpr Status INVALID_KEY = 0x4086;
+constexpr Status NO_SUCH_KEY = 0x4087;
+constexpr Status KEY_EXISTS = 0x4089;
+constexpr Status IS_A_STORE = 0x40d1;
+constexpr Status NOT_A_STORE = 0x40d2;
+constexpr Status UNWRITTEN = 0x40d3;
 constexpr Status WRITE_FAULT = 0x4280;
 constexpr Status MEDIA_ERROR = 0x4281;
 // These two poison the attachment: every later call fails, and a write's outcome is unknown.
@@ -67,6 +74,12 @@ struct alignas(16) Command {
   u32 reserved[3];
 };
 
+// The key of an object in a store: 1 to 16 bytes, which the host gives or `make_key` makes.
+struct Key {
+  u32 words[4];  // its bytes, and then zeros
+  u32 len;
+};
+
 // An attachment. The host makes it, and passes kernels a pointer to it.
 struct Client;
 
@@ -80,6 +93,10 @@ constexpr u32 VOLUME_BUCKETS = 4096;
 constexpr u32 STAGING_PER_SLOT = 4096;
 constexpr u32 LONGEST_RUN = 32;
 constexpr u64 TRIM_ONE_RANGE = 1ull << 34;
+// In Command::control. A command that has a key is for the volume's store.
+constexpr u16 KEY_LENGTH = 0x1f;
+constexpr u32 OBJECT_BLOCK_SHIFT = 12;
+constexpr u64 MAX_OBJECT_BYTES = 1ull << 44;
 
 struct alignas(16) Region {
   u8* base;
@@ -113,7 +130,9 @@ struct Client {
   u8* staging;  // null on a direct path
   detail::Queue* queues;
   u64 activity;  // changes while any queue moves
-  u64 reserved[3];
+  u64 nonce;     // with `drafts`, which counts them, it makes the key of each draft
+  u64 drafts;
+  u64 reserved;
   detail::Region regions[detail::MAX_REGIONS];     // indexed by region; 0 is never a buffer
   detail::Volume volumes[detail::VOLUME_BUCKETS];  // open addressing by NSID
 };
@@ -284,10 +303,12 @@ FOREBAY_FN u32 find_region(const Client* client, const void* data, u64 len) {
 
 // The service checks each command again. Checking the whole call here keeps a bad one from half happening.
 FOREBAY_FN Job plan(const Client* client, u8 opcode, u32 nsid, u64 offset, const void* data, u64 len, u16 control,
-                    u32 region) {
+                    u32 region, bool of_object = false) {
   u32 version = client->version;
   Status poison = (Status)load_relaxed(&client->poison);
   Volume volume = find_volume(client, nsid);
+  if (of_object) volume = Volume{volume.nsid, OBJECT_BLOCK_SHIFT, MAX_OBJECT_BYTES};
+  control &= ~KEY_LENGTH;
   if (version != VERSION) return refuse(INVALID_FIELD);
   if (poison != OK) return refuse(poison);
   if (!volume.nsid) return refuse(INVALID_NAMESPACE);
@@ -356,6 +377,23 @@ FOREBAY_FN Command encode(const Job& job, u64 len, u64 data_offset) {
   }
   return command;
 }
+
+// Makes a command one for an object. A read with a `version` is only for that value of the key.
+FOREBAY_FN void add_key(Command& command, const Key& key, u32 version) {
+  command.control |= u16(key.len);
+  command.range_blocks = key.words[0];
+#pragma unroll
+  for (u32 i = 0; i < 3; i++) command.reserved[i] = key.words[i + 1];
+  command.lba |= u64(version) << 32;
+}
+
+// A call's owner has the last word on each of its commands. The built-in kernels' can also withdraw a call, whose lanes
+// then start no further command and deliver no data that is staged. And it decides when the group may copy that data.
+struct NoOwner {
+  FOREBAY_FN void finish(Command&) const {}
+  FOREBAY_FN bool has_withdrawn() const { return false; }
+  template <class Copy> FOREBAY_FN void deliver(const Group&, u32, Copy copy) const { copy(); }
+};
 
 // ---- Deadlines --------------------------------------------------------------------------------------
 
@@ -556,7 +594,8 @@ FOREBAY_FN void copy_payloads(const Rings& rings, const Group& group, const InFl
 
 // Turns the start of each job whose lane has slots in `queue` into a command, and rings once for all. The
 // payloads of writes are in staging by now.
-template <class Lanes> FOREBAY_FN void publish(const Rings& rings, const Lanes& group, u32 queue, Job& job, InFlight& flight) {
+template <class Lanes, class Owner>
+FOREBAY_FN void publish(const Rings& rings, const Lanes& group, u32 queue, Job& job, InFlight& flight, const Owner& owner) {
   bool has_slots = flight.slots > 0, staged = has_slots && rings.staging;
   flight.destination = staged && job.opcode == READ ? job.data : nullptr;
 
@@ -569,6 +608,7 @@ template <class Lanes> FOREBAY_FN void publish(const Rings& rings, const Lanes& 
                                                           : (u64)job.data - (u64)rings.client->regions[job.region].base);
   if (staged) command.region = 0;
   command.slot = u16(flight.slot);
+  owner.finish(command);
   u64 published = leads(group) ? acquire_local(&state->published) : 0, first = group.from(lowest_bit(group.mask), claimed);
   if (has_slots) {
     u64 position = first + rank_in(lanes, group);
@@ -599,27 +639,22 @@ template <class Lanes> FOREBAY_FN void publish(const Rings& rings, const Lanes& 
   group.sync();
 }
 
-FOREBAY_FN void start_commands(const Rings& rings, const Group& group, u32 queue, Job& job, InFlight& flight) {
+template <class Owner = NoOwner>
+FOREBAY_FN void start_commands(const Rings& rings, const Group& group, u32 queue, Job& job, InFlight& flight, const Owner& owner = {}) {
   flight.len = flight.slots ? command_len(rings, job, flight.slots) : 0;
   copy_payloads<false>(rings, group, flight, flight.slots && rings.staging && job.opcode == WRITE ? job.data : nullptr);
-  publish(rings, group, queue, job, flight);
+  publish(rings, group, queue, job, flight, owner);
 }
 
 // The quickest start, for a small read of a single lane. It tries for one slot, without a look first.
-FOREBAY_FN void start_alone(const Rings& rings, u32 queue, u32 word, Job& job, InFlight& flight) {
+template <class Owner> FOREBAY_FN void start_alone(const Rings& rings, u32 queue, u32 word, Job& job, InFlight& flight, const Owner& owner) {
   word &= (rings.depth + 31) / 32 - 1;
   // Pairs with release_bits in `reap`, as in `take_slots`.
   if (job.opcode != READ || job.len > STAGING_PER_SLOT || acquire_bits(&rings.queues[queue].busy[word], 1) & 1) return;
   flight = InFlight{queue, 32 * word, 1, u32(job.len), 0, nullptr};
-  publish(rings, Solo{}, queue, job, flight);
+  publish(rings, Solo{}, queue, job, flight, owner);
 }
 
-// The built-in kernels give their calls an owner. It can withdraw one, whose lanes then start no further command
-// and deliver no data that is staged. It also decides when the group may copy that data.
-struct NoOwner {
-  FOREBAY_FN bool has_withdrawn() const { return false; }
-  template <class Copy> FOREBAY_FN void deliver(const Group&, u32, Copy copy) const { copy(); }
-};
 // Not an NVMe status.
 constexpr Status WITHDRAWN = 0x8002;
 
@@ -673,7 +708,7 @@ FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Owner owner = {}
   u32 warp = warp_in_grid(), home = home_queue(rings, warp), word = warp / rings.queue_count;
   InFlight flight{};
   u32 pending = group.ballot(job.pending);
-  if (count_bits(pending) == 1 && job.pending) start_alone(rings, home, word, job, flight);
+  if (count_bits(pending) == 1 && job.pending) start_alone(rings, home, word, job, flight, owner);
   bool is_started = group.ballot(flight.slots > 0);
   while (pending) {
     Watchdog watch = Watchdog::start();
@@ -681,7 +716,7 @@ FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Owner owner = {}
       // Short commands could keep a long run from ever forming.
       bool starving = attempt > 2 && group.ballot(clock_ns() - watch.began > 100000000);
       if (take_slots(rings, group, queue, word, slots_wanted(rings, job), starving, flight)) {
-        start_commands(rings, group, queue, job, flight);
+        start_commands(rings, group, queue, job, flight, owner);
         watch = Watchdog::start();
         break;
       }
@@ -711,6 +746,34 @@ FOREBAY_FN Status call(Client* client, u8 opcode, u32 nsid, u64 offset, const vo
   return run(rings, group, job);
 }
 
+enum StoreOpcode : u8 { DELETE_KEY = 0x10, EXIST = 0x14, CREATE = 0x80, CALL = 0x83, COMMIT = 0x84, ABANDON = 0x88 };
+
+// A call to a store. Its job moves the payload as a read or a write does, or has none, as a flush.
+struct ObjectCall : NoOwner {
+  Key key;
+  u8 opcode;
+  u16 options;
+  u32 version;
+  u64 low, high;  // what a command without a payload has in `data_offset` and in `lba`
+
+  FOREBAY_FN void finish(Command& command) const {
+    if (command.opcode == FLUSH) command.data_offset = low, command.lba = high, command.block_count = options;
+    command.opcode = opcode;
+    add_key(command, key, version);
+  }
+};
+
+// A lane that is not `wanted` only helps the others.
+FOREBAY_FN Status call_object(Client* client, u32 nsid, const ObjectCall& call, bool wanted, u8 moves = FLUSH, u64 offset = 0,
+                              const void* data = nullptr, u64 len = 0, u16 control = 0) {
+  Rings rings(client);
+  Group group(client);
+  Job job = wanted ? plan(client, moves, nsid, offset, data, len, control, 1, true) : refuse(OK);
+  if (job.pending && call.key.len - 1 >= 16) job = refuse(INVALID_KEY);
+  if (job.pending && moves_data(moves) && !(job.region = data ? find_region(client, data, len) : 0)) job = refuse(UNREGISTERED_BUFFER);
+  return run(rings, group, job, call);
+}
+
 }  // namespace detail
 
 // ---- Blocking calls ---------------------------------------------------------------------------------
@@ -736,6 +799,94 @@ FOREBAY_FN Status trim(Client* client, u32 nsid, u64 offset, u64 len) {
 // Makes whole blocks read as zeros.
 FOREBAY_FN Status write_zeroes(Client* client, u32 nsid, u64 offset, u64 len, u16 control = 0) {
   return detail::call(client, WRITE_ZEROES, nsid, offset, nullptr, len, control);
+}
+
+// ---- Objects ----------------------------------------------------------------------------------------
+
+// With a length that is not from 1 to 16, each call that takes the key fails with INVALID_KEY.
+FOREBAY_FN Key make_key(const void* bytes, u32 len) {
+  Key key{{}, len};
+#pragma unroll
+  for (u32 i = 0; i < 16; i++) {
+    if (i < len && len <= 16) key.words[i / 4] |= u32(((const u8*)bytes)[i]) << i % 4 * 8;
+  }
+  return key;
+}
+
+// What `stat` delivers. `version` tells a value from others that its key has had, and is zero for a file.
+struct Stat {
+  u64 size;
+  u32 version, reserved;
+};
+
+// When a value may be stored.
+enum Condition : u16 { ALWAYS = 0, IF_PRESENT = 1, IF_ABSENT = 2 };
+
+// OK, or NO_SUCH_KEY.
+FOREBAY_FN Status exists(Client* client, u32 nsid, const Key& key) {
+  return detail::call_object(client, nsid, {{}, key, detail::EXIST, 0, 0, 0, 0}, true);
+}
+
+// The same, and it fills `found`, which lies in a registered buffer.
+FOREBAY_FN Status stat(Client* client, u32 nsid, const Key& key, Stat* found) {
+  return detail::call_object(client, nsid, {{}, key, detail::EXIST, 0, 0, 0, 0}, true, READ, 0, found, sizeof(Stat));
+}
+
+// Reads `len` bytes at `offset` of a file or a value. A miss is NO_SUCH_KEY, and the buffer then holds nothing of use.
+// All the bytes are of one value: the one of `version`, or else the present one, which costs a read of over 4 KiB one
+// more round trip.
+FOREBAY_FN Status retrieve(Client* client, u32 nsid, const Key& key, u64 offset, void* buffer, u64 len, u32 version = 0) {
+  using namespace detail;
+  bool asks = version == 0 && len > STAGING_PER_SLOT;
+  Status status = OK;
+  // One call in a loop, which halves the code.
+#pragma unroll 1
+  for (u32 step = 0; step < 2; step++) {
+    bool is_stat = step == 0;
+    Status result = call_object(client, nsid, {{}, key, u8(is_stat ? u8(EXIST) : u8(READ)), 0, version, 0, 0}, is_stat ? asks : status == OK,
+                                READ, is_stat ? 0 : offset, buffer, is_stat ? sizeof(Stat) : len);
+    if (status == OK) status = result;
+    if (is_stat && asks && status == OK) memcpy(&version, (const u8*)buffer + sizeof(u64), sizeof version);
+  }
+  return status;
+}
+
+// Writes exactly these bytes of a draft, from any lanes and in any order. Given a file's key, it changes that in place.
+FOREBAY_FN Status write_part(Client* client, u32 nsid, const Key& key, u64 offset, const void* buffer, u64 len, u16 control = 0) {
+  return detail::call_object(client, nsid, {{}, key, WRITE, 0, 0, 0, 0}, true, WRITE, offset, buffer, len, control);
+}
+
+// Makes a draft of `size` bytes, which nobody can read. It lasts until a commit succeeds, `abandon`, or the attachment's end.
+FOREBAY_FN Status create(Client* client, u32 nsid, u64 size, Key& draft) {
+  u64 nonce = client->nonce, number = detail::fetch_add(&client->drafts, 1);
+  draft = Key{{u32(nonce), u32(nonce >> 32), u32(number), u32(number >> 32)}, 16};
+  return detail::call_object(client, nsid, {{}, draft, detail::CREATE, 0, 0, 0, size}, true);
+}
+
+// Makes a draft the value of `key`, durably unless the store is a cache. It is UNWRITTEN if any byte is not written.
+FOREBAY_FN Status commit(Client* client, u32 nsid, const Key& draft, const Key& key, Condition condition = ALWAYS) {
+  u64 low = draft.words[0] | u64(draft.words[1]) << 32, high = draft.words[2] | u64(draft.words[3]) << 32;
+  return detail::call_object(client, nsid, {{}, key, detail::COMMIT, condition, 0, low, high}, true);
+}
+
+FOREBAY_FN Status abandon(Client* client, u32 nsid, const Key& draft) {
+  return detail::call_object(client, nsid, {{}, draft, detail::ABANDON, 0, 0, 0, 0}, true);
+}
+
+// Stores a whole value: `create`, `write_part` and `commit`.
+FOREBAY_FN Status store(Client* client, u32 nsid, const Key& key, const void* buffer, u64 len, Condition condition = ALWAYS) {
+  Key draft;
+  Status status = create(client, nsid, len, draft);
+  if (status != OK) return status;
+  status = write_part(client, nsid, draft, 0, buffer, len);
+  if (status == OK) status = commit(client, nsid, draft, key, condition);
+  if (status != OK) abandon(client, nsid, draft);
+  return status;
+}
+
+// Deletes a value, durably.
+FOREBAY_FN Status remove(Client* client, u32 nsid, const Key& key) {
+  return detail::call_object(client, nsid, {{}, key, detail::DELETE_KEY, 0, 0, 0, 0}, true);
 }
 
 // ---- Prepared commands ------------------------------------------------------------------------------

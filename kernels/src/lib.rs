@@ -24,6 +24,8 @@ pub const BUILTIN_SOURCE: &str = concat!(
 pub type CpuEntry = unsafe extern "C" fn(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
 
 unsafe extern "C" {
+    /// That of `builtin/call.hpp`, which has only a CPU build.
+    pub fn forebay_launch_forebay_call(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_check_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_rank_rows(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;
     fn forebay_launch_forebay_end_replay(grid: &[u32; 3], block: &[u32; 3], args: *mut *mut c_void) -> bool;

@@ -1,6 +1,6 @@
 //! The arguments of the kernels in `builtin/moves.cu`, which describes their fields.
 
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 pub const SOURCE: &str = include_str!("../builtin/moves.cu");
 pub const KERNELS: [&str; 4] = ["forebay_check_rows", "forebay_rank_rows", "forebay_rows", "forebay_list"];
@@ -13,7 +13,7 @@ pub const BAD_INDEX: u16 = 0x8001;
 /// What the host trips a latch with.
 pub const INTERRUPTED: u64 = 2;
 
-#[derive(IntoBytes, Immutable)]
+#[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Launch {
     pub client: u64,
@@ -31,6 +31,14 @@ pub struct Launch {
     pub summed: u32,
 }
 
+#[derive(Clone, Copy, Default, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Target {
+    pub key: [u8; 16],
+    pub key_len: u32,
+    pub version: u32,
+}
+
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Rows {
@@ -46,6 +54,7 @@ pub struct Rows {
     pub region: u32,
     pub last: u64,
     pub buckets: u64,
+    pub target: Target,
 }
 
 #[derive(Clone, Copy)]
@@ -56,6 +65,7 @@ pub struct Part {
     pub len: u32,
     pub region: u32,
     pub sum: u64,
+    pub target: Target,
 }
 
-const _: () = assert!(size_of::<Launch>() == 80 && size_of::<Rows>() == 88 && size_of::<Part>() == 32);
+const _: () = assert!(size_of::<Launch>() == 80 && size_of::<Rows>() == 112 && size_of::<Part>() == 56);

@@ -32,10 +32,12 @@ struct Head {
     held: u64,
     staging: u64,
     queues: u64,
+    activity: u64,
+    nonce: u64,
 }
 
 const _: () = assert!(offset_of!(Head, region_count) == 12 && offset_of!(Head, abort) == 32);
-const _: () = assert!(offset_of!(Head, queues) == 88 && VOLUMES == 4224);
+const _: () = assert!(offset_of!(Head, queues) == 88 && offset_of!(Head, nonce) == 104 && VOLUMES == 4224);
 
 /// Bytes to store at an offset from the start of the state.
 pub struct Patch {
@@ -48,13 +50,14 @@ pub fn len_bytes(layout: Layout) -> usize {
     QUEUES + 256 * layout.queues() as usize
 }
 
-/// Sets up the state at `address` for the rings at `rings`. Without `staging`, the path is direct.
+/// Sets up the state at `address` for the rings at `rings`. Without `staging`, the path is direct. `nonce` is random.
 pub fn initialize(
     address: u64,
     layout: Layout,
     rings: u64,
     staging: Option<u64>,
     deadline: Duration,
+    nonce: u64,
 ) -> Patch {
     let head = Head {
         version: forebay_queue::VERSION,
@@ -71,6 +74,8 @@ pub fn initialize(
         held: rings + layout.held(0, 0),
         staging: staging.unwrap_or(0),
         queues: address + QUEUES as u64,
+        activity: 0,
+        nonce,
     };
     Patch { offset: 0, bytes: head.as_bytes().to_vec() }
 }

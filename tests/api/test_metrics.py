@@ -47,6 +47,7 @@ class Metrics(Case):
             f"{listener}[pools.p]\ncapacity = {{ iops = 90000 }}\n"
             + "[tenants.t]\nlimit = { iops = 50000, bandwidth = '1GB/s' }\n"
             + volume("remote", backend=path)
+            + "[tenants.u]\n[volumes.files]\ntenant = 'u'\nbackend = 'ram:'\nsize = '1MiB'\ncipher = 'none'\n"
             + volume("local", backend='file:a"b\\c.img', rest="key = 'file:k.key'\npool = 'p'")
         )
         service = Service(self).start(document, f"--host-nqn={HOST}")
@@ -54,13 +55,16 @@ class Metrics(Case):
         for name in "remote", "local":
             service.run("put", name, "data")
             service.run("get", name, "back", f"--length={SIZE // 2}")
+        service.run("files", "put", "files", "data")
         return target, service
 
     def test_counters_have_the_traffic(self):
         _, service = self.busy_pair()
         for expected, name, labels in [
-            (2 * SIZE, "tenant_bytes_total", {"direction": "write"}),
-            (3 * SIZE, "tenant_ring_bytes_total", {"path": "staged"}),
+            (SIZE, "store_used_bytes", {"volume": "files"}),
+            (1, "store_objects", {"kind": "file"}),
+            (2 * SIZE, "tenant_bytes_total", {"tenant": "t", "direction": "write"}),
+            (3 * SIZE, "tenant_ring_bytes_total", {"tenant": "t", "path": "staged"}),
             (50000, "tenant_limit", {"rate": "iops"}),
             (SIZE / 2, "volume_bytes_total", {"volume": "local", "direction": "read"}),
             (SIZE, "volume_backend_written_bytes_total", {"volume": "remote"}),
@@ -72,7 +76,7 @@ class Metrics(Case):
         self.assertGreater(value(service, "volume_backend_written_bytes_total", volume="local"), SIZE)
         timed = [value(service, "volume_latency_seconds_count", volume=name) for name in ("local", "remote")]
         self.assertGreater(min(timed), 0)
-        self.assertEqual(value(service, "tenant_latency_seconds_bucket", le="+Inf"), sum(timed))
+        self.assertEqual(value(service, "tenant_latency_seconds_bucket", tenant="t", le="+Inf"), sum(timed))
         days = (value(service, "certificate_expiry_time_seconds") - value(service, "start_time_seconds")) / 86400
         self.assertEqual(round(days), 90)
 

@@ -41,6 +41,16 @@ fn every_call_works_or_says_why_not() {
 }
 
 #[test]
+fn files_and_a_cache_work_or_say_why_not() {
+    let (service, flags) = install();
+    std::fs::create_dir(service.path("folder")).unwrap();
+    service.write("folder/a", "alpha");
+    let mut compiler = Command::new("c++");
+    compiler.arg("-std=c++17").arg(source("tests/c/stores.cpp"));
+    Outcome::of(built(&service, &mut compiler, &flags).arg(service.path("folder"))).ok();
+}
+
+#[test]
 fn closing_and_detaching_flush_or_say_that_they_could_not() {
     let (prefix, flags) = install();
     let service =

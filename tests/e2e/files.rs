@@ -1,11 +1,11 @@
 //! `forebay files`.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 
 use serde_json::Value;
 
-use crate::harness::{Service, document};
+use crate::harness::{Outcome, Service, document, eventually};
 
 fn names(service: &Service) -> Vec<String> {
     let listed: Value = serde_json::from_str(&service.run(&["files", "ls", "v", "--json"]).ok()).unwrap();
@@ -71,4 +71,106 @@ fn a_refused_put_changes_nothing() {
     }
     assert_eq!(names(&service), ["note"]);
     assert_eq!(service.run(&["files", "get", "v", "note", "-"]).ok(), "hello");
+}
+
+fn store_of(service: &Service) -> Value {
+    service.volume("v")["store"].clone()
+}
+
+#[test]
+fn a_stream_is_stored_and_renamed_and_its_space_comes_back() {
+    let service =
+        Service::with(&document(&[("v", "size = '64MiB'; backend = 'file:v.img'; key = 'file:k.key'")]));
+    let allocated = || fs::metadata(service.path("v.img")).unwrap().blocks() * 512;
+    service.write("text", "a line\n".repeat(3 << 20));
+    let put = |flags: &[&str]| {
+        let mut command = service.command(&[&["files", "put", "v", "-"], flags].concat());
+        Outcome::of(command.stdin(fs::File::open(service.path("text")).unwrap()))
+    };
+    put(&[]).refused(&["--name"]);
+    put(&["--name", "a/text"]).ok();
+    service.run(&["files", "mv", "v", "a", "b/c"]).ok();
+    service.run(&["files", "mv", "v", "a", "d"]).refused(&["no file or folder"]);
+    assert!(service.run(&["files", "get", "v", "b/c/text", "-"]).ok() == "a line\n".repeat(3 << 20));
+    assert_eq!(store_of(&service)["used_bytes"], 21 << 20);
+    assert!(allocated() > 21 << 20);
+    service.run(&["files", "rm", "v", "b"]).ok();
+    eventually("the space is trimmed", || (allocated() < 4 << 20).then_some(()));
+    assert_eq!(store_of(&service)["used_bytes"], 0);
+}
+
+#[test]
+fn a_store_and_raw_bytes_keep_off_each_other_and_a_store_grows() {
+    let volume = |more| document(&[("v", &format!("backend = 'file:v.img'; key = 'file:k.key'; {more}"))]);
+    let mut service = Service::with(&volume("size = '4MiB'"));
+    service.write("large", vec![1; 5 << 20]);
+    service.put_text("v", 3 << 20, "raw").ok();
+    service.run(&["files", "put", "v", "k.key"]).refused(&["other data", "--erase-volume"]);
+    service.run(&["files", "put", "v", "k.key", "--erase-volume"]).ok();
+    service.kill();
+    service.start();
+    service.put_text("v", 3 << 20, "raw").refused(&["is a store", "--erase-volume"]);
+    service.run(&["files", "put", "v", "large"]).refused(&["no room"]);
+    service.apply(&volume("size = '8MiB'")).ok();
+    service.run(&["files", "put", "v", "large"]).ok();
+
+    service.apply(&volume("size = '8MiB'; kind = 'cache'")).ok();
+    assert!(service.volume("v")["reason"].as_str().unwrap().contains("holds files"));
+    service.apply(&volume("size = '8MiB'; kind = 'objects'")).ok();
+    service.run(&["put", "v", "large", "--erase-volume"]).refused(&["is for files", "`kind`"]);
+    assert_eq!(names(&service), ["k.key", "large"]);
+    service.apply(&volume("size = '8MiB'")).ok();
+    service.run(&["put", "v", "large", "--erase-volume"]).ok();
+    assert_eq!(service.get_text("v", 5 << 20, 4096).ok(), "\0".repeat(4096));
+    service.apply(&volume("size = '8MiB'; kind = 'blocks'")).ok();
+    service.run(&["files", "put", "v", "k.key", "--erase-volume"]).refused(&["raw blocks", "`kind`"]);
+}
+
+#[test]
+fn a_reader_gets_the_files_and_no_raw_bytes() {
+    let volumes = document(&[("v", "size = '1MiB'; backend = 'ram:'; cipher = 'none'; readers = ['guest']")]);
+    let service = Service::with(&format!("{volumes}[tenants.guest]\n"));
+    service.write("note", "hello");
+    service.run(&["files", "put", "v", "note"]).ok();
+    assert_eq!(service.run(&["files", "get", "v", "note", "-", "--tenant", "guest"]).ok(), "hello");
+    service.run(&["files", "rm", "v", "note", "--tenant", "guest"]).refused(&["read-only"]);
+    service.run(&["get", "v", "-", "--tenant", "guest"]).refused(&["is a store"]);
+}
+
+#[test]
+fn an_image_is_left_as_it_is_until_its_first_change() {
+    let ram = |size| format!("size = '{size}'; backend = 'ram:'; cipher = 'none'");
+    let service = Service::with(&document(&[("small", &ram("64KiB")), ("v", &ram("1MiB"))]));
+    service.write("large", vec![1; 1 << 20]);
+    service.run(&["files", "put", "small", "k.key"]).ok();
+    eventually("the store is idle", || (service.volume("small")["store"]["busy"] == false).then_some(()));
+    service.run(&["get", "small", "image"]).ok();
+    service.run(&["put", "v", "image"]).ok();
+    service.put_text("v", 512 << 10, "raw").ok();
+    service.run(&["files", "put", "v", "large", "--erase-volume"]).refused(&["no room"]);
+    service.run(&["files", "get", "v", "k.key", "copy"]).ok();
+    assert_eq!(store_of(&service)["busy"], false);
+    assert_eq!(service.get_text("v", 512 << 10, 3).ok(), "raw");
+    service.run(&["files", "put", "v", "image"]).ok();
+    assert_eq!(names(&service), ["image", "k.key"]);
+}
+
+#[test]
+fn a_follower_says_when_the_store_has_outgrown_it_and_grows_too() {
+    let writer = Service::new();
+    let volume = |size, more| {
+        let [image, key] = ["v.img", "k.key"].map(|name| writer.path(name).display().to_string());
+        document(&[("v", &format!("size = '{size}'; backend = 'file:{image}'; key = 'file:{key}'; {more}"))])
+    };
+    let [small, large] = ["1MiB", "8MiB"].map(|size| [volume(size, ""), volume(size, "read_only = true")]);
+    let mut writer = writer;
+    writer.start();
+    writer.apply(&small[0]).ok();
+    let follower = Service::with(&small[1]);
+    writer.apply(&large[0]).ok();
+    writer.write("large", vec![b'x'; 2 << 20]);
+    writer.run(&["files", "put", "v", "large"]).ok();
+    follower.run(&["files", "ls", "v"]).refused(&["beyond its end", "`size`"]);
+    follower.apply(&large[1]).ok();
+    assert_eq!(follower.run(&["files", "get", "v", "large", "-"]).ok().len(), 2 << 20);
 }

@@ -172,7 +172,7 @@ impl OneSided for Nic {
         let memory = self.memory.clone();
         let link = move |_: &_| Rc::new(Copies { memory: memory.clone(), orders_writes }) as _;
         *self.attachment.lock().unwrap() =
-            Some(Attachment::start(&self.reactors, &self.tenant, self.layout, None, link));
+            Some(Attachment::start(&self.reactors, &self.tenant, self.layout, [1; 16], None, link));
         Ok(())
     }
 

@@ -148,3 +148,47 @@ extern "C" __global__ void scribble(Client* client, u32 nsid, u32 len, u8* data,
   }
   statuses[i] = status;
 }
+
+// The value of thread i has a key of 1 to 16 bytes, and starts at i * stride of `data`.
+__device__ inline forebay::Key key_of(u32 i) {
+  u8 bytes[16] = {u8(i), 7};
+  return forebay::make_key(bytes, 1 + i % 16);
+}
+
+extern "C" __global__ void store_each(Client* client, u32 nsid, u32 stride, u8* data, Status* statuses) {
+  u32 i = thread_index();
+  statuses[i] = forebay::store(client, nsid, key_of(i), data + u64(i) * stride, i * 1777 % stride);
+}
+
+// Each thread retrieves the next one's value, from some byte on.
+extern "C" __global__ void retrieve_next(Client* client, u32 nsid, u32 stride, u8* data, Status* statuses) {
+  u32 i = thread_index(), next = (i + 1) % blockDim.x, size = next * 1777 % stride, offset = next % 3 * 700;
+  Status status = forebay::exists(client, nsid, key_of(next));
+  if (offset < size) status |= forebay::retrieve(client, nsid, key_of(next), offset, data + u64(i) * stride, size - offset);
+  statuses[i] = status;
+}
+
+extern "C" __global__ void misuse_keys(Client* client, u32 nsid, u8* data, Status* statuses) {
+  using namespace forebay;
+  Key key = make_key("key", 3), draft;
+  Stat* found = (Stat*)(data + 16384);
+  *statuses++ = retrieve(client, nsid, key, 0, data, 8192);
+  *statuses++ = store(client, nsid, key, data, 100, IF_ABSENT);
+  *statuses++ = store(client, nsid, key, data, 200, IF_ABSENT);
+  *statuses++ = retrieve(client, nsid, key, 50, data, 51);
+
+  *statuses++ = exists(client, nsid, make_key("", 0));
+  *statuses++ = write(client, nsid, 0, data, 4096);
+  *statuses++ = stat(client, nsid, key, found) | (found->size != 100);
+  *statuses++ = create(client, nsid, 5000, draft) | write_part(client, nsid, draft, 1, data, 4999);
+
+  *statuses++ = commit(client, nsid, draft, key);
+  *statuses++ = write_part(client, nsid, draft, 0, data, 1);
+  *statuses++ = commit(client, nsid, draft, key, IF_PRESENT);
+  *statuses++ = retrieve(client, nsid, key, 0, data, 100, found->version);
+
+  *statuses++ = write_part(client, nsid, key, 0, data, 1);
+  *statuses++ = forebay::remove(client, nsid, key);
+  *statuses++ = exists(client, nsid, key);
+  *statuses++ = write_part(client, nsid, draft, 0, data, 1);
+}

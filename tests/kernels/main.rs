@@ -12,6 +12,7 @@ mod fabric;
 mod failures;
 mod faults;
 mod launcher;
+mod objects;
 mod rdma;
 mod rdma_commands;
 mod restarts;
@@ -44,6 +45,8 @@ const DATA: Cases = cases![
     calls::buffers_come_and_go_while_a_kernel_runs,
     commands::submit_is_busy_while_no_slot_is_free,
     commands::the_example_sums_its_rows,
+    objects::threads_store_and_retrieve_values_of_any_size,
+    objects::each_refusal_of_a_key_has_its_status,
     launcher::ready_made_kernels_move_exactly_their_bytes,
     failures::a_failed_launch_stops_those_behind_it_until_it_is_reported,
     failures::a_failure_goes_to_the_thread_that_launched,

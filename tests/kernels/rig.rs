@@ -13,7 +13,7 @@ use crate::harness::{Service, eventually};
 use crate::{copy_engine, rdma};
 
 pub const SOURCE: &str = include_str!("kernels.cu");
-const KERNELS: [&str; 10] = [
+const KERNELS: [&str; 13] = [
     "read_each",
     "one_call",
     "diverge",
@@ -24,6 +24,9 @@ const KERNELS: [&str; 10] = [
     "churn",
     "echo",
     "scribble",
+    "store_each",
+    "retrieve_next",
+    "misuse_keys",
 ];
 
 // The statuses of forebay.cuh.
@@ -167,10 +170,17 @@ impl Rig {
 
     /// On the RDMA link, the back end is another service whatever `local_backend` says.
     pub fn on(local_backend: &str, build: Build, size_bytes: usize, options: Options) -> Self {
-        let server = Server::start(build.route, size_bytes, local_backend);
-        let model = noise(1, size_bytes);
+        Self::holding(noise(1, size_bytes), local_backend, build, options)
+    }
+
+    pub fn blank(build: Build, size_bytes: usize, options: Options) -> Self {
+        Self::holding(vec![0; size_bytes], "ram:", build, options)
+    }
+
+    fn holding(model: Vec<u8>, local_backend: &str, build: Build, options: Options) -> Self {
+        let server = Server::start(build.route, model.len(), local_backend);
         let (witness, volume) = server.witness();
-        let mut contents = witness.alloc(size_bytes).unwrap();
+        let mut contents = witness.alloc(model.len()).unwrap();
         contents.upload(0, &model).unwrap();
         witness.write(&volume, 0, &contents, ..).and_then(|()| witness.flush(&volume)).unwrap();
         let client = server.attach(build, options);

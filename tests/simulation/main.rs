@@ -19,6 +19,7 @@ mod service;
 mod session;
 mod stamps;
 mod storage;
+mod stores;
 mod swap;
 mod testbed;
 mod trace;
@@ -33,27 +34,28 @@ const SEEDS: &str = "FOREBAY_SIMULATION_SEEDS";
 /// A run of chosen seeds stops after so many.
 const MOST_FAILURES: usize = 10;
 
-#[derive(Clone, Copy)]
-struct Scenario {
-    play: fn(&Testbed),
-    idle_poll: Duration,
+/// Plays the history of a seed.
+type Scenario = fn(u64) -> Summary;
+
+fn on_testbed(seed: u64, idle_poll: Duration, play: fn(&Testbed)) -> Summary {
+    let testbed = Testbed::new(seed, idle_poll);
+    play(&testbed);
+    testbed.world.trace.summary()
 }
 
-/// A long `idle_poll`, since rings are polled while the initiator waits a second to fence by time.
-const MIXED_FAULTS: Scenario = Scenario { play: faults::mixed_faults, idle_poll: Duration::from_millis(5) };
-const DATA_FAULT: Scenario = Scenario { play: faults::data_fault, ..MIXED_FAULTS };
-/// The service's default, since these compare times.
-const MISBEHAVIOUR: Scenario = Scenario { play: rogue::misbehave, idle_poll: Duration::from_micros(200) };
-const HOARDING: Scenario = Scenario { play: rogue::hoard, ..MISBEHAVIOUR };
+/// It is long, since rings are polled while the initiator waits a second to fence by time.
+const LONG_IDLE_POLL: Duration = Duration::from_millis(5);
+/// The service's default, for the scenarios that compare times.
+const IDLE_POLL: Duration = Duration::from_micros(200);
+
+const MIXED_FAULTS: Scenario = |seed| on_testbed(seed, LONG_IDLE_POLL, faults::mixed_faults);
+const DATA_FAULT: Scenario = |seed| on_testbed(seed, LONG_IDLE_POLL, faults::data_fault);
+const MISBEHAVIOUR: Scenario = |seed| on_testbed(seed, IDLE_POLL, rogue::misbehave);
+const HOARDING: Scenario = |seed| on_testbed(seed, IDLE_POLL, rogue::hoard);
 
 /// A thread of its own gives each seed the buffer pool that it has when it is replayed.
 fn run(seed: u64, scenario: Scenario) -> Option<Summary> {
-    let history = move || {
-        let testbed = Testbed::new(seed, scenario.idle_poll);
-        (scenario.play)(&testbed);
-        testbed.world.trace.summary()
-    };
-    std::thread::spawn(history).join().ok()
+    std::thread::spawn(move || scenario(seed)).join().ok()
 }
 
 fn run_or_explain(seed: u64, scenario: Scenario) -> Summary {
@@ -90,6 +92,16 @@ fn the_service_keeps_its_promises_under_faults() {
 #[test]
 fn stored_data_outlasts_one_fault() {
     run_batch(12, DATA_FAULT, &[swap::REFUSED, "a loss that was counted after a crash", "a re-encryption"]);
+}
+
+#[test]
+fn stores_lose_nothing_committed_and_give_no_wrong_byte() {
+    run_batch(60, stores::schedule::play, &stores::schedule::EFFECTS);
+}
+
+#[test]
+fn a_migration_outlasts_a_crash_at_each_of_its_writes() {
+    run_batch(6, stores::migration::crash_at_each_write, &stores::migration::EFFECTS);
 }
 
 #[test]

@@ -113,7 +113,9 @@ impl Ring {
         };
         let reactors = service.reactors[0].peers();
         let tenant = &service.tenants[self.tenant];
-        self.attachment.replace(Some(Attachment::start(reactors, tenant, layout(), resumption, link).into()));
+        self.attachment.replace(Some(
+            Attachment::start(reactors, tenant, layout(), [self.tenant as u8; 16], resumption, link).into(),
+        ));
     }
 
     /// Breaks the link, or on shared memory suspends the attachment, and waits until that has drained.

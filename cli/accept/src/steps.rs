@@ -36,6 +36,9 @@ impl<'a> Test<'a> {
         let planned_reads = isolation::plan(control, &workloads)?;
         let topology = Topology::survey(control, plan, &workloads)?;
         let folder = Folder::prepare(plan.out, &started)?;
+        for name in plan.volumes {
+            forebay_load::erase_scratch_store(control, Some(&control.volume(name)?.tenant), name)?;
+        }
         workloads.iter().try_for_each(Workload::write_mark)?;
         let unauthorized_reads = planned_reads.iter().map(|it| it.send(control)).collect::<Result<_>>()?;
         Ok(Self { control, thresholds, started, workloads, topology, folder, unauthorized_reads })

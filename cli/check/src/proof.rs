@@ -47,6 +47,7 @@ pub fn prove_data_path(
     let (client, volume) = control.attach(tenant, &name, options.clone())?;
     let span = volume.size_bytes().min(4 << 20);
     // A byte that did not arrive would keep the filler that the buffer held before.
+    forebay_load::wait_for_store(control, &name)?;
     let read = |client: &Client, filler| {
         let mut bytes = vec![filler; span as usize];
         let mut buffer = client.alloc(span as usize)?;

@@ -6,6 +6,8 @@ pub enum Error {
     Client(#[from] forebay_gpu_client::Error),
     #[error(transparent)]
     Control(#[from] forebay_admin::Error),
+    #[error(transparent)]
+    Store(#[from] forebay_catalogue::Error),
     #[error("{span_bytes} bytes hold no I/O of {io_bytes}; use more of the volume, or smaller I/Os")]
     SpanTooSmall { span_bytes: u64, io_bytes: u64 },
     #[error("these lanes can run 1 to {most} threads, not {threads}")]

@@ -7,7 +7,9 @@ mod error;
 mod grid;
 mod load;
 mod measure;
+mod store;
 
 pub use error::Error;
 pub use load::{DEFAULT_SPAN_BYTES, Load, OnStep, UNWATCHED};
 pub use measure::{Measurement, Work, confirm_count, measure};
+pub use store::{erase_scratch_store, wait_for_store};

@@ -100,8 +100,10 @@ fn bench(args: &Args, control: &Control, name: &str, service: Option<String>) ->
     let mut load = Load::new(&client, &volume, span, args.io_size)?;
     args.threads.iter().try_for_each(|threads| load.check_threads(*threads))?;
     if fills {
+        forebay_load::erase_scratch_store(control, args.tenant.as_deref(), name)?;
         load.fill(&sweep_progress("filling", span))?;
     } else {
+        forebay_load::wait_for_store(control, name)?;
         load.record_checksums(&sweep_progress("surveying", span))?;
         let blank_percent = 100.0 * load.uniform_share()?;
         if blank_percent > 10.0 {

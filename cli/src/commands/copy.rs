@@ -11,7 +11,7 @@ use crate::flags::ControlFlags;
 use crate::output::{print_lines, progress};
 
 #[derive(clap::Args)]
-pub struct PutArgs {
+struct Common {
     /// The volume's name; `forebay status` lists them
     volume: String,
     /// The file, or - for standard input or output
@@ -27,24 +27,34 @@ pub struct PutArgs {
 }
 
 #[derive(clap::Args)]
+pub struct PutArgs {
+    #[command(flatten)]
+    common: Common,
+    /// First make the whole volume blank, also if it holds files or a cache, which are lost
+    #[arg(long)]
+    erase_volume: bool,
+}
+
+#[derive(clap::Args)]
 pub struct GetArgs {
     #[command(flatten)]
-    common: PutArgs,
+    common: Common,
     /// How much to copy [default: up to the volume's end]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     length: Option<u64>,
 }
 
-pub fn put(PutArgs { volume, file, offset, tenant, control }: PutArgs) -> Result<()> {
+pub fn put(PutArgs { common, erase_volume }: PutArgs) -> Result<()> {
+    let Common { volume, file, offset, tenant, control } = common;
     let source = Source::open(&file)?;
     let disk = forebay_transfer::open(&control.service()?, tenant.as_deref(), &volume, Access::Write)?;
     let on_copied = progress("storing", source.len_bytes);
-    let stored = forebay_transfer::put(&disk, offset, source, on_copied)?;
+    let stored = forebay_transfer::put(&disk, offset, source, erase_volume, on_copied)?;
     print_lines([format!("stored {stored} bytes in {volume} at offset {offset}")])
 }
 
 pub fn get(GetArgs { common, length }: GetArgs) -> Result<()> {
-    let PutArgs { volume, file, offset, tenant, control } = common;
+    let Common { volume, file, offset, tenant, control } = common;
     let disk = forebay_transfer::open(&control.service()?, tenant.as_deref(), &volume, Access::Read)?;
     let length = length.unwrap_or(disk.size_bytes().saturating_sub(offset));
     Ok(Fetch { disk: &disk, on_copied: &progress("fetching", Some(length)) }.bytes(offset, length, &file)?)

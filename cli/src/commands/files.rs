@@ -1,12 +1,16 @@
-//! `forebay files`: the catalogue of named files in a volume.
+//! `forebay files`: the named files in a volume's store.
 
+use std::fs;
+use std::io::{self, Read};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use forebay_catalogue::{Catalogue, Change, Error, File, Import};
+use forebay_catalogue::{Catalogue, Change, Error, File, Import, Kind, OpenFiles, Usage};
 use forebay_gpu_client::HostVolume;
 use forebay_transfer::{Access, Fetch};
+use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::flags::{ControlFlags, example};
@@ -19,16 +23,16 @@ pub enum Command {
     Put {
         #[command(flatten)]
         target: Target,
-        /// The file or folder to store; symbolic links are followed
+        /// The file, folder or pipe to store, or - for standard input; symbolic links are followed
         path: PathBuf,
         /// Its name in the volume [default: the last part of PATH]
         #[arg(long)]
         name: Option<String>,
-        /// Start a catalogue even though the volume holds other data, which is lost
+        /// Start a store of files even though the volume holds other data, which is lost
         #[arg(long)]
         erase_volume: bool,
     },
-    /// List the files, or those of one folder
+    /// List the files, or those of one folder, and show the free space
     #[command(after_help = example("files ls corpus", "docs/operations.md#commands"))]
     Ls {
         #[command(flatten)]
@@ -48,6 +52,16 @@ pub enum Command {
         name: String,
         /// What to create, or - for standard output [default: the last part of NAME]
         path: Option<PathBuf>,
+    },
+    /// Rename a file or a folder at once; a file replaces the one of its new name
+    #[command(after_help = example("files mv corpus hello.txt notes/hello.txt", "docs/operations.md#commands"))]
+    Mv {
+        #[command(flatten)]
+        target: Target,
+        /// Its name in the volume
+        old: String,
+        /// Its whole new name
+        new: String,
     },
     /// Remove files and folders, all or none
     #[command(after_help = example("files rm corpus hello.txt", "docs/operations.md#commands"))]
@@ -72,8 +86,9 @@ pub struct Target {
 }
 
 impl Target {
-    fn open(&self, access: Access) -> Result<HostVolume> {
-        Ok(forebay_transfer::open(&self.control.service()?, self.tenant.as_deref(), &self.volume, access)?)
+    fn open(&self, access: Access) -> Result<Arc<HostVolume>> {
+        Ok(forebay_transfer::open(&self.control.service()?, self.tenant.as_deref(), &self.volume, access)?
+            .into())
     }
 }
 
@@ -82,6 +97,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Put { target, path, name, erase_volume } => put(&target, &path, name, erase_volume),
         Command::Ls { target, name, json } => list(&target, name.as_deref(), json),
         Command::Get { target, name, path } => get(&target, name.trim_end_matches('/'), path),
+        Command::Mv { target, old, new } => rename(&target, &old, &new),
         Command::Rm { target, names } => remove(&target, &names),
     };
     result.map_err(|error| match error.downcast_ref() {
@@ -91,68 +107,87 @@ pub fn run(command: Command) -> Result<()> {
     })
 }
 
-fn begin(disk: HostVolume, erase_volume: bool) -> Result<Change, Error> {
-    let mut looks = 0;
-    Change::begin(Arc::new(disk), erase_volume, || {
-        looks += 1;
-        if looks == 20 {
-            eprintln!("forebay: waiting for another writer of the volume");
+fn begin(target: &Target, erase_volume: bool) -> Result<Change> {
+    let disk = target.open(Access::Write)?;
+    output::waiting("opening", || Change::begin(disk, erase_volume)).map_err(|error| {
+        match error.is_of_contents() {
+            true => anyhow!("{error}; --erase-volume starts a store of files in its place"),
+            false => error.into(),
         }
-        true
     })
 }
 
-fn put(target: &Target, path: &Path, name: Option<String>, erase_volume: bool) -> Result<()> {
-    let import = Import::scan(path, name.as_deref())?;
-    let mut change = begin(target.open(Access::Write)?, erase_volume).map_err(|error| match error {
-        Error::Foreign(_) | Error::Damaged(_) => {
-            anyhow!("{error}; --erase-volume starts a new one in its place")
-        }
-        error => error.into(),
-    })?;
-    let size = import.size_bytes();
-    let count = import.file_count();
-    let files = if count == 1 { "1 file".into() } else { format!("{count} files") };
-    let summary = format!("stored {} in {}: {files}, {size} bytes", import.name(), target.volume);
-    let on_copied = output::progress("storing", Some(size));
-    import.write(&mut change, move |len| {
+fn progress(total_bytes: Option<u64>) -> impl FnMut(u64) -> io::Result<()> {
+    let on_copied = output::progress("storing", total_bytes);
+    move |len| {
         on_copied(len);
         Ok(())
-    })?;
+    }
+}
+
+fn put(target: &Target, path: &Path, name: Option<String>, erase_volume: bool) -> Result<()> {
+    if path == "-" || fs::metadata(path).is_ok_and(|found| found.file_type().is_fifo()) {
+        let name = name.ok_or_else(|| anyhow!("a stream has no name of its own; give it one with --name"))?;
+        let source: Box<dyn Read> =
+            if path == "-" { Box::new(io::stdin()) } else { Box::new(fs::File::open(path)?) };
+        let mut change = begin(target, erase_volume)?;
+        let size = change.stream(&name, source, progress(None))?;
+        change.commit()?;
+        return report(target, &name, 1, size);
+    }
+    let import = Import::scan(path, name.as_deref())?;
+    let mut change = begin(target, erase_volume)?;
+    let (name, count, size) = (import.name().to_owned(), import.file_count(), import.size_bytes());
+    import.write(&mut change, progress(Some(size)))?;
     change.commit()?;
-    output::print_lines([summary])
+    report(target, &name, count, size)
+}
+
+fn report(target: &Target, name: &str, count: usize, size: u64) -> Result<()> {
+    let files = if count == 1 { "1 file".into() } else { format!("{count} files") };
+    output::print_lines([format!("stored {name} in {}: {files}, {size} bytes", target.volume)])
 }
 
 fn list(target: &Target, name: Option<&str>, json: bool) -> Result<()> {
-    let catalogue = Catalogue::read(&target.open(Access::Read)?)?;
-    let files = name.map_or_else(|| Ok(catalogue.files().collect()), |name| catalogue.find(name))?;
+    let disk = &*target.open(Access::Read)?;
+    let usage = forebay_catalogue::usage(disk)?;
+    let catalogue = match name {
+        Some(name) => Some(Catalogue::read_part(disk, name)?),
+        None if usage.is_some_and(|usage| usage.kind == Kind::Cache) => None,
+        None => Some(Catalogue::read(disk)?),
+    };
+    let files = catalogue.iter().flat_map(Catalogue::files);
     if json {
-        let entry = |it: &&File| json!({ "name": it.name, "offset": it.offset, "size_bytes": it.size_bytes });
-        return output::print_json(&json!({ "files": files.iter().map(entry).collect::<Vec<_>>() }));
+        let entry =
+            |it: &File| json!({ "name": it.name, "key": it.key.to_string(), "size_bytes": it.size_bytes });
+        return output::print_json(&json!({ "files": files.map(entry).collect::<Vec<_>>(), "store": usage }));
     }
-    let rows = files.iter().map(|file| row![file.size_bytes, file.offset, file.name]);
-    output::print_lines(output::table(["BYTES", "OFFSET", "NAME"], rows).into_iter().skip(1))
+    let rows = files.map(|file| row![file.size_bytes, file.name]);
+    output::print_lines(output::table(["BYTES", "NAME"], rows).into_iter().skip(1))?;
+    // Apart from the table, which scripts read.
+    if let Some(Usage { used_bytes, free_bytes, files, values, hits, misses, evictions, .. }) = usage {
+        let [used, free] = [used_bytes, free_bytes].map(HumanBytes);
+        let lookups = format!("{hits} hits, {misses} misses, {evictions} evictions");
+        eprintln!("{}: {files} files, {values} values, {used} used, {free} free; {lookups}", target.volume);
+    }
+    Ok(())
 }
 
 fn get(target: &Target, name: &str, path: Option<PathBuf>) -> Result<()> {
     let disk = target.open(Access::Read)?;
-    let catalogue = Catalogue::read(&disk)?;
-    let files = catalogue.find(name)?;
+    let files = OpenFiles::open(disk.clone(), name)?;
     let on_copied = output::progress("fetching", Some(files.iter().map(|file| file.size_bytes).sum()));
-    Ok(Fetch { disk: &disk, on_copied: &on_copied }.files(name, &files, path.as_deref())?)
+    Ok(Fetch { disk: &*disk, on_copied: &on_copied }.files(name, &files, path.as_deref())?)
+}
+
+fn rename(target: &Target, old: &str, new: &str) -> Result<()> {
+    let mut change = Change::of_names(target.open(Access::Write)?);
+    change.rename(old, new)?;
+    Ok(change.commit()?)
 }
 
 fn remove(target: &Target, names: &[String]) -> Result<()> {
-    let disk = target.open(Access::Write)?;
-    let catalogue = Catalogue::read(&disk)?;
-    names.iter().try_for_each(|name| catalogue.find(name).map(drop))?;
-    let mut change = begin(disk, false)?;
-    for name in names {
-        // An earlier name may have covered this one.
-        match change.remove(name) {
-            Ok(()) | Err(Error::NotFound(..)) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
+    let mut change = Change::of_names(target.open(Access::Write)?);
+    names.iter().try_for_each(|name| change.remove(name))?;
     Ok(change.commit()?)
 }

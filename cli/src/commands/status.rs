@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use forebay_admin::describe;
-use forebay_control::v1::{AttachmentStatus, Counters, StatusResponse, TenantStatus, VolumeStatus};
+use forebay_control::v1::{
+    AttachmentStatus, Counters, StatusResponse, StoreStatus, TenantStatus, VolumeStatus,
+};
 use indicatif::{HumanBytes, HumanDuration};
 
 use crate::flags::ControlFlags;
@@ -108,6 +110,14 @@ fn details(volume: &VolumeStatus) -> Vec<String> {
     let mut lines = vec![String::new(), format!("{}: {}{read_only}", volume.name, volume.backend)];
     lines.extend(labelled("  problem", &volume.reason));
     lines.extend(labelled("  engine", &volume.engine));
+    if let Some(StoreStatus {
+        kind, used_bytes, free_bytes, files, values, hits, misses, evictions, ..
+    }) = &volume.store
+    {
+        let [used, free] = [*used_bytes, *free_bytes].map(HumanBytes);
+        lines.push(format!("  {kind}: {files} files, {values} values, {used} used, {free} free"));
+        lines.push(format!("  lookups: {hits} hits, {misses} misses; {evictions} evictions"));
+    }
     if let Some(done) = volume.reencrypted_bytes.map(HumanBytes) {
         lines.push(format!("  re-encrypted: {done} of {}", HumanBytes(volume.size_bytes)));
     }

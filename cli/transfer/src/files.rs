@@ -1,4 +1,4 @@
-//! Fetching files and folders from a volume's catalogue. The catalogue's own crate stores and removes them.
+//! Fetching files and folders from a volume's store. `forebay-catalogue` itself stores and removes them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,30 +6,31 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use forebay_catalogue::{Catalogue, File};
+use forebay_catalogue::File;
 
 use crate::destination::{TEMPORARY_PREFIX, sync_folder, write_file};
 use crate::error::{Error, Result, unwritable};
 use crate::raw::Fetch;
 
 impl Fetch<'_> {
-    /// Fetches `files`, which the catalogue found under `name`, to `path`, or else to the last part of `name`.
-    /// Nothing appears there unless they are still in the catalogue afterwards.
-    pub fn files(&self, name: &str, files: &[&File], path: Option<&Path>) -> Result<()> {
+    /// Fetches `files`, which are open under `name`, to `path`, or else to the last part of `name`.
+    pub fn files(&self, name: &str, files: &[File], path: Option<&Path>) -> Result<()> {
         let last_part = name.rsplit('/').next().unwrap_or(name);
         let path = path.unwrap_or(last_part.as_ref());
         if files[0].name != name {
             return self.folder(name, files, path);
         }
         let path = if path != "-" && path.is_dir() { &path.join(last_part) } else { path };
-        write_file(path, |sink| {
-            self.copy(files[0].offset, files[0].size_bytes, sink, name.as_ref())?;
-            Ok(Catalogue::read(self.disk)?.confirm(files.iter().copied())?)
-        })
+        write_file(path, |sink| self.file(&files[0], sink))
+    }
+
+    fn file(&self, file: &File, sink: &mut dyn io::Write) -> Result<()> {
+        let read = |offset, chunk: &mut [u8]| self.disk.read_object(file.object(), offset, chunk);
+        self.copy(file.size_bytes, read, sink, file.name.as_ref())
     }
 
     /// The folder appears whole, under its name, or not at all.
-    fn folder(&self, name: &str, files: &[&File], path: &Path) -> Result<()> {
+    fn folder(&self, name: &str, files: &[File], path: &Path) -> Result<()> {
         let is_vacant = fs::read_dir(path).map_or(!path.exists(), |mut entries| entries.next().is_none());
         if path == "-" {
             return Err(Error::FolderToStream(name.into()));
@@ -49,10 +50,9 @@ impl Fetch<'_> {
                 .map_err(unwritable)?;
             folders.extend(place.ancestors().skip(1).take_while(|it| *it != parent).map(Path::to_owned));
             let mut sink = fs::File::create_new(place).map_err(unwritable)?;
-            self.copy(file.offset, file.size_bytes, &mut sink, file.name.as_ref())?;
+            self.file(file, &mut sink)?;
             sink.sync_all().map_err(unwritable)?;
         }
-        Catalogue::read(self.disk)?.confirm(files.iter().copied())?;
         folders.iter().try_for_each(|folder| sync_folder(folder)).map_err(unwritable)?;
         fs::rename(temporary.path(), &target).map_err(unwritable)?;
         sync_folder(parent).map_err(unwritable)

@@ -1,4 +1,4 @@
-//! Copying between a file system and a volume, through the rings: raw bytes, and the named files of a catalogue.
+//! Copying between a file system and a volume, through the rings: raw bytes, and the named files of a store.
 //!
 //! What is fetched is plaintext, so it is written such that a failure leaves none of it behind. Each function
 //! blocks, and tells its `on_copied` the bytes of each chunk.

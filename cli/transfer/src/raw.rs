@@ -36,8 +36,19 @@ impl Source {
 }
 
 /// Stores `source` at `offset`, and gives its length. What was stored is flushed even if the rest fails.
-pub fn put(disk: &dyn Disk, offset: u64, source: Source, on_copied: impl Fn(u64)) -> Result<u64> {
+pub fn put(
+    disk: &dyn Disk,
+    offset: u64,
+    source: Source,
+    erase_volume: bool,
+    on_copied: impl Fn(u64),
+) -> Result<u64> {
     check_fit(disk, offset, source.len_bytes.unwrap_or(0))?;
+    match (erase_volume, source.len_bytes) {
+        (true, Some(0)) => forebay_catalogue::erase(disk)?,
+        (true, _) => forebay_catalogue::erase_for_blocks(disk)?,
+        (false, _) => {}
+    }
     let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
     let mut stored = 0;
     let mut copy = || loop {
@@ -68,15 +79,23 @@ impl Fetch<'_> {
     /// Writes `len` bytes from `offset` to `path`.
     pub fn bytes(&self, offset: u64, len: u64, path: &Path) -> Result<()> {
         check_fit(self.disk, offset, len)?;
-        write_file(path, |sink| self.copy(offset, len, sink, path))
+        write_file(path, |sink| {
+            self.copy(len, |start, chunk| self.disk.read(offset + start, chunk), sink, path)
+        })
     }
 
     /// An error calls the sink `name`.
-    pub(crate) fn copy(&self, offset: u64, len: u64, sink: &mut dyn Write, name: &Path) -> Result<()> {
+    pub(crate) fn copy(
+        &self,
+        len: u64,
+        read: impl Fn(u64, &mut [u8]) -> io::Result<()>,
+        sink: &mut dyn Write,
+        name: &Path,
+    ) -> Result<()> {
         let mut chunk = vec![0; len.min(CHUNK_BYTES) as usize];
         for start in (0..len).step_by(CHUNK_BYTES as usize) {
             chunk.truncate((len - start) as usize);
-            self.disk.read(offset + start, &mut chunk).map_err(Error::Volume)?;
+            read(start, &mut chunk).map_err(Error::Volume)?;
             sink.write_all(&chunk).map_err(unwritable(name))?;
             (self.on_copied)(chunk.len() as u64);
         }

@@ -140,6 +140,11 @@ pub trait Channel {
     /// Gives the space back if it can; see [`Geometry::discard_zeroes`].
     fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_>;
 
+    /// The first offset from `offset` on that is not known to read as zeros. It may lie beyond the device's end.
+    fn skip_holes(&self, offset: u64) -> Op<'_, Result<u64, IoError>> {
+        Op::ready(Ok(offset))
+    }
+
     /// The range's bytes in place, where the device is memory. This saves a cipher a copy.
     fn mapped(&self, _offset: u64, _len_bytes: usize) -> Option<Mapped<'_>> {
         None

@@ -17,7 +17,7 @@ pub enum IoError {
     Unreachable,
     #[error("another writer holds the back end")]
     Fenced,
-    #[error("part of a block cannot be written while another service writes the volume")]
+    #[error("a store, or part of a block, cannot be written while another service writes the volume")]
     SharedBlock,
     #[error("writes that were not yet flushed have been lost")]
     LostWrites,

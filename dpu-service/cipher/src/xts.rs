@@ -164,6 +164,10 @@ impl Channel for XtsChannel {
         }
     }
 
+    fn skip_holes(&self, offset: u64) -> Op<'_, Result<u64, IoError>> {
+        self.disk.skip_holes(offset)
+    }
+
     fn prefetch(&self, offset: u64, lead: Lead) {
         self.disk.prefetch(offset, lead);
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use forebay_queue::Layout;
 use forebay_reactor::{Handle, Reactor};
-use forebay_volume::Tenant;
+use forebay_volume::{SessionId, Tenant};
 use uuid::Uuid;
 
 use crate::link::interface::Link;
@@ -22,6 +22,8 @@ use crate::state::traffic::{Counters, Traffic};
 pub struct Resumption {
     /// The volume that the client means by each NSID that it knows.
     pub bindings: BTreeMap<u32, Uuid>,
+    /// Whether it has been away for so long that stores may have forgotten which of its commands have run.
+    pub has_lapsed: bool,
 }
 
 /// Dropping an attachment detaches it.
@@ -36,11 +38,12 @@ impl Attachment {
     /// Starts serving the rings. `link` is called on each reactor that gets some of the queues.
     ///
     /// Without a `resumption` the rings are zeroed. With one they may be in use, but their earlier attachment must
-    /// have drained, or its process have ended.
+    /// have drained, or its process have ended. `session` is the same for all attachments of one client's rings.
     pub fn start(
         reactors: &[Handle],
         tenant: &Arc<Tenant>,
         layout: Layout,
+        session: SessionId,
         resumption: Option<Resumption>,
         link: impl Fn(&Reactor) -> Rc<dyn Link> + Send + Sync + 'static,
     ) -> Self {
@@ -53,7 +56,8 @@ impl Attachment {
             NEXT_REACTOR.fetch_add(shares as usize, Ordering::Relaxed)
         };
         let link = Arc::new(link);
-        let shared = Arc::new(Shared::new(layout));
+        let has_lapsed = resumption.as_ref().is_some_and(|it| it.has_lapsed);
+        let shared = Arc::new(Shared::new(layout, session, has_lapsed));
         let resumes = resumption.is_some();
         if let Some(resumption) = &resumption {
             shared.bindings.bind(&resumption.bindings);

@@ -239,6 +239,7 @@ fn kernels_move_data_directly() {
         memories[0].address(),
         None,
         Duration::from_secs(60),
+        0,
     );
     let regions = (1..3)
         .flat_map(|region| state::set_region(region, memories[region as usize].address(), SIZE as u64, 3));

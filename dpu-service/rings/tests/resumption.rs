@@ -118,8 +118,11 @@ struct Rings {
 impl Rings {
     fn resume(&mut self, machine: &Machine) {
         let bindings = (1..=VOLUMES).map(|nsid| (nsid, Uuid::from_u128(nsid.into()))).collect();
-        self.attachment =
-            self.client.attach(machine.reactors[0].peers(), &machine.tenant, Some(Resumption { bindings }));
+        self.attachment = self.client.attach(
+            machine.reactors[0].peers(),
+            &machine.tenant,
+            Some(Resumption { bindings, has_lapsed: false }),
+        );
     }
 
     fn submit(&mut self, queue: u32, command: Command) {

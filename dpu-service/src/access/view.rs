@@ -61,6 +61,7 @@ pub(crate) fn volume_status(all: VolumeStatus, document: &Document, own: &Tenant
         read_only: all.read_only || !owns,
         scratch: all.scratch && owns,
         counters: if owns { all.counters } else { None },
+        store: if owns { all.store } else { None },
         ..VolumeStatus::default()
     })
 }
@@ -87,7 +88,7 @@ pub(crate) fn tenant(all: Tenant, own: &Tenants) -> Option<Tenant> {
 
 /// As [`volume_status`].
 pub(crate) fn volume(all: Volume, own: &Tenants) -> Option<Volume> {
-    let Volume { name, nsid, uuid, size_bytes, cipher, sector_size, .. } = all;
+    let Volume { name, nsid, uuid, kind, size_bytes, cipher, sector_size, .. } = all;
     let tenant =
         std::iter::once(&all.tenant).chain(&all.readers).find(|tenant| own.contains(*tenant))?.clone();
     let owns = tenant == all.tenant;
@@ -98,6 +99,7 @@ pub(crate) fn volume(all: Volume, own: &Tenants) -> Option<Volume> {
         tenant,
         nsid,
         uuid,
+        kind,
         size_bytes,
         cipher,
         sector_size,

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forebay_control::v1::{AttachmentStatus, LinkKind};
 use forebay_document::{Document, Requirement};
 use forebay_queue::Layout;
 use forebay_rings::Attachment;
-use forebay_volume::{Holdings, Tenant};
+use forebay_volume::{Holdings, SessionId, Tenant};
 use parking_lot::Mutex;
 
 use super::registry::{BytesByTenant, Client, Entry, Registry, add_traffic};
@@ -24,6 +24,9 @@ const MAX_PER_TENANT: usize = 64;
 /// How long a client has to take up an offer.
 // limit: attach.offer-time
 pub(super) const OFFER_TIME: Duration = Duration::from_secs(60);
+/// How long a store keeps the drafts and holds of a client that may come back, from the end of its link or from the start.
+// limit: attach.return-time
+pub(super) const RETURN_TIME: Duration = Duration::from_secs(60);
 pub(super) const NEEDS_DIRECT: Error = Error::CannotLink(
     "the tenant requires a direct path; `forebay check` says what this machine lacks for one",
 );
@@ -36,13 +39,22 @@ pub(crate) struct Attachments {
     pub(super) link_socket: PathBuf,
     pub(super) issuer: Issuer,
     pub(super) registry: Mutex<Registry>,
+    started: Instant,
 }
 
 impl Attachments {
     pub fn new(authorizer: Authorizer, reactors: Reactors, link_socket: PathBuf) -> Self {
         let live = authorizer.live.clone();
         let issuer = Issuer::new(&live.snapshot().state);
-        Self { live, authorizer, reactors, link_socket, issuer, registry: Mutex::default() }
+        Self {
+            live,
+            authorizer,
+            reactors,
+            link_socket,
+            issuer,
+            registry: Mutex::default(),
+            started: Instant::now(),
+        }
     }
 
     /// A tenant does not learn who an admin is that has attached as it.
@@ -64,6 +76,11 @@ impl Attachments {
         let mut bytes = registry.ended_bytes.clone();
         registry.running().for_each(|(client, attachment)| add_traffic(&mut bytes, client, attachment));
         bytes
+    }
+
+    /// Whether no attachment serves the rings of this session, and none is expected to.
+    pub fn is_over(&self, session: &SessionId) -> bool {
+        self.registry.lock().is_over(session, self.started + RETURN_TIME)
     }
 
     /// Waits for the commands that the volumes already have, and leaves the rest to the next process.
@@ -102,9 +119,23 @@ impl Attachments {
         let token = new_token();
         let key = new_token();
         let resumes = resumed.is_some();
+        let has_lapsed =
+            resumed.as_ref().is_some_and(|it| registry.is_over(&it.rings, self.started + RETURN_TIME));
         let ticket = resumed.unwrap_or_else(|| self.issuer.issue(&tenant));
-        let client =
-            Client { id, caller, tenant, layout, link, staged: true, token, key, ticket, resumes, _claim };
+        let client = Client {
+            id,
+            caller,
+            tenant,
+            layout,
+            link,
+            staged: true,
+            token,
+            key,
+            ticket,
+            resumes,
+            has_lapsed,
+            _claim,
+        };
         let entry =
             Entry { client: client.clone(), token_uses, connections: vec![], regions: vec![], running: None };
         registry.entries.insert(id, entry);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use forebay_control::v1::{AttachmentStatus, LinkKind};
 use forebay_queue::Layout;
@@ -33,6 +34,8 @@ pub(super) struct Client {
     pub key: Token,
     pub ticket: Ticket,
     pub resumes: bool,
+    /// Whether it resumes so late that stores have ended its session.
+    pub has_lapsed: bool,
     /// Counts the attachment against its tenant's caps.
     pub _claim: Arc<CapPermit>,
 }
@@ -90,11 +93,19 @@ pub(super) struct Registry {
     pub is_stopping: bool,
     /// The latest rings whose abort word is set. Their clients are told so, rather than left to try for ever.
     pub aborted: VecDeque<Token>,
+    /// When the rings of lately ended attachments can no longer come back.
+    pub departures: BTreeMap<Token, Instant>,
     /// What the attachments that have ended had moved.
     pub ended_bytes: BytesByTenant,
 }
 
 impl Registry {
+    /// `first_return` is when the rings that an earlier process has served can no longer come back.
+    pub fn is_over(&self, rings: &Token, first_return: Instant) -> bool {
+        let last_return = self.departures.get(rings).copied().unwrap_or(first_return);
+        Instant::now() >= last_return && !self.entries.values().any(|it| it.client.ticket.rings == *rings)
+    }
+
     /// Spends one use of a token, if it is that of a client which `is_allowed`.
     pub fn use_token(&mut self, token: &[u8], is_allowed: impl Fn(&Client) -> bool) -> Option<&mut Entry> {
         let mut open = self.entries.values_mut().filter(|entry| entry.token_uses > 0);
@@ -132,9 +143,16 @@ impl Registry {
         }
         let Entry { client, running, .. } = self.entries.get_mut(&id).ok_or(Error::NoAttachment)?;
         let bindings = &*client.ticket.bindings;
-        let resumption = client.resumes.then(|| Resumption { bindings: bindings.clone() });
-        let attachment =
-            Attachment::start(&reactors.handles, &client.tenant, client.layout, resumption, link);
+        let resumption =
+            client.resumes.then(|| Resumption { bindings: bindings.clone(), has_lapsed: client.has_lapsed });
+        let attachment = Attachment::start(
+            &reactors.handles,
+            &client.tenant,
+            client.layout,
+            client.ticket.rings,
+            resumption,
+            link,
+        );
         attachment.bind(bindings);
         Ok(running.insert(Arc::new(attachment)).clone())
     }

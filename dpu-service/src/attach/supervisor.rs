@@ -1,11 +1,14 @@
 //! Keeps a running attachment until it ends, its client leaves, or the client loses its right to it.
 
-use forebay_control::v1::AttachmentChanged;
+use std::time::Instant;
+
 use forebay_control::v1::watch_events_response::Event;
+use forebay_control::v1::{AttachmentChanged, LinkKind};
 use forebay_rings::{Attachment, End};
 use serde_json::json;
 
 use super::Attachments;
+use super::attachments::RETURN_TIME;
 use super::registry::Client;
 
 impl Attachments {
@@ -21,9 +24,13 @@ impl Attachments {
             false => tracing::debug!(id, ?tenant, caller = %client.caller, "attached"),
         }
         self.announce(client, attachment, false);
+        let mut is_gone = false;
         tokio::select! {
-            // It has stopped its kernels itself, or will be back.
-            _ = left => attachment.suspend(),
+            // It has stopped its kernels itself, or will be back. Only an RDMA link can break under a client.
+            _ = left => {
+                is_gone = client.link != LinkKind::Rdma;
+                attachment.suspend();
+            }
             _ = attachment.drained() => {}
             () = revoked => {
                 tracing::info!(id, ?tenant, "detaching a client that the document no longer allows");
@@ -45,6 +52,10 @@ impl Attachments {
         let snapshot = self.live.snapshot();
         let mut registry = self.registry.lock();
         registry.finish(client, attachment, end.is_resumable());
+        let now = Instant::now();
+        let may_return = end.is_resumable() && !is_gone;
+        registry.departures.retain(|_, last_return| now < *last_return + RETURN_TIME);
+        registry.departures.insert(client.ticket.rings, if may_return { now + RETURN_TIME } else { now });
         registry.ended_bytes.retain(|tenant, _| snapshot.tenants.contains_key(tenant));
     }
 

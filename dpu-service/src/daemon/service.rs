@@ -12,7 +12,7 @@ use crate::access::{Audit, Authorizer, Tls};
 use crate::attach::Attachments;
 use crate::connections::TenantSockets;
 use crate::live::Live;
-use crate::maintenance::background;
+use crate::maintenance::{background, stores};
 use crate::reconcile::{Reconciler, SecretRefresher};
 use crate::state::{Records, State, StateDir};
 use crate::storage::Backends;
@@ -70,6 +70,8 @@ impl Service {
         let Reconciler { volumes, refresher, audit, .. } = &*self.reconciler;
         tokio::spawn(monitor::run(volumes.clone()));
         tokio::spawn(background::run(volumes.clone()));
+        let attachments = self.attachments.clone();
+        tokio::spawn(stores::run(volumes.clone(), move |session| attachments.is_over(session)));
         tokio::spawn(refresher.clone().retry());
         tokio::spawn(audit.clone().run());
     }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forebay_document::{Cipher, Document};
+use forebay_document::{Cipher, Document, Kind};
 use forebay_qos::{Pool, Rates};
-use forebay_volume::{Export, Setting, Tenant, Terms};
+use forebay_volume::{Export, Setting, Tenant, Terms, VolumeKind};
 use uuid::Uuid;
 
 use super::VolumeHandle;
@@ -52,6 +52,7 @@ impl Snapshot {
         let mut exports: BTreeMap<&String, BTreeMap<u32, Export>> = BTreeMap::new();
         for (name, spec) in &document.volumes {
             self.volumes[name].volume.set_setting(self.pools.setting_of(spec));
+            self.volumes[name].volume.set_use(&spec.tenant, spec.kind.map(volume_kind));
             let nsid = spec.nsid.expect("every saved volume has one");
             for tenant in spec.tenants() {
                 let read_only = spec.read_only || *tenant != spec.tenant;
@@ -75,6 +76,14 @@ impl Snapshot {
     /// Has the hosts that see the volume `name` look at it again.
     pub fn notify_hosts(&self, name: &str) {
         self.state.document.volumes[name].tenants().for_each(|tenant| self.tenants[tenant].announce());
+    }
+}
+
+fn volume_kind(kind: Kind) -> VolumeKind {
+    match kind {
+        Kind::Blocks => VolumeKind::Blocks,
+        Kind::Objects => VolumeKind::Store(forebay_calls::Kind::Objects),
+        Kind::Cache => VolumeKind::Store(forebay_calls::Kind::Cache),
     }
 }
 

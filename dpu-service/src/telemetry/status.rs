@@ -1,6 +1,7 @@
 //! The reply to `Status`, and the health of each object.
 
 use forebay_block::{Health, Protection, Report};
+use forebay_calls::{Kind, Usage};
 use forebay_control::v1::{self, StatusResponse};
 use forebay_document::{Endpoint, Volume};
 use forebay_fabrics::ControllerReport;
@@ -122,8 +123,11 @@ fn report(handle: &VolumeHandle) -> Report {
         return Report { health: Health::Failed(reason), ..Report::default() };
     };
     let report = device.report();
-    let health = match (handle.volume.health(report.health), handle.reopen_fault()) {
-        (Health::Healthy, Some(reopen_fault)) => Health::Degraded(reopen_fault),
+    let store_fault = handle.volume.store_fault().map(|fault| {
+        format!("it {fault}; change its `kind`, or start anew and lose its data with `erase_volume` or --erase-volume")
+    });
+    let health = match (handle.volume.health(report.health), store_fault.or(handle.reopen_fault())) {
+        (Health::Healthy, Some(fault)) => Health::Degraded(fault),
         (health, _) => health,
     };
     Report { health, ..report }
@@ -166,7 +170,14 @@ fn volume(spec: &Volume, handle: &VolumeHandle) -> v1::VolumeStatus {
         backend_read_bytes,
         backend_written_bytes,
         reencrypted_bytes: handle.gcm().and_then(|gcm| gcm.reencrypted_bytes()),
+        store: handle.volume.store_usage().map(|usage| store(usage, handle.volume.needs_store_upkeep())),
     }
+}
+
+fn store(usage: Usage, busy: bool) -> v1::StoreStatus {
+    let Usage { kind, used_bytes, free_bytes, files, values, hits, misses, evictions } = usage;
+    let kind = if kind == Kind::Cache { "cache" } else { "objects" }.into();
+    v1::StoreStatus { kind, used_bytes, free_bytes, files, values, hits, misses, evictions, busy }
 }
 
 fn words(health: Health) -> (String, String) {

@@ -99,17 +99,35 @@ impl Volumes {
         let metered = volume.clone();
         let build = |reactor| async move { forebay_stack::build(&reactor, &metered, spec).await };
         let stack = backend.reactors.run(build).await?;
-        if !checked.is_volatile
-            && let Err(error) = self.open_record(volume, &*stack.device, backend).await
-        {
+        if let Err(problem) = self.prepare_to_serve(volume, checked, &stack.device).await {
             // It has served nobody.
             let _ = backend.reactors.run(move |reactor| stack.device.close(&reactor)).await;
-            return Err(Problem::unreachable(error));
+            return Err(problem);
         }
         if !checked.uncertain_hosts.is_empty() {
             volume.presume_loss(checked.uncertain_hosts.clone()).await;
         }
         Ok(stack)
+    }
+
+    async fn prepare_to_serve(
+        &self,
+        volume: &Arc<Volume>,
+        checked: &Checked,
+        device: &Arc<dyn Device>,
+    ) -> Result<(), Problem> {
+        let backend = &checked.placement.backend;
+        // One that is only paused knows what it holds.
+        if volume.device().is_none() {
+            let (volume, device) = (volume.clone(), device.clone());
+            let recognize = |reactor| async move { volume.recognize_store(&reactor, &device).await };
+            let recognized = backend.reactors.run(recognize).await;
+            recognized.map_err(|error| Problem::unreachable(format!("reading its first blocks {error}")))?;
+        }
+        if !checked.is_volatile {
+            self.open_record(volume, &**device, backend).await.map_err(Problem::unreachable)?;
+        }
+        Ok(())
     }
 
     /// Loads what the volume remembers across restarts, before `device` serves.
@@ -139,6 +157,14 @@ impl Volumes {
     pub async fn close(&self, handle: &VolumeHandle, problem: Problem) -> Result<(), IoError> {
         let unregisters = problem.is_unformatted() || !self.is_to_be_written(&handle.volume);
         let online = handle.set_problem(problem);
+        if handle.volume.is_store() {
+            let volume = handle.volume.clone();
+            let close = |reactor| async move { volume.close_store(&reactor).await };
+            // All that was committed is durable already.
+            if let Err(error) = self.backends.reactors.run(close).await {
+                tracing::warn!(volume = handle.volume.name(), "saving its store {error}");
+            }
+        }
         let closed = match handle.volume.take_offline().await {
             Some(device) => self.close_device(&handle.volume, device).await,
             None => Ok(()),

@@ -9,6 +9,7 @@
 //!
 //! - `tenant`: a tenant's terms and namespaces, and its view on each reactor.
 //! - `io/`: a command's way on one reactor, from admission to the device.
+//! - `store/`: opens, makes and ends the store of a volume that has one.
 //! - `volume/`: a volume and its device, which may come and go.
 //! - `record/`: what a volume remembers across restarts: its losses, its hosts' unflushed writes and its reservations.
 //! - `telemetry/`: counters and latency histograms.
@@ -17,15 +18,18 @@
 
 mod io;
 mod record;
+mod store;
 mod telemetry;
 mod tenant;
 mod volume;
 
 pub use forebay_qos::{Backlog, CapPermit, Direction, Holdings, OverCap};
+pub use forebay_store::{Caller, Condition, Destination, MAX_VALUES, SessionId};
 pub use io::admission::{Admission, Grant, MAX_TRANSFER_BYTES};
 pub use io::background::{Background, BackgroundStep};
 pub use io::metadata::{AdminGrant, Clearing, MetadataGrant};
 pub use io::namespace::{Export, FlushError, Namespace};
+pub use io::objects::Objects;
 pub use record::archive::{Archive, ArchiveOp};
 pub use record::cache::{Cache, CacheProbe, local_cache};
 pub use record::host_writes::{HostWrites, host_name};
@@ -36,4 +40,5 @@ pub use telemetry::latency::{Histogram, Latencies};
 pub use telemetry::meter::{Meter, Tally};
 pub use telemetry::stats::{Counter, Shards, Stats};
 pub use tenant::{Tenant, TenantIo, Terms};
+pub use volume::contents::VolumeKind;
 pub use volume::shared::{Setting, Volume};

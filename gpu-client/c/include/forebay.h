@@ -1,4 +1,4 @@
-/* Forebay's host API for C and C++. It sets up what kernels use through forebay.cuh, and takes no part in I/O.
+/* Forebay's host API for C and C++. It sets up what kernels use through forebay.cuh, and manages files and caches.
  *
  * A function that returns int gives 0, or a negative errno with a message in forebay_last_error(). Any thread may
  * make any call. A client does not cross a fork: in the child its calls fail, and closing does nothing. */
@@ -119,6 +119,83 @@ int forebay_queue_destroy(forebay_client* client, forebay_queue* queue);
 
 /* The forebay::Client* that the other calls of forebay.cuh take. */
 int forebay_kernel_client(forebay_client* client, void** kernel_client);
+
+/* ---- Files and caches ----
+ *
+ * These calls wait for the service. On a GPU, the first one makes a second attachment, for the host's memory. Beside the
+ * errors above they give -ENOENT for a file or a block that is not there, -ENOSPC, and -EEXIST for a volume that holds
+ * something else. End each handle before its client. */
+
+/* Lets a call turn a volume that holds something else into a store, and empties a cache. That data is lost. */
+enum { FOREBAY_ERASE_VOLUME = 1 };
+
+/* Laid out as forebay::Key is. */
+typedef struct forebay_key {
+  uint8_t bytes[16];
+  uint32_t len;
+} forebay_key;
+
+typedef struct forebay_file {
+  const char* name;
+  uint64_t size_bytes;
+  forebay_key key; /* for forebay::retrieve and forebay_file_read */
+} forebay_file;
+
+typedef struct forebay_files forebay_files;
+
+/* Opens the file `name`, or all files of that folder. They keep their bytes until forebay_files_close, also if they are
+ * replaced or removed. A NULL `name` lists all files of the volume instead, and keeps none. `list` gets `count` files in
+ * the order of their names, and lasts as long as the handle. */
+int forebay_files_open(forebay_client* client, const char* volume, const char* name, forebay_files** files,
+                       const forebay_file** list, size_t* count);
+
+/* NULL is ignored. */
+void forebay_files_close(forebay_files* files);
+
+/* Reads into the host's memory. */
+int forebay_file_read(forebay_client* client, const char* volume, const forebay_file* file, uint64_t offset, void* bytes,
+                      size_t len_bytes);
+
+/* Each of these four changes is atomic, and durable when it returns. This one stores bytes of the host's memory. */
+int forebay_file_write(forebay_client* client, const char* volume, const char* name, const void* bytes, size_t len_bytes,
+                       uint32_t flags);
+
+/* Stores a file or a folder of this machine, which replaces the one of its name. A NULL `name` takes the path's last part. */
+int forebay_files_put(forebay_client* client, const char* volume, const char* path, const char* name, uint32_t flags);
+
+int forebay_files_rename(forebay_client* client, const char* volume, const char* old_name, const char* new_name);
+
+int forebay_files_remove(forebay_client* client, const char* volume, const char* name);
+
+/* One model's KV blocks, in a cache that all processes of the tenant may share. */
+typedef struct forebay_cache forebay_cache;
+
+/* `layout` is free text for all that gives the bytes their meaning beside the model, such as the rank. */
+int forebay_cache_open(forebay_client* client, const char* volume, const char* model, const char* layout,
+                       uint64_t block_bytes, uint32_t flags, forebay_cache** cache);
+
+/* Ends its pins. NULL is ignored. */
+void forebay_cache_close(forebay_cache* cache);
+
+/* The key of the block with this hash. */
+int forebay_cache_key(forebay_cache* cache, const void* hash, size_t hash_bytes, forebay_key* key);
+
+/* Counts the blocks that are stored, from the first on. That counts as a use of those. */
+int forebay_cache_lookup(forebay_cache* cache, const forebay_key* keys, size_t count, size_t* found);
+
+/* Stores the blocks that are new, from the first on, as far as they fit. `blocks` has an address in the kernels' memory
+ * for each. It runs on the default stream. */
+int forebay_cache_put(forebay_cache* cache, const forebay_key* keys, const void* const* blocks, size_t count);
+
+/* Restores all of them, or fails. The blocks' memory then holds nothing of use. */
+int forebay_cache_get(forebay_cache* cache, const forebay_key* keys, void* const* blocks, size_t count);
+
+/* Pins are counted, and keep stored blocks from eviction. */
+int forebay_cache_pin(forebay_cache* cache, const forebay_key* keys, size_t count);
+int forebay_cache_unpin(forebay_cache* cache, const forebay_key* keys, size_t count);
+
+/* Drops the model's blocks of every layout, for every process. */
+int forebay_cache_clear(forebay_cache* cache);
 
 #ifdef __cplusplus
 }

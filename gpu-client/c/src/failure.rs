@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 
-use forebay_gpu_client::Error;
+use forebay_gpu_client::{Error, Status};
 
 pub(crate) struct Failure {
     pub errno: c_int,
@@ -37,6 +37,7 @@ impl From<Error> for Failure {
             Error::NoGpu(_) => libc::ENODEV,
             Error::InvalidArgument(_) => libc::EINVAL,
             Error::NoSuchVolume { .. } => libc::ENOENT,
+            Error::Io { status, .. } if status.kind() == Status::KEY_DOES_NOT_EXIST => libc::ENOENT,
             Error::Offline(_) => libc::EAGAIN,
             Error::TimedOut => libc::ETIMEDOUT,
             Error::Aborted | Error::NotResumed(_) => libc::ECONNABORTED,
@@ -45,4 +46,26 @@ impl From<Error> for Failure {
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
         Self { errno, message: causes.map(ToString::to_string).collect::<Vec<_>>().join(": ") }
     }
+}
+
+impl From<forebay_catalogue::Error> for Failure {
+    fn from(error: forebay_catalogue::Error) -> Self {
+        use forebay_catalogue::Error::*;
+        let errno = match error {
+            Disk(cause) => {
+                return cause.downcast::<Error>().map_or_else(|cause| other(libc::EIO, &cause), Self::from);
+            }
+            Source(_, ref cause) => cause.raw_os_error().unwrap_or(libc::EIO),
+            NotFound(..) | Missing(_) => libc::ENOENT,
+            Full(..) => libc::ENOSPC,
+            Foreign(_) | OtherKind(..) => libc::EEXIST,
+            BadName(..) | NotPinned(_) | Invalid(_) => libc::EINVAL,
+            _ => libc::EIO,
+        };
+        other(errno, &error)
+    }
+}
+
+fn other(errno: c_int, cause: &dyn std::error::Error) -> Failure {
+    Failure { errno, message: cause.to_string() }
 }

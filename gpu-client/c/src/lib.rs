@@ -3,9 +3,13 @@
 #![expect(clippy::missing_safety_doc, reason = "each pointer is null, or what the header says")]
 
 mod arguments;
+mod cache;
 mod failure;
+mod files;
+mod key;
 mod options;
 mod session;
+mod store;
 
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
@@ -16,6 +20,7 @@ use crate::arguments::{given, text};
 use crate::failure::{Failure, invalid, report};
 use crate::options::RawOptions;
 use crate::session::Session;
+use crate::store::Target;
 
 /// Where a result goes.
 type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
@@ -76,7 +81,8 @@ pub unsafe extern "C" fn forebay_attach(
         let options = unsafe { options::read(options)? };
         let control = control.map(str::to_owned).or_else(|| std::env::var("FOREBAY_CONTROL").ok());
         let control = control.ok_or_else(|| invalid("`control` is NULL, and FOREBAY_CONTROL is not set"))?;
-        *client = Some(Box::new(Session::new(Client::attach(&control, given("tenant", tenant)?, options)?)?));
+        let target = Target { control, tenant: given("tenant", tenant)?.into(), options };
+        *client = Some(Box::new(Session::new(target)?));
         Ok(())
     };
     report(attach())

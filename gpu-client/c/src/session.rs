@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use crate::failure::{Failure, invalid};
+use crate::store::{Stores, Target};
 
 /// One of the attachment's 255 holds the queues.
 const MAX_BUFFERS: usize = 254;
@@ -20,6 +21,7 @@ const QUEUE_BYTES: usize = 16;
 
 pub struct Session {
     pub(crate) client: Client,
+    pub(crate) stores: Stores,
     pid: u32,
     buffers: Mutex<BTreeMap<usize, Buffer>>,
     queues: Mutex<Queues>,
@@ -39,9 +41,11 @@ fn check_room(buffers: &BTreeMap<usize, Buffer>) -> Result<(), Failure> {
 }
 
 impl Session {
-    pub(crate) fn new(client: Client) -> Result<Self, Failure> {
+    pub(crate) fn new(target: Target) -> Result<Self, Failure> {
+        let client = Client::attach(&target.control, &target.tenant, target.options.clone())?;
+        let stores = Stores::new(target, &client);
         let queues = Queues { table: client.alloc(MAX_QUEUES * QUEUE_BYTES)?, in_use: BTreeSet::new() };
-        Ok(Self { client, pid: std::process::id(), buffers: Mutex::default(), queues: queues.into() })
+        Ok(Self { client, stores, pid: std::process::id(), buffers: Mutex::default(), queues: queues.into() })
     }
 
     pub(crate) fn in_this_process(&self) -> Result<&Self, Failure> {

@@ -1,120 +1,155 @@
-//! Adds, replaces and removes files, all at once or not at all.
+//! Adds, replaces, renames and removes files, all at once or not at all.
 
-use std::ops::Range;
+use std::io::{self, Read};
 use std::sync::Arc;
 
-use crate::disk::BLOCK;
-use crate::format::{self, Root};
-use crate::lease::{Lease, random};
-use crate::{Catalogue, Disk, Error, File};
+use forebay_calls::{Call, Kind, Step, check_name};
 
-/// Other writers of the volume wait while this exists. Dropping it publishes nothing.
+use crate::calls::{KEY_BYTES, NUMBER_BYTES, batches, call, check_fit};
+use crate::catalogue::ATTEMPTS;
+use crate::hold::Drafts;
+use crate::{Disk, Error, Object};
+
+pub(crate) const CHUNK_BYTES: u64 = 16 << 20;
+
+/// Any number of changes may be under way in a volume. Dropping one publishes nothing, and frees what it has written.
 pub struct Change {
     pub(crate) disk: Arc<dyn Disk>,
-    lease: Lease,
-    root: Root,
-    pub(crate) next: Catalogue,
-    table_bytes: u64,
-    /// Space that neither the published files nor the new ones have.
-    gaps: Vec<Range<u64>>,
+    drafts: Drafts,
+    steps: Vec<Step>,
+    /// Whether it has yet to erase the volume.
+    must_erase: bool,
+}
+
+pub(crate) fn checked(name: &str) -> Result<String, Error> {
+    check_name(name).map(|()| name.into()).map_err(|fault| Error::BadName(name.into(), fault))
 }
 
 impl Change {
-    /// Waits for its turn while `keep_waiting` says so. A blank volume gets a catalogue. With `erase_volume`, so
-    /// does one that holds anything else than a catalogue that can be read.
-    pub fn begin(
-        disk: Arc<dyn Disk>,
-        erase_volume: bool,
-        mut keep_waiting: impl FnMut() -> bool,
-    ) -> Result<Self, Error> {
-        let load = || match format::load(&*disk) {
-            Err(Error::Foreign(_) | Error::Damaged(_) | Error::Newer(..)) if erase_volume => Ok(None),
-            loaded => loaded,
-        };
-        let empty = Root::new(disk.size_bytes());
-        if load()?.is_none() && empty.data_offset() > disk.size_bytes() {
-            return Err(Error::Full(disk.name().into(), "a catalogue".into()));
+    /// A blank volume becomes a store of files. With `erase_volume`, so does one that holds anything else, once the
+    /// first files are known to fit.
+    pub fn begin(disk: Arc<dyn Disk>, erase_volume: bool) -> Result<Self, Error> {
+        if !erase_volume {
+            call(&*disk, &Call::Open { kind: Kind::Objects, erase: false }, 0)?;
         }
-        let lease = Lease::take(&disk, &mut keep_waiting)?;
-        let (root, files) = match load()? {
-            // The last writer may have died before its flush. We reuse what its root has set free.
-            Some(loaded) => disk.flush().map(|()| loaded)?,
-            None => empty.store(&*disk).map(|()| (empty, Vec::new()))?,
-        };
-        let with_data = files.iter().filter(|file| file.size_bytes > 0);
-        let mut taken: Vec<_> = with_data.map(|file| (file.offset, file.size_bytes)).collect();
-        taken.sort_unstable();
-        let mut gaps = Vec::new();
-        let mut free_from = root.data_offset();
-        for (offset, size_bytes) in taken.into_iter().chain([(disk.size_bytes(), 0)]) {
-            gaps.extend((free_from < offset).then_some(free_from..offset));
-            free_from = free_from.max((offset + size_bytes).next_multiple_of(BLOCK));
-        }
-        let table_bytes = files.iter().map(|file| format::record_bytes(&file.name)).sum();
-        Ok(Self { next: Catalogue::of(&*disk, files), disk, lease, root, table_bytes, gaps })
+        Ok(Self { must_erase: erase_volume, ..Self::of_names(disk) })
     }
 
-    /// Removes a file, or a folder with all that lies in it.
-    pub fn remove(&mut self, name: &str) -> Result<(), Error> {
-        let names: Vec<_> = self.next.find(name)?.into_iter().map(|file| file.name.clone()).collect();
-        for name in names {
-            self.table_bytes -= format::record_bytes(&name);
-            self.next.files.remove(&name);
+    fn erase_for(&mut self, sizes: &[u64]) -> Result<(), Error> {
+        if self.must_erase {
+            check_fit(&*self.disk, sizes)?;
+            call(&*self.disk, &Call::Open { kind: Kind::Objects, erase: true }, 0)?;
+            self.must_erase = false;
         }
         Ok(())
     }
 
-    /// Finds space for a file, which replaces one of the same name. The caller writes its bytes there.
-    pub fn add(&mut self, name: &str, size_bytes: u64) -> Result<File, Error> {
-        format::check_name(name)?;
-        if self.next.within(name).next().is_some() {
-            return Err(Error::BadName(name.into(), "a folder has it"));
+    /// For renames and removals, which make no store.
+    pub fn of_names(disk: Arc<dyn Disk>) -> Self {
+        Self { drafts: Drafts::new(disk.clone()), disk, steps: Vec::new(), must_erase: false }
+    }
+
+    /// Finds space for a file, which replaces one of the same name. The caller writes all its bytes to the draft.
+    pub fn add(&mut self, name: &str, size_bytes: u64) -> Result<Object, Error> {
+        checked(name)?;
+        let draft = self.create(&[size_bytes])?[0];
+        self.link(name, draft).map(|()| draft)
+    }
+
+    /// Gives a draft of this change one more name. A file that has several refuses writes in place.
+    pub fn link(&mut self, name: &str, draft: Object) -> Result<(), Error> {
+        self.steps.push(Step::Put { name: checked(name)?, draft: draft.key });
+        Ok(())
+    }
+
+    /// Finds space for many files with few calls. [`Self::link`] names them.
+    pub fn create(&mut self, sizes: &[u64]) -> Result<Vec<Object>, Error> {
+        self.erase_for(sizes)?;
+        let drafts: Vec<_> = sizes.iter().map(|size_bytes| (self.drafts.add(), *size_bytes)).collect();
+        for drafts in batches(&*self.disk, &drafts, |_| KEY_BYTES + NUMBER_BYTES) {
+            call(&*self.disk, &Call::Create { drafts: drafts.into() }, 0)?;
         }
-        if name.match_indices('/').any(|(end, _)| self.next.files.contains_key(&name[..end])) {
-            return Err(Error::BadName(name.into(), "a file has the name of one of its folders"));
-        }
-        let full = |what| Error::Full(self.disk.name().into(), what);
-        let growth = if self.next.files.contains_key(name) { 0 } else { format::record_bytes(name) };
-        let capacity = self.root.table_capacity();
-        if self.table_bytes + growth > capacity {
-            let count = self.next.files.len();
-            let what = format!("more than {count} names in its table of files, which has {capacity} bytes");
-            return Err(full(what));
-        }
-        let longest = self.gaps.iter().map(|gap| gap.end - gap.start).max().unwrap_or(0);
-        let fitting = self.gaps.iter_mut().filter(|gap| gap.end - gap.start >= size_bytes);
-        let offset = match fitting.min_by_key(|gap| gap.end - gap.start) {
-            _ if size_bytes == 0 => self.root.data_offset(),
-            Some(gap) => {
-                let end = (gap.start + size_bytes).next_multiple_of(BLOCK).min(gap.end);
-                std::mem::replace(&mut gap.start, end)
+        Ok(drafts.into_iter().map(|(key, size_bytes)| Object { key, version: 0, size_bytes }).collect())
+    }
+
+    /// Adds a file with all that `source` gives, and returns its size. `progress` hears of the bytes of each step, and
+    /// can stop the copy.
+    pub fn stream(
+        &mut self,
+        name: &str,
+        mut source: impl Read,
+        mut progress: impl FnMut(u64) -> io::Result<()>,
+    ) -> Result<u64, Error> {
+        let mut draft = self.add(name, 0)?;
+        let mut chunk = Vec::new();
+        loop {
+            chunk.clear();
+            let read = source.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk);
+            let len = read.map_err(|cause| Error::Source(name.into(), cause))? as u64;
+            if len == 0 {
+                return Ok(draft.size_bytes);
             }
-            None => {
-                return Err(full(format!(
-                    "{name:?} of {size_bytes} bytes: its longest free range has {longest}, and a file keeps \
-                     its space until its replacement is published"
-                )));
+            draft.size_bytes += len;
+            call(&*self.disk, &Call::Grow { draft: draft.key, size_bytes: draft.size_bytes }, 0)?;
+            self.disk.write_objects(&[(draft, draft.size_bytes - len, &chunk)])?;
+            progress(len)?;
+        }
+    }
+
+    /// Removes a file, or a folder with all that lies in it. The commit fails if there is none.
+    pub fn remove(&mut self, name: &str) -> Result<(), Error> {
+        self.steps.push(Step::Remove { name: self.existing(name)? });
+        Ok(())
+    }
+
+    /// Removes a folder if there is one, so that the files which follow replace it.
+    pub fn vacate(&mut self, folder: &str) -> Result<(), Error> {
+        self.steps.push(Step::Vacate { folder: checked(folder.trim_end_matches('/'))? });
+        Ok(())
+    }
+
+    /// Renames a file or a folder. A file replaces the one of its new name, and a folder replaces nothing.
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<(), Error> {
+        self.steps.push(Step::Rename { from: self.existing(from)?, to: checked(to.trim_end_matches('/'))? });
+        Ok(())
+    }
+
+    fn existing(&self, name: &str) -> Result<String, Error> {
+        checked(name.trim_end_matches('/')).map_err(|_| Error::NotFound(self.disk.name().into(), name.into()))
+    }
+
+    /// Publishes the change, durably.
+    pub fn commit(mut self) -> Result<(), Error> {
+        self.erase_for(&[])?;
+        let mut result = Ok(());
+        for _ in 0..ATTEMPTS {
+            result = self.send_steps();
+            // The service has restarted between two calls.
+            if !matches!(result, Err(Error::Refused(_, forebay_calls::Error::StepsMissing))) {
+                break;
             }
+        }
+        result.inspect(|()| self.drafts.keys.clear())
+    }
+
+    fn send_steps(&self) -> Result<(), Error> {
+        let len_bytes = |step: &Step| match step {
+            Step::Put { name, .. } | Step::Remove { name } | Step::Vacate { folder: name } => {
+                3 + name.len() + KEY_BYTES
+            }
+            Step::Rename { from, to } => 5 + from.len() + to.len(),
         };
-        let file = File { name: name.into(), offset, size_bytes, id: random() };
-        self.table_bytes += growth;
-        self.next.files.insert(name.into(), file.clone());
-        Ok(file)
-    }
-
-    /// Fails if it is no longer our turn. Call it before each write.
-    pub fn check(&self) -> Result<(), Error> {
-        self.lease.check()
-    }
-
-    /// Publishes the change, durably. The new files' bytes must have been written.
-    pub fn commit(self) -> Result<(), Error> {
-        let table = format::encode(self.next.files());
-        let root = self.root.next(&table);
-        self.check()?;
-        self.disk.write(root.table_offset(), &table)?;
-        self.disk.flush()?;
-        self.check()?;
-        root.store(&*self.disk)
+        let change = rand::random();
+        let mut earlier = 0;
+        for steps in batches(&*self.disk, &self.steps, len_bytes) {
+            let commit = earlier + steps.len() == self.steps.len();
+            call(
+                &*self.disk,
+                &Call::Change { change, earlier: earlier as u64, steps: steps.into(), commit },
+                0,
+            )?;
+            earlier += steps.len();
+        }
+        Ok(())
     }
 }

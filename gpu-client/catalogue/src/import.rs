@@ -1,23 +1,35 @@
 //! Copies a file or a folder of this machine into a change.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::format::check_name;
-use crate::{Change, Error};
+use crate::change::{CHUNK_BYTES, checked};
+use crate::{Change, Error, NameFault, Object};
 
-const CHUNK_BYTES: u64 = 16 << 20;
-/// More than any table holds.
 // limit: import.files
 const MAX_FILES: usize = 200_000;
+/// How many files are written at a time, if they are small.
+const BATCH_FILES: usize = 4096;
 
-/// What was found at a path. Symbolic links are followed, as a model cache is made of them.
+/// A file of this machine, under each of its names.
+struct Source {
+    names: Vec<String>,
+    path: PathBuf,
+    size_bytes: u64,
+}
+
+/// What was found at a path. Symbolic links are followed, as a model cache is made of them. Names that lead to one file
+/// share one object.
 pub struct Import {
     name: String,
     is_folder: bool,
-    files: Vec<(String, PathBuf, u64)>,
+    sources: Vec<Source>,
+    /// The place in `sources` of each device and inode.
+    known: HashMap<(u64, u64), usize>,
+    file_count: usize,
 }
 
 impl Import {
@@ -29,9 +41,15 @@ impl Import {
             None if path.file_name().is_some() => last_part(path)?,
             None => last_part(&whole()?)?,
         };
-        let mut import = Self { name: name.clone(), is_folder: path.is_dir(), files: Vec::new() };
+        let mut import = Self {
+            name: name.clone(),
+            is_folder: path.is_dir(),
+            sources: Vec::new(),
+            known: HashMap::new(),
+            file_count: 0,
+        };
         import.visit(path, name, &mut Vec::new())?;
-        match import.files.is_empty() {
+        match import.sources.is_empty() {
             true => Err(Error::Source(path.into(), io::Error::other("the folder holds no file"))),
             false => Ok(import),
         }
@@ -41,13 +59,18 @@ impl Import {
         let unreadable = |cause| Error::Source(path.into(), cause);
         let refuse = |why: &str| Err(unreadable(io::Error::other(why)));
         let found = fs::metadata(path).map_err(unreadable)?;
-        check_name(&name)?;
-        if found.is_file() && self.files.len() == MAX_FILES {
+        checked(&name)?;
+        if found.is_file() && self.file_count == MAX_FILES {
             return refuse(&format!(
                 "it is one more than the limit of {MAX_FILES} files in a folder that is stored"
             ));
         } else if found.is_file() {
-            self.files.push((name, path.into(), found.len()));
+            let index = *self.known.entry((found.dev(), found.ino())).or_insert_with(|| {
+                self.sources.push(Source { names: Vec::new(), path: path.into(), size_bytes: found.len() });
+                self.sources.len() - 1
+            });
+            self.sources[index].names.push(name);
+            self.file_count += 1;
             return Ok(());
         } else if !found.is_dir() {
             return refuse("it is neither a regular file nor a folder");
@@ -68,52 +91,71 @@ impl Import {
     }
 
     pub fn file_count(&self) -> usize {
-        self.files.len()
+        self.file_count
     }
 
+    /// What there is to copy.
     pub fn size_bytes(&self) -> u64 {
-        self.files.iter().fold(0, |sum, (.., size_bytes)| sum.saturating_add(*size_bytes))
+        self.sources.iter().fold(0, |sum, source| sum.saturating_add(source.size_bytes))
     }
 
     /// A folder replaces the whole folder of its name. `progress` hears of the bytes of each step, and can
     /// stop the copy.
     pub fn write(
-        mut self,
+        self,
         change: &mut Change,
         mut progress: impl FnMut(u64) -> io::Result<()>,
     ) -> Result<(), Error> {
-        if self.is_folder && change.next.within(&self.name).next().is_some() {
-            change.remove(&self.name)?;
+        if self.is_folder {
+            change.vacate(&self.name)?;
         }
-        // The largest are the hardest to place.
-        self.files.sort_by_key(|(.., size_bytes)| std::cmp::Reverse(*size_bytes));
-        let placed =
-            self.files.iter().map(|(name, path, size_bytes)| Ok((change.add(name, *size_bytes)?, path)));
-        let mut chunk = Vec::new();
-        for (file, path) in placed.collect::<Result<Vec<_>, Error>>()? {
-            let unreadable = |cause| Error::Source(path.clone(), cause);
-            let source = fs::File::open(path).map_err(unreadable)?;
+        let drafts = change.create(&Vec::from_iter(self.sources.iter().map(|source| source.size_bytes)))?;
+        let mut batch = Batch::default();
+        for (source, draft) in self.sources.iter().zip(drafts) {
+            source.names.iter().try_for_each(|name| change.link(name, draft))?;
+            let unreadable = |cause| Error::Source(source.path.clone(), cause);
+            let file = fs::File::open(&source.path).map_err(unreadable)?;
             let mut done = 0;
             loop {
-                chunk.clear();
-                let len = (&source).take(CHUNK_BYTES).read_to_end(&mut chunk).map_err(unreadable)? as u64;
-                if len != (file.size_bytes - done).min(CHUNK_BYTES) {
+                let room = CHUNK_BYTES - batch.bytes.len() as u64;
+                let len = (&file).take(room).read_to_end(&mut batch.bytes).map_err(unreadable)? as u64;
+                if len != (draft.size_bytes - done).min(room) {
                     return Err(unreadable(io::Error::other("its size has changed meanwhile")));
-                } else if len == 0 {
+                }
+                batch.parts.push((draft, done, len as usize));
+                done += len;
+                if len == room || batch.parts.len() == BATCH_FILES {
+                    progress(batch.write(change)?)?;
+                }
+                if len < room {
                     break;
                 }
-                change.check()?;
-                change.disk.write(file.offset + done, &chunk)?;
-                done += len;
-                progress(len)?;
             }
         }
-        Ok(())
+        Ok(progress(batch.write(change)?)?)
+    }
+}
+
+/// Bytes of several drafts, which follow each other.
+#[derive(Default)]
+struct Batch {
+    bytes: Vec<u8>,
+    /// The draft, the offset and the length of each.
+    parts: Vec<(Object, u64, usize)>,
+}
+
+impl Batch {
+    /// Empties it, and gives how many bytes it had.
+    fn write(&mut self, change: &Change) -> io::Result<u64> {
+        let mut rest = &self.bytes[..];
+        let part = |(draft, offset, len)| (draft, offset, rest.split_off(..len).expect("it has them"));
+        change.disk.write_objects(&self.parts.drain(..).map(part).collect::<Vec<_>>())?;
+        Ok(self.bytes.drain(..).len() as u64)
     }
 }
 
 fn last_part(path: &Path) -> Result<String, Error> {
     let part = path.file_name().unwrap_or_default();
-    let not_text = || Error::BadName(part.to_string_lossy().into(), "it is not UTF-8");
+    let not_text = || Error::BadName(part.to_string_lossy().into(), NameFault::NotText);
     part.to_str().map(String::from).ok_or_else(not_text)
 }

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import logging
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -190,6 +191,8 @@ class Client:
     def synchronize(self) -> None:
         """Waits for the earlier calls and replays of all threads, and raises if one has failed unheard."""
         self._catch_up(all_threads=True)
+        for store in list(self._stores):
+            store._raise_unheard(of_gets=True)
 
     def _catch_up(self, all_threads: bool = False) -> None:
         if self._main.native.is_capturing(stream_for(self._main.gpu)):
@@ -200,9 +203,17 @@ class Client:
             store._poll()
 
     def files(self, volume: str) -> dict[str, File]:
-        """The volume's catalogue, by name."""
+        """The volume's files, by name. Listing them keeps none from being removed."""
         self._main.native.check()
-        return self._host.files(volume)
+        return _by_name(volume, _native.list_files(self._host.native, self._host.volume(volume)))
+
+    @contextlib.contextmanager
+    def open_files(self, volume: str, name: str) -> Iterator[dict[str, File]]:
+        """A file, or the files of a folder, which keep their bytes in this block even if they are replaced."""
+        self._main.native.check()
+        with contextlib.closing(_native.OpenFiles(self._host.native, self._host.volume(volume), name)) as files:
+            yield _by_name(volume, files.files())
+            self._catch_up()
 
     def put_files(self, volume: str, path: _Path, name: str | None = None, *, erase_volume: bool = False) -> None:
         """Stores a file or a folder of this machine, as `forebay files put` does."""
@@ -211,13 +222,21 @@ class Client:
             change.put(path, name)
 
     def remove_files(self, volume: str, name: str) -> None:
-        """Removes a file or a folder from the catalogue."""
+        """Removes a file or a folder."""
         self._catch_up()
-        name = name.rstrip("/")
-        if not any(f"{found}/".startswith(f"{name}/") for found in self._host.files(volume)):
-            raise FileNotFoundError(f"volume {volume!r} has no file or folder {name!r}")
-        with self._host.change(volume, False) as change:
+        with self._host.change(volume) as change:
             change.remove(name)
+
+    def rename_files(self, volume: str, old: str, new: str) -> None:
+        """Renames a file or a folder at once. A file replaces the one of its new name."""
+        self._catch_up()
+        with self._host.change(volume) as change:
+            change.rename(old, new)
+
+    def erase_volume(self, volume: str) -> None:
+        """Makes the volume blank, whatever it holds, so that it can take raw blocks, files or a cache."""
+        self._catch_up()
+        _native.erase(self._host.native, self._host.volume(volume))
 
     def load_safetensors(
         self,
@@ -231,7 +250,7 @@ class Client:
         ranks: int = 1,
         split: int | Callable[[str], int | None] = 0,
     ) -> dict[str, Any]:
-        """Loads a catalogued file or model folder, or with no name the file at the volume's start, and waits.
+        """Loads a stored file or model folder, or with no name the file at the volume's start, and waits.
 
         `keys` picks tensors. With `ranks`, each is cut as by `torch.chunk` along the dimension `split`, or the one
         that `split` gives for its key, and only the piece of `rank` is read. One without that dimension comes whole.
@@ -251,7 +270,7 @@ class Client:
         *,
         erase_volume: bool = False,
     ) -> None:
-        """Publishes tensors as one file of the catalogue, whole and durable when this returns."""
+        """Publishes tensors as one file, whole and durable when this returns."""
         self.synchronize()
         _checkpoints.save(self._host, self._lanes_on, volume, name, tensors, metadata, erase_volume)
 
@@ -267,7 +286,7 @@ class Client:
         pages_per_block: int = 1,
         erase_volume: bool = False,
     ) -> KVStore:
-        """Opens the partition of `rank` in a volume of KV blocks, with what it held when it was last used.
+        """Opens a cache of KV blocks, which all processes, ranks and models of the tenant may share.
 
         The first dimension of each of `caches` counts its pages. A block is `pages_per_block` pages of each.
         `model` and `layout` name whatever else gives the bytes their meaning; blocks of other names are never found.
@@ -324,24 +343,23 @@ class Client:
         else:
             self._host.native.await_abandoned()
             lanes.native.check()
-        if isinstance(place, File):
-            self._host.confirm(place)
+        offset = natural(offset, "the offset")
         handle = stream_for(lanes.gpu, stream, tensor)
         chosen = None
         if indices is None:
-            volume, start, _ = lanes.locate(place, offset, memory.nbytes)
-            table = (start, 1, memory.nbytes, 0)
+            volume, file, _ = lanes.locate(place, offset, memory.nbytes)
+            table = (offset, 1, memory.nbytes, 0)
         else:
             chosen = view(indices, _Handle(handle))
             row_bytes = _row_bytes(chosen, memory, write)
             rows = None if rows is None else natural(rows, "the number of rows")
-            volume, start, room = lanes.locate(place, offset, (rows or 0) * row_bytes)
+            volume, file, room = lanes.locate(place, offset, (rows or 0) * row_bytes)
             if rows is None:
                 rows = room // row_bytes if row_bytes else sys.maxsize
-            table = (start, rows, row_bytes, row_bytes)
+            table = (offset, rows, row_bytes, row_bytes)
         if not write:
             note_change(tensor)
-        job = lanes.rows(handle, volume, write, table, memory, chosen)
+        job = lanes.rows(handle, volume, write, file, table, memory, chosen)
         if lanes is self._host:
             job.result()
         elif stream is None and not (has_known_stream(tensor) and (indices is None or has_known_stream(indices))):
@@ -353,6 +371,10 @@ class _Handle:
 
     def __init__(self, cuda_stream: int) -> None:
         self.cuda_stream = cuda_stream
+
+
+def _by_name(volume: str, files: list[tuple[str, _native.Object]]) -> dict[str, File]:
+    return {name: File(volume, name, file.size_bytes, file.key) for name, file in files}
 
 
 def _required(indices: object) -> object:

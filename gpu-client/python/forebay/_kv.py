@@ -1,18 +1,15 @@
-"""A cache of KV blocks in a volume: which key has which slot, what to evict, and the jobs that move blocks."""
+"""KV blocks between the pages of an engine's cache and a volume: the jobs that move them. The service has the index."""
 
 from __future__ import annotations
 
 import atexit
-import collections
 import contextlib
 import functools
-import hashlib
-import itertools
 import json
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +18,6 @@ from . import _native
 from ._closing import close_after_interrupt, close_unwatched
 from ._lanes import Lanes
 from ._native import Error
-from ._partition import MAX_RANKS, Partition
 from ._tensors import Memory, note_change, stream_for
 
 if TYPE_CHECKING:
@@ -31,28 +27,51 @@ _Array = np.ndarray[Any, Any]
 
 
 class KVJob:
-    """One batch of a `KVStore`. If it fails, its blocks are not in the store, and a get's pages hold nothing of use."""
+    """One batch of a `KVStore`. If a put fails, it stores nothing. If a get fails, its pages hold nothing of use."""
 
-    def __init__(self, store: KVStore, native: _native.Job, conclude: Callable[[_Array | None], None]) -> None:
-        self._store = store
+    def __init__(
+        self, store: KVStore, native: _native.Job, claim: _native.Put | _native.Get, hashes: list[bytes]
+    ) -> None:
+        self._store, self._claim, self._hashes = store, claim, hashes
         self._native: _native.Job | None = native
-        self._conclude = conclude
         self._error: Error | None = None
 
     def done(self) -> bool:
-        """Whether it has finished or failed. It never waits for the GPU."""
+        """Whether it has finished. It raises the failure of a get, and never waits for the GPU."""
         if self._native:
             self._store._poll()
+        if self._is_get():
+            self._raise()
         return self._native is None
 
     def wait(self) -> None:
         """Waits until it is done, and raises its failure."""
         if native := self._native:
             native.wait()
-            self.done()
+            self._store._poll()
+        self._raise()
+
+    def _is_get(self) -> bool:
+        return isinstance(self._claim, _native.Get)
+
+    def _raise(self) -> None:
         if self._error:
             self._store._unheard.pop(self, None)
             raise self._error
+
+    def _conclude(self) -> None:
+        """Its launch has run. Ctrl-C leaves it to be concluded again."""
+        assert self._native
+        try:
+            self._native.result()
+            if isinstance(self._claim, _native.Put) and not self._error:
+                self._claim.publish()
+        except FileNotFoundError:
+            self._error = Error(f"volume {self._store._volume!r} has dropped a block as damaged, lost or cleared")
+        except Error as error:
+            self._error = error
+        self._claim.close()
+        self._native = None
 
 
 class KVStore:
@@ -76,8 +95,8 @@ class KVStore:
         erase_volume: bool,
     ) -> None:
         rank, ranks, pages_per_block = map(operator.index, (rank, ranks, pages_per_block))
-        if not 0 <= rank < ranks <= MAX_RANKS:
-            raise ValueError(f"there is no rank {rank} among {ranks}, of at most {MAX_RANKS}")
+        if not 0 <= rank < ranks:
+            raise ValueError(f"there is no rank {rank} among {ranks}")
         if not all(cache.shape and cache.nbytes and cache.writable for cache in caches) or pages_per_block < 1:
             raise ValueError("each cache must be writable and have pages, and a block must have a page or more")
         if not (isinstance(model, str) and isinstance(layout, str)):
@@ -102,22 +121,20 @@ class KVStore:
             pages_per_block,
             [(cache.dtype, cache.shape[1:]) for cache in caches],
         ]
-        self._prefix = hashlib.blake2b(json.dumps(identity, separators=(",", ":")).encode() + b"\0", digest_size=32)
-        self._partition = Partition(client._host, volume, rank, ranks, self._block_bytes, erase_volume)
-        lanes.volume(volume, self._partition.first_slot + self.capacity * self._partition.slot_bytes)
-
-        index = self._partition.index[: self.capacity]
-        by_use = np.argsort(index["used"], kind="stable")[np.count_nonzero(index["used"] == 0) :]
-        # The slot of each stored key, the least recently used first.
-        self._stored = collections.OrderedDict(zip(index["key"][by_use].tolist(), by_use.tolist(), strict=True))
-        self._free = sorted(set(range(self.capacity)).difference(self._stored.values()), reverse=True)
-        index["used"][self._free] = 0
-        self._clock = int(index["used"].max())
+        # The keys of stored blocks depend on each byte of this text.
+        description = json.dumps(identity, separators=(",", ":"))
+        self._volume, host = volume, client._host
+        lanes.volume(volume)
+        self._cache = _native.Cache(
+            host.native, host.volume(volume), (model, description, self._block_bytes, rank), erase_volume
+        )
         self._writing: dict[bytes, KVJob] = {}
-        self._reading: collections.Counter[bytes] = collections.Counter()
-        self._pins: collections.Counter[bytes] = collections.Counter()
+        # Once `evicted` has been called: the next event, and the hash of each key that has been put since.
+        self._next_event: int | None = None
+        self._watched: dict[bytes, bytes] = {}
         self._running: list[KVJob] = []
-        self._unheard: dict[KVJob, Error] = {}
+        # The jobs whose failure has not been raised, oldest first.
+        self._unheard: dict[KVJob, None] = {}
         self._lock = threading.RLock()
         self._closed = False
         # Registered after the client's own handler, so it runs before that.
@@ -134,12 +151,13 @@ class KVStore:
 
     def __len__(self) -> int:
         with self._turn():
-            return len(self._stored)
+            return self._cache.stored()
 
     @property
     def capacity(self) -> int:
-        """How many blocks the partition can hold."""
-        return self._partition.slots
+        """How many of these blocks the volume can hold, if it has no others."""
+        with self._turn():
+            return self._cache.capacity()
 
     @property
     def block_bytes(self) -> int:
@@ -148,25 +166,40 @@ class KVStore:
     def lookup(self, hashes: Iterable[bytes]) -> int:
         """How many of the hashes, from the first on, are stored. That counts as a use of those."""
         with self._turn():
-            found = list(itertools.takewhile(self._stored.__contains__, self._keys(hashes)))
-            self._touch(found)
-            return len(found)
+            return self._cache.lookup(_hashes(hashes))
 
     def pin(self, hashes: Iterable[bytes]) -> None:
         """Keeps stored blocks from eviction until each has been unpinned as often, or the store is closed."""
-        self._await_puts(keys := self._keys(hashes))
+        self._await_puts(hashes := _hashes(hashes))
         with self._turn():
-            self._pins.update(self._require(keys))
+            self._cache.pin(hashes)
 
     def unpin(self, hashes: Iterable[bytes]) -> None:
         with self._turn():
-            fewer = collections.Counter(self._keys(hashes))
-            if any(self._pins[key] < count for key, count in fewer.items()):
-                raise KeyError("a block is not pinned")
-            _release(self._pins, fewer.elements())
+            self._cache.unpin(_hashes(hashes))
+
+    def clear(self) -> None:
+        """Drops this model's blocks, of every layout and rank, for every process. Running puts store nothing."""
+        with self._turn():
+            self._cache.clear()
+
+    def evicted(self) -> list[bytes]:
+        """Those of the hashes that were put since its first call which the cache has dropped since its last.
+
+        If the service has restarted, or has dropped too many in between, it gives all of them.
+        """
+        with self._turn():
+            keys, has_gap, self._next_event = self._cache.evictions(self._next_event)
+            return [
+                self._watched.pop(key) for key in (list(self._watched) if has_gap else keys) if key in self._watched
+            ]
+
+    def key(self, block_hash: bytes) -> bytes:
+        """The key under which kernels and NVMe hosts find the block."""
+        return self._cache.keys(_hashes([block_hash]))[0]
 
     def put(self, hashes: Sequence[bytes], pages: Any, *, stream: object = None) -> KVJob:
-        """Stores those of the blocks that are new. `pages` has the numbers of each block's pages in the caches."""
+        """Stores the blocks that are new, from the first on, as far as they fit. `pages` has each one's pages."""
         return self.put_at(hashes, *self._pieces(len(hashes), pages), stream=stream)
 
     def get(self, hashes: Sequence[bytes], pages: Any, *, stream: object = None) -> KVJob:
@@ -175,78 +208,39 @@ class KVStore:
 
     def put_at(self, hashes: Sequence[bytes], addresses: Any, sizes: Any, *, stream: object = None) -> KVJob:
         """As `put`, with a row of addresses within the caches for each block, and sizes that add up to a block."""
-        keys, (addresses, sizes) = self._keys(hashes), self._check(len(hashes), addresses, sizes)
+        hashes, (addresses, sizes) = _hashes(hashes), self._check(len(hashes), addresses, sizes)
         with self._turn():
             handle = self._stream(stream)
-            new = {key: row for row, key in enumerate(keys) if key not in self._stored and key not in self._writing}
-            rows, slots = list(new.values()), self._make_room(len(new), set(keys))
-            try:
-                native = self._launch(handle, True, slots, addresses[rows], sizes[rows])
-            except BaseException:
-                self._free += slots
-                raise
-
-            def conclude(sums: _Array | None) -> None:
-                for key in new:
-                    del self._writing[key]
-                if sums is None:
-                    self._free += slots
-                    return
-                self._partition.index["key"][slots] = list(new)
-                self._partition.index["sum"][slots] = sums.reshape(len(new), addresses.shape[1]).sum(axis=1)
-                self._stored.update(zip(new, slots, strict=True))
-                self._touch(keys)
-                try:
-                    self._partition.store(slots)
-                except Error:
-                    self._forget(new)
-                    raise
-
-            self._touch(keys)
-            self._running.append(job := KVJob(self, native, conclude))
-            self._writing.update(dict.fromkeys(new, job))
+            rows = [row for row, block_hash in enumerate(hashes) if block_hash not in self._writing]
+            hashes = [hashes[row] for row in rows]
+            put, drafts = self._cache.put(hashes)
+            new = [row for row, draft in zip(rows, drafts, strict=True) if draft]
+            written = [block_hash for block_hash, draft in zip(hashes, drafts, strict=True) if draft]
+            job = self._launch(handle, put, written, list(filter(None, drafts)), addresses[new], sizes[new])
+            self._writing.update(dict.fromkeys(written, job))
+            if self._next_event is not None:
+                self._watched.update(zip(self._cache.keys(written), written, strict=True))
+            self._settle()
             return job
 
     def get_at(self, hashes: Sequence[bytes], addresses: Any, sizes: Any, *, stream: object = None) -> KVJob:
         """As `get`, with addresses and sizes as for `put_at`. They may cut a block differently."""
-        keys, (addresses, sizes) = self._keys(hashes), self._check(len(hashes), addresses, sizes)
+        hashes, (addresses, sizes) = _hashes(hashes), self._check(len(hashes), addresses, sizes)
         _refuse_overlap(addresses, sizes)
-        self._await_puts(keys)
+        self._await_puts(hashes)
         with self._turn():
             handle = self._stream(stream)
-            slots = [self._stored[key] for key in self._require(keys)]
             for tensor in self._tensors:
                 note_change(tensor)
-            expected, native = (
-                self._partition.index["sum"][slots],
-                self._launch(handle, False, slots, addresses, sizes),
-            )
-
-            def conclude(sums: _Array | None) -> None:
-                _release(self._reading, keys)
-                wrong = (
-                    np.ones(len(keys), bool) if sums is None else sums.reshape(addresses.shape).sum(axis=1) != expected
-                )
-                if wrong.any():
-                    with contextlib.suppress(Error):
-                        self._partition.store(self._forget(itertools.compress(keys, wrong)))
-                    if sums is not None:
-                        raise Error(
-                            f"the block at position {wrong.argmax()} in volume {self._partition.volume!r} "
-                            "is not what was stored under its key"
-                        )
-
-            self._touch(keys)
-            self._reading.update(keys)
-            self._running.append(job := KVJob(self, native, conclude))
-            return job
+            get, values = self._cache.get(hashes)
+            return self._launch(handle, get, [], values, addresses, sizes)
 
     def close(self) -> None:
-        """Waits for the jobs, makes the partition durable, and raises a failure that no `wait` has raised."""
+        """Waits for the jobs, makes the blocks durable, ends the pins, and raises a failure that no job has raised."""
         self._close(hurried=False)
 
     def _close(self, hurried: bool) -> None:
-        """After Ctrl-C it gives up the running jobs, and the order of use."""
+        """After Ctrl-C it gives up the running jobs."""
         if self._closed or not self._client._is_here():
             return
         with self._lock:
@@ -256,9 +250,7 @@ class KVStore:
                         if job._native:
                             job._native.wait()
                     self._settle()
-                    if self._lanes.gpu is not None:
-                        self._lanes.flush(self._partition.volume)
-                    self._partition.close()
+                    self._cache.flush()
             finally:
                 for job in self._running:
                     if job._native:
@@ -267,8 +259,15 @@ class KVStore:
                 atexit.unregister(self._at_exit)
                 with contextlib.suppress(ValueError):
                     self._client._stores.remove(self)
-        for error in self._unheard.values():
-            raise error
+                for job in self._running:
+                    job._claim.close()
+                self._cache.close()
+        self._raise_unheard(of_gets=False)
+
+    def _raise_unheard(self, of_gets: bool) -> None:
+        for job in list(self._unheard):
+            if job._is_get() or not of_gets:
+                job._raise()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -286,79 +285,21 @@ class KVStore:
         with self._lock:
             self._settle()
 
-    def _await_puts(self, keys: list[bytes]) -> None:
+    def _await_puts(self, hashes: list[bytes]) -> None:
         """Waits without the lock, so that other threads can poll meanwhile."""
         self._lanes.native.path()
-        for job in {self._writing.get(key) for key in keys}:
+        for job in {self._writing.get(block_hash) for block_hash in hashes}:
             if native := job and job._native:
                 native.wait()
 
     def _settle(self) -> None:
         for job in [job for job in self._running if job._native and job._native.is_done()]:
-            assert job._native
-            sums = None
-            try:
-                sums = np.array(job._native.result(), np.uint64)
-            except Error as error:
-                job._error = error
+            job._conclude()
             self._running.remove(job)
-            try:
-                job._conclude(sums)
-            except Error as error:
-                job._error = error
-            finally:
-                job._native = None
+            for block_hash in job._hashes:
+                del self._writing[block_hash]
             if job._error:
-                self._unheard[job] = job._error
-
-    def _keys(self, hashes: Iterable[bytes]) -> list[bytes]:
-        keys = []
-        for block_hash in hashes:
-            if not isinstance(block_hash, bytes):
-                raise TypeError(f"a block's hash must be bytes, not {type(block_hash).__name__}")
-            digest = self._prefix.copy()
-            digest.update(block_hash)
-            keys.append(digest.digest())
-        return keys
-
-    def _require(self, keys: list[bytes]) -> list[bytes]:
-        """Waits for those that are still being put."""
-        if writers := {self._writing[key]._native for key in keys if key in self._writing}:
-            for native in filter(None, writers):
-                native.wait()
-            self._settle()
-        for position, key in enumerate(keys):
-            if key not in self._stored:
-                raise KeyError(f"the block at position {position} is not stored")
-        return keys
-
-    def _touch(self, keys: Sequence[bytes]) -> None:
-        # The start of a prefix is of use without its end, but not the other way round, so it stays longest.
-        for key in reversed(keys):
-            if key in self._stored:
-                self._stored.move_to_end(key)
-                self._clock += 1
-                self._partition.index["used"][self._stored[key]] = self._clock
-
-    def _forget(self, keys: Iterable[bytes]) -> list[int]:
-        slots = [self._stored.pop(key) for key in keys if key in self._stored]
-        self._partition.index["used"][slots] = 0
-        self._free += slots
-        return slots
-
-    def _make_room(self, count: int, spared: set[bytes]) -> list[int]:
-        lacking = max(count - len(self._free), 0)
-        idle = (key for key in self._stored if not (key in self._pins or key in self._reading or key in spared))
-        victims = list(itertools.islice(idle, lacking))
-        if len(victims) < lacking:
-            raise Error(
-                f"volume {self._partition.volume!r} has no room for {count} more blocks: of this rank's "
-                f"{self.capacity} slots, all but {len(self._free) + len(victims)} are pinned or in use"
-            )
-        if count:
-            # A slot's entry goes before its bytes do, so that a crash leaves a miss.
-            self._partition.store(self._forget(victims))
-        return [self._free.pop() for _ in range(count)]
+                self._unheard[job] = None
 
     def _stream(self, stream: object) -> int:
         handle = stream_for(self._lanes.gpu, stream, self._caches[0].owner)
@@ -366,10 +307,24 @@ class KVStore:
             raise ValueError("a CUDA graph cannot capture the calls of a KV store")
         return handle
 
-    def _launch(self, stream: int, write: bool, slots: list[int], addresses: _Array, sizes: _Array) -> _native.Job:
-        starts = self._partition.first_slot + np.array(slots, np.int64) * self._partition.slot_bytes
-        extents = np.stack([starts[:, None] + sizes.cumsum(axis=1) - sizes, addresses, sizes], axis=-1)
-        return self._lanes.extents(stream, self._partition.volume, write, extents, self._caches, summed=True)
+    def _launch(
+        self,
+        stream: int,
+        claim: _native.Put | _native.Get,
+        written: list[bytes],
+        objects: list[_native.Object],
+        addresses: _Array,
+        sizes: _Array,
+    ) -> KVJob:
+        try:
+            extents = np.stack([sizes.cumsum(axis=1) - sizes, addresses, sizes], axis=-1)
+            write = isinstance(claim, _native.Put)
+            native = self._lanes.extents(stream, self._volume, write, objects, extents, self._caches)
+        except BaseException:
+            claim.close()
+            raise
+        self._running.append(job := KVJob(self, native, claim, written))
+        return job
 
     def _pieces(self, count: int, pages: Any) -> tuple[_Array, _Array]:
         """A block is its pages in the first cache, then those in the second, and so on."""
@@ -402,7 +357,7 @@ def _close_if_alive(store: weakref.ref[KVStore]) -> None:
 
 
 def _refuse_overlap(addresses: _Array, sizes: _Array) -> None:
-    """Blocks that land on each other would fail their checksums, and be dropped though they are good."""
+    """Blocks that land on each other would leave a mix."""
     starts, lengths = addresses[sizes > 0], sizes[sizes > 0]
     order = np.argsort(starts)
     if (np.diff(starts[order]) < lengths[order][:-1]).any():
@@ -416,8 +371,9 @@ def _integers(values: Any, what: str) -> _Array:
     return array.astype(np.int64)
 
 
-def _release(counts: collections.Counter[bytes], keys: Iterable[bytes]) -> None:
-    for key in keys:
-        counts[key] -= 1
-        if not counts[key]:
-            del counts[key]
+def _hashes(hashes: Iterable[bytes]) -> list[bytes]:
+    hashes = list(hashes)
+    for kind in set(map(type, hashes)):
+        if not issubclass(kind, bytes):
+            raise TypeError(f"a block's hash must be bytes, not {kind.__name__}")
+    return hashes

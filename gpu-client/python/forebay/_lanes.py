@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._tensors import Memory, forbid_resizing, natural, view
+from ._tensors import Memory, forbid_resizing
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,12 @@ class Volume:
 
 @dataclass(frozen=True)
 class File:
-    """Where a catalogued file's bytes lie, until it is replaced or removed."""
+    """A file's bytes. Once it is replaced or removed, and no longer open, each use of it fails."""
 
     volume: str
     name: str
-    offset: int
     size_bytes: int
-    _id: int = field(repr=False)
+    key: bytes = field(repr=False)
 
 
 class Choices(NamedTuple):
@@ -58,8 +57,6 @@ class Lanes:
         self._volumes: dict[str, _native.Volume] = {}
         # By the identity of the memory's owner, and not by address: other memory may take that address later.
         self._registered: dict[int, list[_Registered]] = {}
-        # The identifiers in each volume's catalogue, as it was last read.
-        self._listed: dict[str, set[int]] = {}
         self.volumes()
 
     def volumes(self) -> list[Volume]:
@@ -74,17 +71,16 @@ class Lanes:
             volume = self._volumes[name] = self.native.volume(name)
         return volume
 
-    def locate(self, place: str | File, offset: int, nbytes: int) -> tuple[str, int, int]:
-        """Checks a range of a volume or a file. Gives the volume, the offset in it, and the bytes from there on."""
-        offset = natural(offset, "the offset")
+    def locate(self, place: str | File, offset: int, nbytes: int) -> tuple[str, _native.Object | None, int]:
+        """Checks a range of a volume or a file. Gives the volume, the file's object, and the bytes from there on."""
         if isinstance(place, File):
-            name, start, size, what = place.volume, place.offset, place.size_bytes, f"file {place.name!r} of "
-            self.volume(name, start + size)
+            name, size, what = place.volume, place.size_bytes, f"file {place.name!r} of "
+            file = _native.Object(place.key, size)
         else:
-            name, start, size, what = place, 0, self.volume(place, offset + nbytes).describe()[1], ""
+            name, size, what, file = place, self.volume(place, offset + nbytes).describe()[1], "", None
         if offset + nbytes > size:
             raise ValueError(f"{nbytes} bytes at offset {offset} do not fit in {what}volume {name!r}, of {size}")
-        return name, start + offset, size - offset
+        return name, file, size - offset
 
     def register(self, memory: Memory) -> None:
         if memory.nbytes and not self._registrations([memory]):
@@ -117,70 +113,44 @@ class Lanes:
         stream: int,
         volume: str,
         write: bool,
+        file: _native.Object | None,
         table: tuple[int, int, int, int],
         memory: Memory,
         indices: Memory | None = None,
     ) -> _native.Job:
-        """`table` is an offset, a count of rows, their size and their stride."""
+        """`table` is an offset in the file or else in the volume, a count of rows, their size and their stride."""
         if indices is None:
-            return self.native.rows(self._call(stream, volume, write, [memory]), table, None, memory.address)
+            return self.native.rows(self._call(stream, volume, write, [memory]), file, table, None, memory.address)
         size = 4 if indices.dtype == "int32" else 8
         call = self._call(stream, volume, write, [memory, indices])
-        return self.native.rows(call, table, (indices.address, indices.nbytes // size, size), memory.address)
+        return self.native.rows(call, file, table, (indices.address, indices.nbytes // size, size), memory.address)
 
     def extents(
         self,
         stream: int,
         volume: str,
         write: bool,
+        objects: list[_native.Object] | None,
         extents: Any,
         memories: Sequence[Memory],
-        summed: bool = False,
     ) -> _native.Job:
-        """Each extent is an offset, an address within one of `memories`, and a length."""
+        """Each extent is an offset, an address within one of `memories`, and a length.
+
+        Each of `objects` in turn has an equal share of them. Without any, they are the volume's.
+        """
         packed = np.asarray(extents, np.uint64).tobytes()
-        return self.native.extents(self._call(stream, volume, write, memories), packed, summed)
-
-    def read(self, volume: str, offset: int, nbytes: int) -> bytearray:
-        """On CPU lanes."""
-        data = bytearray(nbytes)
-        self._transfer(volume, False, offset, view(data))
-        return data
-
-    def write(self, volume: str, offset: int, data: object) -> None:
-        """On CPU lanes."""
-        self._transfer(volume, True, offset, view(data))
-
-    def _transfer(self, volume: str, write: bool, offset: int, memory: Memory) -> None:
-        self.rows(0, volume, write, (offset, 1, memory.nbytes, 0), memory).result()
+        return self.native.extents(self._call(stream, volume, write, memories), objects, packed)
 
     def flush(self, volume: str) -> None:
         """Only the attachment that made a write hears that it was lost."""
         self.native.flush(self.volume(volume))
 
-    def files(self, volume: str) -> dict[str, File]:
-        """On CPU lanes."""
-        files = {entry[0]: File(volume, *entry) for entry in self.native.files(self.native.volume(volume))}
-        self._listed[volume] = {file._id for file in files.values()}
-        return files
-
-    def confirm(self, file: File) -> None:
-        """On CPU lanes. Refuses a file that is known to be gone, since another may have its space."""
-        if file._id not in self._listed.get(file.volume, ()) and file not in self.files(file.volume).values():
-            raise FileNotFoundError(f"file {file.name!r} of volume {file.volume!r} has been replaced or removed")
-
     @contextlib.contextmanager
-    def change(self, volume: str, erase_volume: bool) -> Iterator[_native.Change]:
-        """On CPU lanes. It is published unless the body raises."""
-        change = _native.Change(self.native, self.native.volume(volume), erase_volume)
-        try:
+    def change(self, volume: str, erase_volume: bool | None = None) -> Iterator[_native.Change]:
+        """On CPU lanes. It is published unless the body raises. Without `erase_volume` it only changes names."""
+        with contextlib.closing(_native.Change(self.native, self.volume(volume), erase_volume)) as change:
             yield change
             change.commit()
-        except BaseException:
-            change.discard()
-            raise
-        finally:
-            self._listed.pop(volume, None)
 
     def close(self, hurried: bool = False) -> None:
         for entries in list(self._registered.values()):

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forebay_catalogue::Catalogue;
 use forebay_gpu_client as gpu;
 use forebay_gpu_client::{
     Buffer, DataPath, Direction, Extent, Indices, Lanes, Launcher, Stream, Table, Work,
@@ -17,8 +16,9 @@ use pyo3::prelude::*;
 use zerocopy::FromBytes;
 
 use crate::closing;
-use crate::errors::{from_catalogue, from_client, interruptibly};
+use crate::errors::{from_client, interruptibly};
 use crate::job::Job;
+use crate::object::Object;
 use crate::owned::Owned;
 use crate::worker::{Abandoned, GRACE, Worker};
 
@@ -51,14 +51,16 @@ struct Call(usize, Py<Volume>, bool, Vec<Py<Registration>>, Py<PyAny>);
 /// What a worker can take along.
 enum OwnedWork {
     Rows(Work<'static>),
-    List { extents: Vec<Extent>, summed: bool },
+    List(Vec<Extent>),
+    Objects(Vec<(gpu::Object, Extent)>),
 }
 
 impl OwnedWork {
     fn borrow(&self) -> Work<'_> {
         match self {
             Self::Rows(rows) => *rows,
-            Self::List { extents, summed } => Work::List { extents, summed: *summed },
+            Self::List(extents) => Work::List { extents, summed: false },
+            Self::Objects(extents) => Work::Objects { extents },
         }
     }
 }
@@ -182,7 +184,7 @@ impl Attachment {
         }
         let on_signal = if reads_direct { OnSignal::InterruptAndWait } else { OnSignal::Interrupt };
         let run = move |_: &dyn Fn() -> bool| {
-            let result = start(&launcher)?.result();
+            let result = start(&launcher)?.result().map(drop);
             launcher.check().map(|()| Job::finished(result))
         };
         self.run(py, on_signal, run)?.map_err(from_client)
@@ -262,6 +264,7 @@ impl Attachment {
         &self,
         py: Python,
         call: Call,
+        object: Option<Object>,
         table: (u64, u64, u64, u64),
         indices: Option<(u64, u64, u32)>,
         address: u64,
@@ -271,17 +274,30 @@ impl Attachment {
             |(at, count, size)| if size == 4 { Indices::I32(at, count) } else { Indices::I64(at, count) },
         );
         let table = Table { offset, rows, row_bytes, stride };
-        self.launch(py, call, OwnedWork::Rows(Work::Rows { table, indices, address }))
+        let work = match object {
+            Some(Object(object)) => Work::ObjectRows { object, table, indices, address },
+            None => Work::Rows { table, indices, address },
+        };
+        self.launch(py, call, OwnedWork::Rows(work))
     }
 
-    /// `extents` holds an offset, an address and a length for each, as native 64-bit numbers.
-    fn extents(&self, py: Python, call: Call, extents: &[u8], summed: bool) -> PyResult<Job> {
+    /// `extents` holds an offset, an address and a length for each, as native 64-bit numbers. With `objects`, each of
+    /// those in turn has an equal share of them.
+    fn extents(&self, py: Python, call: Call, objects: Option<Vec<Object>>, extents: &[u8]) -> PyResult<Job> {
         let extent = |bytes: &[u8; 24]| {
             let [offset, address, len_bytes] = <[u64; 3]>::read_from_bytes(bytes).expect("of that size");
             Extent { offset, address, len_bytes }
         };
-        let extents: Vec<_> = extents.as_chunks().0.iter().map(extent).collect();
-        self.launch(py, call, OwnedWork::List { extents, summed })
+        let extents = extents.as_chunks().0.iter().map(extent);
+        let work = match objects {
+            Some(objects) => {
+                let share = extents.len() / objects.len().max(1);
+                let owners = objects.iter().flat_map(|object| std::iter::repeat_n(object.0, share));
+                OwnedWork::Objects(owners.zip(extents).collect())
+            }
+            None => OwnedWork::List(extents.collect()),
+        };
+        self.launch(py, call, work)
     }
 
     fn flush(&self, py: Python, volume: &Volume) -> PyResult<()> {
@@ -307,14 +323,6 @@ impl Attachment {
         }
         let left = self.failed_flushes.lock().remove(&nsid);
         result.and(left.map_or(Ok(()), Err)).map_err(from_client)
-    }
-
-    /// The name, offset, size and id of each file.
-    fn files(&self, py: Python, volume: &Volume) -> PyResult<Vec<(String, u64, u64, u64)>> {
-        let disk = self.disk(volume)?;
-        let catalogue =
-            self.run(py, OnSignal::Interrupt, move |_| Catalogue::read(&*disk))?.map_err(from_catalogue)?;
-        Ok(catalogue.files().map(|file| (file.name.clone(), file.offset, file.size_bytes, file.id)).collect())
     }
 
     fn is_capturing(&self, py: Python, stream: usize) -> PyResult<bool> {

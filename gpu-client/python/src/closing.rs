@@ -23,7 +23,7 @@ pub fn close(py: Python, launcher: Arc<Launcher>, abandoned: &Abandoned, hurried
     if !matches!(waited, Ok(true)) {
         py.detach(|| launcher.interrupt(None));
     }
-    // A change that was interrupted gets a moment to end its turn, which otherwise has to run out.
+    // A change that was interrupted gets a moment to free its drafts, which otherwise wait for the attachment to end.
     let settled = abandoned.wait_for(py, GRACE);
     let hurried = hurried || waited.is_err() || settled.is_err();
     let flushed = flush(py, &launcher, if hurried { HURRIED_FLUSH } else { Duration::MAX });

@@ -1,6 +1,6 @@
 //! Turns errors into exceptions, and signals into the end of a wait.
 
-use pyo3::exceptions::{PyException, PyFileNotFoundError, PyIndexError, PyValueError};
+use pyo3::exceptions::{PyException, PyFileNotFoundError, PyIndexError, PyKeyError, PyValueError};
 use pyo3::prelude::*;
 
 pyo3::create_exception!(
@@ -18,6 +18,9 @@ pub fn from_client(error: forebay_gpu_client::Error) -> PyErr {
     match error {
         InvalidArgument(_) => PyValueError::new_err(text),
         NoGpu(_) => NoGpuError::new_err(text),
+        Io { status, .. } if status.kind() == forebay_gpu_client::Status::KEY_DOES_NOT_EXIST => {
+            PyFileNotFoundError::new_err(text)
+        }
         BadIndex { .. } => PyIndexError::new_err(text),
         _ => Error::new_err(text),
     }
@@ -27,7 +30,11 @@ pub fn from_catalogue(error: forebay_catalogue::Error) -> PyErr {
     use forebay_catalogue::Error::*;
     let text = error.to_string();
     match error {
-        BadName(..) => PyValueError::new_err(text),
+        _ if error.is_of_contents() => {
+            Error::new_err(format!("{text}; erase_volume=True starts anew, and loses that"))
+        }
+        BadName(..) | Invalid(_) => PyValueError::new_err(text),
+        Missing(_) | NotPinned(_) => PyKeyError::new_err(text),
         NotFound(..) => PyFileNotFoundError::new_err(text),
         Source(_, cause) => std::io::Error::new(cause.kind(), text).into(),
         _ => Error::new_err(text),

@@ -1,95 +1,104 @@
-//! A change to a volume's catalogue of files.
+//! Listing, opening and changing the files of a volume.
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use forebay_catalogue::{self as catalogue, Import};
-use forebay_gpu_client as gpu;
+use forebay_catalogue::{self as catalogue, Catalogue, Error, File, Import};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::attachment::{Attachment, OnSignal, Volume};
 use crate::errors::from_catalogue;
-use crate::job::Job;
-use crate::owned::Owned;
-use crate::worker::{GRACE, POLL, Worker};
+use crate::object::Object;
+use crate::remote::Remote;
 
-/// One thread uses it.
+fn describe<'a>(files: impl IntoIterator<Item = &'a File>) -> Vec<(String, Object)> {
+    files.into_iter().map(|file| (file.name.clone(), Object(file.object()))).collect()
+}
+
+#[pyfunction]
+pub fn list_files(py: Python, host: &Attachment, volume: &Volume) -> PyResult<Vec<(String, Object)>> {
+    let disk = host.disk(volume)?;
+    Ok(describe(
+        host.run(py, OnSignal::Leave, move |_| Catalogue::read(&*disk))?.map_err(from_catalogue)?.files(),
+    ))
+}
+
+#[pyfunction]
+pub fn erase(py: Python, host: &Attachment, volume: &Volume) -> PyResult<()> {
+    let disk = host.disk(volume)?;
+    host.run(py, OnSignal::Leave, move |_| catalogue::erase(&*disk))?.map_err(from_catalogue)
+}
+
 #[pyclass(frozen)]
-pub struct Change {
-    change: Arc<Owned<catalogue::Change>>,
-    host: Py<Attachment>,
-    writes: Mutex<Vec<Arc<gpu::Job>>>,
+pub struct OpenFiles(Remote<catalogue::OpenFiles>);
+
+#[pymethods]
+impl OpenFiles {
+    #[new]
+    fn new(py: Python, host: Py<Attachment>, volume: &Volume, name: String) -> PyResult<Self> {
+        Remote::open(py, host, volume, move |disk| catalogue::OpenFiles::open(disk, &name)).map(Self)
+    }
+
+    fn files(&self) -> PyResult<Vec<(String, Object)>> {
+        Ok(describe(self.0.get()?.iter()))
+    }
+
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.0.close(py)
+    }
+}
+
+/// One thread uses it. It is empty after its commit.
+#[pyclass(frozen)]
+pub struct Change(Remote<Mutex<Option<catalogue::Change>>>);
+
+fn in_use<R>(
+    change: &Mutex<Option<catalogue::Change>>,
+    step: impl FnOnce(&mut catalogue::Change) -> Result<R, Error>,
+) -> Result<R, Error> {
+    step(change.lock().as_mut().expect("the package takes no step after the commit"))
 }
 
 #[pymethods]
 impl Change {
+    /// Without `erase_volume` it is only for renames and removals.
     #[new]
-    fn new(py: Python, host: Py<Attachment>, volume: &Volume, erase_volume: bool) -> PyResult<Self> {
-        let disk = host.get().disk(volume)?;
-        let begin =
-            move |is_wanted: &dyn Fn() -> bool| catalogue::Change::begin(disk, erase_volume, is_wanted);
-        let change = host.get().run(py, OnSignal::Leave, begin)?.map_err(from_catalogue)?;
-        Ok(Self { change: Arc::new(Owned::new("change", change)), host, writes: Mutex::default() })
+    fn new(py: Python, host: Py<Attachment>, volume: &Volume, erase_volume: Option<bool>) -> PyResult<Self> {
+        let begin = move |disk| {
+            let change = match erase_volume {
+                Some(erase_volume) => catalogue::Change::begin(disk, erase_volume)?,
+                None => catalogue::Change::of_names(disk),
+            };
+            Ok(Mutex::new(Some(change)))
+        };
+        Remote::open(py, host, volume, begin).map(Self)
     }
 
-    /// Gives the file's offset.
-    fn add(&self, name: &str, size_bytes: u64) -> PyResult<u64> {
-        Ok(self.change.with(|change| change.add(name, size_bytes))?.map_err(from_catalogue)?.offset)
+    fn add(&self, py: Python, name: String, size_bytes: u64) -> PyResult<Object> {
+        self.0.call(py, move |change| in_use(change, |change| change.add(&name, size_bytes))).map(Object)
     }
 
     fn put(&self, py: Python, path: PathBuf, name: Option<String>) -> PyResult<()> {
-        let change = self.change.clone();
-        let put = move |is_wanted: &dyn Fn() -> bool| {
+        self.0.run(py, OnSignal::Interrupt, move |change, is_wanted| {
             let progress = |_| if is_wanted() { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) };
-            change.with(|change| Import::scan(&path, name.as_deref())?.write(change, progress))
-        };
-        self.host.get().run(py, OnSignal::Interrupt, put)??.map_err(from_catalogue)
+            in_use(change, |change| Import::scan(&path, name.as_deref())?.write(change, progress))
+        })
     }
 
     fn remove(&self, name: &str) -> PyResult<()> {
-        self.change.with(|change| change.remove(name))?.map_err(from_catalogue)
+        in_use(&*self.0.get()?, |change| change.remove(name)).map_err(from_catalogue)
     }
 
-    fn check(&self, py: Python) -> PyResult<()> {
-        let change = self.change.clone();
-        let check = move |_: &dyn Fn() -> bool| change.with(|change| change.check());
-        self.host.get().run(py, OnSignal::Leave, check)??.map_err(from_catalogue)
-    }
-
-    /// Keeps our turn as the writer for as long as the job runs, even once the change has been discarded.
-    fn outlast(&self, job: &Job) -> PyResult<()> {
-        let mut writes = self.writes.lock();
-        writes.retain(|job| !job.is_done());
-        writes.extend(job.launch()?);
-        Ok(())
+    fn rename(&self, old: &str, new: &str) -> PyResult<()> {
+        in_use(&*self.0.get()?, |change| change.rename(old, new)).map_err(from_catalogue)
     }
 
     fn commit(&self, py: Python) -> PyResult<()> {
-        self.writes.lock().clear();
-        let change = self.change.clone();
-        let commit = move |_: &dyn Fn() -> bool| change.take().map_or(Ok(()), catalogue::Change::commit);
-        self.host.get().run(py, OnSignal::Leave, commit)?.map_err(from_catalogue)
+        self.0.call(py, |change| change.lock().take().map_or(Ok(()), catalogue::Change::commit))
     }
 
-    /// Our turn ends once the service has finished our writes, for the next writer will reuse their space. That
-    /// may be after this has returned.
-    fn discard(&self, py: Python) -> PyResult<()> {
-        let change = self.change.clone();
-        let writes = std::mem::take(&mut *self.writes.lock());
-        let calls_have_ended = self.host.get().abandoned.watch();
-        let mut worker = Worker::start(move |_| {
-            while !calls_have_ended() {
-                std::thread::sleep(POLL);
-            }
-            for job in writes {
-                job.wait(|| true);
-            }
-            drop(change.take());
-        })?;
-        let ended = worker.wait_for(py, GRACE);
-        self.host.get().abandoned.add(worker);
-        ended.map(drop)
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.0.close(py)
     }
 }

@@ -12,7 +12,7 @@ use crate::owned::Owned;
 enum State {
     OnStream(Owned<Arc<gpu::Job>>),
     /// CPU lanes have run it.
-    Finished(Mutex<Result<Vec<u64>, gpu::Error>>),
+    Finished(Mutex<Result<(), gpu::Error>>),
 }
 
 #[pyclass(frozen)]
@@ -23,11 +23,11 @@ impl Job {
         Self(State::OnStream(Owned::new("client", Arc::new(job))))
     }
 
-    pub fn finished(result: Result<Vec<u64>, gpu::Error>) -> Self {
+    pub fn finished(result: Result<(), gpu::Error>) -> Self {
         Self(State::Finished(result.into()))
     }
 
-    pub fn launch(&self) -> PyResult<Option<Arc<gpu::Job>>> {
+    fn launch(&self) -> PyResult<Option<Arc<gpu::Job>>> {
         match &self.0 {
             State::OnStream(job) => job.with(|job| Some(job.clone())),
             State::Finished(_) => Ok(None),
@@ -46,20 +46,18 @@ impl Job {
         interruptibly(py, move |keep_waiting| Ok(job.wait(keep_waiting))).map(drop)
     }
 
-    /// Waits, reports a failure once, and gives the checksums.
-    fn result(&self, py: Python) -> PyResult<Vec<u64>> {
+    /// Waits, and reports a failure once.
+    fn result(&self, py: Python) -> PyResult<()> {
         match &self.0 {
             State::OnStream(job) => {
                 let job = job.with(|job| job.clone())?;
                 let finish = |keep_waiting: &mut dyn FnMut() -> bool| match job.wait(keep_waiting) {
-                    true => job.result().map_err(from_client),
-                    false => Ok(Vec::new()),
+                    true => job.result().map(drop).map_err(from_client),
+                    false => Ok(()),
                 };
                 interruptibly(py, finish)
             }
-            State::Finished(result) => {
-                std::mem::replace(&mut *result.lock(), Ok(Vec::new())).map_err(from_client)
-            }
+            State::Finished(result) => std::mem::replace(&mut *result.lock(), Ok(())).map_err(from_client),
         }
     }
 

@@ -1,15 +1,18 @@
-//! `forebay._native`: the client, the catalogue and the command line, for the Python package around it.
+//! `forebay._native`: the client, the store and the command line, for the Python package around it.
 //!
 //! It takes addresses on trust. The package gets them from tensors, and nothing else may call it.
 
 mod attachment;
+mod cache;
+mod checkpoint;
 mod closing;
 mod dlpack;
 mod errors;
 mod files;
 mod job;
+mod object;
 mod owned;
-mod tensor_header;
+mod remote;
 mod worker;
 
 use pyo3::prelude::*;
@@ -25,17 +28,21 @@ mod _native {
     #[pymodule_export]
     use crate::attachment::{Attachment, Registration, Volume};
     #[pymodule_export]
+    use crate::cache::{Cache, Get, Put};
+    #[pymodule_export]
+    use crate::checkpoint::{Checkpoint, compose_header};
+    #[pymodule_export]
     use crate::closing::fail_at_exit;
     #[pymodule_export]
     use crate::dlpack::describe_capsule;
     #[pymodule_export]
     use crate::errors::{Error, NoGpuError};
     #[pymodule_export]
-    use crate::files::Change;
+    use crate::files::{Change, OpenFiles, erase, list_files};
     #[pymodule_export]
     use crate::job::Job;
     #[pymodule_export]
-    use crate::tensor_header::{format_tensor_header, parse_tensor_header};
+    use crate::object::Object;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

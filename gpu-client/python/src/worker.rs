@@ -13,7 +13,7 @@ use crate::errors::{Error, interruptibly};
 
 /// For how long a call may go on after Ctrl-C, so that a short one finishes whole.
 pub const GRACE: Duration = Duration::from_millis(250);
-pub const POLL: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_millis(20);
 /// What a process's first thread has, and NVRTC expects.
 const STACK_BYTES: usize = 8 << 20;
 
@@ -78,7 +78,7 @@ impl Abandoned {
     }
 
     /// Tells whether those that there are now have ended.
-    pub fn watch(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+    fn watch(&self) -> impl Fn() -> bool + Send + Sync + use<> {
         let mut threads = self.0.lock();
         threads.retain(|thread| !thread.is_finished());
         let threads = threads.clone();

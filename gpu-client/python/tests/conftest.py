@@ -42,7 +42,7 @@ def service(shared_service):
     """Its volumes are blank."""
     with shared_service.attach(device="cpu") as client:
         for name in VOLUMES:
-            client.write_from(name, bytes(1 << 20))
+            client.erase_volume(name)
     return shared_service
 
 

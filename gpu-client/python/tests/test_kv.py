@@ -1,7 +1,7 @@
-"""The KV block store."""
+"""KV blocks in a cache."""
 
 import hashlib
-import struct
+import os
 import subprocess
 import sys
 
@@ -80,15 +80,13 @@ def test_the_least_recently_used_go_first_and_pinned_ones_stay(client, caches):
         store.lookup(hashes(4))
         store.put(hashes(6, 7), [6, 7]).wait()
         assert held() == [0, 1, 4, 5, 6, 7]
-        store.unpin(hashes(5))
-        with pytest.raises(forebay.Error, match="no room for 6"):
-            store.put(hashes(*range(10, 16)), range(6))
-        assert held() == [0, 1, 4, 5, 6, 7]
-        store.unpin(hashes(5))
+        for _ in range(2):
+            store.unpin(hashes(5))
         for call in (store.unpin, store.pin):
             with pytest.raises(KeyError):
                 call(hashes(5, 3))
-        store.lookup(hashes(0))
+        for number in (7, 0):
+            store.lookup(hashes(number))
     with client.kv_store("small", caches, model="m") as store:
         store.put(hashes(10, 11, 12, 13), range(4)).wait()
         assert held() == [0, 7, 10, 11, 12, 13]
@@ -107,63 +105,95 @@ def test_a_key_holds_the_model_the_layout_and_the_rank(client, caches):
         assert store.lookup(hashes(1)) == 0
 
 
-def test_a_block_that_has_changed_fails_its_read_and_is_dropped(client, caches):
+def test_a_full_cache_keeps_the_start_of_a_prefix_and_what_is_pinned(client, caches):
     with client.kv_store("small", caches, model="m") as store:
-        store.put(hashes(1, 2, 3), [1, 2, 3]).wait()
-        # The second slot gets the first one's bytes.
-        client.write_from("small", client.read_into("small", bytearray(160_001), 3 * 4096), 3 * 4096 + 163_840)
-        with pytest.raises(forebay.Error, match="position 1 in volume 'small' is not what was stored"):
-            store.get(hashes(1, 2, 3), [5, 6, 7]).wait()
-        assert [store.lookup(hashes(number)) for number in (1, 2, 3)] == [1, 0, 1]
-        client.write_from("small", b"\1\2\3\4", 3 * 4096)
-        store.get(hashes(1), [5])
-        with pytest.raises(forebay.Error, match="not what was stored"):
-            store.close()
+        store.put(hashes(99), [15]).wait()
+        store.pin(hashes(99))
+        store.put(hashes(*range(10)), range(10)).wait()
+        assert (store.lookup(hashes(*range(10))), store.lookup(hashes(99))) == (5, 1)
 
 
-def test_other_data_and_other_owners_are_respected(client, caches):
-    client.save_safetensors("small", "m", {})
-    with pytest.raises(forebay.Error, match="other data than KV blocks"):
-        client.kv_store("small", caches, model="m")
-    first = client.kv_store("small", caches, model="m", erase_volume=True)
-    with pytest.raises(forebay.Error, match="in 1 partitions"):
-        client.kv_store("small", caches, model="m", ranks=2)
-    with pytest.raises(forebay.Error, match="other data than a catalogue"):
-        client.save_safetensors("small", "m", {})
-    second = client.kv_store("small", caches, model="m")
-    second.put(hashes(1), [1]).wait()
-    with pytest.raises(forebay.Error, match="another store has opened rank 0"):
-        first.put(hashes(2), [2])
-    first.close()
-    second.get(hashes(1), [3]).wait()
-    with pytest.raises(ValueError, match="no room"):
-        client.kv_store("data", caches, model="m", ranks=1000)
-
-
-def test_a_store_has_at_most_4096_ranks(device):
-    caches = [torch.ones(1, 8, device=device)]
-    with forebay.loopback({"v": "128MiB"}, cores=1) as service, service.attach(device=device) as client:
-        with pytest.raises(ValueError, match="among 4097, of at most 4096"):
-            client.kv_store("v", caches, model="m", ranks=4097)
-        with client.kv_store("v", caches, model="m", rank=4095, ranks=4096) as store:
+def test_pins_end_with_their_process(service):
+    cache = np.ones((8, 160_001), "uint8")
+    script = f"""
+import os, forebay, numpy
+client = forebay.attach({service.control!r}, {service.tenant!r}, device="cpu")
+store = client.kv_store("small", [numpy.ones((8, 160_001), "uint8")], model="m")
+hashes = [bytes([number]) for number in range(6)]
+store.put(hashes, range(6))
+store.pin(hashes)
+os._exit(0)"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    with service.attach(device="cpu") as client, client.kv_store("small", [cache], model="m") as store:
+        while store.lookup(hashes(1)) == 0:
             store.put(hashes(1), [0]).wait()
-            assert store.lookup(hashes(1)) == 1
 
 
-def test_the_stored_format_is_the_documented_one(client, device):
+def test_models_and_block_sizes_share_a_volume_and_are_cleared_apart(service, client, caches):
+    small = [np.arange(4000, dtype="uint8").reshape(4, 1000)]
+    with service.attach(device="cpu") as second, second.kv_store("small", small, model="n") as other:
+        store, replica = (client.kv_store("small", caches, model="m") for _ in range(2))
+        other.put(hashes(1), [1]).wait()
+        store.put(hashes(1, 2), [1, 2]).wait()
+        replica.get(hashes(2), [3]).wait()
+        assert same_pages(caches, 3, 2)
+        assert (len(store), len(other)) == (2, 1)
+        replica.clear()
+        assert (store.lookup(hashes(1)), other.lookup(hashes(1))) == (0, 1)
+        other.get(hashes(1), [0]).wait()
+        assert (small[0][0] == small[0][1]).all()
+
+
+def test_a_store_hears_which_of_its_blocks_were_evicted(client, caches):
+    with client.kv_store("small", caches, model="m") as store:
+        assert store.evicted() == []
+        for number in range(8):
+            store.put(hashes(number), [number]).wait()
+        assert (store.evicted(), store.evicted()) == (hashes(0, 1), [])
+
+
+def test_a_block_that_is_damaged_fails_its_get_and_is_dropped(daemon, device, noise):
+    image = daemon.folder / "data.img"
+    with daemon.attach(device=device) as client:
+        store = client.kv_store("data", [noise(4, 1 << 20).to(device)], model="m")
+        store.put(hashes(1), [0]).wait()
+        client.flush("data")
+        before = image.read_bytes()
+        store.put(hashes(2), [1]).wait()
+        client.flush("data")
+        after = image.read_bytes()
+        changed = [at for at in range(0, len(after), 4096) if after[at : at + 4096] != before[at : at + 4096]]
+        with image.open("r+b", buffering=0) as file:
+            os.pwrite(file.fileno(), bytes(range(256)), changed[len(changed) // 2])
+        job = store.get(hashes(1, 2), [2, 3])
+        with pytest.raises(forebay.Error, match="dropped a block as damaged"):
+            list(iter(job.done, True))
+        assert [store.lookup(hashes(number)) for number in (1, 2)] == [1, 0]
+
+
+def test_files_a_cache_and_raw_bytes_keep_off_each_other(client, caches):
+    client.save_safetensors("small", "m", {})
+    with pytest.raises(forebay.Error, match=r"holds files.*erase_volume"):
+        client.kv_store("small", caches, model="m")
+    store = client.kv_store("small", caches, model="m", erase_volume=True)
+    store.put(hashes(1), [1]).wait()
+    with pytest.raises(forebay.Error, match="holds a cache"):
+        client.save_safetensors("small", "m", {})
+    with pytest.raises(forebay.Error, match=r"is a store.*erase_volume"):
+        client.write_from("small", b"raw", 1 << 19)
+    store.get(hashes(1), [3]).wait()
+    store.close()
+    client.erase_volume("small")
+    client.write_from("small", b"raw", 1 << 19)
+    with pytest.raises(forebay.Error, match="other data"):
+        client.kv_store("small", caches, model="m")
+
+
+def test_a_key_is_the_documented_one(client, device):
     cache = torch.tensor([[3, 0]], dtype=torch.int32, device=device)
     with client.kv_store("small", [cache], model="m", layout="l", rank=1, ranks=2) as store:
-        store.put([b"h"], [0])
-    stored, start = client.read_into("small", bytearray(1 << 20)), 4096 + 520_192
-    assert struct.unpack_from("<8sIIQ", stored) == (b"FOREBAYK", 1, 2, 520_192)
-    assert struct.unpack_from("<8sQQ", stored, start) == (b"FOREBAYP", 8, 123)
-    slot = start + 4096 + 8192
-    assert struct.unpack_from("<2i", stored, slot) == (3, 0)
-    weight = (slot // 4 + 1) * 0x9E3779B97F4A7C15 % 2**64
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        weight = (weight ^ weight >> shift) * factor % 2**64
-    key = hashlib.blake2b(b'["m","l",1,2,1,[["int32",[2]]]]\0h', digest_size=32).digest()
-    assert struct.unpack_from("<32sQQ", stored, start + 4096) == (key, 3 * weight % 2**64, 1)
+        key = hashlib.blake2b(b'["m","l",1,2,1,[["int32",[2]]]]\0h', digest_size=32).digest()
+        assert store.key(b"h") == key[:16]
 
 
 RANK = """

@@ -22,7 +22,7 @@ client = service.attach()
 table = np.arange(40, dtype=np.float32).reshape(10, 4)
 client.write_from("data", table, 1 << 20)
 assert (client.gather("data", np.array([7, 2]), client.empty((2, 4), np.float32), 1 << 20) == table[[7, 2]]).all()
-client.save_safetensors("data", "m", {"t": table, "b": table > 3})
+client.save_safetensors("data", "m", {"t": table, "b": table > 3}, erase_volume=True)
 assert (client.load_safetensors("data", "m", framework="numpy")["b"] == (table > 3)).all()
 print(service.control, client.device, flush=True)
 sys.stdin.read()
@@ -71,7 +71,7 @@ def test_a_refused_start_says_why():
         forebay.loopback(cores=0)
 
 
-def test_the_command_shares_the_catalogue_and_runs_the_demo(service, tmp_path):
+def test_the_command_shares_the_files_and_runs_the_demo(service, tmp_path):
     (tmp_path / "note").write_text("hello")
     command("files", "put", "files", tmp_path / "note", "--control", service.control)
     with service.attach(device="cpu") as client:

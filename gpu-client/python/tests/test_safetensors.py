@@ -57,7 +57,7 @@ def test_every_type_loads_as_the_library_loads_it(client, device, tensors, tmp_p
     assert_same(picked, {key: expected[key] for key in ("scalar", "int8")}, device)
     with pytest.raises(KeyError, match="absent"):
         client.load_safetensors("data", keys=["absent"])
-    with pytest.raises(forebay.Error, match="holds a catalogue"):
+    with pytest.raises(forebay.Error, match="holds a store"):
         client.load_safetensors("files")
 
 
@@ -108,15 +108,15 @@ def test_ranks_that_save_at_once_lose_nothing(service):
     assert {key: set(array) for key, array in loaded.items()} == {f"w{rank}": {rank} for rank in range(4)}
 
 
-def test_a_file_that_is_replaced_during_a_load_is_noticed(client, service):
+def test_a_load_keeps_the_file_that_it_began_with(client, service, device):
     client.save_safetensors("files", "m", {"w": torch.ones(8)})
 
     def replace(_):
         with service.attach(device="cpu") as other:
-            other.save_safetensors("files", "m", {"w": torch.zeros(8)})
+            for _ in range(3):
+                other.save_safetensors("files", "m", {"w": torch.zeros(8)})
 
-    with pytest.raises(forebay.Error, match="replaced or removed"):
-        client.load_safetensors("files", "m", ranks=2, split=replace)
+    assert_same(client.load_safetensors("files", "m", ranks=2, split=replace), {"w": torch.ones(8)}, device)
 
 
 @pytest.mark.parametrize("split", [0, 1, -1, {"wide": 1}.get])
@@ -146,7 +146,7 @@ def test_a_sharded_folder_follows_its_index(client, device, tmp_path):
         client.put_files("files", tmp_path, "m")
         return client.load_safetensors("files", "m/")
 
-    with pytest.raises(forebay.Error, match="'a' in two files"):
+    with pytest.raises(forebay.Error, match='"a" in two files'):
         load(None)
     places = {key: name for name, tensors in shards.items() for key in tensors}
     assert_same(load({"weight_map": places}), {key: shards[name][key] for key, name in places.items()}, device)
@@ -216,11 +216,11 @@ def test_bad_files_are_refused_as_the_library_refuses_them(client, tmp_path):
             safetensors.torch.load(file)
     client.put_files("files", tmp_path, "bad")
     for name in BAD_FILES:
-        with pytest.raises(forebay.Error, match=f"'bad/{name}' in volume 'files' is not a proper safetensors file"):
+        with pytest.raises(forebay.Error, match=f'"bad/{name}" in volume "files" is not a proper safetensors file'):
             client.load_safetensors("files", f"bad/{name}")
     for name in ("empty", "lying size"):
         client.write_from("small", BAD_FILES[name])
-        with pytest.raises(forebay.Error, match="the start of volume 'small' is not a proper"):
+        with pytest.raises(forebay.Error, match='the start of volume "small" is not a proper'):
             client.load_safetensors("small")
 
 
@@ -265,7 +265,24 @@ def test_a_file_that_was_replaced_can_no_longer_be_used(client, device):
     stale = client.files("files")["table"]
     for _ in range(2):
         client.save_safetensors("files", "table", {"a": torch.ones(4096)})
-    assert client.files("files")["table"].offset == stale.offset
-    with pytest.raises(FileNotFoundError, match="replaced"):
-        client.write_from(stale, torch.zeros(16, device=device))
+
+    def use(move):
+        move(stale, torch.zeros(16, device=device))
+        client.synchronize()
+
+    for move in (client.write_from, client.read_into):
+        with pytest.raises(FileNotFoundError, match="replaced"):
+            use(move)
     assert client.load_safetensors("files", "table")["a"].all()
+
+
+def test_an_open_file_outlives_its_name(client, tmp_path):
+    (path := tmp_path / "a").write_bytes(b"first" * 1000)
+    client.put_files("small", path, "old/a")
+    with client.open_files("small", "old") as files:
+        client.rename_files("small", "old", "new")
+        assert list(client.files("small")) == ["new/a"]
+        client.remove_files("small", "new")
+        path.write_bytes(b"other" * 1000)
+        client.put_files("small", path, "old/a")
+        assert client.read_into(files["old/a"], bytearray(5000)) == b"first" * 1000

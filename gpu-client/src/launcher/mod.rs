@@ -4,6 +4,7 @@
 //! or that the graph which captured it is gone. On CPU lanes the kernel has run when the launch returns.
 //! A launch that fails stops those behind it on its stream, until the failure has been reported.
 
+mod call;
 mod job;
 mod latch;
 mod pending;

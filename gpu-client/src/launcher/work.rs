@@ -1,11 +1,11 @@
 //! What one launch moves, and its checked form for the kernels.
 
-use forebay_kernels::moves::{self, Part, ROUND_BYTES};
+use forebay_kernels::moves::{self, Part, ROUND_BYTES, Target};
 use forebay_nvme::Status;
 
-use crate::{Buffer, Client, Error, Volume};
+use crate::{Buffer, Client, Error, Object, Volume};
 
-/// A list's extents are cut into parts of at most 128 KiB, and each takes 32 bytes of pinned memory.
+/// A list's extents are cut into parts of at most 128 KiB, and each takes 56 bytes of pinned memory.
 // limit: work.parts
 const MAX_PARTS: usize = 1 << 22;
 /// Positions go into a table of 32-bit words.
@@ -18,7 +18,7 @@ pub enum Direction {
     Write,
 }
 
-/// A range of a volume, and the memory that it moves to or from. Neither need be aligned.
+/// A range of a volume or of an object, and the memory that it moves to or from. Neither need be aligned.
 #[derive(Clone, Copy, Debug)]
 pub struct Extent {
     pub offset: u64,
@@ -26,7 +26,7 @@ pub struct Extent {
     pub len_bytes: u64,
 }
 
-/// Rows in a volume, which start `stride` bytes apart.
+/// Rows in a volume or in an object, which start `stride` bytes apart.
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
     pub offset: u64,
@@ -49,9 +49,43 @@ pub enum Work<'a> {
     /// The rows that `indices` name, or else all, which follow each other in memory from `address` on. A
     /// row that a write names twice gets its last source.
     Rows { table: Table, indices: Option<Indices>, address: u64 },
-    /// With `summed`, the job gives a checksum of each extent. docs/formats.md defines it. Those of a write
+    /// With `summed`, the job gives a checksum of each extent. docs/kernels.md defines it. Those of a write
     /// may not overlap in the volume.
     List { extents: &'a [Extent], summed: bool },
+    /// As `Rows`, for a table in an object of the volume's store.
+    ObjectRows { object: Object, table: Table, indices: Option<Indices>, address: u64 },
+    /// As `List`, for ranges of any objects of the volume's store.
+    Objects { extents: &'a [(Object, Extent)] },
+}
+
+/// What offsets count in.
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    volume: &'a Volume,
+    object: Option<Object>,
+}
+
+impl Place<'_> {
+    fn target(self) -> Target {
+        let target = |Object { key, version, .. }| Target {
+            key: key.padded(),
+            key_len: key.as_bytes().len() as u32,
+            version,
+        };
+        self.object.map(target).unwrap_or_default()
+    }
+
+    /// Lanes check only their own parts, and a bad call must do nothing at all.
+    fn check_range(self, offset: u64, len_bytes: Option<u64>) -> Result<(), Error> {
+        let size_bytes = self.object.map_or(self.volume.size_bytes(), |object| object.size_bytes);
+        match len_bytes.and_then(|len| offset.checked_add(len)) {
+            Some(end) if end <= size_bytes => Ok(()),
+            _ => Err(Error::Io {
+                volume: self.volume.name().into(),
+                status: Status::LBA_OUT_OF_RANGE.do_not_retry(),
+            }),
+        }
+    }
 }
 
 /// Checked work: a table's rows, or else the parts of a list.
@@ -70,16 +104,21 @@ impl Work<'_> {
         direction: Direction,
         regions: &Regions,
     ) -> Result<Plan, Error> {
+        let place = |object| Place { volume, object };
+        let of_rows = |object, table, indices, address| {
+            let rows = rows(place(object), direction, table, indices, address, regions)?;
+            Ok(Plan { rows: Some(rows), ..Plan::default() })
+        };
         match self {
-            Self::Rows { table, indices, address } => {
-                let rows = rows(volume, direction, table, indices, address, regions)?;
-                Ok(Plan { rows: Some(rows), ..Plan::default() })
+            Self::Rows { table, indices, address } => of_rows(None, table, indices, address),
+            Self::ObjectRows { object, table, indices, address } => {
+                of_rows(Some(object), table, indices, address)
             }
             Self::List { extents, .. } => {
-                if direction == Direction::Write {
-                    refuse_overlap(extents)?;
-                }
-                parts(volume, extents, regions)
+                parts(direction, extents.iter().map(|it| (place(None), *it)), regions)
+            }
+            Self::Objects { extents } => {
+                parts(direction, extents.iter().map(|(object, it)| (place(Some(*object)), *it)), regions)
             }
         }
     }
@@ -111,17 +150,9 @@ impl Regions {
     }
 }
 
-/// Lanes check only their own parts, and a bad call must do nothing at all.
-fn check_range(volume: &Volume, offset: u64, len_bytes: Option<u64>) -> Result<(), Error> {
-    match len_bytes.and_then(|len| offset.checked_add(len)) {
-        Some(end) if end <= volume.size_bytes() => Ok(()),
-        _ => Err(Error::Io { volume: volume.name().into(), status: Status::LBA_OUT_OF_RANGE.do_not_retry() }),
-    }
-}
-
 /// The caller finds the memory for a table of `buckets` words.
 fn rows(
-    volume: &Volume,
+    place: Place,
     direction: Direction,
     Table { offset, rows, row_bytes, stride }: Table,
     indices: Option<Indices>,
@@ -129,7 +160,7 @@ fn rows(
     regions: &Regions,
 ) -> Result<moves::Rows, Error> {
     let span = rows.checked_sub(1).map_or(Some(0), |last| last.checked_mul(stride)?.checked_add(row_bytes));
-    check_range(volume, offset, span)?;
+    place.check_range(offset, span)?;
     let (indices, count, index_bytes) = match indices {
         None => (0, rows, 0),
         Some(Indices::I32(address, count)) => (address, count, 4),
@@ -168,26 +199,37 @@ fn rows(
         region: regions.find(address, len_bytes),
         last: 0,
         buckets: if can_repeat { (2 * count).next_power_of_two() } else { 0 },
+        target: place.target(),
     })
 }
 
 /// Lanes write in no order, so the volume would get a mix.
-fn refuse_overlap(extents: &[Extent]) -> Result<(), Error> {
-    let filled = extents.iter().filter(|extent| extent.len_bytes > 0);
-    let mut ranges: Vec<_> = filled.map(|it| it.offset..it.offset.saturating_add(it.len_bytes)).collect();
-    ranges.sort_unstable_by_key(|range| range.start);
-    match ranges.windows(2).find(|pair| pair[1].start < pair[0].end) {
-        Some(pair) => Err(Error::InvalidArgument(format!("two extents write byte {}", pair[1].start))),
+fn refuse_overlap<'a>(extents: impl Iterator<Item = (Place<'a>, Extent)>) -> Result<(), Error> {
+    let range = |(place, it): (Place, Extent)| {
+        (place.object.map(|object| object.key), it.offset, it.offset.saturating_add(it.len_bytes))
+    };
+    let mut ranges: Vec<_> = extents.filter(|(_, extent)| extent.len_bytes > 0).map(range).collect();
+    ranges.sort_unstable();
+    match ranges.array_windows().find(|[(key, _, end), (next_key, start, _)]| key == next_key && start < end)
+    {
+        Some([_, (_, start, _)]) => Err(Error::InvalidArgument(format!("two extents write byte {start}"))),
         None => Ok(()),
     }
 }
 
 /// Cuts extents into parts that meet on block boundaries.
-fn parts(volume: &Volume, extents: &[Extent], regions: &Regions) -> Result<Plan, Error> {
+fn parts<'a>(
+    direction: Direction,
+    extents: impl ExactSizeIterator<Item = (Place<'a>, Extent)> + Clone,
+    regions: &Regions,
+) -> Result<Plan, Error> {
+    if direction == Direction::Write {
+        refuse_overlap(extents.clone())?;
+    }
     let mut parts = Vec::with_capacity(extents.len());
     let mut counts = Vec::with_capacity(extents.len());
-    for &Extent { offset, address, len_bytes } in extents {
-        check_range(volume, offset, Some(len_bytes))?;
+    for (place, Extent { offset, address, len_bytes }) in extents {
+        place.check_range(offset, Some(len_bytes))?;
         let region = regions.find(address, len_bytes);
         let end = offset + len_bytes;
         let before = parts.len();
@@ -205,6 +247,7 @@ fn parts(volume: &Volume, extents: &[Extent], regions: &Regions) -> Result<Plan,
                 len: (to - from) as u32,
                 region,
                 sum: 0,
+                target: place.target(),
             });
             from = to;
         }

@@ -152,8 +152,12 @@ pub struct Capabilities {
     #[bits(5)]
     __: u8,
     pub nvm_command_set: bool,
-    #[bits(10)]
-    __: u16,
+    #[bits(5)]
+    __: u8,
+    /// Whether it has other command sets, which the host then enables together.
+    pub io_command_sets: bool,
+    #[bits(4)]
+    __: u8,
     /// The smallest page is 4 KiB shifted left by this.
     #[bits(4)]
     pub mpsmin: u8,

@@ -15,6 +15,7 @@ open_enum! {
         COMMAND_SET_CONTROLLER = 0x06,
         COMMAND_SET_ACTIVE_NAMESPACES = 0x07,
         INDEPENDENT_NAMESPACE = 0x08,
+        COMMAND_SETS = 0x1c,
     }
 }
 

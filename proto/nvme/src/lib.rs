@@ -1,6 +1,7 @@
 //! NVMe and NVMe over Fabrics wire formats, for targets and hosts alike.
 //!
-//! Section names refer to the NVMe Base 2.0, NVM Command Set 1.0 and NVMe/TCP 1.0 specifications.
+//! Section names refer to the NVMe Base 2.0, NVM Command Set 1.0, Key Value Command Set 1.0 and NVMe/TCP 1.0
+//! specifications.
 //! Fields keep the specifications' abbreviations, so that they can be looked up there. A field named
 //! `reserved` also covers those that Forebay neither reads nor sets.
 
@@ -55,6 +56,7 @@ pub mod auth;
 mod command;
 pub mod fabrics;
 pub mod identify;
+pub mod key_value;
 pub mod log;
 pub mod nvm;
 pub mod rdma;

@@ -43,7 +43,14 @@ statuses! {
     CAPACITY_EXCEEDED = 0x081, "capacity exceeded";
     NAMESPACE_NOT_READY = 0x082, "namespace not ready";
     RESERVATION_CONFLICT = 0x083, "reservation conflict";
-    SHARED_BLOCK = 0x0d0, "part of a block cannot be written while another service writes the volume";
+    INVALID_VALUE_SIZE = 0x085, "value too large";
+    INVALID_KEY_SIZE = 0x086, "key not of 1 to 16 bytes";
+    KEY_DOES_NOT_EXIST = 0x087, "no such key";
+    KEY_EXISTS = 0x089, "key exists";
+    SHARED_BLOCK = 0x0d0, "a store, or part of a block, cannot be written while another service writes the volume";
+    IS_A_STORE = 0x0d1, "the volume is a store";
+    NOT_A_STORE = 0x0d2, "the volume is no store of that kind";
+    UNWRITTEN = 0x0d3, "some bytes of the object are not written";
     ABORT_LIMIT_EXCEEDED = 0x103, "too many aborts";
     EVENT_LIMIT_EXCEEDED = 0x105, "too many event requests";
     INVALID_LOG_PAGE = 0x109, "invalid log page";

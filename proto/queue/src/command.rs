@@ -4,14 +4,17 @@ use forebay_nvme::Status;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::store::StoreRequest;
+
 const FLUSH: u8 = 0x00;
-const WRITE: u8 = 0x01;
-const READ: u8 = 0x02;
+pub(crate) const WRITE: u8 = 0x01;
+pub(crate) const READ: u8 = 0x02;
 const WRITE_ZEROES: u8 = 0x08;
 const DATASET_MANAGEMENT: u8 = 0x09;
 
-/// In `control`, the upper half of dword 12.
-const FORCE_UNIT_ACCESS: u16 = 1 << 14;
+/// In `control`, the upper half of dword 12. A command that has a key is for the volume's store.
+pub(crate) const KEY_LENGTH: u16 = 0x1f;
+pub(crate) const FORCE_UNIT_ACCESS: u16 = 1 << 14;
 const DEALLOCATE: u16 = 1 << 9;
 /// Dwords 10 and 11 of Dataset Management: one range, to be deallocated.
 const DEALLOCATE_ONE_RANGE: u64 = 1 << 34;
@@ -93,10 +96,11 @@ pub enum Request {
     Flush,
     WriteZeroes { lba: u64, blocks: u32, deallocate: bool, fua: bool },
     Trim { lba: u64, blocks: u32 },
+    Store(StoreRequest),
 }
 
 impl Command {
-    fn new(opcode: u8, nsid: u32) -> Self {
+    pub(crate) fn new(opcode: u8, nsid: u32) -> Self {
         Self { opcode, nsid: nsid.into(), ..Self::new_zeroed() }
     }
 
@@ -105,7 +109,7 @@ impl Command {
         Self { lba: lba.into(), block_count: ((blocks - 1) as u16).into(), ..Self::new(opcode, nsid) }
     }
 
-    fn with_data(self, data: DataPointer) -> Self {
+    pub(crate) fn with_data(self, data: DataPointer) -> Self {
         Self { region: data.region.into(), data_offset: data.offset.into(), ..self }
     }
 
@@ -157,6 +161,7 @@ impl Command {
             return Err(Status::INVALID_FIELD.do_not_retry());
         }
         match self.opcode {
+            _ if self.is_for_store() => self.store_request(&transfer).map(Request::Store),
             READ => Ok(Request::Read(transfer)),
             WRITE => Ok(Request::Write { transfer, fua }),
             FLUSH => Ok(Request::Flush),

@@ -7,10 +7,12 @@
 mod command;
 mod layout;
 mod mark;
+mod store;
 
 pub use command::{Command, DataPointer, Request, Transfer};
 pub use layout::{Layout, ShapeError};
 pub use mark::{MARKS_PER_QUEUE, Mark};
+pub use store::{PaddedKey, Part, STAT_BYTES, StoreRequest};
 
 /// The version of everything in this crate. Both sides agree on it when a client attaches.
 pub const VERSION: u32 = 1;

@@ -272,6 +272,27 @@ impl Device for Disk {
     }
 }
 
+/// A [`Disk`] as a service sees it that may only read.
+pub struct ReadOnly(pub Arc<Disk>);
+
+impl Device for ReadOnly {
+    fn geometry(&self) -> Geometry {
+        Geometry { read_only: true, ..self.0.geometry() }
+    }
+
+    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
+        self.0.clone().channel(reactor)
+    }
+
+    fn report(&self) -> Report {
+        self.0.report()
+    }
+
+    fn close(self: Arc<Self>, _: &Reactor) -> IoOp<'static> {
+        Op::ready(Ok(()))
+    }
+}
+
 struct DiskChannel {
     disk: Arc<Disk>,
     reactor: Reactor,

@@ -43,12 +43,8 @@ impl Memory {
         let end = offset as usize + len_bytes;
         assert!(end <= self.len_bytes, "a read beyond the client's memory");
         let words = &self.words[self.first..][start / 8..end.div_ceil(8)];
-        words
-            .iter()
-            .flat_map(|word| word.load(Ordering::SeqCst).to_ne_bytes())
-            .skip(start % 8)
-            .take(len_bytes)
-            .collect()
+        let words: Vec<_> = words.iter().map(|word| word.load(Ordering::SeqCst).to_ne_bytes()).collect();
+        words.as_flattened()[start % 8..][..len_bytes].to_vec()
     }
 
     /// Each aligned word changes at once, and they change in ascending order.

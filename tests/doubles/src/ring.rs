@@ -73,7 +73,10 @@ impl RingClient {
         resumption: Option<Resumption>,
     ) -> Attachment {
         let client = self.clone();
-        Attachment::start(reactors, tenant, self.layout, resumption, move |reactor| client.link(reactor))
+        let session = (Arc::as_ptr(self).addr() as u128).to_le_bytes();
+        Attachment::start(reactors, tenant, self.layout, session, resumption, move |reactor| {
+            client.link(reactor)
+        })
     }
 
     /// A place in its staging memory, or in its first buffer.

@@ -49,7 +49,8 @@ client.put_files(volume="files", path=__file__, name="program", erase_volume=Fal
 client.remove_files(volume="files", name="m")
 (file,) = client.files(volume="files").values()
 assert isinstance(file, forebay.File)
-assert (file.volume, file.name, file.offset % 4096, file.size_bytes > 0) == ("files", "program", 0, True)
+# Without `file.offset`, as the changelog says.
+assert (file.volume, file.name, file.size_bytes > 0) == ("files", "program", True)
 assert client.read_into(file, bytearray(3), 3) == b"The"
 
 kv: forebay.KVStore = client.kv_store("kv", [table], model="m")

@@ -146,17 +146,17 @@ fn a_catalogue_is_changed_and_read() -> Result<(), Box<dyn std::error::Error>> {
     service.write("note", "text");
     let import = Import::scan(&service.path("note"), None)?;
     assert_eq!((import.name(), import.file_count(), import.size_bytes()), ("note", 1, 4));
-    let mut change = Change::begin(disk.clone(), false, || true)?;
+    // With the changelog's upgrade steps: there is no turn to wait for or to check, and a file has a key for an offset.
+    let mut change = Change::begin(disk.clone(), false)?;
     import.write(&mut change, |_: u64| Ok(()))?;
-    disk.write(change.add("other", 1)?.offset, b"x")?;
+    disk.write_objects(&[(change.add("other", 1)?, 0, b"x")])?;
     change.remove("other")?;
-    change.check()?;
     change.commit()?;
     disk.flush()?;
 
     let (catalogue, mut bytes) = (Catalogue::read(&*disk)?, [0; 4]);
-    let File { name, offset, size_bytes, id: _, .. } = catalogue.find("note")?[0];
-    disk.read(*offset, &mut bytes)?;
+    let file @ File { name, size_bytes, .. } = catalogue.find("note")?[0];
+    disk.read_object(file.object(), 0, &mut bytes)?;
     assert_eq!(
         (name.as_str(), *size_bytes, &bytes, disk.name(), disk.size_bytes()),
         ("note", 4, b"text", "v", 2 << 20)

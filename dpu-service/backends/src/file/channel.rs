@@ -192,6 +192,10 @@ impl Channel for FileChannel {
         self.change(self.zero(offset, len_bytes, deallocate))
     }
 
+    fn skip_holes(&self, offset: u64) -> Op<'_, Result<u64, IoError>> {
+        Op::ready(Ok(self.file.descriptor.next_data(offset)))
+    }
+
     fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
         if !self.file.descriptor.is_block_device {
             return self.write_zeroes(offset, len_bytes, true);

@@ -70,6 +70,14 @@ impl Descriptor {
         (&self.file).seek(SeekFrom::End(0))
     }
 
+    /// The first offset from `offset` on that may not lie in a hole.
+    pub fn next_data(&self, offset: u64) -> u64 {
+        match rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => u64::MAX,
+            found => found.unwrap_or(offset),
+        }
+    }
+
     /// Looks for damage. Once found, it stands for good.
     pub fn examine(&self) -> io::Result<Option<Damage>> {
         let known_bytes = self.len_bytes.load(Ordering::Relaxed);

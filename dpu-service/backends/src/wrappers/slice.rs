@@ -96,6 +96,10 @@ impl Channel for SliceChannel {
         self.whole.discard(self.start + offset, len_bytes)
     }
 
+    fn skip_holes(&self, offset: u64) -> Op<'_, Result<u64, IoError>> {
+        Op::new(async move { Ok(self.whole.skip_holes(self.start + offset).await? - self.start) })
+    }
+
     fn mapped(&self, offset: u64, len_bytes: usize) -> Option<Mapped<'_>> {
         self.whole.mapped(self.start + offset, len_bytes)
     }

@@ -8,7 +8,7 @@ use forebay_reactor::{Op, Reactor};
 
 use super::health::Halt;
 use super::io::IoContext;
-use super::layout::{BLOCK, data_offset};
+use super::layout::{BLOCK, REGION_BYTES, data_offset};
 use super::volume::Gcm;
 
 impl Device for Gcm {
@@ -89,6 +89,13 @@ impl Channel for GcmChannel {
 
     fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
         self.write_zeroes(offset, len_bytes, true)
+    }
+
+    fn skip_holes(&self, offset: u64) -> Op<'_, Result<u64, IoError>> {
+        Op::new(async move {
+            let (region, end) = self.0.next_region(offset / REGION_BYTES * REGION_BYTES, async || ()).await?;
+            Ok(region.map_or(end, |region| offset.max(region * REGION_BYTES)))
+        })
     }
 
     fn prefetch(&self, offset: u64, lead: Lead) {

@@ -6,7 +6,8 @@ use forebay_units::nanos;
 use super::field::{AmountField, choice, or_empty, table, text, texts};
 use crate::fault::{Fault, InField};
 use crate::model::{
-    Backend, CacheSize, Cipher, Fabric, Nsid, Offset, Timeout, TrafficClass, Volume, VolumeSize, parse_uuid,
+    Backend, CacheSize, Cipher, Fabric, Kind, Nsid, Offset, Timeout, TrafficClass, Volume, VolumeSize,
+    parse_uuid,
 };
 
 impl From<&Volume> for v1::Volume {
@@ -16,8 +17,14 @@ impl From<&Volume> for v1::Volume {
             Cipher::Xts => v1::Cipher::Aes256Xts,
             Cipher::None => v1::Cipher::None,
         };
+        let kind = volume.kind.map(|kind| match kind {
+            Kind::Blocks => v1::VolumeKind::Blocks,
+            Kind::Objects => v1::VolumeKind::Objects,
+            Kind::Cache => v1::VolumeKind::Cache,
+        });
         Self {
             name: String::new(),
+            kind: kind.map(Into::into),
             tenant: volume.tenant.clone(),
             readers: volume.readers.clone(),
             nsid: volume.nsid,
@@ -54,7 +61,14 @@ impl TryFrom<v1::Volume> for Volume {
             v1::Cipher::Aes256Xts => Cipher::Xts,
             v1::Cipher::None => Cipher::None,
         };
+        let kind = match choice(message.kind.unwrap_or_default()).in_field("kind")? {
+            v1::VolumeKind::Unspecified => None,
+            v1::VolumeKind::Blocks => Some(Kind::Blocks),
+            v1::VolumeKind::Objects => Some(Kind::Objects),
+            v1::VolumeKind::Cache => Some(Kind::Cache),
+        };
         Ok(Self {
+            kind,
             tenant: text("tenant", &message.tenant)?.unwrap_or_default(),
             readers: texts("readers", message.readers)?,
             nsid: Nsid::read("nsid", message.nsid)?,

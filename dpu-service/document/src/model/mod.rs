@@ -21,4 +21,4 @@ pub use secret::Secret;
 pub(crate) use tenant::{Burst, Weight};
 pub use tenant::{Requirement, Tenant, client_name};
 pub(crate) use volume::{CacheSize, Nsid, Offset, VolumeSize, parse_uuid};
-pub use volume::{Cipher, Volume};
+pub use volume::{Cipher, Kind, Volume};

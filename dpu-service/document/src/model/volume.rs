@@ -31,6 +31,8 @@ pub struct Volume {
     pub nsid: Option<u32>,
     #[serde(deserialize_with = "read_uuid")]
     pub uuid: Option<Uuid>,
+    /// Without one, the first use of a blank volume decides.
+    pub kind: Option<Kind>,
     pub backend: Backend,
     /// Where the volume starts on its back end.
     #[serde(rename = "offset", with = "Offset")]
@@ -71,6 +73,14 @@ pub enum Cipher {
     None,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Blocks,
+    Objects,
+    Cache,
+}
+
 impl fmt::Display for Cipher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
@@ -92,10 +102,10 @@ impl Volume {
         has_same_backend && self.offset_bytes == other.offset_bytes
     }
 
-    /// Whether `next` differs in more than who may use it, and its pool.
+    /// Whether `next` differs in more than who may use it and for what, and its pool.
     pub fn must_reopen_for(&self, next: &Self) -> bool {
-        let Self { tenant, readers, scratch, pool, .. } = self.clone();
-        *self != Self { tenant, readers, scratch, pool, ..next.clone() }
+        let Self { tenant, readers, kind, scratch, pool, .. } = self.clone();
+        *self != Self { tenant, readers, kind, scratch, pool, ..next.clone() }
     }
 
     pub(crate) fn secrets(&self) -> impl Iterator<Item = &Secret> {

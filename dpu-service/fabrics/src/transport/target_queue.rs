@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -59,10 +60,13 @@ pub(crate) trait Exchange: 'static {
     /// The length that the command's data pointer describes, if the transport accepts that pointer.
     fn data_len(&self) -> Result<usize, Status>;
 
-    /// Fetches all of the host's data, once. The caller has bounded its length, which is not zero.
-    async fn receive(&mut self) -> Result<IoBuf, Status>;
+    /// Fetches a part of the host's data, which is not empty. Parts come in order, and have at most 1 MiB.
+    async fn receive(&mut self, part: Range<usize>) -> Result<IoBuf, Status>;
 
-    /// Sends `data`, which is empty or as long as the data pointer says, and then the completion. It
+    /// Sends the next part of the data, which is not the last. It waits while too much is unsent.
+    async fn send(&mut self, data: IoBuf);
+
+    /// Sends `data`, which is empty or all that the data pointer has left, and then the completion. It
     /// waits while too much is unsent, and calls `completion` only when that is next to go out.
     async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion);
 }

@@ -130,8 +130,10 @@ impl<'w> RawQueue<'w> {
                 }
                 PduKind::C2H_DATA => self.data.get_mut(&range.cid.get()).unwrap().extend(&bytes[24..]),
                 PduKind::R2T => {
-                    for (index, piece) in self.data[&range.cid.get()].chunks(20_000).enumerate() {
-                        let offset = (index as u32 * 20_000).into();
+                    let wanted = &self.data[&range.cid.get()][range.offset.get() as usize..];
+                    for (index, piece) in wanted[..range.len_bytes.get() as usize].chunks(20_000).enumerate()
+                    {
+                        let offset = range.offset + index as u32 * 20_000;
                         let len_bytes = (piece.len() as u32).into();
                         let fields = DataRange { offset, len_bytes, ..range };
                         self.send_bytes(pdu(PduKind::H2C_DATA, 0, fields.as_bytes(), piece));

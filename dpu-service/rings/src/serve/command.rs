@@ -4,14 +4,13 @@ use std::rc::Rc;
 
 use forebay_block::{IoBuf, Lead};
 use forebay_nvme::Status;
-use forebay_queue::{Command, DataPointer, Request, Transfer};
+use forebay_queue::{Command, DataPointer, Request, StoreRequest, Transfer};
 use forebay_volume::{Admission, Clearing, Direction, Grant, Namespace};
 
-use super::flush;
-use crate::link::interface::{LinkDown, Place};
+use super::{flush, objects, payload};
 use crate::state::bindings::Bound;
 use crate::state::completions::Origin;
-use crate::state::group::{ABORTED, Moved, QueueGroup};
+use crate::state::group::{Moved, QueueGroup};
 
 /// A command that has been decoded, and has yet to start.
 pub(super) struct Decoded {
@@ -44,6 +43,10 @@ impl Decoded {
             Ok((Request::Read(transfer) | Request::Write { transfer, .. }, namespace)) => {
                 u64::from(transfer.blocks) * u64::from(namespace.geometry().block_size)
             }
+            Ok((
+                Request::Store(StoreRequest::Retrieve { part, .. } | StoreRequest::Write { part, .. }),
+                _,
+            )) => part.len_bytes.into(),
             _ => 0,
         }
     }
@@ -64,6 +67,7 @@ impl Decoded {
             Ok((Request::Flush, namespace)) => {
                 group.reactor.run_now(flush::run(group.clone(), origin, namespace))
             }
+            Ok((Request::Store(request), namespace)) => objects::start(group, origin, namespace, request),
             Ok((request, namespace)) => {
                 let task_group = group.clone();
                 group.reactor.run_now(async move {
@@ -101,12 +105,7 @@ fn begin(
 ) -> Result<Admission, Status> {
     let (skip, len_bytes) = transfer.bytes(namespace.geometry().block_size)?;
     let (offset, _) = namespace.locate(transfer.lba, transfer.blocks.into())?;
-    if !group.link.contains(transfer.data, len_bytes as usize) {
-        return Err(Status::SGL_OFFSET_INVALID.do_not_retry());
-    }
-    if group.has_ended() {
-        return Err(ABORTED);
-    }
+    payload::check(group, transfer.data, len_bytes as usize)?;
     namespace.begin(direction, offset + u64::from(skip), len_bytes as usize)
 }
 
@@ -149,8 +148,7 @@ async fn read(
     }
     let mut buf = IoBuf::new(len_bytes);
     grant.read(&mut buf).await?;
-    let send = async |at, step: &mut IoBuf| group.link.write(after(data, at), step).await;
-    grant.copy(&mut buf, send).await.map_err(|down| lose_link(group, down))
+    payload::send(group, grant, data, buf).await
 }
 
 /// Runs a command that changes data, unless a host's reservation forbids it.
@@ -184,21 +182,12 @@ async fn store(
         grant.map(|grant| grant.only_while(is_allowed))
     };
     match *request {
-        Request::Read(_) | Request::Flush => unreachable!("they store nothing"),
+        Request::Read(_) | Request::Flush | Request::Store(_) => unreachable!("each has its own way"),
         Request::Write { ref transfer, fua } => {
             let admission = begin(group, namespace, Direction::Write, transfer)?;
             let bytes = admission.len_bytes();
             let grant = group.unless_ended(queue, namespace.grant(admission)).await?;
-            let mut buf = match &group.mapped {
-                Some(staging) if grant.is_unpaced() => staging.buffer(transfer.data, bytes),
-                _ => IoBuf::new(bytes),
-            };
-            if !buf.is_shared() {
-                let fetch = async |at, step: &mut IoBuf| {
-                    group.link.read(Place::Data(after(transfer.data, at)), step).await
-                };
-                grant.copy(&mut buf, fetch).await.map_err(|down| lose_link(group, down))?;
-            }
+            let mut buf = payload::fetch(group, &grant, transfer.data, bytes).await?;
             grant.only_while(is_allowed).write(&mut buf, fua).await?;
             return Ok(Moved { bytes, delivered: None });
         }
@@ -213,13 +202,4 @@ async fn store(
         }
     }
     Ok(Moved::default())
-}
-
-fn after(data: DataPointer, len_bytes: usize) -> DataPointer {
-    DataPointer { offset: data.offset + len_bytes as u64, ..data }
-}
-
-fn lose_link(group: &QueueGroup, down: LinkDown) -> Status {
-    group.end(down.into());
-    Status::DATA_TRANSFER_ERROR
 }

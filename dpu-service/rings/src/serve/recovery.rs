@@ -28,6 +28,7 @@ pub(super) async fn recover(group: &QueueGroup, parking: &Rc<Parking>) -> Result
         let (head, unfinished) = survey(doorbell, completions.as_chunks().0, held)
             .ok_or(queue.mangled("its held commands do not match its doorbell"))?;
         queue.head.set(head);
+        queue.resumed.set(head);
         unfinished.iter().try_for_each(|command| queue.occupy(command))?;
         parking.start_in_turns(unfinished.into_iter().map(|command| (index, command)).collect()).await;
     }

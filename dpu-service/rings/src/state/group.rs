@@ -13,7 +13,7 @@ use forebay_nvme::Status;
 use forebay_queue::{DataPointer, Layout};
 use forebay_reactor::Reactor;
 use forebay_volume::TenantIo;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 
 use super::bindings::{Bound, LocalBindings};
 use super::completions::{DeferredCompletions, Origin};
@@ -27,6 +27,9 @@ use crate::link::staging::MappedStaging;
 
 /// The status of a command whose attachment ends before it is admitted.
 pub(crate) const ABORTED: Status = Status::ABORTED_BY_HOST.do_not_retry();
+
+// limit: rings.calls
+const MAX_CALLS: usize = 16;
 
 /// What a command that succeeded has moved.
 #[derive(Clone, Copy, Default)]
@@ -48,6 +51,8 @@ pub(crate) struct QueueGroup {
     bindings: LocalBindings,
     pub marks: Marks,
     deferred: DeferredCompletions,
+    /// For the calls to a store that run at once.
+    pub calls: Semaphore,
     /// Dropping this, with the last command, is what tells the attachment that the group has drained.
     pub ended: watch::Receiver<Option<End>>,
     has_stopped: Cell<bool>,
@@ -75,6 +80,7 @@ impl QueueGroup {
             shared,
             bindings: LocalBindings::default(),
             deferred: DeferredCompletions::default(),
+            calls: Semaphore::new(MAX_CALLS),
             ended,
             has_stopped: Cell::new(false),
             stop: Notify::new(),

@@ -11,6 +11,8 @@ pub(crate) struct Queue {
     pub id: u32,
     /// How many entries have been fetched.
     pub head: Cell<u64>,
+    /// How many of those an earlier attachment may have run.
+    pub resumed: Cell<u64>,
     /// Which slots have a command in the service.
     busy: RefCell<Vec<bool>>,
     /// Commands that wait for admission.

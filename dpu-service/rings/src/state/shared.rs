@@ -1,7 +1,7 @@
 //! What an attachment's reactors and the control plane share. Any thread may use it.
 
 use forebay_queue::Layout;
-use forebay_volume::Shards;
+use forebay_volume::{SessionId, Shards};
 use tokio::sync::watch;
 
 use super::bindings::Bindings;
@@ -10,6 +10,8 @@ use super::traffic::Counters;
 
 pub(crate) struct Shared {
     pub layout: Layout,
+    pub session: SessionId,
+    pub has_lapsed: bool,
     pub bindings: Bindings,
     pub counters: Shards<Counters>,
     /// Each reactor holds a receiver until its last command has finished.
@@ -17,9 +19,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn new(layout: Layout) -> Self {
+    pub fn new(layout: Layout, session: SessionId, has_lapsed: bool) -> Self {
         Self {
             layout,
+            session,
+            has_lapsed,
             bindings: Bindings::default(),
             counters: Shards::default(),
             ending: Default::default(),

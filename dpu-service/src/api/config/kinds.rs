@@ -104,6 +104,10 @@ impl Kind for Volume {
         store_named(&mut document.volumes, name, new).map_err(|fault| fault.within("volumes"))
     }
 
+    fn inherit(&mut self, old: &Self) {
+        self.kind = self.kind.or(old.kind);
+    }
+
     fn for_tenants(self, own: &BTreeSet<String>) -> Option<Self> {
         view::volume(self, own)
     }

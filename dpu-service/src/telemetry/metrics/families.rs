@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use forebay_control::v1::{Counters, Limits, PathStatus, TenantActivity, VolumeStatus};
+use forebay_control::v1::{Counters, Limits, PathStatus, StoreStatus, TenantActivity, VolumeStatus};
 
 use super::page::{Page, Section};
 use crate::live::Snapshot;
@@ -37,6 +37,9 @@ pub(super) fn gather(telemetry: &Telemetry) -> Page {
     for it in status::volumes(&snapshot, None) {
         volume(&mut page.section("volume_", &[("volume", &it.name), ("tenant", &it.tenant)]), &it, &snapshot);
         paths(&mut page, &it);
+        if let Some(status) = &it.store {
+            store(&mut page.section("store_", &[("volume", &it.name), ("tenant", &it.tenant)]), status);
+        }
     }
     page
 }
@@ -124,6 +127,18 @@ fn volume(section: &mut Section, it: &VolumeStatus, snapshot: &Snapshot) {
     }
     let times = snapshot.volumes[&it.name].volume.latencies();
     section.times(("latency_seconds", "Times of reads and writes, estimated from a sample."), &[], &times);
+}
+
+fn store(section: &mut Section, it: &StoreStatus) {
+    section.gauge(("used_bytes", "The blocks of its objects."), &[], it.used_bytes);
+    section.gauge(("free_bytes", "What a new object can take with no eviction."), &[], it.free_bytes);
+    for (kind, count) in [("file", it.files), ("value", it.values)] {
+        section.gauge(("objects", "The files and the values that it holds."), &[("kind", kind)], count);
+    }
+    for (outcome, count) in [("hit", it.hits), ("miss", it.misses)] {
+        section.count(("lookups", "Keys that were looked for."), &[("outcome", outcome)], count);
+    }
+    section.count(("evictions", "Values that have made room for others."), &[], it.evictions);
 }
 
 /// A route with several controllers is one path.

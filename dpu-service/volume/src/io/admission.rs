@@ -10,6 +10,7 @@ use std::time::Duration;
 use forebay_nvme::Status;
 use forebay_qos::{Cost, Direction, MemoryPermit};
 use forebay_reactor::Op;
+use forebay_store::{BLOCK, Destination};
 
 use super::fence::FenceCheck;
 use super::namespace::Namespace;
@@ -37,6 +38,8 @@ pub struct Admission {
     /// The bytes that it moves, counted from the start of `blocks`.
     pub(super) bytes: Range<usize>,
     pub(super) sample: Option<Sample>,
+    /// What a write is for, if it is an object's.
+    pub(super) destination: Option<Destination>,
     /// The first stage that it has not passed.
     stage: Stage,
 }
@@ -77,13 +80,40 @@ impl Namespace {
     /// commands may overtake this one.
     #[inline]
     pub fn begin(&self, direction: Direction, offset: u64, len_bytes: usize) -> Result<Admission, Status> {
+        self.check_transfer(direction, len_bytes)?;
+        match direction {
+            Direction::Write => self.check_raw_write()?,
+            // Its free space and its drafts are the owner's.
+            Direction::Read if self.is_reader && self.volume().is_store() => {
+                return Err(Status::IS_A_STORE.do_not_retry());
+            }
+            Direction::Read => {}
+        }
+        Ok(self.charge(direction, self.blocks_around(offset, len_bytes as u64)?, offset, len_bytes))
+    }
+
+    /// The same for bytes of an object, whose grant is for [`crate::Objects`].
+    pub fn begin_for_object(
+        &self,
+        direction: Direction,
+        offset: u64,
+        len_bytes: usize,
+    ) -> Result<Admission, Status> {
+        self.check_transfer(direction, len_bytes)?;
+        let skip = offset % BLOCK;
+        Ok(self.charge(direction, 0..(skip + len_bytes as u64).next_multiple_of(BLOCK), skip, len_bytes))
+    }
+
+    #[inline]
+    fn check_transfer(&self, direction: Direction, len_bytes: usize) -> Result<(), Status> {
         if !(1..=MAX_TRANSFER_BYTES).contains(&len_bytes) {
             return Err(Status::INVALID_FIELD.do_not_retry());
         }
-        if direction == Direction::Write {
-            self.check_writable()?;
-        }
-        let blocks = self.blocks_around(offset, len_bytes as u64)?;
+        if direction == Direction::Write { self.check_writable() } else { Ok(()) }
+    }
+
+    #[inline]
+    fn charge(&self, direction: Direction, blocks: Range<u64>, offset: u64, len_bytes: usize) -> Admission {
         let charged_bytes = blocks.end - blocks.start;
         let skip = (offset - blocks.start) as usize;
         let sample = self.tenant.sampler.take(&self.tenant.reactor, &self.flow, len_bytes);
@@ -94,7 +124,7 @@ impl Namespace {
         } else {
             Stage::Memory
         };
-        Ok(Admission { direction, blocks, bytes: skip..skip + len_bytes, sample, stage })
+        Admission { direction, blocks, bytes: skip..skip + len_bytes, sample, destination: None, stage }
     }
 
     /// The second half of [`Self::admit`].

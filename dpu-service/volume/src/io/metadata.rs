@@ -68,7 +68,7 @@ impl AdminGrant {
 
 /// Permission to run one command that moves no data.
 pub struct MetadataGrant<'a> {
-    namespace: &'a Namespace,
+    pub(super) namespace: &'a Namespace,
     fence: FenceCheck<'a>,
 }
 
@@ -81,6 +81,9 @@ impl<'a> MetadataGrant<'a> {
     /// `oldest` is from the [`crate::Coverage`] of the caller's own writes.
     pub async fn flush(self, oldest: Option<u64>) -> Result<(), FlushError> {
         self.namespace.flush_since(oldest).await?;
+        if self.namespace.volume().is_store() {
+            Box::pin(self.namespace.flush_store()).await.map_err(FlushError::Failed)?;
+        }
         self.namespace.count(|shard| shard.metadata_ops.add(1));
         Ok(())
     }
@@ -116,6 +119,7 @@ impl<'a> MetadataGrant<'a> {
     ) -> Result<(), Status> {
         let namespace = self.namespace;
         namespace.check_writable()?;
+        namespace.check_raw_write()?;
         for &(offset, len_bytes) in ranges {
             if namespace.blocks_around(offset, len_bytes)? != (offset..offset + len_bytes) {
                 return Err(Status::INVALID_FIELD.do_not_retry());
@@ -132,10 +136,13 @@ impl<'a> MetadataGrant<'a> {
                     if flow.must_yield() { end.min((start / step_bytes + 1) * step_bytes) } else { end };
                 let body = async || {
                     let _permit = flow.clearing_step(stop - start).await;
-                    self.fence.check()?;
-                    clear(&*guard.channel, start, stop - start).await
+                    namespace.check_raw_write()?;
+                    Ok::<_, Status>(match self.fence.check() {
+                        Ok(()) => clear(&*guard.channel, start, stop - start).await,
+                        fenced => fenced,
+                    })
                 };
-                let result = namespace.volume().writes.with(start..stop, false, body).await;
+                let result = namespace.volume().writes.with(start..stop, false, body).await?;
                 if self.fence.has_fenced(result) {
                     return Err(Status::INTERNAL_PATH_ERROR);
                 }

@@ -69,7 +69,9 @@ pub struct Namespace {
     pub(super) memory: Allowance,
     pub(super) flow: Flow,
     pub(super) is_encrypted: bool,
-    /// Of the volume's setting from which the two fields above were made.
+    /// Whether the volume is another tenant's.
+    pub(super) is_reader: bool,
+    /// Of the volume's setting from which the three fields above were made.
     setting_version: u64,
     stats: Arc<Shard>,
     pub(super) latencies: Arc<LocalHistogram>,
@@ -88,6 +90,7 @@ impl Namespace {
             memory: tenant.memory.allowance(nsid, tenant.front_end),
             flow: Flow::new(&tenant.reactor, setting.pool, member, &tenant.throttled),
             is_encrypted: setting.is_encrypted,
+            is_reader: !volume.is_owned_by(&tenant.name),
             setting_version,
             stats: volume.stats.on(&tenant.reactor),
             latencies: volume.latencies.on(&tenant.reactor),
@@ -192,6 +195,16 @@ impl Namespace {
         if self.geometry().read_only { Err(Status::NAMESPACE_WRITE_PROTECTED.do_not_retry()) } else { Ok(()) }
     }
 
+    /// A store takes no raw writes. Check again under the write's range lock, since the volume may become one.
+    #[inline]
+    pub(super) fn check_raw_write(&self) -> Result<(), Status> {
+        match (self.volume().contents.admits_raw_write(self.tenant.front_end), self.tenant.front_end) {
+            (true, _) => Ok(()),
+            (false, FrontEnd::Rings) => Err(Status::IS_A_STORE.do_not_retry()),
+            (false, FrontEnd::Hosts) => Err(Status::NAMESPACE_WRITE_PROTECTED.do_not_retry()),
+        }
+    }
+
     /// The whole blocks that hold a run of bytes.
     #[inline]
     pub(super) fn blocks_around(&self, offset: u64, len_bytes: u64) -> Result<Range<u64>, Status> {
@@ -212,11 +225,7 @@ impl Namespace {
     }
 
     pub(super) async fn enter(&self) -> Result<ChannelGuard, Status> {
-        if let Some(guard) = self.local.enter() {
-            return Ok(guard);
-        }
-        let reentering = self.export.volume.reenter(&self.tenant.reactor, self.local.generation);
-        Box::pin(reentering).await.ok_or(Status::NAMESPACE_NOT_READY)
+        self.export.volume.enter(&self.tenant.reactor, &self.local).await
     }
 
     #[inline]
@@ -239,30 +248,13 @@ impl Namespace {
         });
     }
 
-    /// Counts a device's error and turns it into a status. One of the medium is told by `direction`.
+    /// Counts a device's error and turns it into a status.
     #[cold]
     pub(super) fn status_of(&self, error: IoError, direction: Direction) -> Status {
         self.count(|shard| {
             shard.errors.add(1);
             shard.media_errors.add(u64::from(error == IoError::Corrupt));
         });
-        if self.export.volume.error_log.allows(self.tenant.reactor.now()) {
-            tracing::warn!(volume = ?self.export.volume.name(), "I/O failed: {error}");
-        }
-        match error {
-            IoError::Corrupt => Status::UNRECOVERED_READ_ERROR.do_not_retry(),
-            IoError::NoSpace => Status::CAPACITY_EXCEEDED.do_not_retry(),
-            IoError::ReadOnly => Status::NAMESPACE_WRITE_PROTECTED.do_not_retry(),
-            IoError::SharedBlock => Status::SHARED_BLOCK.do_not_retry(),
-            IoError::Fenced => Status::RESERVATION_CONFLICT.do_not_retry(),
-            // Retryable, so that a host with another path to the data takes it.
-            IoError::Unreachable => Status::INTERNAL_PATH_ERROR,
-            // A second flush might succeed, and would hide the loss.
-            IoError::LostWrites => Status::WRITE_FAULT.do_not_retry(),
-            IoError::Os(_) | IoError::Remote(_) => match direction {
-                Direction::Read => Status::UNRECOVERED_READ_ERROR.do_not_retry(),
-                Direction::Write => Status::WRITE_FAULT.do_not_retry(),
-            },
-        }
+        self.export.volume.status_of(&self.tenant.reactor, error, direction)
     }
 }

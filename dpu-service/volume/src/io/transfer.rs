@@ -4,6 +4,7 @@ use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_nvme::Status;
 use forebay_qos::{Direction, TURN_BYTES};
 use forebay_reactor::Op;
+use forebay_store::Destination;
 
 use super::admission::{Admission, Grant};
 use super::dispatch::{Call, Dispatch};
@@ -77,11 +78,17 @@ impl<'g> Grant<'g> {
         let needs_copy = buf.is_shared() && !partial && !guard.channel.takes_shared_writes();
         let mut copy = needs_copy.then(|| IoBuf::copy_of(buf));
         let buf = copy.as_mut().unwrap_or(buf);
-        let body = async || match partial {
-            true => Op::new(self.read_modify_write(&*guard.channel, buf, fua)).await,
-            false => self.issue(&*guard.channel, Call::Write { fua }, buf).await,
+        let body = async || {
+            if self.admission.destination.is_none() {
+                self.namespace.check_raw_write()?;
+            }
+            Ok::<_, Status>(match partial {
+                true => Op::new(self.read_modify_write(&*guard.channel, buf, fua)).await,
+                false => self.issue(&*guard.channel, Call::Write { fua }, buf).await,
+            })
         };
-        let result = self.namespace.volume().writes.with(self.admission.blocks.clone(), partial, body).await;
+        let result =
+            self.namespace.volume().writes.with(self.admission.blocks.clone(), partial, body).await?;
         if self.fence.has_fenced(result) {
             return Err(Status::INTERNAL_PATH_ERROR);
         }
@@ -118,7 +125,9 @@ impl<'g> Grant<'g> {
             new[..start].copy_from_slice(&old[..start]);
             new[end..].copy_from_slice(&old[end..]);
             self.fence.check()?;
-            channel.prepare_partial_write(offset, &old, new).await?;
+            if self.admission.destination != Some(Destination::Draft) {
+                channel.prepare_partial_write(offset, &old, new).await?;
+            }
         }
         self.issue(channel, Call::Write { fua }, &mut whole).await
     }

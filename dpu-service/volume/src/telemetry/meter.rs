@@ -89,6 +89,10 @@ impl Channel for MeteredChannel {
         self.channel.discard(offset, len_bytes)
     }
 
+    fn skip_holes(&self, offset: u64) -> Op<'_, Result<u64, IoError>> {
+        self.channel.skip_holes(offset)
+    }
+
     fn mapped(&self, offset: u64, len_bytes: usize) -> Option<Mapped<'_>> {
         self.channel.mapped(offset, len_bytes)
     }

@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use forebay_block::{Device, Geometry, Health};
+use forebay_nvme::Status;
 use forebay_qos::Pool;
 use forebay_reactor::{Instant, PerReactor, RateLimit, Reactor};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use uuid::Uuid;
 
+use super::contents::{Contents, Open, VolumeKind};
 use super::failures::Failures;
 use super::local_channel::{ChannelGuard, LocalChannel};
 use super::range_lock::RangeLock;
@@ -35,6 +37,9 @@ pub struct Volume {
     channels: PerReactor<LocalChannel>,
     setting: RwLock<Setting>,
     setting_version: AtomicU64,
+    /// The tenant whose volume it is. Without one, all tenants count as that.
+    owner: RwLock<Option<String>>,
+    pub(crate) contents: Contents,
     pub(crate) writes: RangeLock,
     pub(crate) stats: Shards<Shard>,
     pub(crate) latencies: Shards<LocalHistogram>,
@@ -153,6 +158,27 @@ impl Volume {
         }
     }
 
+    /// Applies to the commands that arrive from now on. Follow a new `kind` with [`crate::Tenant::announce`].
+    pub fn set_use(&self, owner: &str, kind: Option<VolumeKind>) {
+        self.contents.declare(kind);
+        if self.owner.write().replace(owner.into()).is_none_or(|before| before != owner) {
+            self.setting_version.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn is_owned_by(&self, tenant: &str) -> bool {
+        self.owner.read().as_ref().is_none_or(|owner| owner == tenant)
+    }
+
+    pub fn kind(&self) -> Option<VolumeKind> {
+        *self.contents.kind.read()
+    }
+
+    /// Whether it has a store or is to have one, and so refuses raw writes.
+    pub fn is_store(&self) -> bool {
+        self.contents.is_store()
+    }
+
     pub(crate) fn setting(&self) -> Setting {
         self.setting.read().clone()
     }
@@ -175,6 +201,7 @@ impl Volume {
         let device = {
             let mut backing = self.backing.write();
             backing.generation += 1;
+            *self.contents.open.write() = Open { generation: backing.generation, ..Open::default() };
             self.paused.send_replace(false);
             backing.device.take()
         };
@@ -215,8 +242,20 @@ impl Volume {
         })
     }
 
+    /// Keeps the device online for one operation. It waits during a pause.
+    pub(crate) async fn enter(
+        &self,
+        reactor: &Reactor,
+        local: &Rc<LocalChannel>,
+    ) -> Result<ChannelGuard, Status> {
+        if let Some(guard) = local.enter() {
+            return Ok(guard);
+        }
+        Box::pin(self.reenter(reactor, local.generation)).await.ok_or(Status::NAMESPACE_NOT_READY)
+    }
+
     /// Takes a command of this `generation`, whose channel has been shut, to the device that follows a pause.
-    pub(crate) async fn reenter(&self, reactor: &Reactor, generation: u64) -> Option<ChannelGuard> {
+    async fn reenter(&self, reactor: &Reactor, generation: u64) -> Option<ChannelGuard> {
         loop {
             drop(self.paused.subscribe().wait_for(|paused| !paused).await);
             let local = self.local_channel(reactor).filter(|local| local.generation == generation)?;

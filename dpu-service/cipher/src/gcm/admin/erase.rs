@@ -11,7 +11,9 @@ use zerocopy::FromZeros;
 use crate::gcm::header::{Header, IntactCopy, UnlockedHeader, Writer};
 use crate::gcm::health::Halt;
 use crate::gcm::io::IoContext;
-use crate::gcm::layout::{REGION_BYTES, REGION_METADATA_BYTES, REGION_PAGES, page_offset};
+use crate::gcm::layout::{
+    REGION_BLOCKS, REGION_BYTES, REGION_METADATA_BYTES, REGION_PAGES, data_offset, page_offset,
+};
 use crate::gcm::metadata::{listed_regions, map_pages};
 use crate::gcm::volume::Gcm;
 use crate::{CipherError, aws_lc, join};
@@ -68,7 +70,11 @@ impl Gcm {
         for index in 0..map_pages(size_bytes) {
             let wipe = async |region| -> Result<(), IoError> {
                 let mut zeros = IoBuf::zeroed(REGION_METADATA_BYTES);
-                disk.write(page_offset(region * REGION_PAGES), &mut zeros, true).await
+                disk.write(page_offset(region * REGION_PAGES), &mut zeros, true).await?;
+                let len_bytes = REGION_BYTES.min(size_bytes - region * REGION_BYTES);
+                // Nothing can decrypt the data any more, so this only gives its space back.
+                let _ = disk.discard(data_offset(region * REGION_BLOCKS), len_bytes).await;
+                Ok(())
             };
             let listed = listed_regions(disk, index).await?.take_while(|region| *region < end);
             join::all::<DEPTH>(listed.map(|region| Op::new(wipe(region)))).await?;

@@ -80,7 +80,7 @@ async fn dispatch<E: Exchange>(
                 return Err(INVALID_FIELD);
             }
             request.expect_data(get.len_bytes as usize)?;
-            logs::execute(&queue.shared, member, get, command.nsid.get())
+            logs::execute(&queue.shared, member, &command)
         }
         Opcode::GET_FEATURES => features::get(member, request),
         Opcode::SET_FEATURES => features::set(queue, member, &command).await,

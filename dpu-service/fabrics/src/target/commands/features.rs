@@ -26,6 +26,8 @@ const FOR_IO: &[Feature] = &[
     Feature::HOST_IDENTIFIER,
     Feature::RESERVATION_NOTIFICATION_MASK,
     Feature::RESERVATION_PERSISTENCE,
+    // It is last, since only a controller with that command set has it.
+    Feature::KEY_VALUE_CONFIGURATION,
 ];
 
 /// Bits of what Get Features returns for a feature's capabilities.
@@ -35,7 +37,19 @@ const CHANGEABLE: u32 = 1 << 2;
 const UNDER_TEMPERATURE: u32 = 1 << 20;
 
 pub(super) fn supported(controller: &Controller) -> &'static [Feature] {
-    if controller.is_discovery() { FOR_DISCOVERY } else { FOR_IO }
+    match controller.is_discovery() {
+        true => FOR_DISCOVERY,
+        false => &FOR_IO[..FOR_IO.len() - usize::from(!controller.limits.has_values())],
+    }
+}
+
+/// Whether a Delete fails if there is no such key, as it does until the host says otherwise.
+pub(super) fn reports_missing_keys(controller: &Controller, nsid: u32) -> bool {
+    controller
+        .settings()
+        .features
+        .get(&(Feature::KEY_VALUE_CONFIGURATION, nsid))
+        .is_none_or(|bits| bits & 1 != 0)
 }
 
 pub(super) fn is_masked(controller: &Controller, nsid: u32, notice: ReservationNotice) -> bool {
@@ -46,7 +60,10 @@ pub(super) fn is_masked(controller: &Controller, nsid: u32, notice: ReservationN
 fn is_per_namespace(feature: Feature) -> bool {
     matches!(
         feature,
-        Feature::ERROR_RECOVERY | Feature::RESERVATION_NOTIFICATION_MASK | Feature::RESERVATION_PERSISTENCE
+        Feature::ERROR_RECOVERY
+            | Feature::KEY_VALUE_CONFIGURATION
+            | Feature::RESERVATION_NOTIFICATION_MASK
+            | Feature::RESERVATION_PERSISTENCE
     )
 }
 
@@ -95,7 +112,9 @@ pub(super) fn get<E: Exchange>(member: &Membership, request: &Request<E>) -> Res
     }
     let scope = scopes(member.subsystem.as_deref(), feature, &request.command)?.first().copied().unwrap_or(0);
     let default = match feature {
-        Feature::VOLATILE_WRITE_CACHE | Feature::RESERVATION_PERSISTENCE => 1,
+        Feature::VOLATILE_WRITE_CACHE
+        | Feature::KEY_VALUE_CONFIGURATION
+        | Feature::RESERVATION_PERSISTENCE => 1,
         Feature::NUMBER_OF_QUEUES => queue_counts(controller.limits.backlog.queues as u16),
         Feature::TEMPERATURE_THRESHOLD if scope == 0 => u16::MAX.into(),
         _ => 0,

@@ -6,8 +6,8 @@ use forebay_nvme::identify::{
     self, Cns, ControllerKind, DescriptorKind, IndependentNamespace, LbaFormat, Multipath, Namespace,
     NvmController, OptionalCommands, VendorData,
 };
-use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text};
-use forebay_volume::{Clearing, Export};
+use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text, key_value};
+use forebay_volume::{Backlog, Clearing, Export, MAX_VALUES};
 use zerocopy::IntoBytes;
 
 use super::{INVALID_FIELD, INVALID_NAMESPACE, VERSION};
@@ -40,13 +40,14 @@ pub(super) async fn execute(
         return describe(None);
     };
     nsids.start().await;
-    if !matches!(cns, Cns::NAMESPACE | Cns::NAMESPACE_DESCRIPTORS | Cns::INDEPENDENT_NAMESPACE) {
+    let identifies = matches!(cns, Cns::NAMESPACE | Cns::NAMESPACE_DESCRIPTORS);
+    if !identifies && !matches!(cns, Cns::INDEPENDENT_NAMESPACE | Cns::COMMAND_SET_NAMESPACE) {
         return describe(None);
     }
     handle.wait_for_opening(&subsystem.tenant.host_io(&handle.queue.reactor), nsid).await?;
     let Some(export) = subsystem.tenant.exports().get(&nsid).cloned() else { return describe(None) };
     let reply = describe(Some(&export))?;
-    if cns != Cns::INDEPENDENT_NAMESPACE && command.cdw15.get() & Identify::ONLY_CHECKS == 0 {
+    if identifies && command.cdw15.get() & Identify::ONLY_CHECKS == 0 {
         nsids.identify(nsid, &export.volume).await;
     }
     Ok(reply)
@@ -64,8 +65,11 @@ fn describe(
     if cns == Cns::CONTROLLER {
         return reply(describe_controller(options, controller).as_bytes());
     }
+    let for_values = csi == key_value::COMMAND_SET;
     let namespaces = match subsystem {
-        Some(subsystem) if csi == 0 => subsystem.namespaces(),
+        Some(subsystem) if csi == 0 || (for_values && controller.limits.has_values()) => {
+            subsystem.namespaces()
+        }
         _ => return Err(INVALID_FIELD),
     };
     let namespace = match nsid {
@@ -73,6 +77,9 @@ fn describe(
         _ => Err(INVALID_NAMESPACE),
     };
     match cns {
+        // One combination, of NVM and Key Value.
+        Cns::COMMAND_SETS if controller.limits.has_values() => reply(&[1 | 1 << key_value::COMMAND_SET]),
+        Cns::COMMAND_SET_CONTROLLER if for_values => reply(&[]),
         Cns::COMMAND_SET_CONTROLLER => {
             let wzsl = (ZEROES_BYTES / PAGE_BYTES).ilog2() as u8;
             let dmrsl = DISCARD_BLOCKS.into();
@@ -83,7 +90,10 @@ fn describe(
             if nsid >= ALL_NAMESPACES - 1 {
                 return Err(INVALID_NAMESPACE);
             }
-            reply(&namespaces.range(nsid + 1..).flat_map(|(nsid, _)| nsid.to_le_bytes()).collect::<Vec<_>>())
+            let is_listed =
+                |view: &NamespaceView| cns == Cns::ACTIVE_NAMESPACES || view.has_values == for_values;
+            let listed = namespaces.range(nsid + 1..).filter(|(_, view)| is_listed(view));
+            reply(&listed.flat_map(|(nsid, _)| nsid.to_le_bytes()).collect::<Vec<_>>())
         }
         Cns::NAMESPACE | Cns::INDEPENDENT_NAMESPACE => {
             let Some((export, view)) = namespace? else { return reply(&[]) };
@@ -98,14 +108,18 @@ fn describe(
                 IndependentNamespace { nmic, rescap, anagrpid, nsattr, nstat: 1, ..Default::default() };
             reply(data.as_bytes())
         }
-        Cns::COMMAND_SET_NAMESPACE => namespace.and_then(|_| reply(&[])),
+        Cns::COMMAND_SET_NAMESPACE => match namespace? {
+            Some((_, view)) if view.has_values != for_values => Err(INVALID_FIELD),
+            Some((export, view)) if for_values => reply(describe_values(nsid, export, &view)?.as_bytes()),
+            _ => reply(&[]),
+        },
         Cns::NAMESPACE_DESCRIPTORS => {
             let (_, view) = namespace?.ok_or(INVALID_NAMESPACE)?;
             let uuid = view.uuid.ok_or(Status::NAMESPACE_NOT_READY)?.into_bytes();
             let descriptors: [(_, &[u8]); 3] = [
                 (DescriptorKind::NGUID, &uuid),
                 (DescriptorKind::UUID, &uuid),
-                (DescriptorKind::COMMAND_SET, &[0]),
+                (DescriptorKind::COMMAND_SET, &[if view.has_values { key_value::COMMAND_SET } else { 0 }]),
             ];
             reply(&descriptors.map(|(kind, value)| [&kind.header(value), value].concat()).concat())
         }
@@ -201,4 +215,28 @@ fn describe_namespace(nsid: u32, view: &NamespaceView) -> Result<Namespace, Stat
     };
     namespace.lbaf[0] = LbaFormat { lbads: geometry.block_size.ilog2() as u8, ..Default::default() };
     Ok(namespace)
+}
+
+fn describe_values(nsid: u32, export: &Export, view: &NamespaceView) -> Result<key_value::Namespace, Status> {
+    let Namespace { nmic, rescap, anagrpid, nsattr, nguid, .. } = describe_namespace(nsid, view)?;
+    let size_bytes = view.geometry.map_or(0, |geometry| geometry.size_bytes);
+    let free_bytes = export.volume.store_usage().map_or(size_bytes, |usage| usage.free_bytes);
+    let kvf = key_value::Format {
+        max_key_bytes: (forebay_calls::Key::MAX_BYTES as u16).into(),
+        max_value_bytes: Backlog::VALUE_BYTES.into(),
+        max_keys: (MAX_VALUES as u32).into(),
+        ..Default::default()
+    };
+    Ok(key_value::Namespace {
+        nsze: size_bytes.into(),
+        nuse: size_bytes.saturating_sub(free_bytes).into(),
+        novg: 4096.into(),
+        nmic,
+        rescap,
+        anagrpid,
+        nsattr,
+        nguid,
+        kvf,
+        ..Default::default()
+    })
 }

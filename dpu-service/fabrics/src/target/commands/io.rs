@@ -1,5 +1,6 @@
 //! I/O commands. Runs on the queue's reactor.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use forebay_block::IoBuf;
@@ -19,10 +20,10 @@ use crate::transport::Exchange;
 
 /// One command's surroundings.
 #[derive(Clone, Copy)]
-struct Scope<'a> {
-    controller: &'a Controller,
+pub(super) struct Scope<'a> {
+    pub controller: &'a Controller,
     io: &'a IoContext,
-    nsid: u32,
+    pub nsid: u32,
 }
 
 pub(crate) async fn execute<E: Exchange>(mut request: Request<E>) {
@@ -37,6 +38,13 @@ pub(crate) async fn execute<E: Exchange>(mut request: Request<E>) {
     }
 }
 
+/// Cuts a transfer into what the volume takes at a time. Only a controller with Key Value namespaces has longer ones.
+pub(super) fn parts(len_bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len_bytes)
+        .step_by(MAX_TRANSFER_BYTES)
+        .map(move |start| start..len_bytes.min(start + MAX_TRANSFER_BYTES))
+}
+
 impl Scope<'_> {
     /// Runs the command, and completes it if it succeeds.
     async fn run<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
@@ -44,16 +52,19 @@ impl Scope<'_> {
             return Err(INVALID_FIELD);
         }
         let reply = match request.command.opcode {
+            Opcode::FLUSH => return Op::new(self.flush(request)).await,
+            _ if self.controller.limits.has_values() && Op::new(self.is_for_values(request)).await? => {
+                return Op::new(self.run_on_values(request)).await;
+            }
             Opcode::READ => return self.read(request).await,
             Opcode::WRITE => self.write(request).await.map(|()| Reply::default()),
-            Opcode::FLUSH => return Op::new(self.flush(request)).await,
             _ => Op::new(self.other(request)).await,
         }?;
         request.complete(Status::SUCCESS, reply).await;
         Ok(())
     }
 
-    async fn namespace(self, handle: &CommandHandle) -> Result<HostNamespace, Status> {
+    pub async fn namespace(self, handle: &CommandHandle) -> Result<HostNamespace, Status> {
         if self.nsid > MAX_NSID {
             return Err(INVALID_NAMESPACE);
         }
@@ -83,14 +94,19 @@ impl Scope<'_> {
         Ok(HostNamespace { namespace, checked })
     }
 
-    fn check_reservation(self, namespace: &Namespace, direction: Direction) -> Result<(), Status> {
+    pub fn check_reservation(self, namespace: &Namespace, direction: Direction) -> Result<(), Status> {
         namespace.check_reservation(Some(self.controller.host_id), direction)
     }
 
     /// The offset and length of a Read or Write.
-    fn locate<E: Exchange>(request: &Request<E>, namespace: &Namespace) -> Result<(u64, usize), Status> {
+    fn locate<E: Exchange>(
+        self,
+        request: &Request<E>,
+        namespace: &Namespace,
+    ) -> Result<(u64, usize), Status> {
         let blocks = Blocks::parse(&request.command);
-        if u64::from(blocks.count) * u64::from(namespace.geometry().block_size) > MAX_TRANSFER_BYTES as u64 {
+        let wanted_bytes = u64::from(blocks.count) * u64::from(namespace.geometry().block_size);
+        if wanted_bytes > self.controller.limits.accepted_bytes() as u64 {
             return Err(INVALID_FIELD);
         }
         let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
@@ -100,26 +116,31 @@ impl Scope<'_> {
 
     async fn read<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
         let namespace = self.namespace(&request.handle).await?;
-        let (offset, len_bytes) = Self::locate(request, &namespace)?;
-        let grant =
-            request.handle.interruptible(true, namespace.admit(Direction::Read, offset, len_bytes)).await?;
-        self.check_reservation(&namespace, Direction::Read)?;
-        let mut data = IoBuf::new(len_bytes);
-        grant.read(&mut data).await?;
-        request.complete(Status::SUCCESS, Reply { result: 0, data }).await;
+        let (offset, len_bytes) = self.locate(request, &namespace)?;
+        for part in parts(len_bytes) {
+            let admitting = namespace.admit(Direction::Read, offset + part.start as u64, part.len());
+            let grant = request.handle.interruptible(true, admitting).await?;
+            self.check_reservation(&namespace, Direction::Read)?;
+            let mut data = IoBuf::new(part.len());
+            grant.read(&mut data).await?;
+            request.deliver(part, len_bytes, Reply { result: 0, data }).await;
+        }
         Ok(())
     }
 
     async fn write<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
         let namespace = self.namespace(&request.handle).await?;
-        let (offset, len_bytes) = Self::locate(request, &namespace)?;
+        let (offset, len_bytes) = self.locate(request, &namespace)?;
         let Request { handle, command, exchange } = request;
-        let grant = handle.interruptible(true, namespace.admit(Direction::Write, offset, len_bytes)).await?;
-        let mut data = handle.interruptible(false, exchange.receive()).await?;
         let is_wanted = || self.is_wanted(handle);
-        let grant = grant.only_while(&is_wanted);
         let fua = self.is_forced(Blocks::parse(command));
-        self.store(handle, &namespace, fua, grant.write(&mut data, fua)).await
+        for part in parts(len_bytes) {
+            let admitting = namespace.admit(Direction::Write, offset + part.start as u64, part.len());
+            let grant = handle.interruptible(true, admitting).await?.only_while(&is_wanted);
+            let mut data = handle.interruptible(false, exchange.receive(part)).await?;
+            self.store(handle, &namespace, fua, grant.write(&mut data, fua)).await?;
+        }
+        Ok(())
     }
 
     fn is_forced(self, blocks: Blocks) -> bool {
@@ -127,7 +148,7 @@ impl Scope<'_> {
     }
 
     /// Whether the host still waits for the command. If not, it may have sent it again by another path.
-    fn is_wanted(self, handle: &CommandHandle) -> bool {
+    pub fn is_wanted(self, handle: &CommandHandle) -> bool {
         // After a freeze of this process, the admin queue's reactor may be the last to notice the time.
         if self.controller.has_expired(handle.queue.reactor.now()) {
             self.controller.end();
@@ -137,7 +158,7 @@ impl Scope<'_> {
     }
 
     /// Changes data, if and when the host may.
-    async fn store(
+    pub async fn store(
         self,
         handle: &CommandHandle,
         namespace: &HostNamespace,

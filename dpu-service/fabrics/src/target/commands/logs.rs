@@ -2,7 +2,7 @@
 
 use forebay_nvme::admin::{AsyncEvent, GetLog};
 use forebay_nvme::log::{AnaGroup, AnaHeader, FirmwareSlots, LogId, Smart};
-use forebay_nvme::{ALL_NAMESPACES, Opcode, Status, Text};
+use forebay_nvme::{ALL_NAMESPACES, Command, Opcode, Status, Text, key_value};
 use zerocopy::IntoBytes;
 
 use super::identify::FIRMWARE;
@@ -32,7 +32,9 @@ const CHANGES_DATA: u32 = 2;
 /// Hosts size their reads of the ANA log for every namespace that could exist.
 const ANA_LOG_BYTES: usize = size_of::<AnaHeader>() + MAX_NSID as usize * (size_of::<AnaGroup>() + 4);
 
-pub(super) fn execute(shared: &Shared, member: &Membership, get: GetLog, nsid: u32) -> Result<Reply, Status> {
+pub(super) fn execute(shared: &Shared, member: &Membership, command: &Command) -> Result<Reply, Status> {
+    let get = GetLog::parse(command);
+    let nsid = command.nsid.get();
     let Membership { controller, subsystem, .. } = member;
     if !get.retain_event {
         controller.events.unmask(get.id);
@@ -51,7 +53,7 @@ pub(super) fn execute(shared: &Shared, member: &Membership, get: GetLog, nsid: u
             let nsids = controller.events.changed_namespaces(get.retain_event);
             padded(nsids.into_iter().flat_map(u32::to_le_bytes).collect(), 4096)
         }
-        (LogId::COMMAND_EFFECTS, Some(_)) => command_effects(),
+        (LogId::COMMAND_EFFECTS, Some(_)) => command_effects(command.cdw14.to_bytes()[3]),
         (LogId::ANA, Some(subsystem)) => {
             ana(controller, subsystem, get.specific & AnaHeader::GROUPS_ONLY != 0)
         }
@@ -91,7 +93,7 @@ fn table(entries: impl IntoIterator<Item = (u8, u32)>) -> Vec<u8> {
     dwords.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-fn command_effects() -> Vec<u8> {
+fn command_effects(command_set: u8) -> Vec<u8> {
     let admin = [
         Opcode::GET_LOG_PAGE,
         Opcode::IDENTIFY,
@@ -104,16 +106,21 @@ fn command_effects() -> Vec<u8> {
     ];
     let harmless = [
         Opcode::FLUSH,
-        Opcode::READ,
         Opcode::RESERVATION_REGISTER,
         Opcode::RESERVATION_REPORT,
         Opcode::RESERVATION_ACQUIRE,
         Opcode::RESERVATION_RELEASE,
         Opcode::EVICT,
     ];
-    let storing = [Opcode::WRITE, Opcode::WRITE_ZEROES, Opcode::DATASET_MANAGEMENT];
-    let io = harmless.map(|opcode| (opcode.0, SUPPORTED)).into_iter();
-    let io = io.chain(storing.map(|opcode| (opcode.0, SUPPORTED | CHANGES_DATA)));
+    let (reading, storing): (&[_], &[_]) = match command_set {
+        key_value::COMMAND_SET => (
+            &[key_value::RETRIEVE, key_value::LIST, key_value::EXIST],
+            &[key_value::STORE, key_value::DELETE],
+        ),
+        _ => (&[Opcode::READ], &[Opcode::WRITE, Opcode::WRITE_ZEROES, Opcode::DATASET_MANAGEMENT]),
+    };
+    let io = harmless.iter().chain(reading).map(|opcode| (opcode.0, SUPPORTED));
+    let io = io.chain(storing.iter().map(|opcode| (opcode.0, SUPPORTED | CHANGES_DATA)));
     padded([table(admin.map(|opcode| (opcode.0, SUPPORTED))), table(io)].concat(), 4096)
 }
 

@@ -8,6 +8,7 @@ mod connect;
 mod features;
 mod identify;
 pub(super) mod io;
+mod key_value;
 mod logs;
 mod properties;
 mod reservations;

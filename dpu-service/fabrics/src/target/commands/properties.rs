@@ -12,6 +12,8 @@ use crate::target::state::{Controller, Subsystem};
 
 /// What a host should allow for a reset, which waits for the writes at the devices.
 const READY_TIMEOUT_500MS: u8 = 60;
+/// In CC.CSS.
+const ALL_COMMAND_SETS: u8 = 0b110;
 
 pub(super) fn get(controller: &Controller, property: Property) -> Result<Reply, Status> {
     Ok(match property {
@@ -21,6 +23,7 @@ pub(super) fn get(controller: &Controller, property: Property) -> Result<Reply, 
                 .with_contiguous_queues(true)
                 .with_timeout_500ms(READY_TIMEOUT_500MS)
                 .with_nvm_command_set(true)
+                .with_io_command_sets(controller.limits.has_values())
                 .with_ready_with_media(true);
             Reply::result(capabilities.into_bits())
         }
@@ -48,7 +51,9 @@ pub(super) fn set(reactor: &Reactor, member: &Membership, command: &Command) -> 
     }
     settings.configuration = new;
     if enables {
-        let supported = new.page_size() == 0 && new.arbitration() == 0 && new.command_set() == 0;
+        let has_sets = new.command_set() == 0
+            || (new.command_set() == ALL_COMMAND_SETS && controller.limits.has_values());
+        let supported = new.page_size() == 0 && new.arbitration() == 0 && has_sets;
         settings.status = ControllerStatus::new().with_ready(supported).with_fatal(!supported);
     } else if old.enable() && !new.enable() {
         reactor.spawn(reset(controller.clone()));

@@ -1,6 +1,7 @@
 //! One command as its handler sees it: its data from the host, and its answer. Runs on its queue's reactor.
 
 use std::future::poll_fn;
+use std::ops::Range;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use forebay_block::IoBuf;
 use forebay_nvme::tcp::ADMIN_IN_CAPSULE_BYTES;
 use forebay_nvme::{Command, Completion, Status};
+use forebay_reactor::Op;
 use forebay_volume::TenantIo;
 
 use super::Queue;
@@ -57,10 +59,11 @@ impl<E: Exchange> Request<E> {
 
     /// Fetches a command's parameters, of which there must be `len` bytes. Hosts may send more.
     pub async fn receive_parameters(&mut self, len: usize) -> Result<IoBuf, Status> {
-        if !(len..=ADMIN_IN_CAPSULE_BYTES).contains(&self.exchange.data_len()?) {
+        let sent = self.exchange.data_len()?;
+        if !(len..=ADMIN_IN_CAPSULE_BYTES).contains(&sent) {
             return Err(BAD_LENGTH);
         }
-        let mut data = self.handle.interruptible(false, self.exchange.receive()).await?;
+        let mut data = self.handle.interruptible(false, self.exchange.receive(0..sent)).await?;
         data.truncate(len);
         Ok(data)
     }
@@ -71,6 +74,14 @@ impl<E: Exchange> Request<E> {
             Ok(reply) => self.complete(Status::SUCCESS, reply).await,
             Err(Status::QUEUE_DELETED) => {}
             Err(status) => self.complete(status, Reply::default()).await,
+        }
+    }
+
+    /// Sends a `part` of the command's `len_bytes` of data. The last part completes the command.
+    pub async fn deliver(&mut self, part: Range<usize>, len_bytes: usize, reply: Reply) {
+        match part.end < len_bytes {
+            true => Op::new(self.exchange.send(reply.data)).await,
+            false => self.complete(Status::SUCCESS, reply).await,
         }
     }
 

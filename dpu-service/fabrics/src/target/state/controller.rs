@@ -54,6 +54,16 @@ pub(crate) struct ControllerLimits {
 impl ControllerLimits {
     pub const DISCOVERY: Self = Self { backlog: FULL_BACKLOG, namespaces: MAX_NSID, _connection: None };
 
+    /// Whether it has the Key Value command set.
+    pub fn has_values(&self) -> bool {
+        self.backlog.transfer_bytes == Backlog::VALUE_BYTES
+    }
+
+    /// The most that it takes in one command. Linux may go by what an earlier controller said.
+    pub fn accepted_bytes(&self) -> usize {
+        self.backlog.transfer_bytes.max(FULL_BACKLOG.transfer_bytes) as usize
+    }
+
     /// How many commands an I/O queue of `entries` takes. Linux keeps the depth of its first connection
     /// when it reconnects, so a controller that has been made shallow must bear with more.
     pub fn accepted_depth(&self, entries: u32) -> u32 {

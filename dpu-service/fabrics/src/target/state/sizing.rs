@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_volume::{Backlog, Holdings, Tenant};
+use forebay_volume::{Backlog, Holdings, Tenant, VolumeKind};
 
 use super::controller::{Controller, ControllerLimits, FULL_BACKLOG};
 use super::registry::{Registry, Shared};
@@ -34,7 +34,8 @@ pub(crate) fn limits_for(
     let count = expected.max(present);
     let share = tenant.terms().caps.queues.map_or(u64::MAX, |cap| cap / u64::from(count));
     let queues = share.min(tenant.ledger().room().queues).clamp(1, FULL_BACKLOG.queues.into()) as u32;
-    let fit = |time| Backlog { queues, ..FULL_BACKLOG }.fitted(&limits, time);
+    let transfer_bytes = if has_values(tenant) { Backlog::VALUE_BYTES } else { FULL_BACKLOG.transfer_bytes };
+    let fit = |time| Backlog { queues, transfer_bytes, ..FULL_BACKLOG }.fitted(&limits, time);
 
     let even = Backlog::DRAIN / count;
     let left = Backlog::DRAIN.saturating_sub(drain_time(tenant, &others));
@@ -78,6 +79,10 @@ fn expected(registry: &Registry, subsystem: &Subsystem) -> u32 {
     ((subsystem.host_count() * registry.ports.len()) as u64).min(cap).max(1) as u32
 }
 
+fn has_values(tenant: &Tenant) -> bool {
+    tenant.exports().values().any(|export| matches!(export.volume.kind(), Some(VolumeKind::Store(_))))
+}
+
 fn count_namespaces(tenant: &Tenant) -> u32 {
     tenant.exports().range(1..=MAX_NSID).count() as u32
 }
@@ -107,14 +112,18 @@ fn can_shrink(tenant: &Tenant, controller: &Controller, time: Duration) -> bool 
 
 /// Where limits have been lowered so far that a tenant's backlog no longer drains in time, lets it drain
 /// on debt, and ends the controllers that are too large or too many. Their hosts reconnect, and get
-/// smaller ones. So do those that have come to have more namespaces than they can describe.
+/// smaller ones. So do those that have come to have more namespaces than they can describe, or a first Key Value one.
 pub(crate) fn review(shared: &Shared) {
     let registry = shared.registry.lock();
     for subsystem in registry.subsystems.values() {
         let tenant = subsystem.tenant.clone();
         let mut controllers = subsystem.controllers();
         let namespaces = count_namespaces(&tenant);
-        controllers.iter().filter(|it| namespaces > it.limits.namespaces).for_each(|it| it.end());
+        let needs_values = has_values(&tenant);
+        let is_outgrown = |limits: &ControllerLimits| {
+            namespaces > limits.namespaces || (needs_values && !limits.has_values())
+        };
+        controllers.iter().filter(|it| is_outgrown(&it.limits)).for_each(|it| it.end());
         controllers.retain(|controller| !controller.has_ended() && !controller.is_unproved());
         if drain_time(&tenant, &controllers) <= Backlog::DRAIN {
             continue;

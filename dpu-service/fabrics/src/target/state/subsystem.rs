@@ -9,7 +9,7 @@ use forebay_block::{Geometry, Health};
 use forebay_nvme::admin::AsyncEvent;
 use forebay_nvme::log::AnaState;
 use forebay_reactor::{Handle, Reactor};
-use forebay_volume::{Archive, Export, HostWrites, Tenant, Volume};
+use forebay_volume::{Archive, Export, HostWrites, Tenant, Volume, VolumeKind};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use uuid::Uuid;
@@ -33,6 +33,8 @@ pub(crate) struct NamespaceView {
     pub uuid: Option<Uuid>,
     /// The latest known, if the volume has ever been online.
     pub geometry: Option<Geometry>,
+    /// Whether it is a Key Value namespace.
+    pub has_values: bool,
     reachable: bool,
     /// Whether it can become unreachable without a word from the control plane.
     remote: bool,
@@ -43,15 +45,17 @@ impl NamespaceView {
         let uuid = (!export.volume.is_stand_in()).then(|| export.volume.uuid());
         let device = export.volume.device();
         let current = device.as_ref().map(|device| device.geometry());
-        let current = current
-            .map(|geometry| Geometry { read_only: geometry.read_only || export.read_only, ..geometry });
+        let has_values = matches!(export.volume.kind(), Some(VolumeKind::Store(_)));
+        let is_protected = export.read_only || (export.volume.is_store() && !has_values);
+        let current =
+            current.map(|geometry| Geometry { read_only: geometry.read_only || is_protected, ..geometry });
         let remembered =
             previous.filter(|previous| previous.uuid == uuid).and_then(|previous| previous.geometry);
         let report = device.map(|device| device.report());
         let remote = report.as_ref().is_some_and(|report| !report.paths.is_empty());
         // A failing local disk is no better through another controller, so hosts should see its errors.
         let reachable = report.is_some_and(|report| !remote || !matches!(report.health, Health::Failed(_)));
-        Self { uuid, geometry: current.or(remembered), reachable, remote }
+        Self { uuid, geometry: current.or(remembered), has_values, reachable, remote }
     }
 
     pub fn ana_state(&self, port: &Port) -> AnaState {
@@ -195,7 +199,7 @@ impl Subsystem {
         if new == **old {
             return;
         }
-        let identity = |view: &NamespaceView| (view.uuid, view.geometry);
+        let identity = |view: &NamespaceView| (view.uuid, view.geometry, view.has_values);
         let differs = |nsid: &u32| old.get(nsid).map(identity) != new.get(nsid).map(identity);
         let changed: Vec<_> = old.keys().chain(new.keys()).copied().filter(differs).collect();
         let ana_changed =

@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::ops::Range;
 use std::rc::Rc;
 use std::task::Poll;
 
@@ -25,7 +26,7 @@ const MAX_BACKLOG: usize = 8 * MAX_QUEUE_ENTRIES as usize;
 
 enum Job {
     Fetch { tag: usize, from: KeyedSgl },
-    Respond { data: IoBuf, pointer: Option<KeyedSgl>, completion: Completion },
+    Respond { data: IoBuf, pointer: Option<KeyedSgl>, completion: Option<Completion> },
 }
 
 /// Owns a step's buffer.
@@ -159,7 +160,8 @@ impl Connection {
     fn submit(self: &Rc<Self>, capsule: &[u8], queue: &Rc<impl TargetQueue>) -> Result<(), Error> {
         let parsed = Command::read_from_prefix(capsule);
         let (command, rest) = parsed.map_err(|_| Error::Protocol("a short command"))?;
-        let exchange = RdmaExchange { connection: self.clone(), data: Data::of(&command, rest) };
+        let exchange =
+            RdmaExchange { connection: self.clone(), data: Data::of(&command, rest), sent_bytes: 0 };
         let is_accepted = queue.submit(command, exchange);
         is_accepted.then_some(()).ok_or(Error::Protocol("more commands than its queue holds"))
     }
@@ -190,6 +192,7 @@ impl Job {
                     // SAFETY: the token owns the buffer.
                     unsafe { pair.push(step, Some(Token::Delivered(data))) };
                 }
+                let Some(completion) = completion else { return Ok(()) };
                 let invalidate =
                     pointer.filter(|it| it.kind == SglKind::KEYED_INVALIDATE).map(|it| it.key.get());
                 // SAFETY: it names no memory.
@@ -224,6 +227,26 @@ impl Data {
 struct RdmaExchange {
     connection: Rc<Connection>,
     data: Data,
+    sent_bytes: usize,
+}
+
+/// The host chooses the address, and its NIC checks it.
+fn part_of(pointer: KeyedSgl, part: Range<usize>) -> KeyedSgl {
+    let address = pointer.address.get().wrapping_add(part.start as u64);
+    KeyedSgl::new(pointer.kind, address, part.len() as u32, pointer.key.get())
+}
+
+impl RdmaExchange {
+    async fn push(&mut self, data: IoBuf, completion: impl FnOnce() -> Option<Completion>) {
+        let Connection { jobs, room, .. } = &*self.connection;
+        if room.take(data.len()).await.is_ok() {
+            let part = self.sent_bytes..self.sent_bytes + data.len();
+            self.sent_bytes = part.end;
+            let pointer =
+                if let Data::AtHost(pointer) = self.data { Some(part_of(pointer, part)) } else { None };
+            jobs.push(Job::Respond { data, pointer, completion: completion() });
+        }
+    }
 }
 
 impl Exchange for RdmaExchange {
@@ -235,19 +258,19 @@ impl Exchange for RdmaExchange {
         }
     }
 
-    async fn receive(&mut self) -> Result<IoBuf, Status> {
+    async fn receive(&mut self, part: Range<usize>) -> Result<IoBuf, Status> {
         match &mut self.data {
-            Data::AtHost(pointer) => Ok(self.connection.fetch(*pointer).await),
+            Data::AtHost(pointer) => Ok(self.connection.fetch(part_of(*pointer, part)).await),
             Data::Here(data) => Ok(std::mem::take(data)),
             Data::Refused(status) => Err(*status),
         }
     }
 
+    async fn send(&mut self, data: IoBuf) {
+        self.push(data, || None).await;
+    }
+
     async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
-        let Connection { jobs, room, .. } = &*self.connection;
-        if room.take(data.len()).await.is_ok() {
-            let pointer = if let Data::AtHost(pointer) = self.data { Some(pointer) } else { None };
-            jobs.push(Job::Respond { data, pointer, completion: completion() });
-        }
+        self.push(data, || Some(completion())).await;
     }
 }

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -32,6 +33,8 @@ struct Solicited {
     cid: u16,
     /// Out while a PDU is being received into it.
     buf: IoBuf,
+    /// Where the buffer starts in the command's data.
+    start: usize,
     received: usize,
     len: usize,
     intact: bool,
@@ -178,7 +181,8 @@ impl Connection {
             queue.prefetch(next);
         }
         let cid = command.cid.get();
-        let exchange = TcpExchange { connection: self.clone(), cid, sgl: command.sgl, transfer, capsule };
+        let exchange =
+            TcpExchange { connection: self.clone(), cid, sgl: command.sgl, transfer, capsule, sent_bytes: 0 };
         let has_room = self.sender.borrow().unsent_framing_bytes() <= MAX_UNSENT_FRAMING_BYTES;
         match has_room && queue.submit(command, exchange) {
             true => Ok(()),
@@ -189,8 +193,7 @@ impl Connection {
     async fn receive_data(&self, receiver: &mut Receiver<'_>, pdu: Pdu) -> Result<(), Error> {
         let range: DataRange = receiver.fields();
         let tag = usize::from(range.tag.get());
-        let offset = range.offset.get() as usize;
-        let mut buf = {
+        let (mut buf, offset) = {
             let open = self.solicited.running(tag);
             let mut open = open.ok_or_else(|| Error::field(field::TAG, "data that was not asked for"))?;
             if open.cid != range.cid.get() {
@@ -199,10 +202,12 @@ impl Connection {
             if range.len_bytes.get() as usize != pdu.data_len {
                 return Err(Error::field(field::DATA_LEN, "data whose two lengths differ"));
             }
-            if offset != open.received || pdu.data_len > open.len - offset {
+            if range.offset.get() as usize != open.start + open.received
+                || pdu.data_len > open.len - open.received
+            {
                 return Err(Error::pdu(Terminate::DATA_OUT_OF_RANGE, "data out of order or out of range"));
             }
-            std::mem::take(&mut open.buf)
+            (std::mem::take(&mut open.buf), open.received)
         };
         let intact = receiver.data(&mut buf[offset..offset + pdu.data_len]).await?;
         self.solicited_total.set(self.solicited_total.get() + pdu.data_len as u64);
@@ -227,17 +232,28 @@ impl Connection {
         stalled(reactor, progress).await.into()
     }
 
-    /// Asks the host for a command's data. Only the end of the connection may cut this short.
-    async fn solicit(&self, cid: u16, len: usize) -> Result<IoBuf, Status> {
-        let pending =
-            self.solicited.start(|_| Solicited { cid, buf: IoBuf::new(len), received: 0, len, intact: true });
+    /// Asks the host for a part of a command's data. Only the end of the connection may cut this short.
+    async fn solicit(&self, cid: u16, part: Range<usize>) -> Result<IoBuf, Status> {
+        let (start, len) = (part.start, part.len());
+        let pending = self.solicited.start(|_| Solicited {
+            cid,
+            buf: IoBuf::new(len),
+            start,
+            received: 0,
+            len,
+            intact: true,
+        });
         let tag = (pending.slot() as u16).into();
-        let request =
-            DataRange { cid: cid.into(), tag, len_bytes: (len as u32).into(), ..Default::default() };
+        let request = DataRange { tag, ..data_range(cid, part) };
         self.sender.borrow_mut().push(PduKind::R2T, &request);
         let mut done = pending.finished().await;
         done.intact.then(|| std::mem::take(&mut done.buf)).ok_or(Status::TRANSIENT_TRANSPORT_ERROR)
     }
+}
+
+fn data_range(cid: u16, part: Range<usize>) -> DataRange {
+    let offset = (part.start as u32).into();
+    DataRange { cid: cid.into(), offset, len_bytes: (part.len() as u32).into(), ..DataRange::default() }
 }
 
 struct TcpExchange {
@@ -247,6 +263,19 @@ struct TcpExchange {
     transfer: Transfer,
     /// The data that came with the command, unless its digest was wrong.
     capsule: Result<IoBuf, Status>,
+    sent_bytes: usize,
+}
+
+impl TcpExchange {
+    fn push_data(&mut self, data: IoBuf, flags: PduFlags) {
+        let len = data.len();
+        let range = data_range(self.cid, self.sent_bytes..self.sent_bytes + len);
+        self.sent_bytes += len;
+        self.connection
+            .sender
+            .borrow_mut()
+            .push_data(PduKind::C2H_DATA, (data, ()), 0..len, len, |_| (flags, range));
+    }
 }
 
 impl Exchange for TcpExchange {
@@ -259,11 +288,12 @@ impl Exchange for TcpExchange {
         self.sgl.range_in_capsule(self.transfer, capsule_len).map(|range| range.len())
     }
 
-    async fn receive(&mut self) -> Result<IoBuf, Status> {
+    async fn receive(&mut self, part: Range<usize>) -> Result<IoBuf, Status> {
         let len = self.data_len()?;
         if self.sgl.kind == SglKind::TRANSPORT {
-            return self.connection.solicit(self.cid, len).await;
+            return self.connection.solicit(self.cid, part).await;
         }
+        // A capsule has room for only one part.
         let mut data = std::mem::replace(&mut self.capsule, Err(Status::INTERNAL_ERROR))?;
         if self.sgl.address.get() > 0 {
             data = IoBuf::copy_of(&data[self.sgl.address.get() as usize..]);
@@ -272,24 +302,25 @@ impl Exchange for TcpExchange {
         Ok(data)
     }
 
+    async fn send(&mut self, data: IoBuf) {
+        if self.connection.room.take(data.len()).await.is_ok() {
+            self.push_data(data, PduFlags::new());
+        }
+    }
+
     async fn respond(&mut self, data: IoBuf, completion: impl FnOnce() -> Completion) {
-        let Connection { sender, room, .. } = &*self.connection;
         let len = data.len();
-        if room.take(len).await.is_err() {
+        if self.connection.room.take(len).await.is_err() {
             return;
         }
-        let mut sender = sender.borrow_mut();
         let completion = completion();
         // The data can stand for the response only if the response would say nothing more.
         let implied = len > 0 && completion.sq_head == Completion::NO_FLOW_CONTROL && completion.result == 0;
         if len > 0 {
-            let range =
-                DataRange { cid: self.cid.into(), len_bytes: (len as u32).into(), ..DataRange::default() };
-            let flags = PduFlags::new().with_last(true).with_success(implied);
-            sender.push_data(PduKind::C2H_DATA, (data, ()), 0..len, len, |_| (flags, range));
+            self.push_data(data, PduFlags::new().with_last(true).with_success(implied));
         }
         if !implied {
-            sender.push(PduKind::CAPSULE_RESP, &completion);
+            self.connection.sender.borrow_mut().push(PduKind::CAPSULE_RESP, &completion);
         }
     }
 }

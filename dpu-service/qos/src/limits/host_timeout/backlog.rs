@@ -26,6 +26,10 @@ impl Backlog {
     /// The time in which all of a tenant's controllers must drain.
     pub const DRAIN: Duration = Duration::from_secs(10);
 
+    /// The largest value of a Key Value namespace, and so the transfer size of a controller that has one.
+    // limit: key-value.value-bytes
+    pub const VALUE_BYTES: u32 = 16 << 20;
+
     /// How long a full backlog of the slowest kind of command waits for the limits.
     pub fn drain_time(self, limits: &Limits) -> Duration {
         let ops = u64::from(self.queues) * u64::from(self.depth);
@@ -36,7 +40,8 @@ impl Backlog {
     /// Shrinks it by halves until it drains within `time`, or is the least that a host can be held to.
     ///
     /// Linux keeps the depth of its first connection when it reconnects, whatever it is told then. So depth
-    /// goes last, and no lower than Linux's default.
+    /// goes last, and no lower than Linux's default. But a host cannot split a value, so a controller for those keeps its
+    /// transfer size, and gets as shallow as it must.
     #[must_use]
     pub fn fitted(mut self, limits: &Limits, time: Duration) -> Self {
         type Step = (fn(&mut Backlog) -> &mut u32, u32);
@@ -48,7 +53,10 @@ impl Backlog {
             (|it| &mut it.transfer_bytes, 8 << 10),
             (|it| &mut it.depth, 128),
         ];
-        for (field, least) in STEPS {
+        const STEPS_FOR_VALUES: [Step; 2] = [(|it| &mut it.queues, 1), (|it| &mut it.depth, 4)];
+        let steps: &[Step] =
+            if self.transfer_bytes == Self::VALUE_BYTES { &STEPS_FOR_VALUES } else { &STEPS };
+        for &(field, least) in steps {
             while *field(&mut self) > least && self.drain_time(limits) > time {
                 let mut smaller = self;
                 *field(&mut smaller) /= 2;

@@ -1,0 +1,136 @@
+//! The log's records. Each sets or removes one thing, whatever was there. So a replay may start at any point from
+//! which everything that lives has been recorded again.
+//!
+//! postcard encodes a variant by its position, so add new ones at the end.
+
+use std::borrow::Cow;
+
+use forebay_calls::{Error, Group, Key, check_name};
+use postcard::ser_flavors::Size;
+use serde::{Deserialize, Serialize};
+
+use super::object::Object;
+
+/// Names a client's rings, across the attachments that serve them.
+pub type SessionId = [u8; 16];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Value {
+    pub key: Key,
+    pub object: Object,
+    #[serde(with = "postcard::fixint::le")]
+    pub version: u32,
+    /// Its place in the order of use.
+    pub used: u64,
+    pub group: Group,
+    /// Release 0.1's, until it has been checked. Its index could disagree with its data.
+    pub checksum: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Record<'a> {
+    Value(Value),
+    /// Without a name, an object that is only still open.
+    File {
+        name: Cow<'a, str>,
+        key: Key,
+        object: Cow<'a, Object>,
+    },
+    Unlink {
+        name: Cow<'a, str>,
+    },
+    /// Removes a value, or a file's object that has no name left.
+    Delete {
+        key: Key,
+    },
+    /// `losses` is the volume's count when the draft was made.
+    Draft {
+        key: Key,
+        session: SessionId,
+        losses: u64,
+        object: Cow<'a, Object>,
+    },
+    DropDraft {
+        key: Key,
+    },
+    Hold {
+        session: SessionId,
+        hold: u64,
+        key: Key,
+    },
+    Release {
+        session: SessionId,
+        hold: u64,
+        key: Key,
+    },
+    /// The last command in a slot of the session's rings that has changed something.
+    Done {
+        session: SessionId,
+        slot: u32,
+        #[serde(with = "postcard::fixint::le")]
+        sequence: u64,
+    },
+    /// Forgets those of a session.
+    End {
+        session: SessionId,
+    },
+}
+
+fn size_of(value: &impl Serialize) -> usize {
+    postcard::serialize_with_flavor(value, Size::default()).expect("it has no type that postcard lacks")
+}
+
+impl Record<'_> {
+    /// What it takes in the log.
+    pub fn len_bytes(&self) -> u64 {
+        let len = size_of(self);
+        (size_of(&len) + len) as u64
+    }
+
+    /// Its length comes first, so that a reader knows whether it has all of it.
+    pub fn append_to(&self, log: &mut Vec<u8>) {
+        postcard::to_io(&(size_of(self), self), log).expect("a vector takes any length");
+    }
+
+    fn is_well_formed(&self) -> bool {
+        match self {
+            Self::Value(value) => value.object.is_well_formed() && value.version != 0 && value.used < 1 << 62,
+            Self::File { name, object, .. } => {
+                object.is_well_formed() && (name.is_empty() || check_name(name).is_ok())
+            }
+            Self::Draft { object, .. } => object.is_well_formed(),
+            _ => true,
+        }
+    }
+}
+
+/// Finds the records in the payloads of a log's chunks, which cut them anywhere.
+#[derive(Default)]
+pub(crate) struct Parser {
+    unparsed: Vec<u8>,
+}
+
+impl Parser {
+    pub fn feed(&mut self, payload: &[u8]) -> Result<Vec<Record<'static>>, Error> {
+        let mut records = Vec::new();
+        self.unparsed.extend(payload);
+        let mut rest = &self.unparsed[..];
+        loop {
+            let bytes;
+            (bytes, rest) = match postcard::take_from_bytes::<&[u8]>(rest) {
+                Ok(taken) => taken,
+                Err(postcard::Error::DeserializeUnexpectedEnd) => break,
+                Err(_) => return Err(Error::Damaged),
+            };
+            records
+                .push(postcard::from_bytes(bytes).ok().filter(Record::is_well_formed).ok_or(Error::Damaged)?);
+        }
+        self.unparsed.drain(..self.unparsed.len() - rest.len());
+        Ok(records)
+    }
+
+    /// A log ends with a whole record.
+    pub fn finish(self) -> Result<(), Error> {
+        if self.unparsed.is_empty() { Ok(()) } else { Err(Error::Damaged) }
+    }
+}

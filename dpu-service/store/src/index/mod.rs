@@ -1,0 +1,135 @@
+//! What the log describes. A store's own changes, its replay and its followers all go through [`Index::apply`].
+
+pub(crate) mod drafts;
+pub(crate) mod files;
+pub(crate) mod sessions;
+pub(crate) mod values;
+
+use std::hint::black_box;
+use std::ops::Range;
+
+use forebay_calls::{Error, Key, Stat};
+
+use crate::format::object::Object;
+use crate::format::record::Record;
+use drafts::{Draft, Drafts};
+use files::Files;
+use sessions::Sessions;
+use values::{MAX_VALUES, Values};
+
+#[derive(Default)]
+pub(crate) struct Index {
+    pub values: Values,
+    pub files: Files,
+    pub drafts: Drafts,
+    pub sessions: Sessions,
+}
+
+/// How far a sweep has got, which records everything again so that the log before it can go.
+#[derive(Clone, Default)]
+pub(crate) enum Cursor {
+    #[default]
+    Start,
+    /// After this name. Names come first, since an object that loses its name must still be met.
+    Names(String),
+    Nameless(Option<Key>),
+    /// At this slot.
+    Values(u32),
+    End,
+}
+
+impl Index {
+    /// Gives the object that the record has displaced.
+    pub fn apply(&mut self, record: Record<'_>) -> Option<Object> {
+        match record {
+            Record::Value(value) => return self.values.insert(value, false),
+            Record::File { name, key, object } => self.files.put(&name, key, object),
+            Record::Unlink { name } => self.files.unlink(&name),
+            Record::Delete { key } => return self.values.remove(&key).or_else(|| self.files.delete(&key)),
+            Record::Draft { key, session, losses, object } => {
+                self.drafts.insert(key, Draft::resumed(session, losses, object.into_owned()));
+            }
+            Record::DropDraft { key } => return self.drafts.remove(&key).map(|draft| draft.object),
+            Record::Hold { session, hold, key } => self.sessions.hold(session, hold, key, true),
+            Record::Release { session, hold, key } => _ = self.sessions.release(session, hold, key),
+            Record::Done { session, slot, sequence } => self.sessions.note_done(session, slot, sequence),
+            Record::End { session } => self.sessions.forget_done(session),
+        }
+        None
+    }
+
+    /// The same for records from the volume, where a tenant may have put anything.
+    pub fn replay(&mut self, records: Vec<Record<'_>>) -> Result<(), Error> {
+        let keys =
+            records.iter().filter_map(|it| if let Record::Value(it) = it { Some(&it.key) } else { None });
+        // This brings their parts of the table into the CPU's cache, many times faster than one insertion after another.
+        black_box(self.values.slots_of(keys).flatten().count());
+        records.into_iter().for_each(|record| drop(self.apply(record)));
+        let is_within_limits = self.values.len() <= MAX_VALUES
+            && self.files.has_room(0, 0)
+            && self.drafts.has_room(0)
+            && self.sessions.has_room(0);
+        if is_within_limits { Ok(()) } else { Err(Error::Damaged) }
+    }
+
+    /// At least what a log takes that records everything once.
+    pub fn log_bytes(&self) -> u64 {
+        self.values.log_bytes() + self.files.log_bytes() + self.drafts.log_bytes() + self.sessions.log_bytes()
+    }
+
+    pub fn stat(&self, key: &Key) -> Option<Stat> {
+        let of_file = self.files.get(key).map(|file| Stat { size_bytes: file.object.size_bytes, version: 0 });
+        of_file.or_else(|| self.values.stat(key))
+    }
+
+    /// How many blocks the objects have.
+    pub fn blocks(&self) -> u64 {
+        self.values.blocks() + self.files.blocks() + self.drafts.blocks()
+    }
+
+    /// The blocks of all objects.
+    pub fn ranges(&self) -> Vec<Range<u64>> {
+        let mut ranges = Vec::new();
+        self.values.slots().for_each(|slot| ranges.extend(self.values.at(slot).object.ranges()));
+        ranges.extend(self.files.after(None).flat_map(|(_, file)| file.object.ranges()));
+        ranges.extend(self.drafts.iter().flat_map(|(_, draft)| draft.object.ranges()));
+        ranges
+    }
+
+    /// Records up to about `count` more things in `log`.
+    pub fn sweep(&self, cursor: &mut Cursor, count: usize, log: &mut Vec<u8>) {
+        *cursor = match std::mem::take(cursor) {
+            Cursor::Start => {
+                let drafts = self.drafts.iter().filter_map(|(key, draft)| draft.record(*key));
+                drafts.chain(self.sessions.records()).for_each(|record| record.append_to(log));
+                Cursor::Names(String::new())
+            }
+            Cursor::Names(after) => {
+                let mut last = None;
+                for (name, key) in self.files.list("", &after).take(count) {
+                    self.files.record(name, *key).append_to(log);
+                    last = Some(name);
+                }
+                last.map_or(Cursor::Nameless(None), |name| Cursor::Names(name.into()))
+            }
+            Cursor::Nameless(after) => {
+                let mut last = None;
+                for (key, file) in self.files.after(after).take(count) {
+                    if file.links == 0 {
+                        self.files.record("", *key).append_to(log);
+                    }
+                    last = Some(*key);
+                }
+                last.map_or(Cursor::Values(0), |key| Cursor::Nameless(Some(key)))
+            }
+            Cursor::Values(first) => {
+                let end = self.values.slot_count().min(first.saturating_add(count as u32));
+                for slot in (first..end).filter(|slot| self.values.is_confirmed_at(*slot)) {
+                    Record::Value(self.values.at(slot)).append_to(log);
+                }
+                if end == self.values.slot_count() { Cursor::End } else { Cursor::Values(end) }
+            }
+            Cursor::End => Cursor::End,
+        };
+    }
+}

@@ -1,0 +1,80 @@
+//! What the control plane does for a volume's store, from before the volume is online until it goes offline.
+
+use std::sync::Arc;
+
+use forebay_block::Device;
+use forebay_calls::{Error, Usage};
+use forebay_nvme::Status;
+use forebay_reactor::Reactor;
+use forebay_store::{Head, SessionId, Store};
+
+use super::disk::VolumeDisk;
+use crate::volume::contents::VolumeKind;
+use crate::volume::local_channel::LocalChannel;
+use crate::volume::shared::Volume;
+
+impl Volume {
+    /// Finds out whether `device` has a store, which raw writes must then not reach. Call it before
+    /// [`Self::bring_online`].
+    pub async fn recognize_store(&self, reactor: &Reactor, device: &Arc<dyn Device>) -> Result<(), Error> {
+        let local = LocalChannel::new(device, 0, Some(device.clone().channel(reactor)));
+        let head = Head::read(&VolumeDisk { volume: self, reactor, local: &local }).await?;
+        self.contents.recognize(head.is_store_of(self.uuid().into_bytes()), head.is_released());
+        Ok(())
+    }
+
+    fn open_store(&self) -> Option<Arc<Store>> {
+        self.contents.open.read().store.clone()
+    }
+
+    /// While its store is open.
+    pub fn store_usage(&self) -> Option<Usage> {
+        self.open_store().map(|store| store.usage())
+    }
+
+    /// Why its store cannot be used, if that takes an operator.
+    pub fn store_fault(&self) -> Option<Error> {
+        let open = self.contents.open.read();
+        let found = open.store.as_ref().map(|store| store.kind());
+        let other_kind =
+            found.filter(|found| self.kind().is_some_and(|kind| kind != VolumeKind::Store(*found)));
+        open.fault.clone().or(other_kind.map(Error::OtherKind))
+    }
+
+    /// Reclaims what the sessions that are over have in its store.
+    pub fn end_sessions(&self, is_over: impl Fn(&SessionId) -> bool) {
+        self.open_store().inspect(|store| store.end_sessions(is_over));
+    }
+
+    /// Whether [`Self::keep_store`] has work to do.
+    pub fn needs_store_upkeep(&self) -> bool {
+        let Some(geometry) = self.geometry().filter(|_| self.contents.is_store()) else { return false };
+        match self.open_store() {
+            Some(store) => store.needs_upkeep(geometry.size_bytes),
+            None => self.store_fault().is_none() && (self.contents.has_store() || !geometry.read_only),
+        }
+    }
+
+    /// Opens the store, and takes a step of its upkeep. Says whether there is more to do at once.
+    pub async fn keep_store(&self, reactor: &Reactor, is_wanted: &dyn Fn() -> bool) -> Result<bool, Error> {
+        let local = self.local_channel(reactor).ok_or(Status::NAMESPACE_NOT_READY)?;
+        let disk = VolumeDisk { volume: self, reactor, local: &local };
+        match disk.store(None, is_wanted).await? {
+            Some(store) => store.upkeep(&disk).await,
+            None => Ok(false),
+        }
+    }
+
+    /// Makes its store durable, and opens it no more. Follow it with [`Self::take_offline`].
+    pub async fn close_store(&self, reactor: &Reactor) -> Result<(), Error> {
+        let store = {
+            let mut open = self.contents.open.write();
+            open.is_closed = true;
+            open.store.clone()
+        };
+        match store.zip(self.local_channel(reactor).filter(|local| local.is_open())) {
+            Some((store, local)) => store.close(&VolumeDisk { volume: self, reactor, local: &local }).await,
+            None => Ok(()),
+        }
+    }
+}

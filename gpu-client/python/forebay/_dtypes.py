@@ -1,0 +1,18 @@
+"""The types of the safetensors format, and what PyTorch and NumPy with ml_dtypes call them."""
+
+NAMES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    # PyTorch packs two into an element, along the last dimension.
+    "F4": "float4_e2m1fn_x2",
+}
+CODES = {name: code for code, name in NAMES.items()}

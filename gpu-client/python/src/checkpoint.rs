@@ -1,0 +1,56 @@
+//! The tensors of safetensors files.
+
+use std::collections::HashMap;
+
+use forebay_catalogue::{self as catalogue, Header, Runs, TensorSpec};
+use pyo3::prelude::*;
+
+use crate::attachment::{Attachment, Volume};
+use crate::errors::from_catalogue;
+use crate::object::Object;
+use crate::remote::Remote;
+
+/// Its shape and its file. Then the offset of its first run of bytes, their count, their size and their stride.
+type Piece = (Vec<usize>, Option<Object>, (u64, u64, u64, u64));
+
+#[pyclass(frozen)]
+pub struct Checkpoint(Remote<catalogue::Checkpoint>);
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(py: Python, host: Py<Attachment>, volume: &Volume, name: Option<String>) -> PyResult<Self> {
+        Remote::open(py, host, volume, move |disk| catalogue::Checkpoint::open(disk, name.as_deref()))
+            .map(Self)
+    }
+
+    /// The key and the type of each.
+    fn tensors(&self) -> PyResult<Vec<(String, String)>> {
+        Ok(self.0.get()?.tensors().iter().map(|tensor| (tensor.key.clone(), tensor.dtype.clone())).collect())
+    }
+
+    fn piece(&self, position: usize, axis: Option<i64>, rank: usize, ranks: usize) -> PyResult<Piece> {
+        let checkpoint = self.0.get()?;
+        let tensor = &checkpoint.tensors()[position];
+        let (shape, Runs { offset, count, len_bytes, stride }) =
+            tensor.piece(axis, rank, ranks).map_err(from_catalogue)?;
+        Ok((shape, tensor.object.map(Object), (offset, count, len_bytes, stride)))
+    }
+
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.0.close(py)
+    }
+}
+
+/// Takes the key, the type and the shape of each tensor. Gives the start of the file, their offsets and its size.
+#[pyfunction]
+pub fn compose_header(
+    tensors: Vec<(String, String, Vec<usize>)>,
+    metadata: Option<HashMap<String, String>>,
+) -> PyResult<(Vec<u8>, Vec<u64>, u64)> {
+    let tensors: Vec<_> =
+        tensors.into_iter().map(|(key, dtype, shape)| TensorSpec { key, dtype, shape }).collect();
+    let Header { bytes, offsets, file_bytes } =
+        Header::compose(&tensors, metadata).map_err(from_catalogue)?;
+    Ok((bytes, offsets, file_bytes))
+}
