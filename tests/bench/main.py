@@ -19,6 +19,7 @@ import qos
 import report
 import scale
 import spdk
+import store
 from compare import Bench, Failure, Skip
 from service_process import ProgramError, output_of
 
@@ -28,6 +29,7 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     "qos": qos.suite,
     "scale": scale.suite,
     "spdk": spdk.suite,
+    "store": store.suite,
 }
 
 
