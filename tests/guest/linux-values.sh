@@ -11,10 +11,17 @@ in_guest_refused() {
   grep -i "0x40$1" said || fail "$(<said)"
 }
 
-# All five commands, with a value of $1 bytes, on the subsystem's namespace number $2 as Linux counts them.
+# Sets `device` to the $1 of this NSID. Linux numbers namespaces in the order in which it happens to find them.
+in_guest_find_namespace() {
+  for device in /dev/"$1"*n[12]; do
+    [[ $(nvme get-ns-id "$device" 2>/dev/null) != *:"$2" ]] || return 0
+  done
+  return 1
+}
+
+# All five commands, with a value of $1 bytes.
 in_guest_use_values() {
-  eventually compgen -G "/dev/ng*n$2" >/dev/null
-  device=$(echo /dev/ng*n"$2")
+  eventually in_guest_find_namespace ng 2
   local store=(1 7 --cdw10="$1" --data-len="$1" --write --input-file=value)
   head -c "$1" /dev/urandom >value
   in_guest_refused 87 0x14 7
@@ -28,7 +35,10 @@ in_guest_use_values() {
   in_guest_refused 87 2 7 --cdw10=4 --data-len=4 --read
 }
 
+# The host is connected before its tenant has such a namespace.
 test_nvme_cli_drives_the_key_value_commands_beside_a_disk() {
+  serve
+  guest 'in_guest_connect --data-digest'
   serve "" "" '[volumes.values]
 tenant = "train"
 nsid = 2
@@ -36,11 +46,14 @@ kind = "objects"
 size = "32MiB"
 backend = "file:values.img"
 key = "file:volume.key"'
-  guest 'in_guest_connect --data-digest
-    in_guest_use_values 1 2
-    in_guest_use_values 16777216 2
-    dd if=value of=$disk bs=4M count=1 oflag=direct status=none
-    cmp -n 4M value <(dd if=$disk bs=4M count=1 iflag=direct status=none)
+  guest 'in_guest_use_values 1
+    nvme disconnect --nqn=$NQN
+    dmesg --clear
+    in_guest_fabrics connect --traddr=$FIRST --nqn=$NQN --data-digest
+    in_guest_use_values 16777216
+    eventually in_guest_find_namespace nvme 1
+    dd if=value of=$device bs=4M count=1 oflag=direct status=none
+    cmp -n 4M value <(dd if=$device bs=4M count=1 iflag=direct status=none)
     in_guest_no_warnings'
 }
 
@@ -53,5 +66,5 @@ tenants.train.hosts = ["$HOST_NQN"]
 volumes.values = { tenant = "train", nsid = 2, kind = "cache", size = "8MiB", backend = "ram:", cipher = "none" }
 END
     nvme connect --transport=rdma --traddr=$ROCE --trsvcid=4420 --nqn=$NQN --hostnqn=$HOST_NQN --hostid=$HOST_ID
-    in_guest_use_values 1000000 1'
+    in_guest_use_values 1000000'
 }
