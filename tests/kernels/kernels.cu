@@ -149,6 +149,27 @@ extern "C" __global__ void scribble(Client* client, u32 nsid, u32 len, u8* data,
   statuses[i] = status;
 }
 
+// Each call is compiled once, which saves the compilers most of their time.
+namespace once {
+using forebay::ALWAYS;
+using forebay::Condition;
+using forebay::Key;
+#define ONCE __device__ __attribute__((noinline)) Status
+ONCE exists(Client* client, u32 nsid, Key key) { return forebay::exists(client, nsid, key); }
+ONCE retrieve(Client* client, u32 nsid, Key key, u64 offset, u8* data, u64 len, u32 version = 0) {
+  return forebay::retrieve(client, nsid, key, offset, data, len, version);
+}
+ONCE store(Client* client, u32 nsid, Key key, u8* data, u64 len, Condition condition = ALWAYS) {
+  return forebay::store(client, nsid, key, data, len, condition);
+}
+ONCE write_part(Client* client, u32 nsid, Key key, u64 offset, u8* data, u64 len) {
+  return forebay::write_part(client, nsid, key, offset, data, len);
+}
+ONCE commit(Client* client, u32 nsid, Key draft, Key key, Condition condition = ALWAYS) {
+  return forebay::commit(client, nsid, draft, key, condition);
+}
+}  // namespace once
+
 // The value of thread i has a key of 1 to 16 bytes, and starts at i * stride of `data`.
 __device__ inline forebay::Key key_of(u32 i) {
   u8 bytes[16] = {u8(i), 7};
@@ -157,14 +178,14 @@ __device__ inline forebay::Key key_of(u32 i) {
 
 extern "C" __global__ void store_each(Client* client, u32 nsid, u32 stride, u8* data, Status* statuses) {
   u32 i = thread_index();
-  statuses[i] = forebay::store(client, nsid, key_of(i), data + u64(i) * stride, i * 1777 % stride);
+  statuses[i] = once::store(client, nsid, key_of(i), data + u64(i) * stride, i * 1777 % stride);
 }
 
 // Each thread retrieves the next one's value, from some byte on.
 extern "C" __global__ void retrieve_next(Client* client, u32 nsid, u32 stride, u8* data, Status* statuses) {
   u32 i = thread_index(), next = (i + 1) % blockDim.x, size = next * 1777 % stride, offset = next % 3 * 700;
-  Status status = forebay::exists(client, nsid, key_of(next));
-  if (offset < size) status |= forebay::retrieve(client, nsid, key_of(next), offset, data + u64(i) * stride, size - offset);
+  Status status = once::exists(client, nsid, key_of(next));
+  if (offset < size) status |= once::retrieve(client, nsid, key_of(next), offset, data + u64(i) * stride, size - offset);
   statuses[i] = status;
 }
 
@@ -172,23 +193,23 @@ extern "C" __global__ void misuse_keys(Client* client, u32 nsid, u8* data, Statu
   using namespace forebay;
   Key key = make_key("key", 3), draft;
   Stat* found = (Stat*)(data + 16384);
-  *statuses++ = retrieve(client, nsid, key, 0, data, 8192);
-  *statuses++ = store(client, nsid, key, data, 100, IF_ABSENT);
-  *statuses++ = store(client, nsid, key, data, 200, IF_ABSENT);
-  *statuses++ = retrieve(client, nsid, key, 50, data, 51);
+  *statuses++ = once::retrieve(client, nsid, key, 0, data, 8192);
+  *statuses++ = once::store(client, nsid, key, data, 100, IF_ABSENT);
+  *statuses++ = once::store(client, nsid, key, data, 200, IF_ABSENT);
+  *statuses++ = once::retrieve(client, nsid, key, 50, data, 51);
 
-  *statuses++ = exists(client, nsid, make_key("", 0));
+  *statuses++ = once::exists(client, nsid, make_key("", 0));
   *statuses++ = write(client, nsid, 0, data, 4096);
-  *statuses++ = stat(client, nsid, key, found) | (found->size != 100);
-  *statuses++ = create(client, nsid, 5000, draft) | write_part(client, nsid, draft, 1, data, 4999);
+  *statuses++ = stat(client, nsid, key, found) || found->size != 100;
+  *statuses++ = create(client, nsid, 5000, draft) || once::write_part(client, nsid, draft, 1, data, 4999);
 
-  *statuses++ = commit(client, nsid, draft, key);
-  *statuses++ = write_part(client, nsid, draft, 0, data, 1);
-  *statuses++ = commit(client, nsid, draft, key, IF_PRESENT);
-  *statuses++ = retrieve(client, nsid, key, 0, data, 100, found->version);
+  *statuses++ = once::commit(client, nsid, draft, key);
+  *statuses++ = once::write_part(client, nsid, draft, 0, data, 1);
+  *statuses++ = once::commit(client, nsid, draft, key, IF_PRESENT);
+  *statuses++ = once::retrieve(client, nsid, key, 0, data, 100, found->version);
 
-  *statuses++ = write_part(client, nsid, key, 0, data, 1);
+  *statuses++ = once::write_part(client, nsid, key, 0, data, 1);
   *statuses++ = forebay::remove(client, nsid, key);
-  *statuses++ = exists(client, nsid, key);
-  *statuses++ = write_part(client, nsid, draft, 0, data, 1);
+  *statuses++ = once::exists(client, nsid, key);
+  *statuses++ = once::write_part(client, nsid, draft, 0, data, 1);
 }

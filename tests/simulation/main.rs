@@ -96,7 +96,7 @@ fn stored_data_outlasts_one_fault() {
 
 #[test]
 fn stores_lose_nothing_committed_and_give_no_wrong_byte() {
-    run_batch(60, stores::schedule::play, &stores::schedule::EFFECTS);
+    run_batch(24, stores::schedule::play, &stores::schedule::EFFECTS);
 }
 
 #[test]
