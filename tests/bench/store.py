@@ -44,6 +44,8 @@ def _holding(bench: Bench, what: str, count: int) -> Sample:
     with _service(bench) as served:
         empty_bytes = _resident_bytes(served)
         _run(bench, served, f"fill-{what}", count)
+        while served.json("status")["volumes"][0]["store"]["busy"]:
+            time.sleep(0.1)
         sample = _run(bench, served, f"probe-{what}", count)
         sample["Memory, bytes each"] = (_resident_bytes(served) - empty_bytes) / count
         if what == "values":
