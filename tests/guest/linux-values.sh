@@ -5,8 +5,8 @@ in_guest_on_key() {
   nvme io-passthru "$device" --namespace-id=2 --opcode="$1" --cdw2="$2" --cdw11=4 "${@:3}"
 }
 
-# Usage: in_guest_refused STATUS OPCODE KEY FLAG...
-in_guest_refused() {
+# Usage: in_guest_gets_status STATUS OPCODE KEY FLAG...
+in_guest_gets_status() {
   if in_guest_on_key "${@:2}" >said 2>&1; then fail "the command $2 has succeeded"; fi
   grep -i "0x40$1" said || fail "$(<said)"
 }
@@ -24,15 +24,15 @@ in_guest_use_values() {
   eventually in_guest_find_namespace ng 2
   local store=(1 7 --cdw10="$1" --data-len="$1" --write --input-file=value)
   head -c "$1" /dev/urandom >value
-  in_guest_refused 87 0x14 7
+  in_guest_gets_status 87 0x14 7
   in_guest_on_key "${store[@]}"
-  in_guest_refused 89 "${store[@]}" --cdw11=0x204
+  in_guest_gets_status 89 "${store[@]}" --cdw11=0x204
   in_guest_on_key 0x14 7
   in_guest_on_key 2 7 --cdw10="$1" --data-len="$1" --read --raw-binary 2>said | cmp - value
   grep -i "$(printf 'result: 0x%08x' "$1")" said
   cmp <(in_guest_on_key 6 7 --cdw10=12 --data-len=12 --read --raw-binary) <(printf '\1\0\0\0\4\0\7\0\0\0\0\0')
   in_guest_on_key 0x10 7
-  in_guest_refused 87 2 7 --cdw10=4 --data-len=4 --read
+  in_guest_gets_status 87 2 7 --cdw10=4 --data-len=4 --read
 }
 
 # The host is connected before its tenant has such a namespace.
