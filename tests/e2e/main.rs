@@ -20,6 +20,7 @@ mod rekeying;
 mod restarts;
 mod scale;
 mod security;
+mod shared_cache;
 mod stuck;
 mod tenant_sockets;
 mod tls;

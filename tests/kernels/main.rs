@@ -68,6 +68,7 @@ const RESUMPTION: Cases = cases![
     restarts::a_kernel_waits_for_a_volume_that_comes_back_late,
     restarts::a_write_that_has_timed_out_is_never_taken_up,
 ];
+const SHARING: Cases = cases![objects::a_shared_cache_is_to_kernels_as_any_other,];
 const ENDINGS: Cases = cases![
     failures::an_interrupted_launch_starts_no_further_command,
     failures::closing_flushes_what_kernels_have_written,
@@ -91,10 +92,15 @@ const LINK: Cases = cases![
 ];
 
 const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
-    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, ENDINGS]),
+    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, SHARING, ENDINGS]),
     ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS]),
     ("cpu_copied", Threads::Cpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
-    ("gpu", Threads::Gpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, ENDINGS, ONLY_GPU]),
+    (
+        "gpu",
+        Threads::Gpu,
+        Route::Shared,
+        &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, SHARING, ENDINGS, ONLY_GPU],
+    ),
     ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA, GPU_DIRECT]),
     ("gpu_copied_host_rings", Threads::Gpu, Route::CopyEngine(RingMemory::Host), &[BASIC, DATA]),
     ("rdma", Threads::Cpu, Route::Rdma(DataPath::Direct), &[BASIC, DATA, FAULTS, RESTARTS, LINK]),

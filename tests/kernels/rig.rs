@@ -9,7 +9,7 @@ use forebay_gpu_client::{
 use rustix::process::Signal;
 use zerocopy::IntoBytes;
 
-use crate::harness::{Service, eventually};
+use crate::harness::{Service, eventually, shared_cache};
 use crate::{copy_engine, rdma};
 
 pub const SOURCE: &str = include_str!("kernels.cu");
@@ -175,6 +175,16 @@ impl Rig {
 
     pub fn blank(build: Build, size_bytes: usize, options: Options) -> Self {
         Self::holding(vec![0; size_bytes], "ram:", build, options)
+    }
+
+    /// Its volume is another service's cache.
+    pub fn on_shared_cache(build: Build, options: Options) -> Self {
+        let node = shared_cache::node("backend = 'ram:'; size = '4MiB'");
+        let service = shared_cache::sharer(&node).into();
+        let server = Server::Process { service, backend: String::new(), _storage: Some(node) };
+        let client = server.attach(build, options);
+        let module = module(&client, build.threads);
+        Self { volume: client.volume("data").unwrap(), client, model: Vec::new(), server, build, module }
     }
 
     fn holding(model: Vec<u8>, local_backend: &str, build: Build, options: Options) -> Self {

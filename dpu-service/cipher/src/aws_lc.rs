@@ -98,6 +98,26 @@ impl Aes {
     }
 }
 
+/// Undoes [`Aes`].
+pub(crate) struct InverseAes(Locked<MaybeUninit<sys::AES_KEY>>);
+
+impl InverseAes {
+    pub fn new(key: &[u8; 32]) -> Self {
+        aws_lc_rs::init();
+        let mut this = Self(Locked::zeroed());
+        // SAFETY: the key has 256 bits, and the call fills in the schedule.
+        assert_eq!(unsafe { sys::AES_set_decrypt_key(key.as_ptr(), 256, this.0.as_mut_ptr()) }, 0);
+        this
+    }
+
+    pub fn decrypt(&self, block: [u8; 16]) -> [u8; 16] {
+        let mut out = [0; 16];
+        // SAFETY: both buffers hold one block.
+        unsafe { sys::AES_decrypt(block.as_ptr(), out.as_mut_ptr(), self.0.as_ptr()) };
+        out
+    }
+}
+
 /// AES-256-GCM under one key.
 pub(crate) struct GcmKey(Locked<MaybeUninit<sys::EVP_AEAD_CTX>>);
 

@@ -3,6 +3,7 @@
 //!
 //! [`Gcm`] authenticates every block, and so keeps a header and tags on its back end and has one writer. [`Xts`] has
 //! dm-crypt's bytes and no metadata. Each wraps a `Device` and is one, which is all that a new cipher must do.
+//! [`values`] seals the values of a shared cache, which has many writers and no device.
 //! Unsafe code is confined to `aws_lc` and to GCM's slot cache.
 
 mod aws_lc;
@@ -10,6 +11,7 @@ mod error;
 mod gcm;
 mod join;
 mod key;
+pub mod values;
 mod xts;
 
 pub use error::CipherError;

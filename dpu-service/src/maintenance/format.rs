@@ -11,7 +11,7 @@ use forebay_units::format_size;
 use serde_json::json;
 use uuid::Uuid;
 
-use super::task::{Maintenance, Task};
+use super::task::{Maintenance, NO_HEADER, Task};
 use crate::access::Caller;
 use crate::error::Error;
 use crate::live::{Live, VolumeHandle};
@@ -42,6 +42,8 @@ impl Maintenance {
         let spec = task.spec(&snapshot)?;
         if !format_of(spec).needs_formatting() {
             return Err(task.refuse("its cipher has no header, so it needs no formatting"));
+        } else if snapshot.volumes[name].volume.shared_cache().is_some() {
+            return Err(task.refuse(NO_HEADER));
         } else if spec.read_only {
             return Err(task.refuse("it is read-only here; format it on the service that writes it"));
         } else if snapshot.volumes[name].is_online() {
@@ -77,6 +79,9 @@ impl Maintenance {
         encryption: Encryption,
         dry_run: bool,
     ) -> Result<FormatResponse, Problem> {
+        if placement.backend.cache_node().is_some() {
+            return Err(Problem::mistake("backend", NO_HEADER));
+        }
         let spec = &state.document.volumes[&placement.volume];
         let key = encryption.key().expect("a format with a header has one").clone();
         key.check_new().map_err(Problem::bad_key)?;

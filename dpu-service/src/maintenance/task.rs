@@ -14,6 +14,8 @@ use crate::state::format_of;
 use crate::support::Lock;
 use crate::volumes::{Opener, Volumes};
 
+pub(super) const NO_HEADER: &str = "it is a shared cache, which has no header; to start anew, give it another `key` or open it with `erase_volume`";
+
 pub(crate) struct Maintenance {
     pub authorizer: Authorizer,
     pub volumes: Arc<Volumes>,
@@ -63,6 +65,7 @@ impl Task<'_> {
             Some(problem) if format_of(spec).needs_formatting() => {
                 self.refuse(format!("it is {}: {problem}", problem.state))
             }
+            _ if handle.volume.shared_cache().is_some() => self.refuse(NO_HEADER),
             _ => self.refuse(format!("its cipher is {}, and this takes aes-256-gcm", spec.cipher)),
         })
     }

@@ -10,6 +10,7 @@ use forebay_backends::{File, FileIdentity, OpenDrive, OpenMode, Ram, Slice};
 use forebay_block::{Device, IoError};
 use forebay_document::{Backend, PciAddress};
 use forebay_fabrics::RemoteNamespace;
+use forebay_shared_cache::Node;
 use forebay_stack::{Signature, StorageId};
 use uuid::Uuid;
 
@@ -84,6 +85,11 @@ impl OpenBackend {
         if let Kind::Remote(namespace) = &self.kind { Some(namespace) } else { None }
     }
 
+    /// It is there if the back end is another service's cache, and so has no blocks.
+    pub fn cache_node(&self) -> Option<Arc<dyn Node>> {
+        self.namespace()?.cache_node()
+    }
+
     pub fn as_file(&self) -> Option<&Arc<File>> {
         if let Kind::File { file, .. } = &self.kind { Some(file) } else { None }
     }
@@ -122,6 +128,7 @@ impl OpenBackend {
         let device = |identifier| StorageId::Device { identifier };
         let file = match &self.kind {
             Kind::Ram(_) => return Ok(Some(StorageId::Ram)),
+            Kind::Remote(_) if self.cache_node().is_some() => return Ok(Some(StorageId::SharedCache)),
             Kind::Remote(namespace) => return Ok(namespace.identifier().map(device)),
             Kind::Drive(drive) => return Ok(drive.identifier.clone().map(device)),
             Kind::File { file, .. } => file.clone(),
@@ -153,10 +160,10 @@ impl OpenBackend {
         }
     }
 
-    /// The same on every service that reaches this remote namespace.
+    /// The same on every service that reaches this remote namespace. What a shared cache holds depends on the key too.
     pub fn uuid_of_slice(&self, offset_bytes: u64) -> Option<Uuid> {
         let BackendKey::Remote(name) = self.key else { return None };
-        Some(Uuid::new_v5(&name, offset_bytes.to_string().as_bytes()))
+        self.cache_node().is_none().then(|| Uuid::new_v5(&name, offset_bytes.to_string().as_bytes()))
     }
 
     pub fn can_grow(&self) -> bool {

@@ -45,15 +45,22 @@ pub(crate) fn options(fabric: &Fabric) -> Result<InitiatorOptions, Problem> {
 }
 
 impl Backends {
+    /// With `cache_bytes`, the back end is known to be a shared cache of that size, and need not be reachable.
     pub async fn connect(
         &self,
         secrets: &SecretCache,
         paths: &[PathAddress],
         spec: &Volume,
+        cache_bytes: Option<u64>,
     ) -> Result<Arc<OpenBackend>, Problem> {
         let credentials = secrets.credentials(&spec.fabric.keys()).await.map_err(Problem::in_fabric)?;
         let options = options(&spec.fabric)?;
-        match self.initiator.open_slice(spec.offset_bytes, paths, options, credentials).await {
+        let mut opened =
+            self.initiator.open_slice(spec.offset_bytes, paths, options, credentials.clone()).await;
+        if let (Err(ConnectError::Unreachable(_)), Some(size_bytes)) = (&opened, cache_bytes) {
+            opened = self.initiator.assume_cache(size_bytes, paths, options, credentials).await;
+        }
+        match opened {
             Ok(namespace) => {
                 let key = BackendKey::Remote(name_of(namespace.identifier(), paths));
                 Ok(OpenBackend::new(&self.reactors, key, Kind::Remote(namespace)))

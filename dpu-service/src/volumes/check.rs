@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::header::{open_mode, other_writer, read_header};
 use super::provenance::{self, Continuity, Found, Inheritance};
 use super::size::settle_size;
-use super::{CheckRequest, OpenInputs, locate};
+use super::{CheckRequest, OpenInputs, locate, shared_cache};
 use crate::problem::Problem;
 use crate::state::BackendIds;
 use crate::storage::{Placement, WriterRegistration};
@@ -35,7 +35,7 @@ pub(crate) struct Checked {
     pub(super) is_volatile: bool,
     /// The hosts whose unflushed writes only the service that it is taken from knew of.
     pub(super) uncertain_hosts: Vec<String>,
-    /// A read-only volume has none.
+    /// A read-only volume has none, nor has a shared cache.
     pub(super) registration: Option<WriterRegistration>,
 }
 
@@ -75,10 +75,42 @@ pub(crate) async fn check(request: CheckRequest<'_>, inputs: OpenInputs) -> Resu
     let encryption = inputs.encryption.clone();
     let placement = locate(request, inputs).await?;
     let backend = placement.backend.clone();
-    let checked = check_placed(request, placement, encryption).await;
+    let checked = match backend.cache_node() {
+        Some(_) => check_shared_cache(request, placement, encryption).await,
+        None => check_placed(request, placement, encryption).await,
+    };
     // This closes the back end if the check has failed and no other volume has it.
     let _ = backend.release().await;
     checked
+}
+
+async fn check_shared_cache(
+    request: CheckRequest<'_>,
+    placement: Placement,
+    encryption: Encryption,
+) -> Result<Checked, Problem> {
+    encryption.key().map_or(Ok(()), |key| key.check_new()).map_err(Problem::bad_key)?;
+    let ids = placement.backend.ids(&request.spec().backend, false).await?;
+    Ok(Checked {
+        placement: Arc::new(placement),
+        continuity: shared_cache::continuity(request)?,
+        held_by: None,
+        notes: Vec::new(),
+        present_uuid: request.handle().and_then(|handle| handle.uuid()),
+        identity: Identity {
+            storage: ids.storage.clone(),
+            offset_bytes: 0,
+            format: encryption.format(),
+            header: None,
+        },
+        ids,
+        inheritance: Inheritance { gained: 0..0, foreign: Vec::new() },
+        encryption,
+        read_only: request.spec().read_only,
+        is_volatile: true,
+        uncertain_hosts: Vec::new(),
+        registration: None,
+    })
 }
 
 async fn check_placed(

@@ -48,6 +48,7 @@ impl Admitted {
                 && online.placement.extent.end <= checked.placement.extent.end
         });
         is_compatible == Some(true)
+            && checked.placement.backend.cache_node().is_none()
             && checked.continuity == Continuity::Same
             && !checked.registration.as_ref().is_some_and(|registration| registration.fences)
             && handle.uuid() == Some(self.uuid)

@@ -7,7 +7,7 @@ use forebay_cipher::{GcmOptions, OpenAs};
 use forebay_document::Backend;
 use forebay_stack::Encryption;
 
-use super::CheckRequest;
+use super::{CheckRequest, shared_cache};
 use crate::problem::Problem;
 use crate::secrets::SecretCache;
 use crate::state::{end_of, format_of};
@@ -40,7 +40,9 @@ impl OpenInputs {
         };
         let remote = match (&spec.backend, connection_to_keep(request)) {
             (Backend::Remote(_), Some(backend)) => Some(backend),
-            (Backend::Remote(paths), None) => Some(request.backends.connect(secrets, paths, spec).await?),
+            (Backend::Remote(paths), None) => {
+                Some(request.backends.connect(secrets, paths, spec, shared_cache::known_size(request)).await?)
+            }
             _ => None,
         };
         Ok(Self { encryption, remote })

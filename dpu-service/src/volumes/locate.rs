@@ -10,7 +10,7 @@ use forebay_fabrics::Takeover;
 use forebay_stack::Signature;
 
 use super::header::other_writer;
-use super::{CheckRequest, OpenInputs};
+use super::{CheckRequest, OpenInputs, shared_cache};
 use crate::problem::{Problem, VolumeState};
 use crate::state::end_of;
 use crate::storage::{OpenBackend, Placement};
@@ -41,6 +41,9 @@ fn check_geometry(spec: &Volume, placement: &Placement) -> Result<(), Problem> {
     let geometry = placement.backend.device().geometry();
     if geometry.read_only && !spec.read_only {
         return Err(Problem::mistake("backend", "is write-protected; add `read_only = true`"));
+    }
+    if placement.backend.cache_node().is_some() {
+        return shared_cache::check_fields(spec);
     }
     let size_bytes = placement.extent.end.saturating_sub(placement.extent.start);
     if !size_bytes.is_multiple_of(geometry.block_size.into()) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
 use forebay_fabrics::RemoteNamespace;
+use forebay_shared_cache::SharedCache;
 use forebay_stack::{Encryption, Stack, StackSpec};
 use forebay_volume::{Archive, RecordError, Volume, local_cache};
 
@@ -52,6 +53,16 @@ impl Volumes {
     async fn serve(&self, handle: &VolumeHandle, admitted: &Admitted) -> Result<Option<Stack>, Problem> {
         let checked = &admitted.checked;
         let volume = &handle.volume;
+        if let (Some(node), Encryption::Gcm { key, options }) =
+            (checked.placement.backend.cache_node(), checked.encryption.clone())
+        {
+            let open =
+                move |reactor| async move { SharedCache::open(&reactor, node, &key, options.cache_bytes) };
+            let cache = self.backends.reactors.run(open).await;
+            volume.bring_online_as(cache.clone());
+            tracing::info!(volume = volume.name(), "online, as a shared cache");
+            return Ok(Some(Stack { device: cache, gcm: None }));
+        }
         clearing::clear(&self.live, admitted).await?;
         let is_unchanged = handle.online(|online| {
             Arc::ptr_eq(&online.placement.backend, &checked.placement.backend)

@@ -21,6 +21,7 @@ pub(crate) mod monitor;
 mod opener;
 mod provenance;
 mod request;
+mod shared_cache;
 mod size;
 
 pub(crate) use check::{Checked, check};

@@ -76,9 +76,10 @@ async fn key_fault(secrets: &SecretCache, spec: &Volume, handle: &VolumeHandle) 
         Ok(key) => key,
         Err(problem) => return Some(problem.reason),
     };
-    let opens = match handle.gcm() {
-        Some(gcm) => gcm.opens_with(&key),
-        None => spec.key_fingerprint == Some(key.fingerprint()),
+    let opens = match (handle.gcm(), handle.volume.shared_cache()) {
+        (Some(gcm), _) => gcm.opens_with(&key),
+        (None, Some(cache)) => cache.opens_with(&key),
+        (None, None) => spec.key_fingerprint == Some(key.fingerprint()),
     };
     (!opens).then(|| format!("the key file {path:?} now holds another key"))
 }

@@ -21,6 +21,8 @@ pub enum StorageId {
     Device { identifier: String },
     /// One that has no identifier, by the ways in which a document has spelled it.
     Unnamed { addresses: Vec<String> },
+    /// Another service's cache. One may take the place of another, at the cost of misses.
+    SharedCache,
 }
 
 impl StorageId {
@@ -35,7 +37,7 @@ impl StorageId {
                 let is_reused = born != other_born || (born.is_none() && mark != other_mark);
                 inode == other_inode && !is_reused
             }
-            (Self::Device { .. }, Self::Device { .. }) => self == other,
+            (Self::Device { .. } | Self::SharedCache, _) => self == other,
             (Self::Unnamed { addresses }, Self::Unnamed { addresses: others }) => {
                 addresses.iter().any(|address| others.contains(address))
             }
@@ -56,6 +58,7 @@ impl fmt::Display for StorageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ram => f.write_str("RAM"),
+            Self::SharedCache => f.write_str("a shared cache"),
             Self::File { mark: Some(mark), inode, .. } => write!(f, "the file {mark} (inode {inode})"),
             Self::File { mark: None, inode, .. } => write!(f, "a file with no mark (inode {inode})"),
             Self::Device { identifier } => write!(f, "the device {identifier:?}"),

@@ -58,6 +58,8 @@ pub enum Error {
     Outgrown,
     #[error("has been erased; open it again")]
     Blank,
+    #[error("is a shared cache whose storage node cannot be reached, so nothing was dropped or replaced")]
+    NodeDown,
 }
 
 /// What a store has as many of as it may.
@@ -71,6 +73,7 @@ pub enum Limit {
     Steps,
     ObjectSize,
     WrittenRanges,
+    Services,
 }
 
 impl fmt::Display for Limit {
@@ -83,6 +86,7 @@ impl fmt::Display for Limit {
             Self::Steps => "changes that wait for their commit",
             Self::ObjectSize => "an object's size",
             Self::WrittenRanges => "separate parts of the objects that are being written",
+            Self::Services => "the services that share it",
         })
     }
 }
@@ -119,6 +123,7 @@ impl From<Error> for Status {
             Error::OutOfRange => Self::LBA_OUT_OF_RANGE,
             Error::Unwritten => Self::UNWRITTEN,
             Error::Lapsed => Self::ABORTED_BY_HOST,
+            Error::NodeDown => Self::INTERNAL_ERROR,
             Error::LostWrites => Self::WRITE_FAULT,
             Error::BadName(..) | Error::StepsMissing => Self::INVALID_FIELD,
         };

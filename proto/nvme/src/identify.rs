@@ -166,7 +166,9 @@ wire_struct! {
         /// Vendor specific. From a Forebay target: a number that changes whenever the namespace may have lost
         /// unflushed writes.
         pub cache_epoch @ 384: U64,
-        pub reserved392: [u8; 3704],
+        /// Vendor specific. From a Forebay target: 1 if the namespace is a cache that other services can share.
+        pub is_cache @ 392: u8,
+        pub reserved393: [u8; 3703],
     }
 }
 

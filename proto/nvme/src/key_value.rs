@@ -1,4 +1,4 @@
-//! The Key Value command set.
+//! The Key Value command set, and the vendor commands by which Forebay services share a cache.
 
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::{U16, U32, U64};
@@ -13,6 +13,20 @@ pub const RETRIEVE: Opcode = Opcode(0x02);
 pub const LIST: Opcode = Opcode(0x06);
 pub const DELETE: Opcode = Opcode(0x10);
 pub const EXIST: Opcode = Opcode(0x14);
+
+/// Takes a [`Part`]'s key. Its result has the value's size in the low half, and its version in the high half.
+pub const STAT: Opcode = Opcode(0x84);
+/// Writes a [`Part`] of a draft.
+pub const WRITE_PART: Opcode = Opcode(0x85);
+/// Reads a [`Part`] of a value.
+pub const READ_PART: Opcode = Opcode(0x86);
+/// Carries a call for the store; see [`CallFields`]. Its result is an [`Answer`].
+pub const CALL: Opcode = Opcode(0x89);
+/// Fetches a parked reply, whose tag is in dword 10, on the queue of its call.
+pub const REPLY: Opcode = Opcode(0x8a);
+
+/// A queue keeps so many parked replies, so a host has no more calls than this on it.
+pub const PARKED_REPLIES: usize = 16;
 
 /// The fields that all five commands share. Dword 12 is left to hosts, some of which put their own data there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +53,82 @@ impl Fields {
         command.as_mut_bytes()[8..16].copy_from_slice(&self.key[..8]);
         command.as_mut_bytes()[56..].copy_from_slice(&self.key[8..]);
         command
+    }
+}
+
+/// Whole blocks of 4 KiB of a draft or a value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Part {
+    pub key: [u8; 16],
+    /// Dword 13. A read is only of the value that has it.
+    pub version: u32,
+    /// Dword 12.
+    pub first_block: u32,
+    /// Dword 10.
+    pub len_bytes: u32,
+}
+
+impl Part {
+    pub fn parse(command: &Command) -> Self {
+        let Fields { key, size_bytes, .. } = Fields::parse(command);
+        Self { key, version: command.cdw13.get(), first_block: command.cdw12.get(), len_bytes: size_bytes }
+    }
+
+    /// Its NSID is still to be set. It has the key and its length where the standard commands do.
+    pub fn command(self, opcode: Opcode) -> Command {
+        let fields = Fields { key: self.key, key_len: 16, options: 0, size_bytes: self.len_bytes };
+        Command { cdw12: self.first_block.into(), cdw13: self.version.into(), ..fields.command(opcode, 0) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CallFields {
+    /// In the place of a key: whose the call's drafts and holds are.
+    pub session: [u8; 16],
+    /// Dword 10.
+    pub call_bytes: u32,
+    /// Dword 12: the room for a reply that lists as much as fits.
+    pub list_bytes: u32,
+}
+
+impl CallFields {
+    pub fn parse(command: &Command) -> Self {
+        let Fields { key, size_bytes, .. } = Fields::parse(command);
+        Self { session: key, call_bytes: size_bytes, list_bytes: command.cdw12.get() }
+    }
+
+    pub fn command(self, nsid: u32) -> Command {
+        let fields = Fields { key: self.session, key_len: 0, options: 0, size_bytes: self.call_bytes };
+        Command { cdw12: self.list_bytes.into(), ..fields.command(CALL, nsid) }
+    }
+}
+
+/// A fabrics command moves data in one direction, so a reply that does not fit the result takes a second command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// The result's first byte is the length, and the reply follows.
+    Inline { len: u8, bytes: [u8; Self::INLINE_BYTES] },
+    /// The first byte is zero, the next three have the length, and the high half has the tag.
+    Parked { len_bytes: u32, tag: u32 },
+}
+
+impl Answer {
+    pub const INLINE_BYTES: usize = 7;
+
+    pub fn from_result(result: u64) -> Self {
+        match result.to_le_bytes() {
+            [0, ..] => Self::Parked { len_bytes: result as u32 >> 8, tag: (result >> 32) as u32 },
+            [len, bytes @ ..] => Self::Inline { len: len.min(Self::INLINE_BYTES as u8), bytes },
+        }
+    }
+
+    pub fn into_result(self) -> u64 {
+        match self {
+            Self::Inline { len, bytes: [a, b, c, d, e, f, g] } => {
+                u64::from_le_bytes([len, a, b, c, d, e, f, g])
+            }
+            Self::Parked { len_bytes, tag } => u64::from(len_bytes << 8) | u64::from(tag) << 32,
+        }
     }
 }
 

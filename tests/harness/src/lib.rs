@@ -7,6 +7,7 @@ pub mod host;
 pub mod prefix;
 mod process;
 mod service;
+pub mod shared_cache;
 
 pub use forebay_doubles::skip;
 pub use process::{Outcome, binary, eventually};

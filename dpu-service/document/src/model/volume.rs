@@ -105,7 +105,10 @@ impl Volume {
     /// Whether `next` differs in more than who may use it and for what, and its pool.
     pub fn must_reopen_for(&self, next: &Self) -> bool {
         let Self { tenant, readers, kind, scratch, pool, .. } = self.clone();
-        *self != Self { tenant, readers, kind, scratch, pool, ..next.clone() }
+        // Such a back end may be a shared cache, which can be nothing else.
+        let may_be_shared = matches!(self.backend, Backend::Remote(_)) && kind == Some(Kind::Cache);
+        (may_be_shared && next.kind != kind)
+            || *self != Self { tenant, readers, kind, scratch, pool, ..next.clone() }
     }
 
     pub(crate) fn secrets(&self) -> impl Iterator<Item = &Secret> {

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use forebay_block::{Channel, Device, Geometry, IoOp, Report};
 use forebay_nvme::writer::Activity;
 use forebay_reactor::{Op, Reactor};
+use forebay_shared_cache::Node;
 use forebay_volume::{Cache, CacheProbe};
 
 use super::fencing::RegistrationKeeper;
@@ -24,6 +25,11 @@ pub struct RemoteNamespace {
 impl RemoteNamespace {
     pub fn device(&self) -> Arc<dyn Device> {
         self.remote.clone()
+    }
+
+    /// It is there if the namespace is another Forebay's cache. Then the device takes no block I/O.
+    pub fn cache_node(&self) -> Option<Arc<dyn Node>> {
+        self.remote.device.namespace.get()?.is_shared_cache.then(|| self.remote.clone() as _)
     }
 
     /// Its UUID, else its NGUID, else its EUI-64, with the kind: `UUID 7d0c…`. Volumes' UUIDs are

@@ -70,7 +70,7 @@ pub(crate) enum PathError {
     NoNamespace(u32),
     #[error("namespace {0} must have blocks of 512 or 4,096 bytes without metadata")]
     BlockFormat(u32),
-    #[error("namespace {0} does not use the NVM command set")]
+    #[error("namespace {0} has neither the NVM command set, nor a Forebay volume with `kind = \"cache\"`")]
     CommandSet(u32),
     #[error("the namespace is too large")]
     TooLarge,

@@ -11,6 +11,7 @@ use forebay_nvme::fabrics::is_nqn;
 use forebay_reactor::{Handle, Instant};
 use uuid::Uuid;
 
+use super::controller::NamespaceInfo;
 use super::device::RemoteNamespace;
 use super::error::{ConnectError, MAX_PATHS};
 use super::io::RemoteDevice;
@@ -72,7 +73,7 @@ impl Initiator {
         options: InitiatorOptions,
         credentials: Credentials,
     ) -> Result<RemoteNamespace, ConnectError> {
-        self.open_as(self.host.process.service_id, paths, options, credentials).await
+        self.open_as(self.host.process.service_id, None, paths, options, credentials).await
     }
 
     /// As [`Self::open`], for the slice that starts at `offset_bytes`. Write to it only after
@@ -85,7 +86,7 @@ impl Initiator {
         credentials: Credentials,
     ) -> Result<RemoteNamespace, ConnectError> {
         let host_id = Uuid::from_u128(self.host.process.writer_id(offset_bytes).into_bits());
-        let namespace = self.open_as(host_id, paths, options, credentials).await?;
+        let namespace = self.open_as(host_id, None, paths, options, credentials).await?;
         if namespace.fencing_obstacle().is_none() {
             // A process that crashed is still registered as a writer if it had writes under way.
             namespace.remote.device.crash_guards.lock().take();
@@ -93,9 +94,23 @@ impl Initiator {
         Ok(namespace)
     }
 
+    /// For a shared cache that was of this size when it could last be reached. It waits for no path.
+    pub async fn assume_cache(
+        &self,
+        size_bytes: u64,
+        paths: &[PathAddress],
+        options: InitiatorOptions,
+        credentials: Credentials,
+    ) -> Result<RemoteNamespace, ConnectError> {
+        let host_id = Uuid::from_u128(self.host.process.writer_id(0).into_bits());
+        self.open_as(host_id, Some(NamespaceInfo::assumed_cache(size_bytes)), paths, options, credentials)
+            .await
+    }
+
     async fn open_as(
         &self,
         host_id: Uuid,
+        assumed: Option<NamespaceInfo>,
         paths: &[PathAddress],
         options: InitiatorOptions,
         credentials: Credentials,
@@ -112,6 +127,9 @@ impl Initiator {
         let device = Arc::new(DeviceState::new(self.host.clone(), host_id, options, credentials));
         // Made first, so that its destructor ends the tasks however this call ends.
         let remote = Arc::new(RemoteDevice::new(device.clone()));
+        if let Some(assumed) = assumed {
+            device.namespace.get_or_init(|| assumed);
+        }
         let paths = paths.to_vec();
         let started = self.host.reactors[home].call(move |reactor| supervisor::start(reactor, device, paths));
         started.await.unwrap_or_else(|| Err(ConnectError::Unreachable("the service is stopping".into())))?;

@@ -84,7 +84,7 @@ impl Namespace {
         match direction {
             Direction::Write => self.check_raw_write()?,
             // Its free space and its drafts are the owner's.
-            Direction::Read if self.is_reader && self.volume().is_store() => {
+            Direction::Read if self.hides_store && self.volume().is_store() => {
                 return Err(Status::IS_A_STORE.do_not_retry());
             }
             Direction::Read => {}

@@ -7,8 +7,11 @@ use std::task::Poll;
 use std::time::Duration;
 
 use forebay_block::{Channel, IoBuf, IoError, IoOp, MAX_IO_BYTES};
+use forebay_calls::Key;
+use forebay_nvme::Status;
 use forebay_qos::CHUNK_BYTES;
-use forebay_reactor::{Instant, Op};
+use forebay_reactor::{Instant, Op, Reactor};
+use forebay_shared_cache::{SharedCache, Value};
 
 use super::admission::Grant;
 use crate::telemetry::latency::Sample;
@@ -19,25 +22,36 @@ const MAX_CHUNKS: usize = MAX_IO_BYTES.div_ceil(CHUNK_BYTES) + 1;
 /// so they would wait for each other, and then reach the back end all at once.
 const STRIDE: usize = (256 << 10) / CHUNK_BYTES;
 
+/// What moves a transfer's bytes. An offset is in the device, or for a shared cache in the value or the draft.
 #[derive(Clone, Copy)]
-pub(super) enum Call {
-    Read,
-    Write { fua: bool },
+pub(super) enum Call<'a> {
+    Read(&'a dyn Channel),
+    Write { channel: &'a dyn Channel, fua: bool },
+    ReadValue(&'a SharedCache, &'a Value),
+    WriteDraft(&'a SharedCache, &'a Key),
 }
 
-impl Call {
-    pub fn start<'a>(self, channel: &'a dyn Channel, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+impl<'a> Call<'a> {
+    /// A shared cache's refusal comes back as [`IoError::Remote`].
+    #[inline]
+    pub fn start(self, reactor: &'a Reactor, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        let refusal = |error| IoError::Remote(Status::from(error).0);
         match self {
-            Self::Read => channel.read(offset, buf),
-            Self::Write { fua } => channel.write(offset, buf, fua),
+            Self::Read(channel) => channel.read(offset, buf),
+            Self::Write { channel, fua } => channel.write(offset, buf, fua),
+            Self::ReadValue(cache, value) => {
+                Op::new(async move { cache.read(reactor, value, offset, buf).await.map_err(refusal) })
+            }
+            Self::WriteDraft(cache, draft) => {
+                Op::new(async move { cache.write(reactor, *draft, offset, buf).await.map_err(refusal) })
+            }
         }
     }
 }
 
 pub(super) struct Dispatch<'a> {
     grant: &'a Grant<'a>,
-    channel: &'a dyn Channel,
-    call: Call,
+    call: Call<'a>,
     /// When the device got the first chunk of a sampled command.
     issued: Cell<Option<Instant>>,
     /// For how long an encrypted device has kept the reactor busy with it.
@@ -45,8 +59,8 @@ pub(super) struct Dispatch<'a> {
 }
 
 impl<'a> Dispatch<'a> {
-    pub fn new(grant: &'a Grant<'a>, channel: &'a dyn Channel, call: Call) -> Self {
-        Self { grant, channel, call, issued: Cell::default(), cipher_time: Cell::default() }
+    pub fn new(grant: &'a Grant<'a>, call: Call<'a>) -> Self {
+        Self { grant, call, issued: Cell::default(), cipher_time: Cell::default() }
     }
 
     pub async fn run(self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
@@ -89,7 +103,7 @@ impl<'a> Dispatch<'a> {
             self.issued.set(Some(self.now()));
         }
         // In a block, since a device may do all its work when it is called.
-        let mut call = pin!(async { self.call.start(self.channel, offset, buf).await });
+        let mut call = pin!(async { self.call.start(&namespace.tenant.reactor, offset, buf).await });
         if !(admission.sample.is_some() && namespace.is_encrypted) {
             return call.await;
         }

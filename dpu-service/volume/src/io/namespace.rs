@@ -13,6 +13,7 @@ use forebay_block::{Geometry, IoError, Lead};
 use forebay_nvme::Status;
 use forebay_qos::{Allowance, Direction, Flow, FrontEnd, Member, Memory, RateLimiter, Throttled};
 use forebay_reactor::Reactor;
+use forebay_shared_cache::SharedCache;
 
 use crate::record::host_writes::HostWrites;
 use crate::record::reservation::{HostId, Reservation};
@@ -69,10 +70,11 @@ pub struct Namespace {
     pub(super) memory: Allowance,
     pub(super) flow: Flow,
     pub(super) is_encrypted: bool,
-    /// Whether the volume is another tenant's.
-    pub(super) is_reader: bool,
+    /// Whether a store's raw bytes are not for this tenant: the volume is another's, or it has none.
+    pub(super) hides_store: bool,
     /// Of the volume's setting from which the three fields above were made.
     setting_version: u64,
+    pub(super) shared_cache: Option<Arc<SharedCache>>,
     stats: Arc<Shard>,
     pub(super) latencies: Arc<LocalHistogram>,
     /// A copy of the tenant's reservation while one is held, and the record's version that it is from.
@@ -85,13 +87,16 @@ impl Namespace {
         let volume = &export.volume;
         let setting_version = volume.setting_version();
         let setting = volume.setting();
+        let local = volume.local_channel(&tenant.reactor)?;
+        let shared_cache = volume.shared_cache();
         Some(Self {
-            local: volume.local_channel(&tenant.reactor)?,
+            local,
             memory: tenant.memory.allowance(nsid, tenant.front_end),
             flow: Flow::new(&tenant.reactor, setting.pool, member, &tenant.throttled),
             is_encrypted: setting.is_encrypted,
-            is_reader: !volume.is_owned_by(&tenant.name),
+            hides_store: !volume.is_owned_by(&tenant.name) || shared_cache.is_some(),
             setting_version,
+            shared_cache,
             stats: volume.stats.on(&tenant.reactor),
             latencies: volume.latencies.on(&tenant.reactor),
             reservation: RefCell::default(),

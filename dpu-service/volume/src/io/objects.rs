@@ -1,4 +1,4 @@
-//! A volume's store, as one tenant's front ends use it on one reactor.
+//! A volume's store or shared cache, as one tenant's front ends use it on one reactor.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,9 +7,12 @@ use std::sync::atomic::Ordering;
 use forebay_block::IoBuf;
 use forebay_calls::{Call, Error, Key, Kind, Reply, Stat, Step};
 use forebay_nvme::Status;
+use forebay_reactor::{Op, Reactor};
+use forebay_shared_cache::SharedCache;
 use forebay_store::{Caller, Condition, Destination, SessionId, Store};
 
 use super::admission::Grant;
+use super::dispatch;
 use super::metadata::MetadataGrant;
 use super::namespace::Namespace;
 use crate::store::disk::VolumeDisk;
@@ -20,7 +23,13 @@ const LIKELY_BLANK_BYTES: u64 = 1 << 20;
 /// The store for one command. The front end admits that: as a transfer if it moves bytes, or else as metadata.
 pub struct Objects<'a> {
     namespace: &'a Namespace,
-    store: Arc<Store>,
+    index: Index<'a>,
+}
+
+/// Who knows where the objects lie.
+enum Index<'a> {
+    Own(Arc<Store>),
+    Shared(&'a SharedCache),
 }
 
 impl Namespace {
@@ -34,8 +43,11 @@ impl Namespace {
         if to_store {
             self.check_writable()?;
         }
+        if let Some(cache) = &self.shared_cache {
+            return Ok(Objects { namespace: self, index: Index::Shared(cache) });
+        }
         let store = self.disk().store(to_store.then_some(Kind::Objects), is_wanted).await?;
-        Ok(Objects { namespace: self, store: store.ok_or(Error::NoSuchKey)? })
+        Ok(Objects { namespace: self, index: Index::Own(store.ok_or(Error::NoSuchKey)?) })
     }
 
     /// Changes while the store does I/O of its own, for which commands may be waiting.
@@ -68,6 +80,9 @@ impl MetadataGrant<'_> {
             return Err(Error::ReadOnly);
         }
         namespace.count(|shard| shard.metadata_ops.add(1));
+        if let Some(cache) = &namespace.shared_cache {
+            return Op::new(cache.call(disk.reactor, caller.session, call, reply_bytes)).await;
+        }
         let store = match &call {
             Call::Erase { for_blocks } => return disk.erase(*for_blocks).await.map(|()| Reply::Done),
             Call::Open { kind, erase: true } => Some(disk.store_over(*kind).await?),
@@ -137,19 +152,30 @@ impl<'a> Pieces<'a> {
 }
 
 impl Objects<'_> {
+    fn reactor(&self) -> &Reactor {
+        &self.namespace.tenant.reactor
+    }
+
     /// Fills `buf` from `offset` of an object. With a `version` other than zero, the key must still have that value.
     /// `buf` is no longer than the admitted read, and after an error holds nothing of use.
     pub async fn read(
         &self,
         grant: &mut Grant<'_>,
-        key: (Key, u32),
+        (key, version): (Key, u32),
         offset: u64,
         buf: &mut IoBuf,
     ) -> Result<(), Status> {
-        if self.store.is_follower() && buf.is_shared() {
+        let store = match &self.index {
+            Index::Own(store) => store,
+            Index::Shared(cache) => {
+                let value = Op::new(cache.find(self.reactor(), key, version)).await?;
+                return grant.forward(dispatch::Call::ReadValue(cache, &value), offset, buf).await;
+            }
+        };
+        if store.is_follower() && buf.is_shared() {
             // Only afterwards is it known whose bytes they were.
             let mut private = IoBuf::new(buf.len());
-            Box::pin(self.read(grant, key, offset, &mut private)).await?;
+            Box::pin(self.read(grant, (key, version), offset, &mut private)).await?;
             buf.copy_from_slice(&private);
             return Ok(());
         }
@@ -163,7 +189,7 @@ impl Objects<'_> {
             pieces.done.unsplit(piece);
             Ok(())
         };
-        Ok(self.store.read(&self.namespace.disk(), key, bytes, read).await?)
+        Ok(store.read(&self.namespace.disk(), (key, version), bytes, read).await?)
     }
 
     /// Writes `buf` at `offset` of a draft or a file. It is as long as the admitted write.
@@ -175,6 +201,13 @@ impl Objects<'_> {
         mut buf: IoBuf,
         fua: bool,
     ) -> Result<Destination, Status> {
+        let store = match &self.index {
+            Index::Own(store) => store,
+            Index::Shared(cache) => {
+                grant.forward(dispatch::Call::WriteDraft(cache, &key), offset, &mut buf).await?;
+                return Ok(Destination::Draft);
+            }
+        };
         let bytes = offset..offset + buf.len() as u64;
         let mut pieces = Pieces::of(&mut buf);
         let write = async |bytes: Range<u64>, destination| {
@@ -184,20 +217,30 @@ impl Objects<'_> {
             grant.admission.sample = None;
             Ok(())
         };
-        Ok(self.store.write(&self.namespace.disk(), key, bytes, write).await?)
+        Ok(store.write(&self.namespace.disk(), key, bytes, write).await?)
     }
 
     pub async fn stat(&self, key: Key) -> Result<Stat, Status> {
-        Ok(self.store.stat(&self.namespace.disk(), key).await?)
+        Ok(match &self.index {
+            Index::Own(store) => store.stat(&self.namespace.disk(), key).await?,
+            Index::Shared(cache) => cache.find(self.reactor(), key, 0).await?.stat(),
+        })
     }
 
-    /// See [`Store::keys`].
+    /// See [`Store::keys`]. A shared cache has only hidden keys, and lists none.
     pub async fn keys(&self, first: Option<Key>, count: usize) -> Result<Vec<Key>, Status> {
-        Ok(self.store.keys(&self.namespace.disk(), first, count).await?)
+        match &self.index {
+            Index::Own(store) => Ok(store.keys(&self.namespace.disk(), first, count).await?),
+            Index::Shared(_) => Err(Status::INVALID_OPCODE.do_not_retry()),
+        }
     }
 
-    pub fn check_condition(&self, key: Key, condition: Condition) -> Result<(), Status> {
-        Ok(self.store.check_condition(key, condition)?)
+    /// Whether a value could be stored now. It saves moving one that cannot.
+    pub async fn check_condition(&self, key: Key, condition: Condition) -> Result<(), Status> {
+        Ok(match &self.index {
+            Index::Own(store) => store.check_condition(key, condition),
+            Index::Shared(cache) => cache.check_condition(self.reactor(), key, condition).await,
+        }?)
     }
 
     pub async fn create(
@@ -207,11 +250,17 @@ impl Objects<'_> {
         size_bytes: u64,
     ) -> Result<(), Status> {
         self.namespace.check_writable()?;
-        Ok(self.store.create(&self.namespace.disk(), session, &[(draft, size_bytes)]).await?)
+        Ok(match &self.index {
+            Index::Own(store) => store.create(&self.namespace.disk(), session, &[(draft, size_bytes)]).await,
+            Index::Shared(cache) => cache.create(self.reactor(), session, draft, size_bytes).await,
+        }?)
     }
 
     pub fn abandon(&self, session: Option<SessionId>, draft: Key) {
-        self.store.abandon(session, draft);
+        match &self.index {
+            Index::Own(store) => store.abandon(session, draft),
+            Index::Shared(cache) => cache.abandon(session, draft),
+        }
     }
 
     /// Stores a draft, the first of `keys`, as the value of the second.
@@ -222,11 +271,19 @@ impl Objects<'_> {
         condition: Condition,
     ) -> Result<(), Status> {
         self.namespace.check_writable()?;
-        Ok(self.store.commit(&self.namespace.disk(), caller, keys, condition).await?)
+        Ok(match &self.index {
+            Index::Own(store) => store.commit(&self.namespace.disk(), caller, keys, condition).await,
+            Index::Shared(cache) => {
+                cache.commit(self.reactor(), caller.map(|caller| caller.session), keys, condition).await
+            }
+        }?)
     }
 
     pub async fn delete(&self, caller: Option<&Caller>, key: Key) -> Result<(), Status> {
         self.namespace.check_writable()?;
-        Ok(self.store.delete(&self.namespace.disk(), caller, key).await?)
+        Ok(match &self.index {
+            Index::Own(store) => store.delete(&self.namespace.disk(), caller, key).await,
+            Index::Shared(cache) => cache.delete(self.reactor(), key).await,
+        }?)
     }
 }

@@ -16,14 +16,24 @@ impl<'g> Grant<'g> {
         Self { fence: FenceCheck(Some(is_allowed)), ..self }
     }
 
-    fn issue<'a>(&'a self, channel: &'a dyn Channel, call: Call, buf: &'a mut IoBuf) -> IoOp<'a> {
+    #[inline]
+    fn issue<'a>(&'a self, call: Call<'a>, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
         if self.admission.sample.is_none() && !self.namespace.flow.must_yield() {
             return match self.fence.check() {
-                Ok(()) => call.start(channel, self.admission.blocks.start, buf),
+                Ok(()) => call.start(&self.namespace.tenant.reactor, offset, buf),
                 Err(error) => Op::new(async move { Err(error) }),
             };
         }
-        Op::new(Dispatch::new(self, channel, call).run(self.admission.blocks.start, buf))
+        Op::new(Dispatch::new(self, call).run(offset, buf))
+    }
+
+    /// Moves bytes of a shared cache's value or draft. A miss or a refusal is no error of the volume.
+    pub(super) async fn forward(&self, call: Call<'_>, offset: u64, buf: &mut IoBuf) -> Result<(), Status> {
+        match self.issue(call, offset, buf).await {
+            Err(IoError::Remote(bits)) => Err(Status(bits)),
+            result if self.fence.has_fenced(result) => Err(Status::INTERNAL_PATH_ERROR),
+            result => self.account(result),
+        }
     }
 
     /// Whether the payload may be copied in one go.
@@ -58,12 +68,13 @@ impl<'g> Grant<'g> {
     pub async fn read(&self, buf: &mut IoBuf) -> Result<(), Status> {
         assert!(self.admission.direction == Direction::Read && buf.len() == self.admission.len_bytes());
         let guard = self.namespace.enter().await?;
+        let (read, offset) = (Call::Read(&*guard.channel), self.admission.blocks.start);
         let whole_bytes = self.admission.charged_bytes() as usize;
         let result = if buf.len() == whole_bytes {
-            self.issue(&*guard.channel, Call::Read, buf).await
+            self.issue(read, offset, buf).await
         } else {
             let mut whole = IoBuf::new(whole_bytes);
-            let result = self.issue(&*guard.channel, Call::Read, &mut whole).await;
+            let result = self.issue(read, offset, &mut whole).await;
             result.map(|()| buf.copy_from_slice(&whole[self.admission.bytes.clone()]))
         };
         self.account(result)
@@ -82,9 +93,10 @@ impl<'g> Grant<'g> {
             if self.admission.destination.is_none() {
                 self.namespace.check_raw_write()?;
             }
+            let channel = &*guard.channel;
             Ok::<_, Status>(match partial {
-                true => Op::new(self.read_modify_write(&*guard.channel, buf, fua)).await,
-                false => self.issue(&*guard.channel, Call::Write { fua }, buf).await,
+                true => Op::new(self.read_modify_write(channel, buf, fua)).await,
+                false => self.issue(Call::Write { channel, fua }, self.admission.blocks.start, buf).await,
             })
         };
         let result =
@@ -129,6 +141,6 @@ impl<'g> Grant<'g> {
                 channel.prepare_partial_write(offset, &old, new).await?;
             }
         }
-        self.issue(channel, Call::Write { fua }, &mut whole).await
+        self.issue(Call::Write { channel, fua }, blocks.start, &mut whole).await
     }
 }

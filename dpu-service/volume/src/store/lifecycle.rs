@@ -1,11 +1,13 @@
 //! What the control plane does for a volume's store, from before the volume is online until it goes offline.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use forebay_block::Device;
-use forebay_calls::{Error, Usage};
+use forebay_calls::{Error, Limit, Usage};
 use forebay_nvme::Status;
 use forebay_reactor::Reactor;
+use forebay_shared_cache::SharedCache;
 use forebay_store::{Head, SessionId, Store};
 
 use super::disk::VolumeDisk;
@@ -13,7 +15,33 @@ use crate::volume::contents::VolumeKind;
 use crate::volume::local_channel::LocalChannel;
 use crate::volume::shared::Volume;
 
+/// For how long another service keeps its drafts and holds after its last call.
+// limit: shared-cache.lease
+const LEASE: Duration = Duration::from_secs(30);
+// limit: shared-cache.services
+const MAX_SHARERS: usize = 4096;
+
 impl Volume {
+    /// In the place of [`Self::bring_online`], for a volume whose back end is another service's cache.
+    pub fn bring_online_as(&self, cache: Arc<SharedCache>) {
+        self.contents.open.write().shared = Some(cache.clone());
+        self.bring_online(cache);
+    }
+
+    pub fn shared_cache(&self) -> Option<Arc<SharedCache>> {
+        self.contents.open.read().shared.clone()
+    }
+
+    /// Comes before each call of another service, whose session no attachment keeps alive.
+    pub fn renew_lease(&self, session: SessionId) -> Result<(), Error> {
+        let mut sharers = self.contents.sharers.lock();
+        if sharers.len() >= MAX_SHARERS && !sharers.contains_key(&session) {
+            return Err(Error::Limit(Limit::Services));
+        }
+        sharers.insert(session, Instant::now());
+        Ok(())
+    }
+
     /// Finds out whether `device` has a store, which raw writes must then not reach. Call it before
     /// [`Self::bring_online`].
     pub async fn recognize_store(&self, reactor: &Reactor, device: &Arc<dyn Device>) -> Result<(), Error> {
@@ -29,7 +57,7 @@ impl Volume {
 
     /// While its store is open.
     pub fn store_usage(&self) -> Option<Usage> {
-        self.open_store().map(|store| store.usage())
+        self.open_store().map(|store| store.usage()).or_else(|| Some(self.shared_cache()?.usage()))
     }
 
     /// Why its store cannot be used, if that takes an operator.
@@ -43,7 +71,14 @@ impl Volume {
 
     /// Reclaims what the sessions that are over have in its store.
     pub fn end_sessions(&self, is_over: impl Fn(&SessionId) -> bool) {
+        let sharers = &self.contents.sharers;
+        let is_over = |session: &SessionId| {
+            let last_call = sharers.lock().get(session).copied();
+            last_call.map_or_else(|| is_over(session), |last_call| last_call.elapsed() >= LEASE)
+        };
         self.open_store().inspect(|store| store.end_sessions(is_over));
+        self.shared_cache().inspect(|cache| cache.end_sessions(is_over));
+        sharers.lock().retain(|_, last_call| last_call.elapsed() < 2 * LEASE);
     }
 
     /// Whether [`Self::keep_store`] has work to do.
@@ -51,6 +86,7 @@ impl Volume {
         let Some(geometry) = self.geometry().filter(|_| self.contents.is_store()) else { return false };
         match self.open_store() {
             Some(store) => store.needs_upkeep(geometry.size_bytes),
+            None if self.shared_cache().is_some() => false,
             None => self.store_fault().is_none() && (self.contents.has_store() || !geometry.read_only),
         }
     }

@@ -1,12 +1,15 @@
 //! Whether a volume holds raw blocks or a store, and that store while it is open. Shared by all threads.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::time::Instant;
 
 use forebay_calls::{Error, Kind};
 use forebay_qos::FrontEnd;
-use forebay_store::Store;
-use parking_lot::RwLock;
+use forebay_shared_cache::SharedCache;
+use forebay_store::{SessionId, Store};
+use parking_lot::{Mutex, RwLock};
 
 /// What the document says that a volume is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +32,8 @@ pub(crate) struct Open {
     /// The volume's generation that the rest is for.
     pub generation: u64,
     pub store: Option<Arc<Store>>,
+    /// What it has in the place of a store, if its back end is another service's cache.
+    pub shared: Option<Arc<SharedCache>>,
     /// Why there is none, if that takes an operator.
     pub fault: Option<Error>,
     pub is_closed: bool,
@@ -44,6 +49,8 @@ pub(crate) struct Contents {
     pub turn: tokio::sync::Mutex<()>,
     /// Rises with the store's own I/O. Relaxed: it only shows progress.
     pub activity: AtomicU64,
+    /// The sessions of the services that share its cache, each with the time of its last call.
+    pub sharers: Mutex<HashMap<SessionId, Instant>>,
 }
 
 impl Contents {

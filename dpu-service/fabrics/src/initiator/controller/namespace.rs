@@ -29,9 +29,24 @@ pub(crate) struct NamespaceInfo {
     rescap: u8,
     /// As this controller sees it now.
     pub cache: Cache,
+    /// Whether it is a Forebay's cache, which has values and no blocks.
+    pub is_shared_cache: bool,
 }
 
 impl NamespaceInfo {
+    /// Stands for a shared cache that cannot be reached now.
+    pub fn assumed_cache(size_bytes: u64) -> Self {
+        let geometry = Geometry {
+            size_bytes,
+            block_size: 4096,
+            read_only: false,
+            discard_zeroes: false,
+            atomic_4k: false,
+        };
+        let identity = "a cache".into();
+        Self { identity, is_unique: false, geometry, rescap: 0, cache: Cache::Absent, is_shared_cache: true }
+    }
+
     /// Also returns the namespace's ANA group. It gives nothing if the subsystem has no such namespace.
     pub async fn fetch(admin: &Admin, nsid: u32) -> Result<Option<(Self, u32)>, PathError> {
         if nsid > admin.identity.nn.get() {
@@ -56,7 +71,8 @@ impl NamespaceInfo {
             // NVMe writes a block atomically. A Forebay target's blocks may lie in a file, which does not.
             atomic_4k: block_size == 4096 && admin.vendor_data().is_none(),
         };
-        let own = identifier(admin, nsid, &namespace).await?;
+        let is_shared_cache = admin.vendor_data().is_some() && namespace.is_cache == 1;
+        let own = identifier(admin, nsid, &namespace, is_shared_cache).await?;
         let controller = &admin.identity;
         let is_unique = own.is_some();
         let identity = own.unwrap_or_else(|| {
@@ -68,7 +84,14 @@ impl NamespaceInfo {
             epoch @ 1.. if admin.vendor_data().is_some() => Cache::Epoch(epoch),
             _ => Cache::Unknown,
         };
-        let description = Self { cache, identity, is_unique, geometry, rescap: namespace.rescap };
+        let description = match is_shared_cache {
+            true => {
+                let cache = Self::assumed_cache(geometry.size_bytes / 4096 * 4096);
+                let geometry = Geometry { read_only: geometry.read_only, ..cache.geometry };
+                Self { identity, is_unique, geometry, ..cache }
+            }
+            false => Self { cache, identity, is_unique, geometry, rescap: namespace.rescap, is_shared_cache },
+        };
         Ok(Some((description, namespace.anagrpid.get())))
     }
 
@@ -80,11 +103,14 @@ impl NamespaceInfo {
         self.is_unique.then(|| self.identity.clone())
     }
 
-    /// Checks that a path, which shows `other`, leads to this namespace.
+    /// Checks that a path, which shows `other`, leads to this namespace. Any cache will do for another: its values are
+    /// sealed, so the worst that it can give is a miss.
     pub fn check(&self, other: &Self) -> Result<(), Mismatch> {
         let ours = self.geometry;
         let theirs = other.geometry;
-        if other.identity != self.identity {
+        if self.is_shared_cache && other.is_shared_cache {
+            Ok(())
+        } else if other.identity != self.identity || other.is_shared_cache != self.is_shared_cache {
             Err(Mismatch::Identity { theirs: other.identity.clone(), ours: self.identity.clone() })
         } else if theirs.block_size != ours.block_size {
             Err(Mismatch::BlockSize { theirs: theirs.block_size, ours: ours.block_size })
@@ -130,6 +156,7 @@ async fn identifier(
     admin: &Admin,
     nsid: u32,
     namespace: &identify::Namespace,
+    is_shared_cache: bool,
 ) -> Result<Option<String>, PathError> {
     let mut list = [0; Identify::DATA_BYTES];
     if admin.identity.ver.get() >= HAS_DESCRIPTORS {
@@ -139,7 +166,7 @@ async fn identifier(
         vec![(DescriptorKind::NGUID, &namespace.nguid[..]), (DescriptorKind::EUI64, &namespace.eui64[..])];
     known.extend(identify::descriptors(&list));
     known.retain(|(_, value)| value.iter().any(|byte| *byte != 0));
-    if known.iter().any(|(kind, _)| *kind == DescriptorKind::COMMAND_SET) {
+    if !is_shared_cache && known.iter().any(|(kind, _)| *kind == DescriptorKind::COMMAND_SET) {
         return Err(PathError::CommandSet(nsid));
     }
     let kinds =

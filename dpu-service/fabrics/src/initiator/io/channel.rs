@@ -99,7 +99,7 @@ impl RemoteChannel {
                     break;
                 };
                 match operation.attempt(&queue, command, &mut buf).await {
-                    Ok(()) => {
+                    Ok(_) => {
                         lba += u64::from(count);
                         operation.start_next_part();
                     }

@@ -110,21 +110,22 @@ impl<'a> Operation<'a> {
         Failure::Path
     }
 
-    /// Sends a command once.
-    pub async fn attempt(&self, queue: &IoQueue, command: Command, buf: &mut IoBuf) -> Result<(), Failure> {
+    /// Sends a command once, and gives its result.
+    pub async fn attempt(&self, queue: &IoQueue, command: Command, buf: &mut IoBuf) -> Result<u64, Failure> {
         let association = &queue.association;
         // The command counts among its queue's for as long as its caller waits.
         queue.in_flight.update(|count| count + 1);
         let counted = scopeguard::guard(&queue.in_flight, |in_flight| in_flight.update(|count| count - 1));
         let result = queue.pair.submit(command, buf).await;
         drop(counted);
-        if !result.as_ref().is_ok_and(|completion| completion.status().is_success()) {
+        let is_no_error = |status: Status| status.is_success() || status.kind() == Status::KEY_DOES_NOT_EXIST;
+        if !result.as_ref().is_ok_and(|completion| is_no_error(completion.status())) {
             queue.tally.errors.add(1);
         }
-        let status = match result {
+        let (status, result) = match result {
             // As after the loss of a controller, the writes may well be there.
             Ok(completion) if association.reports_loss(&command, &completion) => return Err(Failure::Path),
-            Ok(completion) => completion.status(),
+            Ok(completion) => (completion.status(), completion.result.get()),
             Err(lost) => {
                 self.queues.give_up(queue, &lost, self.effect != Effect::None);
                 return Err(if lost.was_sent { Failure::Path } else { Failure::Unsent });
@@ -132,7 +133,7 @@ impl<'a> Operation<'a> {
         };
         if status.is_success() {
             let will_be_flushed = self.effect != Effect::Cached || association.note_write();
-            return will_be_flushed.then_some(()).ok_or(Failure::Path);
+            return will_be_flushed.then_some(result).ok_or(Failure::Path);
         }
         Err(if is_path_fault(status) { self.avoid(queue) } else { Failure::Status(status) })
     }

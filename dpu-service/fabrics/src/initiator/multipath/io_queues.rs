@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use forebay_block::IoError;
 use forebay_nvme::Status;
+use forebay_nvme::key_value::PARKED_REPLIES;
 use forebay_reactor::{Instant, Reactor};
 use forebay_volume::Tally;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, Notify, Semaphore};
 
 use super::state::DeviceState;
 use crate::initiator::controller::Association;
@@ -26,6 +27,8 @@ pub(crate) struct IoQueue {
     /// The registration's epoch when this queue last found us to be a writer.
     pub checked_epoch: Cell<u64>,
     pub renewal_turn: Mutex<()>,
+    /// For a shared cache: one for each reply that the controller can keep for us.
+    pub calls: Semaphore,
 }
 
 impl IoQueue {
@@ -33,7 +36,17 @@ impl IoQueue {
         let (in_flight, avoided_until, checked_epoch, renewal_turn) = Default::default();
         let tally = association.meter.on(reactor);
         let association = association.clone();
-        Rc::new(Self { association, pair, tally, in_flight, avoided_until, checked_epoch, renewal_turn })
+        let calls = Semaphore::new(PARKED_REPLIES);
+        Rc::new(Self {
+            association,
+            pair,
+            tally,
+            in_flight,
+            avoided_until,
+            checked_epoch,
+            renewal_turn,
+            calls,
+        })
     }
 }
 

@@ -11,7 +11,7 @@ use forebay_reactor::Reactor;
 use super::path::Path;
 use super::state::DeviceState;
 use crate::initiator::controller::{Admin, Association, History, NamespaceInfo, namespace};
-use crate::initiator::error::PathError;
+use crate::initiator::error::{Mismatch, PathError};
 
 /// The least time between two looks at the namespace, however many events or errors ask for one.
 const REFRESH_PAUSE: Duration = Duration::from_millis(20);
@@ -37,7 +37,24 @@ impl NamespaceWatch<'_> {
         self.history.borrow_mut().check(seen, has_watched)?;
         let (description, group) = found.ok_or(PathError::NoNamespace(nsid))?;
         self.device.namespace.get_or_init(|| description.clone()).check(&description)?;
+        if description.is_shared_cache {
+            self.claim_cache(&description.identity)?;
+        }
+        // A cache may be replaced by another, so its controller follows what the NSID names.
+        self.admin.has_namespace.set(!description.is_shared_cache);
         Ok((description, group))
+    }
+
+    /// At any one time, all paths lead to one cache. Otherwise a value that was dropped could come back.
+    fn claim_cache(&self, identity: &str) -> Result<(), Mismatch> {
+        self.path.record().shared_cache = None;
+        let mut others =
+            self.device.paths().into_iter().filter_map(|path| path.record().shared_cache.clone());
+        if let Some(ours) = others.find(|other| other != identity) {
+            return Err(Mismatch::Identity { theirs: identity.into(), ours });
+        }
+        self.path.record().shared_cache = Some(identity.into());
+        Ok(())
     }
 
     /// Has [`Self::refresh`] look again after each of the controller's asynchronous events.

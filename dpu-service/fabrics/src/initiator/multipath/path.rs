@@ -46,6 +46,8 @@ pub(crate) struct Record {
     pub reactors: Range<usize>,
     /// The discovery controllers that list it.
     pub sources: BTreeSet<Endpoint>,
+    /// The identity of the shared cache that its controller shows, while it has one.
+    pub shared_cache: Option<String>,
     /// What happened, when it last did, and how many times in a row.
     events: VecDeque<(String, Instant, u32)>,
 }
@@ -59,8 +61,8 @@ pub(crate) struct Path {
 
 impl Path {
     pub fn new(address: PathAddress, kind: PathKind, reactors: Range<usize>) -> Arc<Self> {
-        let (protection, sources, events) = Default::default();
-        let record = Record { state: State::Connecting, protection, reactors, sources, events };
+        let (protection, sources, shared_cache, events) = Default::default();
+        let record = Record { state: State::Connecting, protection, reactors, sources, shared_cache, events };
         Arc::new(Self { address, kind, meter: Arc::default(), record: Mutex::new(record) })
     }
 

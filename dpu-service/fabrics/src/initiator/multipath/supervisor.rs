@@ -33,13 +33,14 @@ struct Supervisor {
     history: RefCell<History>,
 }
 
-/// Starts the paths' tasks, and waits for each one's first attempt.
+/// Starts the paths' tasks. Unless the namespace is known already, it waits for each one's first attempt.
 pub(crate) async fn start(
     reactor: Reactor,
     device: Arc<DeviceState>,
     addresses: Vec<PathAddress>,
 ) -> Result<(), ConnectError> {
     let kind = if device.options.discover { PathKind::Discovery } else { PathKind::Listed };
+    let is_known = device.namespace.get().is_some();
     let mut changes = device.watch();
     let lost =
         LostControllers { reactor: reactor.clone(), device: device.clone(), admins: RefCell::default() };
@@ -47,6 +48,9 @@ pub(crate) async fn start(
         Rc::new(Supervisor { reactor, device: device.clone(), lost, history: RefCell::default() });
     for address in &addresses {
         supervisor.add(address.clone(), kind, 0..supervisor.reactor.peers().len());
+    }
+    if is_known {
+        return Ok(());
     }
     while device.is_open()
         && device.paths().iter().any(|path| matches!(path.record().state, State::Connecting))
@@ -173,6 +177,7 @@ impl Supervisor {
             cause = authenticator.follow(admin.credentials.clone(), proved) => cause,
         };
         admin.queue.close();
+        path.record().shared_cache = None;
         self.lost.admins.borrow_mut().retain(|other| !Rc::ptr_eq(other, admin));
         if let Some(association) = path.association() {
             self.device.end(&association, failure.clone());
@@ -191,7 +196,6 @@ impl Supervisor {
         let notices = Notices::new().with_namespace_changed(true).with_ana_changed(true);
         let has_events = admin.enable_notices(notices).await?;
         let (description, group) = watch.examine().await?;
-        admin.has_namespace.set(true);
         let reactors = self.assign_queues(path, admin).await?;
         let io_timeout = device.options.io_timeout;
         let info = ControllerInfo::fetch(admin, &path.address, &description, reactors, io_timeout).await;
@@ -199,7 +203,9 @@ impl Supervisor {
         let association = Association::new(info, path.meter.clone(), ana_state);
         *association.cache.lock() = description.cache;
         path.note(&format!("connected to controller {}, {}", admin.cntlid, ana_state.name()));
-        lost.outwait_crash(path, admin);
+        if !description.is_shared_cache {
+            lost.outwait_crash(path, admin);
+        }
         path.record().state = State::Live(association.clone());
         lost.admins.borrow_mut().push(admin.clone());
         device.counters.connects.fetch_add(1, Ordering::Relaxed);

@@ -89,7 +89,8 @@ fn bind(queue: &Queue, connect: Connect, data: &ConnectData) -> Result<Connected
         (Kind::Io { barrier, .. }, Some(subsystem)) if qid > 0 => {
             let tenant = subsystem.tenant.host_io(&queue.reactor);
             let checked = Default::default();
-            Some(IoContext { subsystem: subsystem.clone(), barrier: barrier.clone(), tenant, checked })
+            let calls = Default::default();
+            Some(IoContext { subsystem: subsystem.clone(), barrier: barrier.clone(), tenant, checked, calls })
         }
         _ => None,
     };

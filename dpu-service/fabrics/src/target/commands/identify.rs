@@ -1,5 +1,6 @@
 //! The Identify command.
 
+use forebay_calls::Kind;
 use forebay_net::address::Transport;
 use forebay_nvme::admin::{Identify, Notices};
 use forebay_nvme::identify::{
@@ -7,7 +8,7 @@ use forebay_nvme::identify::{
     NvmController, OptionalCommands, VendorData,
 };
 use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text, key_value};
-use forebay_volume::{Backlog, Clearing, Export, MAX_VALUES};
+use forebay_volume::{Backlog, Clearing, Export, MAX_VALUES, VolumeKind};
 use zerocopy::IntoBytes;
 
 use super::{INVALID_FIELD, INVALID_NAMESPACE, VERSION};
@@ -99,9 +100,9 @@ fn describe(
             let Some((export, view)) = namespace? else { return reply(&[]) };
             let data = describe_namespace(nsid, &view)?;
             if cns == Cns::NAMESPACE {
-                return reply(
-                    Namespace { cache_epoch: export.volume.cache_epoch().into(), ..data }.as_bytes(),
-                );
+                let cache_epoch = export.volume.cache_epoch().into();
+                let is_cache = (export.volume.kind() == Some(VolumeKind::Store(Kind::Cache))).into();
+                return reply(Namespace { cache_epoch, is_cache, ..data }.as_bytes());
             }
             let Namespace { nmic, rescap, anagrpid, nsattr, .. } = data;
             let data =

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use forebay_block::IoBuf;
+use forebay_nvme::key_value::{CALL, READ_PART, REPLY, STAT, WRITE_PART};
 use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange, EARLIER_LOSS};
 use forebay_nvme::{ALL_NAMESPACES, Opcode, Status};
 use forebay_reactor::Op;
@@ -22,7 +23,7 @@ use crate::transport::Exchange;
 #[derive(Clone, Copy)]
 pub(super) struct Scope<'a> {
     pub controller: &'a Controller,
-    io: &'a IoContext,
+    pub io: &'a IoContext,
     pub nsid: u32,
 }
 
@@ -53,6 +54,9 @@ impl Scope<'_> {
         }
         let reply = match request.command.opcode {
             Opcode::FLUSH => return Op::new(self.flush(request)).await,
+            STAT | WRITE_PART | READ_PART | CALL | REPLY => {
+                return Op::new(self.run_for_sharer(request)).await;
+            }
             _ if self.controller.limits.has_values() && Op::new(self.is_for_values(request)).await? => {
                 return Op::new(self.run_on_values(request)).await;
             }

@@ -22,7 +22,7 @@ fn key_of(fields: &Fields) -> Result<Key, Status> {
     fields.key.get(..fields.key_len.into()).and_then(Key::new).ok_or(Status::INVALID_KEY_SIZE.do_not_retry())
 }
 
-async fn admit<'a>(
+pub(super) async fn admit<'a>(
     handle: &CommandHandle,
     namespace: &'a Namespace,
     direction: Direction,
@@ -127,7 +127,7 @@ impl Scope<'_> {
         }
         request.expect_data(fields.size_bytes as usize)?;
         let Request { handle, exchange, .. } = request;
-        if let Err(status) = objects.check_condition(key, condition) {
+        if let Err(status) = objects.check_condition(key, condition).await {
             return handle.abortable(namespace.admit_metadata()).await.and(Err(status));
         }
         let draft = Key::from(Uuid::new_v4().into_bytes());

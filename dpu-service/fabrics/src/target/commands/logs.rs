@@ -1,6 +1,9 @@
 //! The Get Log Page command.
 
 use forebay_nvme::admin::{AsyncEvent, GetLog};
+use forebay_nvme::key_value::{
+    CALL, DELETE, EXIST, LIST, READ_PART, REPLY, RETRIEVE, STAT, STORE, WRITE_PART,
+};
 use forebay_nvme::log::{AnaGroup, AnaHeader, FirmwareSlots, LogId, Smart};
 use forebay_nvme::{ALL_NAMESPACES, Command, Opcode, Status, Text, key_value};
 use zerocopy::IntoBytes;
@@ -113,10 +116,9 @@ fn command_effects(command_set: u8) -> Vec<u8> {
         Opcode::EVICT,
     ];
     let (reading, storing): (&[_], &[_]) = match command_set {
-        key_value::COMMAND_SET => (
-            &[key_value::RETRIEVE, key_value::LIST, key_value::EXIST],
-            &[key_value::STORE, key_value::DELETE],
-        ),
+        key_value::COMMAND_SET => {
+            (&[RETRIEVE, LIST, EXIST, STAT, READ_PART, REPLY], &[STORE, DELETE, WRITE_PART, CALL])
+        }
         _ => (&[Opcode::READ], &[Opcode::WRITE, Opcode::WRITE_ZEROES, Opcode::DATASET_MANAGEMENT]),
     };
     let io = harmless.iter().chain(reading).map(|opcode| (opcode.0, SUPPORTED));

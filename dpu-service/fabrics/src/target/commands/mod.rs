@@ -12,6 +12,7 @@ mod key_value;
 mod logs;
 mod properties;
 mod reservations;
+mod shared_cache;
 
 use forebay_nvme::Status;
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use forebay_volume::{Namespace, TenantIo};
 
+use super::calls::Calls;
 use crate::target::state::{HostWriter, Subsystem};
 use crate::write_barrier::WriteBarrier;
 
@@ -18,6 +19,7 @@ pub(crate) struct IoContext {
     pub tenant: Rc<TenantIo>,
     /// The namespaces that have been found to be the ones that the host means.
     pub checked: RefCell<BTreeMap<u32, Rc<CheckedNamespace>>>,
+    pub calls: Calls,
 }
 
 pub(crate) struct CheckedNamespace {

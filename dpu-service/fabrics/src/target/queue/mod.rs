@@ -3,6 +3,7 @@
 //! It lives on one reactor. Others reach it through a `QueueHandle`.
 
 mod auth_state;
+mod calls;
 mod command_table;
 mod io_context;
 mod request;

@@ -1,0 +1,195 @@
+//! What the commands of a shared cache have in common: its keys, its session, and the way of a call to the node.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use forebay_calls::{Call, Error, Group, Key, Kind, MAX_CALL_BYTES, MIN_REPLY_BYTES, Reply, Usage};
+use forebay_cipher::values::{Trailer, ValueKeys};
+use forebay_nvme::Status;
+use forebay_reactor::Reactor;
+use forebay_store::SessionId;
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+
+use crate::node::Node;
+use crate::session::Session;
+
+/// For the tags of drafts, and for the chunks that wait to be whole.
+// limit: shared-cache.draft-memory
+const DRAFT_MEMORY_BYTES: usize = 64 << 20;
+/// A call has the trailers of so many values on their way at a time.
+pub(crate) const TRAILERS_IN_FLIGHT: usize = 32;
+
+/// A value whose trailer has been verified.
+pub(crate) struct Verified {
+    pub key: Key,
+    /// The node's own version of the value.
+    pub stored_version: u32,
+    pub trailer: Trailer,
+}
+
+/// The values that were used last, by their hidden keys.
+pub(crate) struct Recent {
+    values: LruCache<Key, Arc<Verified>>,
+    used_bytes: u64,
+    limit_bytes: u64,
+}
+
+impl Recent {
+    pub fn get(&mut self, key: &Key) -> Option<Arc<Verified>> {
+        self.values.get(key).cloned()
+    }
+
+    pub fn insert(&mut self, value: Arc<Verified>) {
+        let cost = |value: &Verified| (size_of_val(&*value.trailer.tags) + 2 * size_of::<Verified>()) as u64;
+        self.used_bytes += cost(&value);
+        self.used_bytes -= self.values.put(value.key, value).map_or(0, |replaced| cost(&replaced));
+        while self.used_bytes > self.limit_bytes
+            && let Some((_, oldest)) = self.values.pop_lru()
+        {
+            self.used_bytes -= cost(&oldest);
+        }
+    }
+}
+
+pub struct SharedCache {
+    pub(crate) node: Arc<dyn Node>,
+    pub(crate) keys: ValueKeys,
+    fingerprint: String,
+    pub(crate) session: Mutex<Session>,
+    /// Wakes the task that tells the node what has ended.
+    pub(crate) owing: Arc<Notify>,
+    pub(crate) draft_memory: Arc<Semaphore>,
+    pub(crate) recent: Mutex<Recent>,
+    /// The node's last answer to [`Call::Usage`].
+    pub(crate) node_usage: Mutex<Option<Usage>>,
+    /// Why that call has failed last time, if it has.
+    pub(crate) fault: Mutex<Option<Error>>,
+    /// Of this service's clients. Relaxed: they are only counters.
+    hits: AtomicU64,
+    misses: AtomicU64,
+}
+
+impl SharedCache {
+    pub(crate) fn new(node: Arc<dyn Node>, key: &forebay_cipher::Key, trailer_cache_bytes: u64) -> Self {
+        let recent =
+            Recent { values: LruCache::unbounded(), used_bytes: 0, limit_bytes: trailer_cache_bytes };
+        Self {
+            node,
+            keys: ValueKeys::new(key),
+            fingerprint: key.fingerprint(),
+            session: Session::new().into(),
+            owing: Arc::default(),
+            draft_memory: Semaphore::new(DRAFT_MEMORY_BYTES).into(),
+            recent: recent.into(),
+            node_usage: None.into(),
+            fault: None.into(),
+            hits: 0.into(),
+            misses: 0.into(),
+        }
+    }
+
+    pub fn opens_with(&self, key: &forebay_cipher::Key) -> bool {
+        self.fingerprint == key.fingerprint()
+    }
+
+    /// The hits and misses are this service's, and the rest is the node's as of its last answer.
+    pub fn usage(&self) -> Usage {
+        let (hits, misses) = (self.hits.load(Ordering::Relaxed), self.misses.load(Ordering::Relaxed));
+        let empty = Usage {
+            kind: Kind::Cache,
+            used_bytes: 0,
+            free_bytes: 0,
+            files: 0,
+            values: 0,
+            hits,
+            misses,
+            evictions: 0,
+        };
+        Usage { hits, misses, ..self.node_usage.lock().unwrap_or(empty) }
+    }
+
+    pub(crate) fn count(&self, hits: usize, misses: usize) {
+        self.hits.fetch_add(hits as u64, Ordering::Relaxed);
+        self.misses.fetch_add(misses as u64, Ordering::Relaxed);
+    }
+
+    /// Reclaims the drafts and the holds of the clients whose sessions are over.
+    pub fn end_sessions(&self, is_over: impl Fn(&SessionId) -> bool) {
+        let clients = self.session.lock().clients();
+        for client in clients.into_iter().filter(is_over) {
+            self.session.lock().end_client(client);
+            self.owing.notify_one();
+        }
+    }
+
+    pub(crate) fn hide(&self, key: &Key) -> Key {
+        self.keys.hide(key.as_bytes()).into()
+    }
+
+    pub(crate) fn hide_all(&self, keys: &[Key]) -> Vec<Key> {
+        keys.iter().map(|key| self.hide(key)).collect()
+    }
+
+    /// Zero stays zero, since it means no model. The top bit keeps any other number from becoming that.
+    pub(crate) fn hide_number(&self, number: u32) -> u32 {
+        if number == 0 { 0 } else { self.keys.hide_number(number) | 1 << 31 }
+    }
+
+    pub(crate) fn hide_group(&self, group: Group) -> Group {
+        Group { model: self.hide_number(group.model), layout: self.hide_number(group.layout) }
+    }
+
+    /// Has the node answer a call of the session `id`. If it does not, that is [`Error::NodeDown`].
+    pub(crate) async fn forward(
+        &self,
+        reactor: &Reactor,
+        id: SessionId,
+        call: &Call,
+    ) -> Result<Reply, Error> {
+        self.forward_listing(reactor, id, call, MIN_REPLY_BYTES).await
+    }
+
+    pub(crate) async fn forward_listing(
+        &self,
+        reactor: &Reactor,
+        id: SessionId,
+        call: &Call,
+        list_bytes: usize,
+    ) -> Result<Reply, Error> {
+        let encoded = call.encode();
+        // Short keys grow as they are hidden.
+        if encoded.len() > MAX_CALL_BYTES {
+            return Err(Status::INVALID_FIELD.do_not_retry().into());
+        }
+        let reply = self.node.call(reactor, id, &encoded, list_bytes).await;
+        if let Some(outcome) = reply.ok().and_then(|reply| Reply::decode(&reply))
+            && !matches!(outcome, Err(Error::Io(_)))
+        {
+            return outcome;
+        }
+        let changes_session = matches!(
+            call,
+            Call::Hold { .. }
+                | Call::Release { .. }
+                | Call::Reserve { .. }
+                | Call::Publish { .. }
+                | Call::Abandon { .. }
+        );
+        let mut session = self.session.lock();
+        if changes_session && session.id == id {
+            *session = Session::new();
+        }
+        Err(Error::NodeDown)
+    }
+
+    pub(crate) fn session_id(&self) -> SessionId {
+        self.session.lock().id
+    }
+}
+
+/// Gives the reply of an empty cache in the place of a node that is down.
+pub(crate) fn or_empty(outcome: Result<Reply, Error>, empty: Reply) -> Result<Reply, Error> {
+    if outcome == Err(Error::NodeDown) { Ok(empty) } else { outcome }
+}
