@@ -8,7 +8,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Lead, Mapped, Report, prefetch_block};
+use forebay_block::{
+    Channel, Device, Geometry, HugeOnceUsed, IoBuf, IoOp, Lead, Mapped, Report, prefetch_block,
+};
 use forebay_reactor::{Op, Reactor};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
@@ -28,6 +30,7 @@ pub struct Ram {
     start: NonNull<u8>,
     size_bytes: AtomicU64,
     limit_bytes: u64,
+    huge_pages: HugeOnceUsed,
     engine: &'static str,
 }
 
@@ -54,15 +57,13 @@ impl Ram {
         // SAFETY: the mapping has a huge page to spare.
         let start = unsafe { mapping.add(mapping.align_offset(HUGE_PAGE)) };
         // SAFETY: the advice covers only our mapping, and changes no byte.
-        let huge = unsafe {
-            let _ = mm::madvise(mapping.as_ptr().cast(), mapping_len, Advice::LinuxDontDump);
-            mm::madvise(start.as_ptr().cast(), usable, Advice::LinuxHugepage).is_ok()
-        };
-        let engine = match huge && !huge_pages_are_off() {
+        let _ = unsafe { mm::madvise(mapping.as_ptr().cast(), mapping_len, Advice::LinuxDontDump) };
+        let huge_pages = HugeOnceUsed::new(NonNull::slice_from_raw_parts(start, usable), size_bytes);
+        let engine = match has_huge_pages() {
             true => "RAM, transparent huge pages",
             false => "RAM, small pages (transparent huge pages are off)",
         };
-        let ram = Self { mapping, mapping_len, start, size_bytes: 0.into(), limit_bytes, engine };
+        let ram = Self { mapping, mapping_len, start, size_bytes: 0.into(), limit_bytes, huge_pages, engine };
         ram.grow(size_bytes)?;
         Ok(Arc::new(ram))
     }
@@ -138,9 +139,9 @@ unsafe fn store(to: *mut u8, bytes: &[u8]) {
     unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
 }
 
-fn huge_pages_are_off() -> bool {
+fn has_huge_pages() -> bool {
     std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
-        .is_ok_and(|modes| modes.contains("[never]"))
+        .is_ok_and(|modes| !modes.contains("[never]"))
 }
 
 impl Drop for Ram {
@@ -189,6 +190,7 @@ impl Channel for RamChannel {
     }
 
     fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, _fua: bool) -> IoOp<'a> {
+        self.0.huge_pages.note_write(buf.len());
         // SAFETY: as in `read_now`.
         unsafe { store(self.0.at(offset, buf.len()).as_ptr(), buf) };
         Op::ready(Ok(()))

@@ -9,6 +9,7 @@ mod device;
 mod error;
 mod exclusion;
 mod failure_streak;
+mod huge_pages;
 mod in_flight;
 mod permits;
 mod pool;
@@ -20,6 +21,7 @@ pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Protection
 pub use error::IoError;
 pub use exclusion::{Exclusion, WriterLock};
 pub use failure_streak::{FailureStreak, Failures};
+pub use huge_pages::HugeOnceUsed;
 pub use in_flight::{InFlight, Pending};
 pub use permits::{Closed, Permits};
 pub use pool::buffers_in_use;

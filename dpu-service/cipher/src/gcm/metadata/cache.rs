@@ -5,8 +5,8 @@
 
 use std::ptr::{self, NonNull};
 
-use forebay_block::prefetch_line;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use forebay_block::{HugeOnceUsed, prefetch_line};
+use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::transmute;
 #[cfg(not(loom))]
 use {
@@ -36,6 +36,7 @@ struct Label {
 pub struct SlotCache {
     memory: NonNull<Frame>,
     frames: usize,
+    huge_pages: HugeOnceUsed,
 }
 
 // SAFETY: the memory belongs to no thread, and holds only atomics.
@@ -67,13 +68,12 @@ impl SlotCache {
         let frames = (limit_bytes / FRAME_BYTES as u64).min(pages) as usize;
         let len = frames * FRAME_BYTES;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel picks an unused address, and the advice changes no byte.
-        let memory = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, flags)
-                .inspect(|memory| _ = mm::madvise(*memory, len, Advice::LinuxHugepage))
-        };
+        // SAFETY: the kernel picks an unused address.
+        let memory =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, flags) };
         let memory = memory.ok().and_then(NonNull::new).ok_or(CipherError::NoMemory(len as u64))?;
-        Ok(Self { memory: memory.cast(), frames })
+        let huge_pages = HugeOnceUsed::new(NonNull::slice_from_raw_parts(memory.cast(), len), len as u64);
+        Ok(Self { memory: memory.cast(), frames, huge_pages })
     }
 
     fn frame(&self, page: u64) -> (&Label, &Frame) {
@@ -117,7 +117,11 @@ impl SlotCache {
             }
         };
         fence(Ordering::Release);
-        let ours = label.page.swap(page + 1, Ordering::Relaxed) == page + 1;
+        let before = label.page.swap(page + 1, Ordering::Relaxed);
+        if before == 0 {
+            self.huge_pages.note_write(FRAME_BYTES);
+        }
+        let ours = before == page + 1;
         for place in set_bits(if ours { changed } else { u64::MAX }) {
             let words: [u64; 4] = transmute!(slot_at(place));
             frame[place].iter().zip(words).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
