@@ -89,16 +89,14 @@ fn accept_offer(control: &Control, id: u64, link: &RdmaLink) -> Result<(Offer, S
 impl Rdma {
     pub fn connect(control: &Control, id: u64, link: RdmaLink, request: &Request) -> Result<Self, Error> {
         let (offer, peer) = accept_offer(control, id, &link)?;
-        let (route, first) = find_route(peer, request)?;
+        let (route, device) = find_route(peer, request)?;
         let this = Self {
             connections: Some(Vec::new()).into(),
             state: LinkState { offer: Some(offer), ..LinkState::default() }.into(),
-            domain: ProtectionDomain::new(&first.device()?)?,
-            // Later connections must go through the same device, whatever the routing table says by then.
-            route: Route { source: first.local_addr().map(|ours| SocketAddr::new(ours.ip(), 0)), ..route },
+            domain: ProtectionDomain::new(&device)?,
+            route,
             control: control.clone(),
         };
-        drop(first);
         this.connect_all(peer, &link).map(|()| this)
     }
 

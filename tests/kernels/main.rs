@@ -13,6 +13,7 @@ mod failures;
 mod faults;
 mod launcher;
 mod objects;
+mod rails;
 mod rdma;
 mod rdma_commands;
 mod restarts;
@@ -85,6 +86,8 @@ const LINK: Cases = cases![
     rdma::a_tenant_that_requires_a_direct_path_gets_no_other,
     restarts::a_kernel_outlasts_the_loss_of_the_control_socket,
     restarts::a_kernel_outlasts_a_cut_of_its_link,
+    rails::among_eight_rails_the_one_that_reaches_the_service_is_taken,
+    rails::a_mismatch_of_mtus_works_or_is_refused_by_name,
     rdma::deaths_and_cuts_leak_nothing,
     rdma_commands::the_demo_takes_the_direct_path,
     rdma_commands::check_and_bench_take_both_paths,

@@ -102,10 +102,41 @@ impl Fabric {
         }
     }
 
+    /// Gives the double eight devices until the result is dropped. Only the last, at the address that this gives, has
+    /// a link. The routing table leads through the first.
+    pub fn rails(&self) -> Option<(IpAddr, Rails)> {
+        let Self::Double(folder) = self else { return None };
+        let device = |index: u8| folder.join(format!("double{index}"));
+        for index in 2..8 {
+            fs::create_dir_all(device(index).join("ports/1/gids")).unwrap();
+            fs::write(device(index).join("ports/1/gids/0"), format!("::ffff:127.0.0.{}", index + 1)).unwrap();
+            fs::write(device(index).join("mtu"), "4096").unwrap();
+        }
+        let cuts = Change::write((0..7).map(|index| device(index).join("cut")), "");
+        let route = Change::write([folder.join("route")], "127.0.0.1");
+        Some((
+            [127, 0, 0, 8].into(),
+            Rails { changes: vec![cuts, route], added: (2..8).map(device).collect() },
+        ))
+    }
+
     /// Holds for the connections that are made until the result is dropped. Only the double can do this.
     pub fn set_mtu(&self, port: Port, mtu_bytes: u32) -> Option<Change> {
         let Self::Double(folder) = self else { return None };
         Some(Change::write([folder.join(self.device(port)).join("mtu")], &mtu_bytes.to_string()))
+    }
+}
+
+#[must_use]
+pub struct Rails {
+    changes: Vec<Change>,
+    added: Vec<PathBuf>,
+}
+
+impl Drop for Rails {
+    fn drop(&mut self) {
+        self.changes.clear();
+        self.added.iter().for_each(|device| fs::remove_dir_all(device).unwrap());
     }
 }
 
@@ -137,14 +168,24 @@ impl Drop for Change {
 
 /// A process's queue pairs, completion queues, regions and endpoints, as the kernel or the double counts them.
 pub fn resources(pid: u64) -> [usize; 4] {
-    if let Some(Fabric::Double(folder)) = Fabric::find() {
-        let line = fs::read_to_string(folder.join(format!("resources/{pid}"))).unwrap();
-        let counts: Vec<usize> = line.split_whitespace().map(|count| count.parse().unwrap()).collect();
-        return counts.try_into().unwrap();
+    if let Some([counts @ .., _windows]) = counts_of_double(pid) {
+        return counts;
     }
     ["qp", "cq", "mr", "cm_id"].map(|kind| {
         let listed = Command::new("rdma").args(["resource", "show", kind]).output();
         let listed = listed.expect("iproute2's `rdma` is installed");
         String::from_utf8_lossy(&listed.stdout).matches(&format!(" pid {pid} ")).count()
     })
+}
+
+/// A process's memory windows, which only the double counts.
+pub fn windows(pid: u64) -> Option<usize> {
+    counts_of_double(pid).map(|[.., windows]| windows)
+}
+
+fn counts_of_double(pid: u64) -> Option<[usize; 5]> {
+    let Fabric::Double(folder) = Fabric::find()? else { return None };
+    let line = fs::read_to_string(folder.join(format!("resources/{pid}"))).unwrap();
+    let counts: Vec<usize> = line.split_whitespace().map(|count| count.parse().unwrap()).collect();
+    Some(counts.try_into().unwrap())
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use forebay_control::RDMA_PROBE;
 use forebay_control::v1::*;
 use forebay_queue::{RINGS_REGION, STAGING_REGION};
 use forebay_rdma_sys::{Listener, Request};
@@ -73,8 +74,11 @@ impl Attachments {
 
     /// Only the holder of a token gets a queue pair, and only as many as it was offered.
     fn accept(&self, Request { endpoint, private_data }: Request) -> io::Result<()> {
-        let mut registry = self.registry.lock();
         let token = private_data.get(..16).unwrap_or_default();
+        if token == RDMA_PROBE {
+            return Ok(endpoint.reject(&endpoint.port()?.mtu_bytes.to_le_bytes())?);
+        }
+        let mut registry = self.registry.lock();
         let Some(entry) = registry.use_token(token, |client| client.link == LinkKind::Rdma) else {
             drop(registry);
             self.log_bad_token(&Caller::Unknown(endpoint.peer_addr().unwrap_or(([0; 4], 0).into())));

@@ -11,6 +11,9 @@ mod tls;
 pub use connect::{Address, ConnectError, HostPort, link_path};
 pub use tls::{Credentials, Pem, TlsError, TlsFiles};
 
+/// As the private data of a connection to the RDMA link, it only asks whether that can be reached.
+pub const RDMA_PROBE: [u8; 16] = *b"forebay probe v1";
+
 /// Generated from `proto/forebay/v1` by `build.rs`.
 pub mod v1 {
     tonic::include_proto!("forebay.v1");

@@ -14,7 +14,7 @@ use rustix::net::SocketAddrAny;
 use crate::bindings::*;
 use crate::error::{check, within};
 use crate::event::{Id, RawEvent};
-use crate::{Device, Error, Event, library};
+use crate::{Device, Error, Event, PortInfo, inventory, library};
 
 /// How long the kernel tries to find the peer's address, and then a route to it.
 const RESOLVE_MS: c_int = 5000;
@@ -64,6 +64,13 @@ impl Endpoint {
         let id = self.id.lock();
         // SAFETY: the identifier is alive and locked, and keeps its context open.
         unsafe { Device::of(NonNull::new((**id).verbs).ok_or(Error::NoDevice)?) }
+    }
+
+    /// The port of its device, as it is now.
+    pub fn port(&self) -> Result<PortInfo, Error> {
+        let device = self.device()?;
+        // SAFETY: the identifier is alive and locked, and the device keeps its context open.
+        unsafe { inventory::port(library::loaded(), device.context.as_ptr(), (**self.id.lock()).port_num) }
     }
 
     pub fn local_addr(&self) -> Option<SocketAddr> {

@@ -93,23 +93,29 @@ pub(crate) unsafe fn attributes(
 unsafe fn ports(library: &Library, context: *mut ibv_context) -> Result<Vec<PortInfo>, Error> {
     // SAFETY: the caller's promise.
     let count = unsafe { attributes(library, context) }?.phys_port_cnt;
-    let port = |number| {
-        // SAFETY: the structure is all integers.
-        let mut port: ibv_port_attr = unsafe { mem::zeroed() };
-        // SAFETY: the exported function fills in the older, shorter form of the structure.
-        check("query an RDMA port", unsafe {
-            library.ibv_query_port(context, number, (&raw mut port).cast())
-        })?;
-        let state = match port.state {
-            IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
-            IBV_PORT_INIT | IBV_PORT_ARMED => PortState::Initializing,
-            _ => PortState::Down,
-        };
-        let link_layer = match port.link_layer.into() {
-            IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
-            _ => LinkLayer::InfiniBand,
-        };
-        Ok(PortInfo { number, state, link_layer, mtu_bytes: 128 << port.active_mtu.min(IBV_MTU_4096) })
+    // SAFETY: as above.
+    (1..=count).map(|number| unsafe { port(library, context, number) }).collect()
+}
+
+/// # Safety
+/// `context` must be open.
+pub(crate) unsafe fn port(
+    library: &Library,
+    context: *mut ibv_context,
+    number: u8,
+) -> Result<PortInfo, Error> {
+    // SAFETY: the structure is all integers.
+    let mut port: ibv_port_attr = unsafe { mem::zeroed() };
+    // SAFETY: the exported function fills in the older, shorter form of the structure.
+    check("query an RDMA port", unsafe { library.ibv_query_port(context, number, (&raw mut port).cast()) })?;
+    let state = match port.state {
+        IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
+        IBV_PORT_INIT | IBV_PORT_ARMED => PortState::Initializing,
+        _ => PortState::Down,
     };
-    (1..=count).map(port).collect()
+    let link_layer = match port.link_layer.into() {
+        IBV_LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
+        _ => LinkLayer::InfiniBand,
+    };
+    Ok(PortInfo { number, state, link_layer, mtu_bytes: 128 << port.active_mtu.min(IBV_MTU_4096) })
 }

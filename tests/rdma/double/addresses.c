@@ -4,6 +4,7 @@
 #include "double.h"
 
 #include <arpa/inet.h>
+#include <limits.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -61,6 +62,18 @@ int rdma_listen(struct rdma_cm_id *verbs, int backlog) {
   return 0;
 }
 
+// The routing table, which is the address in the file `route`. Without that, a connection stays within the peer's
+// device, as one to a local address does.
+static struct in_addr default_source(struct in_addr peer) {
+  char path[PATH_MAX], text[INET_ADDRSTRLEN];
+  snprintf(path, sizeof path, "%s/route", fabric_folder());
+  FILE *file = fopen(path, "re");
+  if (!file) return peer;
+  if (fscanf(file, "%15s", text) != 1 || !inet_aton(text, &peer)) die("read the route");
+  fclose(file);
+  return peer;
+}
+
 int rdma_resolve_addr(struct rdma_cm_id *verbs, struct sockaddr *source, struct sockaddr *peer, int timeout_ms) {
   LOCKED;
   struct identifier *id = (struct identifier *)verbs;
@@ -70,9 +83,8 @@ int rdma_resolve_addr(struct rdma_cm_id *verbs, struct sockaddr *source, struct 
     raise_event(id, RDMA_CM_EVENT_ADDR_ERROR, -ENODEV, NULL, 0);
     return 0;
   }
-  // Without a source, a connection stays within the peer's device, as one to a local address does.
   struct sockaddr_in from = source ? *(struct sockaddr_in *)source : (struct sockaddr_in){AF_INET};
-  if (from.sin_addr.s_addr == INADDR_ANY) from.sin_addr = to.sin_addr;
+  if (from.sin_addr.s_addr == INADDR_ANY) from.sin_addr = default_source(to.sin_addr);
   if (bind_identifier(id, from) != 0) return -1;
   verbs->route.addr.dst_sin = to;
   raise_event(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0, NULL, 0);

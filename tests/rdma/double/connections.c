@@ -10,6 +10,7 @@ enum { NO_LISTENER = 8, BY_CONSUMER = 28 };
 static struct identifier *new_identifier(struct rdma_event_channel *channel) {
   struct identifier *id = allocate(sizeof *id);
   id->verbs.channel = channel;
+  id->verbs.port_num = 1;
   id->socket = -1;
   id->next = identifiers;
   identifiers = id;

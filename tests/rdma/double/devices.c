@@ -1,5 +1,5 @@
-// The two RoCE devices and their protection domains. double0 has the address 127.0.0.1, and double1 has
-// 127.0.0.2. Each has a folder in place of sysfs, where tests set the port's `mtu`, or make a file `cut`.
+// The RoCE devices and their protection domains. double0 has the address 127.0.0.1, double1 has 127.0.0.2, and so on.
+// One exists while it has a folder in place of sysfs, where tests set the port's `mtu`, or make a file `cut`.
 
 #include "double.h"
 
@@ -8,7 +8,7 @@
 
 #undef ibv_query_port
 
-enum { DEVICES = 2 };
+enum { DEVICES = 8 };
 
 static struct ibv_device devices[DEVICES];
 static struct ibv_context contexts[DEVICES];
@@ -32,7 +32,7 @@ __attribute__((constructor)) static void describe_devices(void) {
 
 struct ibv_context *device_at(struct in_addr address) {
   uint32_t index = ntohl(address.s_addr) - INADDR_LOOPBACK;
-  return index < DEVICES ? &contexts[index] : NULL;
+  return index < DEVICES && access(devices[index].ibdev_path, F_OK) == 0 ? &contexts[index] : NULL;
 }
 
 uint32_t port_mtu_bytes(struct ibv_context *device) {
@@ -52,15 +52,22 @@ bool port_is_cut(struct ibv_context *device) {
 }
 
 struct ibv_device **ibv_get_device_list(int *count) {
-  static struct ibv_device *list[] = {&devices[0], &devices[1], NULL};
-  if (count) *count = DEVICES;
+  struct ibv_device **list = allocate((DEVICES + 1) * sizeof *list);
+  int listed = 0;
+  for (int index = 0; index < DEVICES; index++) {
+    if (access(devices[index].ibdev_path, F_OK) == 0) list[listed++] = &devices[index];
+  }
+  if (count) *count = listed;
   return list;
 }
 
-void ibv_free_device_list(struct ibv_device **list) {}
+void ibv_free_device_list(struct ibv_device **list) {
+  free(list);
+}
 
 struct ibv_context **rdma_get_devices(int *count) {
-  static struct ibv_context *list[] = {&contexts[0], &contexts[1], NULL};
+  static struct ibv_context *list[DEVICES + 1];
+  for (int index = 0; index < DEVICES; index++) list[index] = &contexts[index];
   if (count) *count = DEVICES;
   return list;
 }

@@ -35,7 +35,7 @@ void release_lock(int *guard);
 // Holds the lock until the end of the block.
 #define LOCKED __attribute__((cleanup(release_lock), unused)) int guard = pthread_mutex_lock(&big_lock)
 
-enum resource { QUEUE_PAIRS, COMPLETION_QUEUES, REGIONS, IDENTIFIERS, RESOURCE_KINDS };
+enum resource { QUEUE_PAIRS, COMPLETION_QUEUES, REGIONS, IDENTIFIERS, WINDOWS, RESOURCE_KINDS };
 void count_resource(enum resource kind, int change);
 const char *fabric_folder(void);
 void *allocate(size_t bytes);

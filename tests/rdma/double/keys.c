@@ -133,6 +133,7 @@ struct ibv_mw *allocate_window(struct ibv_pd *domain, enum ibv_mw_type type) {
   if (!entry) return NULL;
   struct ibv_mw *window = allocate(sizeof *window);
   *window = (struct ibv_mw){domain->context, domain, .rkey = entry->key, .type = type};
+  count_resource(WINDOWS, 1);
   return window;
 }
 
@@ -147,6 +148,7 @@ int free_window(struct ibv_mw *window) {
   if (entry->kind == OPEN_WINDOW) close_window(entry);
   entry->kind = UNUSED;
   free(window);
+  count_resource(WINDOWS, -1);
   return 0;
 }
 

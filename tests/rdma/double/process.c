@@ -45,7 +45,7 @@ void count_resource(enum resource kind, int change) {
   }
   counts[kind] += change;
   char line[64];
-  int len = snprintf(line, sizeof line, "%8d %8d %8d %8d\n", counts[QUEUE_PAIRS], counts[COMPLETION_QUEUES],
-                     counts[REGIONS], counts[IDENTIFIERS]);
+  int len = snprintf(line, sizeof line, "%8d %8d %8d %8d %8d\n", counts[QUEUE_PAIRS], counts[COMPLETION_QUEUES],
+                     counts[REGIONS], counts[IDENTIFIERS], counts[WINDOWS]);
   if (pwrite(file, line, len, 0) != len) die("write the file of resources");
 }

@@ -8,3 +8,4 @@ mod fabric;
 mod node;
 mod raw;
 mod rounds;
+mod windows;

@@ -19,7 +19,11 @@ use crate::transport::Error;
 const WINDOWS_VARIABLE: &str = "FOREBAY_RDMA_WINDOWS";
 
 enum Exposure {
-    Window { window: Rc<MemoryWindow>, is_open: bool },
+    /// Making a window is a firmware command that holds the reactor up, so a slot gets one at its first use.
+    Window {
+        window: Option<Rc<MemoryWindow>>,
+        is_open: bool,
+    },
     Region(Option<MemoryRegion>),
 }
 
@@ -40,10 +44,10 @@ impl Exposures {
         };
         let domain = if uses_windows { device.shared_domain() } else { ProtectionDomain::new(device) }?;
         let closed = |_| match uses_windows {
-            true => Ok(Exposure::Window { window: Rc::new(MemoryWindow::new(&domain)?), is_open: false }),
-            false => Ok(Exposure::Region(None)),
+            true => Exposure::Window { window: None, is_open: false },
+            false => Exposure::Region(None),
         };
-        Ok(Self { by_slot: (0..slots).map(closed).collect::<Result<_, Error>>()?, domain })
+        Ok(Self { by_slot: (0..slots).map(closed).collect(), domain })
     }
 
     /// Gives the command's data pointer, and a step that must go before the command.
@@ -61,6 +65,10 @@ impl Exposures {
         let pointer = |kind, key| KeyedSgl::new(kind, range.address, range.len_bytes, key).into();
         match &mut self.by_slot[slot] {
             Exposure::Window { window, is_open } => {
+                let window = match window {
+                    Some(window) => window,
+                    None => window.insert(Rc::new(MemoryWindow::new(&self.domain)?)),
+                };
                 let bind = Step::Bind { window: window.clone(), region: keys.region(buf)?, range, access };
                 window.advance_key();
                 *is_open = true;
@@ -78,7 +86,9 @@ impl Exposures {
     /// Ends the exposure of a command that has completed: at once, or when the step that this gives is over.
     pub fn close(&mut self, slot: usize, invalidated: Option<u32>) -> Result<Option<Step>, Error> {
         let open_key = match &mut self.by_slot[slot] {
-            Exposure::Window { window, is_open } => std::mem::take(is_open).then(|| window.rkey()),
+            Exposure::Window { window, is_open } => {
+                window.as_ref().filter(|_| std::mem::take(is_open)).map(|window| window.rkey())
+            }
             Exposure::Region(place) => {
                 *place = None;
                 None
