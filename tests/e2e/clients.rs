@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use forebay_gpu_client::{Client, Error, Lanes, Options, Status};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::Value;
 
 use crate::harness::{Outcome, Service, document, eventually, volume};
@@ -171,11 +172,12 @@ fn attachments_are_listed_and_limited() {
     assert!(
         attach(&service, Options::default().depth(3)).err().unwrap().to_string().contains("power of two")
     );
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let mut clients: Vec<_> =
-        (0..64).map(|_| attach(&service, Options::default().queues(1).depth(1)).unwrap()).collect();
-    assert!(
-        attach(&service, Options::default()).err().unwrap().to_string().contains("at most 64 attachments")
-    );
+        (0..1024).map(|_| attach(&service, Options::default().queues(1).depth(1)).unwrap()).collect();
+    let refusal = attach(&service, Options::default()).err().unwrap();
+    assert!(refusal.to_string().contains("at most 1024 attachments"), "{refusal}");
     clients.truncate(1);
     let volume = clients[0].volume("data").unwrap();
     clients[0].read(&volume, 5, &mut clients[0].alloc(100).unwrap(), ..).unwrap();

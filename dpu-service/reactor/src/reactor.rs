@@ -1,7 +1,7 @@
 //! One reactor: its turn, what its tasks may ask of it, and the handle by which other threads reach it.
 
 use std::any::Any;
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::io;
@@ -30,6 +30,8 @@ struct Inner {
     sources: Sources,
     /// Tasks that watch memory for work, since what they wait for cannot wake them.
     polling: RefCell<Vec<Waker>>,
+    /// Whether one of those expects its work at any moment.
+    stays_awake: Cell<bool>,
     locals: RefCell<BTreeMap<u64, Rc<dyn Any>>>,
 }
 
@@ -53,6 +55,7 @@ impl Reactor {
             idle_poll,
             sources: Sources::new()?,
             polling: RefCell::default(),
+            stays_awake: Cell::new(false),
             locals: RefCell::default(),
         })))
     }
@@ -121,6 +124,21 @@ impl Reactor {
         suspend_once(|waker| self.0.polling.borrow_mut().push(waker.clone())).await;
     }
 
+    /// The same, but the reactor does not sleep before that turn.
+    pub async fn next_poll_awake(&self) {
+        self.0.stays_awake.set(true);
+        self.next_poll().await;
+    }
+
+    /// How many tasks wait for the next poll so far.
+    pub fn pollers(&self) -> usize {
+        self.0.polling.borrow().len()
+    }
+
+    pub(crate) fn stays_awake(&self) -> bool {
+        self.0.stays_awake.get()
+    }
+
     /// Runs everything that is due once, and says whether any of it was work.
     pub(crate) fn turn(&self) -> bool {
         let Inner { executor, sources, polling, .. } = &*self.0;
@@ -137,6 +155,7 @@ impl Reactor {
             sources.dispatch(now, executor.has_ready());
             self.0.timers.fire(now);
             worked |= executor.has_ready();
+            self.0.stays_awake.set(false);
             polling.borrow_mut().drain(..).for_each(Waker::wake);
             executor.run_ready();
             worked || executor.has_ready()

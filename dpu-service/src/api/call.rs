@@ -12,7 +12,7 @@ use crate::support::{PerCallerLimit, Permit};
 
 // limit: call.calls
 const MAX_CALLS: usize = 64;
-/// These have small replies, and all attachments of a tenant may call at once.
+/// These have small replies, and many attachments of a tenant may call at once. Those that resume try again.
 // limit: call.attach-calls
 const MAX_ATTACH_CALLS: usize = 128;
 // limit: call.request-time

@@ -20,7 +20,7 @@ use crate::live::Live;
 use crate::support::Reactors;
 
 // limit: attach.per-tenant
-const MAX_PER_TENANT: usize = 64;
+const MAX_PER_TENANT: usize = 1024;
 /// How long a client has to take up an offer.
 // limit: attach.offer-time
 pub(super) const OFFER_TIME: Duration = Duration::from_secs(60);

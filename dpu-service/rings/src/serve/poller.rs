@@ -24,6 +24,13 @@ const TURN_BYTES: u64 = 512 << 10;
 const FETCHES: usize = 16;
 /// How long after the last command a link that is not mapped is still polled without a pause.
 const EAGER: Duration = Duration::from_millis(1);
+/// After so long without a command, rings that are costly to watch are polled less often by this factor, or at the most
+/// as seldom as this.
+const DORMANT_AFTER: Duration = Duration::from_secs(1);
+const DORMANT_SLOWDOWN: u32 = 20;
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+/// Rings in mapped memory are costly to watch only if a reactor has more than so many.
+const CHEAP_POLLERS: usize = 16;
 /// How often the progress counters are written. The shortest deadline is many times this.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -56,7 +63,7 @@ impl Poller<'_> {
         let mut doorbells = IoBuf::new(4 * group.queues.len());
         let mut first = 0;
         let mut next_report = Instant::ZERO;
-        let mut last_command = Instant::ZERO;
+        let mut last_command = group.reactor.now();
         // The only change that is ever sent is the end.
         while !group.ended.has_changed().unwrap_or(true) {
             group.link.read(Place::Rings(group.layout.doorbell(group.queues[0].id)), &mut doorbells).await?;
@@ -72,6 +79,8 @@ impl Poller<'_> {
                 first = last_served + 1;
                 last_command = now;
                 group.reactor.yield_now().await;
+            } else if now - last_command >= DORMANT_AFTER && self.is_costly_to_watch() {
+                group.reactor.sleep_until(self.next_dormant_poll(now)).await;
             } else if group.mapped.is_some() || now - last_command < EAGER {
                 group.reactor.next_poll().await;
             } else {
@@ -79,6 +88,19 @@ impl Poller<'_> {
             }
         }
         Err(End::Detached)
+    }
+
+    fn is_costly_to_watch(&self) -> bool {
+        let QueueGroup { reactor, mapped, .. } = &**self.group;
+        !reactor.idle_poll().is_zero() && (mapped.is_none() || reactor.pollers() >= CHEAP_POLLERS)
+    }
+
+    /// It is the same for all groups, so that the reactor wakes once for them.
+    fn next_dormant_poll(&self, now: Instant) -> Instant {
+        let idle_poll = self.group.reactor.idle_poll();
+        let pause = (idle_poll * DORMANT_SLOWDOWN).min(LONGEST_PAUSE).max(idle_poll);
+        let elapsed = Duration::from_nanos(((now - Instant::ZERO).as_nanos() % pause.as_nanos()) as u64);
+        now + (pause - elapsed)
     }
 
     /// Starts a turn's worth of commands, from queue `first` on. Says which queue was served last.

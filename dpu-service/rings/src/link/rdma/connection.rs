@@ -18,6 +18,9 @@ use crate::link::interface::Link;
 /// A device's own retries can outlast any deadline, and would hold the tenant's buffers meanwhile.
 const SILENCE: Duration = Duration::from_secs(15);
 
+/// For so long, a request that is posted keeps the reactor from sleeping.
+const PROMPT: Duration = Duration::from_millis(1);
+
 /// An accepted queue pair on its way to a reactor.
 pub struct Connection {
     queue_pair: QueuePair,
@@ -79,8 +82,10 @@ impl Driver {
             } else if reactor.now() - *silent_since.get_or_insert_with(|| reactor.now()) > SILENCE {
                 return Err(io::Error::other(format!("the client has not answered for {SILENCE:?}")));
             }
-            if queue.has_posted() {
+            if silent_since.is_some_and(|since| reactor.now() - since > PROMPT) {
                 reactor.next_poll().await;
+            } else if queue.has_posted() {
+                reactor.next_poll_awake().await;
             }
         }
         Ok(())
