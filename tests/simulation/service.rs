@@ -67,7 +67,11 @@ impl Service {
         }
         let slot = |(index, plan): (usize, &VolumePlan)| {
             let volume = Volume::new(format!("volume-{index}"), Uuid::from_u128(index as u128 + 1));
-            volume.set_setting(Setting { pool: pool.clone(), is_encrypted: plan.cipher != Cipher::None });
+            volume.set_setting(Setting {
+                pool: pool.clone(),
+                is_encrypted: plan.cipher != Cipher::None,
+                ..Setting::default()
+            });
             volume.set_opening(true);
             Slot {
                 volume,

@@ -88,7 +88,7 @@ pub(crate) fn tenant(all: Tenant, own: &Tenants) -> Option<Tenant> {
 
 /// As [`volume_status`].
 pub(crate) fn volume(all: Volume, own: &Tenants) -> Option<Volume> {
-    let Volume { name, nsid, uuid, kind, size_bytes, cipher, sector_size, .. } = all;
+    let Volume { name, nsid, uuid, kind, size_bytes, cipher, sector_size, block_size, .. } = all;
     let tenant =
         std::iter::once(&all.tenant).chain(&all.readers).find(|tenant| own.contains(*tenant))?.clone();
     let owns = tenant == all.tenant;
@@ -103,6 +103,7 @@ pub(crate) fn volume(all: Volume, own: &Tenants) -> Option<Volume> {
         size_bytes,
         cipher,
         sector_size,
+        block_size,
         read_only,
         scratch,
         ..Volume::default()

@@ -112,6 +112,10 @@ impl Pools {
     }
 
     pub fn setting_of(&self, volume: &forebay_document::Volume) -> Setting {
-        Setting { pool: self.get(volume.pool.as_ref()).clone(), is_encrypted: volume.cipher != Cipher::None }
+        Setting {
+            pool: self.get(volume.pool.as_ref()).clone(),
+            is_encrypted: volume.cipher != Cipher::None,
+            host_block_size: volume.block_size,
+        }
     }
 }

@@ -33,6 +33,10 @@ pub(super) fn successor(
         if let Some(nsid) = before.nsid.filter(|nsid| *volume.nsid.get_or_insert(*nsid) != *nsid) {
             return Err(Fault::in_volume(name, "nsid", format!("is {nsid} and never changes; {START_OVER}")));
         }
+        // A host's queued commands would land in other places.
+        if volume.block_size != before.block_size && next.used.contains_key(name) {
+            return Err(Fault::in_volume(name, "block_size", format!("never changes; {START_OVER}")));
+        }
         let is_in_place = before.has_same_storage(volume);
         let Some(usage) = next.used.get_mut(name) else {
             if is_in_place {

@@ -71,7 +71,10 @@ wire_struct! {
         pub aerl: u8,
         pub frmw: u8,
         pub lpa: u8,
-        pub reserved262: [u8; 58],
+        pub reserved262: [u8; 4],
+        pub wctemp @ 266: U16,
+        pub cctemp: U16,
+        pub reserved270: [u8; 50],
         pub kas @ 320: U16,
         pub reserved322: [u8; 20],
         pub anatt @ 342: u8,
@@ -148,14 +151,21 @@ wire_struct! {
         pub nsze: U64,
         pub ncap: U64,
         pub nuse: U64,
-        pub reserved24: [u8; 2],
+        pub nsfeat @ 24: u8,
+        pub reserved25: u8,
         pub flbas @ 26: u8,
         pub reserved27: [u8; 3],
         pub nmic @ 30: u8,
         pub rescap: u8,
         pub fpi: u8,
         pub dlfeat @ 33: u8,
-        pub reserved34: [u8; 58],
+        pub reserved34: [u8; 30],
+        /// The granularity and the alignment that writes, and then deallocations, had best have.
+        pub npwg @ 64: U16,
+        pub npwa: U16,
+        pub npdg: U16,
+        pub npda @ 70: U16,
+        pub reserved72: [u8; 20],
         pub anagrpid @ 92: U32,
         pub reserved96: [u8; 3],
         pub nsattr @ 99: u8,
@@ -173,6 +183,8 @@ wire_struct! {
 }
 
 impl Namespace {
+    /// In `nsfeat`: `npwg` and the three fields after it are set.
+    pub const HAS_GRANULARITIES: u8 = 1 << 4;
     /// In `nmic`: more than one controller may reach the namespace.
     pub const SHARED: u8 = 1;
     /// In `nsattr`.

@@ -23,9 +23,12 @@ open_enum! {
 
 wire_struct! {
     Smart[512] {
-        pub reserved0: [u8; 3],
+        pub critical_warning: u8,
+        /// In kelvins.
+        pub temperature: U16,
         pub available_spare @ 3: u8,
-        pub reserved4: [u8; 28],
+        pub spare_threshold: u8,
+        pub reserved5: [u8; 27],
         /// In thousands of 512 bytes, rounded up.
         pub data_units_read @ 32: U128,
         pub data_units_written: U128,

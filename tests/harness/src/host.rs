@@ -46,6 +46,10 @@ impl Host {
         self.device.geometry().size_bytes
     }
 
+    pub fn block_size(&self) -> u32 {
+        self.device.geometry().block_size
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.device.geometry().read_only
     }
@@ -64,6 +68,20 @@ impl Host {
         let mut buf = IoBuf::copy_of(bytes);
         self.threads.block_on(move |reactor| async move {
             device.channel(&reactor).write(offset, &mut buf, fua).await
+        })
+    }
+
+    /// With `discards` by Dataset Management, and otherwise by Write Zeroes.
+    pub fn clear(&self, offset: u64, len_bytes: u64, discards: bool) -> Result<(), IoError> {
+        let device = self.device.clone();
+        self.threads.block_on(move |reactor| async move {
+            let channel = device.channel(&reactor);
+            if discards {
+                channel.discard(offset, len_bytes)
+            } else {
+                channel.write_zeroes(offset, len_bytes, false)
+            }
+            .await
         })
     }
 

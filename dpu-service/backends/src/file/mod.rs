@@ -80,6 +80,12 @@ impl File {
         let _ = self.descriptor.examine();
     }
 
+    /// A block device does not tell. This blocks.
+    pub fn allocated_bytes(&self) -> Option<u64> {
+        let metadata = self.descriptor.file.metadata().ok().filter(|metadata| metadata.is_file())?;
+        Some(std::os::unix::fs::MetadataExt::blocks(&metadata) * 512)
+    }
+
     fn len_bytes(&self) -> u64 {
         self.descriptor.len_bytes.load(Ordering::Relaxed)
     }

@@ -44,6 +44,9 @@ pub struct Volume {
     /// Every XTS volume has one, and no other.
     #[serde(deserialize_with = "SectorSize::deserialize")]
     pub sector_size: Option<u32>,
+    /// What hosts see. Without one, they see the blocks of the cipher or the back end.
+    #[serde(deserialize_with = "SectorSize::deserialize")]
+    pub block_size: Option<u32>,
     /// For GCM only. `None` leaves the metadata cache its default size.
     #[serde(rename = "metadata_cache", with = "CacheSize")]
     pub cache_bytes: Option<u64>,
@@ -121,6 +124,9 @@ impl Volume {
         }
         check_list(&self.readers, MAX_LIST_LEN).in_field("readers")?;
         self.backend.resolve(folders.document).in_field("backend")?;
+        if !matches!(self.block_size, None | Some(512 | 4096)) {
+            return Err(Fault::new("block_size", "must be 512 or 4096"));
+        }
         self.resolve_cipher(folders)?;
         self.fabric.resolve(folders).in_field("fabric")
     }

@@ -44,7 +44,7 @@ pub(super) fn check_volume(name: &str, volume: &Volume) -> Result<(), Fault> {
     // Only a headerless volume on a device can have smaller blocks, and opening it will tell.
     let block = match volume.cipher == Cipher::Gcm || volume.backend == Backend::Ram {
         true => 4096,
-        false => volume.sector_size.unwrap_or(512).into(),
+        false => volume.sector_size.max(volume.block_size).unwrap_or(512).into(),
     };
     for (field, bytes) in [("size", volume.size_bytes.unwrap_or(0)), ("offset", volume.offset_bytes)] {
         if !bytes.is_multiple_of(block) {

@@ -195,3 +195,22 @@ fn a_fifth_event_request_is_refused() {
     assert_eq!(host.admin.answer(cids[4]).unwrap().status(), Status::EVENT_LIMIT_EXCEEDED);
     assert!(host.admin.answer(cids[3]).is_none());
 }
+
+#[test]
+fn smart_and_the_namespace_tell_a_monitor_what_it_expects() {
+    let world = World::new(1);
+    let tenant = tenant(ram());
+    let volume = tenant.exports()[&1].volume.clone();
+    volume.set_setting(forebay_volume::Setting { host_block_size: Some(512), ..Default::default() });
+    let _node = world.node_with(tenant, &[1], Default::default());
+    let mut host = RawHost::new(&world, 1, NQN, HOST);
+    // No warning, 303 K, and all spare left, of which a tenth is the threshold.
+    assert_eq!(host.log(LogId::SMART, 0, 512)[..5], [0, 0x2f, 0x01, 100, 10]);
+
+    let mut namespace = || host.identify::<[u8; 4096]>(Cns::NAMESPACE, 1);
+    assert_eq!(namespace()[16..24], (SIZE / 512).to_le_bytes());
+    volume.set_allocated_bytes(Some(8192));
+    let data = namespace();
+    assert_eq!((&data[16..24], data[24], data[130]), (&16u64.to_le_bytes()[..], 0x10, 9));
+    assert_eq!(data[64..72], [7, 0, 7, 0, 7, 0, 7, 0]);
+}

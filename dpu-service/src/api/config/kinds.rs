@@ -106,6 +106,7 @@ impl Kind for Volume {
 
     fn inherit(&mut self, old: &Self) {
         self.kind = self.kind.or(old.kind);
+        self.block_size = self.block_size.or(old.block_size);
     }
 
     fn for_tenants(self, own: &BTreeSet<String>) -> Option<Self> {

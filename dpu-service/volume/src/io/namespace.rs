@@ -72,7 +72,9 @@ pub struct Namespace {
     pub(super) is_encrypted: bool,
     /// Whether a store's raw bytes are not for this tenant: the volume is another's, or it has none.
     pub(super) hides_store: bool,
-    /// Of the volume's setting from which the three fields above were made.
+    /// Of the blocks by which this front end addresses the volume.
+    lba_bytes: u32,
+    /// Of the volume's setting from which the four fields above were made.
     setting_version: u64,
     pub(super) shared_cache: Option<Arc<SharedCache>>,
     stats: Arc<Shard>,
@@ -89,7 +91,9 @@ impl Namespace {
         let setting = volume.setting();
         let local = volume.local_channel(&tenant.reactor)?;
         let shared_cache = volume.shared_cache();
+        let host_block_size = setting.host_block_size.filter(|_| tenant.front_end == FrontEnd::Hosts);
         Some(Self {
+            lba_bytes: host_block_size.unwrap_or(local.geometry.block_size),
             local,
             memory: tenant.memory.allowance(nsid, tenant.front_end),
             flow: Flow::new(&tenant.reactor, setting.pool, member, &tenant.throttled),
@@ -121,10 +125,15 @@ impl Namespace {
         Geometry { read_only: self.local.geometry.read_only || self.export.read_only, ..self.local.geometry }
     }
 
+    /// The size of the blocks that [`Self::locate`] takes. For hosts it may differ from the device's.
+    pub fn lba_bytes(&self) -> u32 {
+        self.lba_bytes
+    }
+
     /// The byte offset and length of a run of blocks, if it lies within the namespace.
     #[inline]
     pub fn locate(&self, lba: u64, blocks: u64) -> Result<(u64, u64), Status> {
-        let block_size = u64::from(self.local.geometry.block_size);
+        let block_size = u64::from(self.lba_bytes);
         let offset = lba.saturating_mul(block_size);
         let len_bytes = blocks.saturating_mul(block_size);
         self.blocks_around(offset, len_bytes)?;

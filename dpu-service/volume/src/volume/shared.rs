@@ -44,6 +44,7 @@ pub struct Volume {
     pub(crate) stats: Shards<Shard>,
     pub(crate) latencies: Shards<LocalHistogram>,
     back_end: Arc<Meter>,
+    allocated_bytes: Mutex<Option<u64>>,
     pub(crate) failures: Failures,
     pub(crate) error_log: RateLimit,
     pub(crate) record: Record,
@@ -56,12 +57,14 @@ struct Opening {
     awaited_since: Option<Instant>,
 }
 
-/// What the scheduler needs to know of a volume. By default it has a pool to itself.
+/// What the scheduler and the front ends need to know of a volume. By default it has a pool to itself.
 #[derive(Clone, Default)]
 pub struct Setting {
     pub pool: Arc<Pool>,
     /// Whether the time for which its device keeps the reactor busy counts as the cipher's.
     pub is_encrypted: bool,
+    /// The blocks that hosts see, if not the device's.
+    pub host_block_size: Option<u32>,
 }
 
 #[derive(Default)]
@@ -151,7 +154,10 @@ impl Volume {
     /// Applies to the commands that arrive from now on.
     pub fn set_setting(&self, new: Setting) {
         let mut setting = self.setting.write();
-        if !Arc::ptr_eq(&setting.pool, &new.pool) || setting.is_encrypted != new.is_encrypted {
+        if !Arc::ptr_eq(&setting.pool, &new.pool)
+            || setting.is_encrypted != new.is_encrypted
+            || setting.host_block_size != new.host_block_size
+        {
             *setting = new;
             // Relaxed, as is the load: whoever sees the new number takes the lock next.
             self.setting_version.fetch_add(1, Ordering::Relaxed);
@@ -177,6 +183,24 @@ impl Volume {
     /// Whether it has a store or is to have one, and so refuses raw writes.
     pub fn is_store(&self) -> bool {
         self.contents.is_store()
+    }
+
+    /// A device's `geometry`, in the blocks that hosts see.
+    pub fn for_hosts(&self, geometry: Geometry) -> Geometry {
+        Geometry {
+            block_size: self.setting.read().host_block_size.unwrap_or(geometry.block_size),
+            ..geometry
+        }
+    }
+
+    /// Says how much of its back end is allocated, if that is known.
+    pub fn set_allocated_bytes(&self, allocated_bytes: Option<u64>) {
+        *self.allocated_bytes.lock() = allocated_bytes;
+    }
+
+    /// By its store's count or its back end's, if either has one.
+    pub fn used_bytes(&self) -> Option<u64> {
+        self.store_usage().map(|usage| usage.used_bytes).or(*self.allocated_bytes.lock())
     }
 
     pub(crate) fn setting(&self) -> Setting {

@@ -309,7 +309,11 @@ fn chunked_commands_keep_their_bytes_at_any_alignment_and_count_once() {
     let rig = Rig::new(1, 1, Rates::default());
     rig.load(&rig.tenant(class(Class::Latency)), Read, 4096, &[1]);
     let tenant = rig.tenant_on(class(Class::Bulk), rig.drive.over(Ram::new(SIZE).unwrap()));
-    tenant.exports()[&1].volume.set_setting(Setting { pool: rig.pool.clone(), is_encrypted: true });
+    tenant.exports()[&1].volume.set_setting(Setting {
+        pool: rig.pool.clone(),
+        is_encrypted: true,
+        ..Setting::default()
+    });
     let namespace = tenant.io(&rig.reactors[0]).namespace(1).unwrap();
     let pattern: Vec<u8> = (0..MIB + 4).map(|at| (at % 251) as u8).collect();
     let cases = [(0, MIB), (4096, MIB), (65_535, MIB), (61_440, 69_632), (100, 70_000)];

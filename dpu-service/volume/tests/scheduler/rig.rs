@@ -99,7 +99,7 @@ impl Rig {
     pub fn add_volume(&self, tenant: &Tenant, device: Arc<dyn Device>) {
         let mut exports = (*tenant.exports()).clone();
         let volume = Volume::new("v", uuid::Uuid::max());
-        volume.set_setting(Setting { pool: self.pool.clone(), is_encrypted: false });
+        volume.set_setting(Setting { pool: self.pool.clone(), ..Setting::default() });
         volume.bring_online(device);
         exports.insert(exports.len() as u32 + 1, Export { volume, read_only: false });
         tenant.set_exports(exports);

@@ -10,6 +10,7 @@ use forebay_nvme::identify::{
 use forebay_nvme::{ALL_NAMESPACES, Command, Completion, Status, Text, key_value};
 use forebay_volume::{Backlog, Clearing, Export, MAX_VALUES, VolumeKind};
 use zerocopy::IntoBytes;
+use zerocopy::little_endian::U16;
 
 use super::{INVALID_FIELD, INVALID_NAMESPACE, VERSION};
 use crate::target::config::{MAX_NSID, TargetOptions};
@@ -98,7 +99,7 @@ fn describe(
         }
         Cns::NAMESPACE | Cns::INDEPENDENT_NAMESPACE => {
             let Some((export, view)) = namespace? else { return reply(&[]) };
-            let data = describe_namespace(nsid, &view)?;
+            let data = describe_namespace(nsid, export, &view)?;
             if cns == Cns::NAMESPACE {
                 let cache_epoch = export.volume.cache_epoch().into();
                 let is_cache = (export.volume.kind() == Some(VolumeKind::Store(Kind::Cache))).into();
@@ -173,6 +174,9 @@ fn describe_controller(options: &TargetOptions, controller: &Controller) -> iden
         frmw: 0b11,
         // Also SMART for each namespace, the command effects log and the lists of what is supported.
         lpa: common.lpa | 0b10_0011,
+        // The thresholds for SMART's temperature, in kelvins.
+        wctemp: 343.into(),
+        cctemp: 358.into(),
         anatt: 10,
         // Optimized, non-optimized and inaccessible. Each namespace is for good the group of its NSID.
         anacap: 0b100_0111,
@@ -197,15 +201,24 @@ fn describe_controller(options: &TargetOptions, controller: &Controller) -> iden
     }
 }
 
-fn describe_namespace(nsid: u32, view: &NamespaceView) -> Result<Namespace, Status> {
+fn describe_namespace(nsid: u32, export: &Export, view: &NamespaceView) -> Result<Namespace, Status> {
     // Retryable: zeros or a final error would make a host that knew the namespace remove it.
     let (uuid, geometry) = view.uuid.zip(view.geometry).ok_or(Status::NAMESPACE_NOT_READY)?;
-    let blocks = (geometry.size_bytes / u64::from(geometry.block_size)).into();
+    let blocks = geometry.size_bytes / u64::from(geometry.block_size);
+    let used_blocks =
+        export.volume.used_bytes().map_or(blocks, |used| used.div_ceil(geometry.block_size.into()));
+    // Counted from zero.
+    let granularity = ((view.device_block_size / geometry.block_size).saturating_sub(1) as u16).into();
     let zeroing = Namespace::DEALLOCATED_READS_ZEROS | Namespace::WRITE_ZEROES_DEALLOCATES;
     let mut namespace = Namespace {
-        nsze: blocks,
-        ncap: blocks,
-        nuse: blocks,
+        nsze: blocks.into(),
+        ncap: blocks.into(),
+        nuse: used_blocks.min(blocks).into(),
+        nsfeat: if granularity == U16::ZERO { 0 } else { Namespace::HAS_GRANULARITIES },
+        npwg: granularity,
+        npwa: granularity,
+        npdg: granularity,
+        npda: granularity,
         nmic: Namespace::SHARED,
         rescap: RESERVATION_CAPABILITIES,
         dlfeat: if geometry.discard_zeroes { zeroing } else { 0 },
@@ -219,7 +232,7 @@ fn describe_namespace(nsid: u32, view: &NamespaceView) -> Result<Namespace, Stat
 }
 
 fn describe_values(nsid: u32, export: &Export, view: &NamespaceView) -> Result<key_value::Namespace, Status> {
-    let Namespace { nmic, rescap, anagrpid, nsattr, nguid, .. } = describe_namespace(nsid, view)?;
+    let Namespace { nmic, rescap, anagrpid, nsattr, nguid, .. } = describe_namespace(nsid, export, view)?;
     let size_bytes = view.geometry.map_or(0, |geometry| geometry.size_bytes);
     let free_bytes = export.volume.store_usage().map_or(size_bytes, |usage| usage.free_bytes);
     let kvf = key_value::Format {

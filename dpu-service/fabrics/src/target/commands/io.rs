@@ -5,11 +5,10 @@ use std::rc::Rc;
 
 use forebay_block::IoBuf;
 use forebay_nvme::key_value::{CALL, READ_PART, REPLY, STAT, WRITE_PART};
-use forebay_nvme::nvm::{Blocks, DatasetManagement, DatasetRange, EARLIER_LOSS};
+use forebay_nvme::nvm::{Blocks, EARLIER_LOSS};
 use forebay_nvme::{ALL_NAMESPACES, Opcode, Status};
 use forebay_reactor::Op;
-use forebay_volume::{Clearing, Direction, FlushError, MAX_TRANSFER_BYTES, MetadataGrant, Namespace};
-use zerocopy::FromBytes;
+use forebay_volume::{Direction, FlushError, MAX_TRANSFER_BYTES, MetadataGrant, Namespace};
 
 use super::{INVALID_FIELD, INVALID_NAMESPACE, INVALID_OPCODE, reservations};
 use crate::target::config::MAX_NSID;
@@ -109,7 +108,7 @@ impl Scope<'_> {
         namespace: &Namespace,
     ) -> Result<(u64, usize), Status> {
         let blocks = Blocks::parse(&request.command);
-        let wanted_bytes = u64::from(blocks.count) * u64::from(namespace.geometry().block_size);
+        let wanted_bytes = u64::from(blocks.count) * u64::from(namespace.lba_bytes());
         if wanted_bytes > self.controller.limits.accepted_bytes() as u64 {
             return Err(INVALID_FIELD);
         }
@@ -147,7 +146,7 @@ impl Scope<'_> {
         Ok(())
     }
 
-    fn is_forced(self, blocks: Blocks) -> bool {
+    pub fn is_forced(self, blocks: Blocks) -> bool {
         blocks.fua || !self.controller.write_cache()
     }
 
@@ -249,34 +248,5 @@ impl Scope<'_> {
         let Queue { reactor, connection, .. } = &*handle.queue;
         let writer = &namespace.checked.writer;
         self.controller.loss_reports.flush(reactor, &connection.handle, self.nsid, writer, grant).await
-    }
-
-    async fn write_zeroes(self, handle: &CommandHandle, blocks: Blocks) -> Result<(), Status> {
-        let namespace = self.namespace(handle).await?;
-        let (offset, len_bytes) = namespace.locate(blocks.lba, blocks.count.into())?;
-        let is_wanted = || self.is_wanted(handle);
-        let grant = handle.abortable(namespace.admit_clearing(Clearing::Zeroes, len_bytes)).await?;
-        let grant = grant.only_while(&is_wanted);
-        let fua = self.is_forced(blocks);
-        let zeroing = grant.write_zeroes(offset, len_bytes, blocks.deallocate, fua);
-        self.store(handle, &namespace, fua, zeroing).await
-    }
-
-    async fn discard<E: Exchange>(self, request: &mut Request<E>) -> Result<(), Status> {
-        let namespace = self.namespace(&request.handle).await?;
-        let DatasetManagement { ranges, deallocate } = DatasetManagement::parse(&request.command);
-        let data = request.receive_parameters(ranges * size_of::<DatasetRange>()).await?;
-        let mut ranges = heapless::Vec::<_, { DatasetManagement::MAX_RANGES }>::new();
-        for range in <[DatasetRange]>::ref_from_bytes(&data).expect("a whole number of ranges") {
-            ranges.extend([namespace.locate(range.lba.get(), range.blocks.get().into())?]);
-        }
-        let len_bytes = if deallocate { ranges.iter().map(|range| range.1).sum() } else { 0 };
-        let grant = request.handle.abortable(namespace.admit_clearing(Clearing::Trim, len_bytes)).await?;
-        // The other attributes are hints, which may be ignored.
-        if !deallocate {
-            return Ok(());
-        }
-        let is_wanted = || self.is_wanted(&request.handle);
-        self.store(&request.handle, &namespace, false, grant.only_while(&is_wanted).discard(&ranges)).await
     }
 }

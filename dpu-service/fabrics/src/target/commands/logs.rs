@@ -136,7 +136,10 @@ fn smart(subsystem: &Subsystem, nsid: u32) -> Result<Smart, Status> {
     };
     let units = |bytes: u64| u128::from(bytes.div_ceil(512_000)).into();
     Ok(Smart {
+        // A volume has no sensor and no spare, and monitors raise an alarm at zero. So these are constants.
+        temperature: 303.into(),
         available_spare: 100,
+        spare_threshold: 10,
         data_units_read: units(stats.read_bytes),
         data_units_written: units(stats.written_bytes),
         host_reads: u128::from(stats.reads).into(),

@@ -4,6 +4,7 @@
 
 pub(super) mod admin;
 pub(super) mod authentication;
+mod clearing;
 mod connect;
 mod features;
 mod identify;

@@ -33,6 +33,8 @@ pub(crate) struct NamespaceView {
     pub uuid: Option<Uuid>,
     /// The latest known, if the volume has ever been online.
     pub geometry: Option<Geometry>,
+    /// Those of its device, of which a write of less costs a read.
+    pub device_block_size: u32,
     /// Whether it is a Key Value namespace.
     pub has_values: bool,
     reachable: bool,
@@ -45,6 +47,9 @@ impl NamespaceView {
         let uuid = (!export.volume.is_stand_in()).then(|| export.volume.uuid());
         let device = export.volume.device();
         let current = device.as_ref().map(|device| device.geometry());
+        let device_block_size = current.map(|geometry| geometry.block_size);
+        let device_block_size = device_block_size.or(previous.map(|it| it.device_block_size)).unwrap_or(0);
+        let current = current.map(|geometry| export.volume.for_hosts(geometry));
         let has_values = matches!(export.volume.kind(), Some(VolumeKind::Store(_)));
         let is_protected = export.read_only || (export.volume.is_store() && !has_values);
         let current =
@@ -55,7 +60,7 @@ impl NamespaceView {
         let remote = report.as_ref().is_some_and(|report| !report.paths.is_empty());
         // A failing local disk is no better through another controller, so hosts should see its errors.
         let reachable = report.is_some_and(|report| !remote || !matches!(report.health, Health::Failed(_)));
-        Self { uuid, geometry: current.or(remembered), has_values, reachable, remote }
+        Self { uuid, geometry: current.or(remembered), device_block_size, has_values, reachable, remote }
     }
 
     pub fn ana_state(&self, port: &Port) -> AnaState {

@@ -1,0 +1,48 @@
+//! Hosts that need blocks of 512 bytes.
+
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::fabrics::{host, served};
+use crate::harness::Service;
+
+const SIZE: usize = 64 << 10;
+
+#[test]
+fn blocks_of_512_bytes_can_be_written_zeroed_and_discarded_on_every_cipher() {
+    let key = "key = 'file:k.key'";
+    for cipher in [key, &format!("{key}; cipher = 'aes-256-xts'; sector_size = 4096"), "cipher = 'none'"] {
+        let service = Service::with(&served(&format!(
+            "backend = 'file:a.img'; size = {SIZE}; block_size = 512; {cipher}"
+        )));
+        let host = host(&service);
+        assert_eq!((host.block_size(), host.size_bytes()), (512, SIZE as u64));
+        let mut expected = vec![0x55; SIZE];
+        host.write(0, &expected, false).unwrap();
+        let random = &mut StdRng::seed_from_u64(1);
+        for step in 1..100 {
+            let start = random.random_range(0..SIZE / 512) * 512;
+            let bytes = &mut expected[start..SIZE.min(start + random.random_range(1..24) * 512)];
+            bytes.fill(if step % 2 == 0 { step } else { 0 });
+            match step % 2 {
+                0 => host.write(start as u64, bytes, false),
+                _ => host.clear(start as u64, bytes.len() as u64, step % 4 == 1),
+            }
+            .unwrap();
+            assert!(host.read(0, SIZE).unwrap() == expected, "{cipher}, step {step}");
+        }
+        assert!(host.read(512, 1024).unwrap() == expected[512..1536]);
+    }
+}
+
+#[test]
+fn a_block_size_is_one_of_two_and_never_changes() {
+    let with =
+        |field: &str| served(&format!("backend = 'file:a.img'; size = '1MiB'; key = 'file:k.key'{field}"));
+    let service = Service::with(&with("; block_size = 512"));
+    service.apply(&with("; block_size = 1024")).refused(&["block_size", "512 or 4096"]);
+    for other in ["", "; block_size = 4096"] {
+        service.apply(&with(other)).refused(&["block_size", "never changes"]);
+    }
+    assert!(service.export().contains("block_size = 512"));
+}
