@@ -23,6 +23,15 @@ const START_TIME: Duration = Duration::from_secs(30);
 /// The key that a document may name.
 pub const KEY_FILE: &str = "volume.key";
 
+/// What a socket's path has left for the temporary folder.
+const MAX_TEMP_DIR_BYTES: usize = 64;
+
+/// Batch schedulers set a `TMPDIR` that is too long to hold a socket.
+fn short_temp_dir() -> PathBuf {
+    let usual = std::env::temp_dir();
+    if usual.as_os_str().len() <= MAX_TEMP_DIR_BYTES { usual } else { "/tmp".into() }
+}
+
 /// A private service that is running.
 pub struct Service {
     pub control: Control,
@@ -62,7 +71,7 @@ impl Supervisor {
         let resources = Arc::<Mutex<Resources>>::default();
         release_on_signal(resources.clone())?;
         let mut locked = resources.lock();
-        let folder = TempDir::with_prefix("forebay-").map_err(Error::Folder)?;
+        let folder = TempDir::with_prefix_in("forebay-", short_temp_dir()).map_err(Error::Folder)?;
         forebay_cipher::Key::generate().write_new_file(&folder.path().join(KEY_FILE))?;
         let folder = locked.folder.insert(folder).path().into();
         Ok(Self { resources: resources.clone(), folder, relaunch })

@@ -48,6 +48,16 @@ impl Catalogue {
         Self::read_under(disk, Some(name.trim_end_matches('/')))
     }
 
+    /// The file of this name, or else the first in that folder. It takes one call, however large the folder is.
+    pub fn first(disk: &dyn Disk, name: &str) -> Result<File, Error> {
+        let missing = || Error::NotFound(disk.name().into(), name.into());
+        check_name(name).map_err(|_| missing())?;
+        let list = Call::List { name: name.into(), after: String::new() };
+        let Reply::Files { files, .. } = call(disk, &list, 0)? else { return Err(unexpected()) };
+        let FileInfo { name, key, size_bytes } = files.into_iter().next().ok_or_else(missing)?;
+        Ok(File { name, size_bytes, key })
+    }
+
     /// A long listing takes several calls. It is of one moment if no name changes meanwhile, or if it repeats.
     pub(crate) fn read_under(disk: &dyn Disk, name: Option<&str>) -> Result<Self, Error> {
         if let Some(name) = name.filter(|name| check_name(name).is_err()) {

@@ -72,6 +72,12 @@ impl Change {
         Ok(drafts.into_iter().map(|(key, size_bytes)| Object { key, version: 0, size_bytes }).collect())
     }
 
+    /// Makes a draft of this change longer, for a file whose size was not known at first.
+    pub fn grow(&mut self, draft: Object, size_bytes: u64) -> Result<Object, Error> {
+        call(&*self.disk, &Call::Grow { draft: draft.key, size_bytes }, 0)?;
+        Ok(Object { size_bytes: size_bytes.max(draft.size_bytes), ..draft })
+    }
+
     /// Adds a file with all that `source` gives, and returns its size. `progress` hears of the bytes of each step, and
     /// can stop the copy.
     pub fn stream(
@@ -89,8 +95,7 @@ impl Change {
             if len == 0 {
                 return Ok(draft.size_bytes);
             }
-            draft.size_bytes += len;
-            call(&*self.disk, &Call::Grow { draft: draft.key, size_bytes: draft.size_bytes }, 0)?;
+            draft = self.grow(draft, draft.size_bytes + len)?;
             self.disk.write_objects(&[(draft, draft.size_bytes - len, &chunk)])?;
             progress(len)?;
         }

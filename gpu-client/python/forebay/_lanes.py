@@ -22,6 +22,8 @@ class Volume:
     size_bytes: int
     block_size: int
     read_only: bool
+    # What kernels call it.
+    nsid: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class File:
     name: str
     size_bytes: int
     key: bytes = field(repr=False)
+
+
+def files_by_name(volume: str, files: list[tuple[str, _native.Object]]) -> dict[str, File]:
+    return {name: File(volume, name, file.size_bytes, file.key) for name, file in files}
 
 
 class Choices(NamedTuple):
@@ -60,7 +66,7 @@ class Lanes:
         self.volumes()
 
     def volumes(self) -> list[Volume]:
-        found = {Volume(*volume.describe()): volume for volume in self.native.volumes()}
+        found = {Volume(*volume.describe(), volume.nsid()): volume for volume in self.native.volumes()}
         self._volumes = {volume.name: native for volume, native in found.items() if volume.block_size}
         return list(found)
 

@@ -21,6 +21,7 @@ from . import _native
 from ._client import Client, attach
 
 _START_SECONDS = 120
+_MAX_TEMP_DIR_BYTES = 64
 # Polling cores are poor neighbours, and more than these outrun a GPU's link.
 _MAX_DEFAULT_CORES = 14
 
@@ -31,7 +32,9 @@ class Loopback:
     tenant = "loopback"
 
     def __init__(self, volumes: Mapping[str, int | str], cores: int | None) -> None:
-        folder, children = Path(tempfile.mkdtemp(prefix="forebay-")), list[subprocess.Popen[bytes]]()
+        # Batch schedulers set a TMPDIR that is too long to hold a socket.
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES else "/tmp"
+        folder, children = Path(tempfile.mkdtemp(prefix="forebay-", dir=parent)), list[subprocess.Popen[bytes]]()
         # Clients may outlive this object, so only `close` and the process's end stop the service.
         self._stop = weakref.finalize(Loopback, _stop, os.getpid(), children, folder)
         self._socket = folder / "control.sock"

@@ -17,6 +17,15 @@ from . import _native
 
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_TYPES = {
+    6: "bool",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+    17: "float4_e2m1fn_x2",
+}
 _LEGACY_STREAM = 1
 
 
@@ -31,6 +40,15 @@ class Memory(NamedTuple):
     owner: object
     # What else must be held while the memory is in use.
     loan: object = None
+
+    def part(self, start: int, nbytes: int) -> Memory:
+        return self._replace(address=self.address + start, nbytes=nbytes, shape=(nbytes,), dtype="uint8")
+
+
+class StreamHandle(NamedTuple):
+    """A stream that is known by its handle."""
+
+    cuda_stream: int
 
 
 def parse_device(device: object) -> int | None:
@@ -113,10 +131,14 @@ def view(tensor: Any, stream: object = None) -> Memory:
         return _view_numpy(tensor)
     if hasattr(tensor, "__dlpack__"):
         return _view_dlpack(tensor, stream)
+    return _view_numpy(as_array(tensor))
+
+
+def as_array(buffer: Any) -> np.ndarray[Any, Any]:
     try:
-        return _view_numpy(np.asarray(memoryview(tensor)))
+        return np.asarray(memoryview(buffer))
     except TypeError:
-        raise TypeError(f"expected a tensor, an array or a buffer, not {type(tensor).__name__}") from None
+        raise TypeError(f"expected a tensor, an array or a buffer, not {type(buffer).__name__}") from None
 
 
 def await_copies(tensor: Any, stream: Any) -> None:
@@ -167,6 +189,14 @@ def _view_numpy(array: np.ndarray[Any, Any]) -> Memory:
 
 
 def _view_dlpack(tensor: Any, stream: object) -> Memory:
+    memory, strides = borrow(tensor, stream)
+    if strides is not None:
+        raise _not_contiguous()
+    return memory
+
+
+def borrow(tensor: Any, stream: object) -> tuple[Memory, list[int] | None]:
+    """A DLPack tensor's first element and size, and unless it is contiguous its strides in bytes."""
     kind, ordinal = tensor.__dlpack_device__()
     if kind not in (_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED):
         raise ValueError(f"the tensor is on DLPack's device type {kind}, which is neither the CPU nor a CUDA GPU")
@@ -178,8 +208,11 @@ def _view_dlpack(tensor: Any, stream: object) -> Memory:
         capsule = tensor.__dlpack__(stream=handle)
     address, shape, strides, code, size, writable = _native.describe_capsule(capsule)
     count = math.prod(shape)
-    for axis, stride in enumerate(strides or ()):
-        if count and shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]):
-            raise _not_contiguous()
+    is_contiguous = not count or all(
+        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides or ())
+    )
     dtype = f"{_DLPACK_KINDS.get(code, f'dlpack{code}_')}{8 * size}"
-    return Memory(address, count * size, tuple(shape), dtype, gpu, writable, tensor, capsule)
+    if size == 1:
+        dtype = _DLPACK_TYPES.get(code, dtype)
+    memory = Memory(address, count * size, tuple(shape), dtype, gpu, writable, tensor, capsule)
+    return memory, None if is_contiguous else [stride * size for stride in strides or ()]

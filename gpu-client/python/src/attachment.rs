@@ -31,6 +31,10 @@ impl Volume {
     fn describe(&self) -> (&str, u64, u32, bool) {
         (self.0.name(), self.0.size_bytes(), self.0.block_size(), self.0.is_read_only())
     }
+
+    fn nsid(&self) -> u32 {
+        self.0.nsid()
+    }
 }
 
 #[pyclass(frozen)]
@@ -242,6 +246,11 @@ impl Attachment {
     fn path(&self) -> PyResult<(String, Option<String>)> {
         let launcher = self.launcher()?;
         Ok((launcher.client().data_path().to_string(), launcher.client().staged_reason().map(String::from)))
+    }
+
+    /// The `forebay::Client*` that kernels take.
+    fn address(&self) -> PyResult<u64> {
+        Ok(self.launcher()?.client().address())
     }
 
     fn volumes(&self, py: Python) -> PyResult<Vec<Volume>> {

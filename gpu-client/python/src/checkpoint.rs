@@ -1,6 +1,6 @@
 //! The tensors of safetensors files.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use forebay_catalogue::{self as catalogue, Header, Runs, TensorSpec};
 use pyo3::prelude::*;
@@ -19,9 +19,23 @@ pub struct Checkpoint(Remote<catalogue::Checkpoint>);
 #[pymethods]
 impl Checkpoint {
     #[new]
-    fn new(py: Python, host: Py<Attachment>, volume: &Volume, name: Option<String>) -> PyResult<Self> {
-        Remote::open(py, host, volume, move |disk| catalogue::Checkpoint::open(disk, name.as_deref()))
-            .map(Self)
+    fn new(
+        py: Python,
+        host: Py<Attachment>,
+        volume: &Volume,
+        name: Option<String>,
+        variant: Option<String>,
+    ) -> PyResult<Self> {
+        let open = move |disk| match (name, variant) {
+            (Some(name), Some(variant)) => catalogue::Checkpoint::open_variant(disk, &name, &variant),
+            (None, Some(_)) => Err(catalogue::Error::Invalid("a variant needs the name of a folder".into())),
+            (name, None) => catalogue::Checkpoint::open(disk, name.as_deref()),
+        };
+        Remote::open(py, host, volume, open).map(Self)
+    }
+
+    fn metadata(&self) -> PyResult<Option<BTreeMap<String, String>>> {
+        Ok(self.0.get()?.metadata().cloned())
     }
 
     /// The key and the type of each.

@@ -16,12 +16,35 @@ fn describe<'a>(files: impl IntoIterator<Item = &'a File>) -> Vec<(String, Objec
     files.into_iter().map(|file| (file.name.clone(), Object(file.object()))).collect()
 }
 
+/// All of them, or else the file or the folder of this name.
 #[pyfunction]
-pub fn list_files(py: Python, host: &Attachment, volume: &Volume) -> PyResult<Vec<(String, Object)>> {
+#[pyo3(signature = (host, volume, name=None))]
+pub fn list_files(
+    py: Python,
+    host: &Attachment,
+    volume: &Volume,
+    name: Option<String>,
+) -> PyResult<Vec<(String, Object)>> {
     let disk = host.disk(volume)?;
-    Ok(describe(
-        host.run(py, OnSignal::Leave, move |_| Catalogue::read(&*disk))?.map_err(from_catalogue)?.files(),
-    ))
+    let read = move |_: &dyn Fn() -> bool| match name {
+        Some(name) => Catalogue::read_part(&*disk, &name),
+        None => Catalogue::read(&*disk),
+    };
+    Ok(describe(host.run(py, OnSignal::Leave, read)?.map_err(from_catalogue)?.files()))
+}
+
+/// The file of this name, or else the first in that folder.
+#[pyfunction]
+pub fn first_file(
+    py: Python,
+    host: &Attachment,
+    volume: &Volume,
+    name: String,
+) -> PyResult<(String, Object)> {
+    let disk = host.disk(volume)?;
+    let file =
+        host.run(py, OnSignal::Leave, move |_| Catalogue::first(&*disk, &name))?.map_err(from_catalogue)?;
+    Ok((file.name.clone(), Object(file.object())))
 }
 
 #[pyfunction]
@@ -77,6 +100,10 @@ impl Change {
 
     fn add(&self, py: Python, name: String, size_bytes: u64) -> PyResult<Object> {
         self.0.call(py, move |change| in_use(change, |change| change.add(&name, size_bytes))).map(Object)
+    }
+
+    fn grow(&self, py: Python, draft: Object, size_bytes: u64) -> PyResult<Object> {
+        self.0.call(py, move |change| in_use(change, |change| change.grow(draft.0, size_bytes))).map(Object)
     }
 
     fn put(&self, py: Python, path: PathBuf, name: Option<String>) -> PyResult<()> {

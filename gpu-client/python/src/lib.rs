@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::errors::{Error, NoGpuError};
     #[pymodule_export]
-    use crate::files::{Change, OpenFiles, erase, list_files};
+    use crate::files::{Change, OpenFiles, erase, first_file, list_files};
     #[pymodule_export]
     use crate::job::Job;
     #[pymodule_export]

@@ -75,6 +75,15 @@ class Daemon(ServiceProcess):
     def attach(self, **options):
         return forebay.attach(self.control, "t", **options)
 
+    def counter(self, name):
+        return int(self.volume_status("data")["counters"][name])
+
+    def limit(self, line):
+        (path := self.folder / "limited.toml").write_text(
+            (self.folder / "volumes.toml").read_text().replace("[tenants.t]\n", f"[tenants.t]\n{line}\n")
+        )
+        self.run("apply", path)
+
 
 @pytest.fixture
 def daemon(tmp_path_factory):

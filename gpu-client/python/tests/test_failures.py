@@ -14,17 +14,6 @@ import torch
 import forebay
 
 
-def counter(daemon, name):
-    return int(daemon.volume_status("data")["counters"][name])
-
-
-def limit(daemon, line):
-    (path := daemon.folder / "limited.toml").write_text(
-        (daemon.folder / "volumes.toml").read_text().replace("[tenants.t]\n", f"[tenants.t]\n{line}\n")
-    )
-    daemon.run("apply", path)
-
-
 @contextlib.contextmanager
 def ctrl_c(after_seconds):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -140,13 +129,13 @@ def test_ctrl_c_stops_a_throttled_call_and_leaves_the_old_file_whole(daemon, dev
         }
         client.save_safetensors("data", "m", {"w": old})
         name = "read_bytes" if call == "load" else "written_bytes"
-        limit(daemon, "limit = { bandwidth = '256KiB/s' }")
-        before = counter(daemon, name)
+        daemon.limit("limit = { bandwidth = '256KiB/s' }")
+        before = daemon.counter(name)
         with ctrl_c(1):
             calls[call]()
-        limit(daemon, "")
+        daemon.limit("")
         client.synchronize()
-        assert counter(daemon, name) - before < len(old)
+        assert daemon.counter(name) - before < len(old)
         assert torch.equal(client.load_safetensors("data", "m")["w"], old)
         client.save_safetensors("data", "m", {"w": old[:8]})
 
@@ -165,9 +154,9 @@ exec(ending)
 
 @pytest.mark.parametrize("ending", ["with client: pass", "del client", "pass"])
 def test_every_end_of_a_client_flushes_and_tells_if_it_cannot(daemon, device, ending):
-    before = counter(daemon, "metadata_ops")
+    before = daemon.counter("metadata_ops")
     done = script(ENDINGS, daemon.control, device, ending, 0)
-    assert (done.returncode, counter(daemon, "metadata_ops")) == (0, before + 1), done.stderr
+    assert (done.returncode, daemon.counter("metadata_ops")) == (0, before + 1), done.stderr
     done = script(ENDINGS, daemon.control, device, ending, daemon.process.pid)
     assert done.returncode == (1 if "with" in ending else 120)
     assert 'writes may be lost, since the last flush of volume "data" failed' in done.stderr
@@ -268,11 +257,11 @@ class TestOnStreams:
     def test_ctrl_c_stops_the_calls_that_it_waited_for_and_says_so(self, daemon, gpu):
         with daemon.attach(queues=2, depth=32) as client:
             out = torch.ones(8 << 20, dtype=torch.uint8, device=gpu)
-            limit(daemon, "limit = { bandwidth = '256KiB/s' }")
+            daemon.limit("limit = { bandwidth = '256KiB/s' }")
             client.read_into("data", out)
             with ctrl_c(0.5):
                 client.synchronize()
-            limit(daemon, "")
+            daemon.limit("")
             with pytest.raises(forebay.Error, match="interrupted"):
                 client.synchronize()
             assert out.any()

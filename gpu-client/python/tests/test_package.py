@@ -64,6 +64,31 @@ def test_nvrtc_is_found_in_nvidias_wheels():
     subprocess.run([sys.executable, "-c", COMPILE], env={"PYTHONPATH": os.pathsep.join(roots)}, check=True)
 
 
+def test_importing_the_package_imports_no_framework():
+    program = "import sys, forebay; assert not {'torch', 'fsspec'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_environment_names_the_service_and_the_tenant(service, monkeypatch):
+    for name, value in (("FOREBAY_CONTROL", service.control), ("FOREBAY_TENANT", service.tenant)):
+        monkeypatch.delenv(name, raising=False)
+        with pytest.raises(ValueError, match=f"set {name}"):
+            forebay.attach(device="cpu")
+        monkeypatch.setenv(name, value)
+    with forebay.attach(device="cpu") as client:
+        assert "small" in client.volumes()
+
+
+def test_private_services_start_under_a_long_tmpdir(tmp_path, monkeypatch):
+    (folder := tmp_path / ("j" * 100)).mkdir()
+    (folder / "note").write_text("hello")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    with forebay.loopback(cores=1) as service, service.attach(device="cpu") as client:
+        assert "data" in client.volumes()
+    assert "note" in command("demo", folder / "note")
+
+
 def test_a_refused_start_says_why():
     with pytest.raises(forebay.Error, match="lots"):
         forebay.loopback({"data": "lots"})

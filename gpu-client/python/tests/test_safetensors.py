@@ -1,6 +1,9 @@
 """Loading and saving, against the safetensors library."""
 
+import itertools
 import json
+import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +14,7 @@ import safetensors.torch
 import torch
 
 import forebay
+from python_support import OnlyDLPack
 
 DTYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
@@ -82,13 +86,85 @@ def test_the_library_reads_what_is_saved(client, device, tensors, tmp_path):
     assert list(client.files("files")) == ["nothing"]
 
 
+def test_a_tensor_is_saved_whatever_its_strides(client, device, tensors, monkeypatch):
+    monkeypatch.setattr("forebay._batches.COPY_BYTES", 200)
+    cube, flags = torch.randn(4, 5, 6, dtype=torch.complex64, device=device), torch.rand(3, 4) > 0.5
+    views = {key: tensor.to(device).permute(2, 0, 1)[1:] for key, tensor in tensors.items() if tensor.ndim == 3}
+    views |= {"conjugate": cube.conj(), "negated": cube.conj().imag, "repeated": cube[:1].expand(3, 5, 6)}
+    bits = {key: it.view(torch.uint8) if it.itemsize == 1 else it for key, it in views.items()}
+    expected = {key: it.resolve_conj().resolve_neg().contiguous().view(views[key].dtype) for key, it in bits.items()}
+    array = np.arange(24, dtype=">i4").reshape(4, 6)[::-1, ::2]
+    for key, (tensor, values) in {
+        "sparse": (cube.real.to_sparse(), cube.real.contiguous()),
+        "array": (array, torch.tensor(array.tolist(), dtype=torch.int32)),
+        "foreign": (OnlyDLPack(cube.real[1:, :, ::2]), cube.real[1:, :, ::2].contiguous()),
+        "foreign flags": (OnlyDLPack(flags.T), flags.T.contiguous()),
+        "foreign, reversed": (OnlyDLPack(np.arange(5)[::-1]), torch.arange(4, -1, -1)),
+        "foreign, 8 bits": (OnlyDLPack(views["float8_e5m2"]), expected["float8_e5m2"]),
+    }.items():
+        views[key], expected[key] = tensor, values
+    client.save_safetensors("files", "m", views)
+    assert_same(client.load_safetensors("files", "m"), expected, device)
+
+
+def test_an_open_file_answers_as_the_library_does(client, device, tensors, tmp_path):
+    safetensors.torch.save_file(tensors, path := tmp_path / "m", {"step": "1200"})
+    client.put_files("files", path)
+    with client.safe_open("files", "m", "pt") as ours, safetensors.safe_open(path, "pt") as theirs:
+        client.remove_files("files", "m")
+        assert (ours.keys(), ours.metadata()) == (theirs.keys(), theirs.metadata())
+        for key in tensors:
+            mine, other = ours.get_slice(key), theirs.get_slice(key)
+            assert (mine.get_dtype(), mine.get_shape()) == (other.get_dtype(), other.get_shape())
+        assert_same({key: ours.get_tensor(key) for key in tensors}, tensors, device)
+        with pytest.raises(KeyError, match="absent"):
+            ours.get_slice("absent")
+    with pytest.raises(forebay.Error, match="closed"):
+        ours.get_tensor("int8")
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy"])
+def test_a_slice_is_what_indexing_gives(client, framework):
+    whole = {"large": torch.randn(3, 4, 5, 1100), "small": torch.randn(3, 4, 5, 6).half()}
+    client.save_safetensors("files", "m", whole | {"scalar": torch.tensor(2.0)})
+    s_, draw = np.s_, random.Random(1)
+    parts = [s_[:], s_[1:], s_[:-1], s_[1:2], s_[::2], s_[2:1], s_[1:9999:3], 0, -1]
+    indices = [..., s_[..., 2:], s_[1, ..., 3], s_[2, 3, 4, 5]]
+    indices += [tuple(draw.choices(parts, k=draw.randint(1, 4))) for _ in range(60)]
+    with client.safe_open("files", "m", framework) as file:
+        assert file.metadata() is None
+        assert file.get_slice("scalar")[...] == 2
+        for (key, tensor), index in itertools.product(whole.items(), indices):
+            found = torch.as_tensor(file.get_slice(key)[index])
+            assert found.is_contiguous(), index
+            assert torch.equal(found.cpu(), tensor[index]), index
+        for kind, index in [(IndexError, 3), (IndexError, (0,) * 5), (ValueError, s_[::-1]), (TypeError, [0, 1])]:
+            with pytest.raises(kind):
+                file.get_slice("small")[index]
+
+
+def test_a_stream_reads_no_further_ahead_than_its_buffer(daemon, device, noise):
+    tensors = {f"w{number}": noise(size << 16) for number, size in enumerate([1, 1, 1, 5, 1, 0, 1, 1])}
+    with daemon.attach(device=device) as client:
+        client.save_safetensors("data", "m", tensors)
+        with client.safe_open("data", "m") as file:
+            before, ahead, earlier = daemon.counter("read_bytes"), [], []
+            for key, tensor in file.tensors(buffer_bytes=2 << 16):
+                assert torch.equal(tensor.cpu(), tensors[key])
+                assert not any(reference() for reference in earlier)
+                ahead.append((daemon.counter("read_bytes") - before) >> 16)
+                earlier.append(weakref.ref(tensor))
+            assert ahead == [2, 2, 3, 8, 10, 10, 10, 11]
+            assert [key for key, _ in file.tensors(["w7", "w0"])] == ["w0", "w7"]
+
+
 def test_a_refused_save_keeps_the_old_file(client, device):
     old = {"w": torch.ones(4, 4, device=device)}
     client.save_safetensors("small", "m", old)
     for kind, words, tensors, metadata in [
-        (ValueError, "'w': the tensor is not contiguous", {"w": old["w"].T}, None),
+        (ValueError, "'w': the tensor is on the device meta", {"w": old["w"].T.to("meta")}, None),
         (ValueError, "complex128", {"w": torch.zeros(1, dtype=torch.complex128)}, None),
-        (ValueError, ">f4", {"w": np.zeros(1, ">f4")}, None),
+        (ValueError, "datetime", {"w": np.zeros(1, "datetime64[s]")}, None),
         (ValueError, "metadata", old, {"step": 7}),
         (forebay.Error, "no room", {"w": torch.zeros(1 << 18)}, None),
     ]:
@@ -173,6 +249,50 @@ def test_a_folder_without_an_index_needs_all_its_shards(service, pattern):
                 name = f"{folder}-of-9/{pattern.format(number)}"
                 client.save_safetensors("files", name, {f"w{number}": torch.ones(1)})
             assert len(client.load_safetensors("files", f"{folder}-of-9")) == 3
+
+
+def test_a_folder_loads_as_transformers_loads_it(service, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    snapshot = tmp_path / "snapshots/1f2e"
+    for options in ({"max_shard_size": "5KB"}, {"max_shard_size": "5KB", "variant": "fp16"}, {"variant": "ema"}):
+        transformers.LlamaForCausalLM(config).save_pretrained(snapshot, **options)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "snapshots/older")
+    safetensors.torch.save_file({"lm_head.weight": torch.zeros(1)}, snapshot / "consolidated.safetensors")
+    for folder in ("blobs", "refs"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "refs/main").write_text("1f2e")
+    for path in list(snapshot.iterdir()):
+        path.rename(tmp_path / "blobs" / path.name)
+        path.symlink_to(f"../../blobs/{path.name}")
+
+    def check(name, theirs=None, **options):
+        expected = transformers.LlamaForCausalLM.from_pretrained(snapshot, variant=theirs).state_dict()
+        assert_same(client.load_safetensors("files", name, **options), expected, "cpu")
+
+    with service.attach(device="cpu") as client:
+        client.put_files("files", tmp_path, "m")
+        check("m/snapshots/1f2e/model.safetensors.index.fp16.json", "fp16")
+        for variant in (None, "fp16", "ema"):
+            check("m", variant, variant=variant)
+        with pytest.raises(FileNotFoundError, match=r"\*\.bf16\.safetensors"):
+            client.load_safetensors("files", "m", variant="bf16")
+        named = json.loads((snapshot / "config.json").read_text()) | {"transformers_weights": "model.ema.safetensors"}
+        (snapshot / "config.json").write_text(json.dumps(named))
+        client.put_files("files", tmp_path, "m")
+        check("m/snapshots/1f2e")
+
+
+def test_stray_files_and_other_variants_are_left_out(service):
+    with service.attach(device="cpu") as client:
+        for number, name in enumerate(["unet", "unet.fp16", "._unet"]):
+            client.save_safetensors("files", f"m/{name}.safetensors", {"w": torch.tensor(number)})
+        assert client.load_safetensors("files", "m")["w"] == 0
+        assert client.load_safetensors("files", "m", variant="fp16")["w"] == 1
+        with pytest.raises(ValueError, match="only a folder has variants"):
+            client.load_safetensors("files", "m/unet.safetensors", variant="fp16")
 
 
 def test_a_tensor_that_the_index_omits_is_loaded(service, tmp_path):

@@ -1,7 +1,6 @@
 """Reads, writes, gathers and scatters, and what they make of bad input."""
 
 import gc
-import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +10,7 @@ import pytest
 import torch
 
 import forebay
-
-
-class OnlyDLPack:
-    """A tensor of a framework that the package has never heard of."""
-
-    def __init__(self, tensor):
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+from python_support import OnlyDLPack
 
 
 def stored(client, volume, nbytes):
@@ -189,24 +182,3 @@ def test_use_after_close_raises(client, device):
         with pytest.raises(forebay.Error, match="closed"):
             call()
     assert tensor.fill_(2).sum() == 16
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_is_refused_and_can_attach_itself(service, device):
-    client = service.attach(device=device)
-    array = client.empty(4, np.uint8)
-    if (child := os.fork()) == 0:
-        try:
-            with pytest.raises(forebay.Error, match="before a fork"):
-                client.read_into("data", array)
-            client.close()
-            service.close()
-            del client, array
-            with service.attach(device="cpu") as own:
-                own.write_from("data", b"kid!")
-            os._exit(0)
-        finally:
-            os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
-    with client:
-        assert bytes(client.read_into("data", torch.empty(4, dtype=torch.uint8, device=device)).tolist()) == b"kid!"

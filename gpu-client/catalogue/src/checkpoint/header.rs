@@ -1,7 +1,7 @@
 //! The header of a safetensors file: a 64-bit length, then JSON that says where each tensor's bytes follow. The format's
 //! own library reads and writes the JSON.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -27,8 +27,25 @@ fn check_dimensions(key: &str, shape: &[usize]) -> Result<(), String> {
     }
 }
 
+/// What the headers of one or more files say.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub tensors: Vec<Tensor>,
+    pub metadata: Option<BTreeMap<String, String>>,
+}
+
+impl Contents {
+    pub fn append(&mut self, later: Self) {
+        self.tensors.extend(later.tensors);
+        if let Some(mut metadata) = later.metadata {
+            metadata.extend(self.metadata.take().unwrap_or_default());
+            self.metadata = Some(metadata);
+        }
+    }
+}
+
 /// Without a file it reads the volume's raw bytes, which may go on after the tensors.
-pub(super) fn read(disk: &dyn Disk, file: Option<&File>) -> Result<Vec<Tensor>, Error> {
+pub(super) fn read(disk: &dyn Disk, file: Option<&File>) -> Result<Contents, Error> {
     let object = file.map(File::object);
     let size = object.map_or(disk.size_bytes(), |object| object.size_bytes);
     let fault = |what: String| {
@@ -82,7 +99,10 @@ pub(super) fn read(disk: &dyn Disk, file: Option<&File>) -> Result<Vec<Tensor>, 
             bytes: base + start as u64..base + end as u64,
         })
     };
-    header.offset_keys().into_iter().map(describe).collect()
+    Ok(Contents {
+        tensors: header.offset_keys().into_iter().map(describe).collect::<Result<_, Error>>()?,
+        metadata: header.metadata().clone().map(BTreeMap::from_iter),
+    })
 }
 
 /// A tensor that is to be saved.

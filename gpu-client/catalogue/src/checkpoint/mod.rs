@@ -7,7 +7,7 @@ mod tensor;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use header::MAX_HEADER_BYTES;
+use header::{Contents, MAX_HEADER_BYTES};
 pub use header::{Header, TensorSpec};
 pub use tensor::{Runs, Tensor};
 
@@ -16,17 +16,28 @@ use crate::{Catalogue, Disk, Error, File, OpenFiles};
 
 /// The tensors of a file or of a model's folder. Its files are open for as long as it lives.
 pub struct Checkpoint {
-    tensors: Vec<Tensor>,
+    contents: Contents,
     _open: OpenFiles,
 }
 
 impl Checkpoint {
-    /// A folder means `model.safetensors`, or else the shards of its index, or else all its `.safetensors` files.
-    /// Without a name it is the file at the start of the volume's raw bytes.
+    /// A folder means `model.safetensors`, or else the shards of its index, or else all its `.safetensors` files. A
+    /// folder of the Hugging Face hub's cache means its main snapshot. Without a name it is the file at the start of
+    /// the volume's raw bytes.
     pub fn open(disk: Arc<dyn Disk>, name: Option<&str>) -> Result<Self, Error> {
-        let Some(name) = name.map(|name| name.trim_end_matches('/')) else {
-            return Ok(Self { tensors: header::read(&*disk, None)?, _open: OpenFiles::none(disk) });
-        };
+        match name {
+            Some(name) => Self::open_named(disk, name, None),
+            None => Ok(Self { contents: header::read(&*disk, None)?, _open: OpenFiles::none(disk) }),
+        }
+    }
+
+    /// The weights that a folder holds under names such as `model.fp16.safetensors`, whose variant is "fp16".
+    pub fn open_variant(disk: Arc<dyn Disk>, folder: &str, variant: &str) -> Result<Self, Error> {
+        Self::open_named(disk, folder, Some(variant))
+    }
+
+    fn open_named(disk: Arc<dyn Disk>, name: &str, variant: Option<&str>) -> Result<Self, Error> {
+        let name = name.trim_end_matches('/');
         until_steady(|| {
             let catalogue = match name.rsplit_once('/') {
                 // Its shards lie beside it.
@@ -35,36 +46,41 @@ impl Checkpoint {
                 }
                 _ => Catalogue::read_part(&*disk, name)?,
             };
-            let chosen = choice::choose(&catalogue, disk.name(), name)?;
+            let chosen = choice::choose(&*disk, &catalogue, name, variant)?;
             let mut open = OpenFiles::none(disk.clone());
             open.add(chosen.clone())?;
-            let tensors = match &chosen[..] {
+            let contents = match &chosen[..] {
                 [index] if choice::is_index(&index.name) => {
                     read_shards(&*disk, &catalogue, index, &mut open)?
                 }
                 files => read_files(&*disk, name, files)?,
             };
-            Ok(Self { tensors, _open: open })
+            Ok(Self { contents, _open: open })
         })
     }
 
     /// File by file, in the order of their bytes.
     pub fn tensors(&self) -> &[Tensor] {
-        &self.tensors
+        &self.contents.tensors
+    }
+
+    /// The free text of the files' headers. Where they differ, the first file's holds.
+    pub fn metadata(&self) -> Option<&BTreeMap<String, String>> {
+        self.contents.metadata.as_ref()
     }
 }
 
-fn read_files(disk: &dyn Disk, name: &str, files: &[File]) -> Result<Vec<Tensor>, Error> {
-    let mut tensors = Vec::new();
+fn read_files(disk: &dyn Disk, name: &str, files: &[File]) -> Result<Contents, Error> {
+    let mut all = Contents::default();
     for file in files {
-        tensors.extend(header::read(disk, Some(file))?);
+        all.append(header::read(disk, Some(file))?);
     }
-    match named_twice(&tensors) {
+    match named_twice(&all.tensors) {
         Some(key) => Err(Error::Malformed(format!(
             "{name:?} in volume {:?} has the tensor {key:?} in two files; name one",
             disk.name()
         ))),
-        None => Ok(tensors),
+        None => Ok(all),
     }
 }
 
@@ -79,7 +95,7 @@ fn read_shards(
     catalogue: &Catalogue,
     index: &File,
     open: &mut OpenFiles,
-) -> Result<Vec<Tensor>, Error> {
+) -> Result<Contents, Error> {
     let fault = |what: String| {
         Error::Malformed(format!(
             "{:?} in volume {:?} is not a proper index: {what}",
@@ -87,13 +103,10 @@ fn read_shards(
             disk.name()
         ))
     };
-    if index.size_bytes > MAX_HEADER_BYTES {
-        return Err(fault(format!("it has more than {MAX_HEADER_BYTES} bytes")));
-    }
-    let mut bytes = vec![0; index.size_bytes as usize];
-    disk.read_object(index.object(), 0, &mut bytes)?;
-    let mut fields: serde_json::Value = serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-        .map_err(|error| fault(error.to_string()))?;
+    let too_long = || fault(format!("it has more than {MAX_HEADER_BYTES} bytes"));
+    let text = choice::read_text(disk, index)?.ok_or_else(too_long)?;
+    let mut fields: serde_json::Value =
+        serde_json::from_str(&text).map_err(|error| fault(error.to_string()))?;
     let places = fields.get_mut("weight_map").and_then(|places| serde_json::from_value(places.take()).ok());
     let places: BTreeMap<String, String> =
         places.ok_or_else(|| fault("it has no weight_map of file names".into()))?;
@@ -106,17 +119,18 @@ fn read_shards(
     };
     let files = shards.iter().map(find).collect::<Result<Vec<_>, _>>()?;
     open.add(files.clone())?;
-    let mut tensors = Vec::new();
+    let mut all = Contents::default();
     for (shard, file) in shards.into_iter().zip(&files) {
-        let own = header::read(disk, Some(file))?.into_iter();
-        tensors.extend(own.filter(|tensor| places.get(&tensor.key).is_none_or(|place| place == shard)));
+        let mut own = header::read(disk, Some(file))?;
+        own.tensors.retain(|tensor| places.get(&tensor.key).is_none_or(|place| place == shard));
+        all.append(own);
     }
-    let found: BTreeSet<_> = tensors.iter().map(|tensor| &tensor.key).collect();
+    let found: BTreeSet<_> = all.tensors.iter().map(|tensor| &tensor.key).collect();
     if let Some((key, shard)) = places.iter().find(|(key, _)| !found.contains(key)) {
         return Err(fault(format!("the tensor {key:?} is not in {shard:?}")));
     }
-    match named_twice(&tensors) {
+    match named_twice(&all.tensors) {
         Some(key) => Err(fault(format!("it omits the tensor {key:?}, which two files have"))),
-        None => Ok(tensors),
+        None => Ok(all),
     }
 }

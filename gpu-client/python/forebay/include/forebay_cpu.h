@@ -1,0 +1,1 @@
+../../../../kernels/include/forebay_cpu.h
