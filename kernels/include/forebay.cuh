@@ -693,7 +693,15 @@ FOREBAY_FN void reap_all(const Rings& rings, const Group& group, InFlight& fligh
   while (group.ballot(flight.slots > 0)) {
     if (reap(rings, group, flight, status, owner) || group.ballot(watch.is_new())) continue;
     enforce_deadline(rings, group, flight, status, watch);
+#if defined(__CUDACC__) || defined(FOREBAY_CPU_WARPS)
     watch.pause();
+#else
+    if (!flight.slots) return;
+    cpu::wait_until(watch.began, [&] {
+      u64 word = load_relaxed(rings.completions + slot_index(rings, flight));
+      return word >> 16 == (flight.sequence << 16) >> 16 || watch.check(rings.client, flight.queue, false) != OK;
+    });
+#endif
   }
 }
 

@@ -38,9 +38,13 @@ inline void __threadfence() { std::atomic_thread_fence(std::memory_order_seq_cst
 inline void __threadfence_system() { __threadfence(); }
 inline int __clzll(long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 
+namespace forebay::cpu {
 // Pauses too short for the operating system's timers only give way to other threads.
+constexpr unsigned SHORTEST_SLEEP_NS = 50000;
+}  // namespace forebay::cpu
+
 inline void __nanosleep(unsigned ns) {
-  if (ns < 50000) std::this_thread::yield();
+  if (ns < forebay::cpu::SHORTEST_SLEEP_NS) std::this_thread::yield();
   else std::this_thread::sleep_for(std::chrono::nanoseconds(ns));
 }
 
@@ -160,6 +164,67 @@ class Group {
 
 }  // namespace primitives
 
+// A lane that waits for the service, which cannot wake it.
+struct Waiter {
+  unsigned long long began_ns, expected_ns;
+  std::function<bool()> is_ready;
+  std::condition_variable woken{};
+  bool is_done = false;
+
+  // The time until the next look grows with the wait: quickly up to 1 ms, and then slowly up to 8 ms.
+  unsigned long long pause_ns() const {
+    unsigned long long waited = std::max(primitives::clock_ns() - began_ns, expected_ns);
+    return std::min(waited / 8, std::clamp(waited / 64, 1000000ull, 8000000ull));
+  }
+};
+
+// The lanes of one launch whose waits are long. The last to come polls for all of them, so that the others can sleep.
+class Waiters {
+ public:
+  void wait(Waiter& waiter) {
+    std::unique_lock lock(mutex);
+    all.push_back(&waiter);
+    while (!waiter.is_done) {
+      if (all.back() != &waiter) {
+        waiter.woken.wait(lock);
+        continue;
+      }
+      unsigned long long pause_ns = wake_ready();
+      if (!waiter.is_done) waiter.woken.wait_for(lock, std::chrono::nanoseconds(pause_ns));
+      else if (!all.empty()) all.back()->woken.notify_one();
+    }
+  }
+
+ private:
+  std::mutex mutex;
+  std::vector<Waiter*> all;
+
+  // Gives the shortest pause of those that are left.
+  unsigned long long wake_ready() {
+    unsigned long long pause_ns = ~0ull;
+    for (Waiter* waiter : all) {
+      if ((waiter->is_done = waiter->is_ready())) waiter->woken.notify_one();
+      else pause_ns = std::min(pause_ns, waiter->pause_ns());
+    }
+    all.erase(std::remove_if(all.begin(), all.end(), [](Waiter* waiter) { return waiter->is_done; }), all.end());
+    return pause_ns;
+  }
+};
+inline thread_local Waiters* current_waiters;
+// After two long waits, as under a quota, a lane expects a third and does not spin.
+inline thread_local unsigned long long last_waits_ns[2];
+
+// Another lane may call `is_ready` while this one sleeps.
+template <class Ready> void wait_until(unsigned long long began_ns, Ready is_ready) {
+  Waiter waiter{began_ns, std::min(last_waits_ns[0], last_waits_ns[1]) / 2, std::ref(is_ready)};
+  while (!(waiter.is_done = is_ready()) && waiter.pause_ns() < SHORTEST_SLEEP_NS) std::this_thread::yield();
+  if (!waiter.is_done) {
+    Waiters alone;
+    (current_waiters ? *current_waiters : alone).wait(waiter);
+  }
+  last_waits_ns[1] = std::exchange(last_waits_ns[0], primitives::clock_ns() - began_ns);
+}
+
 inline dim3 unflatten(unsigned long long index, dim3 shape) {
   return {unsigned(index % shape.x), unsigned(index / shape.x % shape.y), unsigned(index / shape.x / shape.y)};
 }
@@ -170,11 +235,12 @@ inline bool launch(dim3 grid, dim3 block, const std::function<void()>& kernel) {
   unsigned long long block_count = 1ull * grid.x * grid.y * grid.z;
   unsigned size = block.x * block.y * block.z;
   std::vector<Block> resident(std::min<unsigned long long>(block_count, std::max(1u, RESIDENT_THREADS / size)));
+  Waiters waiters;
   std::mutex start;
   bool complete = true;
   auto lane = [&](unsigned place, unsigned thread) {
     if (std::lock_guard started(start); !complete) return;
-    current_block = &resident[place], current_thread = thread;
+    current_block = &resident[place], current_thread = thread, current_waiters = &waiters;
     gridDim = grid, blockDim = block, threadIdx = unflatten(thread, block);
     for (unsigned long long index = place; index < block_count; index += resident.size()) {
       blockIdx = unflatten(index, grid);

@@ -217,13 +217,24 @@ impl Launcher {
     fn spread(&self, count: u64, longest_bytes: u64) -> (Shape, u32) {
         let most_warps = u64::from(self.shared.most_warps);
         if self.client().gpu().is_none() && self.shared.module.is_none() {
-            return (Shape::new(count.clamp(1, most_warps) as u32, 1), 1);
+            let lanes = most_warps.min(self.commands_in_flight(longest_bytes));
+            return (Shape::new(count.clamp(1, lanes) as u32, 1), 1);
         }
         let fitting = ROUND_BYTES / longest_bytes.clamp(1, ROUND_BYTES).next_multiple_of(4096);
         let lanes = count.div_ceil(most_warps).clamp(1, fitting);
         let warps = count.div_ceil(lanes).clamp(1, most_warps);
         let in_block = warps.min(WARPS_IN_BLOCK);
         (Shape::new(warps.div_ceil(in_block) as u32, 32 * in_block as u32), lanes as u32)
+    }
+
+    /// How many commands of this length the rings hold. Any further CPU lane would only poll for slots.
+    fn commands_in_flight(&self, len_bytes: u64) -> u64 {
+        let client = self.client();
+        let slots = match client.data_path() {
+            DataPath::Staged => len_bytes.min(ROUND_BYTES).div_ceil(4096).next_power_of_two(),
+            DataPath::Direct => 1,
+        };
+        u64::from(client.queues()) * (u64::from(client.depth()) / slots).max(1)
     }
 
     /// Whether work on this stream goes into a graph.
