@@ -191,7 +191,7 @@ def _picks(index: Any, shape: tuple[int, ...]) -> list[int | range]:
             if part.step is not None and part.step < 1:
                 raise ValueError(f"the step of a slice must be positive, not {part.step}")
             picks.append(range(length)[part])
-        elif isinstance(part, bool) or getattr(part, "ndim", 0) or not hasattr(part, "__index__"):
+        elif isinstance(part, bool) or getattr(part, "ndim", 0) != 0 or not hasattr(part, "__index__"):
             raise TypeError(f"a stored tensor takes integers, slices and one ellipsis, not {part!r}; use get_tensor")
         elif -length <= operator.index(part) < length:
             picks.append(operator.index(part) % length)

@@ -87,11 +87,11 @@ def test_a_pickled_client_finds_its_service_from_another_folder(daemon, monkeypa
 
 def test_a_worker_flushes_its_writes_as_it_ends(daemon):
     with daemon.attach(device="cpu") as client:
-        before = daemon.counter("flushes")
+        before = daemon.counter("metadata_ops")
         worker = multiprocessing.get_context("fork").Process(target=client.write_from, args=("data", b"kept"))
         worker.start()
         worker.join()
-        assert (worker.exitcode, daemon.counter("flushes")) == (0, before + 1)
+        assert (worker.exitcode, daemon.counter("metadata_ops")) == (0, before + 1)
 
 
 def test_a_throttled_client_sleeps(daemon):

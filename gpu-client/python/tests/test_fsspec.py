@@ -1,0 +1,113 @@
+"""The fsspec file system: fsspec's own tests for any implementation, and what those leave out."""
+
+import pickle
+
+import fsspec
+import pytest
+from fsspec.tests import abstract
+
+import forebay
+
+
+@pytest.fixture
+def files(service, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", service.control)
+    monkeypatch.setenv("FOREBAY_TENANT", service.tenant)
+    return fsspec.filesystem("forebay")
+
+
+class Fixtures(abstract.AbstractFixtures):
+    @pytest.fixture
+    def fs(self, files):
+        return files
+
+    @pytest.fixture
+    def fs_path(self):
+        return "files"
+
+    @pytest.fixture
+    def supports_empty_directories(self):
+        return False
+
+
+class TestCopy(abstract.AbstractCopyTests, Fixtures):
+    pass
+
+
+class TestGet(abstract.AbstractGetTests, Fixtures):
+    pass
+
+
+class TestPut(abstract.AbstractPutTests, Fixtures):
+    pass
+
+
+class TestOpen(abstract.AbstractOpenTests, Fixtures):
+    pass
+
+
+class TestPipe(abstract.AbstractPipeTests, Fixtures):
+    pass
+
+
+def test_a_file_is_written_in_parts_and_read_from_any_place(files, noise):
+    data = noise(300_001).numpy().tobytes()
+    with fsspec.open("forebay://files/a/b", "wb") as file:
+        file.blocksize = 50_000
+        for start in range(0, len(data), 70_001):
+            file.write(data[start : start + 70_001])
+        assert not files.exists("files/a")
+    with files.open("files/a/b", "ab") as file:
+        file.write(b"end")
+    assert files.cat_file("files/a/b") == data + b"end"
+    assert [files.cat_file("files/a/b", *it) for it in [(5, 9), (-2, None), (9, 5)]] == [data[5:9], b"nd", b""]
+    with files.open("files/a/b", block_size=4096) as file:
+        file.seek(200_000)
+        assert pickle.loads(pickle.dumps(file)).read(3) == data[200_000:200_003]
+        before = files.ukey("files/a/b")
+        files.pipe("files/a/b", bytes(len(data) + 3))
+        assert (file.read(), files.ukey("files/a/b") != before) == (data[200_000:] + b"end", True)
+
+
+def test_a_write_that_fails_keeps_the_old_file(files):
+    files.pipe("small/a", b"old")
+    with pytest.raises(ZeroDivisionError), files.open("small/a", "wb") as file:
+        file.write(b"new") / 0
+    with pytest.raises(ZeroDivisionError), files.transaction:
+        files.pipe("small/a", b"new") or 1 / 0
+    with fsspec.open("forebay://small/a", "wb") as file, pytest.raises(forebay.Error, match="no room"):
+        file.write(bytes(6 << 20))
+    assert files.cat("small/a") == b"old"
+    with files.transaction:
+        files.pipe("small/a", b"new")
+        assert files.cat("small/a") == b"old"
+    assert files.cat("small/a") == b"new"
+
+
+def test_names_are_listed_renamed_and_removed(files):
+    files.pipe({"files/a/x": b"1", "files/a/b/y": b"22", "files/ab": b""})
+    key = files.info("files/a/b/y")["key"]
+    assert files.ls("", detail=False) == ["data", "files", "small"]
+    assert [(it["name"], it["type"]) for it in files.ls("files/a")] == [
+        ("files/a/b", "directory"),
+        ("files/a/x", "file"),
+    ]
+    files.mv("files/a", "files/c", recursive=True)
+    files.mv("files/ab", "files/c")
+    files.mv("files/c/x", "files/c")
+    assert (files.find("files"), files.info("files/c/b/y")["key"]) == (["files/c/ab", "files/c/b/y", "files/c/x"], key)
+    files.mv("files/c/x", "small/x")
+    assert (files.cat("small/x"), files.exists("files/c/x"), files.du("files")) == (b"1", False, 2)
+    for kind, call in [
+        (IsADirectoryError, lambda: files.rm("files/c")),
+        (IsADirectoryError, lambda: files.mv("files/c", "files/d")),
+        (IsADirectoryError, lambda: files.open("files/c")),
+        (FileNotFoundError, lambda: files.rm("files/absent")),
+        (FileNotFoundError, lambda: files.open("files/absent")),
+        (forebay.Error, lambda: files.exists("absent/a")),
+        (forebay.Error, lambda: files.isdir("absent/a")),
+    ]:
+        with pytest.raises(kind):
+            call()
+    files.rm("files/c", recursive=True)
+    assert files.ls("files") == []
