@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import checkpoint
 import disk
 import gpu
 import qos
@@ -25,6 +26,7 @@ from service_process import ProgramError, output_of
 
 SUITES: dict[str, Callable[[Bench], None]] = {
     "gpu": gpu.suite,
+    "checkpoint": checkpoint.suite,
     "disk": disk.suite,
     "qos": qos.suite,
     "scale": scale.suite,
@@ -43,7 +45,7 @@ def _within(least: float, most: float) -> Callable[[str], float]:
 
 
 def _arguments() -> argparse.Namespace:
-    suites = "".join(f"\n  {name:8}{(suite.__doc__ or '').splitlines()[0]}" for name, suite in SUITES.items())
+    suites = "".join(f"\n  {name:12}{(suite.__doc__ or '').splitlines()[0]}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         prog="tests/bench/run",
         description=__doc__,
