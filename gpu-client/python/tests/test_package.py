@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -122,7 +123,29 @@ def test_a_tenant_attaches_by_its_certificate(daemon):
         forebay.attach(address, "t")
 
 
-@pytest.mark.parametrize("example", ["embeddings.py", "first_rows.py", "kv_cache.py", "load_model.py"])
+@pytest.mark.parametrize(
+    "example", ["embeddings.py", "first_rows.py", "kv_cache.py", "load_model.py", "own_kernel/with_torch.py"]
+)
 def test_the_example_runs(example):
     arguments = {"kv_cache.py": ["--random"]}.get(example, [])
     assert "the same" in subprocess.check_output([sys.executable, EXAMPLES / example, *arguments], text=True)
+
+
+def test_cupy_runs_a_kernel_of_its_own(gpu):
+    pytest.importorskip("cupy")
+    assert "the same" in subprocess.check_output([sys.executable, EXAMPLES / "own_kernel/with_cupy.py"], text=True)
+
+
+def test_the_manuals_training_resumes_on_more_ranks(daemon, tmp_path):
+    (document := daemon.folder / "more.toml").write_text(
+        (daemon.folder / "volumes.toml").read_text()
+        + "[tenants.train]\n[volumes.corpus]\ntenant = 'train'\nsize = '8MiB'\nbackend = 'ram:'\nkey = 'file:key'\n"
+    )
+    daemon.run("apply", document)
+    for name, words in (("python", ""), ("forebay", "-m forebay")):
+        (tmp_path / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {words} "$@"\n')
+        (tmp_path / name).chmod(0o700)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "FOREBAY_CONTROL": daemon.control}
+    output = subprocess.check_output([EXAMPLES / "train.sh"], env=os.environ | variables, text=True)
+    assert re.findall(r"epoch (\d) on (\d)", output) == list(zip("012345", "222333", strict=True))
+    assert "checkpoint/2.distcp" in output
