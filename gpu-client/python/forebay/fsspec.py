@@ -154,12 +154,14 @@ class FileSystem(AbstractFileSystem):
                 raise _error(errno.EISDIR, path)
             yield found
 
-    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+    def cp_file(self, path1: str, path2: str, copied: dict[str, str] | None = None, **_: Any) -> None:
         if self._first(path1):
             with self.open(path1, "rb", cache_type="none") as source, self.open(path2, "wb") as target:
                 shutil.copyfileobj(source, target, target.blocksize)
+            if copied is not None:
+                copied[source.path] = target.path
 
-    def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **options: Any) -> None:
+    def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any) -> None:
         """Within a volume, one file or folder is renamed at once."""
         if isinstance(path1, str) and isinstance(path2, str) and not (has_magic(path1) or path1.endswith("/")):
             (volume, old), (other_volume, new) = self._split(path1), self._split(path2)
@@ -170,7 +172,10 @@ class FileSystem(AbstractFileSystem):
                     new = posixpath.join(new, posixpath.basename(old))
                 with self._client() as client:
                     return client.rename_files(volume, old, new)
-        super().mv(path1, path2, recursive=recursive, maxdepth=maxdepth, **options)
+        # fsspec's own would remove all that `path1` matches afterwards, also what it has just written or not copied.
+        copied: dict[str, str] = {}
+        self.copy(path1, path2, recursive=recursive, maxdepth=maxdepth, on_error="raise", copied=copied)
+        self._remove(copied.keys() - copied.values())
 
     def rm_file(self, path: str) -> None:
         file = self._file(path)
@@ -179,13 +184,18 @@ class FileSystem(AbstractFileSystem):
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         """The files of each volume go at once."""
-        doomed = defaultdict(set)
+        paths = set()
         for top in self.expand_path(path, maxdepth=maxdepth):
             if not top or not (self._first(top) or recursive):
                 raise _error(errno.EISDIR, top)
-            for volume, name in map(self._split, self.find(top, maxdepth)):
-                doomed[volume].add(name)
-        for volume, names in doomed.items():
+            paths.update(self.find(top, maxdepth))
+        self._remove(paths)
+
+    def _remove(self, paths: set[str]) -> None:
+        by_volume = defaultdict(list)
+        for volume, name in map(self._split, paths):
+            by_volume[volume].append(name)
+        for volume, names in by_volume.items():
             with self._client() as client, client._host.change(volume) as change:
                 for name in names:
                     change.remove(name)

@@ -84,6 +84,13 @@ def test_a_write_that_fails_keeps_the_old_file(files):
     assert files.cat("small/a") == b"new"
 
 
+def test_a_move_removes_only_what_it_has_copied_elsewhere(files):
+    files.pipe({"files/a/x": b"1", "files/a/b/y": b"2"})
+    files.mv("files/a/*", "files/a/")
+    files.mv("files/a", "small/c", recursive=True, maxdepth=1)
+    assert files.cat(files.find("files") + files.find("small")) == {"files/a/b/y": b"2", "small/c/x": b"1"}
+
+
 def test_names_are_listed_renamed_and_removed(files):
     files.pipe({"files/a/x": b"1", "files/a/b/y": b"22", "files/ab": b""})
     key = files.info("files/a/b/y")["key"]
