@@ -85,10 +85,11 @@ def test_a_write_that_fails_keeps_the_old_file(files):
 
 
 def test_a_move_removes_only_what_it_has_copied_elsewhere(files):
-    files.pipe({"files/a/x": b"1", "files/a/b/y": b"2"})
+    files.pipe({"files/a/w": b"0", "files/a/x": b"1", "files/a/b/y": b"2"})
     files.mv("files/a/*", "files/a/")
-    files.mv("files/a/", "small/c/", recursive=True, maxdepth=1)
-    assert files.cat(files.find("files") + files.find("small")) == {"files/a/b/y": b"2", "small/c/x": b"1"}
+    files.mv("files/a", "small/c", recursive=True, maxdepth=1)
+    found = files.cat(files.find("files") + files.find("small"))
+    assert found == {"files/a/b/y": b"2", "small/c/w": b"0", "small/c/x": b"1"}
 
 
 def test_names_are_listed_renamed_and_removed(files):
