@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crc_fast::crc32_iscsi;
 use forebay_calls::Error;
+use rangemap::RangeSet;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -65,14 +66,16 @@ pub(crate) async fn trace(
     count: u64,
 ) -> Result<(Vec<Pointer>, Pointer), Error> {
     let mut chunks = Vec::new();
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = RangeSet::new();
     let mut next = last;
     for _ in 0..count {
-        if !seen.insert(next.start) {
+        let before = Pointer::read_from_bytes(&next.read(disk, POINTER_BYTES).await?).expect("of that size");
+        // Otherwise a crafted log could be many times as long as its volume.
+        if seen.overlaps(&next.blocks()) {
             return Err(Error::Damaged);
         }
-        chunks.push(next);
-        next = Pointer::read_from_bytes(&next.read(disk, POINTER_BYTES).await?).expect("of that size");
+        seen.insert(next.blocks());
+        chunks.push(std::mem::replace(&mut next, before));
     }
     chunks.reverse();
     Ok((chunks, next))
@@ -83,7 +86,7 @@ pub(crate) async fn replay(
     chunks: &[Pointer],
     mut found: impl FnMut(Vec<Record<'static>>) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let mut parser = Parser::default();
+    let mut parser = Parser::new(disk.size_bytes());
     let mut previous: Option<&Pointer> = None;
     for chunk in chunks {
         let bytes = chunk.read(disk, u64::MAX).await?;
@@ -97,4 +100,76 @@ pub(crate) async fn replay(
         disk.yield_now().await;
     }
     parser.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_block::IoBuf;
+    use forebay_reactor::Op;
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::disk::DiskOp;
+
+    struct Image(Vec<u8>);
+
+    impl Disk for Image {
+        fn size_bytes(&self) -> u64 {
+            self.0.len() as u64
+        }
+
+        fn losses(&self) -> u64 {
+            0
+        }
+
+        fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> DiskOp<'a> {
+            let len = buf.len();
+            buf.copy_from_slice(&self.0[offset as usize..][..len]);
+            Op::ready(Ok(()))
+        }
+
+        fn write<'a>(&'a self, _: u64, _: &'a mut IoBuf) -> DiskOp<'a> {
+            unreachable!()
+        }
+
+        fn trim(&self, _: u64, _: u64) -> DiskOp<'_> {
+            unreachable!()
+        }
+
+        fn flush(&self) -> DiskOp<'_> {
+            unreachable!()
+        }
+
+        fn yield_now(&self) -> Op<'_, ()> {
+            Op::ready(())
+        }
+
+        fn nap(&self) -> Op<'_, ()> {
+            Op::ready(())
+        }
+    }
+
+    #[test]
+    fn chunks_that_overlap_are_damage() {
+        for (second_start, expected) in [(4, Ok(2)), (3, Err(Error::Damaged))] {
+            let mut image = Image(vec![0; 8 * BLOCK as usize]);
+            let mut last = Pointer::default();
+            for start in [2, second_start] {
+                let bytes;
+                (last, bytes) = compose(last, start..start + 2, &mut &[0; 8000][..]);
+                image.0[(start * BLOCK) as usize..][..bytes.len()].copy_from_slice(&bytes);
+            }
+            assert_eq!(
+                trace(&image, last, 2).now_or_never().unwrap().map(|(chunks, _)| chunks.len()),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn a_record_that_is_longer_than_any_for_its_volume_is_damage_before_it_ends() {
+        let mut parser = Parser::new(1 << 20);
+        assert!(parser.feed(&[0xff, 0xff, 0xff, 0x7f]).unwrap().is_empty());
+        assert!(matches!(parser.feed(&[0; 64 << 10]), Err(Error::Damaged)));
+    }
 }

@@ -10,6 +10,10 @@ use postcard::ser_flavors::Size;
 use serde::{Deserialize, Serialize};
 
 use super::object::Object;
+use crate::disk::BLOCK;
+
+/// Two numbers of 64 bits, at their longest.
+const MAX_EXTENT_BYTES: u64 = 20;
 
 /// Names a client's rings, across the attachments that serve them.
 pub type SessionId = [u8; 16];
@@ -105,12 +109,17 @@ impl Record<'_> {
 }
 
 /// Finds the records in the payloads of a log's chunks, which cut them anywhere.
-#[derive(Default)]
 pub(crate) struct Parser {
     unparsed: Vec<u8>,
+    longest_record: u64,
 }
 
 impl Parser {
+    pub fn new(volume_bytes: u64) -> Self {
+        // A name, and an object with an extent for each block.
+        Self { unparsed: Vec::new(), longest_record: BLOCK + volume_bytes / BLOCK * MAX_EXTENT_BYTES }
+    }
+
     pub fn feed(&mut self, payload: &[u8]) -> Result<Vec<Record<'static>>, Error> {
         let mut records = Vec::new();
         self.unparsed.extend(payload);
@@ -126,7 +135,7 @@ impl Parser {
                 .push(postcard::from_bytes(bytes).ok().filter(Record::is_well_formed).ok_or(Error::Damaged)?);
         }
         self.unparsed.drain(..self.unparsed.len() - rest.len());
-        Ok(records)
+        if self.unparsed.len() as u64 > self.longest_record { Err(Error::Damaged) } else { Ok(records) }
     }
 
     /// A log ends with a whole record.
