@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use forebay_calls::{Call, Group, MIN_REPLY_BYTES, Placement, Reply};
 use forebay_catalogue::{Cache, Disk, Error, Identity, Key};
 use forebay_gpu_client::{Client, HostVolume, Lanes, Launcher, Options};
 use rustix::process::Signal;
@@ -154,6 +155,61 @@ fn a_node_that_freezes_or_comes_back_empty_costs_only_misses() {
     assert!((0..3).all(|number| engine.restores(number)));
 }
 
+/// A call as a client sends it, and sends it again when it resumes.
+fn send(engine: &Engine, call: &Call) -> Result<Reply, forebay_calls::Error> {
+    let mut payload = call.encode();
+    let call_bytes = payload.len();
+    payload.resize(call_bytes + MIN_REPLY_BYTES, 0);
+    engine.disk.call(&mut payload, call_bytes).unwrap();
+    Reply::decode(&payload[call_bytes..]).unwrap()
+}
+
+fn reserve(key: Key, draft: Key) -> Call {
+    Call::Reserve { hold: 1, group: Group::NONE, size_bytes: 0, values: vec![(key, draft)] }
+}
+
+#[test]
+fn a_put_that_is_resumed_after_a_restart_of_its_service_is_not_refused() {
+    let node = node(IN_RAM);
+    let mut service = sharer(&node);
+    let engine = Engine::on(&service, "llama");
+    let call = reserve([1; 16].into(), [2; 16].into());
+    assert_eq!(send(&engine, &call), Ok(Reply::Reserved(vec![Placement::Drafted])));
+    service.kill();
+    service.start_with(&["--host-nqn", HOST_NQN]);
+    assert_eq!(send(&engine, &call), Ok(Reply::Reserved(vec![Placement::Drafted])));
+}
+
+#[test]
+fn of_two_hosts_that_store_a_key_if_it_is_absent_only_one_succeeds() {
+    const IF_ABSENT: u16 = 2;
+    let node = node(IN_RAM);
+    let hosts = [sharer(&node), sharer(&node)];
+    let engines = hosts.each_ref().map(|host| Engine::on(host, "llama"));
+    for round in 1..30 {
+        let (key, draft) = (Key::from([round; 16]), Key::from([round + 100; 16]));
+        engines.iter().for_each(|engine| drop(send(engine, &reserve(key, draft)).unwrap()));
+        let commit = &Call::Commit { draft, key, options: IF_ABSENT };
+        let outcomes = std::thread::scope(|scope| {
+            engines
+                .each_ref()
+                .map(|engine| scope.spawn(move || send(engine, commit)))
+                .map(|it| it.join().unwrap())
+        });
+        assert!(
+            outcomes.contains(&Ok(Reply::Done)) && outcomes.contains(&Err(forebay_calls::Error::KeyExists))
+        );
+    }
+}
+
+#[test]
+fn a_service_follows_the_size_of_its_node() {
+    let node = node(IN_RAM);
+    let service = sharer(&node);
+    node.apply(&node.export().replace("16MiB", "48MiB")).ok();
+    eventually("it has grown", || (service.volume("data")["size_bytes"] == 48 << 20).then_some(()));
+}
+
 #[test]
 fn a_put_outlasts_the_loss_of_one_path() {
     let node = node(IN_RAM);
@@ -193,6 +249,8 @@ fn a_value_that_is_damaged_on_the_node_is_a_miss_and_can_be_stored_again() {
         engine.put([number]);
         assert!(engine.restores(number));
     }
+    assert_eq!(service.volume("data")["device_counters"]["damaged_values"], 2);
+    assert!(service.log().contains("damaged or forged"));
 }
 
 #[test]
@@ -217,18 +275,13 @@ fn clearing_evictions_and_pins_reach_across_hosts() {
 }
 
 #[test]
-fn the_drafts_of_a_client_that_dies_are_reclaimed_on_the_node() {
+fn the_drafts_that_a_client_leaves_behind_are_reclaimed_on_the_node() {
     let node = node(IN_RAM);
     let service = sharer(&node);
-    let client =
-        Client::attach(service.socket().to_str().unwrap(), "t", Options::default().lanes(Lanes::Cpu))
-            .unwrap();
-    let launcher = Arc::new(Launcher::new(&client).unwrap());
-    let disk = Arc::new(HostVolume::new(launcher, client.volume("data").unwrap()).unwrap());
-    let cache = Cache::open(disk, &Identity::new("llama", "", 1 << 20), false).unwrap();
-    std::mem::forget(cache.put(&[cache.key(b"a")]).unwrap());
-    assert!(used_bytes(&node) > 1 << 20);
-    client.abort();
+    let engine = Engine::on(&service, "llama");
+    send(&engine, &reserve([1; 16].into(), [2; 16].into())).unwrap();
+    assert!(used_bytes(&node) > 0);
+    drop(engine);
     eventually("the node has its space back", || (used_bytes(&node) == 0).then_some(()));
 }
 

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forebay_calls::{Call, Error, Group, Key, Kind, MAX_CALL_BYTES, MIN_REPLY_BYTES, Reply, Usage};
+use forebay_block::IoBuf;
+use forebay_calls::{Call, Error, Group, Key, Kind, Limit, MAX_CALL_BYTES, MIN_REPLY_BYTES, Reply, Usage};
 use forebay_cipher::values::{Trailer, ValueKeys};
-use forebay_nvme::Status;
+use forebay_nvme::{Command, Status};
 use forebay_reactor::Reactor;
 use forebay_store::SessionId;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
+use crate::faults::Faults;
 use crate::node::Node;
 use crate::session::Session;
 
@@ -53,6 +55,12 @@ impl Recent {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub trailer_cache_bytes: u64,
+    pub read_only: bool,
+}
+
 pub struct SharedCache {
     pub(crate) node: Arc<dyn Node>,
     pub(crate) keys: ValueKeys,
@@ -64,27 +72,34 @@ pub struct SharedCache {
     pub(crate) recent: Mutex<Recent>,
     /// The node's last answer to [`Call::Usage`].
     pub(crate) node_usage: Mutex<Option<Usage>>,
-    /// Why that call has failed last time, if it has.
-    pub(crate) fault: Mutex<Option<Error>>,
+    pub(crate) faults: Faults,
+    /// Then it changes nothing on the node, not even a damaged value.
+    pub(crate) is_read_only: bool,
     /// Of this service's clients. Relaxed: they are only counters.
     hits: AtomicU64,
     misses: AtomicU64,
 }
 
 impl SharedCache {
-    pub(crate) fn new(node: Arc<dyn Node>, key: &forebay_cipher::Key, trailer_cache_bytes: u64) -> Self {
+    pub(crate) fn new(
+        reactor: &Reactor,
+        node: Arc<dyn Node>,
+        key: &forebay_cipher::Key,
+        options: Options,
+    ) -> Self {
         let recent =
-            Recent { values: LruCache::unbounded(), used_bytes: 0, limit_bytes: trailer_cache_bytes };
+            Recent { values: LruCache::unbounded(), used_bytes: 0, limit_bytes: options.trailer_cache_bytes };
         Self {
             node,
             keys: ValueKeys::new(key),
             fingerprint: key.fingerprint(),
-            session: Session::new().into(),
+            session: Session::new(reactor.now()).into(),
             owing: Arc::default(),
             draft_memory: Semaphore::new(DRAFT_MEMORY_BYTES).into(),
             recent: recent.into(),
             node_usage: None.into(),
-            fault: None.into(),
+            faults: Faults::default(),
+            is_read_only: options.read_only,
             hits: 0.into(),
             misses: 0.into(),
         }
@@ -164,24 +179,43 @@ impl SharedCache {
             return Err(Status::INVALID_FIELD.do_not_retry().into());
         }
         let reply = self.node.call(reactor, id, &encoded, list_bytes).await;
-        if let Some(outcome) = reply.ok().and_then(|reply| Reply::decode(&reply))
-            && !matches!(outcome, Err(Error::Io(_)))
-        {
-            return outcome;
+        let decode = |reply: IoBuf| Reply::decode(&reply).unwrap_or(Err(Status::INVALID_FIELD.into()));
+        let refusal = match reply.map_err(Error::from).and_then(decode) {
+            Err(refusal) => refusal,
+            reply => return reply,
+        };
+        let is_down = matches!(refusal, Error::Io(_) | Error::Limit(Limit::Services));
+        let leaves_doubt = match call {
+            Call::Hold { .. } | Call::Reserve { .. } | Call::Commit { .. } => is_down,
+            Call::Release { .. } | Call::Publish { .. } | Call::Abandon { .. } => true,
+            _ => false,
+        };
+        if leaves_doubt {
+            let mut session = self.session.lock();
+            session.doubt(id);
+            session.renew_if_due(reactor.now());
         }
-        let changes_session = matches!(
-            call,
-            Call::Hold { .. }
-                | Call::Release { .. }
-                | Call::Reserve { .. }
-                | Call::Publish { .. }
-                | Call::Abandon { .. }
-        );
-        let mut session = self.session.lock();
-        if changes_session && session.id == id {
-            *session = Session::new();
+        if is_down || *call == Call::Usage {
+            self.faults.note_failure(format!("its storage node's cache {refusal}"));
         }
-        Err(Error::NodeDown)
+        Err(if is_down { Error::NodeDown } else { refusal })
+    }
+
+    /// Runs a command on a draft or a value. It gives no result if that is missing.
+    pub(crate) async fn submit(
+        &self,
+        reactor: &Reactor,
+        command: Command,
+        buf: &mut IoBuf,
+    ) -> Result<Option<u64>, Error> {
+        match self.node.submit(reactor, command, buf).await {
+            Ok(result) => Ok(Some(result)),
+            Err(status) if status.kind() == Status::KEY_DOES_NOT_EXIST => Ok(None),
+            Err(status) => {
+                self.faults.note_failure(format!("its storage node's cache failed: {status}"));
+                Err(Error::NodeDown)
+            }
+        }
     }
 
     pub(crate) fn session_id(&self) -> SessionId {

@@ -2,12 +2,12 @@
 
 use forebay_calls::{Call, Error, Key, Kind, Reply};
 use forebay_cipher::values::Trailer;
+use forebay_nvme::Status;
 use forebay_reactor::Reactor;
-use forebay_store::SessionId;
+use forebay_store::{Condition, SessionId};
 
 use crate::cache::{SharedCache, or_empty};
 use crate::draft::MAX_VALUE_BYTES;
-use crate::session::hold_number;
 
 impl SharedCache {
     /// While the node is down, it answers as an empty cache with no room would. But a call that drops values fails.
@@ -19,7 +19,6 @@ impl SharedCache {
         reply_bytes: usize,
     ) -> Result<Reply, Error> {
         let forward = async |call: Call| self.forward(reactor, self.session_id(), &call).await;
-        let hide_pair = |(key, draft): &(Key, Key)| (self.hide(key), self.hide(draft));
         match call {
             Call::Open { kind: Kind::Objects, .. } | Call::Erase { for_blocks: true } => {
                 Err(Error::Declared(Some(Kind::Cache)))
@@ -46,22 +45,16 @@ impl SharedCache {
                 Ok(Reply::Found(found as u64))
             }
             Call::Hold { hold, keys, .. } => self.hold(reactor, (client, hold), &keys).await.map(Reply::Held),
-            Call::Release { hold, .. } if !self.session.lock().has_hold(client, hold) => Ok(Reply::Done),
-            Call::Release { hold, keys } => {
-                if keys.is_none() {
-                    self.session.lock().forget_hold(client, hold);
-                }
-                let keys = keys.map(|keys| self.hide_all(&keys));
-                or_empty(forward(Call::Release { hold: hold_number(client, hold), keys }).await, Reply::Done)
-            }
+            Call::Release { hold, keys } => self.release(reactor, (client, hold), keys).await,
             Call::Reserve { hold, group, size_bytes, values } => {
-                let (group, values) = (self.hide_group(group), values.iter().map(hide_pair).collect());
-                self.reserve(reactor, (Some(client), hold), group, size_bytes, values)
-                    .await
-                    .map(Reply::Reserved)
+                let placements = self.reserve(reactor, (client, hold), group, size_bytes, &values).await;
+                or_empty(placements.map(Reply::Reserved), Reply::Reserved(Vec::new()))
             }
-            Call::Publish { values } => {
-                self.publish(reactor, client, values.iter().map(hide_pair).collect()).await
+            Call::Publish { values } => self.publish(reactor, client, &values).await,
+            Call::Commit { draft, key, options } => {
+                let condition =
+                    Condition::from_options(options.into()).ok_or(Status::INVALID_FIELD.do_not_retry())?;
+                self.commit(reactor, Some(client), (draft, key), condition).await.map(|()| Reply::Done)
             }
             Call::Abandon { drafts } => {
                 drafts.into_iter().for_each(|draft| self.abandon(Some(client), draft));
@@ -71,7 +64,9 @@ impl SharedCache {
             Call::Count { size_bytes, .. } if size_bytes > MAX_VALUE_BYTES => {
                 Ok(Reply::Count { values: 0, capacity: 0 })
             }
-            Call::Count { group, rank, size_bytes } => {
+            Call::Count { group, size_bytes, .. } => {
+                // Nothing that release 0.1 has stored is sealed.
+                let rank = u32::MAX;
                 let (group, size_bytes) = (self.hide_group(group), Trailer::stored_bytes(size_bytes));
                 or_empty(
                     forward(Call::Count { group, rank, size_bytes }).await,
@@ -91,6 +86,24 @@ impl SharedCache {
         }
     }
 
+    async fn release(
+        &self,
+        reactor: &Reactor,
+        hold: (SessionId, u64),
+        keys: Option<Vec<Key>>,
+    ) -> Result<Reply, Error> {
+        let (id, number) = {
+            let mut session = self.session.lock();
+            let Some(number) = session.hold_number(hold) else { return Ok(Reply::Done) };
+            if keys.is_none() {
+                session.forget_hold(hold);
+            }
+            (session.id, number)
+        };
+        let call = Call::Release { hold: number, keys: keys.map(|keys| self.hide_all(&keys)) };
+        or_empty(self.forward(reactor, id, &call).await, Reply::Done)
+    }
+
     /// Tells the node of the drafts and holds that have ended here.
     pub(crate) async fn settle(&self, reactor: &Reactor) {
         let (id, owed) = {
@@ -98,17 +111,19 @@ impl SharedCache {
             (session.id, session.take_owed())
         };
         for call in owed {
+            // The session then ends soon, and the rest with it.
             if self.forward(reactor, id, &call).await.is_err() {
                 break;
             }
         }
     }
 
-    pub(crate) async fn ask_for_usage(&self, reactor: &Reactor) {
-        let outcome = self.forward(reactor, self.session_id(), &Call::Usage).await;
-        if let Ok(Reply::Usage(usage)) = outcome {
-            *self.node_usage.lock() = Some(usage);
-        }
-        *self.fault.lock() = outcome.err();
+    /// Says whether the node has answered.
+    pub(crate) async fn ask_for_usage(&self, reactor: &Reactor) -> bool {
+        let Ok(Reply::Usage(usage)) = self.forward(reactor, self.session_id(), &Call::Usage).await else {
+            return false;
+        };
+        *self.node_usage.lock() = Some(usage);
+        true
     }
 }

@@ -5,11 +5,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use forebay_block::{Channel, Device, Geometry, Health, IoBuf, IoError, IoOp, Report};
-use forebay_calls::Error;
 use forebay_nvme::Status;
 use forebay_reactor::{Op, Reactor};
 
-use crate::cache::SharedCache;
+use crate::cache::{Options, SharedCache};
 use crate::node::Node;
 
 /// How often the node hears that this service's session is alive.
@@ -21,9 +20,9 @@ impl SharedCache {
         reactor: &Reactor,
         node: Arc<dyn Node>,
         key: &forebay_cipher::Key,
-        trailer_cache_bytes: u64,
+        options: Options,
     ) -> Arc<Self> {
-        let cache = Arc::new(Self::new(node, key, trailer_cache_bytes));
+        let cache = Arc::new(Self::new(reactor, node, key, options));
         reactor.spawn(keep_alive(reactor.clone(), Arc::downgrade(&cache)));
         cache
     }
@@ -31,8 +30,11 @@ impl SharedCache {
 
 async fn keep_alive(reactor: Reactor, cache: Weak<SharedCache>) {
     while let Some(cache) = cache.upgrade() {
+        cache.session.lock().renew_if_due(reactor.now());
         cache.settle(&reactor).await;
-        cache.ask_for_usage(&reactor).await;
+        if cache.ask_for_usage(&reactor).await {
+            cache.faults.note_heartbeat();
+        }
         let owing = cache.owing.clone();
         drop(cache);
         let _ = reactor.timeout(HEARTBEAT, owing.notified()).await;
@@ -51,12 +53,11 @@ impl Device for SharedCache {
     }
 
     fn report(&self) -> Report {
-        let report = self.node.report();
-        let only_misses = |cause| Health::Degraded(format!("it gives only misses, since {cause}"));
-        let health = match (report.health, &*self.fault.lock()) {
-            (Health::Failed(cause), _) => only_misses(cause),
-            (_, Some(Error::NodeDown)) => only_misses("its storage node does not answer calls".into()),
-            (_, Some(refusal)) => Health::Degraded(format!("the cache on its storage node {refusal}")),
+        let mut report = self.node.report();
+        report.counters.extend(self.faults.counters());
+        let health = match (report.health, self.faults.cause()) {
+            (Health::Failed(cause), _) => Health::Degraded(format!("it gives only misses, since {cause}")),
+            (_, Some(cause)) => Health::Degraded(format!("it gives misses or stores nothing, since {cause}")),
             (health, None) => health,
         };
         Report { engine: format!("shared cache over {}", report.engine), health, ..report }

@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forebay_calls::{Error, Limit};
+use forebay_calls::{Error, Key, Limit};
 use forebay_cipher::values::{CHUNK_BYTES, ChunkTag, Salt, Trailer};
 use rangemap::RangeSet;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -61,6 +61,11 @@ impl Draft {
             is_sealed: false,
             memory,
         }))
+    }
+
+    /// Its key on the node. A client's own could be there still, from before this service was restarted.
+    pub fn name(&self) -> Key {
+        Key::from(*self.trailer.salt.last_chunk().expect("24 bytes"))
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -158,7 +163,6 @@ impl Run {
 
 #[cfg(test)]
 mod tests {
-    use forebay_cipher::Key;
     use forebay_cipher::values::ValueKeys;
     use rand::rngs::StdRng;
     use rand::seq::SliceRandom;
@@ -171,7 +175,7 @@ mod tests {
     /// Does a write as far as the node, which here keeps the plaintext.
     fn write(draft: &mut Draft, offset: usize, bytes: &[u8], stored: &mut [u8]) {
         let Some(run) = draft.begin_write(offset as u64, bytes).unwrap() else { return };
-        let cipher = ValueKeys::new(&Key::generate()).cipher(&run.salt);
+        let cipher = ValueKeys::new(&forebay_cipher::Key::generate()).cipher(&run.salt);
         let mut tags = Vec::new();
         for chunk in run.chunks.clone() {
             let plain = run.plain(chunk, offset as u64, bytes);

@@ -6,15 +6,14 @@ use std::sync::Arc;
 use forebay_block::IoBuf;
 use forebay_calls::{Call, Error, Key, Reply, Stat};
 use forebay_cipher::values::{CHUNK_BYTES, Trailer};
-use forebay_nvme::Status;
+use forebay_nvme::Opcode;
 use forebay_nvme::key_value::{DELETE, Part, READ_PART, STAT};
 use forebay_reactor::Reactor;
 use forebay_store::SessionId;
 use futures_util::{StreamExt, future, stream};
 
-use crate::cache::{SharedCache, TRAILERS_IN_FLIGHT, Verified};
+use crate::cache::{SharedCache, TRAILERS_IN_FLIGHT, Verified, or_empty};
 use crate::draft::MAX_VALUE_BYTES;
-use crate::session::hold_number;
 
 /// One value of a key. All that is read through it was stored together.
 pub struct Value(Arc<Verified>);
@@ -43,19 +42,10 @@ impl SharedCache {
         found.filter(|value| version == 0 || is_wanted(value)).map(Value).ok_or(Error::NoSuchKey)
     }
 
-    /// Runs a command without data on a hidden key. It gives no result if the key is missing.
-    async fn on_key(
-        &self,
-        reactor: &Reactor,
-        opcode: forebay_nvme::Opcode,
-        key: Key,
-    ) -> Result<Option<u64>, Error> {
+    /// Runs a command without data on a hidden key.
+    async fn on_key(&self, reactor: &Reactor, opcode: Opcode, key: Key) -> Result<Option<u64>, Error> {
         let command = Part { key: key.padded(), ..Part::default() }.command(opcode);
-        match self.node.submit(reactor, command, &mut IoBuf::default()).await {
-            Ok(result) => Ok(Some(result)),
-            Err(status) if status.kind() == Status::KEY_DOES_NOT_EXIST => Ok(None),
-            Err(_) => Err(Error::NodeDown),
-        }
+        self.submit(reactor, command, &mut IoBuf::default()).await
     }
 
     /// What the node says that it has under a hidden key.
@@ -71,8 +61,11 @@ impl SharedCache {
 
     /// Otherwise lookups would go on finding it, and no put would replace it.
     async fn drop_damaged(&self, reactor: &Reactor, key: Key) {
-        // If the node is down, the next reader tries again.
-        let _ = self.remove(reactor, key).await;
+        self.faults.note_damage(reactor);
+        if !self.is_read_only {
+            // If the node is down, the next reader tries again.
+            let _ = self.remove(reactor, key).await;
+        }
     }
 
     async fn read_chunks(
@@ -85,7 +78,7 @@ impl SharedCache {
         let mut sealed = IoBuf::new((chunks.end - chunks.start) as usize * CHUNK_BYTES);
         let first_block = chunks.start as u32;
         let part = Part { key: key.padded(), version, first_block, len_bytes: sealed.len() as u32 };
-        self.node.submit(reactor, part.command(READ_PART), &mut sealed).await.ok()?;
+        self.submit(reactor, part.command(READ_PART), &mut sealed).await.ok()??;
         Some(sealed)
     }
 
@@ -144,24 +137,24 @@ impl SharedCache {
         Ok(())
     }
 
-    /// Holds the values before the first key that is missing or damaged. No hold outlasts a restart or an outage.
+    /// Holds the values before the first key that is missing or damaged. No hold outlasts the session.
     pub(crate) async fn hold(
         &self,
         reactor: &Reactor,
-        (client, hold): (SessionId, u64),
+        hold: (SessionId, u64),
         keys: &[Key],
     ) -> Result<Vec<Stat>, Error> {
-        self.session.lock().check_room_for_hold()?;
-        let keys = self.hide_all(keys);
-        let call = Call::Hold { hold: hold_number(client, hold), keys: keys.clone(), lasting: false };
-        let held = match self.forward(reactor, self.session_id(), &call).await {
-            Ok(Reply::Held(held)) => held,
-            Ok(_) | Err(Error::NodeDown) => Vec::new(),
-            Err(refusal) => return Err(refusal),
+        let (id, (number, is_new)) = {
+            let mut session = self.session.lock();
+            (session.id, session.add_hold(hold)?)
         };
-        if !held.is_empty() {
-            self.session.lock().add_hold(client, hold);
+        let keys = self.hide_all(keys);
+        let call = Call::Hold { hold: number, keys: keys.clone(), lasting: false };
+        let outcome = or_empty(self.forward(reactor, id, &call).await, Reply::Held(Vec::new()));
+        if is_new && !matches!(&outcome, Ok(Reply::Held(held)) if !held.is_empty()) {
+            self.session.lock().forget_hold(hold);
         }
+        let Reply::Held(held) = outcome? else { return Ok(Vec::new()) };
         let values =
             stream::iter(keys.into_iter().zip(held)).map(|(key, stored)| self.verify(reactor, key, stored));
         let whole = values.buffered(TRAILERS_IN_FLIGHT).scan((), |(), value| future::ready(value));

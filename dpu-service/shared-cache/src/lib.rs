@@ -7,6 +7,7 @@
 //! - `calls`: the calls of clients.
 //! - `puts` and `gets`: a value's way to the node, and back.
 //! - `cache`: what all of those share.
+//! - `faults`: what has gone wrong, for the operator.
 //! - `session`: the drafts and holds that this service has on the node. No I/O.
 //! - `draft`: gathers a draft's bytes into whole chunks. No I/O.
 //! - `node`: what the cache needs of its connection.
@@ -17,11 +18,12 @@ mod cache;
 mod calls;
 mod device;
 mod draft;
+mod faults;
 mod gets;
 mod node;
 mod puts;
 mod session;
 
-pub use cache::SharedCache;
+pub use cache::{Options, SharedCache};
 pub use gets::Value;
 pub use node::Node;

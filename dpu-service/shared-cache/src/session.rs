@@ -6,8 +6,10 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use forebay_calls::{Call, Error, Key, Limit};
+use forebay_reactor::Instant;
 use forebay_store::SessionId;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -18,49 +20,63 @@ use crate::draft::Draft;
 const MAX_HOLDS: usize = 1 << 18;
 /// So many drafts are abandoned by one call.
 const ABANDONED_PER_CALL: usize = 4096;
+/// A session lasts at least so long, since the node counts those that have fallen silent too.
+const LEAST_AGE: Duration = Duration::from_secs(10);
 
 /// A client's session. A host has none, and its draft lasts for one command.
 pub(crate) type Owner = Option<SessionId>;
 
 pub(crate) struct Session {
     pub id: SessionId,
-    /// By their hidden keys.
+    began: Instant,
+    is_in_doubt: bool,
+    /// By the keys that their owners have given them.
     drafts: HashMap<Key, (Owner, Arc<Mutex<Draft>>)>,
-    /// Those that may hold anything.
-    holds: HashSet<(SessionId, u64)>,
+    /// Those that may hold anything, each with the number under which the node knows it.
+    holds: HashMap<(SessionId, u64), u64>,
     /// What has ended here, and the node has yet to hear of.
     abandoned: Vec<Key>,
     released: Vec<u64>,
 }
 
-/// The number under which the node knows a client's hold.
-pub(crate) fn hold_number(client: SessionId, hold: u64) -> u64 {
-    hold ^ u128::from_le_bytes(client) as u64
-}
-
 impl Session {
-    pub fn new() -> Self {
+    pub fn new(began: Instant) -> Self {
         let (drafts, holds, abandoned, released) = Default::default();
-        Self { id: rand::random(), drafts, holds, abandoned, released }
+        Self { id: rand::random(), began, is_in_doubt: false, drafts, holds, abandoned, released }
     }
 
-    /// Makes a draft, unless its owner has it already. Says whether there was the memory.
+    /// Says that the node may have drafts or holds under the session `id` of which we do not know.
+    pub fn doubt(&mut self, id: SessionId) {
+        self.is_in_doubt |= self.id == id;
+    }
+
+    pub fn renew_if_due(&mut self, now: Instant) {
+        if self.is_in_doubt && now - self.began >= LEAST_AGE {
+            *self = Self::new(now);
+        }
+    }
+
+    /// Makes a draft, unless its owner has it already. Gives its name on the node, if there was the memory.
     pub fn add_draft(
         &mut self,
         owner: Owner,
         key: Key,
         size_bytes: u64,
         memory: &Arc<Semaphore>,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<Key>, Error> {
         match self.drafts.entry(key) {
             Entry::Occupied(known) => {
                 let (its_owner, draft) = known.get();
-                let is_same = *its_owner == owner && draft.lock().size_bytes() == size_bytes;
-                if is_same { Ok(true) } else { Err(Error::KeyExists) }
+                let draft = draft.lock();
+                if *its_owner == owner && draft.size_bytes() == size_bytes {
+                    Ok(Some(draft.name()))
+                } else {
+                    Err(Error::KeyExists)
+                }
             }
             Entry::Vacant(place) => {
                 let draft = Draft::new(size_bytes, memory)?;
-                Ok(draft.map(|draft| place.insert((owner, Arc::new(draft.into())))).is_some())
+                Ok(draft.map(|draft| place.insert((owner, Arc::new(draft.into()))).1.lock().name()))
             }
         }
     }
@@ -74,43 +90,44 @@ impl Session {
         self.drafts.get(key).filter(|(its_owner, _)| *its_owner == owner).map(|(_, draft)| draft.clone())
     }
 
-    /// For a draft that the node does not have, or is being told of. Says whether the owner had it.
-    pub fn forget_draft(&mut self, owner: Owner, key: &Key) -> bool {
-        self.own_draft(owner, key).is_some() && self.drafts.remove(key).is_some()
+    /// For a draft that the node does not have, or is being told of. Gives its name, if the owner had it.
+    pub fn forget_draft(&mut self, owner: Owner, key: &Key) -> Option<Key> {
+        let name = self.own_draft(owner, key)?.lock().name();
+        self.drafts.remove(key).map(|_| name)
     }
 
     pub fn abandon(&mut self, owner: Owner, key: Key) {
-        if self.forget_draft(owner, &key) {
-            self.abandoned.push(key);
+        let name = self.forget_draft(owner, &key);
+        self.abandoned.extend(name);
+    }
+
+    pub fn hold_number(&self, hold: (SessionId, u64)) -> Option<u64> {
+        self.holds.get(&hold).copied()
+    }
+
+    /// Gives a client's hold a number, unless it has one. Also says whether that is new.
+    pub fn add_hold(&mut self, hold: (SessionId, u64)) -> Result<(u64, bool), Error> {
+        match (self.holds.len(), self.holds.entry(hold)) {
+            (_, Entry::Occupied(known)) => Ok((*known.get(), false)),
+            (MAX_HOLDS.., _) => Err(Error::Limit(Limit::Holds)),
+            (_, Entry::Vacant(place)) => Ok((*place.insert(rand::random()), true)),
         }
     }
 
-    pub fn check_room_for_hold(&self) -> Result<(), Error> {
-        if self.holds.len() < MAX_HOLDS { Ok(()) } else { Err(Error::Limit(Limit::Holds)) }
-    }
-
-    pub fn add_hold(&mut self, client: SessionId, hold: u64) {
-        self.holds.insert((client, hold));
-    }
-
-    pub fn has_hold(&self, client: SessionId, hold: u64) -> bool {
-        self.holds.contains(&(client, hold))
-    }
-
-    pub fn forget_hold(&mut self, client: SessionId, hold: u64) {
-        self.holds.remove(&(client, hold));
+    pub fn forget_hold(&mut self, hold: (SessionId, u64)) {
+        self.holds.remove(&hold);
     }
 
     pub fn clients(&self) -> HashSet<SessionId> {
         let of_drafts = self.drafts.values().filter_map(|(owner, _)| *owner);
-        of_drafts.chain(self.holds.iter().map(|(client, _)| *client)).collect()
+        of_drafts.chain(self.holds.keys().map(|(client, _)| *client)).collect()
     }
 
     pub fn end_client(&mut self, client: SessionId) {
         let drafts = self.drafts.extract_if(|_, (owner, _)| *owner == Some(client));
-        self.abandoned.extend(drafts.map(|(key, _)| key));
-        let holds = self.holds.extract_if(|(owner, _)| *owner == client);
-        self.released.extend(holds.map(|(_, hold)| hold_number(client, hold)));
+        self.abandoned.extend(drafts.map(|(_, (_, draft))| draft.lock().name()));
+        let holds = self.holds.extract_if(|(owner, _), _| *owner == client);
+        self.released.extend(holds.map(|(_, number)| number));
     }
 
     /// The calls that tell the node what has ended.

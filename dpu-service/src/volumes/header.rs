@@ -1,6 +1,7 @@
 //! Reads a volume's GCM header, and decides from it in which mode this service opens the volume.
 
 use forebay_cipher::{CipherError, Gcm, GcmInfo, OpenAs, Writer};
+use forebay_document::Kind;
 use forebay_fabrics::Takeover;
 use forebay_stack::{Encryption, Identity};
 
@@ -53,7 +54,11 @@ pub(super) async fn read_header(
                 );
                 return Err(Problem::unconfirmed(request.name, "backend", risk));
             }
-            Err(Problem::unformatted(request.name))
+            let mut problem = Problem::unformatted(request.name);
+            if request.spec().kind == Some(Kind::Cache) && placement.backend.namespace().is_some() {
+                problem.reason += ", for a cache of this service's own; to share one, give the storage node's volume that `kind` too";
+            }
+            Err(problem)
         }
         header => Ok(header?),
     }

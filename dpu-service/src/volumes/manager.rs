@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forebay_block::{Device, IoError};
 use forebay_fabrics::RemoteNamespace;
-use forebay_shared_cache::SharedCache;
+use forebay_shared_cache::{Options, SharedCache};
 use forebay_stack::{Encryption, Stack, StackSpec};
 use forebay_volume::{Archive, RecordError, Volume, local_cache};
 
@@ -56,8 +56,8 @@ impl Volumes {
         if let (Some(node), Encryption::Gcm { key, options }) =
             (checked.placement.backend.cache_node(), checked.encryption.clone())
         {
-            let open =
-                move |reactor| async move { SharedCache::open(&reactor, node, &key, options.cache_bytes) };
+            let options = Options { trailer_cache_bytes: options.cache_bytes, read_only: checked.read_only };
+            let open = move |reactor| async move { SharedCache::open(&reactor, node, &key, options) };
             let cache = self.backends.reactors.run(open).await;
             volume.bring_online_as(cache.clone());
             tracing::info!(volume = volume.name(), "online, as a shared cache");

@@ -93,6 +93,7 @@ impl Identity {
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.header {
+            _ if self.storage == StorageId::SharedCache => write!(f, "{}", self.storage)?,
             Some(uuid) => write!(f, "the GCM volume {uuid} in {}", self.storage)?,
             None => write!(f, "{} in {}", self.format, self.storage)?,
         }

@@ -132,6 +132,12 @@ pub enum Call {
     Evictions {
         next: Option<u64>,
     },
+    /// Stores a cache's draft as the value of `key`. `options` are those of NVMe's Store.
+    Commit {
+        draft: Key,
+        key: Key,
+        options: u16,
+    },
 }
 
 /// One step of a change to the names of files.
@@ -221,7 +227,7 @@ impl Call {
     pub fn is_change(&self) -> bool {
         match self {
             Self::Open { erase, .. } => *erase,
-            Self::Erase { .. } | Self::Clear { .. } | Self::Grow { .. } => true,
+            Self::Erase { .. } | Self::Clear { .. } | Self::Grow { .. } | Self::Commit { .. } => true,
             Self::Create { .. } | Self::Change { .. } | Self::Reserve { .. } | Self::Publish { .. } => true,
             Self::Usage | Self::Sync | Self::Hold { .. } | Self::Release { .. } => false,
             Self::Abandon { .. } | Self::List { .. } | Self::Lookup { .. } => false,

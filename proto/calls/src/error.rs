@@ -58,7 +58,7 @@ pub enum Error {
     Outgrown,
     #[error("has been erased; open it again")]
     Blank,
-    #[error("is a shared cache whose storage node cannot be reached, so nothing was dropped or replaced")]
+    #[error("is a shared cache whose storage node cannot be reached, so it may still have the old values")]
     NodeDown,
 }
 

@@ -13,12 +13,12 @@ use crate::format::record::{Record, SessionId, Value};
 use crate::index::drafts::{Draft, draft_bytes};
 use crate::index::values::MAX_VALUES;
 
-/// When a value may be stored.
+/// When a value may be stored, as the options of NVMe's Store have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
-    Always,
-    IfAbsent,
-    IfPresent,
+    Always = 0,
+    IfPresent = 1,
+    IfAbsent = 2,
 }
 
 impl Condition {
@@ -172,16 +172,16 @@ impl State {
         }
     }
 
-    /// Stores a draft as the value of `key`. Outside a cache, `losses` is the volume's count after a flush.
+    /// Stores a draft as the value of `key`. Outside a cache, `losses` is the volume's count after a flush. With a
+    /// `caller`, it records that the command has run.
     pub fn commit(
         &mut self,
+        session: Option<SessionId>,
         caller: Option<&Caller>,
-        draft: Key,
-        key: Key,
+        (draft, key): (Key, Key),
         condition: Condition,
         losses: u64,
     ) -> Result<(), Stop> {
-        let session = caller.map(|caller| caller.session);
         self.await_room_for_done()?;
         self.check_condition(&key, condition)?;
         if self.kind() == Kind::Cache {

@@ -1,8 +1,9 @@
 //! Answers the calls of clients. Each may be repeated, and takes effect once.
 
 use forebay_calls::{Call, Error, Key, Kind, Reply, Step};
+use forebay_nvme::Status;
 
-use super::{Caller, Store};
+use super::{Caller, Condition, Store};
 use crate::disk::Disk;
 use crate::state::names::drafts_of;
 
@@ -78,6 +79,14 @@ impl Store {
                 return placed.await.map(Reply::Reserved);
             }
             Call::Publish { values } => return Ok(Reply::Found(self.live()?.publish(session, &values))),
+            Call::Commit { draft, key, options } => {
+                let condition =
+                    Condition::from_options(options.into()).ok_or(Status::INVALID_FIELD.do_not_retry())?;
+                self.with_room(disk, |it| {
+                    it.commit(Some(session), None, (draft, key), condition, disk.losses())
+                })
+                .await?;
+            }
             Call::Clear { model } => self.clear(disk, Some(model)).await?,
             Call::Count { group, rank, size_bytes } => {
                 let mut state = self.live()?;
@@ -101,7 +110,9 @@ impl Store {
             Call::List { .. } | Call::Create { .. } | Call::Grow { .. } | Call::Change { .. } => {
                 Some(Kind::Objects)
             }
-            Call::Reserve { .. } | Call::Publish { .. } | Call::Clear { .. } => Some(Kind::Cache),
+            Call::Reserve { .. } | Call::Publish { .. } | Call::Commit { .. } | Call::Clear { .. } => {
+                Some(Kind::Cache)
+            }
             Call::Lookup { .. } | Call::Count { .. } | Call::Evictions { .. } => Some(Kind::Cache),
             Call::Erase { .. } | Call::Usage | Call::Sync => None,
             Call::Hold { .. } | Call::Release { .. } | Call::Abandon { .. } => None,

@@ -52,7 +52,8 @@ impl Store {
                 disk.flush().await?;
             }
             let losses = disk.losses();
-            self.with_room(disk, |state| state.commit(caller, draft, key, condition, losses)).await?;
+            self.with_room(disk, |state| state.commit(session, caller, (draft, key), condition, losses))
+                .await?;
         }
         if self.kind == Kind::Objects { self.sync(disk).await } else { Ok(()) }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use forebay_block::{Device, Geometry, Health};
+use forebay_block::{Device, Geometry, Health, PathReport};
 use forebay_nvme::Status;
 use forebay_qos::Pool;
 use forebay_reactor::{Instant, PerReactor, RateLimit, Reactor};
@@ -138,6 +138,11 @@ impl Volume {
 
     /// Those read and those written, whether or not that succeeded. Memory that is read in place is left out.
     pub fn back_end_bytes(&self) -> (u64, u64) {
+        if let Some(cache) = self.shared_cache() {
+            let add =
+                |(read, written), path: &PathReport| (read + path.read_bytes, written + path.written_bytes);
+            return cache.report().paths.iter().fold((0, 0), add);
+        }
         (self.back_end.sum(|it| &it.read_bytes), self.back_end.sum(|it| &it.written_bytes))
     }
 

@@ -28,7 +28,8 @@ async fn usable_queue(queues: &IoQueues) -> Option<Rc<IoQueue>> {
 }
 
 impl RemoteDevice {
-    /// A write that is delayed can only spoil a draft, whose value is then a miss. So none is fenced or flushed.
+    /// Nothing waits for a lost controller to be fenced. A command that lands late can spoil a draft, whose value is
+    /// then a miss, or take effect although its caller was told of a failure.
     async fn on_best_queue<T>(
         &self,
         reactor: &Reactor,

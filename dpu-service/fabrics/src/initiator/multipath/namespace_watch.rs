@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use forebay_nvme::admin::{AsyncEvent, GetLog};
@@ -39,6 +40,7 @@ impl NamespaceWatch<'_> {
         self.device.namespace.get_or_init(|| description.clone()).check(&description)?;
         if description.is_shared_cache {
             self.claim_cache(&description.identity)?;
+            self.device.cache_bytes.store(description.geometry.size_bytes, Ordering::Relaxed);
         }
         // A cache may be replaced by another, so its controller follows what the NSID names.
         self.admin.has_namespace.set(!description.is_shared_cache);

@@ -52,6 +52,8 @@ pub(crate) struct DeviceState {
     pub crash_guards: Mutex<Option<Vec<(Instant, BarrierGuard)>>>,
     /// Set by the first path that comes up.
     pub namespace: OnceLock<NamespaceInfo>,
+    /// A shared cache's size as a path has last shown it, or zero. Relaxed: no I/O depends on it.
+    pub cache_bytes: AtomicU64,
     pub paths: Mutex<Vec<Arc<Path>>>,
     /// Holds writes back while a controller that did not answer one is not fenced.
     pub barrier: Arc<WriteBarrier>,
@@ -84,6 +86,7 @@ impl DeviceState {
             registration: OnceLock::new(),
             crash_guards: Mutex::new(Some(Vec::new())),
             namespace: OnceLock::new(),
+            cache_bytes: 0.into(),
             paths: Mutex::default(),
             barrier: Arc::default(),
             counters: Counters::default(),
@@ -95,7 +98,11 @@ impl DeviceState {
     }
 
     pub fn geometry(&self) -> Geometry {
-        self.namespace.get().expect("a device exists only once a path has been up").geometry
+        let geometry = self.namespace.get().expect("a device exists only once a path has been up").geometry;
+        match self.cache_bytes.load(Ordering::Relaxed) {
+            0 => geometry,
+            size_bytes => Geometry { size_bytes, ..geometry },
+        }
     }
 
     pub fn paths(&self) -> Vec<Arc<Path>> {
