@@ -59,6 +59,10 @@ impl forebay_catalogue::Disk for HostVolume {
         }
     }
 
+    fn write_zeroes(&self, offset: u64, len_bytes: u64) -> io::Result<()> {
+        self.launcher.client().write_zeroes(&self.volume, offset, len_bytes).map_err(io::Error::other)
+    }
+
     fn flush(&self) -> io::Result<()> {
         self.launcher.client().flush(&self.volume).map_err(io::Error::other)
     }

@@ -14,6 +14,7 @@ enum Opcode {
     Flush = 0,
     Write = 1,
     Read = 2,
+    WriteZeroes = 8,
     Trim = 9,
 }
 
@@ -60,6 +61,11 @@ impl Client {
         self.transfer(Opcode::Trim, volume, offset, (0, len_bytes))
     }
 
+    /// Makes whole blocks read as zeros, and gives back what space it can.
+    pub fn write_zeroes(&self, volume: &Volume, offset: u64, len_bytes: u64) -> Result<(), Error> {
+        self.transfer(Opcode::WriteZeroes, volume, offset, (0, len_bytes))
+    }
+
     fn transfer(
         &self,
         opcode: Opcode,
@@ -72,10 +78,11 @@ impl Client {
         if offset.checked_add(len_bytes).is_none_or(|end| end > volume.size_bytes()) {
             return Err(failed(Status::LBA_OUT_OF_RANGE.do_not_retry()));
         }
-        if opcode == Opcode::Trim && !(offset | len_bytes).is_multiple_of(volume.block_size().into()) {
+        let clears = matches!(opcode, Opcode::Trim | Opcode::WriteZeroes);
+        if clears && !(offset | len_bytes).is_multiple_of(volume.block_size().into()) {
             return Err(failed(Status::INVALID_FIELD.do_not_retry()));
         }
-        let chunk = if opcode == Opcode::Trim { TRIM_CHUNK_BYTES } else { CHUNK_BYTES };
+        let chunk = if clears { TRIM_CHUNK_BYTES } else { CHUNK_BYTES };
         // Enough blocks to keep all the staging busy. On a GPU each is a warp, which copies together.
         let (most, threads) = match self.gpu() {
             Some(_) => {

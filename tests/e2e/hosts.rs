@@ -1,10 +1,13 @@
-//! Hosts that need blocks of 512 bytes.
+//! Disk images: their sectors of 512 bytes, and their holes.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::fabrics::{host, served};
-use crate::harness::Service;
+use crate::harness::{Service, document};
 
 const SIZE: usize = 64 << 10;
 
@@ -45,4 +48,28 @@ fn a_block_size_is_one_of_two_and_never_changes() {
         service.apply(&with(other)).refused(&["block_size", "never changes"]);
     }
     assert!(service.export().contains("block_size = 512"));
+}
+
+#[test]
+fn an_image_keeps_its_holes_through_put_and_get_and_they_replace_what_was_there() {
+    const MIB: usize = 1 << 20;
+    let mut image = vec![0; 24 * MIB];
+    for at in [0, 5 * MIB + 7, 17 * MIB - 1] {
+        image[at] = 1;
+    }
+    let key = "key = 'file:k.key'";
+    for (cipher, offset) in
+        [(key, 0), (&format!("{key}; cipher = 'aes-256-xts'"), 4099), ("cipher = 'none'", MIB)]
+    {
+        let service =
+            Service::with(&document(&[("a", &format!("backend = 'file:a.img'; size = '32MiB'; {cipher}"))]));
+        service.put_text("a", 8 * MIB as u64, &"old".repeat(MIB)).ok();
+        service.write("in", &image);
+        let [offset, length] = [offset, image.len()].map(|number| number.to_string());
+        service.run(&["put", "a", "in", "--offset", &offset]).ok();
+        service.run(&["get", "a", "out", "--offset", &offset, "--length", &length]).ok();
+        assert!(fs::read(service.path("out")).unwrap() == image, "{cipher}");
+        let allocated = ["a.img", "out"].map(|name| fs::metadata(service.path(name)).unwrap().blocks() * 512);
+        assert!(allocated.iter().all(|bytes| *bytes < 8 << 20), "{cipher}: {allocated:?}");
+    }
 }

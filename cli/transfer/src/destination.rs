@@ -10,6 +10,7 @@ use rustix::fs::{Access, AtFlags, CWD, PROC_SUPER_MAGIC, XattrFlags};
 use rustix::io::Errno;
 
 use crate::error::{Result, unwritable};
+use crate::holes::SparseFile;
 
 /// What the name of a temporary file or folder starts with.
 pub const TEMPORARY_PREFIX: &str = ".forebay-";
@@ -42,8 +43,8 @@ pub fn write_file(path: &Path, copy: impl FnOnce(&mut dyn Write) -> Result<()>) 
     }
     // The temporary file has no name. So a failure or a signal leaves no plaintext behind.
     let folder = target.parent().expect("the root is not a file");
-    let mut temporary = tempfile::tempfile_in(folder).map_err(unwritable)?;
-    copy(&mut temporary)?;
+    let temporary = tempfile::tempfile_in(folder).map_err(unwritable)?;
+    copy(&mut SparseFile(&temporary))?;
     publish(temporary, folder, &target).map_err(unwritable)
 }
 

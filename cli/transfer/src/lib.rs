@@ -8,6 +8,7 @@
 mod destination;
 mod error;
 mod files;
+mod holes;
 mod raw;
 
 use std::sync::Arc;

@@ -9,6 +9,7 @@ use forebay_catalogue::Disk;
 
 use crate::destination::write_file;
 use crate::error::{Error, Result, unwritable};
+use crate::holes::write_to_volume;
 
 const CHUNK_BYTES: u64 = 16 << 20;
 
@@ -53,13 +54,13 @@ pub fn put(
     let mut stored = 0;
     let mut copy = || loop {
         chunk.clear();
-        let read = (&source.file).take(CHUNK_BYTES).read_to_end(&mut chunk);
+        let read = (&source.file).take(CHUNK_BYTES - (offset + stored) % CHUNK_BYTES).read_to_end(&mut chunk);
         let len = read.map_err(|cause| Error::Read(source.path.clone(), cause))? as u64;
         if len == 0 {
             return Ok(());
         }
         check_fit(disk, offset, stored + len)?;
-        disk.write(offset + stored, &chunk).map_err(Error::Volume)?;
+        write_to_volume(disk, offset + stored, &chunk).map_err(Error::Volume)?;
         stored += len;
         on_copied(len);
     };

@@ -25,6 +25,9 @@ pub trait Disk: Send + Sync {
     /// A store refuses it.
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
 
+    /// The same for zeros in whole blocks of 4 KiB, which then take no space if the back end can help it.
+    fn write_zeroes(&self, offset: u64, len_bytes: u64) -> io::Result<()>;
+
     fn flush(&self) -> io::Result<()>;
 
     /// An object that is gone is [`io::ErrorKind::NotFound`].
