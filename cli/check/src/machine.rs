@@ -120,6 +120,9 @@ fn rdma(findings: &mut Vec<Finding>) -> Vec<DeviceInfo> {
     nic::usable().unwrap_or_default()
 }
 
+/// A device with more is a DPU's embedded switch, which has a port for each function that it could have.
+const MOST_CABLED_PORTS: usize = 4;
+
 fn ports(device: &DeviceInfo) -> Vec<Finding> {
     let name = &device.name;
     let ports = match &device.ports {
@@ -136,7 +139,13 @@ fn ports(device: &DeviceInfo) -> Vec<Finding> {
             PortState::Down => found("down").fix("check the cable, and bring its network interface up"),
         }
     };
-    ports.iter().map(finding).collect()
+    if ports.len() <= MOST_CABLED_PORTS {
+        return ports.iter().map(finding).collect();
+    }
+    let (down, up): (Vec<_>, Vec<_>) = ports.iter().partition(|port| port.state == PortState::Down);
+    let unused =
+        Finding::new("RDMA", format!("{name}: {} ports of its embedded switch are down", down.len()));
+    up.into_iter().map(finding).chain((!down.is_empty()).then_some(unused)).collect()
 }
 
 fn placement(gpu: &GpuInfo, nics: &[DeviceInfo]) -> Option<Finding> {
@@ -195,4 +204,26 @@ fn aes() -> Finding {
     }
     Finding::new("AES", "the CPU shows no AES instructions")
         .fix("ciphers are many times slower; let a virtual machine see the host's CPU")
+}
+
+#[cfg(test)]
+mod tests {
+    use forebay_rdma_sys::LinkLayer;
+
+    use super::*;
+
+    #[test]
+    fn only_a_port_that_can_have_a_cable_is_told_to_check_it() {
+        let findings = |count: u8| {
+            let port = |number| {
+                let state = if number == 1 { PortState::Active } else { PortState::Down };
+                PortInfo { number, state, link_layer: LinkLayer::Ethernet, mtu_bytes: 1024 }
+            };
+            let all = Ok((1..=count).map(port).collect());
+            let found =
+                ports(&DeviceInfo { name: "mlx5_0".into(), sysfs_path: "/nowhere".into(), ports: all });
+            found.iter().map(|finding| finding.fix.is_some()).collect::<Vec<_>>()
+        };
+        assert_eq!([findings(2), findings(255)], [[false, true], [false, false]]);
+    }
 }
