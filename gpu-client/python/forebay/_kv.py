@@ -18,6 +18,7 @@ from . import _native
 from ._closing import close_after_interrupt, close_unwatched
 from ._lanes import Lanes
 from ._native import Error
+from ._pages import pages_of
 from ._tensors import Memory, note_change, stream_for
 
 if TYPE_CHECKING:
@@ -108,18 +109,25 @@ class KVStore:
             pages_per_block,
         )
         self._tensors = list(tensors)
-        self._starts = np.array([cache.address for cache in caches])
-        self._page_bytes = np.array([cache.nbytes // cache.shape[0] for cache in caches])
+        layouts = [pages_of(tensor, cache) for tensor, cache in zip(tensors, caches, strict=True)]
+        # A block is its pages in the first cache, then those in the second, and so on. Each run of it has an entry.
+        runs = [
+            (it.address + offset, it.stride, page, it.run_bytes)
+            for it in layouts
+            for page in range(pages_per_block)
+            for offset in it.offsets
+        ]
+        self._starts, self._strides, self._page_of_run, self._run_bytes = np.array(runs).T
         by_address = sorted((cache.address, cache.address + cache.nbytes) for cache in caches)
         self._bounds = np.maximum.accumulate(np.array(by_address)).T
-        self._block_bytes = int(self._page_bytes.sum()) * pages_per_block
+        self._block_bytes = int(self._run_bytes.sum())
         identity = [
             model,
             layout,
             rank,
             ranks,
             pages_per_block,
-            [(cache.dtype, cache.shape[1:]) for cache in caches],
+            [it.description for it in layouts],
         ]
         # The keys of stored blocks depend on each byte of this text.
         description = json.dumps(identity, separators=(",", ":"))
@@ -327,16 +335,14 @@ class KVStore:
         return job
 
     def _pieces(self, count: int, pages: Any) -> tuple[_Array, _Array]:
-        """A block is its pages in the first cache, then those in the second, and so on."""
         numbers = _integers(pages, "pages")
         if numbers.size != count * self._pages_per_block:
             raise ValueError(f"{count} blocks have {count * self._pages_per_block} pages, not {numbers.size}")
         limit = min((cache.shape[0] for cache in self._caches), default=1 << 62)
         if ((numbers < 0) | (numbers >= limit)).any():
             raise IndexError(f"a page is outside the {limit} that the caches have")
-        sizes = self._page_bytes.repeat(self._pages_per_block)
-        numbers = np.tile(numbers.reshape(count, self._pages_per_block), len(self._starts))
-        return self._starts.repeat(self._pages_per_block) + numbers * sizes, sizes
+        numbers = numbers.reshape(count, self._pages_per_block)[:, self._page_of_run]
+        return self._starts + numbers * self._strides, self._run_bytes
 
     def _check(self, count: int, addresses: Any, sizes: Any) -> tuple[_Array, _Array]:
         addresses, sizes = _integers(addresses, "addresses"), _integers(sizes, "sizes")

@@ -70,6 +70,56 @@ def test_addresses_may_cut_a_block_in_any_way(client, device, noise):
         assert torch.equal(cache, before)
 
 
+LAYOUTS = {
+    "permuted": lambda pool: pool.swapaxes(1, 2),
+    "padded pages": lambda pool: pool.reshape(8, -1)[:, :300],
+    "padded heads": lambda pool: pool[..., :30],
+    "a layer of a pool": lambda pool: pool[:, 1],
+    "keys apart from values": lambda pool: pool.reshape(2, 8, 6, 32).swapaxes(0, 1),
+}
+
+
+@pytest.mark.parametrize("pages_per_block", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_strided_cache_moves_its_pages_and_nothing_between_them(client, device, noise, layout, pages_per_block):
+    pool = noise(8, 3, 4, 32 * 4).view(torch.int32).to(device)
+    lay_out = LAYOUTS[layout]
+    sources, targets = [2, 0][:pages_per_block], [7, 4][:pages_per_block]
+    expected = pool.clone()
+    lay_out(expected)[targets] = lay_out(expected)[sources]
+    for whole in [pool.clone(), *([pool.numpy()] if device == "cpu" else [])]:
+        with client.kv_store("small", [lay_out(whole)], model="m", pages_per_block=pages_per_block) as store:
+            assert store.block_bytes == lay_out(pool)[sources].nbytes
+            store.put(hashes(1), sources).wait()
+            store.get(hashes(1), targets).wait()
+        assert torch.equal(torch.as_tensor(whole), expected)
+
+
+def test_only_layouts_with_the_same_order_of_bytes_share_blocks(client, device, noise):
+    dense, pool = noise(4, 8, 8).to(device), noise(4, 3, 8, 10).to(device)
+    with client.kv_store("small", [dense], model="m") as store:
+        store.put(hashes(1), [1]).wait()
+    with client.kv_store("small", [dense.swapaxes(1, 2)], model="m") as store:
+        assert store.lookup(hashes(1)) == 0
+    with client.kv_store("small", [pool[:, 2, :, :8]], model="m") as store:
+        store.get(hashes(1), [3]).wait()
+    assert torch.equal(pool[3, 2, :, :8], dense[1])
+
+
+@pytest.mark.parametrize(
+    ("cache", "words"),
+    [
+        (torch.zeros(1, 8).expand(4, 8), "expanded"),
+        (np.zeros((4, 8))[::-1], "reversed"),
+        (torch.zeros(32).as_strided((4, 8), (4, 1)), "overlap"),
+        (torch.zeros(2, 10_000)[:, ::2], "5000 separate pieces"),
+    ],
+)
+def test_a_cache_without_pages_of_its_own_is_refused(service, cache, words):
+    with service.attach(device="cpu") as client, pytest.raises(ValueError, match=words):
+        client.kv_store("small", [cache], model="m")
+
+
 def test_the_least_recently_used_go_first_and_pinned_ones_stay(client, caches):
     def held():
         return [number for number in range(20) if store.lookup(hashes(number))]
