@@ -1,0 +1,120 @@
+"""Digests of an engine's weights and settings, which vLLM's block hashes leave out. A worker's main thread runs it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import vllm
+from vllm.config.utils import normalize_value
+from vllm.model_executor.model_loader.base_loader import _MODEL_LOADERS
+from vllm.model_executor.model_loader.weight_checksum import _tensors as plain_tensors
+
+from .._fingerprint import fingerprint
+from .._native import Error
+from .messages import Identity
+
+# Where the model came from, and what cannot reach a KV block. Any setting that is not named here counts.
+_IDLE_MODEL_SETTINGS = {
+    "model",
+    "model_weights",
+    "revision",
+    "code_revision",
+    "generation_config",
+    "override_generation_config",
+    "max_logprobs",
+}
+_CACHE_SETTINGS = (
+    "cache_dtype",
+    "kv_cache_layout",
+    "prefix_caching_hash_algo",
+    "kv_sharing_fast_prefill",
+    "swa_bounded_replay",
+    "use_replayssm",
+    "use_kda_recoverssm",
+)
+_PARALLEL_SETTINGS = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+    "decode_context_parallel_size",
+    "cp_kv_cache_interleave_size",
+)
+_MULTIMODAL_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(json.dumps(normalize_value(value)).encode(), digest_size=32).hexdigest()
+
+
+def combine(namespace: str, workers: Iterable[Identity]) -> Identity:
+    """A rank's blocks depend on the weights of all ranks."""
+    weights, layouts = zip(*workers, strict=True)
+    return Identity(digest([namespace, weights]), digest(layouts))
+
+
+class Weights:
+    """The models of this worker: the one that is served, and any draft model."""
+
+    def __init__(self, config: Any, has_namespace: bool) -> None:
+        layers = {id(layer) for layer in config.compilation_config.static_forward_context.values()}
+        self._models = [model for model in _MODEL_LOADERS if not layers.isdisjoint(map(id, model.modules()))]
+        if not (self._models or has_namespace):
+            raise Error(
+                f"Forebay cannot read the weights of the load format {config.load_config.load_format!r}; set "
+                '"namespace" in kv_connector_extra_config to any text that changes with them, such as their revision'
+            )
+        # From a change of weights until the prefix cache is reset, new KV blocks are a mix of two models.
+        self.have_changed = False
+        for model in self._models:
+            self._watch(model)
+
+    def digest(self) -> str:
+        self.have_changed = False
+        return digest([fingerprint(_named_tensors(model)) for model in self._models])
+
+    def _watch(self, model: Any) -> None:
+        """vLLM tells a connector nothing of an update, but each one in a checkpoint's format passes this method."""
+        if load_weights := getattr(model, "load_weights", None):
+
+            @functools.wraps(load_weights)
+            def note_and_load(*arguments: Any, **options: Any) -> Any:
+                self.have_changed = True
+                return load_weights(*arguments, **options)
+
+            model.load_weights = note_and_load
+
+
+def _named_tensors(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+    for name, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor):
+            yield from plain_tensors(name, value)
+
+
+def layout_digest(config: Any, cache_config: Any, caches: Mapping[str, torch.Tensor]) -> str:
+    """It leaves out the number of blocks, in which replicas may differ."""
+
+    def chosen(section: object, names: Iterable[str]) -> list[object]:
+        return [getattr(section, name) for name in names] if section else []
+
+    model = config.model_config
+    layers = config.compilation_config.static_forward_context
+    return digest(
+        [
+            vllm.__version__,
+            {name: value for name, value in model.compile_factors().items() if name not in _IDLE_MODEL_SETTINGS},
+            chosen(model.multimodal_config, _MULTIMODAL_SETTINGS),
+            chosen(config.cache_config, _CACHE_SETTINGS),
+            chosen(config.parallel_config, _PARALLEL_SETTINGS),
+            chosen(config.speculative_config, ["method"]),
+            chosen(config.lora_config, ["lora_dtype"]),
+            config.attention_config,
+            [group.kv_cache_specs for group in cache_config.kv_cache_groups],
+            {name: (cache.device.type, cache.dtype, cache.shape[1:]) for name, cache in caches.items()},
+            {name: layers[name].get_attn_backend() for name in caches if name in layers},
+        ]
+    )

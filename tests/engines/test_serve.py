@@ -1,0 +1,81 @@
+"""The manual's commands: `vllm serve` with two tensor-parallel workers, as its clients and Prometheus see it."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from engine import HIT, NEW_TOKENS, OPTIONS, expected, llama, prompt
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+
+    def call(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        with DIRECT.open(urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})) as reply:
+            return reply.read().decode()
+
+    def complete(self, tokens):
+        body = {"prompt": tokens, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+        return json.loads(self.call("/v1/completions", body | {"return_token_ids": True}))["choices"][0]["token_ids"]
+
+    def counter(self, name):
+        return sum(map(float, re.findall(rf"^vllm:{name}_total\S* (\S+)$", self.call("/metrics"), re.MULTILINE)))
+
+
+def flags(options):
+    for name, value in options.items():
+        yield f"--{name.replace('_', '-')}"
+        if value is not True:
+            yield value if isinstance(value, str) else json.dumps(value)
+
+
+@contextlib.contextmanager
+def serve(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = OPTIONS | {"host": "127.0.0.1", "port": port, "tensor_parallel_size": 2}
+    # The second gives the endpoint that resets the prefix cache.
+    variables = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    command = [Path(__file__).with_name("serve.sh"), *flags(options)]
+    script, server = subprocess.Popen(command, cwd=folder, env=variables, start_new_session=True), Server(port)
+    try:
+        while True:
+            assert script.poll() is None, "the server has ended"
+            with contextlib.suppress(OSError):
+                server.call("/health")
+                break
+            time.sleep(0.2)
+        yield server
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(script.pid, signal.SIGKILL)
+        script.wait()
+
+
+@pytest.mark.timeout(900)
+def test_two_workers_load_from_a_volume_and_their_hits_reach_the_metrics(tmp_path_factory):
+    folder, model, tokens = tmp_path_factory.mktemp("v"), llama(), prompt(1)
+    model.save_pretrained(folder / "llama", max_shard_size="1MB")
+    # For each token, layer and head: a key and a value, each of 32 numbers of 4 bytes.
+    kv_bytes = HIT * 4 * 2 * 2 * 32 * 4
+    with serve(folder) as server:
+        assert server.complete(tokens) == expected(model, tokens)
+        while server.counter("kv_offload_store_bytes") < kv_bytes:
+            server.complete(tokens[:2])
+        server.call("/reset_prefix_cache", {})
+        assert server.complete(tokens) == expected(model, tokens)
+        assert server.counter("external_prefix_cache_hits") == HIT
+        assert server.counter("kv_offload_load_bytes") == kv_bytes

@@ -1,0 +1,205 @@
+"""The connector and the loader under real vLLM. Answers are compared with those of transformers."""
+
+import copy
+import importlib.metadata
+import json
+import shutil
+import time
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import forebay
+import forebay.vllm
+from engine import HIT, deepseek, engine, expected, gemma, lfm, llama, prompt
+
+
+@pytest.fixture(scope="session")
+def model():
+    return llama()
+
+
+@pytest.fixture(scope="session")
+def folder(model, tmp_path_factory):
+    model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+def changed(model):
+    """A model that differs in one row of one matrix."""
+    other = copy.deepcopy(model)
+    other.model.layers[0].self_attn.v_proj.weight.data[5] *= -9
+    return other
+
+
+def ask_until_hit(running, model, tokens):
+    while (answer := running.ask(tokens)).cached != HIT:
+        assert answer.tokens == expected(model, tokens)
+    assert answer.tokens == expected(model, tokens)
+
+
+def test_a_second_engine_loads_from_a_volume_and_hits_the_blocks_of_the_first(service, model, folder, tmp_path):
+    tokens = prompt(1)
+    fork = tokens[:100] + prompt(2)[100:]
+    with engine(folder, max_num_batched_tokens=64) as first:
+        assert first.ask(tokens) == (0, expected(model, tokens))
+    service.run("files", "put", "models", folder, "--name", "llama")
+    service.process.terminate()
+    service.process.wait()
+    service.start()
+    # It has no weights on disk, another path and a smaller KV cache.
+    shutil.copy(folder / "config.json", tmp_path)
+    loading = {"load_format": "forebay", "model_loader_extra_config": {"weights": "forebay://models/llama"}}
+    with engine(tmp_path, kv_cache_memory_bytes=8 << 20, **loading) as second:
+        assert second.ask(tokens) == (HIT, expected(model, tokens))
+        assert second.ask(fork) == (96, expected(model, fork))
+        assert [second.ask(tokens, cache_salt=salt).cached for salt in "aab"] == [0, HIT, 0]
+        assert second.llm.reset_prefix_cache(reset_connector=True)
+        assert [second.ask(tokens).cached for _ in range(2)] == [0, HIT]
+
+
+def test_engines_that_differ_exchange_no_blocks(service, model, folder, tmp_path):
+    tokens, other = prompt(1), changed(model)
+    assert expected(other, tokens) != expected(model, tokens)
+    place = shutil.copytree(folder, tmp_path / "model")
+    with engine(place) as running:
+        assert running.ask(tokens).cached == 0
+    with engine(place, hf_overrides={"rms_norm_eps": 0.1}) as running:
+        assert running.ask(tokens).cached == 0
+    other.save_pretrained(place)
+    with engine(place) as running:
+        assert running.ask(tokens) == (0, expected(other, tokens))
+
+
+def test_new_weights_get_new_keys_and_spoil_none_of_the_old(service, model, folder, tmp_path):
+    other = changed(model)
+    other.save_pretrained(tmp_path)
+    service.run("files", "put", "models", folder, "--name", "llama")
+    loading = {"load_format": "forebay", "model_loader_extra_config": {"weights": "forebay://models/llama"}}
+    with engine(folder, **loading) as running:
+
+        def reload(path):
+            running.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
+
+        running.ask(prompt(1))
+        running.ask_all([prompt(2)])
+        reload(tmp_path)
+        # No reset has told of the change yet.
+        assert [it.tokens for it in running.ask_all([prompt(1), prompt(3)])] == [
+            expected(other, prompt(it)) for it in (1, 3)
+        ]
+        assert running.llm.reset_prefix_cache()
+        assert [running.ask(prompt(2)) for _ in range(2)] == [(it, expected(other, prompt(2))) for it in (0, HIT)]
+        reload("forebay://models/llama")
+        assert running.llm.reset_prefix_cache()
+        assert running.ask(prompt(2)) == (HIT, expected(model, prompt(2)))
+        assert running.ask(prompt(3)) == (0, expected(model, prompt(3)))
+
+
+def test_a_dead_or_stuck_service_costs_no_request(service, model, folder, monkeypatch):
+    tokens = prompt(1)
+    # Room for two prompts, so that pages are reused while their stores hang.
+    with engine(folder, {"timeout": 2}, num_gpu_blocks_override=18) as running:
+        manager = running.scheduler.connector._manager
+        prepare_load = manager.prepare_load
+        for fail, mend in [(service.kill, service.start), (service.pause, service.resume)]:
+            ask_until_hit(running, model, tokens)
+            loads = []
+
+            def fail_after_the_lookup(*arguments, fail=fail, loads=loads):
+                loads.append(fail())
+                return prepare_load(*arguments)
+
+            with monkeypatch.context() as patch:
+                patch.setattr(manager, "prepare_load", fail_after_the_lookup)
+                while not loads:
+                    assert running.ask(tokens).tokens == expected(model, tokens)
+            prompts = [prompt(seed) for seed in range(1, 6)]
+            assert [it.tokens for it in running.ask_all(prompts)] == [expected(model, it) for it in prompts]
+            mend()
+        for seed in range(1, 6):
+            ask_until_hit(running, model, prompt(seed))
+
+
+def test_a_full_cache_keeps_the_start_of_a_prompt_and_routers_hear_of_it(service, model, folder, monkeypatch):
+    from vllm.distributed.kv_events import BlockRemoved, BlockStored
+
+    monkeypatch.setattr("forebay.vllm.manager.EVICTION_POLL_SECONDS", 0)
+    events, options = [], {"kv_events_config": {"enable_kv_cache_events": True, "publisher": "null"}}
+
+    def reported(kind):
+        return [event for event in events if isinstance(event, kind) and event.medium == "STORAGE"]
+
+    # The volume holds more than two prompts and less than three. Each is stored in three steps.
+    with engine(folder, {"volume": "small"}, max_num_batched_tokens=64, **options) as running:
+        running.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+        running.ask(prompt(1))
+        first = reported(BlockStored)
+        assert [token for event in first for token in event.token_ids] == prompt(1)[:HIT]
+        running.ask(prompt(2))
+        running.ask(prompt(3))
+        while not reported(BlockRemoved):
+            running.ask([5])
+        cached, tokens = running.ask(prompt(1))
+        assert 0 < cached < HIT
+        assert tokens == expected(model, prompt(1))
+        assert set(reported(BlockRemoved)[0].block_hashes) <= {it.block_hashes[0] for it in first[cached // 32 :]}
+
+
+@pytest.mark.parametrize("make", [gemma, deepseek, lfm])
+def test_sliding_windows_latent_attention_and_recurrent_states_hit(service, tmp_path, make):
+    model, tokens = make(), prompt(1)
+    model.save_pretrained(tmp_path)
+    with engine(tmp_path, enable_prefix_caching=True) as running:
+        assert [running.ask(tokens) for _ in range(2)] == [(cached, expected(model, tokens)) for cached in (0, HIT)]
+
+
+def save_adapter(model, place, seed):
+    """Returns the model with the adapter merged in."""
+    torch.manual_seed(seed)
+    down, up, name = torch.randn(8, 128) / 4, torch.randn(64, 8) / 4, "base_model.model.model.layers.0.self_attn.v_proj"
+    save_file({f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}, place / "adapter_model.safetensors")
+    (place / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}))
+    merged = copy.deepcopy(model)
+    merged.model.layers[0].self_attn.v_proj.weight.data += up @ down
+    return merged
+
+
+def test_an_adapter_is_known_by_its_weights(service, model, folder, tmp_path, monkeypatch):
+    from vllm.lora.request import LoRARequest
+
+    tokens, answers = prompt(1), []
+    merged = save_adapter(model, tmp_path, 1)
+    # As for an engine that has started after the adapter was written.
+    started = time.time()
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: started)
+    for _ in range(2):
+        with engine(folder, enable_lora=True, max_lora_rank=8) as running:
+            answers.append(running.ask(tokens, LoRARequest("a", 1, str(tmp_path))))
+            if len(answers) == 2:
+                assert running.ask(tokens) == (0, expected(model, tokens))
+                other = save_adapter(model, tmp_path, 2)
+                again = [running.ask(tokens, LoRARequest("a", 2, str(tmp_path))) for _ in range(2)]
+                assert again == [(cached, expected(other, tokens)) for cached in (0, HIT)]
+    assert answers == [(cached, expected(merged, tokens)) for cached in (0, HIT)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "words"),
+    [
+        ({"volume": "kw"}, {}, r"no volume 'kw'; name one of its own \(.*'kv'"),
+        ({"sync_load_budget_bytes": 1}, {}, "no setting 'sync_load_budget_bytes'"),
+        ({}, {"load_format": "forebay"}, 'needs "weights"'),
+        ({}, {"load_format": "forebay", "model_loader_extra_config": {"weights": "forebay://models/m"}}, "files put"),
+    ],
+)
+def test_a_mistake_fails_the_start_with_its_remedy(service, folder, settings, options, words):
+    with pytest.raises((ValueError, forebay.Error), match=words), engine(folder, settings, **options):
+        pass
+
+
+def test_another_version_of_vllm_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.37.0")
+    with pytest.raises(forebay.Error, match=r"0\.37\.0 is installed; run `pip install 'vllm==0\.36\.\*'`"):
+        _ = forebay.vllm.ForebayConnector
