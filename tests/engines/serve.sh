@@ -20,12 +20,11 @@ size = "8GiB"
 backend = "ram:"
 key = "file:serve.key"
 EOF
-(umask 077 && od -An -N64 -tx1 /dev/urandom | tr -d ' \n' >serve.key)
+forebay key new serve.key
 forebay serve --state-dir state --apply serving.toml &
 export FOREBAY_CONTROL=unix:$PWD/state/control.sock FOREBAY_TENANT=serve
 until forebay status >/dev/null 2>&1; do sleep 0.1; done
 forebay files put models llama
 
-vllm serve llama --load-format forebay --model-loader-extra-config '{"weights": "forebay://models/llama"}' \
-  --kv-transfer-config '{"kv_connector": "ForebayConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"volume": "kv"}}' \
-  "$@"
+vllm serve llama "$@" --load-format forebay --model-loader-extra-config '{"weights": "forebay://models/llama"}' \
+  --kv-transfer-config '{"kv_connector": "ForebayConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"volume": "kv"}}'

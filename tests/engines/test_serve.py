@@ -72,10 +72,9 @@ def test_two_workers_load_from_a_volume_and_their_hits_reach_the_metrics(tmp_pat
     # For each token, layer and head: a key and a value, each of 32 numbers of 4 bytes.
     kv_bytes = HIT * 4 * 2 * 2 * 32 * 4
     with serve(folder) as server:
-        assert server.complete(tokens) == expected(model, tokens)
-        while server.counter("kv_offload_store_bytes") < kv_bytes:
-            server.complete(tokens[:2])
-        server.call("/reset_prefix_cache", {})
-        assert server.complete(tokens) == expected(model, tokens)
+        # Stores end in their own time, and on a busy machine a lookup may be given up.
+        while not server.counter("kv_offload_load_bytes"):
+            server.call("/reset_prefix_cache", {})
+            assert server.complete(tokens) == expected(model, tokens)
         assert server.counter("external_prefix_cache_hits") == HIT
         assert server.counter("kv_offload_load_bytes") == kv_bytes

@@ -4,7 +4,10 @@ import copy
 import importlib.metadata
 import json
 import shutil
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,8 +45,10 @@ def ask_until_hit(running, model, tokens):
 def test_a_second_engine_loads_from_a_volume_and_hits_the_blocks_of_the_first(service, model, folder, tmp_path):
     tokens = prompt(1)
     fork = tokens[:100] + prompt(2)[100:]
-    with engine(folder, max_num_batched_tokens=64) as first:
-        assert first.ask(tokens) == (0, expected(model, tokens))
+    first = f"""from engine import engine
+with engine({str(folder)!r}, max_num_batched_tokens=64) as first:
+    assert first.ask({tokens}) == (0, {expected(model, tokens)})"""
+    subprocess.run([sys.executable, "-c", first], cwd=Path(__file__).parent, check=True)
     service.run("files", "put", "models", folder, "--name", "llama")
     service.process.terminate()
     service.process.wait()
@@ -64,7 +69,7 @@ def test_engines_that_differ_exchange_no_blocks(service, model, folder, tmp_path
     assert expected(other, tokens) != expected(model, tokens)
     place = shutil.copytree(folder, tmp_path / "model")
     with engine(place) as running:
-        assert running.ask(tokens).cached == 0
+        assert [running.ask(tokens).cached for _ in range(2)] == [0, HIT]
     with engine(place, hf_overrides={"rms_norm_eps": 0.1}) as running:
         assert running.ask(tokens).cached == 0
     other.save_pretrained(place)

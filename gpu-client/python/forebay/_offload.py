@@ -199,7 +199,8 @@ class Offload:
                 claim.publish()
             return cache.lookup(list(blocks.hashes))
 
-        return self._attempt(put, 0)
+        # Reserving room evicts other blocks.
+        return self._attempt(put, 0) if time.monotonic() < until else 0
 
     def get(self, blocks: Blocks, stream: object = None, until: float | None = None) -> bool:
         """Says whether all have arrived. Either way, nothing writes their memory any more."""

@@ -96,6 +96,7 @@ class ForebayConnector(OffloadingConnector):
             is_reset: bool = reset_prefix_cache()
             if is_reset:
                 self.scheduler.reset_cache()
+                self._manager.begin_generation()
             return is_reset
 
         kv_cache_manager.reset_prefix_cache = reset_both

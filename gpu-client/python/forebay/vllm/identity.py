@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.weight_checksum import _tensors as plain_t
 
 from .._fingerprint import fingerprint
 from .._native import Error
+from .._offload import log
 from .messages import Identity
 
 # Where the model came from, and what cannot reach a KV block. Any setting that is not named here counts.
@@ -83,6 +84,10 @@ class Weights:
 
             @functools.wraps(load_weights)
             def note_and_load(*arguments: Any, **options: Any) -> Any:
+                if not self.have_changed:
+                    log.warning(
+                        "the weights are changing, so Forebay moves no KV block until the prefix cache is reset"
+                    )
                 self.have_changed = True
                 return load_weights(*arguments, **options)
 

@@ -89,6 +89,11 @@ class Manager(OffloadingManager):
         self._evictions: Future[list[bytes]] | None = None
         self._next_eviction_poll = 0.0
 
+    def begin_generation(self) -> None:
+        """Call it only while the engine holds no KV block. The weights may be others from here on."""
+        self._generation += 1
+        self._has_asked_workers, self._reports, self._identity = False, {}, None
+
     def generation_to_identify(self, runs_model: bool) -> int | None:
         """Workers are asked only once a request needs them, since a sleeping engine steps without its weights."""
         if self._has_asked_workers or not (runs_model or self._asking):
@@ -176,9 +181,7 @@ class Manager(OffloadingManager):
         self._retire(req_context)
 
     def reset_cache(self) -> None:
-        """Starts a generation: the weights may be others now. The volume keeps its blocks."""
-        self._generation += 1
-        self._has_asked_workers, self._reports, self._identity = False, {}, None
+        """vLLM has forgotten its jobs. The volume keeps its blocks."""
         self._storing.clear()
         for request_id, request in list(self._requests.items()):
             request.forget_lookups()
