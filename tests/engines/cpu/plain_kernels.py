@@ -111,3 +111,11 @@ def mla_decode_kvcache_cpu(out, queries, cache, scale, block_table, lengths):
     for place, length in enumerate(lengths.tolist()):
         latents = cache[block_table[place, : -(-length // cache.shape[1])].long()].flatten(0, 1)[:length]
         out[place] = (queries[place] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
+@kernel
+def causal_conv1d_update_cpu_vec(inputs, states, weight, bias, activation, slots, *_):
+    assert (bias, activation) == (None, None)
+    window = torch.cat([states[slots.long()], inputs.unsqueeze(-1)], dim=-1)
+    states[slots.long()] = window[..., 1:]
+    return (window * weight).sum(-1)
