@@ -18,6 +18,7 @@ from ._kv import KVStore
 from ._lanes import Choices, File, Volume, files_by_name
 from ._loading import SafeFile
 from ._moves import Source
+from ._pages import span
 from ._tensors import device_name, parse_device, view
 
 Tensor = TypeVar("Tensor")
@@ -280,7 +281,7 @@ class Client(Connection):
         `model` and `layout` name whatever else gives the bytes their meaning; blocks of other names are never found.
         """
         self._catch_up()
-        memories = [view(cache) for cache in caches]
+        memories = [span(cache) for cache in caches]
         if len({memory.gpu for memory in memories}) != 1:
             raise ValueError("there must be a cache or more, all on one device")
         lanes = self._lanes_on(memories[0].gpu)
