@@ -114,6 +114,26 @@ def test_a_planner_may_cache_its_plans_and_change_types(client):
         assert all(torch.equal(found[key], it) for key, it in state.items())
 
 
+def test_a_planner_may_pass_all_tensors_through_one_buffer(client, device):
+    buffer = torch.zeros(4, device=device)
+
+    class Saving(dcp.DefaultSavePlanner):
+        def transform_object(self, item, tensor):
+            return buffer.copy_(tensor)
+
+    class Loading(dcp.DefaultLoadPlanner):
+        def transform_tensor(self, item, tensor):
+            return buffer
+
+        def commit_tensor(self, item, tensor):
+            self.lookup_tensor(item.dest_index).copy_(tensor)
+
+    dcp.save({"a": torch.ones(4), "b": torch.full((4,), 2.0)}, storage_writer=Writer(URL, client), planner=Saving())
+    for planner in (None, Loading()):
+        found = load(client, {"a": torch.zeros(4), "b": torch.zeros(4)}, planner=planner)
+        assert (found["a"].tolist(), found["b"].tolist()) == ([1] * 4, [2] * 4)
+
+
 def test_a_load_never_mixes_two_saves(client):
     class Overtaken(dcp.DefaultLoadPlanner):
         def finish_plan(self, plan):

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
@@ -26,6 +25,7 @@ from .._packing import assign
 from .._tensors import await_copies, note_change, view
 from ._devices import Devices
 from ._format import METADATA, Place, is_plain
+from ._planners import may_reuse_tensors
 
 
 class _Arrival(NamedTuple):
@@ -94,7 +94,7 @@ class Reader(StorageReader):
                     continue
                 arrivals.append(arrival := _start(item, planner, devices, file, place))
                 copied_bytes += 0 if arrival.copy is None else arrival.copy.untyped_storage().nbytes()
-                if copied_bytes >= COPY_BYTES or _has_hooks(planner):
+                if copied_bytes >= COPY_BYTES or may_reuse_tensors(planner):
                     _deliver(arrivals, planner, devices)
                     copied_bytes = 0
             _deliver(arrivals, planner, devices)
@@ -117,11 +117,6 @@ class Reader(StorageReader):
 
     def _replaced(self) -> _native.Error:
         return _native.Error(f"the checkpoint at {self._url} was replaced as the load began; load it again")
-
-
-def _has_hooks(planner: LoadPlanner) -> bool:
-    """A planner that makes its own targets may reuse one, so it gets each back before it is asked for the next."""
-    return type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
 
 
 def _target(item: ReadItem, planner: LoadPlanner) -> torch.Tensor:

@@ -30,6 +30,7 @@ from .._packing import describe
 from .._tensors import await_copies
 from ._devices import Devices
 from ._format import METADATA, OBJECTS, SUFFIX, Place, is_plain
+from ._planners import may_reuse_tensors
 
 _CPU = torch.device("cpu")
 
@@ -131,6 +132,8 @@ class Writer(StorageWriter):
                     place = Place(path, offset, data.nbytes, data.dtype, tuple(data.shape))
                     results.append(WriteResult(item.index, data.nbytes, place))
                     offset += data.nbytes
+                    if may_reuse_tensors(planner):
+                        devices.settle()
                 else:
                     serialised = _serialise(data)
                     results.append(WriteResult(item.index, len(serialised), serialised))
