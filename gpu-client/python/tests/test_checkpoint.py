@@ -1,5 +1,9 @@
 """The writer and the reader for torch.distributed.checkpoint in one process. test_ranks.py has several."""
 
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -100,6 +104,37 @@ def test_an_asynchronous_save_has_the_values_of_its_start(client, device, stager
     saving.result()
     found = load(client, state)
     assert (found["model"]["w"].tolist(), found["seen"]) == (list(range(100_000)), [1, 2])
+
+
+def test_saves_that_overlap_and_share_a_writer_each_go_to_their_own_folder(client):
+    writer, both_begun = pickle.loads(pickle.dumps(Writer(URL, client))), threading.Barrier(2)
+
+    class Meeting(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            both_begun.wait()
+            return super().create_local_plan()
+
+    saves = [
+        dcp.async_save({"step": step}, checkpoint_id=f"{URL}{step}", storage_writer=writer, planner=Meeting())
+        for step in (1, 2)
+    ]
+    assert [save.result().storage_meta.checkpoint_id for save in saves] == [f"{URL}1", f"{URL}2"]
+    assert [load(client, {"step": 0}, f"{URL}{step}")["step"] for step in (1, 2)] == [1, 2]
+
+
+def test_a_save_that_never_gets_to_finish_frees_its_space(client):
+    class Lost(dcp.DefaultSavePlanner):
+        def finish_plan(self, plan):
+            raise OSError("a rank is gone")
+
+    url, state = "forebay://small/c", {"w": torch.ones(150_000)}
+    kept = Writer(url, client)
+    with ThreadPoolExecutor(1) as thread:
+        assert "is gone" in str(thread.submit(dcp.save, state, storage_writer=kept, planner=Lost()).exception())
+    with pytest.raises(CheckpointException, match="is gone"):
+        dcp.save(state, storage_writer=kept, planner=Lost())
+    dcp.save(state, storage_writer=Writer(url, client))
+    assert load(client, {"w": torch.zeros(150_000)}, url)["w"].all()
 
 
 def test_a_planner_may_cache_its_plans_and_change_types(client):

@@ -50,11 +50,32 @@ class _Failure(NamedTuple):
     text: str
 
 
-class _Save(NamedTuple):
+@dataclasses.dataclass
+class _Save:
     client: Client
     change: _native.Change
-    volume: str
-    folder: str
+    url: str
+
+    def __del__(self) -> None:
+        self.change.close()
+
+
+class _Coordinator(threading.local):
+    """PyTorch tells a writer nothing if a rank dies. The drafts then end with this thread, or at its next save."""
+
+    save: _Save | None = None
+
+
+class _Destination(threading.local):
+    """The `checkpoint_id` of this thread's save, since asynchronous saves may overlap and share a writer."""
+
+    url: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+_coordinator = _Coordinator()
 
 
 class Writer(StorageWriter):
@@ -64,14 +85,13 @@ class Writer(StorageWriter):
     """
 
     def __init__(self, url: str, client: Client | None = None) -> None:
-        self._client, self._url = client, url
-        # On the coordinator, by thread, since asynchronous saves may overlap.
-        self._saves: dict[int, _Save] = {}
-        self.reset(url)
+        _urls.split(url)
+        self._client, self._url, self._save_id = client, str(url), str(uuid.uuid4())
+        self._destination = _Destination()
 
     @property
     def checkpoint_id(self) -> str:
-        return self._url
+        return self._destination.url or self._url
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -79,10 +99,11 @@ class Writer(StorageWriter):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         _urls.split(checkpoint_id or self._url)
-        self._url, self._save_id = str(checkpoint_id or self._url), str(uuid.uuid4())
+        self._destination.url = self._url = str(checkpoint_id or self._url)
+        self._save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
-        return StorageMeta(checkpoint_id=self._url, save_id=self._save_id)
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self._save_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -92,9 +113,9 @@ class Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        if unfinished := self._saves.pop(threading.get_ident(), None):
-            unfinished.change.close()
-        volume, folder = _urls.split(self._url)
+        if _coordinator.save:
+            _coordinator.save.change.close()
+        volume, folder = _urls.split(url := self.checkpoint_id)
         with _urls.borrow_client(self._client) as client, contextlib.ExitStack() as on_failure:
             change = _native.Change(client._host.native, client._host.volume(volume), False)
             on_failure.callback(change.close)
@@ -106,10 +127,11 @@ class Writer(StorageWriter):
                     dataclasses.replace(plan, storage_data=_Draft(volume, path, draft.key, draft.size_bytes))
                 )
             on_failure.pop_all()
-        self._saves[threading.get_ident()] = _Save(client, change, volume, folder)
+        _coordinator.save = _Save(client, change, url)
         return prepared
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        self._destination.url = None
         try:
             results = self._write(plan, planner)
         except Exception:
@@ -144,17 +166,19 @@ class Writer(StorageWriter):
         return results
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        client, change, volume, folder = self._saves.pop(threading.get_ident())
+        save, _coordinator.save = _coordinator.save, None
+        assert save
+        client, change, (volume, folder) = save.client, save.change, _urls.split(save.url)
         with contextlib.closing(change):
             places, objects = {}, io.BytesIO()
             for rank, result in ((rank, result) for rank, own in enumerate(results) for result in own):
                 place = result.storage_data
                 if isinstance(place, _Failure):
-                    raise _native.Error(f"rank {rank} has failed, so nothing is saved to {self._url}:\n{place.text}")
+                    raise _native.Error(f"rank {rank} has failed, so nothing is saved to {save.url}:\n{place.text}")
                 if isinstance(place, bytes):
                     place = Place(OBJECTS, objects.tell(), objects.write(place))
                 places[result.index] = place
-            metadata.storage_data, metadata.storage_meta = places, self.storage_meta()
+            metadata.storage_data, metadata.storage_meta = places, StorageMeta(save.url, self._save_id)
             for path, data in ((OBJECTS, objects.getvalue()), (METADATA, pickle.dumps(metadata))):
                 draft = change.add(f"{folder}/{path}", len(data))
                 client.write_from(File(volume, path, len(data), draft.key), data)
