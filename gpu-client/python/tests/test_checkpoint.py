@@ -54,9 +54,11 @@ def test_any_tensor_is_saved_and_loaded_whatever_its_strides_or_type(client, dev
     assert torch.equal(narrower, others["parameter"].bfloat16().cpu())
 
 
-def test_a_sparse_tensor_keeps_its_indices(client):
-    dcp.save({"w": torch.eye(3).to_sparse()}, storage_writer=Writer(URL, client))
-    assert torch.equal(load(client, {"w": torch.zeros(3, 3).to_sparse()})["w"].to_dense(), torch.eye(3))
+def test_a_sparse_tensor_keeps_its_indices_and_takes_no_room_for_its_zeros(client):
+    sparse = torch.sparse_coo_tensor([[1], [2]], [3.0], (10**5, 10**5), check_invariants=True)
+    dcp.save({"w": sparse}, storage_writer=Writer(URL, client))
+    found = load(client, {"w": torch.zeros_like(sparse)})["w"].coalesce()
+    assert (found.indices().tolist(), found.values().tolist()) == ([[1], [2]], [3])
 
 
 class Failing(dcp.DefaultSavePlanner):

@@ -200,7 +200,9 @@ def _in_full(plans: list[SavePlan]) -> list[SavePlan]:
 
 def _planned_bytes(item: WriteItem) -> int:
     tensor = item.tensor_data
-    return math.prod(tensor.chunk.sizes) * tensor.properties.dtype.itemsize if tensor else 0
+    if tensor is None or tensor.properties.layout != torch.strided:
+        return 0
+    return math.prod(tensor.chunk.sizes) * tensor.properties.dtype.itemsize
 
 
 def _serialise(data: torch.Tensor | io.BytesIO) -> bytes:
