@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.checkpoint.api import CheckpointException
 
 from forebay.checkpoint import DeviceStager, Reader, Writer
@@ -106,6 +108,22 @@ def test_an_asynchronous_save_has_the_values_of_its_start(client, device, stager
     saving.result()
     found = load(client, state)
     assert (found["model"]["w"].tolist(), found["seen"]) == (list(range(100_000)), [1, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*ShardedTensor")
+def test_the_snapshot_takes_a_sharded_tensor(service, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"] * 2)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with service.attach(device="cpu") as client:
+            state = {"w": sharded_tensor.ones(spec, 5, 3)}
+            saving = dcp.async_save(state, storage_writer=Writer(URL, client), async_stager=DeviceStager())
+            state["w"].local_shards()[1].tensor.zero_()
+            saving.result()
+            assert load(client, {"w": torch.zeros(5, 3)})["w"].all()
+    finally:
+        dist.destroy_process_group()
 
 
 def test_saves_that_overlap_and_share_a_writer_each_go_to_their_own_folder(client):

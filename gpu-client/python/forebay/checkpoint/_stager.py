@@ -20,8 +20,9 @@ class DeviceStager(AsyncStager):
         # deepcopy itself would copy all the storage behind a view, and refuses results that autograd has recorded.
         staged = copy.deepcopy(state_dict, {key: tensor.detach().clone() for key, tensor in tensors.items()})
         # The thread that saves does not know this thread's streams.
-        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+        for device in {tensor.device for tensor in tensors.values()}:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
         return staged
 
     def synchronize_staging(self) -> None:
