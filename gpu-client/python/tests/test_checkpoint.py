@@ -3,6 +3,7 @@
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -124,6 +125,17 @@ def test_the_snapshot_takes_a_sharded_tensor(service, monkeypatch):
             assert load(client, {"w": torch.zeros(5, 3)})["w"].all()
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("reserved_bytes", "waits"), [(0, 0), (1 << 21, 1)])
+def test_pinned_tensors_cost_one_wait_and_none_on_a_gpu_that_is_not_in_use(service, monkeypatch, reserved_bytes, waits):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved_bytes)
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream := mock.Mock())
+    with service.attach(device="cpu") as client:
+        dcp.save({key: torch.ones(2) for key in "abc"}, storage_writer=Writer(URL, client))
+    assert current_stream().synchronize.call_count == waits
 
 
 def test_saves_that_overlap_and_share_a_writer_each_go_to_their_own_folder(client):

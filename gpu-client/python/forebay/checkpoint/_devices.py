@@ -25,6 +25,8 @@ class Devices(contextlib.ExitStack):
             client = self.enter_context(borrow_client(self._client, gpu))
             lanes = client._lanes_on(gpu)
             client._catch_up()
+            if gpu is None:
+                _await_copies()
             if self._write:
                 self.push(lambda kind, error, trace: None if error else lanes.flush(self._volume))
             side = torch.cuda.Stream(gpu) if self._write and gpu is not None else None  # type: ignore[no-untyped-call]
@@ -34,3 +36,12 @@ class Devices(contextlib.ExitStack):
     def settle(self) -> None:
         for batches in self._batches.values():
             batches.settle()
+
+
+def _await_copies() -> None:
+    """Copies from or to pinned tensors may be under way on the current stream.
+
+    The thread of an asynchronous save has GPU 0 as its device on every rank. A wait would make a context there.
+    """
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved():  # type: ignore[no-untyped-call]
+        torch.cuda.current_stream().synchronize()

@@ -22,7 +22,7 @@ from .._batches import COPY_BYTES, enclose
 from .._client import Client
 from .._lanes import File
 from .._packing import assign
-from .._tensors import await_copies, note_change, view
+from .._tensors import note_change, view
 from ._devices import Devices
 from ._format import METADATA, Place, is_plain
 from ._planners import may_reuse_tensors
@@ -143,7 +143,6 @@ def _start(item: ReadItem, planner: LoadPlanner, devices: Devices, file: File, p
         copy = landing[
             tuple(slice(it.start - read.start, it.stop - read.start) for it, read in zip(wanted, box, strict=True))
         ]
-    await_copies(landing, None)
     stored = _native.Object(file.key, file.size_bytes)
     devices.on(landing.device).add_box(view(landing), stored, place.offset, place.shape, box)
     return _Arrival(item, target, copy)

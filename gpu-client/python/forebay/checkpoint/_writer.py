@@ -27,7 +27,6 @@ from .. import _native, _urls
 from .._client import Client
 from .._lanes import File
 from .._packing import describe
-from .._tensors import await_copies
 from ._devices import Devices
 from ._format import METADATA, OBJECTS, SUFFIX, Place, is_plain
 from ._planners import may_reuse_tensors
@@ -149,7 +148,6 @@ class Writer(StorageWriter):
                 data, end = planner.resolve_data(item), offset + _planned_bytes(item)
                 data = data.detach() if isinstance(data, torch.Tensor) else data
                 if isinstance(data, torch.Tensor) and is_plain(data) and offset + data.nbytes <= end:
-                    await_copies(data, None)
                     devices.on(data.device).add_packed(describe(data), draft, offset)
                     place = Place(path, offset, data.nbytes, data.dtype, tuple(data.shape))
                     results.append(WriteResult(item.index, data.nbytes, place))
