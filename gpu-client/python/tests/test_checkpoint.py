@@ -222,3 +222,13 @@ def test_mistakes_are_named(client):
         dcp.save({"w": torch.ones(1)}, storage_writer=Writer(URL, client), use_collectives=False)
     with pytest.raises(CheckpointException, match=r"no file or folder .run/last/\.metadata"):
         load(client, {"w": torch.ones(1)})
+
+
+def test_a_url_alone_means_pytorchs_format_and_its_reader_names_ours(service, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", service.control)
+    monkeypatch.setenv("FOREBAY_TENANT", service.tenant)
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=URL)
+    assert load(None, state := {"w": torch.zeros(2)})["w"].all()
+    dcp.save(state, storage_writer=Writer(URL))
+    with pytest.raises(CheckpointException, match=r"load it with storage_reader=Reader\(url\)"):
+        dcp.load(state, checkpoint_id=URL)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -21,6 +21,11 @@ class Place(NamedTuple):
     length: int
     dtype: torch.dtype | None = None
     shape: tuple[int, ...] = ()
+
+    @property
+    def transform_descriptors(self) -> NoReturn:
+        """PyTorch's own readers ask for these before they read, and `checkpoint_id` alone picks one of them."""
+        raise ValueError("forebay.checkpoint.Writer has saved this; load it with storage_reader=Reader(url)")
 
 
 # Stored checkpoints name the class.
