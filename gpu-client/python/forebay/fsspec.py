@@ -156,18 +156,22 @@ class FileSystem(AbstractFileSystem):
 
     def cp_file(self, path1: str, path2: str, copied: dict[str, str] | None = None, **_: Any) -> None:
         if self._first(path1):
-            with self.open(path1, "rb", cache_type="none") as source, self.open(path2, "wb") as target:
+            # A move removes its sources at once, so its copies cannot wait for the end of a transaction.
+            options: dict[str, Any] = {} if copied is None else {"autocommit": True}
+            with self.open(path1, "rb", cache_type="none") as source, self.open(path2, "wb", **options) as target:
                 shutil.copyfileobj(source, target, target.blocksize)
             if copied is not None:
                 copied[source.path] = target.path
 
     def mv(self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any) -> None:
         """Within a volume, one file or folder is renamed at once."""
-        if isinstance(path1, str) and isinstance(path2, str) and not (has_magic(path1) or path1.endswith("/")):
+        path1, path2 = (os.fspath(it) if isinstance(it, os.PathLike) else it for it in (path1, path2))
+        is_one = isinstance(path1, str) and not has_magic(path1)
+        if is_one and not (self._first(path1) or recursive):
+            raise _error(errno.EISDIR, path1)
+        if is_one and isinstance(path2, str) and not path1.endswith("/"):
             (volume, old), (other_volume, new) = self._split(path1), self._split(path2)
             if old and volume == other_volume and maxdepth is None:
-                if not (self._first(path1) or recursive):
-                    raise _error(errno.EISDIR, path1)
                 if old != new and (path2.endswith("/") or self.isdir(path2)):
                     new = posixpath.join(new, posixpath.basename(old))
                 with self._client() as client:

@@ -1,6 +1,7 @@
 """The fsspec file system: fsspec's own tests for any implementation, and what those leave out."""
 
 import pickle
+from pathlib import PurePath
 
 import fsspec
 import pytest
@@ -92,6 +93,13 @@ def test_a_move_removes_only_what_it_has_copied_elsewhere(files):
     assert found == {"files/a/b/y": b"2", "small/c/w": b"0", "small/c/x": b"1"}
 
 
+def test_a_move_loses_nothing_in_a_transaction_that_fails(files):
+    files.pipe("files/a", b"only")
+    with pytest.raises(ZeroDivisionError), files.transaction:
+        files.mv("files/a", "small/a") or 1 / 0
+    assert (files.exists("files/a"), files.cat("small/a")) == (False, b"only")
+
+
 def test_names_are_listed_renamed_and_removed(files):
     files.pipe({"files/a/x": b"1", "files/a/b/y": b"22", "files/ab": b""})
     key = files.info("files/a/b/y")["key"]
@@ -104,11 +112,12 @@ def test_names_are_listed_renamed_and_removed(files):
     files.mv("files/ab", "files/c")
     files.mv("files/c/x", "files/c")
     assert (files.find("files"), files.info("files/c/b/y")["key"]) == (["files/c/ab", "files/c/b/y", "files/c/x"], key)
-    files.mv("files/c/x", "small/x")
+    files.mv(PurePath("files/c/x"), PurePath("small/x"))
     assert (files.cat("small/x"), files.exists("files/c/x"), files.du("files")) == (b"1", False, 2)
     for kind, call in [
         (IsADirectoryError, lambda: files.rm("files/c")),
         (IsADirectoryError, lambda: files.mv("files/c", "files/d")),
+        (IsADirectoryError, lambda: files.mv("files/c", "small/d")),
         (IsADirectoryError, lambda: files.open("files/c")),
         (FileNotFoundError, lambda: files.rm("files/absent")),
         (FileNotFoundError, lambda: files.open("files/absent")),
