@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import posixpath
 import shutil
@@ -12,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from glob import has_magic
 from typing import Any
 
+from fsspec.compression import compr
+from fsspec.core import get_compression
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from . import _native
@@ -123,6 +126,27 @@ class FileSystem(AbstractFileSystem):
             entries = {}
         found = {name: entries[name] for name in sorted(entries) if withdirs or entries[name]["type"] == "file"}
         return found if detail else list(found)
+
+    def open(
+        self,
+        path: str,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: dict[str, Any] | None = None,
+        compression: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """fsspec's own wrappers for text and compression would publish a file that an exception has cut short."""
+        if "r" in mode:
+            return super().open(path, mode, block_size, cache_options, compression, **options)
+        if "b" not in mode:
+            text = {name: options.pop(name, None) for name in ("encoding", "errors", "newline")}
+            return _TextFile(
+                self.open(path, f"{mode.replace('t', '')}b", block_size, None, compression, **options), **text
+            )
+        codec = get_compression(self._strip_protocol(path), compression)
+        file = super().open(path, mode, block_size, **options)
+        return _CompressedFile(file, codec) if codec else file
 
     def _open(self, path: str, mode: str = "rb", block_size: int | None = None, **options: Any) -> AbstractBufferedFile:
         if mode not in ("rb", "wb", "ab", "xb"):
@@ -285,6 +309,47 @@ class _WriteFile(AbstractBufferedFile):
     def discard(self) -> None:
         self.closed = self._is_discarded = True
         self._change.close()
+
+
+class _CompressedFile(io.BufferedIOBase):
+    """It closes the file below, which most compressors leave to the garbage collector, where a failure is lost."""
+
+    def __init__(self, file: _WriteFile, codec: str) -> None:
+        self._file = file
+        with file._discarding_on_failure():
+            self._compressor = compr[codec](file, mode=file.mode[0])
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self.discard()
+        self.close()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        written: int = self._compressor.write(data)
+        return written
+
+    def close(self) -> None:
+        super().close()
+        if not self._file.closed:
+            with self._file:
+                self._compressor.close()
+
+    def discard(self) -> None:
+        self._file.discard()
+        # It would otherwise try to write its end when it is collected.
+        with contextlib.suppress(ValueError):
+            self._compressor.close()
+        self.close()
+
+
+class _TextFile(io.TextIOWrapper):
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None:
+            self.buffer.discard()  # type: ignore[attr-defined]
+        self.close()
 
 
 def _error(number: int, path: str) -> OSError:

@@ -85,6 +85,22 @@ def test_a_write_that_fails_keeps_the_old_file(files):
     assert files.cat("small/a") == b"new"
 
 
+@pytest.mark.parametrize(("mode", "compression"), [("t", None), ("t", "infer"), ("b", "gzip"), ("b", "bz2")])
+def test_text_and_compressed_files_appear_whole_or_not_at_all(files, mode, compression):
+    old, new = ("old\n", "new\n") if mode == "t" else (b"old", b"new")
+    with files.open("small/a.gz", f"w{mode}", compression=compression) as file:
+        file.write(old)
+    with pytest.raises(ZeroDivisionError), files.open("small/a.gz", f"w{mode}", compression=compression) as file:
+        file.write(new) / 0
+    with (
+        pytest.raises(ValueError, match="cannot be a name"),
+        files.open("small/a.gz/b.gz", f"w{mode}", compression=compression) as file,
+    ):
+        file.write(new)
+    with files.open("small/a.gz", f"r{mode}", compression=compression) as file:
+        assert file.read() == old
+
+
 def test_a_move_removes_only_what_it_has_copied_elsewhere(files):
     files.pipe({"files/a/w": b"0", "files/a/x": b"1", "files/a/b/y": b"2"})
     files.mv("files/a/*", "files/a/")
