@@ -161,7 +161,9 @@ class SafeSlice:
 
     def __getitem__(self, index: Any) -> Any:
         _, key, code, shape, file, offset, nbytes = self._stored
-        picks = _picks(index, shape)
+        picks = _picks(index, tuple(self.get_shape()))
+        if code == "F4":
+            picks[-1] = _in_pairs(picks[-1])
         spans = [
             range(it, it + 1) if isinstance(it, int) else range(it[0], it[-1] + 1) if it else range(0) for it in picks
         ]
@@ -198,6 +200,12 @@ def _picks(index: Any, shape: tuple[int, ...]) -> list[int | range]:
         else:
             raise IndexError(f"the index {part} is outside a dimension of {length}")
     return picks
+
+
+def _in_pairs(pick: int | range) -> range:
+    if isinstance(pick, int) or pick.step != 1 or pick.start % 2 or len(pick) % 2:
+        raise ValueError("two numbers of F4 share a byte, so the last dimension takes only a slice with even ends")
+    return range(pick.start // 2, pick.stop // 2)
 
 
 def _cut(chosen: list[_Stored], most_bytes: int) -> Iterator[list[_Stored]]:

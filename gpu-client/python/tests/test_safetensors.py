@@ -143,6 +143,16 @@ def test_a_slice_is_what_indexing_gives(client, framework):
                 file.get_slice("small")[index]
 
 
+def test_a_slice_of_four_bit_numbers_counts_as_its_shape_does(client, noise):
+    pairs = noise(4, 8)
+    client.save_safetensors("files", "m", {"w": pairs.view(torch.float4_e2m1fn_x2)})
+    with client.safe_open("files", "m") as file:
+        stored = file.get_slice("w")
+        assert torch.equal(stored[:, stored.get_shape()[1] // 2 :].view(torch.uint8).cpu(), pairs[:, 4:])
+        with pytest.raises(ValueError, match="even ends"):
+            stored[:, 1:3]
+
+
 def test_a_stream_reads_no_further_ahead_than_its_buffer(daemon, device, noise):
     tensors = {f"w{number}": noise(size << 16) for number, size in enumerate([1, 1, 1, 5, 1, 0, 1, 1])}
     with daemon.attach(device=device) as client:
