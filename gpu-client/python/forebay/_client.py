@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from . import _moves, _native, _saving
+from . import _moves, _native, _ranks, _saving
 from ._allocation import Allocator, Framework
 from ._closing import close_after_interrupt
 from ._connection import Connection, Settings, find_service
@@ -232,7 +232,9 @@ class Client(Connection):
         """
         if group is not None and ranks != 1:
             raise ValueError("the ranks of a group all get whole tensors; pass either group or ranks")
-        with self.safe_open(volume, name, framework, device, variant=variant) as file:
+        with contextlib.ExitStack() as stack:
+            with _ranks.failing_together(group, self._main.gpu):
+                file = stack.enter_context(self.safe_open(volume, name, framework, device, variant=variant))
             if group is not None:
                 return dict(file.tensors(keys, group=group))
             return file._load(keys, rank, ranks, split)

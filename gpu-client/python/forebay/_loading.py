@@ -91,12 +91,13 @@ class SafeFile:
         It holds at most `buffer_bytes` of tensors at a time, or one that is larger. With a process `group`, each rank
         reads a share of the bytes and gets the rest from the others, so all must take every tensor.
         """
-        return self._stream(self._choose(keys), natural(buffer_bytes, "buffer_bytes"), group)
+        with _ranks.failing_together(group, self._allocator.gpu):
+            return self._stream(self._choose(keys), natural(buffer_bytes, "buffer_bytes"), group)
 
     def _stream(self, chosen: list[_Stored], buffer_bytes: int, group: Any) -> Iterator[tuple[str, Any]]:
         if group is not None:
             places = [(it.key, it.file and it.file.key, it.offset, it.nbytes) for it in chosen]
-            _ranks.require_same(group, (places, buffer_bytes), "files, keys and buffer_bytes")
+            _ranks.require_same(group, self._allocator.gpu, (places, buffer_bytes), "files, keys and buffer_bytes")
         for batch in _cut(chosen, buffer_bytes):
             tensors = self._read(batch, group)[::-1]
             for stored in batch:
@@ -121,12 +122,12 @@ class SafeFile:
     def _read(self, batch: list[_Stored], group: Any) -> list[Any]:
         tensors: list[Any] = []
         sizes = [stored.nbytes for stored in batch]
-        with _ranks.failing_together(group), self._batches() as batches:
+        with _ranks.failing_together(group, self._allocator.gpu), self._batches() as batches:
             tensors += [self._allocator.empty(stored.key, stored.code, stored.shape) for stored in batch]
             for position, start, nbytes in _ranks.own_share(group, sizes):
                 stored = batch[position]
                 batches.add(view(tensors[position]).part(start, nbytes), stored.file, stored.offset + start)
-        _ranks.exchange(group, tensors, sizes)
+        _ranks.exchange(group, self._allocator.gpu, tensors, sizes)
         return tensors
 
     def _load(

@@ -19,7 +19,7 @@ def own_share(group: Any, sizes: Sequence[int]) -> Iterator[Piece]:
     return _share(sizes, 0, 1) if group is None else _share(sizes, group.rank(), group.size())
 
 
-def exchange(group: Any, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
+def exchange(group: Any, gpu: int | None, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
     """Each rank sends the others its own share, in place."""
     if group is None:
         return
@@ -37,25 +37,32 @@ def exchange(group: Any, tensors: Sequence[Any], sizes: Sequence[int]) -> None:
     ]
     for send in sends:
         send.wait()
+    if gpu is not None:
+        # NCCL's wait holds up only the current stream.
+        torch.cuda.current_stream(gpu).synchronize()
 
 
-def require_same(group: Any, value: object, what: str) -> None:
-    if len(set(_gather(group, hashlib.sha256(repr(value).encode()).hexdigest()))) > 1:
+def require_same(group: Any, gpu: int | None, value: object, what: str) -> None:
+    if len(set(_gather(group, gpu, hashlib.sha256(repr(value).encode()).hexdigest()))) > 1:
         raise ValueError(f"the ranks of the group must have the same {what}; if a file was replaced, open it again")
 
 
 @contextlib.contextmanager
-def failing_together(group: Any) -> Iterator[None]:
+def failing_together(group: Any, gpu: int | None) -> Iterator[None]:
     """If the body fails on one rank, all raise, and none is left waiting for its share."""
     if group is None:
         yield
         return
+    import torch.distributed as dist
+
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group of which this rank is a member, not {group!r}")
     try:
         yield
     except Exception as error:
-        _gather(group, f"{type(error).__name__}: {error}")
+        _gather(group, gpu, f"{type(error).__name__}: {error}")
         raise
-    for rank, failure in enumerate(_gather(group, "")):
+    for rank, failure in enumerate(_gather(group, gpu, "")):
         if failure:
             raise Error(f"rank {rank} of the group cannot read its share: {failure}")
 
@@ -70,9 +77,12 @@ def _share(sizes: Sequence[int], rank: int, ranks: int) -> Iterator[Piece]:
         first, end = first - size, end - size
 
 
-def _gather(group: Any, text: str) -> list[str]:
+def _gather(group: Any, gpu: int | None, text: str) -> list[str]:
+    import torch
     import torch.distributed as dist
 
     texts = [""] * group.size()
-    dist.all_gather_object(texts, text, group)
+    # NCCL sends objects from the current device, which is GPU 0 on every rank that has not set it.
+    with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
+        dist.all_gather_object(texts, text, group)
     return texts

@@ -88,6 +88,12 @@ def share():
             found = client.load_safetensors("data", "m", group=group)
             assert found.pop("large").sum() == 1 << 20
             assert all(torch.equal(found[key], tensor) for key, tensor in weights().items())
+            with pytest.raises(FileNotFoundError if group.rank() == 2 else forebay.Error, match="absent"):
+                client.load_safetensors("data", "absent" if group.rank() == 2 else "m", group=group)
+            with pytest.raises(KeyError if group.rank() == 2 else forebay.Error, match="absent"):
+                client.load_safetensors("data", "m", keys=["absent" if group.rank() == 2 else "one"], group=group)
+            with pytest.raises(TypeError, match="must be a process group"):
+                client.load_safetensors("data", "m", group=dist.GroupMember.NON_GROUP_MEMBER)
             with client.safe_open("data", "m", "numpy") as file:
                 ((_, narrow), (_, one)) = file.tensors(["one", "narrow"], buffer_bytes=1, group=group)
                 assert (narrow.tolist(), one.tolist()) == (found["narrow"].tolist(), found["one"].tolist())
@@ -107,9 +113,9 @@ def test_the_ranks_of_a_group_read_each_byte_once_between_them(daemon):
         client.save_safetensors("data", "m", tensors)
     before = daemon.counter("read_bytes")
     run(daemon, share)
-    # Each rank also reads the first 64 KiB, twice, for the header.
+    # Each rank also reads the first 64 KiB, up to four times, for the header.
     extra = daemon.counter("read_bytes") - before - sum(tensor.nbytes for tensor in tensors.values())
-    assert 0 < extra < 3 * 3 * (64 << 10)
+    assert 0 < extra < 3 * 5 * (64 << 10)
 
 
 class Samples(torch.utils.data.Dataset):
