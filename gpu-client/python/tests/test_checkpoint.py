@@ -228,7 +228,8 @@ def test_a_url_alone_means_pytorchs_format_and_its_reader_names_ours(service, mo
     monkeypatch.setenv("FOREBAY_CONTROL", service.control)
     monkeypatch.setenv("FOREBAY_TENANT", service.tenant)
     dcp.save({"w": torch.ones(2)}, checkpoint_id=URL)
-    assert load(None, state := {"w": torch.zeros(2)})["w"].all()
+    state = load(None, {"w": torch.zeros(2)})
+    assert state["w"].all()
     dcp.save(state, storage_writer=Writer(URL))
     with pytest.raises(CheckpointException, match=r"load it with storage_reader=Reader\(url\)"):
         dcp.load(state, checkpoint_id=URL)
