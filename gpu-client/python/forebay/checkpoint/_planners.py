@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, LoadPlanner, SavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.planner import LoadPlanner, SavePlanner
 
 _SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
 _LOAD_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
