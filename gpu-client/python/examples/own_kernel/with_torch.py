@@ -14,7 +14,7 @@ HERE = Path(__file__).resolve().parent
 with tempfile.TemporaryDirectory() as folder, forebay.loopback() as service, service.attach() as client:
     on_gpu = client.device != "cpu"
     kind, source = (CUDAExtension, "operator.cu") if on_gpu else (CppExtension, "operator_cpu.cpp")
-    flags = {"cxx": ["-O1", "-g0", "-fno-strict-aliasing"], "nvcc": []}
+    flags = {"cxx": ["-O0", "-g0", "-fno-strict-aliasing"], "nvcc": []}
     extension = kind("lines", [str(HERE / source)], include_dirs=[forebay.include_dir()], extra_compile_args=flags)
     setuptools.setup(
         name="lines",
