@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from . import _native
 from ._client import Client, attach
 from ._connection import find_service
-from ._native import Error
 from ._tensors import device_name
 
 SCHEME = "forebay://"
@@ -43,6 +43,13 @@ def borrow_client(
     client = _CLIENTS.get(key) or _CLIENTS.setdefault(key, attach(control, tenant, device=device_name(gpu), tls=files))
     try:
         yield client
-    except Error:
+    except _native.Error:
         _CLIENTS.pop(key, None)
         raise
+
+
+def drop_if_ended(own: Client | None, volume: str, gpu: int | None = None) -> None:
+    """A shared client may have ended while it lay idle, as when its service was replaced. Only a call shows that."""
+    if own is None and (*find_service(None, None), None, gpu) in _CLIENTS:
+        with contextlib.suppress(_native.Error, FileNotFoundError), borrow_client(None, gpu) as client:
+            _native.first_file(client._host.native, client._host.volume(volume), "any")

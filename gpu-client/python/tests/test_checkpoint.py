@@ -1,6 +1,7 @@
 """The writer and the reader for torch.distributed.checkpoint in one process. test_ranks.py has several."""
 
 import pickle
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -233,3 +234,15 @@ def test_a_url_alone_means_pytorchs_format_and_its_reader_names_ours(service, mo
     dcp.save(state, storage_writer=Writer(URL))
     with pytest.raises(CheckpointException, match=r"load it with storage_reader=Reader\(url\)"):
         dcp.load(state, checkpoint_id=URL)
+
+
+def test_the_first_save_after_the_service_was_replaced_succeeds(daemon, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", daemon.control)
+    monkeypatch.setenv("FOREBAY_TENANT", "t")
+    dcp.save({"step": 0}, storage_writer=Writer("forebay://data/c"))
+    daemon.process.terminate()
+    daemon.process.wait()
+    shutil.rmtree(daemon.folder / "state")
+    daemon.start()
+    dcp.save({"step": 1}, storage_writer=Writer("forebay://data/c"))
+    assert load(None, {"step": 0}, "forebay://data/c") == {"step": 1}

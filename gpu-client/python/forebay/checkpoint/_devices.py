@@ -8,7 +8,7 @@ import torch
 
 from .._batches import Batches
 from .._client import Client
-from .._urls import borrow_client
+from .._urls import borrow_client, drop_if_ended
 
 
 class Devices(contextlib.ExitStack):
@@ -22,6 +22,7 @@ class Devices(contextlib.ExitStack):
     def on(self, device: torch.device) -> Batches:
         gpu = device.index if device.type == "cuda" else None
         if gpu not in self._batches:
+            drop_if_ended(self._client, self._volume, gpu)
             client = self.enter_context(borrow_client(self._client, gpu))
             lanes = client._lanes_on(gpu)
             client._catch_up()

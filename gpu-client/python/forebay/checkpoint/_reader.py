@@ -62,6 +62,7 @@ class Reader(StorageReader):
         self._key = b""
 
     def read_metadata(self) -> Metadata:
+        _urls.drop_if_ended(self._client, self._volume)
         with self._open(f"{self._folder}/{METADATA}") as (client, files):
             metadata: Metadata = pickle.loads(client.read_into(files[METADATA], bytearray(files[METADATA].size_bytes)))
         self._key = files[METADATA].key

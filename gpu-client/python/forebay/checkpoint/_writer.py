@@ -115,6 +115,7 @@ class Writer(StorageWriter):
         if _coordinator.save:
             _coordinator.save.change.close()
         volume, folder = _urls.split(url := self.checkpoint_id)
+        _urls.drop_if_ended(self._client, volume)
         with _urls.borrow_client(self._client) as client, contextlib.ExitStack() as on_failure:
             change = _native.Change(client._host.native, client._host.volume(volume), False)
             on_failure.callback(change.close)
