@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import forebay
+from forebay import _urls
 from service_process import ServiceProcess
 
 VOLUMES = {"data": "32MiB", "files": "64MiB", "small": "1MiB"}
@@ -35,6 +36,13 @@ def gpu():
 def shared_service():
     with forebay.loopback(VOLUMES, cores=min(4, len(os.sched_getaffinity(0)) // 2 or 1)) as service:
         yield service
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_clients_left():
+    """Those that URLs have made would keep the shared service polling for the rest of the run."""
+    yield
+    _urls._CLIENTS.clear()
 
 
 @pytest.fixture

@@ -8,12 +8,16 @@ import pytest
 from fsspec.tests import abstract
 
 import forebay
+from forebay._urls import borrow_client
 
 
 @pytest.fixture
-def files(service, monkeypatch):
-    monkeypatch.setenv("FOREBAY_CONTROL", service.control)
-    monkeypatch.setenv("FOREBAY_TENANT", service.tenant)
+def files(shared_service, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", shared_service.control)
+    monkeypatch.setenv("FOREBAY_TENANT", shared_service.tenant)
+    with borrow_client(None) as client:
+        for volume in ("files", "small"):
+            client.erase_volume(volume)
     return fsspec.filesystem("forebay")
 
 

@@ -1,9 +1,8 @@
-"""Several ranks, and the workers of data loaders. Each test runs this file as a program, on the CPU."""
+"""Several ranks, and the workers of data loaders. Each test runs in a process of its own, on the CPU."""
 
+import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 from datetime import timedelta
 
@@ -15,9 +14,22 @@ import forebay
 
 
 def run(daemon, scenario):
-    variables = {"FOREBAY_CONTROL": daemon.control, "FOREBAY_TENANT": "t", "GLOO_SOCKET_IFNAME": "lo"}
-    variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, __file__, scenario.__name__], env=os.environ | variables, check=True)
+    """This process may have started CUDA, so another forks the scenarios. It imports PyTorch once for all ranks."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor", "forebay.checkpoint"])
+    process = context.Process(target=begin, args=(daemon.control, scenario))
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()
+    assert process.exitcode == 0
+
+
+def begin(control, scenario):
+    os.environ.update(FOREBAY_CONTROL=control, FOREBAY_TENANT="t", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    scenario()
 
 
 def on_ranks(count, work):
@@ -147,7 +159,3 @@ def train():
 
 def test_a_data_loader_with_workers_trains_from_a_volume(daemon):
     run(daemon, train)
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]]()
