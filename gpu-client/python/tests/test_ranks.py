@@ -1,7 +1,8 @@
-"""Several ranks, and the workers of data loaders. Each test runs in a process of its own, on the CPU."""
+"""Several ranks, and the workers of data loaders. Each test runs this file as a program, on the CPU."""
 
 import multiprocessing
 import os
+import runpy
 import signal
 import tempfile
 from datetime import timedelta
@@ -17,7 +18,8 @@ def run(daemon, scenario):
     """This process may have started CUDA, so another forks the scenarios. It imports PyTorch once for all ranks."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor", "forebay.checkpoint"])
-    process = context.Process(target=begin, args=(daemon.control, scenario))
+    given = {"control": daemon.control, "scenario": scenario.__name__}
+    process = context.Process(target=runpy.run_path, args=(__file__, {"given": given}, "__main__"))
     process.start()
     try:
         process.join()
@@ -29,7 +31,7 @@ def run(daemon, scenario):
 def begin(control, scenario):
     os.environ.update(FOREBAY_CONTROL=control, FOREBAY_TENANT="t", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
-    scenario()
+    globals()[scenario]()
 
 
 def on_ranks(count, work):
@@ -159,3 +161,7 @@ def train():
 
 def test_a_data_loader_with_workers_trains_from_a_volume(daemon):
     run(daemon, train)
+
+
+if __name__ == "__main__":
+    begin(**globals()["given"])
