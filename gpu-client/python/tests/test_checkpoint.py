@@ -1,8 +1,16 @@
 """The writer and the reader for torch.distributed.checkpoint in one process. test_ranks.py has several."""
 
+import pickle
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.checkpoint.api import CheckpointException
 
 from forebay.checkpoint import DeviceStager, Reader, Writer
@@ -50,9 +58,11 @@ def test_any_tensor_is_saved_and_loaded_whatever_its_strides_or_type(client, dev
     assert torch.equal(narrower, others["parameter"].bfloat16().cpu())
 
 
-def test_a_sparse_tensor_keeps_its_indices(client):
-    dcp.save({"w": torch.eye(3).to_sparse()}, storage_writer=Writer(URL, client))
-    assert torch.equal(load(client, {"w": torch.zeros(3, 3).to_sparse()})["w"].to_dense(), torch.eye(3))
+def test_a_sparse_tensor_keeps_its_indices_and_takes_no_room_for_its_zeros(client):
+    sparse = torch.sparse_coo_tensor([[1], [2]], [3.0], (10**5, 10**5), check_invariants=True)
+    dcp.save({"w": sparse}, storage_writer=Writer(URL, client))
+    found = load(client, {"w": torch.zeros_like(sparse)})["w"].coalesce()
+    assert (found.indices().tolist(), found.values().tolist()) == ([[1], [2]], [3])
 
 
 class Failing(dcp.DefaultSavePlanner):
@@ -102,6 +112,64 @@ def test_an_asynchronous_save_has_the_values_of_its_start(client, device, stager
     assert (found["model"]["w"].tolist(), found["seen"]) == (list(range(100_000)), [1, 2])
 
 
+@pytest.mark.filterwarnings("ignore:.*ShardedTensor")
+def test_the_snapshot_takes_a_sharded_tensor(service, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    spec = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"] * 2)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with service.attach(device="cpu") as client:
+            state = {"w": sharded_tensor.ones(spec, 5, 3)}
+            saving = dcp.async_save(state, storage_writer=Writer(URL, client), async_stager=DeviceStager())
+            state["w"].local_shards()[1].tensor.zero_()
+            saving.result()
+            assert load(client, {"w": torch.zeros(5, 3)})["w"].all()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("reserved_bytes", "waits"), [(0, 0), (1 << 21, 1)])
+def test_pinned_tensors_cost_one_wait_and_none_on_a_gpu_that_is_not_in_use(service, monkeypatch, reserved_bytes, waits):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved_bytes)
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream := mock.Mock())
+    with service.attach(device="cpu") as client:
+        dcp.save({key: torch.ones(2) for key in "abc"}, storage_writer=Writer(URL, client))
+    assert current_stream().synchronize.call_count == waits
+
+
+def test_saves_that_overlap_and_share_a_writer_each_go_to_their_own_folder(client):
+    writer, both_begun = pickle.loads(pickle.dumps(Writer(URL, client))), threading.Barrier(2)
+
+    class Meeting(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            both_begun.wait()
+            return super().create_local_plan()
+
+    saves = [
+        dcp.async_save({"step": step}, checkpoint_id=f"{URL}{step}", storage_writer=writer, planner=Meeting())
+        for step in (1, 2)
+    ]
+    assert [save.result().storage_meta.checkpoint_id for save in saves] == [f"{URL}1", f"{URL}2"]
+    assert [load(client, {"step": 0}, f"{URL}{step}")["step"] for step in (1, 2)] == [1, 2]
+
+
+def test_a_save_that_never_gets_to_finish_frees_its_space(client):
+    class Lost(dcp.DefaultSavePlanner):
+        def finish_plan(self, plan):
+            raise OSError("a rank is gone")
+
+    url, state = "forebay://small/c", {"w": torch.ones(150_000)}
+    kept = Writer(url, client)
+    with ThreadPoolExecutor(1) as thread:
+        assert "is gone" in str(thread.submit(dcp.save, state, storage_writer=kept, planner=Lost()).exception())
+    with pytest.raises(CheckpointException, match="is gone"):
+        dcp.save(state, storage_writer=kept, planner=Lost())
+    dcp.save(state, storage_writer=Writer(url, client))
+    assert load(client, {"w": torch.zeros(150_000)}, url)["w"].all()
+
+
 def test_a_planner_may_cache_its_plans_and_change_types(client):
     class Halving(dcp.DefaultSavePlanner):
         def transform_object(self, item, tensor):
@@ -112,6 +180,26 @@ def test_a_planner_may_cache_its_plans_and_change_types(client):
         dcp.save(state, storage_writer=Writer(URL, client), planner=Halving(enable_plan_caching=True))
         found = load(client, {key: torch.zeros_like(it) for key, it in state.items()})
         assert all(torch.equal(found[key], it) for key, it in state.items())
+
+
+def test_a_planner_may_pass_all_tensors_through_one_buffer(client, device):
+    buffer = torch.zeros(4, device=device)
+
+    class Saving(dcp.DefaultSavePlanner):
+        def transform_object(self, item, tensor):
+            return buffer.copy_(tensor)
+
+    class Loading(dcp.DefaultLoadPlanner):
+        def transform_tensor(self, item, tensor):
+            return buffer
+
+        def commit_tensor(self, item, tensor):
+            self.lookup_tensor(item.dest_index).copy_(tensor)
+
+    dcp.save({"a": torch.ones(4), "b": torch.full((4,), 2.0)}, storage_writer=Writer(URL, client), planner=Saving())
+    for planner in (None, Loading()):
+        found = load(client, {"a": torch.zeros(4), "b": torch.zeros(4)}, planner=planner)
+        assert (found["a"].tolist(), found["b"].tolist()) == ([1] * 4, [2] * 4)
 
 
 def test_a_load_never_mixes_two_saves(client):
@@ -135,3 +223,26 @@ def test_mistakes_are_named(client):
         dcp.save({"w": torch.ones(1)}, storage_writer=Writer(URL, client), use_collectives=False)
     with pytest.raises(CheckpointException, match=r"no file or folder .run/last/\.metadata"):
         load(client, {"w": torch.ones(1)})
+
+
+def test_a_url_alone_means_pytorchs_format_and_its_reader_names_ours(service, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", service.control)
+    monkeypatch.setenv("FOREBAY_TENANT", service.tenant)
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=URL)
+    state = load(None, {"w": torch.zeros(2)})
+    assert state["w"].all()
+    dcp.save(state, storage_writer=Writer(URL))
+    with pytest.raises(CheckpointException, match=r"load it with storage_reader=Reader\(url\)"):
+        dcp.load(state, checkpoint_id=URL)
+
+
+def test_the_first_save_after_the_service_was_replaced_succeeds(daemon, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", daemon.control)
+    monkeypatch.setenv("FOREBAY_TENANT", "t")
+    dcp.save({"step": 0}, storage_writer=Writer("forebay://data/c"))
+    daemon.process.terminate()
+    daemon.process.wait()
+    shutil.rmtree(daemon.folder / "state")
+    daemon.start()
+    dcp.save({"step": 1}, storage_writer=Writer("forebay://data/c"))
+    assert load(None, {"step": 0}, "forebay://data/c") == {"step": 1}

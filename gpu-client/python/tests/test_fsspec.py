@@ -1,18 +1,23 @@
 """The fsspec file system: fsspec's own tests for any implementation, and what those leave out."""
 
 import pickle
+from pathlib import PurePath
 
 import fsspec
 import pytest
 from fsspec.tests import abstract
 
 import forebay
+from forebay._urls import borrow_client
 
 
 @pytest.fixture
-def files(service, monkeypatch):
-    monkeypatch.setenv("FOREBAY_CONTROL", service.control)
-    monkeypatch.setenv("FOREBAY_TENANT", service.tenant)
+def files(shared_service, monkeypatch):
+    monkeypatch.setenv("FOREBAY_CONTROL", shared_service.control)
+    monkeypatch.setenv("FOREBAY_TENANT", shared_service.tenant)
+    with borrow_client(None) as client:
+        for volume in ("files", "small"):
+            client.erase_volume(volume)
     return fsspec.filesystem("forebay")
 
 
@@ -84,12 +89,35 @@ def test_a_write_that_fails_keeps_the_old_file(files):
     assert files.cat("small/a") == b"new"
 
 
+@pytest.mark.parametrize(("mode", "compression"), [("t", None), ("t", "infer"), ("b", "gzip"), ("b", "bz2")])
+def test_text_and_compressed_files_appear_whole_or_not_at_all(files, mode, compression):
+    old, new = ("old\n", "new\n") if mode == "t" else (b"old", b"new")
+    with files.open("small/a.gz", f"w{mode}", compression=compression) as file:
+        file.write(old)
+    with pytest.raises(ZeroDivisionError), files.open("small/a.gz", f"w{mode}", compression=compression) as file:
+        file.write(new) / 0
+    with (
+        pytest.raises(ValueError, match="cannot be a name"),
+        files.open("small/a.gz/b.gz", f"w{mode}", compression=compression) as file,
+    ):
+        file.write(new)
+    with files.open("small/a.gz", f"r{mode}", compression=compression) as file:
+        assert file.read() == old
+
+
 def test_a_move_removes_only_what_it_has_copied_elsewhere(files):
     files.pipe({"files/a/w": b"0", "files/a/x": b"1", "files/a/b/y": b"2"})
     files.mv("files/a/*", "files/a/")
     files.mv("files/a", "small/c", recursive=True, maxdepth=1)
     found = files.cat(files.find("files") + files.find("small"))
     assert found == {"files/a/b/y": b"2", "small/c/w": b"0", "small/c/x": b"1"}
+
+
+def test_a_move_loses_nothing_in_a_transaction_that_fails(files):
+    files.pipe("files/a", b"only")
+    with pytest.raises(ZeroDivisionError), files.transaction:
+        files.mv("files/a", "small/a") or 1 / 0
+    assert (files.exists("files/a"), files.cat("small/a")) == (False, b"only")
 
 
 def test_names_are_listed_renamed_and_removed(files):
@@ -104,11 +132,12 @@ def test_names_are_listed_renamed_and_removed(files):
     files.mv("files/ab", "files/c")
     files.mv("files/c/x", "files/c")
     assert (files.find("files"), files.info("files/c/b/y")["key"]) == (["files/c/ab", "files/c/b/y", "files/c/x"], key)
-    files.mv("files/c/x", "small/x")
+    files.mv(PurePath("files/c/x"), PurePath("small/x"))
     assert (files.cat("small/x"), files.exists("files/c/x"), files.du("files")) == (b"1", False, 2)
     for kind, call in [
         (IsADirectoryError, lambda: files.rm("files/c")),
         (IsADirectoryError, lambda: files.mv("files/c", "files/d")),
+        (IsADirectoryError, lambda: files.mv("files/c", "small/d")),
         (IsADirectoryError, lambda: files.open("files/c")),
         (FileNotFoundError, lambda: files.rm("files/absent")),
         (FileNotFoundError, lambda: files.open("files/absent")),

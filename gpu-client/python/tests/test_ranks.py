@@ -1,9 +1,9 @@
 """Several ranks, and the workers of data loaders. Each test runs this file as a program, on the CPU."""
 
+import multiprocessing
 import os
+import runpy
 import signal
-import subprocess
-import sys
 import tempfile
 from datetime import timedelta
 
@@ -15,9 +15,23 @@ import forebay
 
 
 def run(daemon, scenario):
-    variables = {"FOREBAY_CONTROL": daemon.control, "FOREBAY_TENANT": "t", "GLOO_SOCKET_IFNAME": "lo"}
-    variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, __file__, scenario.__name__], env=os.environ | variables, check=True)
+    """This process may have started CUDA, so another forks the scenarios. It imports PyTorch once for all ranks."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor", "forebay.checkpoint"])
+    given = {"control": daemon.control, "scenario": scenario.__name__}
+    process = context.Process(target=runpy.run_path, args=(__file__, {"given": given}, "__main__"))
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()
+    assert process.exitcode == 0
+
+
+def begin(control, scenario):
+    os.environ.update(FOREBAY_CONTROL=control, FOREBAY_TENANT="t", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    globals()[scenario]()
 
 
 def on_ranks(count, work):
@@ -88,6 +102,12 @@ def share():
             found = client.load_safetensors("data", "m", group=group)
             assert found.pop("large").sum() == 1 << 20
             assert all(torch.equal(found[key], tensor) for key, tensor in weights().items())
+            with pytest.raises(FileNotFoundError if group.rank() == 2 else forebay.Error, match="absent"):
+                client.load_safetensors("data", "absent" if group.rank() == 2 else "m", group=group)
+            with pytest.raises(KeyError if group.rank() == 2 else forebay.Error, match="absent"):
+                client.load_safetensors("data", "m", keys=["absent" if group.rank() == 2 else "one"], group=group)
+            with pytest.raises(TypeError, match="must be a process group"):
+                client.load_safetensors("data", "m", group=dist.GroupMember.NON_GROUP_MEMBER)
             with client.safe_open("data", "m", "numpy") as file:
                 ((_, narrow), (_, one)) = file.tensors(["one", "narrow"], buffer_bytes=1, group=group)
                 assert (narrow.tolist(), one.tolist()) == (found["narrow"].tolist(), found["one"].tolist())
@@ -107,9 +127,9 @@ def test_the_ranks_of_a_group_read_each_byte_once_between_them(daemon):
         client.save_safetensors("data", "m", tensors)
     before = daemon.counter("read_bytes")
     run(daemon, share)
-    # Each rank also reads the first 64 KiB, twice, for the header.
+    # Each rank also reads the first 64 KiB, up to four times, for the header.
     extra = daemon.counter("read_bytes") - before - sum(tensor.nbytes for tensor in tensors.values())
-    assert 0 < extra < 3 * 3 * (64 << 10)
+    assert 0 < extra < 3 * 5 * (64 << 10)
 
 
 class Samples(torch.utils.data.Dataset):
@@ -144,4 +164,4 @@ def test_a_data_loader_with_workers_trains_from_a_volume(daemon):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    begin(**globals()["given"])

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
@@ -23,9 +22,10 @@ from .._batches import COPY_BYTES, enclose
 from .._client import Client
 from .._lanes import File
 from .._packing import assign
-from .._tensors import await_copies, note_change, view
+from .._tensors import note_change, view
 from ._devices import Devices
 from ._format import METADATA, Place, is_plain
+from ._planners import may_reuse_tensors
 
 
 class _Arrival(NamedTuple):
@@ -62,6 +62,7 @@ class Reader(StorageReader):
         self._key = b""
 
     def read_metadata(self) -> Metadata:
+        _urls.drop_if_ended(self._client, self._volume)
         with self._open(f"{self._folder}/{METADATA}") as (client, files):
             metadata: Metadata = pickle.loads(client.read_into(files[METADATA], bytearray(files[METADATA].size_bytes)))
         self._key = files[METADATA].key
@@ -94,7 +95,7 @@ class Reader(StorageReader):
                     continue
                 arrivals.append(arrival := _start(item, planner, devices, file, place))
                 copied_bytes += 0 if arrival.copy is None else arrival.copy.untyped_storage().nbytes()
-                if copied_bytes >= COPY_BYTES or _has_hooks(planner):
+                if copied_bytes >= COPY_BYTES or may_reuse_tensors(planner):
                     _deliver(arrivals, planner, devices)
                     copied_bytes = 0
             _deliver(arrivals, planner, devices)
@@ -117,11 +118,6 @@ class Reader(StorageReader):
 
     def _replaced(self) -> _native.Error:
         return _native.Error(f"the checkpoint at {self._url} was replaced as the load began; load it again")
-
-
-def _has_hooks(planner: LoadPlanner) -> bool:
-    """A planner that makes its own targets may reuse one, so it gets each back before it is asked for the next."""
-    return type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
 
 
 def _target(item: ReadItem, planner: LoadPlanner) -> torch.Tensor:
@@ -148,7 +144,6 @@ def _start(item: ReadItem, planner: LoadPlanner, devices: Devices, file: File, p
         copy = landing[
             tuple(slice(it.start - read.start, it.stop - read.start) for it, read in zip(wanted, box, strict=True))
         ]
-    await_copies(landing, None)
     stored = _native.Object(file.key, file.size_bytes)
     devices.on(landing.device).add_box(view(landing), stored, place.offset, place.shape, box)
     return _Arrival(item, target, copy)

@@ -27,9 +27,9 @@ from .. import _native, _urls
 from .._client import Client
 from .._lanes import File
 from .._packing import describe
-from .._tensors import await_copies
 from ._devices import Devices
 from ._format import METADATA, OBJECTS, SUFFIX, Place, is_plain
+from ._planners import may_reuse_tensors
 
 _CPU = torch.device("cpu")
 
@@ -49,11 +49,32 @@ class _Failure(NamedTuple):
     text: str
 
 
-class _Save(NamedTuple):
+@dataclasses.dataclass
+class _Save:
     client: Client
     change: _native.Change
-    volume: str
-    folder: str
+    url: str
+
+    def __del__(self) -> None:
+        self.change.close()
+
+
+class _Coordinator(threading.local):
+    """PyTorch tells a writer nothing if a rank dies. The drafts then end with this thread, or at its next save."""
+
+    save: _Save | None = None
+
+
+class _Destination(threading.local):
+    """The `checkpoint_id` of this thread's save, since asynchronous saves may overlap and share a writer."""
+
+    url: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+_coordinator = _Coordinator()
 
 
 class Writer(StorageWriter):
@@ -63,14 +84,13 @@ class Writer(StorageWriter):
     """
 
     def __init__(self, url: str, client: Client | None = None) -> None:
-        self._client, self._url = client, url
-        # On the coordinator, by thread, since asynchronous saves may overlap.
-        self._saves: dict[int, _Save] = {}
-        self.reset(url)
+        _urls.split(url)
+        self._client, self._url, self._save_id = client, str(url), str(uuid.uuid4())
+        self._destination = _Destination()
 
     @property
     def checkpoint_id(self) -> str:
-        return self._url
+        return self._destination.url or self._url
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -78,10 +98,11 @@ class Writer(StorageWriter):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         _urls.split(checkpoint_id or self._url)
-        self._url, self._save_id = str(checkpoint_id or self._url), str(uuid.uuid4())
+        self._destination.url = self._url = str(checkpoint_id or self._url)
+        self._save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
-        return StorageMeta(checkpoint_id=self._url, save_id=self._save_id)
+        return StorageMeta(checkpoint_id=self.checkpoint_id, save_id=self._save_id)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -91,9 +112,10 @@ class Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        if unfinished := self._saves.pop(threading.get_ident(), None):
-            unfinished.change.close()
-        volume, folder = _urls.split(self._url)
+        if _coordinator.save:
+            _coordinator.save.change.close()
+        volume, folder = _urls.split(url := self.checkpoint_id)
+        _urls.drop_if_ended(self._client, volume)
         with _urls.borrow_client(self._client) as client, contextlib.ExitStack() as on_failure:
             change = _native.Change(client._host.native, client._host.volume(volume), False)
             on_failure.callback(change.close)
@@ -105,10 +127,11 @@ class Writer(StorageWriter):
                     dataclasses.replace(plan, storage_data=_Draft(volume, path, draft.key, draft.size_bytes))
                 )
             on_failure.pop_all()
-        self._saves[threading.get_ident()] = _Save(client, change, volume, folder)
+        _coordinator.save = _Save(client, change, url)
         return prepared
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        self._destination.url = None
         try:
             results = self._write(plan, planner)
         except Exception:
@@ -126,11 +149,12 @@ class Writer(StorageWriter):
                 data, end = planner.resolve_data(item), offset + _planned_bytes(item)
                 data = data.detach() if isinstance(data, torch.Tensor) else data
                 if isinstance(data, torch.Tensor) and is_plain(data) and offset + data.nbytes <= end:
-                    await_copies(data, None)
                     devices.on(data.device).add_packed(describe(data), draft, offset)
                     place = Place(path, offset, data.nbytes, data.dtype, tuple(data.shape))
                     results.append(WriteResult(item.index, data.nbytes, place))
                     offset += data.nbytes
+                    if may_reuse_tensors(planner):
+                        devices.settle()
                 else:
                     serialised = _serialise(data)
                     results.append(WriteResult(item.index, len(serialised), serialised))
@@ -141,17 +165,19 @@ class Writer(StorageWriter):
         return results
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        client, change, volume, folder = self._saves.pop(threading.get_ident())
+        save, _coordinator.save = _coordinator.save, None
+        assert save
+        client, change, (volume, folder) = save.client, save.change, _urls.split(save.url)
         with contextlib.closing(change):
             places, objects = {}, io.BytesIO()
             for rank, result in ((rank, result) for rank, own in enumerate(results) for result in own):
                 place = result.storage_data
                 if isinstance(place, _Failure):
-                    raise _native.Error(f"rank {rank} has failed, so nothing is saved to {self._url}:\n{place.text}")
+                    raise _native.Error(f"rank {rank} has failed, so nothing is saved to {save.url}:\n{place.text}")
                 if isinstance(place, bytes):
                     place = Place(OBJECTS, objects.tell(), objects.write(place))
                 places[result.index] = place
-            metadata.storage_data, metadata.storage_meta = places, self.storage_meta()
+            metadata.storage_data, metadata.storage_meta = places, StorageMeta(save.url, self._save_id)
             for path, data in ((OBJECTS, objects.getvalue()), (METADATA, pickle.dumps(metadata))):
                 draft = change.add(f"{folder}/{path}", len(data))
                 client.write_from(File(volume, path, len(data), draft.key), data)
@@ -173,7 +199,9 @@ def _in_full(plans: list[SavePlan]) -> list[SavePlan]:
 
 def _planned_bytes(item: WriteItem) -> int:
     tensor = item.tensor_data
-    return math.prod(tensor.chunk.sizes) * tensor.properties.dtype.itemsize if tensor else 0
+    if tensor is None or tensor.properties.layout != torch.strided:
+        return 0
+    return math.prod(tensor.chunk.sizes) * tensor.properties.dtype.itemsize
 
 
 def _serialise(data: torch.Tensor | io.BytesIO) -> bytes:
