@@ -203,6 +203,19 @@ fn of_two_hosts_that_store_a_key_if_it_is_absent_only_one_succeeds() {
 }
 
 #[test]
+fn a_new_key_starts_an_empty_cache_under_an_attached_client() {
+    let node = node(IN_RAM);
+    let service = sharer(&node);
+    let engine = Engine::on(&service, "llama");
+    engine.put(0..2);
+    service.run(&["key", "new", "new.key"]).ok();
+    service.apply(&service.export().replace("k.key", "new.key")).ok();
+    assert_eq!(engine.lookup(0..2), 0);
+    engine.put(0..2);
+    assert!(engine.restores(1));
+}
+
+#[test]
 fn a_service_follows_the_size_of_its_node() {
     let node = node(IN_RAM);
     let service = sharer(&node);

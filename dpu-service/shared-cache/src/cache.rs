@@ -186,8 +186,8 @@ impl SharedCache {
         };
         let is_down = matches!(refusal, Error::Io(_) | Error::Limit(Limit::Services));
         let leaves_doubt = match call {
-            Call::Hold { .. } | Call::Reserve { .. } | Call::Commit { .. } => is_down,
-            Call::Release { .. } | Call::Publish { .. } | Call::Abandon { .. } => true,
+            Call::Hold { .. } | Call::Commit { .. } => is_down,
+            Call::Reserve { .. } | Call::Release { .. } | Call::Publish { .. } | Call::Abandon { .. } => true,
             _ => false,
         };
         if leaves_doubt {

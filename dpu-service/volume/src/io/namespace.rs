@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use forebay_block::{Geometry, IoError, Lead};
@@ -76,7 +76,8 @@ pub struct Namespace {
     lba_bytes: u32,
     /// Of the volume's setting from which the four fields above were made.
     setting_version: u64,
-    pub(super) shared_cache: Option<Arc<SharedCache>>,
+    /// Weak, so that its keys and its session end when the volume closes.
+    shared_cache: Option<Weak<SharedCache>>,
     stats: Arc<Shard>,
     pub(super) latencies: Arc<LocalHistogram>,
     /// A copy of the tenant's reservation while one is held, and the record's version that it is from.
@@ -90,7 +91,7 @@ impl Namespace {
         let setting_version = volume.setting_version();
         let setting = volume.setting();
         let local = volume.local_channel(&tenant.reactor)?;
-        let shared_cache = volume.shared_cache();
+        let shared_cache = volume.shared_cache().as_ref().map(Arc::downgrade);
         let host_block_size = setting.host_block_size.filter(|_| tenant.front_end == FrontEnd::Hosts);
         Some(Self {
             lba_bytes: host_block_size.unwrap_or(local.geometry.block_size),
@@ -117,6 +118,11 @@ impl Namespace {
     #[inline]
     pub fn volume(&self) -> &Arc<Volume> {
         &self.export.volume
+    }
+
+    /// It is there if the volume's back end is another service's cache.
+    pub(super) fn shared_cache(&self) -> Result<Option<Arc<SharedCache>>, Status> {
+        self.shared_cache.as_ref().map(|cache| cache.upgrade().ok_or(Status::NAMESPACE_NOT_READY)).transpose()
     }
 
     /// The device's geometry, read-only also if just this tenant may not write.

@@ -23,13 +23,13 @@ const LIKELY_BLANK_BYTES: u64 = 1 << 20;
 /// The store for one command. The front end admits that: as a transfer if it moves bytes, or else as metadata.
 pub struct Objects<'a> {
     namespace: &'a Namespace,
-    index: Index<'a>,
+    index: Index,
 }
 
 /// Who knows where the objects lie.
-enum Index<'a> {
+enum Index {
     Own(Arc<Store>),
-    Shared(&'a SharedCache),
+    Shared(Arc<SharedCache>),
 }
 
 impl Namespace {
@@ -43,7 +43,7 @@ impl Namespace {
         if to_store {
             self.check_writable()?;
         }
-        if let Some(cache) = &self.shared_cache {
+        if let Some(cache) = self.shared_cache()? {
             return Ok(Objects { namespace: self, index: Index::Shared(cache) });
         }
         let store = self.disk().store(to_store.then_some(Kind::Objects), is_wanted).await?;
@@ -80,7 +80,7 @@ impl MetadataGrant<'_> {
             return Err(Error::ReadOnly);
         }
         namespace.count(|shard| shard.metadata_ops.add(1));
-        if let Some(cache) = &namespace.shared_cache {
+        if let Some(cache) = namespace.shared_cache()? {
             return Op::new(cache.call(disk.reactor, caller.session, call, reply_bytes)).await;
         }
         let store = match &call {

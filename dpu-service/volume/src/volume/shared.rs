@@ -234,6 +234,7 @@ impl Volume {
             self.paused.send_replace(false);
             backing.device.take()
         };
+        self.set_allocated_bytes(None);
         self.channels.clear(LocalChannel::shut).await;
         device
     }
