@@ -133,6 +133,9 @@ def test_a_fingerprint_covers_every_byte_and_no_device(device):
     digests = [of(it.to(device)) for it in (weights, weights.T, weights.view(torch.int16), weights[0, 1], *others)]
     assert len({*digests, of(weights, "v")}) == len(digests) + 1
     assert digests[0] == of(weights)
+    freed = weights.to(device, copy=True)
+    freed.untyped_storage().resize_(0)
+    assert of(freed) == of(weights.to("meta"))
 
 
 @pytest.mark.parametrize(

@@ -204,6 +204,19 @@ def test_a_mistake_fails_the_start_with_its_remedy(service, folder, settings, op
         pass
 
 
+def test_weights_that_a_kernel_has_packed_need_a_namespace(service, folder, monkeypatch):
+    def pack(layer, remove_weight):
+        """As vLLM's kernels for CPUs do."""
+        packed = layer.weight.data
+        layer.cpu_linear = lambda inputs, _, bias: torch.nn.functional.linear(inputs, packed, bias)
+        if remove_weight:
+            layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+    monkeypatch.setattr("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", pack)
+    with pytest.raises(forebay.Error, match=r'weight, which a kernel has packed; set "namespace"'), engine(folder):
+        pass
+
+
 def test_another_version_of_vllm_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.37.0")
     with pytest.raises(forebay.Error, match=r"0\.37\.0 is installed; run `pip install 'vllm==0\.36\.\*'`"):

@@ -23,13 +23,18 @@ def fingerprint(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     digest = hashlib.blake2b(digest_size=32)
     for name, tensor in tensors:
         digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
-        if tensor.is_meta or not tensor.numel():
+        if not has_bytes(tensor):
             continue
         if tensor.device not in factors:
             factors[tensor.device] = factors[torch.device("cpu")].to(tensor.device)
         sums = [(rows * factors[tensor.device]).sum(dim=1) for rows in _rows(tensor)]
         digest.update(torch.cat(sums).cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def has_bytes(tensor: torch.Tensor) -> bool:
+    """An engine may free a tensor's storage and keep its shape."""
+    return bool(not tensor.is_meta and tensor.numel() and tensor.untyped_storage().nbytes())
 
 
 def _rows(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -13,8 +13,10 @@ import vllm
 from vllm.config.utils import normalize_value
 from vllm.model_executor.model_loader.base_loader import _MODEL_LOADERS
 from vllm.model_executor.model_loader.weight_checksum import _tensors as plain_tensors
+from vllm.model_executor.offloader.base import get_offloader
+from vllm.model_executor.offloader.prefetch import PrefetchOffloader
 
-from .._fingerprint import fingerprint
+from .._fingerprint import fingerprint, has_bytes
 from .._native import Error
 from .._offload import log
 from .messages import Identity
@@ -64,10 +66,10 @@ class Weights:
     def __init__(self, config: Any, has_namespace: bool) -> None:
         layers = {id(layer) for layer in config.compilation_config.static_forward_context.values()}
         self._models = [model for model in _MODEL_LOADERS if not layers.isdisjoint(map(id, model.modules()))]
-        if not (self._models or has_namespace):
+        if not has_namespace and (hidden := _hidden_weights(config, self._models)):
             raise Error(
-                f"Forebay cannot read the weights of the load format {config.load_config.load_format!r}; set "
-                '"namespace" in kv_connector_extra_config to any text that changes with them, such as their revision'
+                f'Forebay cannot read {hidden}; set "namespace" in kv_connector_extra_config to any text that changes '
+                "with the weights, such as their revision"
             )
         # From a change of weights until the prefix cache is reset, new KV blocks are a mix of two models.
         self.have_changed = False
@@ -92,6 +94,24 @@ class Weights:
                 return load_weights(*arguments, **options)
 
             model.load_weights = note_and_load
+
+
+def _hidden_weights(config: Any, models: list[torch.nn.Module]) -> str | None:
+    """Names weights that the engine computes with, and that are not among the tensors of `models`."""
+    if not models:
+        return f"the weights of the load format {config.load_config.load_format!r}"
+    if isinstance(get_offloader(), PrefetchOffloader):
+        return "the weights that offload_group_size keeps on the host"
+    if (tables := config.engram_config) and (
+        tables.disk_offload or tables.peer_group_size or tables.embedding_across_dp
+    ):
+        return "Engram tables that are on disk or in other engines"
+    # Some kernels, such as those for CPUs, pack a matrix into memory of their own and leave its parameter empty.
+    for model in models:
+        for name, tensor in _named_tensors(model):
+            if name.endswith("weight") and not (tensor.is_meta or has_bytes(tensor)):
+                return f"{name}, which a kernel has packed"
+    return None
 
 
 def _named_tensors(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
