@@ -100,6 +100,14 @@ def test_new_weights_get_new_keys_and_spoil_none_of_the_old(service, model, fold
         assert running.llm.reset_prefix_cache()
         assert running.ask(prompt(2)) == (HIT, expected(model, prompt(2)))
         assert running.ask(prompt(3)) == (0, expected(model, prompt(3)))
+        # Weights in the kernels' format are copied straight into the parameters.
+        running.ask_all([prompt(4)])
+        attention = other.model.layers[0].self_attn
+        fused = torch.cat([it.weight.data for it in (attention.q_proj, attention.k_proj, attention.v_proj)])
+        weights = [("model.layers.0.self_attn.qkv_proj.weight", fused)]
+        with torch.no_grad():
+            running.llm.collective_rpc("reload_weights", args=(weights, None, False))
+        assert running.ask(prompt(1)) == (0, expected(other, prompt(1)))
 
 
 def test_a_dead_or_stuck_service_costs_no_request(service, model, folder, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -73,27 +74,44 @@ class Weights:
             )
         # From a change of weights until the prefix cache is reset, new KV blocks are a mix of two models.
         self.have_changed = False
+        _WATCHERS.add(self)
+        _watch_workers()
         for model in self._models:
-            self._watch(model)
+            _watch(model, "load_weights")
 
     def digest(self) -> str:
         self.have_changed = False
         return digest([fingerprint(_named_tensors(model)) for model in self._models])
 
-    def _watch(self, model: Any) -> None:
-        """vLLM tells a connector nothing of an update, but each one in a checkpoint's format passes this method."""
-        if load_weights := getattr(model, "load_weights", None):
+    def note_change(self) -> None:
+        if not self.have_changed:
+            log.warning("the weights are changing, so Forebay moves no KV block until the prefix cache is reset")
+        self.have_changed = True
 
-            @functools.wraps(load_weights)
-            def note_and_load(*arguments: Any, **options: Any) -> Any:
-                if not self.have_changed:
-                    log.warning(
-                        "the weights are changing, so Forebay moves no KV block until the prefix cache is reset"
-                    )
-                self.have_changed = True
-                return load_weights(*arguments, **options)
 
-            model.load_weights = note_and_load
+_WATCHERS: weakref.WeakSet[Weights] = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_workers() -> None:
+    """Updates in a kernel's format, and the faster weight transfers, go around a model's `load_weights`."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    for name in ("reload_weights", "reset_weights", "update_weights", "finish_weight_update"):
+        _watch(Worker, name)
+
+
+def _watch(owner: object, name: str) -> None:
+    """vLLM tells a connector nothing of an update, so this wraps a method that makes one."""
+    if update := getattr(owner, name, None):
+
+        @functools.wraps(update)
+        def note_and_update(*arguments: Any, **options: Any) -> Any:
+            for weights in _WATCHERS:
+                weights.note_change()
+            return update(*arguments, **options)
+
+        setattr(owner, name, note_and_update)
 
 
 def _hidden_weights(config: Any, models: list[torch.nn.Module]) -> str | None:
