@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from safetensors.torch import save_file
 import forebay
 import forebay.vllm
 from engine import HIT, deepseek, engine, expected, gemma, lfm, llama, prompt
+from forebay.vllm.adapters import Adapters
 
 
 @pytest.fixture(scope="session")
@@ -193,9 +196,31 @@ def test_an_adapter_is_known_by_its_weights(service, model, folder, tmp_path, mo
             if len(answers) == 2:
                 assert running.ask(tokens) == (0, expected(model, tokens))
                 other = save_adapter(model, tmp_path, 2)
+                # A folder that has changed keeps its keys only until a reset.
                 again = [running.ask(tokens, LoRARequest("a", 2, str(tmp_path))) for _ in range(2)]
-                assert again == [(cached, expected(other, tokens)) for cached in (0, HIT)]
+                assert again == [(0, expected(other, tokens))] * 2
     assert answers == [(cached, expected(merged, tokens)) for cached in (0, HIT)]
+
+
+@pytest.mark.parametrize("was_used", [False, True])
+def test_an_adapter_whose_parent_folder_is_replaced_shares_with_no_engine(tmp_path, monkeypatch, was_used):
+    for name in ("live", "next"):
+        (tmp_path / name / "a").mkdir(parents=True)
+        (tmp_path / name / "a/weights").write_text(name)
+    request = SimpleNamespace(lora_path=tmp_path / "live/a", lora_int_id=1, load_inplace=False)
+    started = time.time()
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: started)
+    with closing(Adapters()) as first, closing(Adapters()) as second:
+        if was_used:
+            assert first.salt(request).result() == second.salt(request).result()
+        (tmp_path / "live").rename(tmp_path / "old")
+        (tmp_path / "next").rename(tmp_path / "live")
+        # A file system's clock is coarse.
+        while (tmp_path / "live").stat().st_ctime <= started:
+            (tmp_path / "live").chmod(0o700)
+        if was_used:
+            (tmp_path / "live/b").mkdir()
+        assert first.salt(request).result() != second.salt(request).result()
 
 
 @pytest.mark.parametrize(

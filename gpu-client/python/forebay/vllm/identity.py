@@ -48,6 +48,15 @@ _PARALLEL_SETTINGS = (
     "decode_context_parallel_size",
     "cp_kv_cache_interleave_size",
 )
+# They decide which of an adapter's matrices are applied, and how.
+_LORA_SETTINGS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_embedding_modules",
+    "enable_tower_connector_lora",
+    "enable_mixed_moe_lora_format",
+    "enable_moe_shared_loras",
+)
 _MULTIMODAL_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
 
 
@@ -154,7 +163,7 @@ def layout_digest(config: Any, cache_config: Any, caches: Mapping[str, torch.Ten
             chosen(config.cache_config, _CACHE_SETTINGS),
             chosen(config.parallel_config, _PARALLEL_SETTINGS),
             chosen(config.speculative_config, ["method"]),
-            chosen(config.lora_config, ["lora_dtype"]),
+            chosen(config.lora_config, _LORA_SETTINGS),
             config.attention_config,
             [group.kv_cache_specs for group in cache_config.kv_cache_groups],
             {name: (cache.device.type, cache.dtype, cache.shape[1:]) for name, cache in caches.items()},

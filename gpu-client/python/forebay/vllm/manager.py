@@ -36,7 +36,8 @@ EVICTION_POLL_SECONDS = 1.0
 
 @dataclass
 class _Request:
-    # What its LoRA adapter adds to each hash.
+    # Its `LoRARequest`, and what that adds to each hash.
+    adapter: Any = None
     salt: Future[bytes] | None = None
     # What lookups have found since it was last scheduled.
     found: dict[bytes, bool] = field(default_factory=dict)
@@ -93,6 +94,10 @@ class Manager(OffloadingManager):
         """Call it only while the engine holds no KV block. The weights may be others from here on."""
         self._generation += 1
         self._has_asked_workers, self._reports, self._identity = False, {}, None
+        self._adapters.renew()
+        for request in self._requests.values():
+            if request.adapter:
+                request.salt = self._adapters.salt(request.adapter)
 
     def generation_to_identify(self, runs_model: bool) -> int | None:
         """Workers are asked only once a request needs them, since a sleeping engine steps without its weights."""
@@ -120,7 +125,8 @@ class Manager(OffloadingManager):
         self._clear_after_flush = self._last_identity
 
     def note_adapter(self, request_id: str, adapter: Any) -> None:
-        self._requests[request_id].salt = self._adapters.salt(adapter)
+        request = self._requests[request_id]
+        request.adapter, request.salt = adapter, self._adapters.salt(adapter)
 
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
         return RequestOffloadingContext()
