@@ -5,6 +5,7 @@ The engine's thread starts and polls them, and never calls the service.
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Sequence
@@ -22,10 +23,16 @@ STORE_PATIENCE_SECONDS = 1.0
 IMPATIENT_SECONDS = 30.0
 
 
+@functools.cache
+def _stream(device: torch.device, priority: int) -> torch.cuda.Stream:
+    """PyTorch hands out the 32 of its pool in turn. A new one at each wake-up would in time be the engine's own."""
+    return torch.cuda.Stream(device, priority)  # type: ignore[no-untyped-call]
+
+
 class _Direction:
     def __init__(self, name: str, offload: Offload, device: torch.device, priority: int) -> None:
         self.offload, self.device = offload, device
-        self.stream = torch.cuda.Stream(device, priority) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self.stream = _stream(device, priority) if device.type == "cuda" else None
         self.thread = ThreadPoolExecutor(1, f"forebay-{name}", initializer=self._choose_device)
 
     def _choose_device(self) -> None:
