@@ -1,9 +1,12 @@
 """The service for the engines' tests, and settings that keep each engine on this machine."""
 
+import contextlib
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,6 +66,35 @@ def service(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FOREBAY_TENANT", "serve")
     yield service
     service.kill()
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    """The cache "kv" of the services `first` and `second` lies on the service `node`."""
+    nqns = [f"nqn.2026-12.com.example:{name}" for name in ("first", "second")]
+    cache = "[volumes.kv]\ntenant = 'serve'\nkind = 'cache'\n"
+    key = tmp_path_factory.mktemp("k") / "key"
+    key.touch(0o600)
+    key.write_text(os.urandom(64).hex())
+    with contextlib.ExitStack() as services:
+
+        def serve(document, *flags):
+            service = ServiceProcess([sys.executable, "-m", "forebay"], tmp_path_factory.mktemp("s"))
+            services.callback(service.kill)
+            (service.folder / "volumes.toml").write_text(document)
+            service.serve("--apply", "volumes.toml", *flags)
+            return service
+
+        node = serve(
+            f"listeners = ['nvme+tcp://127.0.0.1:0']\n[tenants.serve]\nhosts = {nqns}\n"
+            f"{cache}backend = 'ram:'\nsize = '16MiB'\ncipher = 'none'\n"
+        )
+        backend = f"nvme+tcp://{node.json('status')['listeners'][0]['bound']}/nqn.2026-12.io.forebay:serve/1"
+        document = f"[tenants.serve]\n{cache}backend = '{backend}'\nkey = 'file:{key}'\n"
+        first, second = (serve(document, f"--host-nqn={nqn}") for nqn in nqns)
+        while any(service.volume_status("kv")["state"] != "online" for service in (first, second)):
+            time.sleep(0.05)
+        yield SimpleNamespace(node=node, first=first, second=second)
 
 
 def pytest_terminal_summary(terminalreporter):

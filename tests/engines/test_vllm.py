@@ -67,6 +67,17 @@ with engine({str(folder)!r}, max_num_batched_tokens=64) as first:
         assert [second.ask(tokens).cached for _ in range(2)] == [0, HIT]
 
 
+def test_engines_on_two_services_share_a_cache_on_a_third(hosts, model, folder):
+    tokens = prompt(1)
+    with engine(folder, {"control": hosts.first.control, "tenant": "serve"}) as running:
+        assert running.ask(tokens) == (0, expected(model, tokens))
+    hosts.first.kill()
+    with engine(folder, {"control": hosts.second.control, "tenant": "serve"}) as running:
+        assert running.ask(tokens) == (HIT, expected(model, tokens))
+        hosts.node.kill()
+        assert running.ask(tokens) == (0, expected(model, tokens))
+
+
 def test_engines_that_differ_exchange_no_blocks(service, model, folder, tmp_path):
     tokens, other = prompt(1), changed(model)
     assert expected(other, tokens) != expected(model, tokens)
