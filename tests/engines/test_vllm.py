@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from safetensors.torch import save_file
 import forebay
 import forebay.vllm
 from engine import HIT, deepseek, engine, expected, gemma, lfm, llama, prompt
+from forebay.vllm.adapters import Adapters
 
 
 @pytest.fixture(scope="session")
@@ -64,6 +67,17 @@ with engine({str(folder)!r}, max_num_batched_tokens=64) as first:
         assert [second.ask(tokens).cached for _ in range(2)] == [0, HIT]
 
 
+def test_engines_on_two_services_share_a_cache_on_a_third(hosts, model, folder):
+    tokens = prompt(1)
+    with engine(folder, {"control": hosts.first.control, "tenant": "serve"}) as running:
+        assert running.ask(tokens) == (0, expected(model, tokens))
+    hosts.first.kill()
+    with engine(folder, {"control": hosts.second.control, "tenant": "serve"}) as running:
+        assert running.ask(tokens) == (HIT, expected(model, tokens))
+        hosts.node.kill()
+        assert running.ask(tokens) == (0, expected(model, tokens))
+
+
 def test_engines_that_differ_exchange_no_blocks(service, model, folder, tmp_path):
     tokens, other = prompt(1), changed(model)
     assert expected(other, tokens) != expected(model, tokens)
@@ -100,6 +114,14 @@ def test_new_weights_get_new_keys_and_spoil_none_of_the_old(service, model, fold
         assert running.llm.reset_prefix_cache()
         assert running.ask(prompt(2)) == (HIT, expected(model, prompt(2)))
         assert running.ask(prompt(3)) == (0, expected(model, prompt(3)))
+        # Weights in the kernels' format are copied straight into the parameters.
+        running.ask_all([prompt(4)])
+        attention = other.model.layers[0].self_attn
+        fused = torch.cat([it.weight.data for it in (attention.q_proj, attention.k_proj, attention.v_proj)])
+        weights = [("model.layers.0.self_attn.qkv_proj.weight", fused)]
+        with torch.no_grad():
+            running.llm.collective_rpc("reload_weights", args=(weights, None, False))
+        assert running.ask(prompt(1)) == (0, expected(other, prompt(1)))
 
 
 def test_a_dead_or_stuck_service_costs_no_request(service, model, folder, monkeypatch):
@@ -185,9 +207,31 @@ def test_an_adapter_is_known_by_its_weights(service, model, folder, tmp_path, mo
             if len(answers) == 2:
                 assert running.ask(tokens) == (0, expected(model, tokens))
                 other = save_adapter(model, tmp_path, 2)
+                # A folder that has changed keeps its keys only until a reset.
                 again = [running.ask(tokens, LoRARequest("a", 2, str(tmp_path))) for _ in range(2)]
-                assert again == [(cached, expected(other, tokens)) for cached in (0, HIT)]
+                assert again == [(0, expected(other, tokens))] * 2
     assert answers == [(cached, expected(merged, tokens)) for cached in (0, HIT)]
+
+
+@pytest.mark.parametrize("was_used", [False, True])
+def test_an_adapter_whose_parent_folder_is_replaced_shares_with_no_engine(tmp_path, monkeypatch, was_used):
+    for name in ("live", "next"):
+        (tmp_path / name / "a").mkdir(parents=True)
+        (tmp_path / name / "a/weights").write_text(name)
+    request = SimpleNamespace(lora_path=tmp_path / "live/a", lora_int_id=1, load_inplace=False)
+    started = time.time()
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: started)
+    with closing(Adapters()) as first, closing(Adapters()) as second:
+        if was_used:
+            assert first.salt(request).result() == second.salt(request).result()
+        (tmp_path / "live").rename(tmp_path / "old")
+        (tmp_path / "next").rename(tmp_path / "live")
+        # A file system's clock is coarse.
+        while (tmp_path / "live").stat().st_ctime <= started:
+            (tmp_path / "live").chmod(0o700)
+        if was_used:
+            (tmp_path / "live/b").mkdir()
+        assert first.salt(request).result() != second.salt(request).result()
 
 
 @pytest.mark.parametrize(
@@ -201,6 +245,19 @@ def test_an_adapter_is_known_by_its_weights(service, model, folder, tmp_path, mo
 )
 def test_a_mistake_fails_the_start_with_its_remedy(service, folder, settings, options, words):
     with pytest.raises((ValueError, forebay.Error), match=words), engine(folder, settings, **options):
+        pass
+
+
+def test_weights_that_a_kernel_has_packed_need_a_namespace(service, folder, monkeypatch):
+    def pack(layer, remove_weight):
+        """As vLLM's kernels for CPUs do."""
+        packed = layer.weight.data
+        layer.cpu_linear = lambda inputs, _, bias: torch.nn.functional.linear(inputs, packed, bias)
+        if remove_weight:
+            layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+    monkeypatch.setattr("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", pack)
+    with pytest.raises(forebay.Error, match=r'weight, which a kernel has packed; set "namespace"'), engine(folder):
         pass
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,8 +14,10 @@ import vllm
 from vllm.config.utils import normalize_value
 from vllm.model_executor.model_loader.base_loader import _MODEL_LOADERS
 from vllm.model_executor.model_loader.weight_checksum import _tensors as plain_tensors
+from vllm.model_executor.offloader.base import get_offloader
+from vllm.model_executor.offloader.prefetch import PrefetchOffloader
 
-from .._fingerprint import fingerprint
+from .._fingerprint import fingerprint, has_bytes
 from .._native import Error
 from .._offload import log
 from .messages import Identity
@@ -45,6 +48,15 @@ _PARALLEL_SETTINGS = (
     "decode_context_parallel_size",
     "cp_kv_cache_interleave_size",
 )
+# They decide which of an adapter's matrices are applied, and how.
+_LORA_SETTINGS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_embedding_modules",
+    "enable_tower_connector_lora",
+    "enable_mixed_moe_lora_format",
+    "enable_moe_shared_loras",
+)
 _MULTIMODAL_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
 
 
@@ -64,34 +76,69 @@ class Weights:
     def __init__(self, config: Any, has_namespace: bool) -> None:
         layers = {id(layer) for layer in config.compilation_config.static_forward_context.values()}
         self._models = [model for model in _MODEL_LOADERS if not layers.isdisjoint(map(id, model.modules()))]
-        if not (self._models or has_namespace):
+        if not has_namespace and (hidden := _hidden_weights(config, self._models)):
             raise Error(
-                f"Forebay cannot read the weights of the load format {config.load_config.load_format!r}; set "
-                '"namespace" in kv_connector_extra_config to any text that changes with them, such as their revision'
+                f'Forebay cannot read {hidden}; set "namespace" in kv_connector_extra_config to any text that changes '
+                "with the weights, such as their revision"
             )
         # From a change of weights until the prefix cache is reset, new KV blocks are a mix of two models.
         self.have_changed = False
+        _WATCHERS.add(self)
+        _watch_workers()
         for model in self._models:
-            self._watch(model)
+            _watch(model, "load_weights")
 
     def digest(self) -> str:
         self.have_changed = False
         return digest([fingerprint(_named_tensors(model)) for model in self._models])
 
-    def _watch(self, model: Any) -> None:
-        """vLLM tells a connector nothing of an update, but each one in a checkpoint's format passes this method."""
-        if load_weights := getattr(model, "load_weights", None):
+    def note_change(self) -> None:
+        if not self.have_changed:
+            log.warning("the weights are changing, so Forebay moves no KV block until the prefix cache is reset")
+        self.have_changed = True
 
-            @functools.wraps(load_weights)
-            def note_and_load(*arguments: Any, **options: Any) -> Any:
-                if not self.have_changed:
-                    log.warning(
-                        "the weights are changing, so Forebay moves no KV block until the prefix cache is reset"
-                    )
-                self.have_changed = True
-                return load_weights(*arguments, **options)
 
-            model.load_weights = note_and_load
+_WATCHERS: weakref.WeakSet[Weights] = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_workers() -> None:
+    """Updates in a kernel's format, and the faster weight transfers, go around a model's `load_weights`."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    for name in ("reload_weights", "reset_weights", "update_weights", "finish_weight_update"):
+        _watch(Worker, name)
+
+
+def _watch(owner: object, name: str) -> None:
+    """vLLM tells a connector nothing of an update, so this wraps a method that makes one."""
+    if update := getattr(owner, name, None):
+
+        @functools.wraps(update)
+        def note_and_update(*arguments: Any, **options: Any) -> Any:
+            for weights in _WATCHERS:
+                weights.note_change()
+            return update(*arguments, **options)
+
+        setattr(owner, name, note_and_update)
+
+
+def _hidden_weights(config: Any, models: list[torch.nn.Module]) -> str | None:
+    """Names weights that the engine computes with, and that are not among the tensors of `models`."""
+    if not models:
+        return f"the weights of the load format {config.load_config.load_format!r}"
+    if isinstance(get_offloader(), PrefetchOffloader):
+        return "the weights that offload_group_size keeps on the host"
+    if (tables := config.engram_config) and (
+        tables.disk_offload or tables.peer_group_size or tables.embedding_across_dp
+    ):
+        return "Engram tables that are on disk or in other engines"
+    # Some kernels, such as those for CPUs, pack a matrix into memory of their own and leave its parameter empty.
+    for model in models:
+        for name, tensor in _named_tensors(model):
+            if name.endswith("weight") and not (tensor.is_meta or has_bytes(tensor)):
+                return f"{name}, which a kernel has packed"
+    return None
 
 
 def _named_tensors(model: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
@@ -116,7 +163,7 @@ def layout_digest(config: Any, cache_config: Any, caches: Mapping[str, torch.Ten
             chosen(config.cache_config, _CACHE_SETTINGS),
             chosen(config.parallel_config, _PARALLEL_SETTINGS),
             chosen(config.speculative_config, ["method"]),
-            chosen(config.lora_config, ["lora_dtype"]),
+            chosen(config.lora_config, _LORA_SETTINGS),
             config.attention_config,
             [group.kv_cache_specs for group in cache_config.kv_cache_groups],
             {name: (cache.device.type, cache.dtype, cache.shape[1:]) for name, cache in caches.items()},
