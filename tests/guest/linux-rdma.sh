@@ -152,7 +152,7 @@ test_rdma_listeners_and_paths_say_what_is_wrong() {
     says "127.0.0.1%lo:.*tos:0x68" "$(ss --tcp --numeric --tos dport 4421)"'
 }
 
-test_rdma_survives_bad_peers() {
+test_long_rdma_survives_bad_peers() {
   use_soft_roce
   guest_cargo_test "--workspace --test rdma" --skip dying_peers
 }

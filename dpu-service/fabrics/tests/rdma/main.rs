@@ -1,5 +1,5 @@
 //! NVMe/RDMA between two devices: those of the verbs double under `tests/rdma/run`, or soft-RoCE's under
-//! `tests/guest/run rdma_survives`.
+//! `tests/guest/run long_rdma`.
 
 mod bad_hosts;
 mod bad_targets;
