@@ -25,6 +25,16 @@ fn a_reader_gets_neither_a_torn_slot_nor_another_pages() {
 }
 
 #[test]
+fn a_writer_gets_a_whole_page_of_one_moment() {
+    holds_and_needs(&["cache.rs"; 4], || {
+        let evict = |cache: &SlotCache| cache.update(1, 1, |_| TagSlot([2; 4]));
+        let load =
+            |cache: &SlotCache| assert!(cache.get_all(0).is_none_or(|slots| slots == [TagSlot([1; 4])]));
+        race(cache(), [evict, load]);
+    });
+}
+
+#[test]
 fn two_pages_take_turns_at_one_frame() {
     holds_and_needs(&["cache.rs"; 2], || {
         let cache = race(

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use super::crypto::SharedKeyring;
 use super::header::{GcmInfo, Header, UnlockedHeader, WriterEpoch};
 use super::health::{Counters, Faults, Halt};
-use super::metadata::{FlushNumber, PageTable, RegionMap, ReplayBuffer, SlotCache};
+use super::io::Backlog;
+use super::metadata::{PageTable, RegionMap, ReplayBuffer, SlotCache};
 use crate::Key;
 
 /// An open volume. What writes change is padded away from what every read looks at.
@@ -32,8 +33,7 @@ pub struct Gcm {
     pub(super) table: PageTable,
     pub(super) replay: CachePadded<ReplayBuffer>,
     pub(super) counters: CachePadded<Counters>,
-    /// Held by a background checkpoint, and by `close`. It holds the last checkpoint's flush.
-    pub(super) checkpointing: CachePadded<tokio::sync::Mutex<FlushNumber>>,
+    pub(super) backlog: CachePadded<Backlog>,
     /// Operations that are still running though their callers have gone.
     pub(super) detached_ops: AtomicUsize,
 }

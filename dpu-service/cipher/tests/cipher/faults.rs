@@ -183,6 +183,23 @@ fn writes_share_their_barriers_and_cached_reads_need_no_metadata() {
 }
 
 #[test]
+fn a_write_reads_its_page_only_if_the_slots_are_not_cached() {
+    let service = Service::new();
+    let (disk, volume) = service.create(SIZE);
+    volume.write(0, 64, 1).and(volume.close()).unwrap();
+    let volume = service.open(disk.clone());
+    for (block, reads) in [(3, 1), (5, 0), (3, 0)] {
+        let before = volume.counter("metadata_reads");
+        volume.write(block, 1, 2).unwrap();
+        service.simulation.run_for(Duration::from_secs(3));
+        assert_eq!(volume.counter("metadata_reads") - before, reads);
+    }
+    assert!((0..64).all(|block| slots(&disk, block)[0] == slots(&disk, block)[1]));
+    volume.close().unwrap();
+    assert_eq!(service.open(disk).read(2, 5).unwrap(), [1, 2, 1, 2, 1]);
+}
+
+#[test]
 fn unflushed_data_is_bounded_and_an_idle_volume_settles_and_falls_silent() {
     let service = Service::new();
     let (disk, _) = service.create(SIZE);

@@ -94,7 +94,7 @@ impl Gcm {
             header: Box::new(unlocked.into()),
             is_shared_storage: options.is_shared_storage,
             counters: Default::default(),
-            checkpointing: Default::default(),
+            backlog: Default::default(),
             detached_ops: 0.into(),
         });
         if volume.read_only || options.is_shared_storage {

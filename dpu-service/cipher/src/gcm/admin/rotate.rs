@@ -143,7 +143,7 @@ impl IoContext {
         lock.change(|page| {
             page.settle(volume.replay.durable());
             run.parts_where(is_marked).for_each(|part| page.mark(part, |block| keys.current().marker(block)));
-            writes.iter().for_each(|(part, sealed)| page.stage(*part, &sealed.slots));
+            writes.iter().for_each(|(part, sealed)| page.stage(*part, sealed.slots()));
         });
         lock.store(&*self.disk).await?;
         let mut rewritten = 0;

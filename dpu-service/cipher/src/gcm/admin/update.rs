@@ -35,7 +35,7 @@ impl IoContext {
         while self.volume.detached_ops.load(Ordering::Acquire) > 0 {
             self.reactor.sleep(Duration::from_millis(1)).await;
         }
-        let _no_checkpoint = self.volume.checkpointing.lock().await;
+        let _no_checkpoint = self.volume.backlog.running.write().await;
         if self.volume.read_only || matches!(self.volume.faults.halted(), Some(Halt::Erased)) {
             return Ok(());
         }

@@ -54,6 +54,18 @@ impl<'a> BlockLock<'a> {
         self.entry().page.is_loaded()
     }
 
+    /// Saves a writer the read of a page whose slots are all cached. A page leaves the table only once it is settled and
+    /// stored, so the back end has each of those twice.
+    pub fn load_from_cache(&self) {
+        let mut entry = self.entry();
+        if !entry.page.is_loaded()
+            && !entry.in_flight
+            && let Some(slots) = self.volume.cache.get_all(self.number)
+        {
+            entry.page.load_settled(&slots);
+        }
+    }
+
     /// Reads the page, unless it is here already.
     pub async fn load(&self, disk: &dyn Channel) -> Result<(), IoError> {
         let Some(_io) = self.start_io_unless(|entry| entry.page.is_loaded()).await else { return Ok(()) };

@@ -10,16 +10,29 @@ use std::time::Duration;
 
 use forebay_block::{IoError, IoOp};
 use forebay_reactor::Op;
+use parking_lot::Mutex;
 
 use super::block_lock::BlockLock;
 use super::context::IoContext;
 use crate::gcm::metadata::{DataWrite, FlushNumber, MAX_PAGES, Page};
+use crate::gcm::volume::Gcm;
 use crate::join;
 
 // limit: clean.clean-after
 const CHECKPOINT_AFTER: Duration = Duration::from_secs(1);
 /// How many pages a checkpoint has in flight.
 const DEPTH: usize = 64;
+
+/// What the reactors share of the checkpoints that run in the background.
+#[derive(Default)]
+pub struct Backlog {
+    /// Each of them holds it for reading, and `close` for writing.
+    pub running: tokio::sync::RwLock<()>,
+    /// That of the last one. Whoever flushes and lists the pages holds it.
+    last_flush: tokio::sync::Mutex<FlushNumber>,
+    /// Those that nobody has begun to settle, with the next at the end.
+    pages: Mutex<Vec<u64>>,
+}
 
 impl IoContext {
     /// Returns once flush `wanted` or a later one has succeeded. All who wait share one.
@@ -53,10 +66,16 @@ impl IoContext {
     }
 
     pub async fn checkpoint(self: &Rc<Self>, wanted: fn(&Page) -> bool) -> Result<(), IoError> {
-        let volume = &*self.volume;
-        self.make_durable(volume.replay.next_flush()).await?;
+        self.make_durable(self.volume.replay.next_flush()).await?;
         let mut numbers = self.page_list.take();
-        volume.table.list(wanted, &mut numbers);
+        self.volume.table.list(wanted, &mut numbers);
+        let result = self.settle(numbers.iter().copied()).await;
+        self.page_list.set(numbers);
+        result
+    }
+
+    async fn settle(&self, numbers: impl Iterator<Item = u64>) -> Result<(), IoError> {
+        let volume = &*self.volume;
         let settle = async |number| {
             volume.faults.check_running()?;
             let lock = BlockLock::acquire(volume, number, 0).await;
@@ -72,8 +91,7 @@ impl IoContext {
                 Ok(())
             }
         };
-        let result = join::all::<DEPTH>(numbers.iter().map(|number| Op::new(carry_on(*number)))).await;
-        self.page_list.set(numbers);
+        let result = join::all::<DEPTH>(numbers.map(|number| Op::new(carry_on(number)))).await;
         volume.faults.note_flush(result.and(outcome.get()))
     }
 
@@ -122,17 +140,25 @@ impl IoContext {
         self.relief.failure.get().map_or(Ok(()), Err)
     }
 
+    /// The first reactor to come flushes and lists the pages. All that have come by then share the work on them.
     async fn checkpoint_if(self: &Rc<Self>, still_needed: impl Fn() -> bool) -> Result<(), IoError> {
-        let wanted = self.volume.replay.next_flush();
-        let mut last = self.volume.checkpointing.lock().await;
-        self.volume.faults.check_running()?;
+        let Gcm { replay, table, faults, backlog, .. } = &*self.volume;
+        let wanted = replay.next_flush();
+        let _running = backlog.running.read().await;
+        let mut last = backlog.last_flush.lock().await;
+        faults.check_running()?;
         // Reads in flight can keep the table full, and then all who wait must share one checkpoint.
-        if *last < wanted && still_needed() {
-            let covered = self.volume.replay.next_flush();
-            self.checkpoint(|_| true).await?;
+        if *last < wanted && backlog.pages.lock().is_empty() && still_needed() {
+            let covered = replay.next_flush();
+            self.make_durable(covered).await?;
+            let pages = &mut *backlog.pages.lock();
+            table.list(|_| true, pages);
+            pages.reverse();
             *last = covered;
         }
-        Ok(())
+        drop(last);
+        let mut pages = std::iter::from_fn(|| backlog.pages.lock().pop()).peekable();
+        if pages.peek().is_some() { self.settle(pages).await } else { Ok(()) }
     }
 
     /// Sees to it that an idle volume ends up flushed and settled, and holds no buffers.

@@ -11,5 +11,6 @@ mod trim;
 mod write;
 
 pub use block_lock::BlockLock;
+pub use checkpoint::Backlog;
 pub use context::IoContext;
 pub use fencing::FencedChannel;

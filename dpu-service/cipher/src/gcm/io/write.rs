@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering;
 
 use forebay_block::{IoBuf, IoError, Lead, prefetch_block};
 use forebay_reactor::Op;
+use zerocopy::FromBytes;
 
 use super::block_lock::BlockLock;
 use super::context::{IoContext, MAX_RUNS};
 use crate::gcm::crypto::{SECTORS, TagSlot, sector};
-use crate::gcm::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS, REGION_BLOCKS, Run, blocks_of};
+use crate::gcm::layout::{BLOCK, BLOCK_BYTES, REGION_BLOCKS, Run, blocks_of};
 use crate::gcm::metadata::{DataWrite, Payload};
 use crate::gcm::retry::retry_media_error;
 use crate::gcm::volume::Gcm;
@@ -19,9 +20,16 @@ use crate::join;
 
 /// The blocks of a run, encrypted.
 pub struct Sealed {
-    pub slots: [TagSlot; PAGE_BLOCKS],
+    /// An array would be copied with each future that holds it.
+    slots: IoBuf,
     pub stored: IoBuf,
     keyring_version: u64,
+}
+
+impl Sealed {
+    pub fn slots(&self) -> &[TagSlot] {
+        <[TagSlot]>::ref_from_bytes(&self.slots).expect("whole slots")
+    }
 }
 
 impl IoContext {
@@ -44,12 +52,13 @@ impl IoContext {
     pub fn seal_run(&self, run: Run, plain: &[u8]) -> Sealed {
         let mut sealer = self.sealer.borrow_mut();
         let mut sealed = Sealed {
-            slots: [TagSlot::NONE; PAGE_BLOCKS],
+            slots: IoBuf::new(run.count * size_of::<TagSlot>()),
             stored: IoBuf::new(run.len_bytes()),
             keyring_version: sealer.refresh(),
         };
         let blocks = plain.chunks_exact(BLOCK_BYTES).zip(sealed.stored.chunks_exact_mut(BLOCK_BYTES));
-        for ((block, slot), (plain, out)) in run.blocks().zip(&mut sealed.slots).zip(blocks) {
+        let slots = <[TagSlot]>::mut_from_bytes(&mut sealed.slots).expect("whole slots");
+        for ((block, slot), (plain, out)) in run.blocks().zip(slots).zip(blocks) {
             prefetch_block(plain.as_ptr_range().end, Lead::Next);
             *slot = sealer.seal(block, plain, out);
         }
@@ -79,10 +88,13 @@ impl IoContext {
         }
         lock.change(|page| {
             page.settle(volume.replay.durable());
-            page.stage(run, &sealed.slots);
+            page.stage(run, sealed.slots());
         });
-        // After a failure the blocks stay in doubt, which is always safe.
-        lock.store(disk).await?;
+        // Memory does not outlive the table, so no crash can come between its slots and its data.
+        if !self.in_memory {
+            // After a failure the blocks stay in doubt, which is always safe.
+            lock.store(disk).await?;
+        }
 
         let fua = fua || self.in_memory;
         self.issue(&[(&lock, run)], Payload::Data(sealed.stored), fua).await?;
@@ -143,6 +155,7 @@ impl IoContext {
         lock: &BlockLock<'_>,
         run: Run,
     ) -> Result<(), IoError> {
+        lock.load_from_cache();
         lock.load(&*self.disk).await?;
         self.make_durable(lock.with(|page| page.durable_at(run))).await
     }

@@ -74,6 +74,14 @@ impl SlotCache {
         (ours && version.is_multiple_of(2) && words != [0; 4] && seen.still_holds()).then_some(seen)
     }
 
+    /// The slots of a page as they were at one moment, unless any is missing.
+    pub fn get_all(&self, page: u64) -> Option<[TagSlot; PAGE_BLOCKS]> {
+        let first = self.get(page * PAGE_BLOCKS as u64)?;
+        let (_, frame) = self.window.frame(page);
+        let slots = frame.each_ref().map(|words| words.each_ref().map(|word| word.load(Ordering::Relaxed)));
+        (!slots.contains(&[0; 4]) && first.still_holds()).then(|| transmute!(slots))
+    }
+
     /// Sets the slots of the `changed` places, or of all if the frame held another page.
     /// [`TagSlot::NONE`] sends readers down the slow path.
     pub fn update(&self, page: u64, changed: u64, slot_at: impl Fn(usize) -> TagSlot) {

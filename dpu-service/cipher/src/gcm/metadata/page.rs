@@ -8,7 +8,7 @@ use zerocopy::FromBytes;
 
 use super::replay::FlushNumber;
 use crate::gcm::crypto::{PageImage, TagSlot, image_of};
-use crate::gcm::layout::{PAGE_BLOCKS, Run, set_bits};
+use crate::gcm::layout::{BLOCK_BYTES, PAGE_BLOCKS, Run, set_bits};
 
 /// Masks have a bit for each block.
 pub struct Page {
@@ -53,6 +53,13 @@ impl Page {
             (0..PAGE_BLOCKS).fold(0, |mask, at| mask | u64::from(slots[at][0] != slots[at][1]) << at);
         self.known = !self.unsettled;
         self.image = image;
+    }
+
+    /// The same for a page that is known to be stored with each of these slots twice.
+    pub fn load_settled(&mut self, slots: &[TagSlot; PAGE_BLOCKS]) {
+        self.image = IoBuf::new(BLOCK_BYTES);
+        self.slots_mut().iter_mut().zip(slots).for_each(|(pair, slot)| *pair = [*slot; 2]);
+        (self.known, self.unsettled) = (u64::MAX, 0);
     }
 
     pub fn is_loaded(&self) -> bool {
