@@ -26,4 +26,4 @@ pub use format::record::SessionId;
 pub use format::root::Head;
 pub use index::values::MAX_VALUES;
 pub use memory::IndexMemory;
-pub use store::{Caller, Condition, Destination, Store, StoreOptions};
+pub use store::{Caller, Condition, Destination, Recent, Store, StoreOptions};

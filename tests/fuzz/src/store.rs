@@ -7,7 +7,7 @@ use crc_fast::crc32_iscsi;
 use forebay_block::IoBuf;
 use forebay_calls::{Call, Error, Key, Kind, Reply, Step as Change};
 use forebay_reactor::Op;
-use forebay_store::{Caller, Condition, Disk, DiskOp, Store, StoreOptions};
+use forebay_store::{Caller, Condition, Disk, DiskOp, Recent, Store, StoreOptions};
 use futures_util::FutureExt;
 
 use crate::script::{self, Step};
@@ -125,7 +125,7 @@ async fn check(image: &Image, options: StoreOptions) -> Result<(), Error> {
     for key in store.keys(image, None, 100).await? {
         let stat = store.stat(image, key).await.expect("it is listed");
         let read = async |bytes: Range<u64>| image.with(bytes.start, bytes.count(), |_| ()).await;
-        let _ = store.read(image, (key, stat.version), 0..stat.size_bytes, read).await;
+        let _ = store.read(image, &Recent::default(), (key, stat.version), 0..stat.size_bytes, read).await;
     }
     let _ = store.call(image, &CALLER, Call::List { name: String::new(), after: String::new() }, 8192).await;
     if options.read_only {

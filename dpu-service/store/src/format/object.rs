@@ -61,6 +61,14 @@ impl Object {
         }
     }
 
+    /// The object's bytes in the extent that has the one at `offset`, and where they start in the volume.
+    pub fn extent_at(&self, offset: u64) -> (Range<u64>, u64) {
+        let index = self.extents.partition_point(|extent| extent.total * BLOCK <= offset);
+        let Extent { start, total } = self.extents[index];
+        let before = index.checked_sub(1).map_or(0, |earlier| self.extents[earlier].total);
+        (before * BLOCK..self.size_bytes.min(total * BLOCK), start * BLOCK)
+    }
+
     /// The bytes of the volume that hold `bytes` of the object, in order. Those lie within its blocks.
     pub fn locate(&self, bytes: Range<u64>) -> SmallVec<[Range<u64>; 2]> {
         let mut index = self.extents.partition_point(|extent| extent.total * BLOCK <= bytes.start);
@@ -89,6 +97,8 @@ mod tests {
         [10..12, 3..4, 4..5, 20..21].into_iter().for_each(|blocks| object.append(blocks));
         assert!(object.is_well_formed());
         assert_eq!(Vec::from_iter(object.ranges()), [10..12, 3..5, 20..21]);
+        assert_eq!(object.extent_at(2 * BLOCK), (2 * BLOCK..4 * BLOCK, 3 * BLOCK));
+        assert_eq!(object.extent_at(4 * BLOCK + 7), (4 * BLOCK..5 * BLOCK - 1, 20 * BLOCK));
         assert_eq!(
             object.locate(2 * BLOCK - 1..4 * BLOCK + 7)[..],
             [12 * BLOCK - 1..12 * BLOCK, 3 * BLOCK..5 * BLOCK, 20 * BLOCK..20 * BLOCK + 7]

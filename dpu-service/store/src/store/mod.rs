@@ -5,7 +5,9 @@
 mod calls;
 mod change;
 mod follow;
+mod lock;
 mod open;
+mod recent;
 mod resumed;
 mod sync;
 mod transfer;
@@ -18,7 +20,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use forebay_calls::{Error, Kind, Usage};
 use forebay_nvme::Status;
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use lock::StateLock;
+use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
+pub use recent::Recent;
 pub use transfer::Destination;
 
 use crate::memory::{Charge, IndexMemory};
@@ -40,8 +44,7 @@ pub struct StoreOptions {
 pub struct Store {
     options: StoreOptions,
     kind: Kind,
-    /// Reads of objects share it, so that they scale with the reactors.
-    state: RwLock<State>,
+    state: StateLock,
     /// Says what the state's mode does, for those who need nothing else of it. Relaxed: the lock decides.
     is_retired: AtomicBool,
     /// Whoever writes the log or trims has it. On a follower, whoever reads the log.

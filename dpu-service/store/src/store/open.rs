@@ -3,7 +3,7 @@
 use forebay_block::IoBuf;
 use forebay_calls::{Error, Kind};
 
-use super::{Store, StoreOptions};
+use super::{StateLock, Store, StoreOptions};
 use crate::disk::{BLOCK, Disk};
 use crate::format::chunk::{self, Pointer};
 use crate::format::root::{Contents, Head, ROOT_BLOCKS, Root};
@@ -89,7 +89,7 @@ impl Store {
         Self {
             options,
             kind: state.kind(),
-            state: state.into(),
+            state: StateLock::new(state),
             is_retired: false.into(),
             turn: Default::default(),
             naming: Default::default(),

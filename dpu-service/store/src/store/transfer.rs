@@ -1,6 +1,8 @@
 //! Reads and writes of an object's bytes. The store finds their places, and its caller moves them.
 
 use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use forebay_block::IoBuf;
 use forebay_calls::{Error, Key, Kind};
@@ -8,6 +10,7 @@ use forebay_nvme::Status;
 use smallvec::SmallVec;
 
 use super::Store;
+use super::recent::{Found, Recent};
 use crate::disk::{BLOCK, Disk};
 use crate::format::object::Object;
 use crate::index::written::is_zeros;
@@ -33,7 +36,8 @@ struct Located {
     is_confirmed: bool,
     /// The whole value and its checksum, if it has yet to be checked.
     unchecked: Option<(Object, u64)>,
-    _epoch: Epoch,
+    #[allow(clippy::redundant_allocation)]
+    _epoch: Rc<Epoch>,
 }
 
 fn locate(object: &Object, bytes: Range<u64>) -> Result<Pieces, Error> {
@@ -41,24 +45,53 @@ fn locate(object: &Object, bytes: Range<u64>) -> Result<Pieces, Error> {
 }
 
 impl Store {
-    fn locate_for_read(&self, key: &Key, version: u32, bytes: Range<u64>) -> Result<Located, Error> {
+    fn locate_for_read(
+        &self,
+        recent: &Recent,
+        asked: (Key, u32),
+        bytes: Range<u64>,
+    ) -> Result<Located, Error> {
+        let last = recent.found.borrow();
+        if let Some(found) =
+            last.as_ref().filter(|it| it.asked == asked && it.changes == self.state.changes())
+            && found.bytes.start <= bytes.start
+            && bytes.end <= found.bytes.end
+            && !bytes.is_empty()
+        {
+            let start = found.start + (bytes.start - found.bytes.start);
+            let pieces = Pieces::from_iter(std::iter::once(start..start + (bytes.end - bytes.start)));
+            let Found { version, ref epoch, .. } = *found;
+            return Ok(Located {
+                pieces,
+                version,
+                is_confirmed: true,
+                unchecked: None,
+                _epoch: epoch.clone(),
+            });
+        }
         let state = self.view()?;
-        let _epoch = state.space.epoch.clone();
-        if let Some(file) = state.index.files.get(key).filter(|_| version == 0) {
-            let pieces = locate(&file.object, bytes)?;
-            return Ok(Located { pieces, version, is_confirmed: true, unchecked: None, _epoch });
+        let kept = last.as_ref().map(|it| &it.epoch).filter(|epoch| Arc::ptr_eq(epoch, &state.space.epoch));
+        let epoch = kept.cloned().unwrap_or_else(|| Rc::new(state.space.epoch.clone()));
+        drop(last);
+        let located = |object: &Object, version, is_confirmed, checksum: Option<u64>| {
+            let pieces = locate(object, bytes.clone())?;
+            if is_confirmed && checksum.is_none() && !bytes.is_empty() {
+                let (bytes, start) = object.extent_at(bytes.start);
+                let (changes, epoch) = (self.state.changes(), epoch.clone());
+                recent.keep(Found { changes, asked, version, bytes, start, epoch });
+            }
+            let unchecked = checksum.map(|checksum| (object.clone(), checksum));
+            Ok(Located { pieces, version, is_confirmed, unchecked, _epoch: epoch })
+        };
+        let (key, version) = &asked;
+        if let Some(file) = state.index.files.get(key).filter(|_| *version == 0) {
+            return located(&file.object, 0, true, None);
         }
         let values = &state.index.values;
-        let slot = values.slot_of(key).filter(|slot| [0, values.stat_at(*slot).version].contains(&version));
+        let slot = values.slot_of(key).filter(|slot| [0, values.stat_at(*slot).version].contains(version));
         let slot = slot.ok_or(Error::NoSuchKey)?;
         let value = values.at(slot);
-        Ok(Located {
-            pieces: locate(&value.object, bytes)?,
-            version: value.version,
-            is_confirmed: values.is_confirmed_at(slot),
-            unchecked: value.checksum.map(|checksum| (value.object, checksum)),
-            _epoch,
-        })
+        located(&value.object, value.version, values.is_confirmed_at(slot), value.checksum)
     }
 
     /// Has `read` fetch each of the volume's ranges that hold `bytes` of an object, in order. With a `version`, the key
@@ -66,6 +99,7 @@ impl Store {
     pub async fn read(
         &self,
         disk: &dyn Disk,
+        recent: &Recent,
         (key, version): (Key, u32),
         bytes: Range<u64>,
         mut read: impl AsyncFnMut(Range<u64>) -> Result<(), Status>,
@@ -74,15 +108,15 @@ impl Store {
         if version == 0 && self.kind == Kind::Cache {
             self.live()?.find(&key);
         }
-        let mut located = self.locate_for_read(&key, version, bytes.clone());
+        let mut located = self.locate_for_read(recent, (key, version), bytes.clone());
         if self.is_follower() && located.is_err() {
             Box::pin(self.refresh(disk)).await?;
-            located = self.locate_for_read(&key, version, bytes.clone());
+            located = self.locate_for_read(recent, (key, version), bytes.clone());
         }
         let mut located = located?;
         if !located.is_confirmed {
             Box::pin(self.confirm(disk)).await?;
-            located = self.locate_for_read(&key, located.version, bytes)?;
+            located = self.locate_for_read(recent, (key, located.version), bytes)?;
         }
         let mut result = Ok(());
         for piece in std::mem::take(&mut located.pieces) {

@@ -196,7 +196,7 @@ impl Objects<'_> {
             pieces.done.unsplit(piece);
             Ok(())
         };
-        Ok(store.read(&self.namespace.disk(), (key, version), bytes, read).await?)
+        Ok(store.read(&self.namespace.disk(), store.recent(), (key, version), bytes, read).await?)
     }
 
     /// Writes `buf` at `offset` of a draft or a file. It is as long as the admitted write.

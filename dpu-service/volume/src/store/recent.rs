@@ -6,16 +6,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use forebay_reactor::Reactor;
-use forebay_store::Store;
+use forebay_store::{Recent, Store};
 
 /// Its clones are counted on this reactor alone.
 #[derive(Clone)]
-#[allow(clippy::redundant_allocation)]
-pub(crate) struct LocalStore(Rc<Arc<Store>>);
+pub(crate) struct LocalStore(Rc<(Arc<Store>, Recent)>);
 
 impl LocalStore {
     pub fn new(store: Arc<Store>) -> Self {
-        Self(Rc::new(store))
+        Self(Rc::new((store, Recent::default())))
+    }
+
+    pub fn recent(&self) -> &Recent {
+        &self.0.1
     }
 }
 
@@ -23,7 +26,7 @@ impl Deref for LocalStore {
     type Target = Store;
 
     fn deref(&self) -> &Store {
-        &self.0
+        &self.0.0
     }
 }
 
@@ -36,8 +39,11 @@ impl RecentStore {
     }
 
     pub fn keep(&self, reactor: &Reactor, store: LocalStore) {
-        self.0.replace(Some(store));
-        let recent = self.0.clone();
-        reactor.spawn(async move { drop(recent.take()) });
+        self.0.replace(Some(store.clone()));
+        let kept = self.0.clone();
+        reactor.spawn(async move {
+            kept.take();
+            store.recent().close();
+        });
     }
 }
