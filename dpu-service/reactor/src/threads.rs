@@ -10,10 +10,12 @@ use std::time::Duration;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::time::RealClock;
-use crate::{Clock, Handle, Reactor};
+use crate::{Clock, Handle, Instant, Reactor};
 
 /// How long a reactor keeps turning after its last work. Waking from sleep costs about as much.
 const SPIN: Duration = Duration::from_micros(60);
+/// Work earns it as much more spinning, up to this. A GPU cannot wake it, and pauses between the launches of one job.
+const MOST_EARNED_SPIN: Duration = Duration::from_micros(500);
 /// A reactor that is never idle reads the clock for its busy time only once in so many turns.
 const TIMED_TURNS: u32 = 256;
 
@@ -101,14 +103,17 @@ fn run(reactor: &Reactor) {
     // The default slack of 50 µs would show in every throttled command's latency.
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1000));
     let inbox = &reactor.handle().inbox;
-    let mut idle_since = None;
+    let mut idle_since: Option<Instant> = None;
     let mut idle_turns = 0u32;
+    let mut earned_spin = Duration::ZERO;
     let mut busy_since = reactor.now();
     let mut busy_turns = 0;
     while !inbox.is_stopped() {
         let worked = reactor.turn();
         if worked {
-            idle_since = None;
+            if let Some(since) = idle_since.take() {
+                earned_spin = earned_spin.saturating_sub((busy_since - since).saturating_sub(SPIN));
+            }
             idle_turns = 0;
             busy_turns += 1;
             if busy_turns < TIMED_TURNS {
@@ -119,13 +124,14 @@ fn run(reactor: &Reactor) {
         if std::mem::take(&mut busy_turns) > 0 {
             let busy_time = reactor.handle().busy_time() + (now - busy_since);
             inbox.busy_nanos.store(busy_time.as_nanos() as u64, Ordering::Relaxed);
+            earned_spin = MOST_EARNED_SPIN.min(earned_spin + (now - busy_since));
         }
         busy_since = now;
         if worked {
             continue;
         }
         idle_turns = idle_turns.wrapping_add(1);
-        let has_spun = now - *idle_since.get_or_insert(now) >= SPIN;
+        let has_spun = now - *idle_since.get_or_insert(now) >= SPIN + earned_spin;
         if (has_spun || reactor.skips_spin()) && !reactor.stays_awake() {
             reactor.park(reactor.wake_time().map(|at| at - reactor.now()));
             busy_since = reactor.now();
