@@ -10,7 +10,7 @@ use crate::catalogue::ATTEMPTS;
 use crate::hold::Drafts;
 use crate::{Disk, Error, Object};
 
-pub(crate) const CHUNK_BYTES: u64 = 16 << 20;
+const CHUNK_BYTES: u64 = 16 << 20;
 
 /// Any number of changes may be under way in a volume. Dropping one publishes nothing, and frees what it has written.
 pub struct Change {

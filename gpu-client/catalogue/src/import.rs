@@ -1,18 +1,16 @@
 //! Copies a file or a folder of this machine into a change.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use crate::change::{CHUNK_BYTES, checked};
-use crate::{Change, Error, NameFault, Object};
+use crate::change::checked;
+use crate::read_ahead::read_ahead;
+use crate::{Change, Error, NameFault};
 
 // limit: import.files
 const MAX_FILES: usize = 200_000;
-/// How many files are written at a time, if they are small.
-const BATCH_FILES: usize = 4096;
 
 /// A file of this machine, under each of its names.
 struct Source {
@@ -110,47 +108,14 @@ impl Import {
             change.vacate(&self.name)?;
         }
         let drafts = change.create(&Vec::from_iter(self.sources.iter().map(|source| source.size_bytes)))?;
-        let mut batch = Batch::default();
-        for (source, draft) in self.sources.iter().zip(drafts) {
-            source.names.iter().try_for_each(|name| change.link(name, draft))?;
-            let unreadable = |cause| Error::Source(source.path.clone(), cause);
-            let file = fs::File::open(&source.path).map_err(unreadable)?;
-            let mut done = 0;
-            loop {
-                let room = CHUNK_BYTES - batch.bytes.len() as u64;
-                let len = (&file).take(room).read_to_end(&mut batch.bytes).map_err(unreadable)? as u64;
-                if len != (draft.size_bytes - done).min(room) {
-                    return Err(unreadable(io::Error::other("its size has changed meanwhile")));
-                }
-                batch.parts.push((draft, done, len as usize));
-                done += len;
-                if len == room || batch.parts.len() == BATCH_FILES {
-                    progress(batch.write(change)?)?;
-                }
-                if len < room {
-                    break;
-                }
-            }
+        for (source, draft) in self.sources.iter().zip(&drafts) {
+            source.names.iter().try_for_each(|name| change.link(name, *draft))?;
         }
-        Ok(progress(batch.write(change)?)?)
-    }
-}
-
-/// Bytes of several drafts, which follow each other.
-#[derive(Default)]
-struct Batch {
-    bytes: Vec<u8>,
-    /// The draft, the offset and the length of each.
-    parts: Vec<(Object, u64, usize)>,
-}
-
-impl Batch {
-    /// Empties it, and gives how many bytes it had.
-    fn write(&mut self, change: &Change) -> io::Result<u64> {
-        let mut rest = &self.bytes[..];
-        let part = |(draft, offset, len)| (draft, offset, rest.split_off(..len).expect("it has them"));
-        change.disk.write_objects(&self.parts.drain(..).map(part).collect::<Vec<_>>())?;
-        Ok(self.bytes.drain(..).len() as u64)
+        let files = self.sources.iter().map(|source| &*source.path).zip(drafts);
+        read_ahead(files, |parts| {
+            change.disk.write_objects(parts)?;
+            Ok(progress(parts.iter().map(|(_, _, bytes)| bytes.len() as u64).sum())?)
+        })
     }
 }
 

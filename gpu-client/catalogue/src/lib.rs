@@ -19,6 +19,7 @@ mod error;
 mod hold;
 mod import;
 mod keys;
+mod read_ahead;
 
 pub use cache::{Cache, Evictions, Get, Identity, Put};
 pub use calls::{erase, erase_for_blocks, usage};
