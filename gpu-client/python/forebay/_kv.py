@@ -117,10 +117,12 @@ class KVStore:
             for page in range(pages_per_block)
             for offset in it.offsets
         ]
-        self._starts, self._strides, self._page_of_run, self._run_bytes = np.array(runs).T
+        starts, self._strides, self._page_of_run, run_bytes = np.array(runs).T
+        self._extents_of_page_zero = _extents(starts, run_bytes)
+        self._page_count = min(cache.shape[0] for cache in caches)
         by_address = sorted((cache.address, cache.address + cache.nbytes) for cache in caches)
         self._bounds = np.maximum.accumulate(np.array(by_address)).T
-        self._block_bytes = int(self._run_bytes.sum())
+        self._block_bytes = int(run_bytes.sum())
         identity = [
             model,
             layout,
@@ -208,17 +210,17 @@ class KVStore:
 
     def put(self, hashes: Sequence[bytes], pages: Any, *, stream: object = None) -> KVJob:
         """Stores the blocks that are new, from the first on, as far as they fit. `pages` has each one's pages."""
-        return self._put(_hashes(hashes), *self._pieces(len(hashes), pages), stream)
+        return self._put(_hashes(hashes), self._pieces(len(hashes), pages), stream)
 
     def get(self, hashes: Sequence[bytes], pages: Any, *, stream: object = None) -> KVJob:
         """Restores blocks into these pages. Unless all are stored, it raises KeyError and moves nothing."""
-        return self._get(_hashes(hashes), *self._pieces(len(hashes), pages), stream)
+        return self._get(_hashes(hashes), self._pieces(len(hashes), pages), stream)
 
     def put_at(self, hashes: Sequence[bytes], addresses: Any, sizes: Any, *, stream: object = None) -> KVJob:
         """As `put`, with a row of addresses within the caches for each block, and sizes that add up to a block."""
-        return self._put(_hashes(hashes), *self._check(len(hashes), addresses, sizes), stream)
+        return self._put(_hashes(hashes), self._check(len(hashes), addresses, sizes), stream)
 
-    def _put(self, hashes: list[bytes], addresses: _Array, sizes: _Array, stream: object) -> KVJob:
+    def _put(self, hashes: list[bytes], extents: _Array, stream: object) -> KVJob:
         with self._turn():
             handle = self._stream(stream)
             rows = [row for row, block_hash in enumerate(hashes) if block_hash not in self._writing]
@@ -226,7 +228,7 @@ class KVStore:
             put, drafts = self._cache.put(hashes)
             new = [row for row, draft in zip(rows, drafts, strict=True) if draft]
             written = [block_hash for block_hash, draft in zip(hashes, drafts, strict=True) if draft]
-            job = self._launch(handle, put, written, list(filter(None, drafts)), addresses[new], sizes[new])
+            job = self._launch(handle, put, written, list(filter(None, drafts)), extents[new])
             self._writing.update(dict.fromkeys(written, job))
             if self._next_event is not None:
                 self._watched.update(zip(self._cache.keys(written), written, strict=True))
@@ -235,17 +237,16 @@ class KVStore:
 
     def get_at(self, hashes: Sequence[bytes], addresses: Any, sizes: Any, *, stream: object = None) -> KVJob:
         """As `get`, with addresses and sizes as for `put_at`. They may cut a block differently."""
-        return self._get(_hashes(hashes), *self._check(len(hashes), addresses, sizes), stream)
+        return self._get(_hashes(hashes), self._check(len(hashes), addresses, sizes), stream)
 
-    def _get(self, hashes: list[bytes], addresses: _Array, sizes: _Array, stream: object) -> KVJob:
-        _refuse_overlap(addresses, sizes)
+    def _get(self, hashes: list[bytes], extents: _Array, stream: object) -> KVJob:
+        _refuse_overlap(extents[..., 1], extents[..., 2])
         self._await_puts(hashes)
         with self._turn():
             handle = self._stream(stream)
-            for tensor in self._tensors:
-                note_change(tensor)
+            note_change(*self._tensors)
             get, values = self._cache.get(hashes)
-            return self._launch(handle, get, [], values, addresses, sizes)
+            return self._launch(handle, get, [], values, extents)
 
     def close(self) -> None:
         """Waits for the jobs, makes the blocks durable, ends the pins, and raises a failure that no job has raised."""
@@ -325,11 +326,9 @@ class KVStore:
         claim: _native.Put | _native.Get,
         written: list[bytes],
         objects: list[_native.Object],
-        addresses: _Array,
-        sizes: _Array,
+        extents: _Array,
     ) -> KVJob:
         try:
-            extents = np.stack([sizes.cumsum(axis=1) - sizes, addresses, sizes], axis=-1)
             write = isinstance(claim, _native.Put)
             native = self._lanes.extents(stream, self._volume, write, objects, extents, self._caches)
         except BaseException:
@@ -338,17 +337,18 @@ class KVStore:
         self._running.append(job := KVJob(self, native, claim, written))
         return job
 
-    def _pieces(self, count: int, pages: Any) -> tuple[_Array, _Array]:
+    def _pieces(self, count: int, pages: Any) -> _Array:
         numbers = _integers(pages, "pages")
         if numbers.size != count * self._pages_per_block:
             raise ValueError(f"{count} blocks have {count * self._pages_per_block} pages, not {numbers.size}")
-        limit = min((cache.shape[0] for cache in self._caches), default=1 << 62)
-        if ((numbers < 0) | (numbers >= limit)).any():
-            raise IndexError(f"a page is outside the {limit} that the caches have")
-        numbers = numbers.reshape(count, self._pages_per_block)[:, self._page_of_run]
-        return self._starts + numbers * self._strides, np.broadcast_to(self._run_bytes, numbers.shape)
+        # A negative number becomes a huge one.
+        if numbers.view(np.uint64).max(initial=0) >= self._page_count:
+            raise IndexError(f"a page is outside the {self._page_count} that the caches have")
+        extents = self._extents_of_page_zero[None].repeat(count, axis=0)
+        extents[..., 1] += numbers.reshape(count, self._pages_per_block)[:, self._page_of_run] * self._strides
+        return extents
 
-    def _check(self, count: int, addresses: Any, sizes: Any) -> tuple[_Array, _Array]:
+    def _check(self, count: int, addresses: Any, sizes: Any) -> _Array:
         addresses, sizes = _integers(addresses, "addresses"), _integers(sizes, "sizes")
         if addresses.ndim != 2 or len(addresses) != count:
             raise ValueError(f"{count} blocks need as many rows of addresses, not the shape {addresses.shape}")
@@ -358,12 +358,17 @@ class KVStore:
         nearest = np.searchsorted(self._bounds[0], addresses, "right") - 1
         if ((nearest < 0) | (sizes > self._bounds[1][nearest] - addresses)).any():
             raise ValueError("an address range is outside the store's caches")
-        return addresses, sizes
+        return _extents(addresses, sizes)
 
 
 def _close_if_alive(store: weakref.ref[KVStore]) -> None:
     if (alive := store()) is not None:
         close_unwatched(alive._close)
+
+
+def _extents(addresses: _Array, sizes: _Array) -> _Array:
+    """Adds an axis: each piece's offset in its block, its address and its size."""
+    return np.stack([sizes.cumsum(axis=-1) - sizes, addresses, sizes], axis=-1)
 
 
 def _refuse_overlap(addresses: _Array, sizes: _Array) -> None:

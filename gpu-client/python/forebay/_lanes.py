@@ -117,6 +117,8 @@ class Lanes:
             entry.registration.close()
 
     def _registrations(self, memories: Sequence[Memory]) -> list[_native.Registration]:
+        if not self._registered:
+            return []
         return [
             entry.registration
             for memory in memories

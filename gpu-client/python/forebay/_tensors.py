@@ -102,16 +102,18 @@ def _is_cupy(tensor: object) -> bool:
     return type(tensor).__module__.partition(".")[0] == "cupy"
 
 
-def note_change(tensor: Any) -> None:
-    """Tells autograd that a tensor is about to be overwritten, so that a backward pass that needs it raises."""
+def note_change(*tensors: Any) -> None:
+    """Tells autograd that tensors are about to be overwritten, so that a backward pass that needs one raises."""
     torch = sys.modules.get("torch")
-    if not (torch and isinstance(tensor, torch.Tensor)) or tensor.is_inference():
+    if not torch:
         return
-    if tensor.requires_grad and torch.is_grad_enabled():
-        whole = tensor if tensor._base is None else tensor._base
-        if not whole.is_leaf:
-            raise ValueError("autograd would still take the tensor for the result that it held; detach it first")
-    torch.autograd.graph.increment_version(tensor)
+    known = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    for tensor in known:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            whole = tensor if tensor._base is None else tensor._base
+            if not whole.is_leaf:
+                raise ValueError("autograd would still take the tensor for the result that it held; detach it first")
+    torch.autograd.graph.increment_version(known)
 
 
 def forbid_resizing(memory: Memory) -> None:
