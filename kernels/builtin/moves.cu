@@ -1,7 +1,8 @@
 // The ready-made kernels that are ordered on a stream: rows, by position or by index, and lists of extents.
 //
-// A warp works in rounds, in which each of its first `lanes` lanes moves one part and the others help to copy.
-// Before each round it looks at its stream's latch, which a launch that fails trips for all that follow.
+// The first `lanes` lanes of a warp each move one part at a time, and all its lanes help to copy. They do so together in
+// rounds, or for many long parts in turns. Before each part a lane looks at its stream's latch, which a launch that fails
+// trips for all that follow.
 #ifndef __CUDACC_RTC__
 #include <cassert>
 #endif
@@ -21,11 +22,6 @@ constexpr Status BAD_INDEX = 0x8001;
 // What a kernel trips a latch with. A clear one is zero, and the host has a value of its own.
 constexpr u64 FAILED = 1;
 
-// Loads in flight over PCIe slow a neighbouring kernel's memory traffic, and 128 KiB of them fill the link. A warp
-// has 4 KiB in flight, so only this many make long copies at a time. Each permit is a lock word on a line of its own.
-constexpr u32 COPY_PERMITS = 32, PERMIT_STRIDE = 32;
-constexpr u32 LONG_COPY_BYTES = 32 << 10;
-
 struct Launch {
   Client* client;
   // In host memory: zero, or a status below the position of the index that caused it. The next word is zero, or
@@ -34,8 +30,7 @@ struct Launch {
   // Either latch stops the launch, which then trips the first. Its own failure also trips `alarm`.
   u64 *latch, *other_latch, *alarm;
   u8* bounce;    // on a direct path, the slots and then a lock word for each
-  u32* copy_permits;
-  u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed;
+  u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed, takes_turns, reserved;
 };
 
 // What offsets count in: an object or, with a key of no length, the volume.
@@ -66,6 +61,10 @@ struct Part {
 };
 
 __device__ inline u32 lane_in_warp() { return thread_in_block() % warp_width(); }
+
+__device__ inline u64 lanes_in_grid(const Launch& launch) {
+  return u64(gridDim.x) * ((block_size() + warp_width() - 1) / warp_width()) * launch.lanes;
+}
 
 // A negative index becomes a huge one.
 __device__ inline u64 row_at(const Rows& rows, u64 position) {
@@ -112,6 +111,16 @@ __device__ inline void fail(const Launch& launch, u64 failure) {
   store_relaxed(launch.alarm, FAILED);
 }
 
+// `failure` is zero, WITHDRAWN, or what `Launch::failure` takes.
+__device__ inline void report(const Launch& launch, u64 failure) {
+  if (failure == WITHDRAWN) {
+    // Another lane of the group may have been the one to see the reason.
+    if (u64 reason = reason_to_stop(launch)) stop(launch, reason);
+  } else if (failure) {
+    fail(launch, failure);
+  }
+}
+
 struct Owner {
   const Launch& launch;
   const Target& target;
@@ -122,24 +131,9 @@ struct Owner {
 #ifdef __CUDACC__
   // On a GPU the stream holds the caller back.
   __device__ bool has_withdrawn() const { return false; }
-
-  // Whoever holds a permit waits for nothing. It guards no data, so its orderings are relaxed.
-  template <class Copy> __device__ void deliver(const Group& group, u32 len, Copy copy) const {
-    u32* permit = nullptr;
-    if (group.ballot(len >= LONG_COPY_BYTES) && leads(group)) {
-      for (u32 index = warp_in_grid();; index++) {
-        permit = launch.copy_permits + index % COPY_PERMITS * PERMIT_STRIDE;
-        if (atomicCAS(permit, 0u, 1u) == 0) break;
-        nap(500);
-      }
-    }
-    copy();
-    if (permit) store_relaxed(permit, 0u);
-  }
 #else
   // The caller of CPU lanes may go on before their last commands have completed.
   bool has_withdrawn() const { return reason_to_stop(launch) != 0; }
-  template <class Copy> void deliver(const Group&, u32, Copy copy) const { copy(); }
 #endif
 };
 
@@ -188,18 +182,80 @@ __device__ inline Status move(const Launch& launch, const Group& group, const Pa
 
 // Calls `round` with the number of this lane's part, or with `count` or more if it has none, until one fails.
 template <class Round> __device__ inline void in_rounds(const Launch& launch, const Group& group, u64 count, Round round) {
-  u64 warps = u64(gridDim.x) * ((block_size() + warp_width() - 1) / warp_width());
-  for (u64 first = u64(warp_in_grid()) * launch.lanes; first < count; first += warps * launch.lanes) {
+  for (u64 first = u64(warp_in_grid()) * launch.lanes; first < count; first += lanes_in_grid(launch)) {
     u64 failure = WITHDRAWN;
     if (!group.ballot(reason_to_stop(launch) != 0)) failure = round(lane_in_warp() < launch.lanes ? first + lane_in_warp() : count);
-    if (failure == WITHDRAWN) {
-      // Another lane of the group may have been the one to see the reason.
-      if (u64 reason = reason_to_stop(launch)) stop(launch, reason);
-    } else if (failure) {
-      fail(launch, failure);
-    }
+    report(launch, failure);
     if (group.ballot(failure != 0)) return;
   }
+}
+
+// Each lane keeps a command in flight. In its turn it takes that one's data and starts its next, so the warp copies while
+// the service works for its other lanes, and few warps fill the link. No part bounces. As in `run`, a lane waits for slots
+// only while the group holds none.
+template <class PartOf> __device__ inline void in_turns(const Launch& launch, const Group& group, u64 count, PartOf part_of) {
+  Rings rings(launch.client);
+  u64 next = lane_in_warp() < launch.lanes ? u64(warp_in_grid()) * launch.lanes + lane_in_warp() : count;
+  u32 queue = 0;
+  Job job = refuse(OK);
+  InFlight flight{};
+  Target target{};
+  Owner owner{launch, target};
+  Watchdog watch = Watchdog::start();
+  for (u32 turn = 31, lanes; (lanes = group.ballot(flight.slots || job.pending || next < count));) {
+    u32 later = lanes & ~low_bits(turn + 1);
+    turn = lowest_bit(later ? later : lanes);
+    bool is_mine = group.lane == turn;
+    InFlight current = flight;
+    if (!is_mine) current.slots = 0;
+    if (group.ballot(current.slots > 0)) {
+      watch = Watchdog::start();
+      reap_all(rings, group, current, job.status, watch, owner);
+      watch = Watchdog::start();
+    }
+    u64 failure = 0;
+    if (is_mine && job.status == OK && !job.pending && next < count) {
+      Part part = part_of(next, failure);
+      if (reason_to_stop(launch)) failure = WITHDRAWN;
+      u32 region = launch.bounce ? part.region : 1;
+      if (part.len) job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, part.data, part.len, 0, region, part.target.key.len);
+      target = part.target;
+      // Neighbouring parts share pages of GCM's metadata, so they go to one reactor.
+      queue = home_queue(rings, u32(next / launch.lanes));
+      next += lanes_in_grid(launch);
+    }
+    bool is_blocked = false;
+    if (group.ballot(is_mine && job.pending && job.status == OK && !failure)) {
+      u32 chosen = group.from(turn, queue), wanted = is_mine ? slots_wanted(rings, job) : 0;
+      is_blocked = !take_slots(rings, group, chosen, 0, wanted, group.ballot(watch.is_starving()), current);
+      if (!is_blocked) start_commands(rings, group, chosen, job, current, owner);
+    }
+    if (is_mine) flight = current, queue = (queue + is_blocked) % rings.queue_count;
+    if (is_blocked && !group.ballot(flight.slots > 0)) {
+      job.status = agree(group, owner.has_withdrawn() ? WITHDRAWN : watch.check(rings.client, queue, true));
+      watch.pause();
+    }
+    if (!failure) failure = job.status;
+    report(launch, failure);
+    // The other lanes' commands still run to their end.
+    if (group.ballot(failure != 0)) job = refuse(OK), next = count;
+  }
+}
+
+__device__ inline Part part_of_rows(const Rows& rows, u64 number, u64& failure) {
+  u64 position = number / rows.parts_per_row;
+  if (position >= rows.count) return Part{};
+  u64 row = row_at(rows, position), start = rows.offset + row * rows.stride, from = start, to = start + rows.row_bytes;
+  // The parts of a long row meet on block boundaries.
+  if (rows.parts_per_row > 1) {
+    u64 edge = start / 4096 * 4096 + number % rows.parts_per_row * ROUND_BYTES;
+    from = edge < start ? start : least(edge, to);
+    to = least(edge + ROUND_BYTES, to);
+  }
+  // Another stream may have changed the index since it was checked.
+  if (row >= rows.table_rows) failure = position << 16 | BAD_INDEX;
+  if (row >= rows.table_rows || (rows.last && is_named_again(rows, position, row))) return Part{};
+  return Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0, rows.target};
 }
 
 // Weighs each 32-bit word by its place in the volume, so the sums of parts add up however a range is cut.
@@ -252,22 +308,12 @@ extern "C" __global__ void forebay_end_replay(moves::Launch launch, const foreba
 extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
   Group group(launch.client);
-  in_rounds(launch, group, rows.count * rows.parts_per_row, [&](u64 number) {
-    Part part{};
-    u64 position = number / rows.parts_per_row, failure = 0;
-    if (position < rows.count) {
-      u64 row = row_at(rows, position), start = rows.offset + row * rows.stride, from = start, to = start + rows.row_bytes;
-      // The parts of a long row meet on block boundaries.
-      if (rows.parts_per_row > 1) {
-        u64 edge = start / 4096 * 4096 + number % rows.parts_per_row * ROUND_BYTES;
-        from = edge < start ? start : least(edge, to);
-        to = least(edge + ROUND_BYTES, to);
-      }
-      // Another stream may have changed the index since it was checked.
-      if (row >= rows.table_rows) failure = position << 16 | BAD_INDEX;
-      else if (!rows.last || !is_named_again(rows, position, row))
-        part = Part{from, rows.data + position * rows.row_bytes + (from - start), u32(to - from), rows.region, 0, {}};
-    }
+  u64 count = rows.count * rows.parts_per_row;
+  auto part_of = [&](u64 number, u64& failure) { return part_of_rows(rows, number, failure); };
+  if (launch.takes_turns) return in_turns(launch, group, count, part_of);
+  in_rounds(launch, group, count, [&](u64 number) {
+    u64 failure = 0;
+    Part part = part_of(number, failure);
     Status status = move(launch, group, part, rows.target);
     return failure ? failure : status;
   });
@@ -276,6 +322,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch 
 extern "C" __global__ void __launch_bounds__(512, 1) forebay_list(moves::Launch launch, moves::Part* parts, forebay::u64 count) {
   using namespace moves;
   Group group(launch.client);
+  if (launch.takes_turns) return in_turns(launch, group, count, [&](u64 number, u64&) { return parts[number]; });
   in_rounds(launch, group, count, [&](u64 number) {
     Part part = number < count ? parts[number] : Part{};
     Status status = move(launch, group, part, part.target);

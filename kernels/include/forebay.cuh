@@ -388,11 +388,10 @@ FOREBAY_FN void add_key(Command& command, const Key& key, u32 version) {
 }
 
 // A call's owner has the last word on each of its commands. The built-in kernels' can also withdraw a call, whose lanes
-// then start no further command and deliver no data that is staged. And it decides when the group may copy that data.
+// then start no further command and deliver no data that is staged.
 struct NoOwner {
   FOREBAY_FN void finish(Command&) const {}
   FOREBAY_FN bool has_withdrawn() const { return false; }
-  template <class Copy> FOREBAY_FN void deliver(const Group&, u32, Copy copy) const { copy(); }
 };
 
 // ---- Deadlines --------------------------------------------------------------------------------------
@@ -433,6 +432,9 @@ struct Watchdog {
   }
 
   FOREBAY_FN bool is_new() const { return clock_ns() - began < eager_ns(); }
+
+  // Short commands could keep a long run of slots from ever forming, so such a waiter settles for less.
+  FOREBAY_FN bool is_starving() const { return clock_ns() - began > 100000000; }
 
   // Polling takes bandwidth from payloads, so the pause grows with the wait.
   FOREBAY_FN void pause() const {
@@ -562,9 +564,15 @@ template <bool FROM_STAGING> FOREBAY_FN void copy(const Group& group, u8* buffer
   bool source_aligned = FROM_STAGING || (u64)buffer % 16 == 0;
   const Line* from = (const Line*)(FROM_STAGING ? staging : buffer);
   u8* to = FROM_STAGING ? buffer : staging;
+#ifndef __CUDACC__
+  if (stride == 1) return void(memcpy(to, from, len));
+#endif
   // A round trip to the host takes a microsecond or two, so a lane has several loads under way at once.
   // A whole warp then moves 4 KiB in one.
   if (source_aligned && (u64)to % 16 == 0) copy_batches<8>(from, lines, stride, at, [&](u32 i, Line line) { ((Line*)to)[i] = line; });
+  if (source_aligned && (u64)to % 16 == 8) {
+    copy_batches<8>(from, lines, stride, at, [&](u32 i, Line line) { ((u64*)to)[2 * i] = line.low, ((u64*)to)[2 * i + 1] = line.high; });
+  }
   if (source_aligned) copy_batches<4>(from, lines, stride, at, [&](u32 i, Line line) { store_line(to + 16 * i, line); });
   // Staging is still moved in whole lines, because it is the side on which an access is dear.
 #pragma unroll 1
@@ -667,8 +675,7 @@ FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, S
   if (!group.ballot(done)) return false;
   if (done) status = Status(word & 0xffff);
   if (done && status == OK && flight.destination && owner.has_withdrawn()) status = WITHDRAWN;
-  u8* destination = done && status == OK ? flight.destination : nullptr;
-  owner.deliver(group, destination ? flight.len : 0, [&] { copy_payloads<true>(rings, group, flight, destination); });
+  copy_payloads<true>(rings, group, flight, done && status == OK ? flight.destination : nullptr);
   if (done) {
     release_bits(&rings.queues[flight.queue].busy[flight.slot / 32], low_bits(flight.slots) << flight.slot % 32);
     flight.slots = 0;
@@ -721,8 +728,7 @@ FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Owner owner = {}
   while (pending) {
     Watchdog watch = Watchdog::start();
     for (u32 attempt = 1, queue = home; !is_started; attempt++) {
-      // Short commands could keep a long run from ever forming.
-      bool starving = attempt > 2 && group.ballot(clock_ns() - watch.began > 100000000);
+      bool starving = attempt > 2 && group.ballot(watch.is_starving());
       if (take_slots(rings, group, queue, word, slots_wanted(rings, job), starving, flight)) {
         start_commands(rings, group, queue, job, flight, owner);
         watch = Watchdog::start();

@@ -7,8 +7,6 @@ pub const KERNELS: [&str; 4] = ["forebay_check_rows", "forebay_rank_rows", "fore
 
 // limit: moves.round-bytes
 pub const ROUND_BYTES: u64 = 128 << 10;
-/// The zeroed memory that `Launch::copy_permits` points to.
-pub const COPY_PERMITS_BYTES: usize = 32 * 128;
 pub const BAD_INDEX: u16 = 0x8001;
 /// What the host trips a latch with.
 pub const INTERRUPTED: u64 = 2;
@@ -22,13 +20,14 @@ pub struct Launch {
     pub other_latch: u64,
     pub alarm: u64,
     pub bounce: u64,
-    pub copy_permits: u64,
     pub bounce_slots: u32,
     pub bounce_region: u32,
     pub opcode: u32,
     pub nsid: u32,
     pub lanes: u32,
     pub summed: u32,
+    pub takes_turns: u32,
+    pub reserved: u32,
 }
 
 #[derive(Clone, Copy, Default, IntoBytes, Immutable)]

@@ -7,7 +7,7 @@ use forebay_gpu_client::{
 use forebay_kernels::moves;
 use zerocopy::IntoBytes;
 
-use crate::rig::{Build, Rig, Threads, assert_same, download, noise};
+use crate::rig::{Build, Rig, Threads, WRITE_PROTECTED, assert_same, download, noise};
 
 const VOLUME_BYTES: usize = 1 << 20;
 
@@ -110,6 +110,63 @@ pub fn ready_made_kernels_move_exactly_their_bytes(build: Build) {
     let aborted =
         launch(&rig, &launcher, Direction::Read, Work::List { extents: &extents[..1], summed: false }, None);
     assert!(matches!(aborted.unwrap().result(), Err(Error::Unfinished { volume, .. }) if volume == "data"));
+}
+
+/// A warp's lanes take turns at these, and want more slots than the rings have.
+pub fn many_long_parts_move_exactly_their_bytes(build: Build) {
+    const ROW_BYTES: u64 = 40_968;
+    const ROWS: u64 = 21;
+    let (mut rig, launcher) = start(build);
+    for (seed, direction, as_list) in [
+        (2, Direction::Write, true),
+        (3, Direction::Read, false),
+        (4, Direction::Write, false),
+        (5, Direction::Read, true),
+    ] {
+        let mut memory = noise(seed, (ROWS * ROW_BYTES) as usize);
+        let buffer = rig.buffer(&memory);
+        let table = Table { offset: 4093 + seed, rows: ROWS, row_bytes: ROW_BYTES, stride: 45_000 };
+        let extent = |row| Extent {
+            offset: table.offset + row * table.stride,
+            address: buffer.address() + row * ROW_BYTES,
+            len_bytes: ROW_BYTES,
+        };
+        let extents = &Vec::from_iter((0..ROWS).map(extent));
+        let work = match as_list {
+            true => Work::List { extents, summed: false },
+            false => Work::Rows { table, indices: None, address: buffer.address() },
+        };
+        launch(&rig, &launcher, direction, work, Some(&buffer)).unwrap().result().unwrap();
+        for (extent, held) in extents.iter().zip(memory.chunks_mut(ROW_BYTES as usize)) {
+            let stored = &mut rig.model[extent.offset as usize..][..held.len()];
+            if direction == Direction::Read {
+                held.copy_from_slice(stored)
+            } else {
+                stored.copy_from_slice(held)
+            }
+        }
+        assert_same(&download(&buffer), &memory, "the memory");
+    }
+    rig.assert_stored();
+}
+
+pub fn a_failure_among_many_long_parts_is_reported_and_frees_every_slot(build: Build) {
+    let (rig, launcher) = start(build);
+    let buffer = rig.buffer(&vec![0; VOLUME_BYTES]);
+    let table = Table { offset: 0, rows: 1, row_bytes: VOLUME_BYTES as u64, stride: 0 };
+    let work = Work::Rows { table, indices: None, address: buffer.address() };
+    let lent = rig.client.volume("lent").unwrap();
+    // SAFETY: the buffer outlives the kernel, which stays within it.
+    let refused =
+        unsafe { launcher.launch(Stream::default(), &lent, Direction::Write, work, &[&buffer], ()) };
+    let failure = refused.unwrap().result();
+    assert!(
+        matches!(failure, Err(Error::Io { status, .. }) if u32::from(status.0) == WRITE_PROTECTED),
+        "{failure:?}"
+    );
+    // Each of its commands takes all the slots of a queue.
+    launch(&rig, &launcher, Direction::Read, work, Some(&buffer)).unwrap().result().unwrap();
+    assert_same(&download(&buffer), &rig.model, "what was read");
 }
 
 pub fn memory_that_takes_a_registered_address_gets_its_bytes(build: Build) {

@@ -51,6 +51,8 @@ const DATA: Cases = cases![
     objects::threads_store_and_retrieve_values_of_any_size,
     objects::each_refusal_of_a_key_has_its_status,
     launcher::ready_made_kernels_move_exactly_their_bytes,
+    launcher::many_long_parts_move_exactly_their_bytes,
+    launcher::a_failure_among_many_long_parts_is_reported_and_frees_every_slot,
     failures::a_failed_launch_stops_those_behind_it_until_it_is_reported,
     failures::a_failure_goes_to_the_thread_that_launched,
     failures::a_row_that_is_named_twice_gets_its_last_source,

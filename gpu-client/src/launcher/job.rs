@@ -21,7 +21,6 @@ pub(super) const PARTS: usize = 32;
 /// What every launch of one launcher uses. A graph can keep it beyond the launcher.
 pub(super) struct Shared {
     pub bounce: Option<Buffer>,
-    pub copy_permits: Scratch,
     /// Enough to keep all slots of the rings busy. The pool has a slot for each.
     pub most_warps: u32,
     /// Stands in for the built-in kernels.

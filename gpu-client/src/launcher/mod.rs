@@ -10,6 +10,7 @@ mod latch;
 mod pending;
 mod replays;
 mod scratch;
+mod spread;
 mod work;
 
 use std::sync::Arc;
@@ -23,15 +24,11 @@ use job::{Launch, Origin, PARTS, Shared};
 use latch::{Latches, Sequence};
 use replays::Replays;
 use scratch::{MemoryKind, Scratch, ScratchPool};
+use spread::{CPU_LANES, Load, Spread};
 pub use work::{Direction, Extent, Indices, Table, Work};
 use work::{Plan, Regions};
 
 use crate::{Argument, Buffer, Client, DataPath, Error, Module, Shape, Stream, Volume};
-
-/// Few large blocks leave most multiprocessors wholly free, which a matrix product needs them to be.
-/// This is the kernels' launch bound, at which one block takes all registers of its multiprocessor.
-const WARPS_IN_BLOCK: u64 = 16;
-const CPU_LANES: u32 = 32;
 
 /// Launches a client's ready-made kernels. Dropping it waits for them, and prints on standard error the failures
 /// that it has not reported. A replay that fails after that raises a device-side assertion.
@@ -65,21 +62,13 @@ impl Launcher {
         let bounce = (client.data_path() == DataPath::Direct).then(pool).transpose()?;
         let words = ScratchPool::new(client.engine(), MemoryKind::Device);
         let replays = Replays::new(words.take(64)?);
-        let copy_permits = words.take(moves::COPY_PERMITS_BYTES)?;
         let launcher = Self {
             pending: Mutex::default(),
             latches: Latches::new(words),
             pool: ScratchPool::new(client.engine(), MemoryKind::Host),
             tables: ScratchPool::new(client.engine(), MemoryKind::Device),
             calls: 0.into(),
-            shared: Arc::new(Shared {
-                bounce,
-                copy_permits,
-                most_warps,
-                module,
-                replays,
-                client: client.clone(),
-            }),
+            shared: Arc::new(Shared { bounce, most_warps, module, replays, client: client.clone() }),
         };
         launcher.keep_orphans(Vec::new());
         Ok(launcher)
@@ -106,7 +95,9 @@ impl Launcher {
         let client = self.client();
         let regions = Regions::new(client, buffers)?;
         let summed = matches!(work, Work::List { summed: true, .. });
-        let Plan { mut rows, parts, counts } = work.plan(volume, direction, &regions)?;
+        let plan = work.plan(volume, direction, &regions)?;
+        let load = Load::of(&plan);
+        let Plan { mut rows, parts, counts } = plan;
         let origin = match self.is_capturing(stream)? {
             true => Origin::Graph { _capture: self.shared.replays.captures.clone() },
             false => Origin::Call(self.latches.enter(Sequence::of(stream, client.gpu().is_some()))?),
@@ -118,13 +109,14 @@ impl Launcher {
             scratch.at::<[u64; 2]>(0).write([0; 2]);
             scratch.at::<Part>(PARTS).copy_from(parts.as_ptr(), parts.len());
         }
-        let (count, longest) = match &rows {
-            Some(rows) => (rows.count * rows.parts_per_row, rows.row_bytes),
-            None => (parts.len() as u64, parts.iter().map(|part| part.len.into()).max().unwrap_or(0)),
+        let count = load.count;
+        let Spread { shape, lanes, takes_turns } = self.spread(load, summed);
+        let head = moves::Launch {
+            lanes,
+            summed: summed.into(),
+            takes_turns: takes_turns.into(),
+            ..self.head(volume, direction, &origin, &scratch)
         };
-        let (shape, lanes) = self.spread(count, longest);
-        let head =
-            moves::Launch { lanes, summed: summed.into(), ..self.head(volume, direction, &origin, &scratch) };
         client.0.rings.wake_service(count);
         let module = self.shared.module.as_ref().unwrap_or(client.builtin());
         // SAFETY: each kernel gets its arguments below, and the caller vouches for the memory.
@@ -200,46 +192,15 @@ impl Launcher {
             other_latch,
             alarm,
             bounce: bounce.as_ref().map_or(0, Buffer::address),
-            copy_permits: self.shared.copy_permits.address,
             bounce_slots: *most_warps,
             bounce_region: bounce.as_ref().map_or(0, |pool| pool.data_pointer(0).region),
             opcode: if direction == Direction::Write { 1 } else { 2 },
             nsid: volume.nsid(),
             lanes: 1,
             summed: 0,
+            takes_turns: 0,
+            reserved: 0,
         }
-    }
-
-    /// The shape for a pass over `count` indices.
-    fn index_shape(&self, count: u64) -> Shape {
-        match self.client().gpu() {
-            Some(_) => Shape::new(count.div_ceil(1024).min(256) as u32, 256),
-            None => Shape::new(1, 1),
-        }
-    }
-
-    /// The shape for `count` parts, and how many of them a warp takes in a round.
-    fn spread(&self, count: u64, longest_bytes: u64) -> (Shape, u32) {
-        let most_warps = u64::from(self.shared.most_warps);
-        if self.client().gpu().is_none() && self.shared.module.is_none() {
-            let lanes = most_warps.min(self.commands_in_flight(longest_bytes));
-            return (Shape::new(count.clamp(1, lanes) as u32, 1), 1);
-        }
-        let fitting = ROUND_BYTES / longest_bytes.clamp(1, ROUND_BYTES).next_multiple_of(4096);
-        let lanes = count.div_ceil(most_warps).clamp(1, fitting);
-        let warps = count.div_ceil(lanes).clamp(1, most_warps);
-        let in_block = warps.min(WARPS_IN_BLOCK);
-        (Shape::new(warps.div_ceil(in_block) as u32, 32 * in_block as u32), lanes as u32)
-    }
-
-    /// How many commands of this length the rings hold. Any further CPU lane would only poll for slots.
-    fn commands_in_flight(&self, len_bytes: u64) -> u64 {
-        let client = self.client();
-        let slots = match client.data_path() {
-            DataPath::Staged => len_bytes.min(ROUND_BYTES).div_ceil(4096).next_power_of_two(),
-            DataPath::Direct => 1,
-        };
-        u64::from(client.queues()) * (u64::from(client.depth()) / slots).max(1)
     }
 
     /// Whether work on this stream goes into a graph.

@@ -205,10 +205,18 @@ fn rows(
 
 /// Lanes write in no order, so the volume would get a mix.
 fn refuse_overlap<'a>(extents: impl Iterator<Item = (Place<'a>, Extent)>) -> Result<(), Error> {
-    let range = |(place, it): (Place, Extent)| {
-        (place.object.map(|object| object.key), it.offset, it.offset.saturating_add(it.len_bytes))
-    };
-    let mut ranges: Vec<_> = extents.filter(|(_, extent)| extent.len_bytes > 0).map(range).collect();
+    let mut ranges = Vec::new();
+    for (place, extent) in extents.filter(|(_, extent)| extent.len_bytes > 0) {
+        let (key, end) =
+            (place.object.map(|object| object.key), extent.offset.saturating_add(extent.len_bytes));
+        // Most extents continue the one before, which leaves little to sort.
+        match ranges.last_mut() {
+            Some((last_key, _, last_end)) if (*last_key, *last_end) == (key, extent.offset) => {
+                *last_end = end
+            }
+            _ => ranges.push((key, extent.offset, end)),
+        }
+    }
     ranges.sort_unstable();
     match ranges.array_windows().find(|[(key, _, end), (next_key, start, _)]| key == next_key && start < end)
     {
