@@ -145,8 +145,8 @@ def small_writes(bed: Testbed, many: ServiceProcess) -> None:
 def one_at_a_time(bed: Testbed, many: ServiceProcess) -> None:
     bench = bed.bench
 
-    def ours() -> Sample:
-        run = measure(bench, many, "gcm", bench.size_bytes, "--gpu", 0, "--threads", 1)
+    def ours(name: str) -> Sample:
+        run = measure(bench, many, name, bench.size_bytes, "--gpu", 0, "--threads", 1)
         return {"µs": run["mean_microseconds"], "p99, µs": run["p99_microseconds"]}
 
     found = bench.compare(
@@ -154,7 +154,8 @@ def one_at_a_time(bed: Testbed, many: ServiceProcess) -> None:
         {
             "Bare ring": bed.peer("bare_ring", 1, 1, 1, "mapped", units=("µs",)),
             "Bare ring, huge pages": bed.peer("bare_ring", 1, 1, 1, "huge", units=("µs",)),
-            "Forebay, GCM": ours,
+            "Forebay, GCM": partial(ours, "gcm"),
+            "Forebay, no cipher": partial(ours, "plain"),
             "pread and a copy": bed.peer("pread", 1, 1, units=("µs",)),
         },
     )

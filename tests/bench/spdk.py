@@ -18,6 +18,7 @@ from spdk_targets import HOST_NQN, NQN, Namespace, forebay_target, spdk_target
 MAX_SIZE_BYTES = 512 << 20
 """Of each of five namespaces: many times a CPU's cache, and quick to check after every run."""
 RATE, LATENCY, BUSY, LOAD = "thousand/s", "µs", "target's busy µs per I/O", "target's busy %"
+AIM = 1.15
 SATURATED_PERCENT = 90
 """A target that is less busy than this waits for its initiator."""
 
@@ -28,10 +29,13 @@ class Work:
     write: bool
     io_bytes: int
     depth: int
+    digests: bool = False
+    """Of headers and of data. Only `spdk_nvme_perf` runs with them."""
 
 
 WORKS = [
     Work("4 KiB reads at depth 128", False, 4096, 128),
+    Work("4 KiB reads at depth 128, with digests", False, 4096, 128, digests=True),
     Work("4 KiB writes at depth 128", True, 4096, 128),
     Work("128 KiB reads at depth 32", False, 128 << 10, 32),
     Work("4 KiB reads at depth 1", False, 4096, 1),
@@ -67,6 +71,7 @@ class Host:
         address = f"trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{namespace.port} subnqn:{NQN}"
         words: list[object] = ["-r", f"{address} hostnqn:{HOST_NQN} ns:{namespace.nsid}", "--no-huge", "-s", 256]
         words += ["-c", hex(1 << self.core), "-w", "randwrite" if work.write else "randread"]
+        words += ["--enable-tcp-hdgst", "--enable-tcp-ddgst"] if work.digests else []
         output = output_of(self.perf, *words, "-o", work.io_bytes, "-q", work.depth, "-t", self.seconds)
         total = re.search(r"^Total +: +([\d.]+)", output, re.MULTILINE)
         if not total:
@@ -128,15 +133,16 @@ def _judge(bench: Bench, work: Work, results: Comparison) -> None:
         bench.at_most(*ratio("Forebay initiator, SPDK target", unit=LATENCY), 1)
         return
     claim, figure = ratio("Forebay target")
-    if figure >= 1.1 or results.median("Forebay target", LOAD) >= SATURATED_PERCENT:
-        bench.at_least(claim, figure, 1.1)
+    if figure >= AIM or results.median("Forebay target", LOAD) >= SATURATED_PERCENT:
+        bench.at_least(claim, figure, AIM)
     else:
         bench.at_least(f"{claim}, with the initiator as the limit", figure, 1)
         bench.at_most(*ratio("Forebay target", unit=BUSY), 1)
     for name in ("Forebay target, GCM", "Forebay target, XTS"):
         if name in results.rounds:
             bench.at_least(*ratio(name, "SPDK target, XTS"), 1)
-    bench.at_least(*ratio("Forebay initiator, SPDK target"), 1)
+    if not work.digests:
+        bench.at_least(*ratio("Forebay initiator, SPDK target"), 1)
 
 
 def suite(bench: Bench) -> None:
@@ -166,6 +172,6 @@ def suite(bench: Bench) -> None:
                 by_spdk |= {"Forebay target, XTS": ours["xts"], "SPDK target, XTS": theirs["xts"]}
             contenders: dict[str, Callable[[], Sample]] = {
                 name: partial(host.measure, work, namespace, name in by_spdk)
-                for name, namespace in (by_us | by_spdk).items()
+                for name, namespace in (by_spdk if work.digests else by_us | by_spdk).items()
             }
             _judge(bench, work, bench.compare(f"NVMe/TCP, {work.title}", contenders))

@@ -11,8 +11,13 @@ from forebay import Client
 READ_BYTES = 4 * 10**9
 SIDE = 8192
 ALONE, OURS = "Alone", "Beside Forebay, GCM"
-# The rows of the left matrix, the count of products, which all fall within the read, and the bound on their slowdown.
-WORK = {"A memory-bound decode step": (32, 1000, 1.15), "A matrix product": (SIDE, 40, 1.05)}
+# The rows of the left matrix, the count of products, which all fall within the read, whether a CUDA graph launches
+# them, as engines do their decode steps, and the bound on their slowdown.
+WORK = {
+    "A memory-bound decode step": (32, 1000, False, 1.15),
+    "That step in a CUDA graph": (32, 1000, True, 1.15),
+    "A matrix product": (SIDE, 40, False, 1.05),
+}
 
 
 def measure(bench: Bench, client: Client) -> None:
@@ -23,12 +28,12 @@ def measure(bench: Bench, client: Client) -> None:
     weights = torch.randn(SIDE, SIDE, dtype=torch.bfloat16, device="cuda")
     side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
-    def run(left: torch.Tensor, count: int, move: Callable[[], object] | None) -> Sample:
+    def run(compute: Callable[[], object], move: Callable[[], object] | None) -> Sample:
         out.zero_()
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
             moving = _time(move) if move else None
-        computing = _time(lambda: [left @ weights for _ in range(count)])
+        computing = _time(compute)
         sample = {"Products, ms": computing()}
         if moving:
             sample["Read, GB/s"] = READ_BYTES / moving() / 1e6
@@ -36,8 +41,10 @@ def measure(bench: Bench, client: Client) -> None:
                 raise Failure("a read has given other bytes than were stored")
         return sample
 
-    for title, (rows, count, bound) in WORK.items():
-        beside = partial(run, weights[:rows].clone(), count)
+    for title, (rows, count, is_captured, bound) in WORK.items():
+        compute = partial(_multiply, weights[:rows].clone(), weights, count)
+        compute()
+        beside = partial(run, _captured(compute) if is_captured else compute)
         beside(None)
         found = bench.compare(
             f"{title} beside a read of 4 GB",
@@ -49,6 +56,17 @@ def measure(bench: Bench, client: Client) -> None:
         )
         bench.at_most(f"{title} beside a read, to its time alone", found.ratio(OURS, ALONE, "Products, ms"), bound)
         bench.at_least(f"{title}: that read, GB/s", found.median(OURS, "Read, GB/s"), 32)
+
+
+def _multiply(left: torch.Tensor, right: torch.Tensor, count: int) -> list[torch.Tensor]:
+    return [left @ right for _ in range(count)]
+
+
+def _captured(compute: Callable[[], object]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        compute()
+    return graph.replay
 
 
 def _time(enqueue: Callable[[], object]) -> Callable[[], float]:
