@@ -1,8 +1,8 @@
 // The ready-made kernels that are ordered on a stream: rows, by position or by index, and lists of extents.
 //
 // The first `lanes` lanes of a warp each move one part at a time, and all its lanes help to copy. They do so together in
-// rounds, or for many long parts in turns. Before each part a lane looks at its stream's latch, which a launch that fails
-// trips for all that follow.
+// rounds, or for many long parts in turns. Before each round or turn, a lane looks at its stream's latch, which a launch
+// that fails trips for all that follow.
 #ifndef __CUDACC_RTC__
 #include <cassert>
 #endif
@@ -216,7 +216,6 @@ template <class PartOf> __device__ inline void in_turns(const Launch& launch, co
     u64 failure = 0;
     if (is_mine && job.status == OK && !job.pending && next < count) {
       Part part = part_of(next, failure);
-      if (reason_to_stop(launch)) failure = WITHDRAWN;
       u32 region = launch.bounce ? part.region : 1;
       if (part.len) job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, part.data, part.len, 0, region, part.target.key.len);
       target = part.target;
@@ -224,6 +223,7 @@ template <class PartOf> __device__ inline void in_turns(const Launch& launch, co
       queue = home_queue(rings, u32(next / launch.lanes));
       next += lanes_in_grid(launch);
     }
+    if (is_mine && job.pending && job.status == OK && reason_to_stop(launch)) failure = WITHDRAWN;
     bool is_blocked = false;
     if (group.ballot(is_mine && job.pending && job.status == OK && !failure)) {
       u32 chosen = group.from(turn, queue), wanted = is_mine ? slots_wanted(rings, job) : 0;
@@ -232,7 +232,7 @@ template <class PartOf> __device__ inline void in_turns(const Launch& launch, co
     }
     if (is_mine) flight = current, queue = (queue + is_blocked) % rings.queue_count;
     if (is_blocked && !group.ballot(flight.slots > 0)) {
-      job.status = agree(group, owner.has_withdrawn() ? WITHDRAWN : watch.check(rings.client, queue, true));
+      job.status = agree(group, watch.check(rings.client, queue, true));
       watch.pause();
     }
     if (!failure) failure = job.status;

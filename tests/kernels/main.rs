@@ -74,10 +74,8 @@ const RESUMPTION: Cases = cases![
     restarts::a_write_that_has_timed_out_is_never_taken_up,
 ];
 const SHARING: Cases = cases![objects::a_shared_cache_is_to_kernels_as_any_other,];
-const ENDINGS: Cases = cases![
-    failures::an_interrupted_launch_starts_no_further_command,
-    failures::closing_flushes_what_kernels_have_written,
-];
+const INTERRUPTION: Cases = cases![failures::an_interrupted_launch_starts_no_further_command,];
+const ENDINGS: Cases = cases![failures::closing_flushes_what_kernels_have_written,];
 const ONLY_GPU: Cases = cases![
     faults::io_goes_on_while_the_launching_process_is_stopped,
     failures::a_failure_stops_other_threads_on_its_stream,
@@ -112,14 +110,19 @@ const LINK: Cases = cases![
 ];
 
 const SUITES: [(&str, Threads, Route, &[Cases]); 10] = [
-    ("cpu", Threads::Cpu, Route::Shared, &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, SHARING, ENDINGS]),
-    ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS]),
+    (
+        "cpu",
+        Threads::Cpu,
+        Route::Shared,
+        &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, SHARING, INTERRUPTION, ENDINGS],
+    ),
+    ("cpu_warps", Threads::CpuWarps, Route::Shared, &[BASIC, DATA, FAULTS, INTERRUPTION]),
     ("cpu_copied", Threads::Cpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA]),
     (
         "gpu",
         Threads::Gpu,
         Route::Shared,
-        &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, SHARING, ENDINGS, ONLY_GPU],
+        &[BASIC, DATA, FAULTS, RESTARTS, RESUMPTION, SHARING, INTERRUPTION, ENDINGS, ONLY_GPU],
     ),
     ("gpu_copied", Threads::Gpu, Route::CopyEngine(RingMemory::Gpu), &[BASIC, DATA, GPU_DIRECT]),
     ("gpu_copied_host_rings", Threads::Gpu, Route::CopyEngine(RingMemory::Host), &[BASIC, DATA]),
