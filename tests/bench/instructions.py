@@ -4,7 +4,7 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,8 @@ CALLGRIND += [f"--toggle-collect={verb}" for verb in ("post_send", "post_receive
 CALLGRIND += ["--collect-atstart=yes"]
 # What works on each byte of a payload.
 BULK = re.compile(r"^(?!.*forebay).*(aes|gcm|ghash|aws_lc|mem(cpy|move|set)|crc_fast)", re.IGNORECASE)
+# An empty poll of the double waits so long for a completion, uncounted, so the reactor never waits for its peers.
+PROMPT_DOUBLE = "FOREBAY_VERBS_DOUBLE_POLL_US=1000"
 OWN = "Outside the cipher, digests and copies"
 RAM, POOLED, TCP = "A read from RAM", "The same in a pool", "A read over NVMe/TCP"
 RDMA_READ, RDMA_WRITE = "A read by the RDMA link and NVMe/RDMA", "A write by the same"
@@ -42,7 +44,7 @@ def suite(bench: Bench) -> None:
             POOLED: partial(count, "ram", pool="pool"),
             TCP: partial(count, "tcp"),
             RDMA_READ: partial(count, "rdma"),
-            RDMA_WRITE: partial(count, "rdma", "--write"),
+            RDMA_WRITE: partial(count, "rdma", writes=True),
         },
     )
     bench.at_most("Instructions for a read in a pool, to one outside", found.ratio(POOLED, RAM, OWN), 1.2)
@@ -50,14 +52,13 @@ def suite(bench: Bench) -> None:
     bench.at_most("Instructions for a read on a DPU's path", found.median(RDMA_READ, OWN), 3500)
 
 
-def _count(bench: Bench, fabric: Fabric, storage: str, *work: str, **more: str) -> Sample:
+def _count(bench: Bench, fabric: Fabric, storage: str, writes: bool = False, **more: str) -> Sample:
     launcher = fabric.environment if storage == "rdma" else []
-    profile = bench.folder / "profile"
     with ExitStack() as stack:
         backend = "ram:" if storage == "ram" else _start_target(bench, stack, storage, launcher)
         document = POOL + TENANT + volume("data", backend, GCM, size=SIZE_BYTES, scratch=True, **more)
         flags = ["--host-nqn", HOST, "--idle-poll", "5ms", *(["--rdma-link", "127.0.0.1:0"] if launcher else [])]
-        counting = [*launcher, *CALLGRIND, f"--callgrind-out-file={profile}"]
+        counting = [*launcher, PROMPT_DOUBLE, *CALLGRIND, f"--callgrind-out-file={bench.folder / 'profile'}"]
         served = stack.enter_context(service(bench, document, top_cores(1), *flags, environment=counting))
         client = ServiceProcess(["env", *launcher, bench.forebay], served.folder)
         while client.volume_status("data")["state"] == "opening":
@@ -68,17 +69,29 @@ def _count(bench: Bench, fabric: Fabric, storage: str, *work: str, **more: str) 
         load("--write", "--time", "10ms")
         # Until the checkpoint of those writes is over.
         time.sleep(2)
-        before = _commands(client)
         output_of("callgrind_control", "-i", "on", pid_of(served))
-        load(*work, "--time", f"{max(round(bench.seconds), 4)}s")
-        output_of("callgrind_control", "-d", pid_of(served))
-        commands = _commands(client) - before
-    threads = list(bench.folder.glob("profile.1-*"))
+        timed = partial(load, "--time", f"{max(round(bench.seconds), 4)}s")
+        totals, commands = _profile(bench, client, pid_of(served), timed)
+        read = {part: count / commands["reads"] for part, count in totals.items()}
+        if not writes:
+            return read
+        # A run of writes ends by reading them back, which is taken off.
+        totals, commands = _profile(bench, client, pid_of(served), partial(timed, "--write"))
+        return {part: (count - commands["reads"] * read[part]) / commands["writes"] for part, count in totals.items()}
+
+
+def _profile(bench: Bench, client: ServiceProcess, pid: int, run: Callable[[], object]) -> tuple[Sample, Counter[str]]:
+    """The reactor's instructions since the last call, and the commands of `run`."""
+    before = _commands(client)
+    run()
+    output_of("callgrind_control", "-d", pid)
+    commands = _commands(client) - before
+    threads = list(bench.folder.glob("profile.[0-9]*-*"))
     instructions = next(_by_function(it) for it in threads if "forebay_rings::serve::poller" in it.read_text())
     for thread in threads:
         thread.unlink()
     bulk = sum(count for name, count in instructions.items() if BULK.match(name))
-    return {OWN: (instructions.total() - bulk) / commands, "In those": bulk / commands}
+    return {OWN: instructions.total() - bulk, "In those": bulk}, commands
 
 
 def _start_target(bench: Bench, stack: ExitStack, transport: str, environment: Sequence[str]) -> str:
@@ -89,9 +102,9 @@ def _start_target(bench: Bench, stack: ExitStack, transport: str, environment: S
     return f"nvme+{transport}://{target.json('status')['listeners'][0]['bound']}/nqn.2026-12.io.forebay:bench/1"
 
 
-def _commands(client: ServiceProcess) -> int:
+def _commands(client: ServiceProcess) -> Counter[str]:
     counters = client.volume_status("data")["counters"]
-    return int(counters["reads"]) + int(counters["writes"])
+    return Counter({kind: int(counters[kind]) for kind in ("reads", "writes")})
 
 
 def _by_function(profile: Path) -> Counter[str]:

@@ -1,6 +1,11 @@
 // Completion queues, which break when they overrun, and their notifications.
+//
+// With FOREBAY_VERBS_DOUBLE_POLL_US, a poll of an empty queue waits about so long for a completion. To the program
+// it is then as if its peers answered at once, so a count of its instructions has next to no polling in vain.
 
 #include "double.h"
+
+enum { POLL_STEP_US = 100 };
 
 struct slot {
   struct ibv_wc completion;
@@ -10,6 +15,7 @@ struct slot {
 
 struct completion_queue {
   struct ibv_cq verbs;
+  int poll_wait_us;
   struct slot *slots;
   int first;
   // Read without the lock, so that a thread that spins on an empty queue holds nobody up.
@@ -51,7 +57,10 @@ void forget_completions(struct ibv_cq *verbs, struct queue_pair *pair) {
 
 int poll_completions(struct ibv_cq *verbs, int room, struct ibv_wc *taken) {
   struct completion_queue *queue = (struct completion_queue *)verbs;
-  if (queue->len == 0) return 0;
+  for (int waited_us = 0; queue->len == 0; waited_us += POLL_STEP_US) {
+    if (waited_us >= queue->poll_wait_us) return 0;
+    usleep(POLL_STEP_US);
+  }
   LOCKED;
   if (queue->has_overrun) return -1;
   int count = 0;
@@ -85,6 +94,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *device, int entries, void *cont
   queue->verbs.cq_context = context;
   queue->verbs.channel = channel;
   queue->verbs.cqe = entries;
+  const char *poll_wait_us = getenv("FOREBAY_VERBS_DOUBLE_POLL_US");
+  queue->poll_wait_us = poll_wait_us ? atoi(poll_wait_us) : 0;
   queue->slots = allocate(entries * sizeof *queue->slots);
   if (channel) ((struct channel *)channel)->queue = &queue->verbs;
   count_resource(COMPLETION_QUEUES, 1);
