@@ -92,7 +92,7 @@ impl Executor {
         self.advance(self.occupy(task));
     }
 
-    #[inline]
+    #[inline(always)]
     fn occupy(&self, task: Op<'static, ()>) -> Rc<Slot> {
         let slot = self.vacant.borrow_mut().pop().unwrap_or_else(|| self.add_slot());
         slot.task.replace(Some(task));
@@ -132,7 +132,7 @@ impl Executor {
     }
 
     /// Polls the slot's task, if it has one.
-    #[inline]
+    #[inline(always)]
     fn advance(&self, slot: Rc<Slot>) {
         let mut task = slot.task.borrow_mut();
         if let Some(future) = &mut *task

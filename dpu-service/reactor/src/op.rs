@@ -1,7 +1,7 @@
 //! A type-erased future whose memory is recycled, so that an I/O costs no heap allocation.
 
 use std::alloc::{self, Layout};
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::pin::Pin;
 use std::ptr::NonNull;
 use std::task::{Context, Poll};
@@ -10,26 +10,89 @@ const ALIGN: usize = 64;
 /// Bounds what a burst leaves cached on a thread, per size class.
 const CACHED_BYTES: usize = 16 << 20;
 
-/// Free allocations of this thread, indexed by the logarithm of their size.
-struct FreeLists([Vec<NonNull<u8>>; 32]);
+/// This thread's free allocations of one size. Each starts with the address of the next.
+struct FreeList {
+    first: Cell<Link>,
+    /// How many more it takes. That is none unless [`Caching`] will empty it.
+    room: Cell<usize>,
+}
+
+type Link = Option<NonNull<u8>>;
+
+/// Opens the free lists, and empties them when the thread ends. Without a destructor, they are cheaper to reach.
+struct Caching;
 
 thread_local! {
-    static FREE: RefCell<FreeLists> = const { RefCell::new(FreeLists([const { Vec::new() }; 32])) };
+    /// Indexed by the logarithm of the size.
+    static FREE: [FreeList; 32] = const { [const { FreeList { first: Cell::new(None), room: Cell::new(0) } }; 32] };
+    static CACHING: Caching = Caching::start();
+}
+
+impl FreeList {
+    #[inline]
+    fn pop(&self) -> Link {
+        let memory = self.first.get()?;
+        // SAFETY: `recycle` wrote a link there.
+        self.first.set(unsafe { memory.cast().read() });
+        self.room.update(|room| room + 1);
+        Some(memory)
+    }
+}
+
+impl Caching {
+    fn start() -> Self {
+        FREE.with(|lists| (0..).zip(lists).for_each(|(class, list)| list.room.set(CACHED_BYTES >> class)));
+        Self
+    }
+}
+
+impl Drop for Caching {
+    fn drop(&mut self) {
+        FREE.with(|lists| {
+            for (class, list) in lists.iter().enumerate() {
+                while let Some(memory) = list.pop() {
+                    // SAFETY: the list holds only unused allocations of its class.
+                    unsafe { deallocate(memory, class) };
+                }
+                list.room.set(0);
+            }
+        });
+    }
 }
 
 fn layout(class: usize) -> Layout {
     Layout::from_size_align(1 << class, ALIGN).expect("a future is smaller than 2 GiB")
 }
 
-impl Drop for FreeLists {
-    fn drop(&mut self) {
-        for (class, list) in self.0.iter().enumerate() {
-            for memory in list {
-                // SAFETY: the list holds only unused allocations made with this layout.
-                unsafe { alloc::dealloc(memory.as_ptr(), layout(class)) };
-            }
+#[cold]
+fn allocate(class: usize) -> NonNull<u8> {
+    let _ = CACHING.try_with(|_| {});
+    // SAFETY: the layout's size is not zero.
+    NonNull::new(unsafe { alloc::alloc(layout(class)) })
+        .unwrap_or_else(|| alloc::handle_alloc_error(layout(class)))
+}
+
+/// # Safety
+/// [`allocate`] made `memory` for this class, and nothing uses it any more.
+#[cold]
+unsafe fn deallocate(memory: NonNull<u8>, class: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { alloc::dealloc(memory.as_ptr(), layout(class)) };
+}
+
+/// # Safety
+/// As for [`deallocate`].
+#[inline]
+unsafe fn recycle(memory: NonNull<u8>, class: usize) {
+    FREE.with(|lists| {
+        let list = &lists[class];
+        // SAFETY: the caller's promise. Every class has the size and the alignment for a link.
+        unsafe {
+            let Some(room) = list.room.get().checked_sub(1) else { return deallocate(memory, class) };
+            list.room.set(room);
+            memory.cast().write(list.first.replace(Some(memory)));
         }
-    }
+    });
 }
 
 /// What `Pin<Box<dyn Future>>` is, without the allocator: the result of methods on data-path traits.
@@ -43,19 +106,16 @@ enum State<'a, T> {
 
 impl<'a, T> Op<'a, T> {
     /// An operation that has already finished.
+    #[inline]
     pub fn ready(value: T) -> Self {
         Self(State::Ready(Some(value)))
     }
 
+    #[inline]
     pub fn new<F: Future<Output = T> + 'a>(future: F) -> Self {
         const { assert!(align_of::<F>() <= ALIGN) };
         let class = const { size_of::<F>().next_power_of_two().ilog2() as usize }.max(6);
-        let cached = FREE.try_with(|free| free.borrow_mut().0[class].pop()).ok().flatten();
-        let memory = cached.unwrap_or_else(|| {
-            // SAFETY: the layout's size is not zero.
-            NonNull::new(unsafe { alloc::alloc(layout(class)) })
-                .unwrap_or_else(|| alloc::handle_alloc_error(layout(class)))
-        });
+        let memory = FREE.with(|lists| lists[class].pop()).unwrap_or_else(|| allocate(class));
         let slot = memory.cast::<F>();
         // SAFETY: the allocation is unused, and large and aligned enough for an `F`.
         unsafe { slot.write(future) };
@@ -68,6 +128,7 @@ impl<T> Unpin for Op<'_, T> {}
 impl<T> Future for Op<'_, T> {
     type Output = T;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         match &mut self.get_mut().0 {
             State::Ready(value) => Poll::Ready(value.take().expect("polled after completion")),
@@ -78,18 +139,13 @@ impl<T> Future for Op<'_, T> {
 }
 
 impl<T> Drop for Op<'_, T> {
+    #[inline]
     fn drop(&mut self) {
         let State::Running { future, class } = self.0 else { return };
-        // SAFETY: `new` initialised the future, and nothing uses it after this.
-        unsafe { future.drop_in_place() };
-        let memory = future.cast::<u8>();
-        let cached = FREE.try_with(|free| {
-            let list = &mut free.borrow_mut().0[class];
-            (list.len() << class < CACHED_BYTES).then(|| list.push(memory))
-        });
-        if !matches!(cached, Ok(Some(()))) {
-            // SAFETY: `new` made the allocation with this layout, and it is in no list.
-            unsafe { alloc::dealloc(memory.as_ptr(), layout(class)) };
+        // SAFETY: `new` initialised the future in memory of this class, and nothing uses it after this.
+        unsafe {
+            future.drop_in_place();
+            recycle(future.cast(), class);
         }
     }
 }

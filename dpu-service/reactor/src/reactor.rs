@@ -101,6 +101,7 @@ impl Reactor {
 
     /// Runs a new task at once, until it first waits. One that never waits costs no turn, and leaves its
     /// memory to the next while that is still in the CPU's cache.
+    #[inline]
     pub fn run_now(&self, task: impl Future<Output = ()> + 'static) {
         self.0.executor.run_now(Op::new(task));
     }
