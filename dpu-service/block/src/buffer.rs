@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ enum Owner {
 pub struct IoBuf {
     start: NonNull<u8>,
     len: usize,
-    owner: Owner,
+    owner: ManuallyDrop<Owner>,
 }
 
 // SAFETY: a buffer is the only Rust access to its range, like a `Box<[u8]>`.
@@ -32,9 +33,10 @@ unsafe impl Sync for IoBuf {}
 impl IoBuf {
     /// A 4 KiB-aligned buffer from this thread's pool. It holds old bytes, perhaps another tenant's:
     /// overwrite all of it before any of it leaves the service.
+    #[inline]
     pub fn new(len: usize) -> Self {
         let chunk = Chunk::take(len);
-        Self { start: chunk.piece.start(), len, owner: Owner::Pool(chunk) }
+        Self { start: chunk.piece.start(), len, owner: ManuallyDrop::new(Owner::Pool(chunk)) }
     }
 
     pub fn zeroed(len: usize) -> Self {
@@ -53,18 +55,19 @@ impl IoBuf {
     ///
     /// # Safety
     /// The range must stay mapped and writable for as long as `owner` lives.
+    #[inline]
     pub unsafe fn shared(start: NonNull<u8>, len: usize, owner: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { start, len, owner: Owner::Shared(owner) }
+        Self { start, len, owner: ManuallyDrop::new(Owner::Shared(owner)) }
     }
 
     /// Whether a tenant can see and change these bytes.
     pub fn is_shared(&self) -> bool {
-        matches!(self.owner, Owner::Shared(_))
+        matches!(*self.owner, Owner::Shared(_))
     }
 
     /// The mapping that holds a pooled buffer, for a device that has to register memory.
     pub fn slab(&self) -> Option<&Arc<Slab>> {
-        match &self.owner {
+        match &*self.owner {
             Owner::Pool(chunk) => Some(&chunk.piece.slab),
             Owner::None | Owner::Shared(_) => None,
         }
@@ -89,7 +92,7 @@ impl IoBuf {
         if self.is_empty() {
             *self = tail;
         } else if !tail.is_empty() {
-            let same_owner = match (&self.owner, &tail.owner) {
+            let same_owner = match (&*self.owner, &*tail.owner) {
                 (Owner::Pool(ours), Owner::Pool(theirs)) => Arc::ptr_eq(ours, theirs),
                 (Owner::Shared(ours), Owner::Shared(theirs)) => Arc::ptr_eq(ours, theirs),
                 _ => false,
@@ -98,11 +101,20 @@ impl IoBuf {
             self.len += tail.len;
         }
     }
+
+    #[inline(never)]
+    fn release(&mut self) {
+        match std::mem::take(&mut *self.owner) {
+            Owner::Pool(chunk) => chunk.give_back(),
+            Owner::Shared(owner) => drop(owner),
+            Owner::None => {}
+        }
+    }
 }
 
 impl Default for IoBuf {
     fn default() -> Self {
-        Self { start: NonNull::dangling(), len: 0, owner: Owner::None }
+        Self { start: NonNull::dangling(), len: 0, owner: ManuallyDrop::default() }
     }
 }
 
@@ -126,10 +138,8 @@ impl Drop for IoBuf {
     /// Most are the empty ones that stand in for a buffer while it is lent.
     #[inline]
     fn drop(&mut self) {
-        if matches!(self.owner, Owner::Pool(_))
-            && let Owner::Pool(chunk) = std::mem::take(&mut self.owner)
-        {
-            chunk.give_back();
+        if !matches!(*self.owner, Owner::None) {
+            self.release();
         }
     }
 }

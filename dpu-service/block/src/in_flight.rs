@@ -6,9 +6,7 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::future::poll_fn;
-use std::task::{Poll, Waker};
-
-use ::slab::Slab;
+use std::task::{Context, Poll, Waker};
 
 use crate::permits::{Closed, Permits};
 
@@ -25,9 +23,36 @@ struct Entry<T> {
     phase: Phase,
 }
 
+/// Unlike a `slab::Slab`, it builds and drops its entries in place. They are large.
+struct Slots<T> {
+    entries: Vec<Option<Entry<T>>>,
+    vacant: Vec<usize>,
+}
+
+impl<T> Slots<T> {
+    fn with_capacity(capacity: usize) -> RefCell<Self> {
+        RefCell::new(Self { entries: Vec::with_capacity(capacity), vacant: Vec::with_capacity(capacity) })
+    }
+
+    #[cold]
+    fn add(&mut self) -> usize {
+        self.entries.push(None);
+        self.entries.len() - 1
+    }
+
+    #[inline]
+    fn occupied(&mut self, slot: usize) -> &mut Entry<T> {
+        self.entries[slot].as_mut().expect("the slot has a command")
+    }
+
+    fn running(&mut self) -> impl Iterator<Item = &mut T> {
+        self.entries.iter_mut().flatten().filter_map(Entry::running)
+    }
+}
+
 /// `T` is all that a queue keeps for one command: its buffer, its progress and its result.
 pub struct InFlight<T> {
-    slots: RefCell<Slab<Entry<T>>>,
+    slots: RefCell<Slots<T>>,
     /// A permit for each vacant slot, if the depth is bounded.
     vacancies: Option<Permits>,
     running_count: Cell<usize>,
@@ -36,7 +61,7 @@ pub struct InFlight<T> {
 /// A table that grows as needed, for a queue whose depth is bounded elsewhere.
 impl<T> Default for InFlight<T> {
     fn default() -> Self {
-        Self { slots: RefCell::default(), vacancies: None, running_count: Cell::new(0) }
+        Self { slots: Slots::with_capacity(0), vacancies: None, running_count: Cell::new(0) }
     }
 }
 
@@ -44,7 +69,7 @@ impl<T> InFlight<T> {
     /// A table whose slots are numbered below `depth`. Each [`Self::start`] needs a slot from
     /// [`Self::acquire`].
     pub fn with_depth(depth: usize) -> Self {
-        let slots = RefCell::new(Slab::with_capacity(depth));
+        let slots = Slots::with_capacity(depth);
         Self { slots, vacancies: Some(Permits::new(depth)), running_count: Cell::new(0) }
     }
 
@@ -54,6 +79,12 @@ impl<T> InFlight<T> {
             Some(vacancies) if !vacancies.try_take(count) => vacancies.take(count).await,
             _ => Ok(()),
         }
+    }
+
+    /// Sets one slot aside, if that needs no wait.
+    #[inline]
+    pub fn try_acquire(&self) -> bool {
+        self.vacancies.as_ref().is_none_or(|vacancies| vacancies.try_take(1))
     }
 
     /// Gives back slots that were acquired and not used.
@@ -71,11 +102,12 @@ impl<T> InFlight<T> {
     }
 
     /// Enters the command that `make` builds from the number of its slot. `make` must not use the table.
+    #[inline(always)]
     pub fn start(&self, make: impl FnOnce(usize) -> T) -> Pending<'_, T> {
         let mut slots = self.slots.borrow_mut();
-        let vacant = slots.vacant_entry();
-        let slot = vacant.key();
-        vacant.insert(Entry { command: make(slot), phase: Phase::Running(None) });
+        let slot = slots.vacant.pop().unwrap_or_else(|| slots.add());
+        let entry @ None = &mut slots.entries[slot] else { unreachable!("the slot is vacant") };
+        *entry = Some(Entry { command: make(slot), phase: Phase::Running(None) });
         self.running_count.update(|count| count + 1);
         Pending { table: self, slot }
     }
@@ -86,26 +118,27 @@ impl<T> InFlight<T> {
     }
 
     /// The command in `slot`, if one is running there. A peer may have chosen the number.
+    #[inline]
     pub fn running(&self, slot: usize) -> Option<RefMut<'_, T>> {
-        let entry = RefMut::filter_map(self.slots.borrow_mut(), |slots| slots.get_mut(slot)).ok()?;
-        RefMut::filter_map(entry, Entry::running).ok()
+        RefMut::filter_map(self.slots.borrow_mut(), |slots| slots.entries.get_mut(slot)?.as_mut()?.running())
+            .ok()
     }
 
     /// Calls `visit` with each running command. `visit` must not use the table.
     pub fn for_each_running(&self, visit: impl FnMut(&mut T)) {
-        self.slots.borrow_mut().iter_mut().filter_map(|(_, entry)| entry.running()).for_each(visit);
+        self.slots.borrow_mut().running().for_each(visit);
     }
 
     /// Whether `test` holds for any running command. `test` must not use the table.
     pub fn any_running(&self, mut test: impl FnMut(&T) -> bool) -> bool {
-        self.slots.borrow_mut().iter_mut().filter_map(|(_, entry)| entry.running()).any(|it| test(it))
+        self.slots.borrow_mut().running().any(|it| test(it))
     }
 
     /// Ends the running command in `slot`, after `record` has stored its result. The device must be done
     /// with the command's memory.
     pub fn finish(&self, slot: usize, record: impl FnOnce(&mut T)) {
         let mut slots = self.slots.borrow_mut();
-        let entry = &mut slots[slot];
+        let entry = slots.occupied(slot);
         record(entry.running().expect("a command finishes once"));
         self.running_count.update(|count| count - 1);
         match std::mem::replace(&mut entry.phase, Phase::Finished) {
@@ -117,14 +150,16 @@ impl<T> InFlight<T> {
 
     /// Does [`Self::finish`] for every running command, once the queue is gone.
     pub fn finish_all(&self, mut record: impl FnMut(&mut T)) {
-        let capacity = self.slots.borrow().capacity();
-        for slot in (0..capacity).filter(|slot| self.running(*slot).is_some()) {
+        let count = self.slots.borrow().entries.len();
+        for slot in (0..count).filter(|slot| self.running(*slot).is_some()) {
             self.finish(slot, &mut record);
         }
     }
 
-    fn vacate(&self, slots: &mut Slab<Entry<T>>, slot: usize) {
-        slots.remove(slot);
+    #[inline]
+    fn vacate(&self, slots: &mut Slots<T>, slot: usize) {
+        slots.entries[slot] = None;
+        slots.vacant.push(slot);
         self.release(1);
     }
 }
@@ -149,21 +184,24 @@ impl<T> Pending<'_, T> {
     /// Waits until the command has finished. The result borrows the whole table, so drop it before waiting
     /// again.
     pub fn finished(&self) -> impl Future<Output = RefMut<'_, T>> {
-        poll_fn(|cx| {
-            let mut entry = RefMut::map(self.table.slots.borrow_mut(), |slots| &mut slots[self.slot]);
-            if let Phase::Running(waker) = &mut entry.phase {
-                *waker = Some(cx.waker().clone());
-                return Poll::Pending;
-            }
-            Poll::Ready(RefMut::map(entry, |entry| &mut entry.command))
-        })
+        poll_fn(|cx| self.poll_finished(cx))
+    }
+
+    #[inline(always)]
+    pub fn poll_finished(&self, cx: &Context<'_>) -> Poll<RefMut<'_, T>> {
+        let mut entry = RefMut::map(self.table.slots.borrow_mut(), |slots| slots.occupied(self.slot));
+        if let Phase::Running(waker) = &mut entry.phase {
+            *waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        Poll::Ready(RefMut::map(entry, |entry| &mut entry.command))
     }
 }
 
 impl<T> Drop for Pending<'_, T> {
     fn drop(&mut self) {
         let mut slots = self.table.slots.borrow_mut();
-        match &mut slots[self.slot].phase {
+        match &mut slots.occupied(self.slot).phase {
             Phase::Finished => self.table.vacate(&mut slots, self.slot),
             phase => *phase = Phase::Abandoned,
         }

@@ -11,6 +11,7 @@ pub struct Permits {
     /// While there are any, `queue` holds the permits in place of `free`.
     waiters: Cell<usize>,
     queue: Semaphore,
+    is_closed: Cell<bool>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -18,7 +19,12 @@ pub struct Closed;
 
 impl Permits {
     pub fn new(count: usize) -> Self {
-        Self { free: Cell::new(count), waiters: Cell::new(0), queue: Semaphore::new(0) }
+        Self {
+            free: Cell::new(count),
+            waiters: Cell::new(0),
+            queue: Semaphore::new(0),
+            is_closed: Cell::new(false),
+        }
     }
 
     /// They stay taken until [`Self::give`]. Taking none never waits.
@@ -29,7 +35,7 @@ impl Permits {
     /// The same if it need not wait, without the cost of a future.
     #[inline]
     pub fn try_take(&self, count: usize) -> bool {
-        let left = self.free.get().checked_sub(count).filter(|_| !self.queue.is_closed());
+        let left = self.free.get().checked_sub(count).filter(|_| !self.is_closed.get());
         left.inspect(|left| self.free.set(*left)).is_some()
     }
 
@@ -56,6 +62,7 @@ impl Permits {
 
     /// Fails those who wait, even if they have been given their permits, and all who come later.
     pub fn close(&self) {
+        self.is_closed.set(true);
         self.queue.close();
     }
 }

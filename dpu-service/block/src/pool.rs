@@ -73,14 +73,19 @@ pub(crate) struct Chunk {
 impl Chunk {
     /// A chunk of at least `len` initialised bytes that nothing else refers to.
     pub fn take(len: usize) -> Arc<Self> {
-        let size = len.max(SMALLEST_PIECE).next_power_of_two();
-        let class = (size / SMALLEST_PIECE).ilog2() as usize;
+        let class = len.div_ceil(SMALLEST_PIECE).next_power_of_two().trailing_zeros() as usize;
+        let recent = POOL.with(|pool| pool.get(class)?.get()?.with_recent(Vec::pop));
+        recent.unwrap_or_else(|| Self::take_older(len, class))
+    }
+
+    #[inline(never)]
+    fn take_older(len: usize, class: usize) -> Arc<Self> {
         POOL.with(|pool| {
             let Some(shelf) = pool.get(class) else {
                 return Self::new(Piece::oversized(len), class, Weak::new());
             };
-            let shelf = shelf.get_or_init(|| Shelf::new(size));
-            let free = shelf.with_recent(Vec::pop).or_else(|| shelf.shared.rest.pop());
+            let shelf = shelf.get_or_init(|| Shelf::new(SMALLEST_PIECE << class));
+            let free = shelf.shared.rest.pop();
             free.unwrap_or_else(|| Self::new(Piece::of_class(class), class, Arc::downgrade(&shelf.shared)))
         })
     }
@@ -91,6 +96,7 @@ impl Chunk {
     }
 
     /// Recycles the chunk if this is its last user. If two last users race, it is freed instead.
+    #[inline(never)]
     pub fn give_back(self: Arc<Self>) {
         // There are no weak references, so the count cannot rise again.
         if Arc::strong_count(&self) > 1 {
@@ -103,13 +109,22 @@ impl Chunk {
         let mut chunk = Some(self);
         let _ = POOL.try_with(|pool| {
             let shelf = pool.get(class)?.get().filter(|shelf| Arc::as_ptr(&shelf.shared) == home)?;
-            shelf
-                .with_recent(|recent| (recent.len() < recent.capacity()).then(|| recent.extend(chunk.take())))
+            shelf.with_recent(|recent| {
+                if recent.len() < recent.capacity() {
+                    recent.push(chunk.take()?);
+                }
+                Some(())
+            })
         });
-        if let Some(chunk) = chunk
-            && let Some(home) = chunk.home.upgrade()
-        {
-            let _ = home.rest.push(chunk);
+        if let Some(chunk) = chunk {
+            chunk.send_home();
+        }
+    }
+
+    #[inline(never)]
+    fn send_home(self: Arc<Self>) {
+        if let Some(home) = self.home.upgrade() {
+            let _ = home.rest.push(self);
         }
     }
 }
