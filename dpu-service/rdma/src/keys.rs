@@ -84,10 +84,16 @@ impl PoolKeys {
     /// The region around a pooled buffer, to bind a window to. It blocks as [`Self::local`] does.
     pub fn region(&self, buf: &IoBuf) -> Result<SlabRegion, Error> {
         let slab = buf.slab().expect("only pooled buffers are registered");
-        if let Some(known) = self.by_slab.borrow().get(&slab.id()) {
-            return Ok(known.region.clone());
+        match self.region_of(slab) {
+            Some(region) => Ok(region),
+            None => Ok(self.insert(slab, register_slab(&self.domain, slab)?)),
         }
-        Ok(self.insert(slab, register_slab(&self.domain, slab)?))
+    }
+
+    /// The slab's region, if it has been registered.
+    #[inline]
+    pub fn region_of(&self, slab: &Slab) -> Option<SlabRegion> {
+        self.by_slab.borrow().get(&slab.id()).map(|known| known.region.clone())
     }
 
     /// The slab that must be registered before `buf` has a key.

@@ -140,6 +140,7 @@ impl Command {
         (self.opcode == Opcode::FABRICS).then_some(FabricsKind(self.nsid.get() as u8))
     }
 
+    #[inline]
     pub fn transfer(&self) -> Transfer {
         match self.fabrics_kind().map_or(self.opcode.0, |kind| kind.0) & 3 {
             0 => Transfer::None,

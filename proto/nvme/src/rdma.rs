@@ -74,6 +74,7 @@ wire_struct! {
 
 impl KeyedSgl {
     /// The length has 24 bits.
+    #[inline]
     pub fn new(kind: SglKind, address: u64, len_bytes: u32, key: u32) -> Self {
         let [low, middle, high, beyond] = len_bytes.to_le_bytes();
         assert_eq!(beyond, 0, "a transfer of 16 MiB or more");

@@ -47,6 +47,7 @@ impl From<Error> for io::Error {
 }
 
 /// Verbs return the error's number, and the connection manager returns -1 and sets `errno`.
+#[inline]
 pub(crate) fn check(action: &'static str, code: c_int) -> Result<(), Error> {
     match code {
         0 => Ok(()),

@@ -22,6 +22,7 @@ pub struct Local {
 
 impl Local {
     /// Bytes for an inline request, which needs no key.
+    #[inline]
     pub fn unregistered(bytes: &[u8]) -> Self {
         let len_bytes = bytes.len().try_into().expect("inline data is short");
         Self { address: bytes.as_ptr().expose_provenance() as u64, len_bytes, lkey: 0 }
@@ -150,6 +151,7 @@ impl MemoryRegion {
     }
 
     /// A part of the region, for a work request.
+    #[inline]
     pub fn part(&self, offset: usize, len_bytes: u32) -> Local {
         assert!(
             offset.saturating_add(len_bytes as usize) <= self.len_bytes,

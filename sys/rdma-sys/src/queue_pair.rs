@@ -100,10 +100,12 @@ impl QueuePair {
         loop {
             let mut count = 0;
             for request in work.by_ref().take(BATCH) {
-                // SAFETY: `count` is within `space`, and the entry before it has been written.
+                // SAFETY: `count` is within `space`, the entry before it has been written, and all zeros are
+                // a valid entry.
                 unsafe {
                     let entry = first.add(count);
-                    entry.write(request.encode());
+                    entry.write_bytes(0, 1);
+                    request.encode(&mut (*entry).0, &mut (*entry).1);
                     (*entry).0.sg_list = (&raw mut (*entry).1).cast();
                     if count > 0 {
                         (*entry.sub(1)).0.next = &raw mut (*entry).0;
@@ -127,6 +129,7 @@ impl QueuePair {
     ///
     /// # Safety
     /// The memory must stay allocated and unused until the request completes or the queue pair is dropped.
+    #[inline]
     pub unsafe fn post_receive(&self, id: u64, into: Local) -> Result<(), Error> {
         let mut entry = into.entry();
         let num_sge = (into.len_bytes > 0).into();

@@ -1,7 +1,5 @@
 //! Work requests for a send queue.
 
-use std::mem;
-
 use crate::bindings::*;
 use crate::{AccessFlags, Local, MemoryRegion, MemoryWindow};
 
@@ -70,29 +68,34 @@ impl<'a> Work<'a> {
         self
     }
 
-    /// The request, still without its pointers, and the entries of its scatter list.
-    #[inline]
-    pub(crate) fn encode(&self) -> (ibv_send_wr, [ibv_sge; 2]) {
-        // SAFETY: the structure is integers and raw pointers.
-        let mut request: ibv_send_wr = unsafe { mem::zeroed() };
+    /// Fills in a request that is all zeros, and its scatter list.
+    #[inline(always)]
+    pub(crate) fn encode(&self, request: &mut ibv_send_wr, list: &mut [ibv_sge; 2]) {
         let rdma =
             |at: Remote| ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: at.address, rkey: at.rkey };
-        let mut parts = [Local::default(); 2];
         request.wr_id = self.id;
         request.send_flags = self.flags;
+        let mut add = |part: Local| {
+            // Some devices take an entry of length zero for one of 2 GiB.
+            if part.len_bytes > 0 {
+                list[request.num_sge as usize] = part.entry();
+                request.num_sge += 1;
+            }
+        };
         request.opcode = match self.action {
             Action::Read { from, into } => {
+                add(into);
                 request.wr.rdma = rdma(from);
-                parts[0] = into;
                 IBV_WR_RDMA_READ
             }
             Action::Write { from, to } => {
+                add(from);
                 request.wr.rdma = rdma(to);
-                parts[0] = from;
                 IBV_WR_RDMA_WRITE
             }
             Action::Send { head, tail, invalidate } => {
-                parts = if head.len_bytes == 0 { [tail, head] } else { [head, tail] };
+                add(head);
+                add(tail);
                 request.__bindgen_anon_1.invalidate_rkey = invalidate.unwrap_or(0);
                 if invalidate.is_some() { IBV_WR_SEND_WITH_INV } else { IBV_WR_SEND }
             }
@@ -114,8 +117,5 @@ impl<'a> Work<'a> {
                 IBV_WR_LOCAL_INV
             }
         };
-        // Some devices take an entry of length zero for one of 2 GiB.
-        request.num_sge = parts.iter().filter(|part| part.len_bytes > 0).count() as i32;
-        (request, parts.map(Local::entry))
     }
 }

@@ -3,14 +3,15 @@
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use forebay_block::{InFlight, IoBuf};
+use forebay_block::{InFlight, IoBuf, Pending};
 use forebay_net::address::Transport;
-use forebay_nvme::{Command, Completion, Opcode};
+use forebay_nvme::{Command, Completion, Opcode, Status};
 use forebay_reactor::Reactor;
 use tokio::sync::Notify;
 
@@ -19,6 +20,19 @@ use super::queue_setup::QueueSetup;
 
 /// A command times out after this many whole ticks of its queue's clock.
 const TIMEOUT_TICKS: u32 = 8;
+
+/// What a command's caller needs of its completion.
+#[derive(Clone, Copy)]
+pub(crate) struct Response {
+    pub status: Status,
+    pub result: u64,
+}
+
+impl From<&Completion> for Response {
+    fn from(completion: &Completion) -> Self {
+        Self { status: completion.status(), result: completion.result.get() }
+    }
+}
 
 /// The queue closed before the command completed.
 pub(crate) struct Lost {
@@ -44,14 +58,13 @@ pub(super) struct Progress {
     pub damaged: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Submitted {
     pub command: Command,
     pub buf: IoBuf,
     pub was_sent: bool,
     /// Whether the transport still needs the buffer, whatever the controller has said.
     pub in_use: bool,
-    pub completion: Option<Completion>,
+    pub completion: Option<Response>,
     pub progress: Progress,
     /// The ticks since it started, unless it may take for ever.
     age: Option<u32>,
@@ -79,13 +92,16 @@ impl HostCommands {
         })
     }
 
-    /// The slot of a command that the controller has and has not completed.
-    pub fn find(&self, cid: u16) -> Option<usize> {
+    /// A command that the controller has and has not completed, and its slot.
+    #[inline]
+    pub fn find(&self, cid: u16) -> Option<(usize, RefMut<'_, Submitted>)> {
         let slot = usize::from(cid as u8);
         let found = self.in_flight.running(slot)?;
-        (found.was_sent && found.command.cid.get() == cid && found.completion.is_none()).then_some(slot)
+        (found.was_sent && found.command.cid.get() == cid && found.completion.is_none())
+            .then_some((slot, found))
     }
 
+    #[inline]
     pub fn get(&self, slot: usize) -> RefMut<'_, Submitted> {
         self.in_flight.running(slot).expect("a transport forgets a command once it has finished")
     }
@@ -94,6 +110,12 @@ impl HostCommands {
     pub fn update(&self, slot: usize, change: impl FnOnce(&mut Submitted)) {
         let mut submitted = self.get(slot);
         change(&mut submitted);
+        self.finish_if_done(slot, submitted);
+    }
+
+    /// Hands a command back to its caller, if it has completed and the transport is done with its buffer.
+    #[inline(always)]
+    pub fn finish_if_done(&self, slot: usize, submitted: RefMut<'_, Submitted>) {
         if submitted.completion.is_some() && !submitted.in_use {
             drop(submitted);
             self.in_flight.finish(slot, |_| {});
@@ -157,7 +179,7 @@ impl HostCommands {
     }
 }
 
-/// A transport's way to send a command that is entering a slot. It must not use the [`HostCommands`].
+/// A transport's way to send a command that has just entered a slot. It must not use the [`HostCommands`].
 type Start = Box<dyn Fn(usize, &mut Submitted)>;
 
 /// A transport's connection to a controller, on one reactor. Dropping it closes it.
@@ -195,42 +217,30 @@ impl QueuePair {
 
     /// Runs a command, for which the transport fills in the ID and the data pointer. `buf` is lent as to
     /// a [`forebay_block::Channel`]. A success means that all of it was moved intact.
-    pub async fn submit(&self, command: Command, buf: &mut IoBuf) -> Result<Completion, Lost> {
+    pub async fn submit(&self, command: Command, buf: &mut IoBuf) -> Result<Response, Lost> {
         self.submit_if(command, buf, || true).await
     }
 
     /// The same, but the command is lost unsent unless it `is_wanted` when the queue has room for it.
     pub async fn submit_if(
         &self,
-        mut command: Command,
+        command: Command,
         buf: &mut IoBuf,
         is_wanted: impl Fn() -> bool,
-    ) -> Result<Completion, Lost> {
-        let HostCommands { in_flight, ids, .. } = &*self.commands;
+    ) -> Result<Response, Lost> {
+        let in_flight = &self.commands.in_flight;
         in_flight.acquire(1).await.map_err(|_| self.commands.lost(false))?;
         if !is_wanted() {
             in_flight.release(1);
             return Err(Lost::dropped(false));
         }
-        let bounces = buf.is_shared() && !self.fills_shared_buffers();
-        let is_untimed =
-            self.is_admin() && matches!(command.opcode, Opcode::ASYNC_EVENT_REQUEST | Opcode::FENCE);
-        let pending = in_flight.start(|slot| {
-            ids[slot].update(|cid| (cid + 0x100) & 0x7fff);
-            command.cid = ids[slot].get().into();
-            let buf = if bounces { IoBuf::new(buf.len()) } else { std::mem::take(buf) };
-            let mut submitted =
-                Submitted { command, buf, age: (!is_untimed).then_some(0), ..Default::default() };
-            (self.start)(slot, &mut submitted);
-            submitted
-        });
-        let mut finished = pending.finished().await;
-        if !bounces {
-            *buf = std::mem::take(&mut finished.buf);
-        } else if finished.completion.is_some_and(|completion| completion.status().is_success()) {
-            buf.copy_from_slice(&finished.buf);
-        }
-        finished.completion.ok_or_else(|| self.commands.lost(finished.was_sent))
+        Room(self).submit(&command, buf).await
+    }
+
+    /// Room for one command, if the queue is open and that needs no wait.
+    #[inline]
+    pub fn try_reserve(&self) -> Option<Room<'_>> {
+        self.commands.in_flight.try_acquire().then_some(Room(self))
     }
 
     /// Closes the queue and sends nothing more.
@@ -241,6 +251,63 @@ impl QueuePair {
     /// Waits until the queue has closed, and says why it did.
     pub async fn closed(&self) -> Arc<Error> {
         self.commands.closed().await
+    }
+}
+
+/// A slot that has been set aside in a queue.
+#[must_use = "only a command gives the slot back"]
+pub(crate) struct Room<'a>(&'a QueuePair);
+
+impl<'a> Room<'a> {
+    /// As [`QueuePair::submit`], but the command starts with this call.
+    #[inline(always)]
+    pub fn submit(self, command: &Command, buf: &'a mut IoBuf) -> Submission<'a> {
+        let Self(pair) = self;
+        let commands = &*pair.commands;
+        let bounces = buf.is_shared() && !pair.fills_shared_buffers();
+        let is_untimed =
+            pair.is_admin() && matches!(command.opcode, Opcode::ASYNC_EVENT_REQUEST | Opcode::FENCE);
+        let lent = if bounces { IoBuf::new(buf.len()) } else { std::mem::take(buf) };
+        let pending = commands.in_flight.start(|_| Submitted {
+            command: *command,
+            buf: lent,
+            was_sent: false,
+            in_use: false,
+            completion: None,
+            progress: Progress::default(),
+            age: (!is_untimed).then_some(0),
+        });
+        let slot = pending.slot();
+        let mut submitted = commands.get(slot);
+        commands.ids[slot].update(|cid| (cid + 0x100) & 0x7fff);
+        submitted.command.cid = commands.ids[slot].get().into();
+        (pair.start)(slot, &mut submitted);
+        Submission { commands, pending, buf, bounces }
+    }
+}
+
+/// Waits for a command that has started.
+pub(crate) struct Submission<'a> {
+    commands: &'a HostCommands,
+    pending: Pending<'a, Submitted>,
+    buf: &'a mut IoBuf,
+    /// Whether the command has a buffer of its own in place of `buf`.
+    bounces: bool,
+}
+
+impl Future for Submission<'_> {
+    type Output = Result<Response, Lost>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { commands, pending, buf, bounces } = self.get_mut();
+        let mut finished = ready!(pending.poll_finished(cx));
+        if !*bounces {
+            **buf = std::mem::take(&mut finished.buf);
+        } else if finished.completion.is_some_and(|completion| completion.status.is_success()) {
+            buf.copy_from_slice(&finished.buf);
+        }
+        Poll::Ready(finished.completion.ok_or_else(|| commands.lost(finished.was_sent)))
     }
 }
 

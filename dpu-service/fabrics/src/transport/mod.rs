@@ -11,7 +11,7 @@ mod target_queue;
 mod tcp;
 
 pub(crate) use error::Error;
-pub(crate) use host_queue::{Lost, QueuePair};
+pub(crate) use host_queue::{Lost, QueuePair, Response, Room, Submission};
 pub(crate) use queue_setup::{DigestRequest, QueueSetup};
 pub(crate) use target_queue::{Exchange, MAX_QUEUE_ENTRIES, TargetQueue};
 use target_queue::{LINGER, stalled};

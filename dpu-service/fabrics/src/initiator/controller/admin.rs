@@ -177,8 +177,8 @@ impl Admin {
         buf: &mut IoBuf,
     ) -> Result<u64, PathError> {
         let completion = self.queue.submit(command, buf).await?;
-        match completion.status() {
-            status if status.is_success() => Ok(completion.result.get()),
+        match completion.status {
+            status if status.is_success() => Ok(completion.result),
             status => Err(PathError::Failed { what, status }),
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use forebay_nvme::log::AnaState;
 use forebay_nvme::nvm::EARLIER_LOSS;
-use forebay_nvme::{Command, Completion, Opcode, Status};
+use forebay_nvme::{Command, Opcode, Status};
 use forebay_volume::{Cache, Meter};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -14,6 +14,7 @@ use tokio::sync::{Notify, watch};
 use super::namespace::CommandLimits;
 use super::shared::{Controller, once_set};
 use crate::initiator::error::PathError;
+use crate::transport::{Lost, Response};
 
 pub(crate) struct Association {
     pub controller: Arc<Controller>,
@@ -104,6 +105,14 @@ impl Association {
         });
     }
 
+    /// Ends the controller whose queue has closed under a command, unless we had given the command up.
+    #[cold]
+    pub fn note_lost_command(&self, lost: &Lost) {
+        if !self.has_ended() {
+            self.controller.end(lost.cause.clone().into());
+        }
+    }
+
     /// Waits for the end, and gives its cause.
     pub async fn ended(&self) -> PathError {
         once_set(&self.cause).await
@@ -125,11 +134,11 @@ impl Association {
 
     /// Whether a Forebay target has flushed, and fails the flush only for writes that it may have lost
     /// earlier.
-    pub fn reports_loss(&self, command: &Command, completion: &Completion) -> bool {
+    pub fn reports_loss(&self, command: &Command, completion: &Response) -> bool {
         command.opcode == Opcode::FLUSH
             && self.controller.info.fence.is_some()
-            && completion.status().kind() == Status::WRITE_FAULT
-            && completion.result.get() == EARLIER_LOSS
+            && completion.status.kind() == Status::WRITE_FAULT
+            && completion.result == EARLIER_LOSS
     }
 
     pub fn is_dirty(&self) -> bool {

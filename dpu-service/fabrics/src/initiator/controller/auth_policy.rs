@@ -60,7 +60,7 @@ impl Authenticator<'_> {
 
     async fn run(&self, command: fn(u32) -> forebay_nvme::Command, buf: &mut IoBuf) -> Result<(), ChapError> {
         let completion = self.queue.submit(command(buf.len() as u32), buf).await;
-        let status = completion.map_err(|_| ChapError::Closed)?.status();
+        let status = completion.map_err(|_| ChapError::Closed)?.status;
         status.is_success().then_some(()).ok_or(ChapError::Status(status))
     }
 }

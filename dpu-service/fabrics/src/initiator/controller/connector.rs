@@ -81,16 +81,16 @@ impl Connector {
             ..Default::default()
         };
         let completion = queue.submit(connect.command(), &mut IoBuf::copy_of(data.as_bytes())).await?;
-        let result = completion.result.get() as u32;
+        let result = completion.result as u32;
         let connected = Connected::from_bits(result);
-        match completion.status().kind() {
+        match completion.status.kind() {
             Status::SUCCESS if connected.needs_secure_channel() => Err(PathError::NeedsConcatenation),
             Status::SUCCESS => Ok(connected),
             Status::CONNECT_INVALID_HOST => Err(PathError::HostRefused(self.host_nqn.clone())),
             Status::CONNECT_INVALID_PARAMETERS if BadParameter::from_bits(result) == BadParameter::SUBNQN => {
                 Err(PathError::NoSubsystem(nqn.into()))
             }
-            _ => Err(PathError::ConnectRefused(completion.status())),
+            _ => Err(PathError::ConnectRefused(completion.status)),
         }
     }
 }

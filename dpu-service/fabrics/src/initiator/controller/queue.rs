@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forebay_block::IoBuf;
-use forebay_nvme::{Command, Completion};
+use forebay_nvme::Command;
 use forebay_reactor::{Op, Reactor};
 use tokio::sync::{Semaphore, watch};
 
@@ -18,7 +18,7 @@ use super::auth_policy::Authenticator;
 use super::shared::{Controller, ControllerInfo, ReactorQueue};
 use crate::initiator::error::PathError;
 use crate::security::Credentials;
-use crate::transport::{self, Lost, QueuePair, QueueSetup};
+use crate::transport::{self, Lost, QueuePair, QueueSetup, Response, Room};
 
 const NEWCOMERS: usize = 8;
 /// How often a queue is tried while queue pairs are short, and how far apart. Old ones may be just closing.
@@ -40,6 +40,12 @@ impl Controller {
 }
 
 impl ReactorQueue {
+    /// Room in this reactor's own queue, if a command of the association can be sent there at once.
+    #[inline]
+    pub fn try_reserve(&self, association: &Association) -> Option<Room<'_>> {
+        self.pair.as_ref().filter(|_| !association.has_ended())?.try_reserve()
+    }
+
     /// As [`QueuePair::submit`], but the command is not sent once the association has ended.
     pub async fn submit(
         &self,
@@ -47,7 +53,7 @@ impl ReactorQueue {
         association: &Arc<Association>,
         command: Command,
         buf: &mut IoBuf,
-    ) -> Result<Completion, Lost> {
+    ) -> Result<Response, Lost> {
         match &self.pair {
             Some(pair) => submit_to(pair, association, command, buf).await,
             None => Op::new(self.hand_over(reactor, association.clone(), command, buf)).await,
@@ -60,7 +66,7 @@ impl ReactorQueue {
         association: Arc<Association>,
         command: Command,
         buf: &mut IoBuf,
-    ) -> Result<Completion, Lost> {
+    ) -> Result<Response, Lost> {
         let len = buf.len();
         let mut lent = std::mem::take(buf);
         let outcome = reactor.peers()[self.owner].call(move |there| async move {
@@ -82,14 +88,9 @@ async fn submit_to(
     association: &Association,
     command: Command,
     buf: &mut IoBuf,
-) -> Result<Completion, Lost> {
+) -> Result<Response, Lost> {
     let result = pair.submit_if(command, buf, || !association.has_ended()).await;
-    if let Err(lost) = &result
-        && !association.has_ended()
-    {
-        association.controller.end(lost.cause.clone().into());
-    }
-    result
+    result.inspect_err(|lost| association.note_lost_command(lost))
 }
 
 /// A queue and its controller end together, whichever fails first.

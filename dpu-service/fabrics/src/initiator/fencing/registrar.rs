@@ -30,8 +30,8 @@ impl Registrar<'_> {
     async fn run(&self, command: Command, buf: &mut IoBuf) -> Result<(), RegistrationError> {
         let association = &self.queue.association;
         let command = Command { nsid: association.nsid.into(), ..command };
-        let status = match self.queue.submit(command, buf).await {
-            Ok(completion) => completion.status(),
+        let status = match self.queue.submit(&command, buf).await {
+            Ok(completion) => completion.status,
             Err(lost) => {
                 // Like a write, it could still take effect after one that we send later.
                 self.queues.give_up(self.queue, &lost, command.opcode != Opcode::RESERVATION_REPORT);

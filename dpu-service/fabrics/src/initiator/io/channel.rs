@@ -42,24 +42,30 @@ impl RemoteChannel {
             let count = (buf.len() >> self.block_shift) as u32;
             let blocks = Blocks { lba, count, fua: effect == Effect::Durable, deallocate: false };
             let mut operation = Operation::new(&self.queues, effect);
-            let attempts = async {
-                loop {
-                    let queue = operation.queue().await?;
-                    let Association { nsid, limits, .. } = &*queue.association;
-                    if buf.len() > limits.transfer_bytes {
-                        return self.in_two(offset, buf, limits.transfer_bytes, effect).await;
-                    }
-                    let command = blocks.command(opcode, *nsid);
-                    if let Err(failure) = operation.attempt(&queue, command, buf).await {
-                        Op::new(operation.before_retry(failure)).await?;
-                        continue;
-                    }
+            let result = loop {
+                let queue = match operation.try_queue() {
+                    Some(queue) => queue,
+                    None => match operation.queue().await {
+                        Ok(queue) => queue,
+                        Err(error) => break Err(error),
+                    },
+                };
+                let Association { nsid, limits, .. } = &*queue.association;
+                if buf.len() > limits.transfer_bytes {
+                    break Op::new(self.in_two(offset, buf, limits.transfer_bytes, effect)).await;
+                }
+                let command = blocks.command(opcode, *nsid);
+                let answer = queue.submit(&command, buf).await;
+                let Err(failure) = operation.judge(&queue, &command, answer) else {
                     let Tally { read_bytes, written_bytes, .. } = &*queue.tally;
                     if effect == Effect::None { read_bytes } else { written_bytes }.add(buf.len() as u64);
                     return Ok(());
+                };
+                if let Err(error) = Op::new(operation.before_retry(failure)).await {
+                    break Err(error);
                 }
             };
-            attempts.await.inspect_err(|_| operation.note_failure())
+            result.inspect_err(|_| operation.note_failure())
         })
     }
 

@@ -12,6 +12,7 @@ use forebay_reactor::{Instant, Op};
 use crate::initiator::fencing::RegistrationKeeper;
 use crate::initiator::multipath::{IoQueue, IoQueues, is_path_fault};
 use crate::initiator::registration::RegistrationError;
+use crate::transport::{Lost, Response};
 
 /// How often a command that fails with a retryable status is sent again.
 const RETRIES: u32 = 5;
@@ -71,17 +72,23 @@ impl<'a> Operation<'a> {
         *self = Self { registration_losses: self.registration_losses, ..Self::new(self.queues, self.effect) };
     }
 
-    /// Waits for the best queue that may carry it.
-    pub async fn queue(&self) -> Result<Rc<IoQueue>, IoError> {
+    /// The best queue, if that may carry it now.
+    #[inline(always)]
+    pub fn try_queue(&self) -> Option<Rc<IoQueue>> {
         let writes = self.effect != Effect::None;
         let may_write = |queue: &IoQueue| {
             self.queues.registration_losses.get() == self.registration_losses
                 && !self.queues.owes_renewal(queue)
         };
-        match self.queues.pick(writes) {
-            Some(queue) if !writes || may_write(&queue) => Ok(queue),
-            _ if writes => Op::new(self.wait_to_write()).await,
-            _ => Op::new(self.queues.wait_for_queue(false)).await,
+        self.queues.pick(writes).filter(|queue| !writes || may_write(queue))
+    }
+
+    /// Waits for the best queue that may carry it.
+    pub async fn queue(&self) -> Result<Rc<IoQueue>, IoError> {
+        match self.try_queue() {
+            Some(queue) => Ok(queue),
+            None if self.effect == Effect::None => Op::new(self.queues.wait_for_queue(false)).await,
+            None => Op::new(self.wait_to_write()).await,
         }
     }
 
@@ -112,22 +119,29 @@ impl<'a> Operation<'a> {
 
     /// Sends a command once, and gives its result.
     pub async fn attempt(&self, queue: &IoQueue, command: Command, buf: &mut IoBuf) -> Result<u64, Failure> {
+        let result = queue.submit(&command, buf).await;
+        self.judge(queue, &command, result)
+    }
+
+    /// The second half of [`Self::attempt`]: what the queue's answer means for the operation.
+    #[inline(always)]
+    pub fn judge(
+        &self,
+        queue: &IoQueue,
+        command: &Command,
+        result: Result<Response, Lost>,
+    ) -> Result<u64, Failure> {
         let association = &queue.association;
-        // The command counts among its queue's for as long as its caller waits.
-        queue.in_flight.update(|count| count + 1);
-        let counted = scopeguard::guard(&queue.in_flight, |in_flight| in_flight.update(|count| count - 1));
-        let result = queue.submit(command, buf).await;
-        drop(counted);
         let is_no_error = |status: Status| status.is_success() || status.kind() == Status::KEY_DOES_NOT_EXIST;
-        if !result.as_ref().is_ok_and(|completion| is_no_error(completion.status())) {
+        if !result.as_ref().is_ok_and(|completion| is_no_error(completion.status)) {
             queue.tally.errors.add(1);
         }
         let (status, result) = match result {
             // As after the loss of a controller, the writes may well be there.
-            Ok(completion) if association.reports_loss(&command, &completion) => return Err(Failure::Path),
+            Ok(completion) if association.reports_loss(command, &completion) => return Err(Failure::Path),
             // The answer may be about another namespace.
             Ok(_) if association.is_detached() => return Err(Failure::Path),
-            Ok(completion) => (completion.status(), completion.result.get()),
+            Ok(completion) => (completion.status, completion.result),
             Err(lost) => {
                 self.queues.give_up(queue, &lost, self.effect != Effect::None);
                 return Err(if lost.was_sent { Failure::Path } else { Failure::Unsent });

@@ -1,20 +1,22 @@
 //! One reactor's I/O queues to a device's controllers, and the choice among them. Runs on that reactor.
 
 use std::cell::{Cell, RefCell};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use forebay_block::{IoBuf, IoError, Permits};
 use forebay_nvme::log::AnaState;
-use forebay_nvme::{Command, Completion, Status};
-use forebay_reactor::{Instant, Reactor};
+use forebay_nvme::{Command, Status};
+use forebay_reactor::{Instant, Op, Reactor};
 use forebay_volume::Tally;
 use tokio::sync::{Mutex, Notify, Semaphore};
 
 use super::state::DeviceState;
 use crate::initiator::controller::{Association, ReactorQueue};
-use crate::transport::Lost;
+use crate::transport::{Lost, Response, Submission};
 
 /// The device's part in an I/O queue to one controller.
 pub(crate) struct IoQueue {
@@ -24,7 +26,8 @@ pub(crate) struct IoQueue {
     /// One for each command that the device may have in the queue.
     entries: Permits,
     pub tally: Arc<Tally>,
-    pub in_flight: Cell<u32>,
+    /// The commands whose callers wait for it.
+    in_flight: Cell<u32>,
     /// After a path error the queue is the last choice until then.
     pub avoided_until: Cell<Option<Instant>>,
     /// The registration's epoch when this queue last found us to be a writer.
@@ -53,17 +56,71 @@ impl IoQueue {
         })
     }
 
-    pub async fn submit(&self, command: Command, buf: &mut IoBuf) -> Result<Completion, Lost> {
-        if !self.entries.try_take(1) {
-            self.entries.take(1).await.expect("they are never closed");
+    /// Sends a command, at once if this reactor's queue has room. `buf` is lent as to a [`forebay_block::Channel`].
+    #[inline(always)]
+    pub fn submit<'a>(&'a self, command: &Command, buf: &'a mut IoBuf) -> Answer<'a> {
+        self.in_flight.update(|count| count + 1);
+        if self.entries.try_take(1) {
+            match self.shared.try_reserve(&self.association) {
+                Some(room) => return Answer { queue: self, way: Way::Direct(room.submit(command, buf)) },
+                None => self.entries.give(1),
+            }
         }
-        scopeguard::defer! { self.entries.give(1) }
-        self.shared.submit(&self.reactor, &self.association, command, buf).await
+        Answer { queue: self, way: Way::Delayed(self.submit_later(*command, buf)) }
+    }
+
+    #[inline(never)]
+    fn submit_later<'a>(&'a self, command: Command, buf: &'a mut IoBuf) -> Op<'a, Result<Response, Lost>> {
+        Op::new(async move {
+            self.entries.take(1).await.expect("they are never closed");
+            scopeguard::defer! { self.entries.give(1) }
+            self.shared.submit(&self.reactor, &self.association, command, buf).await
+        })
     }
 
     /// For a shared cache: a permit for each reply that the controller can keep for us.
     pub fn calls(&self) -> &Semaphore {
         &self.association.controller.calls[self.shared.owner]
+    }
+}
+
+/// Waits for the answer to a command, which counts among its queue's for so long.
+#[must_use = "the command may not have been sent yet"]
+pub(crate) struct Answer<'a> {
+    queue: &'a IoQueue,
+    way: Way<'a>,
+}
+
+enum Way<'a> {
+    /// It has been sent, and holds one of the device's entries.
+    Direct(Submission<'a>),
+    /// It first waits for room, or goes through another reactor.
+    Delayed(Op<'a, Result<Response, Lost>>),
+}
+
+impl Future for Answer<'_> {
+    type Output = Result<Response, Lost>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { queue, way } = self.get_mut();
+        match way {
+            Way::Direct(submission) => {
+                let result = ready!(Pin::new(submission).poll(cx));
+                Poll::Ready(result.inspect_err(|lost| queue.association.note_lost_command(lost)))
+            }
+            Way::Delayed(op) => Pin::new(op).poll(cx),
+        }
+    }
+}
+
+impl Drop for Answer<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.queue.in_flight.update(|count| count - 1);
+        if let Way::Direct(_) = self.way {
+            self.queue.entries.give(1);
+        }
     }
 }
 
@@ -127,11 +184,18 @@ impl IoQueues {
 
     /// The usable queue with the best ANA state and, among those, the fewest commands in flight. A write
     /// gets none while a lost controller is not fenced.
+    #[inline]
     pub fn pick(&self, writes: bool) -> Option<Rc<IoQueue>> {
         if writes && !self.device.barrier.is_clear() {
             return None;
         }
-        let open = self.open.borrow();
+        match &self.open.borrow()[..] {
+            [only] => only.association.is_usable().then(|| only.clone()),
+            open => self.best_of(open),
+        }
+    }
+
+    fn best_of(&self, open: &[Rc<IoQueue>]) -> Option<Rc<IoQueue>> {
         let turn = if self.turn.get() < open.len() { self.turn.get() } else { 0 };
         self.turn.set(turn + 1);
         let usable = open[turn..].iter().chain(&open[..turn]).filter(|queue| queue.association.is_usable());

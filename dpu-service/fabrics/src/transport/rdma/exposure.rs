@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use forebay_block::IoBuf;
+use forebay_block::{IoBuf, Slab};
 use forebay_nvme::rdma::KeyedSgl;
 use forebay_nvme::{Sgl, SglKind};
 use forebay_rdma::{OffReactor, control};
 use forebay_rdma_sys::{AccessFlags, Device, Local, MemoryRegion, MemoryWindow, ProtectionDomain};
 use forebay_reactor::Op;
 
-use super::pair::{Pair, Step};
+use super::pair::Pair;
 use crate::transport::Error;
 
 /// `on` or `off` overrides the choice.
@@ -47,7 +47,7 @@ pub(super) enum Opening {
 
 /// What must be over before a command that has completed gives its buffer back.
 pub(super) enum Closing {
-    Step(Step),
+    Invalidate { window: usize },
     Control(Preparation),
 }
 
@@ -60,9 +60,13 @@ pub(super) struct Exposures {
 
 /// Has a control thread register the slab of a buffer, if that has no key yet.
 pub(super) fn slab_registration(pair: &Pair<usize>, buf: &IoBuf) -> Option<Preparation> {
-    let slab = pair.keys.missing(buf)?;
+    pair.keys.missing(buf).map(|slab| register(pair, slab))
+}
+
+#[cold]
+fn register(pair: &Pair<usize>, slab: Arc<Slab>) -> Preparation {
     let keys = pair.keys.clone();
-    Some(Op::new(async move { keys.register(slab).await.map(|()| Prepared::Slab) }))
+    Op::new(async move { keys.register(slab).await.map(|()| Prepared::Slab) })
 }
 
 impl Exposures {
@@ -95,20 +99,20 @@ impl Exposures {
         slot: usize,
         buf: &IoBuf,
         access: AccessFlags,
-    ) -> Result<Opening, Error> {
+    ) -> Opening {
         let range = Local::unregistered(buf);
         let open = |kind, key| Opening::Open(KeyedSgl::new(kind, range.address, range.len_bytes, key).into());
-        Ok(match &mut self.by_slot[slot] {
+        match &mut self.by_slot[slot] {
             Exposure::Window { index: None, .. } => Opening::Needs(new_window(pair)),
-            Exposure::Window { index: Some(window), open_key } => match slab_registration(pair, buf) {
-                Some(registration) => Opening::Needs(registration),
-                None => {
-                    let region = pair.keys.region(buf)?;
-                    // SAFETY: the caller's promise.
-                    let key = unsafe { pair.bind(*window, region, range, access) };
-                    open(SglKind::KEYED_INVALIDATE, *open_key.insert(key))
-                }
-            },
+            Exposure::Window { index: Some(window), open_key } => {
+                let slab = buf.slab().expect("only pooled buffers are exposed");
+                let Some(region) = pair.keys.region_of(slab) else {
+                    return Opening::Needs(register(pair, slab.clone()));
+                };
+                // SAFETY: the caller's promise.
+                let key = unsafe { pair.bind(*window, region, range, access) };
+                open(SglKind::KEYED_INVALIDATE, *open_key.insert(key))
+            }
             Exposure::Region(Some(region)) => open(SglKind::KEYED, region.rkey()),
             Exposure::Region(None) => {
                 let domain = pair.keys.domain().clone();
@@ -120,7 +124,7 @@ impl Exposures {
                     .map(|region| Prepared::Region(OffReactor::new(region)))
                 })))
             }
-        })
+        }
     }
 
     pub fn take(&mut self, pair: &mut Pair<usize>, slot: usize, prepared: Prepared) {
@@ -135,18 +139,18 @@ impl Exposures {
 
     /// Ends the exposure of a command that has completed: at once, or when what this gives is over.
     pub fn close(&mut self, slot: usize, invalidated: Option<u32>) -> Result<Option<Closing>, Error> {
-        let wrong_key = Error::Protocol("a response that invalidates another command's key");
+        let wrong_key = || Error::Protocol("a response that invalidates another command's key");
         match &mut self.by_slot[slot] {
             Exposure::Window { index, open_key } => match (index.zip(open_key.take()), invalidated) {
                 (None, None) => Ok(None),
-                (Some((window, _)), None) => Ok(Some(Closing::Step(Step::Invalidate { window }))),
+                (Some((window, _)), None) => Ok(Some(Closing::Invalidate { window })),
                 (Some((window, key)), Some(invalidated)) if key == invalidated => {
                     self.invalidated.push(window);
                     Ok(None)
                 }
-                _ => Err(wrong_key),
+                _ => Err(wrong_key()),
             },
-            Exposure::Region(_) if invalidated.is_some() => Err(wrong_key),
+            Exposure::Region(_) if invalidated.is_some() => Err(wrong_key()),
             Exposure::Region(place) => Ok(place.take().map(|region| {
                 Closing::Control(Op::new(control::run(move || {
                     drop(region);

@@ -21,19 +21,16 @@ use super::pair::{Pair, PairEvent, Step};
 use crate::transport::host_queue::{HostCommands, Submitted};
 use crate::transport::{DigestRequest, Error, QueuePair, QueueSetup};
 
-/// What commands ask of the connection's task.
-enum Job {
-    Start(usize),
-    Close(usize, Closing),
-}
-
 /// Its fields are dropped in this order, so the buffers in the slots are the last to go.
 struct Driver {
     exposures: Exposures,
     pair: Pair<usize>,
     /// A buffer stays in its slot until that is finished or the queue pair is gone.
     commands: Rc<HostCommands>,
-    jobs: Rc<Mailbox<Job>>,
+    /// The slots whose commands are to be sent.
+    starting: Rc<Mailbox<usize>>,
+    /// Those whose response has just come, and has left their exposure open. It is kept for its capacity.
+    closing: Vec<(usize, Closing)>,
     /// The slots that wait for a control thread. Other commands pass them.
     preparing: FuturesUnordered<Op<'static, (usize, Result<Prepared, forebay_rdma_sys::Error>)>>,
     in_capsule_bytes: usize,
@@ -42,13 +39,13 @@ struct Driver {
 /// Connects, and agrees on the queue's size. The caller sets the deadline.
 pub(crate) async fn open(reactor: &Reactor, mut setup: QueueSetup) -> Result<QueuePair, Error> {
     let driver = connect(reactor, setup).await.map_err(|error| Error::Connect(error.into()))?;
-    let jobs = driver.jobs.clone();
+    let starting = driver.starting.clone();
     let start = move |slot, submitted: &mut Submitted| {
         if submitted.command.transfer() == Transfer::ToHost {
             // Nothing tells us how much a controller wrote, and the old bytes may be another tenant's.
             submitted.buf.fill(0);
         }
-        jobs.push(Job::Start(slot));
+        starting.push(slot);
     };
     setup.digests = DigestRequest::exactly(Digests::new());
     let queue = QueuePair::new(reactor, setup, driver.commands.clone(), Box::new(start));
@@ -89,9 +86,15 @@ async fn connect(reactor: &Reactor, setup: QueueSetup) -> Result<Driver, Error> 
     let depth = granted.get().min(setup.depth.into()) as u8;
     // An admin queue's capsules have room for no data.
     let in_capsule_bytes = if setup.qid == 0 { 0 } else { setup.in_capsule_bytes };
-    let jobs = Rc::new(Mailbox::new(depth.into()));
-    let preparing = FuturesUnordered::new();
-    Ok(Driver { exposures, pair, commands: HostCommands::new(depth), jobs, preparing, in_capsule_bytes })
+    Ok(Driver {
+        exposures,
+        pair,
+        commands: HostCommands::new(depth),
+        starting: Rc::new(Mailbox::new(depth.into())),
+        closing: Vec::with_capacity(depth.into()),
+        preparing: FuturesUnordered::new(),
+        in_capsule_bytes,
+    })
 }
 
 fn refusal(event: Event) -> Error {
@@ -128,30 +131,39 @@ impl Driver {
     }
 
     fn turn(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
-        let Self { exposures, pair, commands, jobs, .. } = self;
+        let Self { exposures, pair, commands, closing, .. } = self;
         pair.poll(cx, |event| {
             match event {
                 PairEvent::Done(slot) => commands.update(slot, |it| it.in_use = false),
                 PairEvent::Received { capsule, invalidated } => {
-                    let (slot, completion) = parse_response(commands, capsule)?;
-                    let closing = exposures.close(slot, invalidated)?;
-                    commands.update(slot, |submitted| {
-                        submitted.in_use |= closing.is_some();
-                        submitted.completion = Some(completion);
-                    });
-                    closing.into_iter().for_each(|closing| jobs.push(Job::Close(slot, closing)));
+                    let Ok(completion) = Completion::ref_from_bytes(capsule) else {
+                        return Err(Error::Protocol("a short response"));
+                    };
+                    let Some((slot, mut submitted)) = commands.find(completion.cid.get()) else {
+                        return Err(Error::Protocol("a response to a command that it does not have"));
+                    };
+                    if let Some(step) = exposures.close(slot, invalidated)? {
+                        submitted.in_use = true;
+                        closing.push((slot, step));
+                    }
+                    submitted.completion = Some(completion.into());
+                    commands.finish_if_done(slot, submitted);
                 }
             }
             Ok(())
         })?;
         exposures.invalidated.drain(..).for_each(|window| pair.note_invalidated(window));
-        while let Some(job) = self.jobs.next(cx) {
-            match job {
-                Job::Start(slot) => self.start(slot)?,
+        while let Some((slot, closing)) = self.closing.pop() {
+            match closing {
                 // SAFETY: it names no memory.
-                Job::Close(slot, Closing::Step(step)) => unsafe { self.pair.push(step, Some(slot)) },
-                Job::Close(slot, Closing::Control(preparation)) => self.wait_for(slot, preparation),
+                Closing::Invalidate { window } => unsafe {
+                    self.pair.push(Step::Invalidate { window }, Some(slot))
+                },
+                Closing::Control(preparation) => self.wait_for(slot, preparation),
             }
+        }
+        while let Some(slot) = self.starting.next(cx) {
+            self.start(slot)?;
         }
         while !self.preparing.is_empty()
             && let Poll::Ready(Some((slot, prepared))) = self.preparing.poll_next_unpin(cx)
@@ -173,8 +185,8 @@ impl Driver {
 
     /// Sends a command, or has a control thread make what it lacks.
     fn start(&mut self, slot: usize) -> Result<(), Error> {
-        let submitted = &mut self.commands.get(slot);
-        let mut command = submitted.command;
+        let submitted = &mut *self.commands.get(slot);
+        let command = &mut submitted.command;
         let mut tail = Local::default();
         let len = submitted.buf.len();
         let writes = command.transfer() == Transfer::ToController;
@@ -191,7 +203,7 @@ impl Driver {
         } else {
             let access = if writes { AccessFlags::REMOTE_READ } else { AccessFlags::REMOTE_WRITE };
             // SAFETY: the slot keeps its buffer until its response has ended the exposure, or the pair is closed.
-            match unsafe { self.exposures.open(&mut self.pair, slot, &submitted.buf, access) }? {
+            match unsafe { self.exposures.open(&mut self.pair, slot, &submitted.buf, access) } {
                 Opening::Open(sgl) => command.sgl = sgl,
                 Opening::Needs(preparation) => {
                     self.wait_for(slot, preparation);
@@ -206,11 +218,4 @@ impl Driver {
         };
         Ok(())
     }
-}
-
-/// Gives the slot of the command that a response is for, and its completion.
-fn parse_response(commands: &HostCommands, capsule: &[u8]) -> Result<(usize, Completion), Error> {
-    let completion = Completion::read_from_bytes(capsule).map_err(|_| Error::Protocol("a short response"))?;
-    let slot = commands.find(completion.cid.get());
-    Ok((slot.ok_or(Error::Protocol("a response to a command that it does not have"))?, completion))
 }

@@ -30,6 +30,7 @@ impl<T> Mailbox<T> {
         Self { waiting: RefCell::new(VecDeque::with_capacity(capacity)), task: Cell::new(None) }
     }
 
+    #[inline]
     fn push(&self, job: T) {
         self.waiting.borrow_mut().push_back(job);
         self.task.take().into_iter().for_each(Waker::wake);
@@ -39,7 +40,8 @@ impl<T> Mailbox<T> {
     fn next(&self, cx: &Context<'_>) -> Option<T> {
         let job = self.waiting.borrow_mut().pop_front();
         if job.is_none() {
-            self.task.set(Some(cx.waker().clone()));
+            let known = self.task.take().filter(|task| task.will_wake(cx.waker()));
+            self.task.set(Some(known.unwrap_or_else(|| cx.waker().clone())));
         }
         job
     }

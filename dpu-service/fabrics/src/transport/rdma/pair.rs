@@ -141,6 +141,7 @@ impl<T: Send> Pair<T> {
         self.sends() * HEAD_BYTES + index * self.receive_bytes
     }
 
+    #[inline]
     fn post_receive(&self, index: usize) -> Result<(), Error> {
         let into = self.verbs.region.part(self.receive_offset(index), self.receive_bytes as u32);
         // SAFETY: the memory outlives the queue pair, and is read only between a completion and this call.
@@ -237,7 +238,7 @@ impl<T: Send> Pair<T> {
             }
             let index = (completion.id() & !RECEIVE) as usize;
             let len = completion.received_bytes().filter(|len| *len <= self.receive_bytes);
-            let len = len.ok_or(Error::Protocol("a message that is no capsule"))?;
+            let Some(len) = len else { return Err(Error::Protocol("a message that is no capsule")) };
             // SAFETY: the receive has completed, and is not posted again while this is borrowed.
             let capsule =
                 unsafe { std::slice::from_raw_parts(self.start.add(self.receive_offset(index)), len) };

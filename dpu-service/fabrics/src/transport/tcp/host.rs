@@ -1,11 +1,12 @@
 //! The host's end of a connection. One task per connection moves its bytes.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use forebay_net::{Network, Stream};
 use forebay_nvme::tcp::{
@@ -15,12 +16,12 @@ use forebay_nvme::{Completion, Sgl, SglKind, Status, Transfer};
 use forebay_reactor::Reactor;
 use tokio::sync::oneshot;
 
-use super::pdu::{Pdu, check_parameters, digest, field};
+use super::pdu::{Pdu, check_parameters, field};
 use super::receiver::Receiver;
 use super::sender::{Sender, while_sending};
 use super::tls;
 use crate::security::psk::Psk;
-use crate::transport::host_queue::{HostCommands, Progress, Submitted};
+use crate::transport::host_queue::{HostCommands, Progress, Response, Submitted};
 use crate::transport::{DigestRequest, Error, LINGER, QueuePair, QueueSetup};
 
 struct Connection {
@@ -74,7 +75,7 @@ impl Connection {
         if self.is_draining.get() {
             return;
         }
-        let mut command = submitted.command;
+        let command = &mut submitted.command;
         let len = submitted.buf.len();
         let limit = command.fabrics_kind().map_or(self.setup.in_capsule_bytes, |_| ADMIN_IN_CAPSULE_BYTES);
         let in_capsule = command.transfer() == Transfer::ToController && (1..=limit).contains(&len);
@@ -84,9 +85,9 @@ impl Connection {
         if in_capsule {
             (submitted.in_use, submitted.progress.moved) = (true, len);
             let buf = std::mem::take(&mut submitted.buf);
-            sender.push_data(PduKind::CAPSULE_CMD, (buf, slot), 0..len, len, |_| (PduFlags::new(), command));
+            sender.push_data(PduKind::CAPSULE_CMD, (buf, slot), 0..len, len, |_| (PduFlags::new(), *command));
         } else {
-            sender.push(PduKind::CAPSULE_CMD, &command);
+            sender.push(PduKind::CAPSULE_CMD, command);
         }
     }
 
@@ -101,7 +102,7 @@ impl Connection {
         stream: Box<dyn Stream>,
         agreed: oneshot::Sender<Digests>,
     ) {
-        let mut receiver = Receiver::new(&reactor, &*stream);
+        let mut receiver = Receiver::new(&*stream);
         let mut sent = |buf, slot| self.commands.update(slot, |it| (it.buf, it.in_use) = (buf, false));
         let receiving = async {
             let max_data_bytes = self.initialize(&mut receiver).await?;
@@ -137,11 +138,12 @@ impl Connection {
             }
             let pdu = receiver.next().await?;
             match pdu.kind {
-                PduKind::C2H_DATA => self.receive_data(receiver, pdu).await?,
+                PduKind::C2H_DATA => self.receive_data(receiver, pdu)?.await?,
                 PduKind::CAPSULE_RESP => {
                     let completion: Completion = receiver.fields();
-                    let slot = self.find(completion.cid.get(), field::RESPONSE_CID)?;
-                    self.commands.update(slot, |it| it.complete(completion));
+                    let (slot, mut submitted) = self.find(completion.cid.get(), field::RESPONSE_CID)?;
+                    submitted.complete(Response::from(&completion));
+                    self.commands.finish_if_done(slot, submitted);
                 }
                 PduKind::R2T => self.send_data(receiver.fields(), max_data_bytes)?,
                 PduKind::IC_RESP => return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "a second ICResp")),
@@ -171,38 +173,44 @@ impl Connection {
         Ok(response.limit.get() as usize)
     }
 
-    fn find(&self, cid: u16, field: u32) -> Result<usize, Error> {
-        let slot = self.commands.find(cid);
-        slot.ok_or_else(|| Error::field(field, "a PDU for a command that it does not have"))
+    #[inline]
+    fn find(&self, cid: u16, field: u32) -> Result<(usize, RefMut<'_, Submitted>), Error> {
+        let found = self.commands.find(cid);
+        found.ok_or_else(|| Error::field(field, "a PDU for a command that it does not have"))
     }
 
-    async fn receive_data(&self, receiver: &mut Receiver<'_>, pdu: Pdu) -> Result<(), Error> {
+    /// Checks the header of a C2HData, and gives the future that receives its data.
+    #[inline(always)]
+    fn receive_data(
+        &self,
+        receiver: &mut Receiver<'_>,
+        pdu: Pdu,
+    ) -> Result<impl Future<Output = Result<(), Error>>, Error> {
         let header: DataRange = receiver.fields();
-        let slot = self.find(header.cid.get(), field::CID)?;
+        let (slot, submitted) = self.find(header.cid.get(), field::CID)?;
         if header.len_bytes.get() as usize != pdu.data_len {
             return Err(Error::field(field::DATA_LEN, "data whose two lengths differ"));
         }
         if pdu.flags.success() && !pdu.flags.last() {
             return Err(Error::field(field::FLAGS, "success before the last of its data"));
         }
-        let range = self.commands.get(slot).next_range(&header, true)?;
+        let range = submitted.next_range(&header, true)?;
         let mut filled = 0;
-        poll_fn(|cx| receiver.poll_data(cx, &mut self.commands.get(slot).buf[range.clone()], &mut filled))
-            .await?;
-        let intact = receiver.check_data(|| digest(&self.commands.get(slot).buf[range.clone()])).await?;
-        self.commands.update(slot, |submitted| {
+        Ok(poll_fn(move |cx| {
+            let mut submitted = self.commands.get(slot);
+            let intact = ready!(receiver.poll_data(cx, &mut submitted.buf[range.clone()], &mut filled))?;
             submitted.progress.moved = range.end;
             submitted.progress.damaged |= !intact;
             if pdu.flags.success() {
-                submitted.complete(Completion::new(header.cid.get(), Status::SUCCESS, 0));
+                submitted.complete(Response { status: Status::SUCCESS, result: 0 });
             }
-        });
-        Ok(())
+            self.commands.finish_if_done(slot, submitted);
+            Poll::Ready(Ok(()))
+        }))
     }
 
     fn send_data(&self, request: DataRange, max_data_bytes: usize) -> Result<(), Error> {
-        let slot = self.find(request.cid.get(), field::CID)?;
-        let submitted = &mut self.commands.get(slot);
+        let (slot, mut submitted) = self.find(request.cid.get(), field::CID)?;
         if submitted.in_use {
             return Err(Error::pdu(Terminate::SEQUENCE_ERROR, "an R2T while the last one is being served"));
         }
@@ -236,13 +244,12 @@ impl Submitted {
     }
 
     /// Does not believe a success without all the data: the buffer would pass on its old bytes.
-    fn complete(&mut self, completion: Completion) {
+    fn complete(&mut self, response: Response) {
         let Progress { len, moved, damaged } = &self.progress;
-        let cid = completion.cid.get();
-        self.completion = Some(match completion.status().is_success() {
-            true if *damaged => Completion::new(cid, Status::TRANSIENT_TRANSPORT_ERROR, 0),
-            true if moved < len => Completion::new(cid, Status::DATA_TRANSFER_ERROR, 0),
-            _ => completion,
+        self.completion = Some(match response.status.is_success() {
+            true if *damaged => Response { status: Status::TRANSIENT_TRANSPORT_ERROR, result: 0 },
+            true if moved < len => Response { status: Status::DATA_TRANSFER_ERROR, result: 0 },
+            _ => response,
         });
     }
 }

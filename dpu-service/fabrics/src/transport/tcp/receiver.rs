@@ -11,7 +11,6 @@ use std::task::{Context, Poll, ready};
 use forebay_net::Stream;
 use forebay_nvme::Command;
 use forebay_nvme::tcp::{CommonHeader, DIGEST_BYTES, Digests, PduKind, Terminate};
-use forebay_reactor::Reactor;
 use zerocopy::FromBytes;
 
 use super::pdu::{Pdu, digest, measure};
@@ -32,7 +31,6 @@ const TURN_ANSWER_BYTES: usize = 512 << 10;
 const COMMON_BYTES: usize = size_of::<CommonHeader>();
 
 pub(super) struct Receiver<'a> {
-    reactor: &'a Reactor,
     stream: &'a dyn Stream,
     pub digests: Digests,
     staging: Box<[u8]>,
@@ -47,10 +45,10 @@ pub(super) struct Receiver<'a> {
 }
 
 impl<'a> Receiver<'a> {
-    pub fn new(reactor: &'a Reactor, stream: &'a dyn Stream) -> Self {
+    pub fn new(stream: &'a dyn Stream) -> Self {
         let staging = vec![0; STAGING_BYTES].into();
         let digests = Digests::new();
-        Self { reactor, stream, digests, staging, unread: 0..0, header: 0..0, bulk: 0, spent: 0, asked: 0 }
+        Self { stream, digests, staging, unread: 0..0, header: 0..0, bulk: 0, spent: 0, asked: 0 }
     }
 
     /// Gives a new receiver the stream's first byte, which has been read on its behalf.
@@ -60,33 +58,36 @@ impl<'a> Receiver<'a> {
 
     /// The next PDU's header. Its data must be received before the next call. A termination request
     /// comes back as an error.
-    pub async fn next(&mut self) -> Result<Pdu, Error> {
+    pub fn next(&mut self) -> impl Future<Output = Result<Pdu, Error>> {
+        poll_fn(|cx| self.poll_next(cx))
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Pdu, Error>> {
         if self.spent >= TURN_BYTES || self.asked >= TURN_ANSWER_BYTES {
             (self.spent, self.asked) = (0, 0);
-            self.reactor.yield_now().await;
+            return end_turn(cx);
         }
-        if self.unread.len() < COMMON_BYTES {
-            self.stage(COMMON_BYTES).await?;
-        }
+        ready!(self.poll_staged(cx, COMMON_BYTES))?;
         self.header = self.unread.start..self.unread.start + COMMON_BYTES;
         let common = CommonHeader::read_from_bytes(self.header()).expect("the size of a common header");
         let (pdu, lead_len) = measure(&common, self.digests)?;
-        if self.unread.len() < lead_len {
-            self.stage(lead_len).await?;
-        }
+        ready!(self.poll_staged(cx, lead_len))?;
         self.header = self.unread.start..self.unread.start + usize::from(common.header_len);
         self.unread.start += lead_len;
         if pdu.flags.header_digest()
             && self.staging[self.header.end..][..DIGEST_BYTES] != digest(self.header())
         {
-            return Err(Error::pdu(Terminate::HEADER_DIGEST_ERROR, "a header with a wrong digest"));
+            return Poll::Ready(Err(Error::pdu(
+                Terminate::HEADER_DIGEST_ERROR,
+                "a header with a wrong digest",
+            )));
         }
         if matches!(pdu.kind, PduKind::H2C_TERM_REQ | PduKind::C2H_TERM_REQ) {
-            return Err(Error::Terminated(self.fields::<Terminate>().status.get()));
+            return Poll::Ready(Err(Error::Terminated(self.fields::<Terminate>().status.get())));
         }
         self.bulk = if pdu.data_len >= BULK_BYTES { 2 } else { self.bulk.saturating_sub(1) };
         self.spent += pdu.data_len.max(TURN_BYTES / TURN_PDUS);
-        Ok(pdu)
+        Poll::Ready(Ok(pdu))
     }
 
     /// Counts the data that the latest PDU asks for against this turn.
@@ -102,6 +103,7 @@ impl<'a> Receiver<'a> {
     }
 
     /// The latest header, or as much of it as was examined.
+    #[inline]
     pub fn header(&self) -> &[u8] {
         &self.staging[self.header.clone()]
     }
@@ -111,13 +113,14 @@ impl<'a> Receiver<'a> {
         T::read_from_bytes(&self.header()[COMMON_BYTES..]).expect("the header's length was checked")
     }
 
-    /// Goes on filling `data`, of which `filled` bytes have arrived.
+    /// Goes on with [`Self::data`], of which `filled` bytes have arrived.
+    #[inline(always)]
     pub fn poll_data(
         &mut self,
         cx: &mut Context<'_>,
         data: &mut [u8],
         filled: &mut usize,
-    ) -> Poll<Result<(), Error>> {
+    ) -> Poll<Result<bool, Error>> {
         let staged = self.unread.len().min(data.len() - *filled);
         data[*filled..][..staged].copy_from_slice(&self.staging[self.unread.start..][..staged]);
         self.unread.start += staged;
@@ -134,60 +137,59 @@ impl<'a> Receiver<'a> {
             *filled += len.min(missing);
             (self.header, self.unread) = (0..0, 0..len.saturating_sub(missing));
         }
-        Poll::Ready(Ok(()))
-    }
-
-    /// Takes the digest that follows a PDU's data, if digests are on, and says whether the data is intact.
-    pub async fn check_data(&mut self, digest_of_data: impl FnOnce() -> [u8; 4]) -> Result<bool, Error> {
         if !self.digests.data() {
-            return Ok(true);
+            return Poll::Ready(Ok(true));
         }
-        if self.unread.len() < DIGEST_BYTES {
-            self.stage(DIGEST_BYTES).await?;
-        }
+        ready!(self.poll_staged(cx, DIGEST_BYTES))?;
+        let stated = &self.staging[self.unread.start..][..DIGEST_BYTES];
         self.unread.start += DIGEST_BYTES;
-        Ok(self.staging[self.unread.start - DIGEST_BYTES..self.unread.start] == digest_of_data())
+        Poll::Ready(Ok(stated == digest(data)))
     }
 
-    /// Receives all of a PDU's data, and says whether it is intact.
-    pub async fn data(&mut self, data: &mut [u8]) -> Result<bool, Error> {
+    /// Receives all of a PDU's data, and its digest if digests are on. Says whether the data is intact.
+    pub fn data(&mut self, data: &mut [u8]) -> impl Future<Output = Result<bool, Error>> {
         let mut filled = 0;
-        poll_fn(|cx| self.poll_data(cx, data, &mut filled)).await?;
-        self.check_data(|| digest(data)).await
+        poll_fn(move |cx| self.poll_data(cx, data, &mut filled))
     }
 
     /// Discards input until the peer closes. Closing with input unread would reset the connection, and
     /// could cost the peer our last PDUs.
     pub async fn discard_rest(&mut self) {
-        loop {
+        poll_fn(|cx| {
             self.unread = 0..0;
-            if self.stage(1).await.is_err() {
-                return;
-            }
-            self.reactor.yield_now().await;
-        }
+            if ready!(self.poll_staged(cx, 1)).is_ok() { end_turn(cx) } else { Poll::Ready(()) }
+        })
+        .await;
     }
 
     fn lookahead(&self) -> usize {
         if self.bulk > 0 { BULK_LOOKAHEAD_BYTES } else { STAGING_BYTES }
     }
 
-    /// Waits until `len` bytes, at most a header and its padding, are unread. Most are there already, and callers
-    /// look first, which spares them this future.
-    async fn stage(&mut self, len: usize) -> Result<(), Error> {
+    /// Waits until `len` bytes, at most a header and its padding, are unread. Most are there already.
+    #[inline]
+    fn poll_staged(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<Result<(), Error>> {
         while self.unread.len() < len {
-            self.staging.copy_within(self.unread.clone(), 0);
-            (self.header, self.unread) = (0..0, 0..self.unread.len());
-            let room = self.unread.end..self.lookahead();
-            let stream = self.stream;
-            let room = &mut self.staging[room];
-            match poll_fn(|cx| stream.poll_read(cx, &mut [IoSliceMut::new(room)])).await? {
-                0 => return Err(Error::Closed),
-                len => self.unread.end += len,
-            }
+            ready!(self.poll_more(cx))?;
         }
-        Ok(())
+        Poll::Ready(Ok(()))
     }
+
+    #[inline(never)]
+    fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.staging.copy_within(self.unread.clone(), 0);
+        (self.header, self.unread) = (0..0, 0..self.unread.len());
+        let room = self.unread.end..self.lookahead();
+        let len = ready!(self.stream.poll_read(cx, &mut [IoSliceMut::new(&mut self.staging[room])]))?;
+        self.unread.end += len;
+        Poll::Ready(if len == 0 { Err(Error::Closed) } else { Ok(()) })
+    }
+}
+
+/// Lets every other ready task run first.
+fn end_turn<T>(cx: &Context<'_>) -> Poll<T> {
+    cx.waker().wake_by_ref();
+    Poll::Pending
 }
 
 #[cfg(test)]
@@ -197,7 +199,6 @@ mod tests {
 
     use forebay_doubles::wire::pdu;
     use forebay_nvme::Opcode;
-    use forebay_reactor::Simulation;
     use futures_util::FutureExt;
     use zerocopy::IntoBytes;
 
@@ -221,8 +222,7 @@ mod tests {
     }
 
     fn receiving<T>(bytes: Vec<u8>, test: impl FnOnce(Receiver<'_>) -> T) -> T {
-        let simulation = Simulation::new(1);
-        test(Receiver::new(&simulation.add_service(1)[0], &Arrived(io::Cursor::new(bytes).into())))
+        test(Receiver::new(&Arrived(io::Cursor::new(bytes).into())))
     }
 
     fn capsule(nsid: u32, data: &[u8]) -> Vec<u8> {

@@ -99,6 +99,8 @@ impl<T: Default> Sender<T> {
         self.framing.extend([common.as_bytes(), fields.as_bytes(), quote].concat());
     }
 
+    /// Inlined, since each caller knows the kind, the length of the fields, and whether there is data.
+    #[inline(always)]
     fn push_header(&mut self, kind: PduKind, flags: PduFlags, fields: &[u8], data_len: usize) {
         let digests = if kind.has_digests() { self.digests } else { Digests::new() };
         let flags =
@@ -118,9 +120,12 @@ impl<T: Default> Sender<T> {
         self.framing.extend_from_slice(common.as_bytes());
         self.framing.extend_from_slice(fields);
         if flags.header_digest() {
-            self.framing.extend(digest(&self.framing[start..]));
+            let digest = digest(&self.framing[start..]);
+            self.framing.extend_from_slice(&digest);
         }
-        self.framing.resize(start + lead_len, 0);
+        if lead_len > bare_len {
+            self.framing.resize(start + lead_len, 0);
+        }
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

@@ -62,7 +62,7 @@ pub(crate) async fn serve(reactor: &Reactor, stream: Box<dyn Stream>, queue: Rc<
         solicited: InFlight::default(),
         solicited_total: Cell::new(0),
     });
-    let mut receiver = Receiver::new(reactor, &*stream);
+    let mut receiver = Receiver::new(&*stream);
     first_byte.into_iter().for_each(|byte| receiver.preload(byte));
     let sent = |buf: IoBuf, ()| connection.room.give(buf.len());
     let work = async {
