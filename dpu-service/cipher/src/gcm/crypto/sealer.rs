@@ -39,11 +39,17 @@ impl Sealer {
     }
 
     /// Catches up with the volume's keyring, and returns the version that [`Self::seal`] now uses.
+    #[inline]
     pub fn refresh(&mut self) -> u64 {
         if self.version != self.shared.version() {
-            *self = Self::new(self.shared.clone());
+            self.restart();
         }
         self.version
+    }
+
+    #[cold]
+    fn restart(&mut self) {
+        *self = Self::new(self.shared.clone());
     }
 
     pub fn keyring(&mut self) -> &Keyring {

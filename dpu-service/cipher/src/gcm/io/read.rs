@@ -11,7 +11,9 @@ use super::block_lock::BlockLock;
 use super::context::{IoContext, MAX_RUNS};
 use crate::aws_lc::Source;
 use crate::gcm::crypto::{Reassembled, TagSlot, reassemble};
-use crate::gcm::layout::{BLOCK, BLOCK_BYTES, Run, block_range, blocks_of, data_offset, place_of, set_bits};
+use crate::gcm::layout::{
+    BLOCK, BLOCK_BYTES, PAGE_BLOCKS, Run, block_range, data_offset, place_of, set_bits,
+};
 use crate::join;
 
 /// The bytes of the `index`th block of a run, if the run was read.
@@ -51,14 +53,20 @@ impl IoContext {
             && buf.chunks_exact_mut(BLOCK_BYTES).zip(offset / BLOCK..).all(|(out, block)| open(block, out))
     }
 
+    #[inline]
     pub fn read<'a>(self: &'a Rc<Self>, offset: u64, buf: &'a mut [u8]) -> IoOp<'a> {
         if let Err(error) = self.volume.faults.check_running() {
             return Op::ready(Err(error));
         }
-        let first = Run::split(blocks_of(offset, buf.len() as u64)).next();
-        if let Some(only) = first.filter(|run| run.len_bytes() == buf.len()) {
+        let only = Run { first: offset / BLOCK, count: buf.len() / BLOCK_BYTES };
+        if only.places().end <= PAGE_BLOCKS {
             return Op::new(self.read_run(only, buf));
         }
+        self.read_runs(offset, buf)
+    }
+
+    #[inline(never)]
+    fn read_runs<'a>(self: &'a Rc<Self>, offset: u64, buf: &'a mut [u8]) -> IoOp<'a> {
         Op::new(async move {
             let runs = Run::over(offset, buf).map(|(run, out)| Op::new(self.read_run(run, out)));
             join::all::<MAX_RUNS>(runs).await.inspect_err(|_| buf.fill(0))
@@ -67,7 +75,15 @@ impl IoContext {
 
     /// After an error, `out` holds zeros.
     async fn read_run(self: &Rc<Self>, run: Run, out: &mut [u8]) -> Result<(), IoError> {
-        let damaged = match self.read_cached(run, out).await {
+        let has_data = |block| self.volume.cache.get(block).is_some_and(|seen| !seen.slot.has_no_data());
+        let opened = if run.blocks().all(has_data) {
+            let mut stored = IoBuf::new(run.len_bytes());
+            let result = self.disk.read(run.offset(), &mut stored).await;
+            result.map(|()| self.open_cached(run, Some(&stored), out))
+        } else {
+            Op::new(self.read_with_holes(run, out)).await
+        };
+        let damaged = match opened {
             Ok(true) => return Ok(()),
             Ok(false) => Op::new(self.verify(run, out)).await,
             Err(error) => Err(error),
@@ -76,7 +92,8 @@ impl IoContext {
         result.inspect_err(|_| out.fill(0))
     }
 
-    async fn read_cached(&self, run: Run, out: &mut [u8]) -> Result<bool, IoError> {
+    /// Reads a run of which some blocks may have no data, and says whether its cached slots have opened it.
+    async fn read_with_holes(&self, run: Run, out: &mut [u8]) -> Result<bool, IoError> {
         let cache = &self.volume.cache;
         let count = |count, block| cache.get(block).map(|seen| count + usize::from(!seen.slot.has_no_data()));
         let Some(with_data) = run.blocks().try_fold(0, count) else { return Ok(false) };
@@ -85,16 +102,25 @@ impl IoContext {
             self.confirm_epoch().await?;
         }
         let stored = self.fetch(run, with_data > 0).await?;
+        Ok(self.open_cached(run, stored.as_deref(), out))
+    }
+
+    /// Says whether the cached slots open every block.
+    #[inline(always)]
+    fn open_cached(&self, run: Run, stored: Option<&[u8]>, out: &mut [u8]) -> bool {
         prefetch_destination(out.as_ptr());
         let mut sealer = self.sealer.borrow_mut();
-        Ok(run.blocks().zip(out.chunks_exact_mut(BLOCK_BYTES)).enumerate().all(|(index, (block, out))| {
+        for (index, out) in out.as_chunks_mut::<BLOCK_BYTES>().0.iter_mut().enumerate() {
             if index + 1 < run.count {
                 prefetch_destination(out.as_ptr_range().end);
             }
-            cache
-                .get(block)
-                .is_some_and(|seen| sealer.open(block, &seen.slot, stored_block(&stored, index), out))
-        }))
+            let block = run.first + index as u64;
+            let stored = stored.map(|stored| stored[block_range(index)].into());
+            if !self.volume.cache.get(block).is_some_and(|seen| sealer.open(block, &seen.slot, stored, out)) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Reads the run's stored bytes into private memory, if they are `needed`.
