@@ -200,6 +200,10 @@ impl Channel for RamChannel {
         Op::ready(Ok(()))
     }
 
+    fn is_in_memory(&self) -> bool {
+        true
+    }
+
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         // SAFETY: `at` checked the range, and no buffer lies within the mapping.
         unsafe { self.0.at(offset, buf.len()).as_ptr().copy_to_nonoverlapping(buf.as_mut_ptr(), buf.len()) };

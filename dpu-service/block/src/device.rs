@@ -103,6 +103,11 @@ pub trait Channel {
     /// bytes there, rely on nothing read back, and expect any alignment.
     fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a>;
 
+    /// Whether it keeps its bytes in memory. If not, [`Self::read_now`] and a hint of [`Lead::Next`] are not worth a call.
+    fn is_in_memory(&self) -> bool {
+        false
+    }
+
     /// A shortcut for a device that has the bytes in memory: does the read at once, and says whether it
     /// has. Treat `buf` as shared. After a refusal, [`Self::read`] gives the bytes or the error.
     fn read_now(&self, _offset: u64, _buf: &mut [u8]) -> bool {

@@ -125,6 +125,10 @@ impl Channel for XtsChannel {
         })
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.disk.is_in_memory()
+    }
+
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         // A write to the same sectors at the same time can tear this read, as it can tear a copy.
         self.disk.mapped(offset, buf.len()).map(|stored| self.decrypt(offset, stored.into(), buf)).is_some()

@@ -61,13 +61,21 @@ impl Memory {
 pub struct Allowance(Rc<[Rc<Bound>; 4]>);
 
 impl Allowance {
+    /// Takes the memory if that needs no wait.
+    #[inline]
+    pub fn try_take(&self, len_bytes: u64) -> Option<MemoryPermit> {
+        self.0.iter().all(|bound| bound.waiting.is_empty() && bound.fits(len_bytes)).then(|| {
+            self.0.iter().for_each(|bound| bound.add(len_bytes));
+            MemoryPermit { allowance: self.clone(), len_bytes }
+        })
+    }
+
     /// Dropping the future takes the command out of the queue.
     pub async fn take(&self, len_bytes: u64) -> MemoryPermit {
-        if self.0.iter().all(|bound| bound.waiting.is_empty() && bound.fits(len_bytes)) {
-            self.0.iter().for_each(|bound| bound.add(len_bytes));
-        } else {
-            Op::new(self.wait(len_bytes)).await;
+        if let Some(permit) = self.try_take(len_bytes) {
+            return permit;
         }
+        Op::new(self.wait(len_bytes)).await;
         MemoryPermit { allowance: self.clone(), len_bytes }
     }
 

@@ -124,6 +124,34 @@ fn io_in_steady_state_allocates_nothing() {
 }
 
 #[test]
+fn commands_of_one_turn_each_reach_their_own_volume() {
+    let rig = Rig::new(1_000_000_000);
+    let export = |name, byte| {
+        let ram = Ram::new(BLOCK as u64).unwrap();
+        let channel = ram.clone().channel(&rig.reactor);
+        let fill = async move { channel.write(0, &mut IoBuf::copy_of(&[byte; BLOCK]), false).await };
+        rig.simulation.block_on(&rig.reactor, fill).unwrap();
+        let volume = Volume::new(name, Default::default());
+        volume.bring_online(ram);
+        (u32::from(byte), Export { volume, read_only: false })
+    };
+    rig.tenant.set_exports(BTreeMap::from([export("a", 2), export("b", 3)]));
+    rig.fill(|_| 0);
+    let nsids = [9, 2, 2, 3, 9, 9, 3, 2, 9, 2];
+    let read = |(slot, nsid)| rig.client.submit(0, slot, Command::read(nsid, 0, 1, place(slot.into())));
+    let sequences: Vec<_> = (0..).zip(nsids).map(read).collect();
+    rig.simulation.run_for(Duration::from_millis(1));
+    for ((slot, nsid), sequence) in (0..).zip(nsids).zip(sequences) {
+        let mut staged = [0; BLOCK];
+        rig.client.load_into(Place::Data(place(slot.into())), &mut staged);
+        let (status, byte) =
+            if nsid == 9 { (Status::INVALID_NAMESPACE, 0) } else { (Status::SUCCESS, nsid as u8) };
+        assert_eq!(rig.client.status(0, slot, sequence).map(Status::kind), Some(status), "slot {slot}");
+        assert!(staged == [byte; BLOCK], "slot {slot}");
+    }
+}
+
+#[test]
 fn reads_that_need_no_task_are_held_to_the_quota_and_counted() {
     const IOPS: u64 = 400_000;
     const READS: u64 = 200 * DEPTH as u64;

@@ -161,6 +161,10 @@ impl Channel for FileChannel {
         Op::new(self.transfer(Direction::Read, offset, buf))
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.file.resident.is_some()
+    }
+
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         self.file.resident.as_ref().is_some_and(|resident| !self.is_cut_short() && resident.read(offset, buf))
     }

@@ -72,6 +72,10 @@ impl Channel for SliceChannel {
         self.whole.read(self.start + offset, buf)
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.whole.is_in_memory()
+    }
+
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         self.whole.read_now(self.start + offset, buf)
     }

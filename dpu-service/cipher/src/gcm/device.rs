@@ -59,6 +59,10 @@ impl Channel for GcmChannel {
         self.0.read(offset, buf)
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.0.fence.disk.is_in_memory()
+    }
+
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         self.0.in_memory && self.0.read_in_place(offset, buf)
     }
@@ -100,6 +104,6 @@ impl Channel for GcmChannel {
 
     fn prefetch(&self, offset: u64, lead: Lead) {
         self.0.volume.cache.prefetch(offset / BLOCK);
-        self.0.disk.prefetch(data_offset(offset / BLOCK), lead);
+        self.0.fence.disk.prefetch(data_offset(offset / BLOCK), lead);
     }
 }

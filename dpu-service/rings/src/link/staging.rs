@@ -35,6 +35,7 @@ impl MappedStaging {
     }
 
     /// The bytes as a buffer that a device may keep.
+    #[inline]
     pub(crate) fn buffer(&self, data: DataPointer, len_bytes: usize) -> IoBuf {
         // SAFETY: within the range, which the owner keeps mapped.
         unsafe { IoBuf::shared(self.address(data, len_bytes), len_bytes, self.owner.clone()) }

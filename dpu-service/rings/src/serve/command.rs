@@ -2,9 +2,10 @@
 
 use std::rc::Rc;
 
-use forebay_block::{IoBuf, Lead};
+use forebay_block::IoBuf;
 use forebay_nvme::Status;
-use forebay_queue::{Command, DataPointer, Request, StoreRequest, Transfer};
+use forebay_queue::{Request, Transfer};
+use forebay_reactor::Op;
 use forebay_volume::{Admission, Clearing, Direction, Grant, Namespace};
 
 use super::{flush, objects, payload};
@@ -12,91 +13,24 @@ use crate::state::bindings::Bound;
 use crate::state::completions::Origin;
 use crate::state::group::{Moved, QueueGroup};
 
-/// A command that has been decoded, and has yet to start.
-pub(super) struct Decoded {
-    origin: Origin,
-    checked: Result<(Request, Bound), Status>,
-}
-
-impl Decoded {
-    pub fn new(group: &QueueGroup, queue: usize, command: &Command) -> Self {
-        let origin = Origin {
-            queue,
-            slot: command.slot.get(),
-            sequence: command.sequence.get(),
-            region: command.region.get(),
-        };
-        let checked =
-            command.request().and_then(|request| Ok((request, group.namespace(command.nsid.get())?)));
-        let decoded = Self { origin, checked };
-        decoded.prefetch(group, Lead::Later);
-        decoded
-    }
-
-    pub fn lacks_volume(&self) -> bool {
-        matches!(self.checked, Err(Status::NAMESPACE_NOT_READY))
-    }
-
-    /// About how many bytes it will move.
-    pub fn estimate(&self) -> u64 {
-        match &self.checked {
-            Ok((Request::Read(transfer) | Request::Write { transfer, .. }, namespace)) => {
-                u64::from(transfer.blocks) * u64::from(namespace.geometry().block_size)
-            }
-            Ok((
-                Request::Store(StoreRequest::Retrieve { part, .. } | StoreRequest::Write { part, .. }),
-                _,
-            )) => part.len_bytes.into(),
-            _ => 0,
+#[inline]
+pub(super) fn start(group: &Rc<QueueGroup>, origin: Origin, namespace: &Bound, request: &Request) {
+    match *request {
+        Request::Read(ref transfer) => start_read(group, origin, namespace, transfer),
+        Request::Flush => group.reactor.run_now(flush::run(group.clone(), origin, namespace.clone())),
+        Request::Store(request) => objects::start(group, origin, namespace.clone(), request),
+        request => {
+            let (task_group, namespace) = (group.clone(), namespace.clone());
+            group.reactor.run_now(async move {
+                let result = modify(&task_group, origin.queue, &namespace, &request).await;
+                task_group.finish(origin, result);
+            });
         }
-    }
-
-    fn prefetch(&self, group: &QueueGroup, lead: Lead) {
-        if let Ok((Request::Read(transfer) | Request::Write { transfer, .. }, namespace)) = &self.checked {
-            namespace.prefetch(transfer.lba, lead);
-            if let (Lead::Next, Some(staging)) = (lead, &group.mapped) {
-                staging.prefetch(transfer.data);
-            }
-        }
-    }
-
-    fn start(self, group: &Rc<QueueGroup>) {
-        let origin = self.origin;
-        match self.checked {
-            Ok((Request::Read(transfer), namespace)) => start_read(group, origin, namespace, &transfer),
-            Ok((Request::Flush, namespace)) => {
-                group.reactor.run_now(flush::run(group.clone(), origin, namespace))
-            }
-            Ok((Request::Store(request), namespace)) => objects::start(group, origin, namespace, request),
-            Ok((request, namespace)) => {
-                let task_group = group.clone();
-                group.reactor.run_now(async move {
-                    let result = modify(&task_group, origin.queue, &namespace, &request).await;
-                    task_group.finish(origin, result);
-                });
-            }
-            Err(status) => group.finish(origin, Err(status)),
-        }
-    }
-}
-
-/// Starts the commands of `batch` in order, and so empties it. Memory fetches each one's data while the one before
-/// it runs.
-pub(super) fn start_all(group: &Rc<QueueGroup>, batch: &mut Vec<Decoded>) {
-    if let Some(first) = batch.first() {
-        first.prefetch(group, Lead::Next);
-    }
-    let mut commands = batch.drain(..);
-    while let Some(command) = commands.next() {
-        if let Some(next) = commands.as_slice().first() {
-            next.prefetch(group, Lead::Next);
-        }
-        command.start(group);
     }
 }
 
 /// Checks a read or write, and begins its admission.
-#[inline]
+#[inline(always)]
 fn begin(
     group: &QueueGroup,
     namespace: &Namespace,
@@ -109,46 +43,58 @@ fn begin(
     namespace.begin(direction, offset + u64::from(skip), len_bytes as usize)
 }
 
+/// Ends an admission that has to wait, unless the attachment ends first.
+#[cold]
+fn wait_for_grant<'a>(
+    group: &'a QueueGroup,
+    queue: usize,
+    namespace: &'a Namespace,
+    admission: Admission,
+) -> Op<'a, Result<Grant<'a>, Status>> {
+    Op::new(group.unless_ended(queue, namespace.grant(admission)))
+}
+
 /// Completes a read at once if nothing has to wait, as for most reads from memory. Any other becomes a task.
-fn start_read(group: &Rc<QueueGroup>, origin: Origin, namespace: Bound, transfer: &Transfer) {
-    let mut admission = match begin(group, &namespace, Direction::Read, transfer) {
+fn start_read(group: &Rc<QueueGroup>, origin: Origin, namespace: &Bound, transfer: &Transfer) {
+    let mut admission = match begin(group, namespace, Direction::Read, transfer) {
         Ok(admission) => admission,
         Err(status) => return group.finish(origin, Err(status)),
     };
     let data = transfer.data;
-    let moved = Moved { bytes: admission.len_bytes(), delivered: Some(data) };
+    let bytes = admission.len_bytes();
     if let Some(staging) = &group.mapped
+        && namespace.is_in_memory()
         && namespace.check_reservation(None, Direction::Read).is_ok()
     {
-        match staging.lend(data, moved.bytes, |buf| namespace.read_now(admission, buf)) {
-            Ok(()) => return group.complete(origin, Ok(moved)),
+        match staging.lend(data, bytes, |buf| namespace.read_now(admission, buf)) {
+            Ok(()) => return group.complete(origin, Ok(Moved { bytes, delivered: Some(data) })),
             Err(unfinished) => admission = unfinished,
         }
     }
-    let task_group = group.clone();
-    group.reactor.run_now(async move {
-        let result = match task_group.unless_ended(origin.queue, namespace.grant(admission)).await {
-            Ok(grant) => read(&task_group, &namespace, &grant, data, moved.bytes).await,
-            Err(status) => Err(status),
+    let (reactor, group, namespace) = (&group.reactor, group.clone(), namespace.clone());
+    // One block, since each async function around a wait adds dozens of instructions to every read.
+    reactor.run_now(async move {
+        let grant = match namespace.try_grant(admission) {
+            Ok(grant) => grant,
+            Err(admission) => match wait_for_grant(&group, origin.queue, &namespace, admission).await {
+                Ok(grant) => grant,
+                Err(status) => return group.finish(origin, Err(status)),
+            },
         };
-        task_group.finish(origin, result.map(|()| moved));
+        if let Err(status) = namespace.check_reservation(None, Direction::Read) {
+            return group.finish(origin, Err(status));
+        }
+        let mut buf = match &group.mapped {
+            Some(staging) => staging.buffer(data, bytes),
+            None => IoBuf::new(bytes),
+        };
+        let mut result = grant.read(&mut buf).await;
+        if result.is_ok() && group.mapped.is_none() {
+            let sent = payload::send(&group, &grant, data, &mut buf).await;
+            result = sent.map_err(|down| payload::lose_link(&group, down));
+        }
+        group.finish(origin, result.map(|()| Moved { bytes, delivered: Some(data) }));
     });
-}
-
-async fn read(
-    group: &QueueGroup,
-    namespace: &Namespace,
-    grant: &Grant<'_>,
-    data: DataPointer,
-    len_bytes: usize,
-) -> Result<(), Status> {
-    namespace.check_reservation(None, Direction::Read)?;
-    if let Some(staging) = &group.mapped {
-        return grant.read(&mut staging.buffer(data, len_bytes)).await;
-    }
-    let mut buf = IoBuf::new(len_bytes);
-    grant.read(&mut buf).await?;
-    payload::send(group, grant, data, buf).await
 }
 
 /// Runs a command that changes data, unless a host's reservation forbids it.
@@ -186,7 +132,10 @@ async fn store(
         Request::Write { ref transfer, fua } => {
             let admission = begin(group, namespace, Direction::Write, transfer)?;
             let bytes = admission.len_bytes();
-            let grant = group.unless_ended(queue, namespace.grant(admission)).await?;
+            let grant = match namespace.try_grant(admission) {
+                Ok(grant) => grant,
+                Err(admission) => wait_for_grant(group, queue, namespace, admission).await?,
+            };
             let mut buf = payload::fetch(group, &grant, transfer.data, bytes).await?;
             grant.only_while(is_allowed).write(&mut buf, fua).await?;
             return Ok(Moved { bytes, delivered: None });

@@ -100,7 +100,8 @@ impl Task {
         let mut buf = staging.map_or_else(|| IoBuf::new(bytes), |staging| staging.buffer(part.data, bytes));
         objects.read(&mut grant, (key_of(part.key), version), part.offset, &mut buf).await?;
         if staging.is_none() {
-            payload::send(&self.group, &grant, part.data, buf).await?;
+            let sent = payload::send(&self.group, &grant, part.data, &mut buf).await;
+            sent.map_err(|down| payload::lose_link(&self.group, down))?;
         }
         Ok(Moved { bytes, delivered: Some(part.data) })
     }

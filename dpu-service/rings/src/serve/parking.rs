@@ -9,7 +9,7 @@ use forebay_nvme::Status;
 use forebay_queue::Command;
 use forebay_reactor::Instant;
 
-use super::command::{Decoded, start_all};
+use super::batch::Batch;
 use crate::state::end::End;
 use crate::state::group::QueueGroup;
 use crate::state::queue::Queue;
@@ -34,18 +34,21 @@ impl Parking {
         Rc::new(Self { group, resumed, parked: RefCell::default(), has_task: Cell::new(false) })
     }
 
-    /// Decodes a command, or parks it if its volume is not ready and that is expected.
-    #[inline]
-    pub fn decode_or_park(self: &Rc<Self>, queue: usize, command: &Command) -> Option<Decoded> {
-        let decoded = Decoded::new(&self.group, queue, command);
-        if decoded.lacks_volume() { self.park(queue, command) } else { Some(decoded) }
+    /// Adds a command to `batch`, or parks it if its volume is not ready and that is expected.
+    #[inline(always)]
+    pub fn add_or_park(self: &Rc<Self>, batch: &mut Batch, queue: usize, command: &Command) {
+        batch.push(&self.group, queue, command);
+        if batch.pop_if_not_ready() {
+            self.park(batch, queue, command);
+        }
     }
 
     /// Starts commands that were rung earlier, each with the index of its queue.
     pub async fn start_in_turns(self: &Rc<Self>, commands: Vec<(usize, Command)>) {
         for turn in commands.chunks(TURN_COMMANDS as usize).take_while(|_| !self.group.has_ended()) {
-            let decoded = turn.iter().filter_map(|(queue, command)| self.decode_or_park(*queue, command));
-            start_all(&self.group, &mut decoded.collect());
+            let mut batch = Batch::default();
+            turn.iter().for_each(|(queue, command)| self.add_or_park(&mut batch, *queue, command));
+            batch.start(&self.group);
             self.group.reactor.yield_now().await;
         }
     }
@@ -56,11 +59,11 @@ impl Parking {
     }
 
     #[cold]
-    fn park(self: &Rc<Self>, queue: usize, command: &Command) -> Option<Decoded> {
+    fn park(self: &Rc<Self>, batch: &mut Batch, queue: usize, command: &Command) {
         let nsid = command.nsid.get();
         if !self.is_expected(nsid) {
             // The volume may have stopped opening just now, because it has come online.
-            return Some(Decoded::new(&self.group, queue, command));
+            return batch.push(&self.group, queue, command);
         }
         self.parked.borrow_mut().entry(nsid).or_default().push((queue, *command));
         if !self.has_task.replace(true) {
@@ -72,7 +75,6 @@ impl Parking {
                 parking.has_task.set(false);
             });
         }
-        None
     }
 
     /// Starts parked commands as their volumes come online, and the rest once the time is up.

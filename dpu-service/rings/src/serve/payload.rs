@@ -3,9 +3,10 @@
 use forebay_block::IoBuf;
 use forebay_nvme::Status;
 use forebay_queue::DataPointer;
+use forebay_reactor::Op;
 use forebay_volume::Grant;
 
-use crate::link::interface::{LinkDown, Place};
+use crate::link::interface::{LinkDown, LinkOp, Place};
 use crate::state::group::{ABORTED, QueueGroup};
 
 /// Comes before the command is charged.
@@ -33,14 +34,16 @@ pub(super) async fn fetch(
     Ok(buf)
 }
 
-pub(super) async fn send(
-    group: &QueueGroup,
-    grant: &Grant<'_>,
+/// Delivers the payload of a read. After an error, call [`lose_link`].
+#[inline]
+pub(super) fn send<'a>(
+    group: &'a QueueGroup,
+    grant: &'a Grant<'_>,
     data: DataPointer,
-    mut buf: IoBuf,
-) -> Result<(), Status> {
-    let send = async |at, step: &mut IoBuf| group.link.write(after(data, at), step).await;
-    grant.copy(&mut buf, send).await.map_err(|down| lose_link(group, down))
+    buf: &'a mut IoBuf,
+) -> LinkOp<'a> {
+    let send = async move |at, step: &mut IoBuf| group.link.write(after(data, at), step).await;
+    if grant.is_unpaced() { group.link.write(data, buf) } else { Op::new(grant.copy(buf, send)) }
 }
 
 pub(super) fn after(data: DataPointer, len_bytes: usize) -> DataPointer {

@@ -12,7 +12,7 @@ use forebay_reactor::{Instant, WakeUp};
 use futures_util::future::select;
 use zerocopy::FromBytes;
 
-use super::command::{Decoded, start_all};
+use super::batch::Batch;
 use super::flush::flush_marked;
 use super::parking::{Parking, TURN_COMMANDS};
 use super::recovery::recover;
@@ -45,7 +45,7 @@ pub(crate) fn spawn(group: Rc<QueueGroup>, resumes: bool) {
 
 async fn serve(group: Rc<QueueGroup>, resumes: bool) {
     let parking = Parking::new(group.clone(), resumes.then(|| group.reactor.now()));
-    let mut poller = Poller { group: &group, parking, batch: Vec::with_capacity(TURN_COMMANDS as usize) };
+    let mut poller = Poller { group: &group, parking, batch: Batch::default() };
     let Err(reason) = poller.run(resumes).await;
     group.end(reason);
     if !group.is_left_to_resume() {
@@ -59,7 +59,7 @@ struct Poller<'a> {
     group: &'a Rc<QueueGroup>,
     parking: Rc<Parking>,
     /// A turn's commands. It is kept for its capacity.
-    batch: Vec<Decoded>,
+    batch: Batch,
 }
 
 impl Poller<'_> {
@@ -162,22 +162,18 @@ impl Poller<'_> {
         for read in reads.collect::<heapless::Vec<_, FETCHES>>() {
             read.await?;
         }
-        let mut bytes = 0;
         let mut served = None;
         'turn: for (index, entries) in &spans {
             for command in <[Command]>::ref_from_bytes(entries).expect("whole entries, of no alignment") {
-                if bytes >= TURN_BYTES {
+                if self.batch.payload_bytes() >= TURN_BYTES {
                     break 'turn;
                 }
                 queues[*index].take(command)?;
-                if let Some(decoded) = self.parking.decode_or_park(*index, command) {
-                    bytes += decoded.estimate();
-                    self.batch.push(decoded);
-                }
+                self.parking.add_or_park(&mut self.batch, *index, command);
                 served = Some(*index);
             }
         }
-        start_all(self.group, &mut self.batch);
+        self.batch.start(self.group);
         Ok(served)
     }
 

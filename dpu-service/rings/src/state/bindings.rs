@@ -66,6 +66,7 @@ impl Bindings {
 }
 
 /// A namespace that is the one which its NSID means.
+#[derive(Clone)]
 pub(crate) struct Bound {
     pub nsid: u32,
     namespace: Rc<Namespace>,

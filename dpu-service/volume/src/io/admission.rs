@@ -78,7 +78,7 @@ impl Namespace {
 
     /// The first half of [`Self::admit`], which never waits. The second must follow in the same turn, or later
     /// commands may overtake this one.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&self, direction: Direction, offset: u64, len_bytes: usize) -> Result<Admission, Status> {
         self.check_transfer(direction, len_bytes)?;
         match direction {
@@ -112,7 +112,7 @@ impl Namespace {
         if direction == Direction::Write { self.check_writable() } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn charge(&self, direction: Direction, blocks: Range<u64>, offset: u64, len_bytes: usize) -> Admission {
         let charged_bytes = blocks.end - blocks.start;
         let skip = (offset - blocks.start) as usize;
@@ -128,12 +128,28 @@ impl Namespace {
     }
 
     /// The second half of [`Self::admit`].
-    pub async fn grant(&self, mut admission: Admission) -> Grant<'_> {
+    pub async fn grant(&self, admission: Admission) -> Grant<'_> {
         if admission.stage != Stage::Memory {
             // Out of line, which keeps the futures of all commands small.
             Op::new(self.wait_for_rates(&admission)).await;
         }
         let memory = self.memory.take(admission.charged_bytes()).await;
+        self.granted(admission, memory)
+    }
+
+    /// The same if there is nothing to wait for. If there is, it gives the admission back.
+    #[inline]
+    pub fn try_grant(&self, admission: Admission) -> Result<Grant<'_>, Admission> {
+        if admission.stage == Stage::Memory
+            && let Some(memory) = self.memory.try_take(admission.charged_bytes())
+        {
+            return Ok(self.granted(admission, memory));
+        }
+        Err(admission)
+    }
+
+    #[inline]
+    fn granted(&self, mut admission: Admission, memory: MemoryPermit) -> Grant<'_> {
         if let Some(sample) = &mut admission.sample {
             sample.granted = self.tenant.reactor.now();
         }

@@ -33,7 +33,7 @@ pub(super) enum Call<'a> {
 
 impl<'a> Call<'a> {
     /// A shared cache's refusal comes back as [`IoError::Remote`].
-    #[inline]
+    #[inline(always)]
     pub fn start(self, reactor: &'a Reactor, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
         let refusal = |error| IoError::Remote(Status::from(error).0);
         match self {
@@ -59,11 +59,11 @@ pub(super) struct Dispatch<'a> {
 }
 
 impl<'a> Dispatch<'a> {
-    pub fn new(grant: &'a Grant<'a>, call: Call<'a>) -> Self {
-        Self { grant, call, issued: Cell::default(), cipher_time: Cell::default() }
+    pub fn start(grant: &'a Grant<'a>, call: Call<'a>, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        Op::new(Self { grant, call, issued: Cell::default(), cipher_time: Cell::default() }.run(offset, buf))
     }
 
-    pub async fn run(self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
+    async fn run(self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
         let sample = self.grant.admission.sample;
         let ready = sample.map(|_| self.now());
         match buf.len() > CHUNK_BYTES && self.grant.namespace.flow.must_chunk() {

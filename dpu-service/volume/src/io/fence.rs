@@ -8,6 +8,7 @@ use forebay_block::IoError;
 pub(super) struct FenceCheck<'a>(pub Option<&'a dyn Fn() -> bool>);
 
 impl FenceCheck<'_> {
+    #[inline]
     pub fn check(self) -> Result<(), IoError> {
         if self.0.is_none_or(|is_allowed| is_allowed()) { Ok(()) } else { Err(IoError::Unreachable) }
     }

@@ -149,7 +149,14 @@ impl Namespace {
         Ok((offset, len_bytes))
     }
 
+    /// See [`forebay_block::Channel::is_in_memory`].
+    #[inline]
+    pub fn is_in_memory(&self) -> bool {
+        self.local.is_in_memory
+    }
+
     /// A hint that a read at `lba`, which may be anything, is about to be admitted.
+    #[inline]
     pub fn prefetch(&self, lba: u64, lead: Lead) {
         let offset = lba.saturating_mul(self.local.geometry.block_size.into());
         if offset < self.local.geometry.size_bytes

@@ -16,15 +16,15 @@ impl<'g> Grant<'g> {
         Self { fence: FenceCheck(Some(is_allowed)), ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     fn issue<'a>(&'a self, call: Call<'a>, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        if self.admission.sample.is_none() && !self.namespace.flow.must_yield() {
-            return match self.fence.check() {
-                Ok(()) => call.start(&self.namespace.tenant.reactor, offset, buf),
-                Err(error) => Op::new(async move { Err(error) }),
-            };
+        if self.admission.sample.is_some() || self.namespace.flow.must_yield() {
+            return Dispatch::start(self, call, offset, buf);
         }
-        Op::new(Dispatch::new(self, call).run(offset, buf))
+        match self.fence.check() {
+            Ok(()) => call.start(&self.namespace.tenant.reactor, offset, buf),
+            Err(error) => Op::ready(Err(error)),
+        }
     }
 
     /// Moves bytes of a shared cache's value or draft. A miss or a refusal is no error of the volume.
@@ -37,6 +37,7 @@ impl<'g> Grant<'g> {
     }
 
     /// Whether the payload may be copied in one go.
+    #[inline]
     pub fn is_unpaced(&self) -> bool {
         !self.namespace.flow.must_chunk() || self.admission.len_bytes() <= TURN_BYTES
     }
@@ -65,19 +66,30 @@ impl<'g> Grant<'g> {
     }
 
     /// Fills `buf`, which is as long as the admitted read. After an error it holds nothing of use.
-    pub async fn read(&self, buf: &mut IoBuf) -> Result<(), Status> {
-        assert!(self.admission.direction == Direction::Read && buf.len() == self.admission.len_bytes());
-        let guard = self.namespace.enter().await?;
-        let (read, offset) = (Call::Read(&*guard.channel), self.admission.blocks.start);
-        let whole_bytes = self.admission.charged_bytes() as usize;
-        let result = if buf.len() == whole_bytes {
-            self.issue(read, offset, buf).await
-        } else {
-            let mut whole = IoBuf::new(whole_bytes);
-            let result = self.issue(read, offset, &mut whole).await;
-            result.map(|()| buf.copy_from_slice(&whole[self.admission.bytes.clone()]))
-        };
-        self.account(result)
+    #[expect(clippy::manual_async_fn, reason = "only the body of an async block can be marked for inlining")]
+    pub fn read(&self, buf: &mut IoBuf) -> impl Future<Output = Result<(), Status>> {
+        #[inline(always)]
+        async move {
+            assert!(self.admission.direction == Direction::Read && buf.len() == self.admission.len_bytes());
+            let guard = match self.namespace.local.enter() {
+                Some(guard) => guard,
+                None => Op::new(self.namespace.enter()).await?,
+            };
+            let read = match buf.len() as u64 == self.admission.charged_bytes() {
+                true => self.issue(Call::Read(&*guard.channel), self.admission.blocks.start, buf),
+                false => Op::new(self.read_part(&*guard.channel, buf)),
+            };
+            let result = read.await;
+            self.account(result)
+        }
+    }
+
+    /// Reads whole blocks, of which `buf` gets the admitted bytes.
+    async fn read_part(&self, channel: &dyn Channel, buf: &mut [u8]) -> Result<(), IoError> {
+        let mut whole = IoBuf::new(self.admission.charged_bytes() as usize);
+        self.issue(Call::Read(channel), self.admission.blocks.start, &mut whole).await?;
+        buf.copy_from_slice(&whole[self.admission.bytes.clone()]);
+        Ok(())
     }
 
     /// Stores `buf`, which is as long as the admitted write. It may be shared if [`Self::is_unpaced`].
@@ -107,6 +119,7 @@ impl<'g> Grant<'g> {
         self.account(result)
     }
 
+    #[inline]
     fn account(&self, result: Result<(), IoError>) -> Result<(), Status> {
         let direction = self.admission.direction;
         if let Err(error) = result {

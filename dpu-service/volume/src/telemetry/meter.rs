@@ -92,6 +92,10 @@ impl Channel for MeteredChannel {
         self.channel.read(offset, buf)
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.channel.is_in_memory()
+    }
+
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         let has_read = self.channel.read_now(offset, buf);
         if has_read {

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 pub(crate) struct LocalChannel {
     pub geometry: Geometry,
+    pub is_in_memory: bool,
     /// The volume's generation when this was made.
     pub generation: u64,
     device: Weak<dyn Device>,
@@ -24,6 +25,7 @@ impl LocalChannel {
     pub fn new(device: &Arc<dyn Device>, generation: u64, channel: Option<Rc<dyn Channel>>) -> Rc<Self> {
         Rc::new(Self {
             geometry: device.geometry(),
+            is_in_memory: channel.as_ref().is_some_and(|channel| channel.is_in_memory()),
             generation,
             device: Arc::downgrade(device),
             channel: RefCell::new(channel),
@@ -33,10 +35,12 @@ impl LocalChannel {
         })
     }
 
+    #[inline]
     pub fn is_open(&self) -> bool {
         self.channel.borrow().is_some()
     }
 
+    #[inline]
     pub fn enter(self: &Rc<Self>) -> Option<ChannelGuard> {
         let channel = self.channel.borrow().clone()?;
         self.in_flight.update(|count| count + 1);
@@ -77,6 +81,7 @@ impl ChannelGuard {
 }
 
 impl Drop for ChannelGuard {
+    #[inline]
     fn drop(&mut self) {
         self.local.in_flight.update(|count| count - 1);
         if !self.local.is_open() {

@@ -5,12 +5,13 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
-use forebay_block::{InFlight, IoBuf};
+use forebay_block::{InFlight, IoBuf, Slab};
 use forebay_queue::{DataPointer, RINGS_REGION};
 use forebay_rdma::PoolKeys;
 use forebay_rdma_sys::{Action, Local, QueuePair, Remote, Work};
@@ -152,10 +153,7 @@ impl RdmaLink {
     fn transfer<'a>(&'a self, region: u32, offset: u64, buf: &'a mut IoBuf, is_write: bool) -> LinkOp<'a> {
         let Some(remote) = self.locate(region, offset, buf.len()) else { return Op::ready(Err(LinkDown)) };
         if let Some(slab) = self.queue.keys.missing(buf) {
-            return Op::new(async move {
-                self.queue.keys.register(slab).await.map_err(|error| self.fail(&error))?;
-                self.transfer(region, offset, buf, is_write).await
-            });
+            return self.register_and_transfer(slab, region, offset, buf, is_write);
         }
         let local = match self.queue.keys.local(buf) {
             Ok(local) => local,
@@ -168,10 +166,25 @@ impl RdmaLink {
             false => Action::Read { from: remote, into: local },
         };
         self.queue.push(Request::Transfer { action, slot: pending.slot() });
+        Op::new(poll_fn(move |cx| {
+            let mut transfer = ready!(pending.poll_finished(cx));
+            std::mem::swap(buf, &mut transfer.buf);
+            Poll::Ready(transfer.result)
+        }))
+    }
+
+    #[cold]
+    fn register_and_transfer<'a>(
+        &'a self,
+        slab: Arc<Slab>,
+        region: u32,
+        offset: u64,
+        buf: &'a mut IoBuf,
+        is_write: bool,
+    ) -> LinkOp<'a> {
         Op::new(async move {
-            let mut transfer = pending.finished().await;
-            *buf = std::mem::take(&mut transfer.buf);
-            transfer.result
+            self.queue.keys.register(slab).await.map_err(|error| self.fail(&error))?;
+            self.transfer(region, offset, buf, is_write).await
         })
     }
 }
