@@ -11,6 +11,7 @@ mod error;
 mod gcm;
 mod join;
 mod key;
+mod units;
 pub mod values;
 mod xts;
 

@@ -8,6 +8,7 @@ use forebay_block::{Channel, Device, Exclusion, Geometry, IoBuf, IoError, IoOp, 
 use forebay_reactor::{Op, Reactor};
 
 use crate::aws_lc::{self, Source, XtsKey};
+use crate::units::read_units;
 use crate::{CipherError, Key};
 
 /// What every back end writes whole.
@@ -131,7 +132,10 @@ impl Channel for XtsChannel {
 
     fn read_now(&self, offset: u64, buf: &mut [u8]) -> bool {
         // A write to the same sectors at the same time can tear this read, as it can tear a copy.
-        self.disk.mapped(offset, buf.len()).map(|stored| self.decrypt(offset, stored.into(), buf)).is_some()
+        read_units(self.sector_bytes as u64, offset, buf, |offset, sectors| {
+            let stored = self.disk.mapped(offset, sectors.len());
+            stored.map(|stored| self.decrypt(offset, stored.into(), sectors)).is_some()
+        })
     }
 
     fn takes_shared_writes(&self) -> bool {
@@ -173,6 +177,6 @@ impl Channel for XtsChannel {
     }
 
     fn prefetch(&self, offset: u64, lead: Lead) {
-        self.disk.prefetch(offset, lead);
+        self.disk.prefetch(offset & !(self.sector_bytes as u64 - 1), lead);
     }
 }

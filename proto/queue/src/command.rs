@@ -68,7 +68,8 @@ pub struct Transfer {
     pub lba: u64,
     pub blocks: u32,
     pub data: DataPointer,
-    byte_skip: u32,
+    /// Unchecked; see [`Self::bytes`].
+    pub byte_skip: u32,
     byte_len: u32,
 }
 

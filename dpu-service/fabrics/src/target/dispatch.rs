@@ -43,7 +43,7 @@ impl TargetQueue for Queue {
             && let Some(io) = self.io()
             && let Ok(namespace) = io.tenant.namespace(command.nsid.get())
         {
-            namespace.prefetch(Blocks::parse(command).lba, Lead::Next);
+            namespace.prefetch(Blocks::parse(command).lba, 0, Lead::Next);
         }
     }
 

@@ -59,7 +59,7 @@ impl Batch {
         let namespace = &self.namespaces[*index];
         self.payload_bytes += match checked {
             Ok(Request::Read(transfer) | Request::Write { transfer, .. }) => {
-                namespace.prefetch(transfer.lba, Lead::Later);
+                namespace.prefetch(transfer.lba, transfer.byte_skip, Lead::Later);
                 u64::from(transfer.blocks) * u64::from(namespace.geometry().block_size)
             }
             Ok(Request::Store(StoreRequest::Retrieve { part, .. } | StoreRequest::Write { part, .. })) => {
@@ -99,7 +99,7 @@ impl Batch {
         let Ok(Request::Read(transfer) | Request::Write { transfer, .. }) = &next.request else { return };
         let namespace = &self.namespaces[next.namespace];
         if namespace.is_in_memory() {
-            namespace.prefetch(transfer.lba, Lead::Next);
+            namespace.prefetch(transfer.lba, transfer.byte_skip, Lead::Next);
         } else if matches!(next.request, Ok(Request::Read(_))) {
             // Its payload moves only in a later turn.
             return;

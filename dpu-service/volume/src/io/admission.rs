@@ -166,7 +166,7 @@ impl Namespace {
         self.count_wait(waited);
     }
 
-    /// Completes a read of whole blocks if the scheduler has let it pass and the device has its bytes in memory. If
+    /// Completes a read if the scheduler has let it pass and the device has its bytes in memory. If
     /// not, it gives the admission back for [`Self::grant`]. `buf` is the caller's, so no memory is granted for it,
     /// and it may be shared.
     #[inline]
@@ -175,9 +175,8 @@ impl Namespace {
         let is_direct =
             admission.stage == Stage::Memory && admission.sample.is_none() && !self.flow.must_yield();
         if is_direct
-            && buf.len() as u64 == admission.charged_bytes()
             && let Some(channel) = &*self.local.channel.borrow()
-            && channel.read_now(admission.blocks.start, buf)
+            && channel.read_now(admission.blocks.start + admission.bytes.start as u64, buf)
         {
             self.count_transfer(Direction::Read, buf.len());
             Ok(())

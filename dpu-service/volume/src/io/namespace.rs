@@ -155,10 +155,10 @@ impl Namespace {
         self.local.is_in_memory
     }
 
-    /// A hint that a read at `lba`, which may be anything, is about to be admitted.
+    /// A hint that a read from `skip` bytes into `lba`, which may be anything, is about to be admitted.
     #[inline]
-    pub fn prefetch(&self, lba: u64, lead: Lead) {
-        let offset = lba.saturating_mul(self.local.geometry.block_size.into());
+    pub fn prefetch(&self, lba: u64, skip: u32, lead: Lead) {
+        let offset = lba.saturating_mul(self.local.geometry.block_size.into()).saturating_add(skip.into());
         if offset < self.local.geometry.size_bytes
             && let Some(channel) = &*self.local.channel.borrow()
         {

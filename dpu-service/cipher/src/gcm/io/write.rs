@@ -37,12 +37,18 @@ impl IoContext {
         loop {
             let keyring_version = self.sealer.borrow_mut().refresh();
             let mut rest = plain;
-            let runs = Run::split(blocks_of(offset, plain.len() as u64)).map(|run| {
+            let mut runs = Run::split(blocks_of(offset, plain.len() as u64)).map(|run| {
+                // Memory fetches the page's slots while we encrypt.
+                self.volume.cache.prefetch_all(run.page());
                 let sealed =
                     self.seal_run(run, rest.split_off(..run.len_bytes()).expect("the runs cover it"));
                 self.uncancellable(async move |io| io.write_run(run, sealed, fua).await)
             });
-            match join::all::<MAX_RUNS>(runs).await {
+            let result = match plain.len() {
+                BLOCK_BYTES => runs.next().expect("a block is a run").await,
+                _ => join::all::<MAX_RUNS>(runs).await,
+            };
+            match result {
                 Err(IoError::LostWrites) if self.volume.keys.version() != keyring_version => {}
                 result => return result,
             }

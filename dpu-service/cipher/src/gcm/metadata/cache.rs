@@ -62,6 +62,11 @@ impl SlotCache {
         prefetch_line(&frame[place_of(block)]);
     }
 
+    /// The same for [`Self::get_all`].
+    pub fn prefetch_all(&self, page: u64) {
+        self.window.frame(page).1.iter().step_by(2).for_each(|slots| prefetch_line(slots));
+    }
+
     #[inline]
     pub fn get(&self, block: u64) -> Option<CachedSlot<'_>> {
         let page = block / PAGE_BLOCKS as u64;

@@ -63,7 +63,7 @@ pub struct Ticket {
 /// Its lock comes before an entry's.
 #[derive(Default)]
 struct Shard {
-    entries: HashMap<u64, Arc<Mutex<Entry>>>,
+    entries: HashMap<u64, Arc<Mutex<Entry>>, foldhash::fast::RandomState>,
     spare: Vec<Arc<Mutex<Entry>>>,
 }
 
