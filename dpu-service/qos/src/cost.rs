@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use crate::terms::{Limits, Rates};
 
-/// The most that lower classes hand to a cipher or back end at once while a latency tenant is present.
+/// While a latency tenant is present, lower classes hand their commands to a cipher or back end in chunks. They have
+/// this size until that tenant's latency shows a better one.
 pub const CHUNK_BYTES: usize = 32 << 10;
+pub const MIN_CHUNK_BYTES: usize = 16 << 10;
 
 /// A tenant has a token bucket for each of its limits.
 pub(crate) const BUCKETS: usize = 7;

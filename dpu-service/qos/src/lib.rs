@@ -16,15 +16,20 @@
 //!
 //! A granted command may still delay a higher class, by filling the back end's queue or by keeping the reactor
 //! busy. So while a higher class is present, each call to the back end passes two more stages. Beside a latency
-//! tenant, commands are also cut into chunks of [`CHUNK_BYTES`].
+//! tenant, commands are also cut into chunks.
 //!
-//! 4. **The pool's congestion window** (`pool/congestion_window.rs`) bounds the bytes that lower classes have in
-//!    flight. It is steered like TCP's AIMD window, with the higher class's latency in the place of packet loss:
-//!    a slow start, a multiplicative decrease at each slow command, and a small increase at each quick one.
+//! 4. **The pool's congestion window** (`pool/window.rs`) bounds the bytes that lower classes have in
+//!    flight. `pool/congestion_control.rs` steers it like TCP's AIMD window, with the higher class's latency in the
+//!    place of packet loss: a slow start, a multiplicative decrease at each slow command, and a small increase at each
+//!    quick one.
 //! 5. **The reactor's turn budget** (`pool/turn_budget.rs`) bounds the bytes that they copy or encrypt in one turn.
 //!
 //! Both hand out their room by the same weighted fair queueing. A [`Flow`], which is one tenant's traffic into one
 //! pool from one reactor, takes commands through stages 2, 4 and 5.
+//!
+//! GCM holds a write back until its tags are stored, and adds traffic of its own. So its writes are only *staged* at
+//! stage 4, which shares them out, and what it sends to the back end passes a second window of the same size, the
+//! *back-end window*, through a [`BackEndFlow`].
 //!
 //! # Threads
 //!
@@ -51,9 +56,9 @@ mod terms;
 mod token_bucket;
 mod wait_queue;
 
-pub use cost::{CHUNK_BYTES, Cost, Direction};
+pub use cost::{CHUNK_BYTES, Cost, Direction, MIN_CHUNK_BYTES};
 pub use fleet::{Consumption, FleetTerms, Lease};
-pub use flow::{Flow, WindowPermit};
+pub use flow::{BackEndFlow, Flow, WindowPermit};
 pub use ledger::{CapPermit, Holdings, Ledger, OverCap};
 pub use limits::{Backlog, Quota, RateLimiter, TimeoutGuard};
 pub use memory::{Allowance, FrontEnd, Memory, MemoryPermit};

@@ -58,6 +58,11 @@ pub enum Class {
     Bulk,
 }
 
+impl Class {
+    /// Each is at the place of its number.
+    pub const ALL: [Self; 3] = [Self::Latency, Self::Standard, Self::Bulk];
+}
+
 impl fmt::Display for Class {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)

@@ -66,7 +66,11 @@ impl CapacityCredit {
     }
 
     fn request(&self, need: Amount) {
-        self.waiter.request(&self.pool.capacity, Request { need, held: self.credit.get() }, |_| {});
+        self.waiter.request(
+            &self.pool.capacity,
+            Request { need, held: self.credit.get(), is_staged: false },
+            |_| {},
+        );
     }
 
     fn collect(&self) {

@@ -1,6 +1,7 @@
 //! One tenant's traffic into one pool from one reactor: the pool's stages as a command meets them. It runs on that
 //! reactor's thread.
 
+mod back_end;
 mod capacity_credit;
 mod window_credit;
 
@@ -10,11 +11,12 @@ use std::time::Duration;
 
 use forebay_reactor::{Instant, Reactor};
 
+pub use self::back_end::BackEndFlow;
 use self::capacity_credit::CapacityCredit;
-use self::window_credit::WindowCredit;
-use crate::cost::{Amount, CHUNK_BYTES};
-use crate::pool::turn_budget::{TurnBudget, TurnQueue};
-use crate::pool::{Member, PRESENCE, Pool};
+use self::window_credit::{Level, WindowCredit};
+use crate::cost::{Amount, CHUNK_BYTES, Direction};
+use crate::pool::turn_budget::{TURN_BYTES, TurnBudget, TurnQueue};
+use crate::pool::{CommandKind, Member, PRESENCE, Pool};
 use crate::terms::Class;
 use crate::wait_queue::{Throttled, Ticket};
 
@@ -31,6 +33,7 @@ pub struct Flow {
     throttled: Throttled,
     capacity: Rc<CapacityCredit>,
     transfers: Queues,
+    staged_writes: Queues,
     /// A clear takes its steps one after another. Among the transfers, each would wait out their whole backlog.
     clears: Queues,
     turn_budget: Rc<TurnBudget>,
@@ -38,8 +41,8 @@ pub struct Flow {
 
 impl Flow {
     pub fn new(reactor: &Reactor, pool: Arc<Pool>, member: Member, throttled: &Throttled) -> Self {
-        let queues = || Queues {
-            window: WindowCredit::new(reactor, pool.clone(), member),
+        let queues = |level| Queues {
+            window: WindowCredit::new(reactor, pool.clone(), member, level),
             turn: TurnQueue::new(member),
         };
         Self {
@@ -47,8 +50,9 @@ impl Flow {
             class: member.share.class,
             throttled: throttled.clone(),
             capacity: CapacityCredit::new(reactor, pool.clone(), member),
-            transfers: queues(),
-            clears: queues(),
+            transfers: queues(Level::Direct),
+            staged_writes: queues(Level::Staged),
+            clears: queues(Level::Direct),
             turn_budget: pool.turn_budgets.get_or_init(reactor, Rc::default),
             pool,
         }
@@ -97,8 +101,8 @@ impl Flow {
     }
 
     /// Tells the congestion window that the back end had a sampled command from `started` until `now`.
-    pub fn observe(&self, started: Instant, now: Instant) {
-        self.pool.observe(self.class, started, now);
+    pub fn observe(&self, direction: Direction, len_bytes: usize, started: Instant, now: Instant) {
+        self.pool.observe(self.class, CommandKind::new(direction, len_bytes), started, now);
     }
 
     /// Whether each call to the back end needs a permit from [`Self::chunk`].
@@ -107,13 +111,23 @@ impl Flow {
         self.class > self.pool.top_class() || self.must_chunk()
     }
 
-    /// Whether those calls must keep within [`CHUNK_BYTES`], and work on the reactor needs a
+    /// Whether those calls must keep within [`Self::chunk_bytes`], and work on the reactor needs a
     /// [`Self::pace`]. That goes for all reactors of a latency tenant's pool: one that is away for a long
     /// copy leaves its part of the window unused, and then sends all of it at once.
     #[inline]
     pub fn must_chunk(&self) -> bool {
         self.class != Class::Latency
             && (self.turn_budget.is_enforced() || self.pool.top_class() == Class::Latency)
+    }
+
+    #[inline]
+    pub fn chunk_bytes(&self) -> usize {
+        self.pool.chunk_bytes()
+    }
+
+    /// The work that fills a turn of the reactor. Where latency is so tight that chunks are small, so are turns.
+    pub fn turn_bytes(&self) -> usize {
+        self.chunk_bytes().min(TURN_BYTES)
     }
 
     /// Waits for a turn of the reactor that has time for work on `len_bytes`.
@@ -126,15 +140,29 @@ impl Flow {
         self.wait_for_room(&self.transfers, Amount { ops: starts_command.into(), bytes: len_bytes as u64 })
     }
 
+    /// The same for a write into a cipher that has a [`BackEndFlow`] beneath it.
+    pub fn staged_chunk(
+        &self,
+        len_bytes: usize,
+        starts_command: bool,
+    ) -> impl Future<Output = WindowPermit<'_>> {
+        self.wait_for_room(
+            &self.staged_writes,
+            Amount { ops: starts_command.into(), bytes: len_bytes as u64 },
+        )
+    }
+
     /// The same for one step of a trim or write-zeroes, which counts as a chunk at most.
     pub fn clearing_step(&self, len_bytes: u64) -> impl Future<Output = WindowPermit<'_>> {
         self.wait_for_room(&self.clears, Amount { ops: 0, bytes: len_bytes.min(CHUNK_BYTES as u64) })
     }
 
     async fn wait_for_turn(&self, queues: &Queues, len_bytes: usize) {
-        if self.must_chunk()
-            && let Some(ticket) = self.turn_budget.enter(&self.reactor, &queues.turn, len_bytes)
-        {
+        if !self.must_chunk() {
+            return;
+        }
+        let charged_bytes = len_bytes * (TURN_BYTES / self.turn_bytes());
+        if let Some(ticket) = self.turn_budget.enter(&self.reactor, &queues.turn, charged_bytes) {
             self.throttled.until_passed(&ticket).await;
         }
     }

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use forebay_reactor::{Instant, Reactor};
 
-use crate::cost::{Amount, CHUNK_BYTES};
-use crate::pool::arbiter::{Request, Waiter};
+use crate::cost::Amount;
+use crate::pool::arbiter::{Arbiter, Request, Waiter};
+use crate::pool::window::Window;
 use crate::pool::{Member, Pool};
 use crate::wait_queue::{Ticket, WaitQueue};
 
@@ -23,8 +24,20 @@ const LINGER: Duration = Duration::from_micros(100);
 /// none is said to be throttled for long when all hang.
 const STALL: Duration = Duration::from_millis(100);
 
+/// What takes the room, and in which window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Level {
+    /// Chunks that go to the back end as they are, in the congestion window.
+    Direct,
+    /// Chunks that go into a cipher whose calls are at the level below, in the same window.
+    Staged,
+    /// Those calls, in the back-end window.
+    BackEnd,
+}
+
 pub(super) struct WindowCredit {
     pool: Arc<Pool>,
+    level: Level,
     waiter: Waiter,
     waiting: WaitQueue<Amount>,
     /// The bytes of the window that the flow holds: those that are not in use, and those that are.
@@ -38,9 +51,10 @@ pub(super) struct WindowCredit {
 }
 
 impl WindowCredit {
-    pub fn new(reactor: &Reactor, pool: Arc<Pool>, member: Member) -> Rc<Self> {
+    pub fn new(reactor: &Reactor, pool: Arc<Pool>, member: Member, level: Level) -> Rc<Self> {
         Rc::new(Self {
             pool,
+            level,
             waiter: Waiter::new(reactor, member),
             waiting: WaitQueue::default(),
             spare: Cell::new(0),
@@ -51,12 +65,16 @@ impl WindowCredit {
         })
     }
 
+    fn window(&self) -> &Arbiter<Window> {
+        if self.level == Level::BackEnd { &self.pool.back_end_window } else { &self.pool.window }
+    }
+
     /// Takes room for `chunk` when the ticket passes, which may be at once.
     pub fn enter(self: &Rc<Self>, chunk: Amount) -> Ticket<'_, Amount> {
         let is_first = self.waiting.is_empty();
         let ticket = self.waiting.join(chunk);
         if is_first {
-            if !self.pool.window.is_contended() && self.spend(chunk) {
+            if !self.window().is_contended() && self.spend(chunk) {
                 self.waiting.pass_front();
             } else if self.has_task.replace(true) {
                 self.waiter.wake();
@@ -76,7 +94,7 @@ impl WindowCredit {
         self.in_flight.update(|in_flight| in_flight - bytes);
         let had_spare = self.spare.replace(self.spare.get() + bytes) > 0;
         self.has_progressed.set(true);
-        if !had_spare || !self.waiting.is_empty() || self.pool.window.is_contended() {
+        if !had_spare || !self.waiting.is_empty() || self.window().is_contended() {
             self.waiter.wake();
         }
     }
@@ -90,10 +108,11 @@ impl WindowCredit {
 
     /// Asks for the first call in the queue, and for those behind it that make no more than a chunk together.
     fn next_request(&self) -> Request {
+        let chunk_bytes = self.pool.chunk_bytes() as u64;
         let need = self.waiting.fold_while(Amount::default(), |sum, chunk| {
-            Some(sum + chunk).filter(|more| sum.bytes == 0 || more.bytes <= CHUNK_BYTES as u64)
+            Some(sum + chunk).filter(|more| sum.bytes == 0 || more.bytes <= chunk_bytes)
         });
-        Request { need, held: Amount::default() }
+        Request { need, held: Amount::default(), is_staged: self.level == Level::Staged }
     }
 
     /// Lets `count` chunks pass without room. Returns how many may pass the next time.
@@ -107,7 +126,7 @@ impl WindowCredit {
 
     /// Trades room with the window, for as long as the flow holds or wants any.
     async fn serve(self: Rc<Self>) {
-        let window = &self.pool.window;
+        let window = self.window();
         let mut last_progress = self.waiter.reactor.now();
         let mut spare_since = None;
         // During a stall, how many chunks may pass next.
@@ -135,10 +154,11 @@ impl WindowCredit {
                 surplus += self.spare.take();
             }
             spare_since = (self.spare.get() > 0).then(|| spare_since.unwrap_or(now));
+            let give_back = |window: &mut Window| window.give_back(surplus, self.level == Level::Staged, now);
             if is_waiting && !self.waiter.has_request() && stall.is_none() {
-                self.waiter.request(window, self.next_request(), |window| window.give_back(surplus, now));
+                self.waiter.request(window, self.next_request(), give_back);
             } else if surplus > 0 {
-                window.update(now, |window| window.give_back(surplus, now));
+                window.update(now, give_back);
             }
 
             let holds_room = self.spare.get() + self.in_flight.get() > 0;

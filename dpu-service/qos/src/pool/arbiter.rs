@@ -27,6 +27,8 @@ pub(crate) struct Request {
     pub need: Amount,
     /// What it has left from earlier grants.
     pub held: Amount,
+    /// Whether it is for writes that meet the back-end window beneath their cipher.
+    pub is_staged: bool,
 }
 
 pub(crate) trait Resource {

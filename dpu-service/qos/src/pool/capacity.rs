@@ -46,7 +46,7 @@ impl Resource for Capacity {
     }
 
     /// Grants a batch: enough for as many commands like the one that waits as fit into [`BATCH`].
-    fn take(&mut self, Request { need, held }: Request, pick: &Pick, now: Instant) -> (Amount, Duration) {
+    fn take(&mut self, Request { need, held, .. }: Request, pick: &Pick, now: Instant) -> (Amount, Duration) {
         let each = need.time_at(self.rates).unwrap_or(BATCH);
         let count = (BATCH.as_nanos() / each.as_nanos().max(1)).max(1) as u64;
         let amount = Amount {

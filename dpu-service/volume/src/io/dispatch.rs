@@ -2,25 +2,22 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
-use std::task::Poll;
+use std::pin::pin;
 use std::time::Duration;
 
-use forebay_block::{Channel, IoBuf, IoError, IoOp, MAX_IO_BYTES};
+use forebay_block::{Channel, IoBuf, IoError, IoOp};
 use forebay_calls::Key;
 use forebay_nvme::Status;
-use forebay_qos::CHUNK_BYTES;
 use forebay_reactor::{Instant, Op, Reactor};
 use forebay_shared_cache::{SharedCache, Value};
 
 use super::admission::Grant;
+use super::chunks::Chunks;
 use crate::telemetry::latency::Sample;
 
-/// Chunks end at multiples of their size on the volume, so both ends of a transfer may be short ones.
-const MAX_CHUNKS: usize = MAX_IO_BYTES.div_ceil(CHUNK_BYTES) + 1;
-/// The chunks of an encrypted write start in strides of this many. Neighbours share a page of GCM's tags,
-/// so they would wait for each other, and then reach the back end all at once.
-const STRIDE: usize = (256 << 10) / CHUNK_BYTES;
+/// The chunks of an encrypted write start this far apart, unless it is paced beneath its cipher. Neighbours share a
+/// page of GCM's tags, so they would wait for each other, and then reach the back end all at once.
+const STRIDE_BYTES: usize = 256 << 10;
 
 /// What moves a transfer's bytes. An offset is in the device, or for a shared cache in the value or the draft.
 #[derive(Clone, Copy)]
@@ -66,8 +63,10 @@ impl<'a> Dispatch<'a> {
     pub async fn run(self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
         let sample = self.grant.admission.sample;
         let ready = sample.map(|_| self.now());
-        match buf.len() > CHUNK_BYTES && self.grant.namespace.flow.must_chunk() {
-            true => Op::new(self.in_chunks(offset, buf)).await?,
+        let flow = &self.grant.namespace.flow;
+        let size_bytes = flow.chunk_bytes();
+        match buf.len() > size_bytes && flow.must_chunk() {
+            true => Op::new(self.in_chunks(offset, buf, size_bytes)).await?,
             false => self.chunk(offset, buf, true).await?,
         }
         if let (Some(sample), Some(ready), Some(issued)) = (sample, ready, self.issued.get()) {
@@ -80,11 +79,15 @@ impl<'a> Dispatch<'a> {
         self.grant.namespace.tenant.reactor.now()
     }
 
+    fn is_write(&self) -> bool {
+        matches!(self.call, Call::Write { .. })
+    }
+
     /// The time between the grant and `ready` is the client's, and is left out.
     fn record(&self, sample: Sample, ready: Instant, issued: Instant) {
         let namespace = self.grant.namespace;
         let now = self.now();
-        namespace.flow.observe(issued, now);
+        namespace.flow.observe(self.grant.admission.direction, self.grant.admission.len_bytes(), issued, now);
         let throttle = (sample.granted - sample.arrived) + (issued - ready);
         let cipher = self.cipher_time.get();
         let back_end = (now - issued).saturating_sub(cipher);
@@ -97,7 +100,10 @@ impl<'a> Dispatch<'a> {
 
     async fn chunk(&self, offset: u64, buf: &mut IoBuf, is_first: bool) -> Result<(), IoError> {
         let Grant { namespace, admission, fence, .. } = self.grant;
-        let _permit = namespace.flow.chunk(buf.len(), is_first).await;
+        let _permit = match self.is_write() && namespace.has_paced_writes {
+            true => namespace.flow.staged_chunk(buf.len(), is_first).await,
+            false => namespace.flow.chunk(buf.len(), is_first).await,
+        };
         fence.check()?;
         if admission.sample.is_some() && self.issued.get().is_none() {
             self.issued.set(Some(self.now()));
@@ -117,34 +123,10 @@ impl<'a> Dispatch<'a> {
     }
 
     /// Runs all chunks, as many at a time as the congestion window allows, and gives the first error.
-    async fn in_chunks(&self, offset: u64, buf: &mut IoBuf) -> Result<(), IoError> {
-        let mut rest = std::mem::take(buf);
-        let mut next = offset;
-        let mut chunks: [(u64, IoBuf); MAX_CHUNKS] = std::array::from_fn(|_| {
-            let start = next;
-            let room = CHUNK_BYTES - (start % CHUNK_BYTES as u64) as usize;
-            next += room as u64;
-            (start, if rest.len() > room { rest.split_to(room) } else { std::mem::take(&mut rest) })
-        });
-        let mut running = chunks.each_mut().map(|(start, chunk)| {
-            (!chunk.is_empty()).then(|| Op::new(self.chunk(*start, chunk, *start == offset)))
-        });
-        let is_spread = self.grant.namespace.is_encrypted && matches!(self.call, Call::Write { .. });
-        let stride = if is_spread { STRIDE } else { 1 };
-        let mut result = Ok(());
-        poll_fn(|cx| {
-            for index in (0..stride).flat_map(|first| (first..MAX_CHUNKS).step_by(stride)) {
-                if let Some(Poll::Ready(outcome)) = running[index].as_mut().map(|op| Pin::new(op).poll(cx)) {
-                    running[index] = None;
-                    result = result.and(outcome);
-                }
-            }
-            if running.iter().all(Option::is_none) { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-        drop(running);
-        result?;
-        chunks.into_iter().for_each(|(_, chunk)| buf.unsplit(chunk));
-        Ok(())
+    async fn in_chunks(&self, offset: u64, buf: &mut IoBuf, size_bytes: usize) -> Result<(), IoError> {
+        let namespace = self.grant.namespace;
+        let is_spread = self.is_write() && namespace.is_encrypted && !namespace.has_paced_writes;
+        let chunks = Chunks { size_bytes, stride: if is_spread { STRIDE_BYTES / size_bytes } else { 1 } };
+        chunks.run(offset, buf, async |start, chunk| self.chunk(start, chunk, start == offset).await).await
     }
 }

@@ -6,6 +6,7 @@
 
 pub(crate) mod admission;
 pub(crate) mod background;
+pub(crate) mod chunks;
 mod dispatch;
 mod fence;
 pub(crate) mod metadata;

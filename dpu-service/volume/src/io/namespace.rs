@@ -71,11 +71,13 @@ pub struct Namespace {
     pub(super) memory: Allowance,
     pub(super) flow: Flow,
     pub(super) is_encrypted: bool,
+    /// Whether its writes meet the pool's window again beneath the cipher.
+    pub(super) has_paced_writes: bool,
     /// Whether a store's raw bytes are not for this tenant: the volume is another's, or it has none.
     pub(super) hides_store: bool,
     /// Of the blocks by which this front end addresses the volume.
     lba_bytes: u32,
-    /// Of the volume's setting from which the four fields above were made.
+    /// Of the volume's setting from which the five fields above were made.
     setting_version: u64,
     /// Weak, so that its keys and its session end when the volume closes.
     shared_cache: Option<Weak<SharedCache>>,
@@ -95,13 +97,16 @@ impl Namespace {
         let local = volume.local_channel(&tenant.reactor)?;
         let shared_cache = volume.shared_cache().as_ref().map(Arc::downgrade);
         let host_block_size = setting.host_block_size.filter(|_| tenant.front_end == FrontEnd::Hosts);
+        let is_owner = volume.is_owned_by(&tenant.name);
+        let has_paced_writes = volume.pacing.add_user(member.share, is_owner);
         Some(Self {
             lba_bytes: host_block_size.unwrap_or(local.geometry.block_size),
             local,
             memory: tenant.memory.allowance(nsid, tenant.front_end),
             flow: Flow::new(&tenant.reactor, setting.pool, member, &tenant.throttled),
             is_encrypted: setting.is_encrypted,
-            hides_store: !volume.is_owned_by(&tenant.name) || shared_cache.is_some(),
+            has_paced_writes,
+            hides_store: !is_owner || shared_cache.is_some(),
             setting_version,
             shared_cache,
             recent_store: RecentStore::default(),

@@ -53,8 +53,9 @@ impl<'g> Grant<'g> {
         }
         let mut rest = std::mem::take(buf);
         while !rest.is_empty() {
-            let mut step = match rest.len() > TURN_BYTES {
-                true => rest.split_to(TURN_BYTES),
+            let step_bytes = self.namespace.flow.turn_bytes();
+            let mut step = match rest.len() > step_bytes {
+                true => rest.split_to(step_bytes),
                 false => std::mem::take(&mut rest),
             };
             self.namespace.flow.pace(step.len()).await;

@@ -5,6 +5,7 @@ mod failures;
 pub(crate) mod hosts;
 pub(crate) mod local_channel;
 mod losses;
+pub(crate) mod pacing;
 mod range_lock;
 mod reservations;
 pub(crate) mod shared;

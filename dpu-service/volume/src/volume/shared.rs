@@ -18,6 +18,7 @@ use super::contents::{Contents, Open, VolumeKind};
 use super::failures::Failures;
 use super::hosts::HostList;
 use super::local_channel::{ChannelGuard, LocalChannel};
+use super::pacing::{PacedDevice, Pacing};
 use super::range_lock::RangeLock;
 use crate::record::cache::CacheTracker;
 use crate::record::saved::Record;
@@ -47,6 +48,7 @@ pub struct Volume {
     pub(crate) stats: Shards<Shard>,
     pub(crate) latencies: Shards<LocalHistogram>,
     back_end: Arc<Meter>,
+    pub(crate) pacing: Arc<Pacing>,
     allocated_bytes: Mutex<Option<u64>>,
     pub(crate) failures: Failures,
     pub(crate) error_log: RateLimit,
@@ -163,6 +165,12 @@ impl Volume {
         Arc::new(MeteredDevice { device: node, meter: self.back_end.clone() })
     }
 
+    /// Has the calls of a GCM cipher to `device` yield to higher classes. Those to its first `head_bytes` never wait,
+    /// since other services judge by them whether this one is alive.
+    pub fn paced(&self, device: Arc<dyn Device>, head_bytes: u64) -> Arc<dyn Device> {
+        Arc::new(PacedDevice { device, pacing: self.pacing.clone(), head_bytes })
+    }
+
     /// Those read and those written, whether or not that succeeded. Memory that is read in place is left out.
     pub fn back_end_bytes(&self) -> (u64, u64) {
         (self.back_end.sum(|it| &it.read_bytes), self.back_end.sum(|it| &it.written_bytes))
@@ -185,6 +193,7 @@ impl Volume {
             || setting.is_encrypted != new.is_encrypted
             || setting.host_block_size != new.host_block_size
         {
+            self.pacing.set_pool(new.pool.clone());
             *setting = new;
             // Relaxed, as is the load: whoever sees the new number takes the lock next.
             self.setting_version.fetch_add(1, Ordering::Relaxed);

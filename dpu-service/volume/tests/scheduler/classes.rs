@@ -64,6 +64,19 @@ fn a_nearly_idle_latency_tenant_is_protected_and_leaves_the_drive_to_the_writer(
 }
 
 #[test]
+fn a_latency_tenants_large_writes_do_not_excuse_its_slow_reads() {
+    let rig = Rig::new(1, 2, Rates::default());
+    let tenant = rig.tenant(class(Class::Latency));
+    let puts = rig.load(&tenant, Write, MIB, &[1]);
+    rig.simulation.run_for(SECOND / 2);
+    puts.stop.set(true);
+    let reads = rig.load(&tenant, Read, 4096, &[1]);
+    let writes = rig.load(&rig.tenant(class(Class::Bulk)), Write, MIB, &[16, 16]);
+    rig.measure(SECOND / 2, [&reads, &writes]);
+    assert!(reads.p99() <= Duration::from_micros(128), "{:?}", reads.p99());
+}
+
+#[test]
 fn without_classes_the_reader_waits_behind_all_the_writes() {
     let (slowdown, _) = contend(&Rig::new(1, 2, Rates::default()), Class::Standard, weight(1), 2e9);
     assert!(slowdown > 100.0, "{slowdown}");

@@ -2,6 +2,7 @@
 
 mod classes;
 mod fleet;
+mod gcm;
 mod limits;
 mod memory;
 mod pools;

@@ -45,12 +45,15 @@ pub struct Rig {
     pub as_host: bool,
     /// The namespace that the loads use.
     pub nsid: u32,
+    /// A load goes through so much of it, again and again. With zero, all commands are for its start.
+    pub span_bytes: u64,
 }
 
 #[derive(Default)]
 pub struct Load {
     pub latencies: RefCell<Vec<Duration>>,
     pub stop: Cell<bool>,
+    started_bytes: Cell<u64>,
 }
 
 impl Load {
@@ -81,6 +84,7 @@ impl Rig {
             pause: Duration::ZERO,
             as_host: false,
             nsid: 1,
+            span_bytes: 0,
         }
     }
 
@@ -113,7 +117,7 @@ impl Rig {
         len_bytes: usize,
         depths: &[usize],
     ) -> Rc<Load> {
-        let (load, &Self { copy_speed, pause, nsid, .. }) = (Rc::new(Load::default()), self);
+        let (load, &Self { copy_speed, pause, nsid, span_bytes, .. }) = (Rc::new(Load::default()), self);
         for (reactor, depth) in self.reactors.iter().zip(depths) {
             for _ in 0..*depth {
                 let io = if self.as_host { tenant.host_io(reactor) } else { tenant.io(reactor) };
@@ -124,7 +128,9 @@ impl Rig {
                     while !load.stop.get() {
                         let namespace = io.namespace(nsid).unwrap();
                         let started = clock.now();
-                        let grant = namespace.admit(direction, 0, len_bytes).await.unwrap();
+                        let before = load.started_bytes.replace(load.started_bytes.get() + len_bytes as u64);
+                        let offset = before.checked_rem(span_bytes).unwrap_or(0);
+                        let grant = namespace.admit(direction, offset, len_bytes).await.unwrap();
                         let mut buf = IoBuf::new(len_bytes);
                         if direction == Direction::Write && copy_speed > 0 {
                             let copy = async |_, step: &mut IoBuf| {
