@@ -20,6 +20,7 @@ import instructions
 import jobs
 import link
 import qos
+import quotas
 import recovery
 import report
 import scale
@@ -36,6 +37,7 @@ SUITES: dict[str, Callable[[Bench], None]] = {
     "link": link.suite,
     "instructions": instructions.suite,
     "qos": qos.suite,
+    "quotas": quotas.suite,
     "recovery": recovery.suite,
     "scale": scale.suite,
     "spdk": spdk.suite,
