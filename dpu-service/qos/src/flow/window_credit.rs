@@ -16,6 +16,9 @@ use crate::pool::window::Window;
 use crate::pool::{Member, Pool};
 use crate::wait_queue::{Ticket, WaitQueue};
 
+/// Staged writes get room for so many bytes at a time, which is what a page of GCM's tags covers. Chunks that
+/// entered the cipher one by one would each store that page again.
+const STAGED_BYTES: u64 = 256 << 10;
 /// How long a flow keeps room that it is not using.
 const LINGER: Duration = Duration::from_micros(100);
 /// A flow that completes nothing for this long has stalled. What it has in flight stops counting, so that
@@ -106,11 +109,12 @@ impl WindowCredit {
         true
     }
 
-    /// Asks for the first call in the queue, and for those behind it that make no more than a chunk together.
+    /// Asks for the first call in the queue, and for those behind it that make no more than a batch together.
     fn next_request(&self) -> Request {
-        let chunk_bytes = self.pool.chunk_bytes() as u64;
+        let most_bytes =
+            if self.level == Level::Staged { STAGED_BYTES } else { self.pool.chunk_bytes() as u64 };
         let need = self.waiting.fold_while(Amount::default(), |sum, chunk| {
-            Some(sum + chunk).filter(|more| sum.bytes == 0 || more.bytes <= chunk_bytes)
+            Some(sum + chunk).filter(|more| sum.bytes == 0 || more.bytes <= most_bytes)
         });
         Request { need, held: Amount::default(), is_staged: self.level == Level::Staged }
     }
