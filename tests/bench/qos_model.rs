@@ -151,12 +151,13 @@ impl Service {
         if self.work == Work::Plain {
             return on_drive(size_bytes);
         }
-        let back_end = volume.paced(on_drive(Gcm::backend_bytes(size_bytes).unwrap()), Gcm::HEAD_BYTES);
+        let (back_end, pacer) = (on_drive(Gcm::backend_bytes(size_bytes).unwrap()), Some(volume.pacer()));
         let cipher = self.run(async move |reactor| {
             let key = forebay_cipher::Key::generate();
             Gcm::format(&reactor, &back_end, &key, Uuid::max(), Some(size_bytes)).await.unwrap();
             let writer = Writer { service_id: Uuid::max(), name: "model".into() };
-            Gcm::open(&reactor, back_end, &key, &GcmOptions::new(OpenAs::Writer(writer))).await.unwrap()
+            let options = GcmOptions { pacer, ..GcmOptions::new(OpenAs::Writer(writer)) };
+            Gcm::open(&reactor, back_end, &key, &options).await.unwrap()
         });
         Arc::new(TimedCipher { cipher, cpus: self.cpus.clone() })
     }

@@ -383,6 +383,7 @@ impl Service {
                     cache_memory: None,
                     replay_bytes: self.world.random.pick(&[65536, 32 << 20]),
                     is_shared_storage: false,
+                    pacer: None,
                 };
                 Encryption::Gcm { key: rotated_key(index, plan.rotations).into(), options }
             }

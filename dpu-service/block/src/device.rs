@@ -1,5 +1,6 @@
 //! The interface of a block device.
 
+use std::fmt::Debug;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -87,6 +88,13 @@ pub trait Device: Send + Sync {
     /// Makes everything durable and lets go of locks, connections and tasks. The caller has no I/O in
     /// flight and starts none later. A device that is dropped without this has crashed.
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static>;
+}
+
+/// Makes a layer's calls to its device wait for other tenants' sake. The layer puts its last checks beneath it.
+pub trait Pacer: Debug + Send + Sync {
+    /// Calls before `head_bytes` never wait.
+    fn pace(self: Arc<Self>, channel: Rc<dyn Channel>, reactor: &Reactor, head_bytes: u64)
+    -> Rc<dyn Channel>;
 }
 
 /// One reactor's access to a device.

@@ -19,7 +19,7 @@ mod slab;
 
 pub use buffer::{IoBuf, Mapped};
 pub use coarse_count::CoarseCount;
-pub use device::{Channel, Device, Geometry, Health, IoOp, PathReport, Protection, Report};
+pub use device::{Channel, Device, Geometry, Health, IoOp, Pacer, PathReport, Protection, Report};
 pub use error::IoError;
 pub use exclusion::{Exclusion, WriterLock};
 pub use failure_streak::{FailureStreak, Failures};

@@ -61,7 +61,8 @@ pub async fn build(reactor: &Reactor, volume: &Volume, spec: StackSpec) -> Resul
             Stack { device: Xts::new(device, &key, sector_size)?, gcm: None }
         }
         Encryption::Gcm { key, options } => {
-            let gcm = Gcm::open(reactor, volume.paced(device, Gcm::HEAD_BYTES), &key, &options).await?;
+            let options = GcmOptions { pacer: Some(volume.pacer()), ..options };
+            let gcm = Gcm::open(reactor, device, &key, &options).await?;
             Stack { device: gcm.clone(), gcm: Some(gcm) }
         }
     })

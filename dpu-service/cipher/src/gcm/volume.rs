@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use crossbeam::utils::CachePadded;
-use forebay_block::Device;
+use forebay_block::{Device, Pacer};
 use parking_lot::Mutex;
 
 use super::crypto::SharedKeyring;
@@ -18,6 +18,7 @@ use crate::Key;
 pub struct Gcm {
     pub(super) info: GcmInfo,
     pub(super) device: Arc<dyn Device>,
+    pub(super) pacer: Option<Arc<dyn Pacer>>,
     pub(super) read_only: bool,
     pub(super) is_shared_storage: bool,
     pub(super) replay_bytes: usize,

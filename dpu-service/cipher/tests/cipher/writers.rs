@@ -1,12 +1,15 @@
 //! Who gets a volume for writing, on storage that keeps nobody out.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_block::{Device, IoError};
+use forebay_block::{Channel, Device, IoBuf, IoError, IoOp, Pacer};
 use forebay_cipher::{CipherError, Gcm, GcmOptions, OpenAs, Writer};
 use forebay_doubles::disk::{Disk, Faults};
+use forebay_reactor::{Op, Reactor};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use crate::decryptor::{SECOND_COPY, make_format_1};
@@ -89,6 +92,63 @@ fn a_takeover_returns_only_once_a_live_writer_has_stopped() {
     let new = old.service.open_with(disk, key(1), shared(OpenAs::Takeover, "b")).unwrap();
     assert_eq!(old.write(0, 1, 2), Err(IoError::Fenced));
     assert_eq!(new.write(0, 1, 3), Ok(()));
+}
+
+/// Holds up each write of data or of tags for as long as a frozen service might.
+#[derive(Debug)]
+struct Stalling;
+
+struct Stalled(Rc<dyn Channel>, Reactor, u64);
+
+impl Pacer for Stalling {
+    fn pace(
+        self: Arc<Self>,
+        channel: Rc<dyn Channel>,
+        reactor: &Reactor,
+        head_bytes: u64,
+    ) -> Rc<dyn Channel> {
+        Rc::new(Stalled(channel, reactor.clone(), head_bytes))
+    }
+}
+
+impl Channel for Stalled {
+    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
+        self.0.read(offset, buf)
+    }
+
+    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
+        Op::new(async move {
+            self.1.sleep(Duration::from_secs(if offset < self.2 { 0 } else { 10 })).await;
+            self.0.write(offset, buf, fua).await
+        })
+    }
+
+    fn flush(&self) -> IoOp<'_> {
+        self.0.flush()
+    }
+
+    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {
+        self.0.write_zeroes(offset, len_bytes, deallocate)
+    }
+
+    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
+        self.0.discard(offset, len_bytes)
+    }
+}
+
+#[test]
+fn a_write_that_has_waited_for_its_pacer_through_a_takeover_is_not_issued() {
+    let (disk, first) = held();
+    first.close().unwrap();
+    let options = GcmOptions { pacer: Some(Arc::new(Stalling)), ..shared(OpenAs::Writer, "a") };
+    let first = open(&disk, 1, options).unwrap();
+    let channel = first.channel.clone();
+    let mut stale = Op::new(async move { channel.write(0, &mut blocks(0, 1, 2), true).await });
+    assert!((&mut stale).now_or_never().is_none());
+    let second = open(&disk, 1, shared(OpenAs::Takeover, "b")).unwrap();
+    second.write(0, 1, 3).and(second.close()).unwrap();
+    assert_eq!(first.service.run(async move |_| stale.await), Err(IoError::Fenced));
+    assert_eq!(open(&disk, 1, reader()).unwrap().read(0, 1), Ok(vec![3]));
 }
 
 #[test]

@@ -4,11 +4,12 @@
 //! page of tags, the pages of a checkpoint or a trim, or the metadata of a new region.
 
 use std::cell::{Cell, RefCell};
+use std::fmt::{self, Debug};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 
-use forebay_block::{Channel, Device, Exclusion, Geometry, IoBuf, IoError, IoOp, Lead, Report};
+use forebay_block::{Channel, Exclusion, IoBuf, IoError, IoOp, Lead, Pacer};
 use forebay_qos::{BackEndFlow, CHUNK_BYTES, Class, Direction, Pool, Rates, Share};
 use forebay_reactor::{Op, Reactor};
 use parking_lot::Mutex;
@@ -69,46 +70,35 @@ impl Pacing {
     }
 }
 
-pub(super) struct PacedDevice {
-    pub device: Arc<dyn Device>,
-    pub pacing: Arc<Pacing>,
-    /// Calls before this offset never wait.
-    pub head_bytes: u64,
+impl Debug for Pacing {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Pacing").finish_non_exhaustive()
+    }
 }
 
-impl Device for PacedDevice {
-    fn geometry(&self) -> Geometry {
-        self.device.geometry()
-    }
-
-    fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
-        let channel = self.device.clone().channel(reactor);
+impl Pacer for Pacing {
+    fn pace(
+        self: Arc<Self>,
+        channel: Rc<dyn Channel>,
+        reactor: &Reactor,
+        head_bytes: u64,
+    ) -> Rc<dyn Channel> {
         // Memory has no queue to keep short.
-        let is_memory = channel.mapped(0, self.geometry().block_size as usize).is_some();
-        self.pacing.has_channels.store(!is_memory, Relaxed);
+        let is_memory = channel.mapped(0, 1).is_some();
+        self.has_channels.store(!is_memory, Relaxed);
         if is_memory {
             return channel;
         }
+        let pool_version = Cell::new(self.pool_version.load(Relaxed));
+        let flow = RefCell::new(Rc::new(BackEndFlow::new(reactor, self.pool.lock().clone())));
         Rc::new(PacedChannel {
             channel,
             reactor: reactor.clone(),
-            head_bytes: self.head_bytes,
-            pool_version: Cell::new(self.pacing.pool_version.load(Relaxed)),
-            flow: RefCell::new(Rc::new(BackEndFlow::new(reactor, self.pacing.pool.lock().clone()))),
-            pacing: self.pacing.clone(),
+            head_bytes,
+            pool_version,
+            flow,
+            pacing: self,
         })
-    }
-
-    fn report(&self) -> Report {
-        self.device.report()
-    }
-
-    fn loss_count(&self) -> u64 {
-        self.device.loss_count()
-    }
-
-    fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
-        self.device.clone().close(reactor)
     }
 }
 

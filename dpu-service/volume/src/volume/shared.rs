@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use forebay_block::{Device, Geometry, Health};
+use forebay_block::{Device, Geometry, Health, Pacer};
 use forebay_nvme::Status;
 use forebay_qos::Pool;
 use forebay_reactor::{Instant, PerReactor, RateLimit, Reactor};
@@ -18,7 +18,7 @@ use super::contents::{Contents, Open, VolumeKind};
 use super::failures::Failures;
 use super::hosts::HostList;
 use super::local_channel::{ChannelGuard, LocalChannel};
-use super::pacing::{PacedDevice, Pacing};
+use super::pacing::Pacing;
 use super::range_lock::RangeLock;
 use crate::record::cache::CacheTracker;
 use crate::record::saved::Record;
@@ -165,10 +165,9 @@ impl Volume {
         Arc::new(MeteredDevice { device: node, meter: self.back_end.clone() })
     }
 
-    /// Has the calls of a GCM cipher to `device` yield to higher classes. Those to its first `head_bytes` never wait,
-    /// since other services judge by them whether this one is alive.
-    pub fn paced(&self, device: Arc<dyn Device>, head_bytes: u64) -> Arc<dyn Device> {
-        Arc::new(PacedDevice { device, pacing: self.pacing.clone(), head_bytes })
+    /// Has the calls of a GCM cipher to its back end yield to higher classes.
+    pub fn pacer(&self) -> Arc<dyn Pacer> {
+        self.pacing.clone()
     }
 
     /// Those read and those written, whether or not that succeeded. Memory that is read in place is left out.

@@ -34,13 +34,14 @@ fn gcm_tenant(rig: &Rig, share: Share) -> Arc<Tenant> {
     volume.set_setting(Setting { pool: rig.pool.clone(), is_encrypted: true, ..Setting::default() });
     volume.set_use("owner", None);
     let ram = Ram::new(Gcm::backend_bytes(SIZE).unwrap()).unwrap();
-    let back_end = volume.paced(rig.drive.over(ram), Gcm::HEAD_BYTES);
+    let (back_end, pacer): (Arc<dyn Device>, _) = (rig.drive.over(ram), Some(volume.pacer()));
     let reactor = rig.reactors[0].clone();
     let gcm: Arc<dyn Device> = rig.simulation.block_on(&rig.reactors[0], async move {
         let key = Key::generate();
         Gcm::format(&reactor, &back_end, &key, Uuid::max(), Some(SIZE)).await.unwrap();
         let writer = Writer { service_id: Uuid::max(), name: "test".into() };
-        Gcm::open(&reactor, back_end, &key, &GcmOptions::new(OpenAs::Writer(writer))).await.unwrap()
+        let options = GcmOptions { pacer, ..GcmOptions::new(OpenAs::Writer(writer)) };
+        Gcm::open(&reactor, back_end, &key, &options).await.unwrap()
     });
     volume.bring_online(gcm);
     with_volume("owner", share, &volume)

@@ -8,9 +8,7 @@ use uuid::Uuid;
 
 use crate::gcm::crypto::SharedKeyring;
 use crate::gcm::header::{GcmInfo, Header, UnlockedHeader};
-use crate::gcm::layout::{
-    BLOCK, BLOCK_BYTES, COPIES, FIRST_REGION, MAX_VOLUME_BYTES, blocks_within, data_offset,
-};
+use crate::gcm::layout::{BLOCK, BLOCK_BYTES, COPIES, MAX_VOLUME_BYTES, blocks_within, data_offset};
 use crate::gcm::metadata::RegionMap;
 use crate::gcm::volume::Gcm;
 use crate::{CipherError, Key, aws_lc};
@@ -31,9 +29,6 @@ pub enum Contents {
 }
 
 impl Gcm {
-    /// The start of the back end, which holds the headers, the maps and the challenge.
-    pub const HEAD_BYTES: u64 = FIRST_REGION;
-
     /// The size of back end that a volume of `size_bytes` needs: 2 MiB and 1.6 % more.
     pub fn backend_bytes(size_bytes: u64) -> Result<u64, CipherError> {
         if !(1..=MAX_VOLUME_BYTES).contains(&size_bytes) || !size_bytes.is_multiple_of(BLOCK) {

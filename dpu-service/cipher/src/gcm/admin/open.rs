@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use forebay_block::{Channel, Device, IoError};
+use forebay_block::{Channel, Device, IoError, Pacer};
 use forebay_reactor::Reactor;
 
 use super::watch::watch_header;
 use crate::gcm::crypto::SharedKeyring;
 use crate::gcm::header::{Challenge, GcmInfo, Header, OpenAs, UnlockedHeader, Writer, WriterEpoch};
 use crate::gcm::health::Faults;
+use crate::gcm::io::paced;
 use crate::gcm::layout::{BLOCK, BLOCK_BYTES, PAGE_BLOCKS};
 use crate::gcm::metadata::{ATTEMPTS, CacheMemory, RegionMap, SlotCache, map_pages};
 use crate::gcm::retry::retry;
@@ -29,6 +30,8 @@ pub struct GcmOptions {
     /// Whether no lock or reservation keeps other writers off the back end. Then a writer makes sure
     /// that it is the only one, which takes 0.2 s, or 1.5 s after a crash, and answers others who do.
     pub is_shared_storage: bool,
+    /// It never holds up the headers or the challenge, by which other services judge whether this one is alive.
+    pub pacer: Option<Arc<dyn Pacer>>,
 }
 
 impl GcmOptions {
@@ -41,6 +44,7 @@ impl GcmOptions {
             // limit: gcm.replay-bytes
             replay_bytes: 32 << 20,
             is_shared_storage: false,
+            pacer: None,
         }
     }
 }
@@ -54,7 +58,7 @@ impl Gcm {
         key: &Key,
         options: &GcmOptions,
     ) -> Result<Arc<Self>, CipherError> {
-        let disk = device.clone().channel(reactor);
+        let disk = paced(options.pacer.as_ref(), device.clone().channel(reactor), reactor);
         let opening = Opening { reactor, device: &*device, disk: &*disk, key, options };
         let mut unlocked = opening.read_header().await?;
         let pages = opening.wanted_bytes(&unlocked).div_ceil(PAGE_BLOCKS as u64 * BLOCK);
@@ -93,6 +97,7 @@ impl Gcm {
             epoch: WriterEpoch::new(unlocked.header.epoch).into(),
             header: Box::new(unlocked.into()),
             is_shared_storage: options.is_shared_storage,
+            pacer: options.pacer.clone(),
             counters: Default::default(),
             backlog: Default::default(),
             detached_ops: 0.into(),

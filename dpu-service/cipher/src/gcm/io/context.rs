@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use forebay_block::{Channel, IoError, IoOp};
+use forebay_block::{Channel, IoError, IoOp, Pacer};
 use forebay_reactor::{Op, Reactor};
 use scopeguard::ScopeGuard;
 use tokio::sync::Notify;
@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::fencing::FencedChannel;
 use crate::CipherError;
 use crate::gcm::crypto::Sealer;
-use crate::gcm::layout::BLOCK_BYTES;
+use crate::gcm::layout::{BLOCK_BYTES, FIRST_REGION};
 use crate::gcm::volume::Gcm;
 
 /// The most metadata pages that one read or write touches.
@@ -31,7 +31,8 @@ pub struct Relief {
 
 pub struct IoContext {
     pub volume: Arc<Gcm>,
-    /// The back end. For a writer that is `fence`, unless it is memory that nobody else can take over.
+    /// The back end. A writer's calls wait for the pacer and then pass `fence`, unless it is memory that nobody else can
+    /// take over.
     pub disk: Rc<dyn Channel>,
     pub fence: Rc<FencedChannel>,
     pub reactor: Reactor,
@@ -47,6 +48,13 @@ pub struct IoContext {
     pub page_list: Cell<Vec<u64>>,
 }
 
+pub fn paced(pacer: Option<&Arc<dyn Pacer>>, disk: Rc<dyn Channel>, reactor: &Reactor) -> Rc<dyn Channel> {
+    match pacer {
+        Some(pacer) => pacer.clone().pace(disk, reactor, FIRST_REGION),
+        None => disk,
+    }
+}
+
 impl IoContext {
     pub fn new(volume: Arc<Gcm>, reactor: &Reactor) -> Rc<Self> {
         let disk = volume.device.clone().channel(reactor);
@@ -54,6 +62,7 @@ impl IoContext {
         let in_memory = !volume.read_only && fence.disk.mapped(0, BLOCK_BYTES).is_some();
         let disk: Rc<dyn Channel> =
             if volume.read_only || in_memory { fence.disk.clone() } else { fence.clone() };
+        let disk = paced(volume.pacer.as_ref(), disk, reactor);
         Rc::new(Self {
             in_memory,
             tears: !volume.device.geometry().atomic_4k,

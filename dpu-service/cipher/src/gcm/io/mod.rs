@@ -12,5 +12,5 @@ mod write;
 
 pub use block_lock::BlockLock;
 pub use checkpoint::Backlog;
-pub use context::IoContext;
+pub use context::{IoContext, paced};
 pub use fencing::FencedChannel;
