@@ -60,7 +60,8 @@ fn read_all<'a>(
     for (path, draft) in files {
         let unreadable = |cause| Error::Source(path.into(), cause);
         let file = File::open(path).map_err(unreadable)?;
-        let mut done = 0;
+        let modified = || file.metadata().and_then(|found| found.modified()).map_err(unreadable);
+        let (opened, mut done) = (modified()?, 0);
         while done < draft.size_bytes {
             let len = (draft.size_bytes - done).min((BATCH_BYTES - batch.len_bytes) as u64) as usize;
             read_shares(&file, done, &mut batch.bytes[batch.len_bytes..][..len]).map_err(unreadable)?;
@@ -76,6 +77,8 @@ fn read_all<'a>(
         }
         if file.read_at(&mut [0], done).map_err(unreadable)? > 0 {
             return Err(unreadable(changed_size()));
+        } else if modified()? != opened {
+            return Err(unreadable(io::Error::other("it was written to while it was being read")));
         }
     }
     let _ = full.send(batch);
@@ -134,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_of_another_size_is_refused_and_a_failure_to_store_ends_the_reading() {
+    fn a_file_that_changes_is_refused_and_a_failure_to_store_ends_the_reading() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let size_bytes = 3 * BATCH_BYTES + SHARE_BYTES + 9;
         file.as_file().set_len(size_bytes as u64).unwrap();
@@ -143,6 +146,8 @@ mod tests {
             let refusal = read_ahead(files(expected), |_| Ok(())).unwrap_err();
             assert!(refusal.to_string().contains("its size has changed"), "{refusal}");
         }
+        let touch = |_: &[(Object, u64, &[u8])]| Ok(file.as_file().set_modified(std::time::UNIX_EPOCH)?);
+        assert!(read_ahead(files(size_bytes), touch).unwrap_err().to_string().contains("it was written to"));
         assert!(matches!(read_ahead(files(size_bytes), |_| Err(Error::Missing(7))), Err(Error::Missing(7))));
     }
 }
