@@ -138,3 +138,18 @@ test_package_serves_a_volume_under_its_unit() {
     equal "the service" "$(in_guest_unit ActiveState)" inactive
     in_guest_box test -s /var/lib/forebay/corpus.img -a -s /etc/forebay/train.key'
 }
+
+test_package_serves_the_rdma_link_under_its_unit() {
+  use_packages
+  guest in_guest_add_roce
+  PATIENCE=900 guest 'PATIENCE=180
+    ulimit -l unlimited
+    in_guest_start_systemd
+    in_guest_install
+    echo "FOREBAYD_FLAGS=--rdma-link=$ROCE:0" | in_guest_box tee /etc/default/forebay
+    in_guest_box systemctl start forebay
+    in_guest_box sh -ec "$(in_guest_box sed -n "s/^#   //p" /usr/share/forebay/example.toml)"
+    in_guest_box forebay check --cpu --link rdma --path direct
+    in_guest_box forebay put corpus /usr/bin/bash
+    in_guest_box forebay get corpus - --length "$(stat -c %s /usr/bin/bash)" | cmp - /usr/bin/bash'
+}
