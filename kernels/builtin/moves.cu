@@ -232,7 +232,7 @@ template <class PartOf> __device__ inline void in_turns(const Launch& launch, co
     }
     if (is_mine) flight = current, queue = (queue + is_blocked) % rings.queue_count;
     if (is_blocked && !group.ballot(flight.slots > 0)) {
-      job.status = agree(group, watch.check(rings.client, queue, true));
+      job.status = agree(group, watch.check(rings.client, home_queue(rings, warp_in_grid()), true));
       watch.pause();
     }
     if (!failure) failure = job.status;
