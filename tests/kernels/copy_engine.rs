@@ -169,6 +169,9 @@ impl OneSided for Nic {
             assert!(offset + len_bytes as u64 <= size && offset % 4096 == address % 4096);
         }
         let on_gpu = dma_buf.is_some();
+        if let Some(stream) = &self.memory.stream {
+            stream.context().bind_to_thread().unwrap();
+        }
         let allocation = on_gpu.then(|| allocation_at(address).unwrap());
         self.memory.regions.lock().unwrap().insert(region, Region { address, len_bytes, on_gpu, allocation });
         Ok(())

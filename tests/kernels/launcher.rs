@@ -169,6 +169,19 @@ pub fn a_failure_among_many_long_parts_is_reported_and_frees_every_slot(build: B
     assert_same(&download(&buffer), &rig.model, "what was read");
 }
 
+pub fn a_thread_that_has_no_context_is_left_with_none(build: Build) {
+    let (rig, launcher) = start(build);
+    let read = || {
+        let buffer = rig.buffer(&[0; 8]);
+        let extents = &[Extent { offset: 0, address: buffer.address(), len_bytes: 8 }];
+        let work = Work::List { extents, summed: false };
+        launch(&rig, &launcher, Direction::Read, work, Some(&buffer)).unwrap().result().unwrap();
+        assert_same(&download(&buffer), &rig.model[..8], "what was read");
+        result::ctx::get_current().unwrap().is_none()
+    };
+    assert!(std::thread::scope(|scope| scope.spawn(read).join().unwrap()));
+}
+
 pub fn memory_that_takes_a_registered_address_gets_its_bytes(build: Build) {
     const BYTES: usize = 64 << 20;
     let (rig, launcher) = start(build);

@@ -79,6 +79,7 @@ const ENDINGS: Cases = cases![failures::closing_flushes_what_kernels_have_writte
 const ONLY_GPU: Cases = cases![
     faults::io_goes_on_while_the_launching_process_is_stopped,
     failures::a_failure_stops_other_threads_on_its_stream,
+    launcher::a_thread_that_has_no_context_is_left_with_none,
 ];
 const GPU_DIRECT: Cases = cases![
     launcher::memory_that_takes_a_registered_address_gets_its_bytes,

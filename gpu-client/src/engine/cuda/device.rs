@@ -58,10 +58,8 @@ impl ContextGuard {
 
 impl Drop for ContextGuard {
     fn drop(&mut self) {
-        if self.0 != 0 {
-            // SAFETY: it was this thread's a moment ago.
-            unsafe { sys::cuCtxSetCurrent(ptr::with_exposed_provenance_mut(self.0)) };
-        }
+        // SAFETY: it was this thread's a moment ago. Null leaves the thread with none again.
+        unsafe { sys::cuCtxSetCurrent(ptr::with_exposed_provenance_mut(self.0)) };
     }
 }
 
