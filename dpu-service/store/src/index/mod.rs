@@ -6,7 +6,6 @@ pub(crate) mod sessions;
 pub(crate) mod values;
 pub(crate) mod written;
 
-use std::hint::black_box;
 use std::ops::Range;
 
 use forebay_calls::{Error, Key, Limit, Stat};
@@ -18,6 +17,9 @@ use drafts::{Draft, Drafts};
 use files::Files;
 use sessions::Sessions;
 use values::{MAX_VALUES, Values};
+
+/// So few records touch no more pages of the table than the CPU keeps the addresses of.
+const REPLAY_BATCH: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Index {
@@ -67,11 +69,13 @@ impl Index {
 
     /// The same for records from the volume, where a tenant may have put anything.
     pub fn replay(&mut self, records: Vec<Record<'_>>) -> Result<(), Error> {
-        let keys =
-            records.iter().filter_map(|it| if let Record::Value(it) = it { Some(&it.key) } else { None });
-        // This brings their parts of the table into the CPU's cache, many times faster than one insertion after another.
-        black_box(self.values.slots_of(keys).flatten().count());
-        records.into_iter().for_each(|record| drop(self.apply(record)));
+        let mut records = records.into_iter();
+        while records.len() > 0 {
+            let next = records.as_slice().iter().take(REPLAY_BATCH);
+            let keys = next.filter_map(|it| if let Record::Value(it) = it { Some(&it.key) } else { None });
+            self.values.warm(keys);
+            records.by_ref().take(REPLAY_BATCH).for_each(|record| drop(self.apply(record)));
+        }
         self.check_limits()
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
+use std::hint::black_box;
 
 use forebay_calls::{Group, Key, Stat};
 use hashbrown::HashTable;
@@ -137,6 +138,19 @@ impl Values {
         hashed.into_iter().map(|(hash, key)| self.find(hash, key))
     }
 
+    /// Brings the parts of the table that inserting these keys would write into the CPU's cache. That is many times faster
+    /// than one insertion's misses after another's.
+    pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a Key>) {
+        let hashed: Vec<_> = keys.map(|key| (self.hasher.hash_one(key), key)).collect();
+        black_box(hashed.iter().filter_map(|(hash, key)| self.find(*hash, key)).count());
+        for (hash, _) in hashed {
+            let table = &self.shards[shard_of(hash)];
+            // A search starts at this bucket, but only one that is in use can be read.
+            let first = hash as usize & (table.num_buckets() - 1);
+            black_box((0..8).find_map(|step| table.get_bucket(first ^ step)).copied());
+        }
+    }
+
     pub fn slot_count(&self) -> u32 {
         self.slots.len() as u32
     }
@@ -194,7 +208,8 @@ impl Values {
     /// Makes it the newest, and gives the object that its key had.
     pub fn insert(&mut self, value: Value, is_unconfirmed: bool) -> Option<Object> {
         let Value { key, object, version, used, group, checksum } = value;
-        let displaced = self.remove(&key);
+        let hash = self.hasher.hash_one(key);
+        let displaced = self.remove_hashed(hash, &key);
         let is_rare = object.extents.len() > 1 || checksum.is_some();
         let entry = Slot {
             key,
@@ -216,7 +231,6 @@ impl Values {
             self.vacant = std::mem::replace(&mut self.slots[slot as usize], entry).newer;
         }
         self.link_as_newest(slot);
-        let hash = self.hasher.hash_one(key);
         let rehash = |slot: &u32| self.hasher.hash_one(self.slots[*slot as usize].key);
         self.shards[shard_of(hash)].insert_unique(hash, slot, rehash);
         self.len += 1;
@@ -231,7 +245,10 @@ impl Values {
     }
 
     pub fn remove(&mut self, key: &Key) -> Option<Object> {
-        let hash = self.hasher.hash_one(key);
+        self.remove_hashed(self.hasher.hash_one(key), key)
+    }
+
+    fn remove_hashed(&mut self, hash: u64, key: &Key) -> Option<Object> {
         let found =
             self.shards[shard_of(hash)].find_entry(hash, |slot| self.slots[*slot as usize].key == *key);
         let (slot, _) = found.ok()?.remove();
@@ -251,7 +268,7 @@ impl Values {
             size => self.group_sizes.insert(group, size - 1),
         };
         if self.len == 0 && self.slot_count() > KEPT_SLOTS {
-            *self = Self { clock: self.clock, ..Self::default() };
+            *self = Self { clock: self.clock, hasher: self.hasher.clone(), ..Self::default() };
         }
         Some(object)
     }
