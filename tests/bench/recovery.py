@@ -31,23 +31,23 @@ def suite(bench: Bench) -> None:
     (fabric.folder / "firmware_us").write_text(str(FIRMWARE_MICROSECONDS))
     environment = fabric.environment
     cores = sorted(os.sched_getaffinity(0))[::-1]
-    half, quarter = max(1, len(cores) // 2), max(1, len(cores) // 4)
-    host_cores, target_cores = cores[:half], cores[half : half + quarter] or cores
-    # The other tenant's client must not wait for a core behind the restart. If none is spare, it joins the reactors.
-    client_cores = cores[half + quarter :][:quarter] or host_cores
+    reactors = max(1, len(cores) // 3)
+    host_cores, target_cores = cores[:reactors], cores[reactors : 2 * reactors] or cores
+    # The other tenant's threads, one for each reactor, must not wait for a core. If none is spare, they join those.
+    client_cores = cores[2 * reactors :] or host_cores
     with service(bench, _target_document(bench.folder), target_cores, environment=environment) as target:
         _wait(target, "the target's volumes are online", _are_online)
         with service(bench, _host_document(), host_cores, f"--host-nqn={HOST}", environment=environment) as host:
             _wait(host, "the volumes are online", _are_online)
             _wait(host, "the paths are up", _has_all_paths)
             # So every volume has data, and a queue to each path on every reactor.
-            _on_each_volume(lambda name: _load(host, name, 0.01, 8 * half, "--size", "256KiB", "--write"))
+            _on_each_volume(lambda name: _load(host, name, 0.01, reactors, "--size", "256KiB", "--write"))
             stored = _on_each_volume(partial(_first_block, host))
             client = ServiceProcess(["taskset", "-c", _listed(client_cores), *host.program], host.folder)
-            run = partial(_run, host, client, target, target_cores, 8 * half)
+            run = partial(_run, host, client, target, target_cores, reactors)
             with _confined(target_cores, host, target):
                 comparison = bench.compare(
-                    f"{VOLUMES} volumes on two paths, {half} cores, {FIRMWARE_MICROSECONDS} µs for a firmware command",
+                    f"{VOLUMES} volumes on two paths, {reactors} cores, {FIRMWARE_MICROSECONDS} µs for a firmware command",
                     {RESTART: partial(run, restarts=True), "Forebay: it does not": partial(run, restarts=False)},
                 )
             if _on_each_volume(partial(_first_block, host))[1:] != stored[1:]:
@@ -129,7 +129,7 @@ def _first_block(host: ServiceProcess, name: str) -> bytes:
 
 
 def _load(host: ServiceProcess, name: str, seconds: float, threads: int, *flags: object) -> float:
-    """Gives the longest I/O, in ms. Each of the service's queues gets a thread."""
+    """Gives the longest I/O, in ms. Each thread has a queue, and so a reactor."""
     flags += ("--threads", threads, "--queues", threads, "--time", f"{round(1000 * seconds)}ms")
     results = host.json("bench", name, "--cpu", "--link", "shared-memory", *flags)
     return float(results["runs"][0]["max_microseconds"]) / 1e3
