@@ -47,7 +47,7 @@ def suite(bench: Bench) -> None:
             run = partial(_run, host, client, target, target_cores, reactors)
             with _confined(target_cores, host, target):
                 comparison = bench.compare(
-                    f"{VOLUMES} volumes on two paths, {reactors} cores, {FIRMWARE_MICROSECONDS} µs for a firmware command",
+                    f"{VOLUMES} volumes on two paths, {reactors} cores, firmware of {FIRMWARE_MICROSECONDS} µs",
                     {RESTART: partial(run, restarts=True), "Forebay: it does not": partial(run, restarts=False)},
                 )
             if _on_each_volume(partial(_first_block, host))[1:] != stored[1:]:
