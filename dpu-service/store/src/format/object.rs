@@ -61,24 +61,32 @@ impl Object {
         }
     }
 
-    /// The object's bytes in the extent that has the one at `offset`, and where they start in the volume.
-    pub fn extent_at(&self, offset: u64) -> (Range<u64>, u64) {
-        let index = self.extents.partition_point(|extent| extent.total * BLOCK <= offset);
+    fn index_at(&self, offset: u64) -> usize {
+        self.extents.partition_point(|extent| extent.total * BLOCK <= offset)
+    }
+
+    /// The whole blocks of an extent, as bytes of the object, and where they start in the volume.
+    fn extent(&self, index: usize) -> (Range<u64>, u64) {
         let Extent { start, total } = self.extents[index];
         let before = index.checked_sub(1).map_or(0, |earlier| self.extents[earlier].total);
-        (before * BLOCK..self.size_bytes.min(total * BLOCK), start * BLOCK)
+        (before * BLOCK..total * BLOCK, start * BLOCK)
+    }
+
+    /// The object's bytes in the extent that has the one at `offset`, and where they start in the volume.
+    pub fn extent_at(&self, offset: u64) -> (Range<u64>, u64) {
+        let (blocks, start) = self.extent(self.index_at(offset));
+        (blocks.start..blocks.end.min(self.size_bytes), start)
     }
 
     /// The bytes of the volume that hold `bytes` of the object, in order. Those lie within its blocks.
     pub fn locate(&self, bytes: Range<u64>) -> SmallVec<[Range<u64>; 2]> {
-        let mut index = self.extents.partition_point(|extent| extent.total * BLOCK <= bytes.start);
+        let mut index = self.index_at(bytes.start);
         let mut pieces = SmallVec::new();
         let mut next = bytes.start;
         while next < bytes.end {
-            let Extent { start, total } = self.extents[index];
-            let before = index.checked_sub(1).map_or(0, |earlier| self.extents[earlier].total);
-            let offset = start * BLOCK + (next - before * BLOCK);
-            let len = bytes.end.min(total * BLOCK) - next;
+            let (blocks, start) = self.extent(index);
+            let offset = start + (next - blocks.start);
+            let len = bytes.end.min(blocks.end) - next;
             pieces.push(offset..offset + len);
             next += len;
             index += 1;
