@@ -2,6 +2,7 @@
 
 pub mod allocator;
 pub mod archive;
+pub mod delay;
 pub mod disk;
 pub mod drive;
 pub mod link;

@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forebay_block::{Channel, Device, IoBuf, IoError, IoOp, Pacer};
+use forebay_block::{Channel, Device, IoError, Pacer};
 use forebay_cipher::{CipherError, Gcm, GcmOptions, OpenAs, Writer};
+use forebay_doubles::delay::delay_writes;
 use forebay_doubles::disk::{Disk, Faults};
 use forebay_reactor::{Op, Reactor};
 use futures_util::FutureExt;
@@ -98,8 +99,6 @@ fn a_takeover_returns_only_once_a_live_writer_has_stopped() {
 #[derive(Debug)]
 struct Stalling;
 
-struct Stalled(Rc<dyn Channel>, Reactor, u64);
-
 impl Pacer for Stalling {
     fn pace(
         self: Arc<Self>,
@@ -107,32 +106,9 @@ impl Pacer for Stalling {
         reactor: &Reactor,
         head_bytes: u64,
     ) -> Rc<dyn Channel> {
-        Rc::new(Stalled(channel, reactor.clone(), head_bytes))
-    }
-}
-
-impl Channel for Stalled {
-    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        self.0.read(offset, buf)
-    }
-
-    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
-        Op::new(async move {
-            self.1.sleep(Duration::from_secs(if offset < self.2 { 0 } else { 10 })).await;
-            self.0.write(offset, buf, fua).await
-        })
-    }
-
-    fn flush(&self) -> IoOp<'_> {
-        self.0.flush()
-    }
-
-    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {
-        self.0.write_zeroes(offset, len_bytes, deallocate)
-    }
-
-    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
-        self.0.discard(offset, len_bytes)
+        let reactor = reactor.clone();
+        let pause = move |offset| Duration::from_secs(if offset < head_bytes { 0 } else { 10 });
+        delay_writes(channel, async move |offset| reactor.sleep(pause(offset)).await)
     }
 }
 

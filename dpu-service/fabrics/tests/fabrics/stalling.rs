@@ -4,8 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use forebay_block::{Channel, Device, Geometry, IoBuf, IoOp, Report};
-use forebay_reactor::{Op, Reactor};
+use forebay_block::{Channel, Device, Geometry, IoOp, Report};
+use forebay_doubles::delay::delay_writes;
+use forebay_reactor::Reactor;
 use tokio::sync::watch;
 
 pub struct Stalling {
@@ -37,7 +38,15 @@ impl Device for Stalling {
     }
 
     fn channel(self: Arc<Self>, reactor: &Reactor) -> Rc<dyn Channel> {
-        Rc::new(StallingChannel(self.device.clone().channel(reactor), self))
+        delay_writes(self.device.clone().channel(reactor), async move |_| {
+            if self
+                .to_hold
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
+                .is_ok()
+            {
+                self.released.subscribe().wait_for(|released| *released).await.unwrap();
+            }
+        })
     }
 
     fn report(&self) -> Report {
@@ -46,39 +55,5 @@ impl Device for Stalling {
 
     fn close(self: Arc<Self>, reactor: &Reactor) -> IoOp<'static> {
         self.device.clone().close(reactor)
-    }
-}
-
-struct StallingChannel(Rc<dyn Channel>, Arc<Stalling>);
-
-impl Channel for StallingChannel {
-    fn read<'a>(&'a self, offset: u64, buf: &'a mut IoBuf) -> IoOp<'a> {
-        self.0.read(offset, buf)
-    }
-
-    fn write<'a>(&'a self, offset: u64, buf: &'a mut IoBuf, fua: bool) -> IoOp<'a> {
-        Op::new(async move {
-            if self
-                .1
-                .to_hold
-                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
-                .is_ok()
-            {
-                self.1.released.subscribe().wait_for(|released| *released).await.unwrap();
-            }
-            self.0.write(offset, buf, fua).await
-        })
-    }
-
-    fn flush(&self) -> IoOp<'_> {
-        self.0.flush()
-    }
-
-    fn write_zeroes(&self, offset: u64, len_bytes: u64, deallocate: bool) -> IoOp<'_> {
-        self.0.write_zeroes(offset, len_bytes, deallocate)
-    }
-
-    fn discard(&self, offset: u64, len_bytes: u64) -> IoOp<'_> {
-        self.0.discard(offset, len_bytes)
     }
 }
