@@ -102,7 +102,7 @@ fn one_that_has_become_unreadable_holds_nothing_up() {
 
 #[test]
 fn reads_that_bring_parked_pages_back_do_not_overfill_the_table() {
-    const MANY: u64 = 2500;
+    const MANY: u64 = 4500;
     let service = Service::new();
     let (disk, volume) = service.create(MANY * 64 * 4096);
     (0..MANY).for_each(|page| volume.write(page * 64, 1, 1).unwrap());
@@ -114,5 +114,5 @@ fn reads_that_bring_parked_pages_back_do_not_overfill_the_table() {
     }
     let before = volume.counter("metadata_writes");
     (0..MANY).for_each(|page| assert_eq!(volume.read(page * 64, 1).unwrap(), [2]));
-    assert!((MANY - 2048..MANY).contains(&(volume.counter("metadata_writes") - before)));
+    assert!((MANY - 4096..MANY).contains(&(volume.counter("metadata_writes") - before)));
 }

@@ -21,7 +21,7 @@ use crate::gcm::per_thread::{Home, PerThread};
 const SHARDS: usize = 32;
 /// Beyond this many pages, writes wait for some to be settled.
 // limit: table.pages
-pub const MAX_PAGES: usize = 2048;
+pub const MAX_PAGES: usize = 4096;
 // limit: table.parked-pages
 const MAX_PARKED_PAGES: usize = 57_344;
 
