@@ -6,6 +6,8 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::{io, thread};
 
+use memmap2::{Advice, MmapMut};
+
 use crate::{Error, Object};
 
 /// There are two batches, of up to so many bytes and files.
@@ -16,15 +18,18 @@ const SHARE_BYTES: usize = 32 << 20;
 
 /// Bytes of several drafts, which follow each other.
 struct Batch {
-    bytes: Vec<u8>,
+    bytes: MmapMut,
     len_bytes: usize,
     /// The draft, the offset and the length of each.
     parts: Vec<(Object, u64, usize)>,
 }
 
 impl Batch {
-    fn new() -> Self {
-        Self { bytes: vec![0; BATCH_BYTES], len_bytes: 0, parts: Vec::new() }
+    fn new() -> io::Result<Self> {
+        let bytes = MmapMut::map_anon(BATCH_BYTES)?;
+        // Linux may have no huge pages, which costs only speed.
+        let _ = bytes.advise(Advice::HugePage);
+        Ok(Self { bytes, len_bytes: 0, parts: Vec::new() })
     }
 }
 
@@ -36,7 +41,7 @@ pub(crate) fn read_ahead<'a>(
     thread::scope(|scope| {
         let (give_full, full) = mpsc::sync_channel(0);
         let (give_empty, empty) = mpsc::channel();
-        give_empty.send(Batch::new()).expect("its receiver is here");
+        give_empty.send(Batch::new()?).expect("its receiver is here");
         let read = move || read_all(files, &give_full, &empty);
         let reader = thread::Builder::new().name("forebay-read".into()).spawn_scoped(scope, read)?;
         for mut batch in full {
@@ -56,7 +61,7 @@ fn read_all<'a>(
     full: &SyncSender<Batch>,
     empty: &Receiver<Batch>,
 ) -> Result<(), Error> {
-    let mut batch = Batch::new();
+    let mut batch = Batch::new()?;
     for (path, draft) in files {
         let unreadable = |cause| Error::Source(path.into(), cause);
         let file = File::open(path).map_err(unreadable)?;
