@@ -41,4 +41,4 @@ static_assert(offsetof(Client, region_count) == 12 && offsetof(Client, abort) ==
 static_assert(offsetof(Client, queues) == 88 && offsetof(Client, nonce) == 104 && offsetof(Client, regions) == 128);
 static_assert(offsetof(Client, volumes) == 4224);
 static_assert(sizeof(load::Plan) == 48 && sizeof(load::Tally) == 4128);
-static_assert(sizeof(moves::Launch) == 80 && sizeof(moves::Rows) == 112 && sizeof(moves::Part) == 64);
+static_assert(sizeof(moves::Launch) == 88 && sizeof(moves::Rows) == 112 && sizeof(moves::Part) == 64);

@@ -16,6 +16,8 @@ using namespace forebay::detail;
 
 // The most that a warp moves in a round: the longest staged command, and one slot of the bounce pool.
 constexpr u32 ROUND_BYTES = 128 << 10;
+// Each warp checks so many indices itself, which is quicker than a kernel for that.
+constexpr u64 FEW_INDICES = 1024;
 // Not an NVMe status.
 constexpr Status BAD_INDEX = 0x8001;
 
@@ -25,8 +27,10 @@ constexpr u64 FAILED = 1;
 struct Launch {
   Client* client;
   // In host memory: zero, or a status below the position of the index that caused it. The next word is zero, or
-  // what the latch held that stopped the launch. In a third, CPU threads count the parts that they have claimed.
+  // what the latch held that stopped the launch.
   u64* failure;
+  // The word in which a `Deal` counts. It is zero before and after the launch.
+  u64* claims;
   // Either latch stops the launch, which then trips the first. Its own failure also trips `alarm`.
   u64 *latch, *other_latch, *alarm;
   u8* bounce;    // on a direct path, the slots and then a lock word for each
@@ -70,19 +74,40 @@ __device__ inline u32 lane_in_warp() { return thread_in_block() % warp_width(); 
 
 __device__ inline u32 warps_in_grid() { return gridDim.x * ((block_size() + warp_width() - 1) / warp_width()); }
 
-// A warp's parts: one for each lane from `first` on, and so again at each step until `end`.
-struct Share {
-  u64 first, step, end;
+// Deals the parts out to the lanes that move them. Each of those keeps to one reactor, and reactors differ in speed or lose
+// their cores, so a lane claims one part at a time. Reads advance through their range together. Writes go through many
+// ranges, a few neighbours at a time, since all would otherwise wait for the same fresh huge page of RAM, or for the same
+// new region of GCM.
+struct Deal {
+  // Its word counts the claims, and above them the lanes that have left.
+  static constexpr u64 LEAVER = 1ull << 48;
+  u32 takers, neighbours, ranges;
+  u64 range_parts;
+
+  __device__ Deal(const Launch& launch, u64 count, u32 neighbours)
+      : takers(warps_in_grid() * launch.lanes), neighbours(neighbours), ranges(launch.opcode == READ ? 1 : takers / neighbours),
+        range_parts((count + ranges * neighbours - 1) / (ranges * neighbours) * neighbours) {}
+
+  // From this claim on there are no parts. Some before it give a number beyond the last part, too.
+  __device__ u64 end() const { return ranges * range_parts; }
+
+  __device__ u64 part(u64 claim) const {
+    if (ranges == 1) return claim;
+    u64 run = claim / neighbours;
+    return run % ranges * range_parts + run / ranges * neighbours + claim % neighbours;
+  }
+
+  __device__ static u64 claim(const Launch& launch) { return fetch_add(launch.claims, 1) % LEAVER; }
+
+  // If any lane may claim, each taker calls this at its end. The last one clears the word, for a graph's next replay.
+  __device__ void leave(const Launch& launch) const {
+    if (fetch_add(launch.claims, LEAVER) / LEAVER == takers - 1) store_relaxed(launch.claims, 0ull);
+  }
 };
 
-// Reads advance through their range together. Writes start far apart, since neighbours would all wait for the same fresh
-// huge page of RAM, or for the same new region of GCM.
-__device__ inline Share share_of(const Launch& launch, u64 count) {
-  u64 in_grid = u64(warps_in_grid()) * launch.lanes;
-  if (launch.opcode == READ) return Share{u64(warp_in_grid()) * launch.lanes, in_grid, count};
-  u64 each = (count + in_grid - 1) / in_grid * launch.lanes, first = warp_in_grid() * each;
-  return Share{first, launch.lanes, least(first + each, count)};
-}
+__device__ inline bool is_taker(const Launch& launch) { return lane_in_warp() < launch.lanes; }
+
+__device__ inline u32 taker_in_grid(const Launch& launch) { return warp_in_grid() * launch.lanes + lane_in_warp(); }
 
 // A negative index becomes a huge one.
 __device__ inline u64 row_at(const Rows& rows, u64 position) {
@@ -127,6 +152,21 @@ __device__ inline void fail(const Launch& launch, u64 failure) {
   store_relaxed(launch.failure, failure);
   store_relaxed(launch.latch, FAILED);
   store_relaxed(launch.alarm, FAILED);
+}
+
+// Trips the latch if one of the indices from `first` on, at each `step`, is out of range.
+__device__ inline void check_indices(const Launch& launch, const Rows& rows, u64 first, u64 step) {
+  // Behind a failure, the indices may be what that has left.
+  if (reason_to_stop(launch)) return;
+  u64 bad = rows.count;
+  for (u64 at = first; at < rows.count; at += step) bad = row_at(rows, at) < rows.table_rows ? bad : least(bad, at);
+  if (bad < rows.count) fail(launch, bad << 16 | BAD_INDEX);
+}
+
+__device__ inline void check_few_indices(const Launch& launch, const Group& group, const Rows& rows) {
+  if (!rows.indices || rows.count > FEW_INDICES) return;
+  check_indices(launch, rows, rank_in(group.mask, group), count_bits(group.mask));
+  group.sync();
 }
 
 // `failure` is zero, WITHDRAWN, or what `Launch::failure` takes.
@@ -217,79 +257,78 @@ template <class Deliverer> __device__ inline Status read_staged(const Launch& la
   return part.len ? status : OK;
 }
 
-// Calls `round` with the number of this lane's part, or with `count` or more if it has none, until one fails.
+// Calls `round` with the number of this lane's part, or with `count` or more if it has none, until one fails. The first
+// round needs no claims, which spares a short launch all of them.
 template <class Round> __device__ inline void in_rounds(const Launch& launch, const Group& group, u64 count, Round round) {
-  auto passes = [&](u64 number) {
-    u64 failure = group.ballot(reason_to_stop(launch) != 0) ? WITHDRAWN : round(number);
+  Deal deal(launch, count, launch.lanes);
+  bool claims = is_taker(launch) && deal.end() > deal.takers;
+  for (u64 claim = is_taker(launch) ? taker_in_grid(launch) : deal.end(); group.ballot(claim < deal.end());) {
+    u64 failure = group.ballot(reason_to_stop(launch) != 0) ? WITHDRAWN : round(claim < deal.end() ? deal.part(claim) : count);
     report(launch, failure);
-    return !group.ballot(failure != 0);
-  };
-#if defined(__CUDACC__) || defined(FOREBAY_CPU_WARPS)
-  Share share = share_of(launch, count);
-  for (u64 first = share.first; first < share.end; first += share.step) {
-    if (!passes(lane_in_warp() < launch.lanes ? first + lane_in_warp() : count)) return;
+    if (group.ballot(failure != 0)) break;
+    claim = claims ? deal.takers + Deal::claim(launch) : deal.end();
   }
-#else
-  // A thread or its reactor may lose its core for milliseconds, so each claims a part at a time. Writes go through the
-  // threads' shares side by side.
-  u64 shares = launch.opcode == READ ? 1 : warps_in_grid(), each = (count + shares - 1) / shares;
-  for (u64 claim; (claim = fetch_add(launch.failure + 2, 1)) < shares * each;) {
-    if (!passes(claim % shares * each + claim / shares)) return;
-  }
-#endif
+  if (claims) deal.leave(launch);
 }
 
-// Each lane keeps a command in flight. In its turn it takes that one's data and starts its next, so the warp copies while
-// the service works for its other lanes, and few warps fill the link. No part bounces. As in `run`, a lane waits for slots
-// only while the group holds none.
+// The next of `lanes` after `turn`, round and round.
+__device__ inline u32 next_turn(u32 lanes, u32 turn) {
+  u32 later = lanes & ~low_bits(turn + 1);
+  return lowest_bit(later ? later : lanes);
+}
+
+// Each lane keeps a command in flight, in a queue of its own. Once that has completed, the lane gets a turn, in which it takes
+// the data and starts its next. So the warp copies while the service works for its other lanes, and few warps fill the link.
+// No part bounces. A lane that finds no slots gives its turn up, so the warp never waits for slots while it could free some.
 template <class PartOf> __device__ inline void in_turns(const Launch& launch, const Group& group, u64 count, PartOf part_of) {
   Rings rings(launch.client);
-  Share share = share_of(launch, count);
-  u64 next = lane_in_warp() < launch.lanes ? share.first + lane_in_warp() : count;
-  u32 queue = 0, lap = warp_in_grid();
+  Deal deal(launch, count, 1);
+  u32 home = home_queue(rings, taker_in_grid(launch)), queue = home;
+  bool claims = is_taker(launch);
   Job job = refuse(OK);
   InFlight flight{};
   Part part{};
   Owner owner{{}, launch, part};
   Watchdog watch = Watchdog::start();
-  for (u32 turn = 31, lanes; (lanes = group.ballot(flight.slots || job.pending || next < share.end));) {
-    u32 later = lanes & ~low_bits(turn + 1);
-    turn = lowest_bit(later ? later : lanes);
-    bool is_mine = group.lane == turn;
-    InFlight current = flight;
-    if (!is_mine) current.slots = 0;
-    if (group.ballot(current.slots > 0)) {
-      watch = Watchdog::start();
-      reap_all(rings, group, current, job.status, watch, owner);
-      watch = Watchdog::start();
+  for (u32 turn = 31; group.ballot(flight.slots || job.pending || claims);) {
+    Status outcome = OK;
+    u32 completed = group.ballot(has_completed(rings, flight, outcome));
+    u32 due = completed ? completed : group.ballot(!flight.slots && (job.pending || claims));
+    if (due) turn = next_turn(due, turn);
+    bool is_mine = due && group.lane == turn;
+    if (completed) {
+      if (is_mine) job.status = outcome, watch = Watchdog::start();
+      finish_commands(rings, group, is_mine, flight, job.status, owner);
     }
     u64 failure = 0;
-    if (is_mine && job.status == OK && !job.pending && next < share.end) {
-      part = part_of(next, failure);
+    if (is_mine && job.status == OK && !job.pending && claims) {
+      u64 claim = Deal::claim(launch), number = deal.part(claim);
+      claims = claim < deal.end();
+      part = claims && number < count ? part_of(number, failure) : Part{};
       u32 region = launch.bounce ? part.region : 1;
       if (part.len) job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, part.data, part.len, 0, region, part.target.key.len);
-      // Neighbouring parts share pages of GCM's metadata, so they go to one reactor.
-      queue = home_queue(rings, lap);
-      lap += warps_in_grid();
-      next += share.step;
     }
     if (is_mine && job.pending && job.status == OK && reason_to_stop(launch)) failure = WITHDRAWN;
-    bool is_blocked = false;
+    bool is_waiting = !due;
     if (group.ballot(is_mine && job.pending && job.status == OK && !failure)) {
       u32 chosen = group.from(turn, queue), wanted = is_mine ? slots_wanted(rings, job) : 0;
-      is_blocked = !take_slots(rings, group, chosen, 0, wanted, group.ballot(watch.is_starving()), current);
-      if (!is_blocked) start_commands(rings, group, chosen, job, current, owner);
+      InFlight started{};
+      is_waiting = !take_slots(rings, group, chosen, 0, wanted, group.ballot(is_mine && watch.is_starving()), started);
+      if (!is_waiting) start_commands(rings, group, chosen, job, started, owner);
+      if (is_mine && is_waiting) queue = (queue + 1) % rings.queue_count;
+      if (is_mine && !is_waiting) flight = started, watch = Watchdog::start();
     }
-    if (is_mine) flight = current, queue = (queue + is_blocked) % rings.queue_count;
-    if (is_blocked && !group.ballot(flight.slots > 0)) {
-      job.status = agree(group, watch.check(rings.client, home_queue(rings, warp_in_grid()), true));
-      watch.pause();
+    if (is_waiting && !completed) {
+      enforce_deadline(rings, group, flight, job.status, watch);
+      if (is_mine) job.status = watch.check(rings.client, home, true);
+      if (group.lane == turn) watch.pause();
     }
     if (!failure) failure = job.status;
     report(launch, failure);
     // The other lanes' commands still run to their end.
-    if (group.ballot(failure != 0)) job = refuse(OK), next = count;
+    if (group.ballot(failure != 0)) job = refuse(OK), claims = false;
   }
+  if (is_taker(launch)) deal.leave(launch);
 }
 
 __device__ inline Part part_of_rows(const Rows& rows, u64 number, u64& failure) {
@@ -322,16 +361,12 @@ __device__ inline u64 checksum(const Group& group, u64 offset, const u8* data, u
 
 }  // namespace moves
 
-// Runs before forebay_rows, so that a call with a bad index moves nothing. It also empties a scatter's table.
+// Runs before forebay_rows, so that a call with a bad one among many indices moves nothing. It also empties a scatter's table.
 extern "C" __global__ void forebay_check_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
   u64 first = u64(blockIdx.x) * blockDim.x + threadIdx.x, threads = u64(gridDim.x) * blockDim.x;
   for (u64 at = first; at < rows.buckets; at += threads) rows.last[at] = 0;
-  // Behind a failure, the indices may be what that has left.
-  if (reason_to_stop(launch)) return;
-  for (u64 at = first; at < rows.count; at += threads) {
-    if (row_at(rows, at) >= rows.table_rows) return fail(launch, at << 16 | BAD_INDEX);
-  }
+  check_indices(launch, rows, first, threads);
 }
 
 // Runs between those two for a scatter, so that only the last source of each row is written.
@@ -358,6 +393,7 @@ extern "C" __global__ void forebay_end_replay(moves::Launch launch, const foreba
 extern "C" __global__ void __launch_bounds__(512, 1) forebay_rows(moves::Launch launch, moves::Rows rows) {
   using namespace moves;
   Group group(launch.client);
+  check_few_indices(launch, group, rows);
   u64 count = rows.count * rows.parts_per_row;
   auto part_of = [&](u64 number, u64& failure) { return part_of_rows(rows, number, failure); };
   if (launch.takes_turns) return in_turns(launch, group, count, part_of);

@@ -33,6 +33,8 @@ __device__ inline bool copy_together(const Group& group, const Copy& asked) {
 }
 
 struct TeamOwner : Owner {
+  static constexpr u32 WARPS = TEAM_WARPS;
+
   Copy& asked;
 
   template <bool FROM_STAGING> __device__ void stage(const Rings& rings, const Group& group, const InFlight& flight, u8* destination) const {
@@ -60,6 +62,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     }
     return;
   }
+  check_few_indices(launch, group, rows);
   Part part = !leads(group) ? Part{} : parts ? parts[number] : part_of_rows(rows, number, failure);
   Status status = WITHDRAWN;
   if (!group.ballot(reason_to_stop(launch) != 0)) status = read_staged(launch, group, part, TeamOwner{{{}, launch, part}, asked});

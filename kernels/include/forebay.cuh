@@ -132,7 +132,7 @@ struct Client {
   u64 activity;  // changes while any queue moves
   u64 nonce;     // with `drafts`, which counts them, it makes the key of each draft
   u64 drafts;
-  u64 reserved;
+  u32 queue_step, reserved;  // the step has no factor in common with `queue_count`
   detail::Region regions[detail::MAX_REGIONS];     // indexed by region; 0 is never a buffer
   detail::Volume volumes[detail::VOLUME_BUCKETS];  // open addressing by NSID
 };
@@ -243,7 +243,7 @@ struct Solo {
 // once and together: each read that is left for later costs it a trip to memory.
 struct Rings {
   Client* client;
-  u32 queue_count, depth;
+  u32 queue_count, queue_step, depth;
   u32* doorbells;
   u64* completions;
   Command *entries, *held;
@@ -251,8 +251,8 @@ struct Rings {
   Queue* queues;
 
   FOREBAY_FN Rings(Client* of)
-      : client(of), queue_count(of->queue_count), depth(of->depth), doorbells(of->doorbells), completions(of->completions),
-        entries(of->entries), held(of->held), staging(of->staging), queues(of->queues) {}
+      : client(of), queue_count(of->queue_count), queue_step(of->queue_step), depth(of->depth), doorbells(of->doorbells),
+        completions(of->completions), entries(of->entries), held(of->held), staging(of->staging), queues(of->queues) {}
 };
 
 // ---- Checking a call --------------------------------------------------------------------------------
@@ -509,7 +509,7 @@ FOREBAY_FN bool take_slots(const Rings& rings, const Group& group, u32 queue, u3
     if (!vacant) continue;
     u32 mine = share_out(group, vacant, wanted, settle_for_less, all);
     if (!all) continue;
-    // Pairs with release_bits in `reap`: the slots' last user has finished with their staging.
+    // Pairs with release_bits in `finish_commands`: the slots' last user has finished with their staging.
     u32 lost = group.from(leader, leads(group) ? acquire_bits(busy, all) : 0) & mine;
     if (lost && mine != lost) release_bits(busy, mine & ~lost);
     if (mine && !lost) {
@@ -598,6 +598,8 @@ FOREBAY_FN void copy_payloads(const Rings& rings, const Group& group, const InFl
 struct NoOwner {
   // Whether all but a job's last command end on a block boundary. Otherwise they move whole pages of staging.
   static constexpr bool CUTS_AT_BLOCKS = true;
+  // Of so many neighbouring warps, one makes calls.
+  static constexpr u32 WARPS = 1;
 
   FOREBAY_FN void finish(Command&) const {}
   FOREBAY_FN bool has_withdrawn() const { return false; }
@@ -663,7 +665,7 @@ FOREBAY_FN void start_commands(const Rings& rings, const Group& group, u32 queue
 // The quickest start, for a small read of a single lane. It tries for one slot, without a look first.
 template <class Owner> FOREBAY_FN void start_alone(const Rings& rings, u32 queue, u32 word, Job& job, InFlight& flight, const Owner& owner) {
   word &= (rings.depth + 31) / 32 - 1;
-  // Pairs with release_bits in `reap`, as in `take_slots`.
+  // Pairs with release_bits in `finish_commands`, as in `take_slots`.
   if (job.opcode != READ || job.len > STAGING_PER_SLOT || acquire_bits(&rings.queues[queue].busy[word], 1) & 1) return;
   flight = InFlight{queue, 32 * word, 1, u32(job.len), 0, nullptr};
   publish(rings, Solo{}, queue, job, flight, owner);
@@ -672,14 +674,17 @@ template <class Owner> FOREBAY_FN void start_alone(const Rings& rings, u32 queue
 // Not an NVMe status.
 constexpr Status WITHDRAWN = 0x8002;
 
-// Looks once at each lane's command. One that has completed delivers its data, frees its slots and sets
-// `status`. Says whether any did.
-template <class Owner = NoOwner>
-FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, Status& status, Owner owner = {}) {
+// Looks once at this lane's command. If it has completed, `status` becomes its result.
+FOREBAY_FN bool has_completed(const Rings& rings, const InFlight& flight, Status& status) {
   u64 word = flight.slots ? acquire_shared(rings.completions + slot_index(rings, flight)) : 0;
   bool done = flight.slots && word >> 16 == (flight.sequence << 16) >> 16;
-  if (!group.ballot(done)) return false;
   if (done) status = Status(word & 0xffff);
+  return done;
+}
+
+// Each lane that is `done`, with its command's `status`, delivers the data and frees its slots.
+template <class Owner>
+FOREBAY_FN void finish_commands(const Rings& rings, const Group& group, bool done, InFlight& flight, Status& status, const Owner& owner) {
   if (done && status == OK && flight.destination && owner.has_withdrawn()) status = WITHDRAWN;
   owner.template stage<true>(rings, group, flight, done && status == OK ? flight.destination : nullptr);
   if (done) {
@@ -687,6 +692,14 @@ FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, S
     flight.slots = 0;
   }
   if (leads(group)) store_relaxed(&rings.client->activity, clock_ns());
+}
+
+// Finishes the commands that have completed, and says whether there were any.
+template <class Owner = NoOwner>
+FOREBAY_FN bool reap(const Rings& rings, const Group& group, InFlight& flight, Status& status, Owner owner = {}) {
+  bool done = has_completed(rings, flight, status);
+  if (!group.ballot(done)) return false;
+  finish_commands(rings, group, done, flight, status, owner);
   return true;
 }
 
@@ -711,8 +724,7 @@ FOREBAY_FN void reap_all(const Rings& rings, const Group& group, InFlight& fligh
 #else
     if (!flight.slots) return;
     cpu::wait_until(watch.began, [&] {
-      u64 word = load_relaxed(rings.completions + slot_index(rings, flight));
-      return word >> 16 == (flight.sequence << 16) >> 16 || watch.check(rings.client, flight.queue, false) != OK;
+      return has_completed(rings, flight, status) || watch.check(rings.client, flight.queue, false) != OK;
     });
 #endif
   }
@@ -720,13 +732,13 @@ FOREBAY_FN void reap_all(const Rings& rings, const Group& group, InFlight& fligh
 
 // Neighbouring queues belong to one reactor, so neighbouring warps start far apart.
 FOREBAY_FN u32 home_queue(const Rings& rings, u32 warp) {
-  return warp % rings.queue_count * 1000003u % rings.queue_count;
+  return warp % rings.queue_count * rings.queue_step % rings.queue_count;
 }
 
 // Runs every lane's job to its end, in waves: a lane waits for slots only while the group holds none.
 template <class Owner = NoOwner>
 FOREBAY_FN Status run(Rings rings, const Group& group, Job job, Owner owner = {}) {
-  u32 warp = warp_in_grid(), home = home_queue(rings, warp), word = warp / rings.queue_count;
+  u32 warp = warp_in_grid() / Owner::WARPS, home = home_queue(rings, warp), word = warp / rings.queue_count;
   InFlight flight{};
   u32 pending = group.ballot(job.pending);
   if (count_bits(pending) == 1 && job.pending) start_alone(rings, home, word, job, flight, owner);

@@ -107,7 +107,7 @@ template <class T> void release_local(T* word, T value) { __atomic_store_n(word,
 template <class T> T load_relaxed(const T* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 template <class T> void store_relaxed(T* word, T value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
 inline void fence_shared() { std::atomic_thread_fence(std::memory_order_acq_rel); }
-template <class T> T fetch_add(T* word, unsigned amount) { return atomicAdd(word, T(amount)); }
+template <class T> T fetch_add(T* word, unsigned long long amount) { return atomicAdd(word, T(amount)); }
 inline unsigned acquire_bits(unsigned* word, unsigned bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQUIRE); }
 inline void release_bits(unsigned* word, unsigned bits) { __atomic_fetch_and(word, ~bits, __ATOMIC_RELEASE); }
 

@@ -8,6 +8,7 @@ pub const KERNELS: [&str; 5] =
 
 // limit: moves.round-bytes
 pub const ROUND_BYTES: u64 = 128 << 10;
+pub const FEW_INDICES: u64 = 1024;
 pub const TEAM_WARPS: u64 = 4;
 pub const BAD_INDEX: u16 = 0x8001;
 /// What the host trips a latch with.
@@ -18,6 +19,7 @@ pub const INTERRUPTED: u64 = 2;
 pub struct Launch {
     pub client: u64,
     pub failure: u64,
+    pub claims: u64,
     pub latch: u64,
     pub other_latch: u64,
     pub alarm: u64,
@@ -72,4 +74,4 @@ pub struct Part {
     pub target: Target,
 }
 
-const _: () = assert!(size_of::<Launch>() == 80 && size_of::<Rows>() == 112 && size_of::<Part>() == 64);
+const _: () = assert!(size_of::<Launch>() == 88 && size_of::<Rows>() == 112 && size_of::<Part>() == 64);

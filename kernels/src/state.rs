@@ -34,6 +34,9 @@ struct Head {
     queues: u64,
     activity: u64,
     nonce: u64,
+    drafts: u64,
+    queue_step: u32,
+    reserved: u32,
 }
 
 const _: () = assert!(offset_of!(Head, region_count) == 12 && offset_of!(Head, abort) == 32);
@@ -76,8 +79,24 @@ pub fn initialize(
         queues: address + QUEUES as u64,
         activity: 0,
         nonce,
+        drafts: 0,
+        queue_step: queue_step(layout.queues()),
+        reserved: 0,
     };
     Patch { offset: 0, bytes: head.as_bytes().to_vec() }
+}
+
+/// How far apart the queues of neighbouring warps are. Each reactor has a range of the queues. Any number of warps is
+/// spread evenly over those by a step that, like the golden section, leaves small quotients in Euclid's algorithm.
+fn queue_step(queues: u32) -> u32 {
+    let divisor_and_cost = |&step: &u32| {
+        let (mut divisor, mut rest, mut cost) = (queues, step, 0);
+        while rest > 0 {
+            (divisor, rest, cost) = (rest, divisor % rest, cost + (divisor / rest).pow(2));
+        }
+        (divisor, cost)
+    };
+    (1..=queues).min_by_key(divisor_and_cost).expect("there is a queue")
 }
 
 /// The offset of a 64-bit word: zero, or the status with which every call fails from now on.
@@ -122,5 +141,24 @@ impl Volumes {
         }
         self.buckets[index] = Bucket { nsid, block_shift: block_size.ilog2(), size_bytes };
         Some(Patch { offset: VOLUMES + 16 * index, bytes: self.buckets[index].as_bytes().to_vec() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_reactor_gets_two_warps_more_than_its_share_of_the_default_queues() {
+        for reactors in 1..=64 {
+            let (queues, mut warps_of) = (8 * reactors, vec![0; reactors as usize]);
+            let step = queue_step(queues);
+            for warp in 0..queues {
+                let warps = &mut warps_of[(warp * step % queues / 8) as usize];
+                *warps += 1;
+                assert!(*warps <= (warp + 1).div_ceil(reactors) + 1, "warp {warp} of {reactors} reactors");
+            }
+            assert_eq!(warps_of, vec![8; reactors as usize]);
+        }
     }
 }

@@ -116,7 +116,34 @@ pub fn ready_made_kernels_move_exactly_their_bytes(build: Build) {
     assert!(matches!(aborted.unwrap().result(), Err(Error::Unfinished { volume, .. }) if volume == "data"));
 }
 
-/// A warp's lanes take turns at these, and want more slots than the rings have.
+/// The moving kernel checks few indices, and another before it checks many. Lanes claim the rows of both.
+pub fn a_bad_index_moves_nothing_and_leaves_the_next_gather_whole(build: Build) {
+    const ROW_BYTES: usize = 16;
+    let (rig, launcher) = start(build);
+    let rows = (VOLUME_BYTES / ROW_BYTES) as u64;
+    let table = Table { offset: 0, rows, row_bytes: ROW_BYTES as u64, stride: ROW_BYTES as u64 };
+    for count in [1, moves::FEW_INDICES, moves::FEW_INDICES + 1] {
+        let out = rig.buffer(&vec![0; count as usize * ROW_BYTES]);
+        let gather = |chosen: &[u64]| {
+            let chosen = rig.buffer(chosen.as_bytes());
+            let indices = Some(Indices::I64(chosen.address(), count));
+            let work = Work::Rows { table, indices, address: out.address() };
+            launch(&rig, &launcher, Direction::Read, work, Some(&out)).unwrap().result()
+        };
+        let chosen = Vec::from_iter((0..count).map(|at| at * 997 % rows));
+        let refusal = gather(&[&chosen[1..], &[rows]].concat());
+        assert!(
+            matches!(refusal, Err(Error::BadIndex { position, .. }) if position == count - 1),
+            "{refusal:?}"
+        );
+        assert!(download(&out).iter().all(|byte| *byte == 0));
+        gather(&chosen).unwrap();
+        let expected = chosen.iter().flat_map(|row| rig.model.as_chunks::<ROW_BYTES>().0[*row as usize]);
+        assert_same(&download(&out), &Vec::from_iter(expected), "the rows");
+    }
+}
+
+/// A warp's lanes take turns at these, while another thread's reads take the slots of a queue from them.
 pub fn many_long_parts_move_exactly_their_bytes(build: Build) {
     const ROW_BYTES: u64 = 40_968;
     const ROWS: u64 = 21;
@@ -140,7 +167,14 @@ pub fn many_long_parts_move_exactly_their_bytes(build: Build) {
             true => Work::List { extents, summed: false },
             false => Work::Rows { table, indices: None, address: buffer.address() },
         };
-        launch(&rig, &launcher, direction, work, Some(&buffer)).unwrap().result().unwrap();
+        let mut other = rig.buffer(&vec![0; 128 << 10]);
+        std::thread::scope(|scope| {
+            let moving = scope.spawn(|| launch(&rig, &launcher, direction, work, Some(&buffer))?.result());
+            while !moving.is_finished() {
+                rig.client.read(&rig.volume, 0, &mut other, ..).unwrap();
+            }
+            moving.join().unwrap().unwrap();
+        });
         for (extent, held) in extents.iter().zip(memory.chunks_mut(ROW_BYTES as usize)) {
             let stored = &mut rig.model[extent.offset as usize..][..held.len()];
             if direction == Direction::Read {

@@ -51,6 +51,7 @@ const DATA: Cases = cases![
     objects::threads_store_and_retrieve_values_of_any_size,
     objects::each_refusal_of_a_key_has_its_status,
     launcher::ready_made_kernels_move_exactly_their_bytes,
+    launcher::a_bad_index_moves_nothing_and_leaves_the_next_gather_whole,
     launcher::many_long_parts_move_exactly_their_bytes,
     launcher::a_few_long_parts_arrive_and_a_failure_ends_their_teams,
     launcher::columns_of_close_rows_arrive_without_their_gaps,

@@ -73,11 +73,13 @@ def test_tensors_on_other_devices_are_refused(client, service, gpu):
         other.read_into("data", torch.zeros(4, device=gpu))
 
 
-def test_a_graph_replays_with_new_indices_and_reports_bad_ones(client, table, gpu):
-    indices, graph = torch.zeros(500, dtype=torch.int64, device=gpu), torch.cuda.CUDAGraph()
+# Lanes claim the parts of the longer calls, and each replay counts those claims anew.
+@pytest.mark.parametrize("count", [500, 40_000])
+def test_a_graph_replays_with_new_indices_and_reports_bad_ones(client, table, gpu, count):
+    indices, graph = torch.zeros(count, dtype=torch.int64, device=gpu), torch.cuda.CUDAGraph()
     client.read_into("data", torch.empty(4, device=gpu))
     with torch.cuda.graph(graph):
-        doubled = client.gather("data", indices, client.empty((500, 96), torch.float32), rows=4096) * 2
+        doubled = client.gather("data", indices, client.empty((count, 96), torch.float32), rows=4096) * 2
         client.write_from("files", doubled, 3)
         back = client.read_into("files", torch.empty_like(doubled), 3)
         for forbidden in (client.synchronize, lambda: client.read_into("data", bytearray(1))):

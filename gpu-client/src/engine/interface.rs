@@ -130,7 +130,7 @@ pub(crate) trait Engine: Send + Sync {
         Ok(false)
     }
 
-    /// Whether the stream has more than the default priority. One that is being captured has not.
+    /// Whether the stream has more than the default priority. It must not be capturing.
     fn is_urgent(&self, _stream: Stream) -> bool {
         false
     }

@@ -20,18 +20,20 @@ thread_local! {
 /// Launches that run one after the other.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Sequence {
-    stream: usize,
+    /// The legacy stream is none, whichever of its handles names it.
+    stream: Option<usize>,
     thread: Option<ThreadId>,
 }
 
 impl Sequence {
     /// CPU lanes run each thread's launches apart, as CUDA does for `CU_STREAM_PER_THREAD`.
     pub fn of(stream: Stream, is_gpu: bool) -> Self {
-        const LEGACY: usize = 1;
         const PER_THREAD: usize = 2;
         let is_private = !is_gpu || stream.0 == PER_THREAD;
-        // Zero is the legacy stream too.
-        Self { stream: stream.0.max(LEGACY), thread: is_private.then(|| thread::current().id()) }
+        Self {
+            stream: (!stream.is_legacy()).then_some(stream.0),
+            thread: is_private.then(|| thread::current().id()),
+        }
     }
 }
 

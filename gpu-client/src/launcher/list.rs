@@ -11,7 +11,7 @@ const MAX_PARTS: usize = 1 << 22;
 /// What a part spans that has many rows.
 const COLUMNS_BYTES: u64 = 64 << 10;
 /// Fewer are better spread over the reactors than joined.
-const LEAST_PARTS_TO_JOIN: usize = 1024;
+const LEAST_PIECES_TO_JOIN: usize = 1024;
 /// What a lane loads at once.
 const LINE_BYTES: u64 = 16;
 
@@ -42,18 +42,20 @@ impl<'a> List<'a> {
                 "{objects} objects cannot share {addresses} addresses with {sizes} sizes"
             )));
         }
+        let joins = self.data_path == DataPath::Staged && addresses.len() >= LEAST_PIECES_TO_JOIN;
         let mut plan = Plan { parts: Vec::with_capacity(addresses.len()), ..Plan::default() };
         let rows = addresses.chunks(share).zip(sizes.chunks(share).cycle());
         for (&object, (addresses, sizes)) in objects.iter().zip(rows) {
             let place = Place { volume: self.volume, object: Some(object) };
             let mut offset = 0;
             for (&address, &len_bytes) in addresses.iter().zip(sizes) {
-                self.add(&mut plan.parts, place, Extent { offset, address, len_bytes })?;
+                let piece = Extent { offset, address, len_bytes };
+                place.check_range(offset, Some(len_bytes))?;
+                if !(joins && offset > 0 && plan.parts.last_mut().is_some_and(|last| join(last, piece))) {
+                    self.add(&mut plan.parts, place, piece)?;
+                }
                 offset += len_bytes;
             }
-        }
-        if self.data_path == DataPath::Staged && plan.parts.len() >= LEAST_PARTS_TO_JOIN {
-            plan.parts.dedup_by(|next, last| join(last, next));
         }
         self.refuse_overlap(plan)
     }
@@ -145,25 +147,20 @@ impl<'a> List<'a> {
     }
 }
 
-/// Makes `next` a further run of `last`, if one command can take both, and says whether it has.
-fn join(last: &mut Part, next: &Part) -> bool {
+/// Makes the `piece` that follows `last` in its object a further run of it, if one command can take both. Says whether
+/// it has.
+fn join(last: &mut Part, piece: Extent) -> bool {
     let run_bytes = if last.run_bytes == 0 { last.len } else { last.run_bytes };
-    let distance = next.data.wrapping_sub(last.data);
+    let distance = piece.address.wrapping_sub(last.data);
     let stride = if last.run_bytes == 0 { distance } else { last.memory_stride_or_sum };
-    let fits = (next.target, next.offset, next.len)
-        == (last.target, last.offset + u64::from(last.len), run_bytes)
+    let fits = piece.len_bytes == u64::from(run_bytes)
         && distance == stride.wrapping_mul((last.len / run_bytes).into())
-        && u64::from(last.len + next.len) <= ROUND_BYTES
+        && u64::from(last.len + run_bytes) <= ROUND_BYTES
         && last.offset.is_multiple_of(4096)
-        && u64::from(run_bytes).is_multiple_of(LINE_BYTES);
+        && piece.len_bytes.is_multiple_of(LINE_BYTES);
     if fits {
-        *last = Part {
-            len: last.len + next.len,
-            run_bytes,
-            volume_stride: run_bytes,
-            memory_stride_or_sum: stride,
-            ..*last
-        };
+        last.len += run_bytes;
+        (last.run_bytes, last.volume_stride, last.memory_stride_or_sum) = (run_bytes, run_bytes, stride);
     }
     fits
 }
@@ -174,9 +171,15 @@ mod tests {
 
     /// How many runs each part has, for pieces of one size that follow each other from `offset` on.
     fn runs(offset: u64, len: u32, addresses: &[u64]) -> Vec<u32> {
-        let piece = |(at, &data)| Part { offset: offset + at * u64::from(len), data, len, ..Part::default() };
-        let mut parts = Vec::from_iter((0..).zip(addresses).map(piece));
-        parts.dedup_by(|next, last| join(last, next));
+        let mut parts = Vec::new();
+        for (&address, offset) in addresses.iter().zip((offset..).step_by(len as usize)) {
+            if !parts
+                .last_mut()
+                .is_some_and(|last| join(last, Extent { offset, address, len_bytes: len.into() }))
+            {
+                parts.push(Part { offset, data: address, len, ..Part::default() });
+            }
+        }
         parts.iter().map(|part| part.len / len).collect()
     }
 

@@ -17,7 +17,7 @@ mod work;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use forebay_kernels::moves::{self, Part, ROUND_BYTES};
+use forebay_kernels::moves::{self, FEW_INDICES, Part, ROUND_BYTES};
 use parking_lot::Mutex;
 
 pub use job::Job;
@@ -37,6 +37,8 @@ pub struct Launcher {
     pending: Mutex<Vec<Arc<Launch>>>,
     latches: Latches,
     pool: Arc<ScratchPool>,
+    /// Words of the kernels' memory, which are zero while they are in the pool.
+    words: Arc<ScratchPool>,
     /// For scatters.
     tables: Arc<ScratchPool>,
     /// How many calls to stores are running. Relaxed: it only spreads them over the queues.
@@ -65,7 +67,8 @@ impl Launcher {
         let replays = Replays::new(words.take(64)?);
         let launcher = Self {
             pending: Mutex::default(),
-            latches: Latches::new(words),
+            latches: Latches::new(words.clone()),
+            words,
             pool: ScratchPool::new(client.engine(), MemoryKind::Host),
             tables: ScratchPool::new(client.engine(), MemoryKind::Device),
             calls: 0.into(),
@@ -107,12 +110,14 @@ impl Launcher {
         let scratch = self.pool.take(PARTS + size_of_val(parts.as_slice()))?;
         // SAFETY: the memory is aligned, ours and long enough.
         unsafe {
-            scratch.at::<[u64; 3]>(0).write([0; 3]);
+            scratch.at::<[u64; 2]>(0).write([0; 2]);
             scratch.at::<Part>(PARTS).copy_from(parts.as_ptr(), parts.len());
         }
+        let claims = self.words.take(8)?;
         let count = load.count;
-        let Spread { shape, lanes, method } = self.spread(load, direction, summed, stream);
+        let Spread { shape, lanes, method } = self.spread(load, direction, summed, (stream, &origin));
         let head = moves::Launch {
+            claims: claims.address,
             lanes,
             summed: summed.into(),
             takes_turns: (method == Method::Turns).into(),
@@ -125,7 +130,7 @@ impl Launcher {
             |name, shape, args: &[&dyn Argument]| unsafe { module.start(name, shape, args, Some(stream)) };
         let enqueue_all = || {
             if let Some(rows) = &rows {
-                if rows.indices != 0 && rows.count > 0 {
+                if rows.buckets > 0 || (rows.indices != 0 && rows.count > FEW_INDICES) {
                     enqueue("forebay_check_rows", self.index_shape(rows.count), &[&head, rows])?;
                 }
                 if rows.buckets > 0 {
@@ -157,7 +162,7 @@ impl Launcher {
             watched: enqueued.is_ok().into(),
             gpu_faulted: false.into(),
             is_reported: false.into(),
-            _keep: Box::new((keep, table)),
+            _keep: Box::new((keep, table, claims)),
             shared: self.shared.clone(),
         };
         // Without an event, waiting is the only way to know that the memory is free to go.
@@ -194,6 +199,7 @@ impl Launcher {
         moves::Launch {
             client: client.address(),
             failure: scratch.address,
+            claims: 0,
             latch,
             other_latch,
             alarm,

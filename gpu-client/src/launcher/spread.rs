@@ -3,6 +3,7 @@
 use forebay_kernels::moves::{ROUND_BYTES, TEAM_WARPS};
 
 use super::Launcher;
+use super::job::Origin;
 use super::work::{Direction, Plan};
 use crate::{DataPath, Shape, Stream};
 
@@ -89,7 +90,13 @@ impl Spread {
 }
 
 impl Launcher {
-    pub(super) fn spread(&self, load: Load, direction: Direction, summed: bool, stream: Stream) -> Spread {
+    pub(super) fn spread(
+        &self,
+        load: Load,
+        direction: Direction,
+        summed: bool,
+        place: (Stream, &Origin),
+    ) -> Spread {
         let Load { count, longest_bytes, mean_bytes, is_registered, has_runs, has_columns } = load;
         let most_warps = u64::from(self.shared.most_warps);
         let is_gpu = self.client().gpu().is_some();
@@ -114,23 +121,24 @@ impl Launcher {
         if (is_staged || is_registered)
             && !summed
             && mean_bytes >= LEAST_BYTES_IN_TURNS
-            && let warps = most_warps.min(self.warps_in_turns(stream))
+            && let warps = most_warps.min(self.warps_in_turns(place))
             && count >= warps * LEAST_LANES_IN_TURNS
         {
             // Staging should stay in the caches of the service's cores.
             let warp_bytes = if is_staged { 256 << 10 } else { 1 << 20 };
             let lanes = (warp_bytes / mean_bytes).clamp(LEAST_LANES_IN_TURNS, count / warps);
-            return Spread::over(warps, lanes, Method::Turns);
+            let fitting = (self.commands_in_flight(longest_bytes) / warps).max(1);
+            return Spread::over(warps, lanes.min(fitting), Method::Turns);
         }
         let fitting = ROUND_BYTES / longest_bytes.clamp(1, ROUND_BYTES).next_multiple_of(4096);
         let lanes = count.div_ceil(most_warps).clamp(1, fitting);
         Spread::over(count.div_ceil(lanes).clamp(1, most_warps), lanes, Method::Rounds)
     }
 
-    fn warps_in_turns(&self, stream: Stream) -> u64 {
+    fn warps_in_turns(&self, (stream, origin): (Stream, &Origin)) -> u64 {
         if stream.is_legacy() {
             WARPS_IN_TURNS
-        } else if self.client().engine().is_urgent(stream) {
+        } else if matches!(origin, Origin::Call(_)) && self.client().engine().is_urgent(stream) {
             URGENT_WARPS
         } else {
             WARPS_BESIDE_OTHER_WORK
@@ -145,7 +153,7 @@ impl Launcher {
         }
     }
 
-    /// How many commands of this length the rings hold. Any further CPU lane would only poll for slots.
+    /// How many commands of this length the rings hold. Any further lane would only poll for slots.
     fn commands_in_flight(&self, len_bytes: u64) -> u64 {
         let client = self.client();
         let slots = match client.data_path() {

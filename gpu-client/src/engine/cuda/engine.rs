@@ -145,9 +145,7 @@ impl Engine for Gpu {
         let mut priority = 0;
         // SAFETY: a `Stream` is valid, and only the number is written.
         let ask = || unsafe { sys::cuStreamGetPriority(stream.raw(), &mut priority) };
-        matches!(self.is_capturing(stream), Ok(false))
-            && self.call("ask for a priority", ask).is_ok()
-            && priority < 0
+        self.call("ask for a priority", ask).is_ok() && priority < 0
     }
 
     fn record_event(&self, stream: Stream) -> Result<Option<Box<dyn StreamEvent>>, Error> {
