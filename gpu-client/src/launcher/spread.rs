@@ -15,7 +15,7 @@ pub(super) const CPU_LANES: u32 = 32;
 /// A warp that copies has 4 KiB in flight. So many fill a PCIe 5 link, also while some wait for the service.
 const WARPS_IN_TURNS: u64 = 96;
 /// A stream other than the default one is there to run beside other kernels, whose memory traffic a full link slows.
-const WARPS_BESIDE_OTHER_WORK: u64 = 24;
+const WARPS_BESIDE_OTHER_WORK: u64 = 18;
 /// On one of a higher priority, somebody waits for the transfer.
 const URGENT_WARPS: u64 = 32;
 /// With shorter parts, so few warps would spend their time on starting commands.
