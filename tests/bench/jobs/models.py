@@ -1,6 +1,9 @@
 """Storing, loading and saving a model, beside loaders that read it from a file in RAM."""
 
+import filecmp
 import importlib.util
+import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -9,7 +12,7 @@ from functools import partial
 import safetensors.torch
 import torch
 
-from compare import Bench, Sample
+from compare import Bench, Failure, Sample
 from forebay import Client
 
 from .timing import check_equal, median_seconds
@@ -50,8 +53,10 @@ def measure(bench: Bench, client: Client) -> None:
             LOAD: partial(load, ours),
             "safetensors: load_file": partial(load, partial(safetensors.torch.load_file, path, "cuda")),
             SLICES: partial(load, partial(ours, keys=list(columns), rank=1, ranks=RANKS, split=1), columns),
+            "safetensors: those columns": partial(load, partial(_columns, path, list(columns)), columns),
             "Forebay: save": partial(store, partial(client.save_safetensors, "models", NAME, weights)),
             PUT: partial(store, partial(client.put_files, "models", path)),
+            "A copy of the file, in RAM": partial(_copy, path),
         }
         if importlib.util.find_spec("instanttensor"):
             contenders[INSTANT] = partial(load, partial(_instant_tensor, path))
@@ -71,6 +76,21 @@ def _weights() -> Weights:
     layers = {f"layers.{layer}.{name}": shape for layer in range(30) for name, shape in shapes.items()}
     shapes = layers | {"embed": [112_000, 2048]}
     return {key: torch.randn(shape, dtype=torch.bfloat16, device="cuda") for key, shape in shapes.items()}
+
+
+def _columns(path: str, keys: list[str]) -> Weights:
+    with safetensors.safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call]
+        slices = {key: file.get_slice(key) for key in keys}
+        widths = {key: whole.get_shape()[1] // RANKS for key, whole in slices.items()}
+        return {key: slices[key][:, width : 2 * width].cuda() for key, width in widths.items()}
+
+
+def _copy(path: str) -> Sample:
+    seconds = median_seconds(partial(shutil.copyfile, path, copy := f"{path}.copy"), 1)
+    if not filecmp.cmp(path, copy, shallow=False):
+        raise Failure("a copy differs from its file")
+    os.unlink(copy)
+    return {"GB/s": os.path.getsize(path) / seconds / 1e9}
 
 
 def _instant_tensor(path: str) -> Weights:
