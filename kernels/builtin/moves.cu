@@ -16,8 +16,6 @@ using namespace forebay::detail;
 
 // The most that a warp moves in a round: the longest staged command, and one slot of the bounce pool.
 constexpr u32 ROUND_BYTES = 128 << 10;
-// Each warp checks so many indices itself, which is quicker than a kernel for that.
-constexpr u64 FEW_INDICES = 1024;
 // Not an NVMe status.
 constexpr Status BAD_INDEX = 0x8001;
 
@@ -29,12 +27,12 @@ struct Launch {
   // In host memory: zero, or a status below the position of the index that caused it. The next word is zero, or
   // what the latch held that stopped the launch.
   u64* failure;
-  // The word in which a `Deal` counts. It is zero before and after the launch.
+  // Null, or the word in which a `Deal` counts. It is zero before and after the launch.
   u64* claims;
   // Either latch stops the launch, which then trips the first. Its own failure also trips `alarm`.
   u64 *latch, *other_latch, *alarm;
   u8* bounce;    // on a direct path, the slots and then a lock word for each
-  u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed, takes_turns, reserved;
+  u32 bounce_slots, bounce_region, opcode, nsid, lanes, summed, takes_turns, checks_indices;
 };
 
 // What offsets count in: an object or, with a key of no length, the volume.
@@ -74,40 +72,49 @@ __device__ inline u32 lane_in_warp() { return thread_in_block() % warp_width(); 
 
 __device__ inline u32 warps_in_grid() { return gridDim.x * ((block_size() + warp_width() - 1) / warp_width()); }
 
-// Deals the parts out to the lanes that move them. Each of those keeps to one reactor, and reactors differ in speed or lose
-// their cores, so a lane claims one part at a time. Reads advance through their range together. Writes go through many
-// ranges, a few neighbours at a time, since all would otherwise wait for the same fresh huge page of RAM, or for the same
-// new region of GCM.
+__device__ inline bool is_taker(const Launch& launch) { return lane_in_warp() < launch.lanes; }
+
+__device__ inline u32 taker_in_grid(const Launch& launch) { return warp_in_grid() * launch.lanes + lane_in_warp(); }
+
+// Deals the parts out to the lanes that move them. Each of those keeps to its reactor while that has slots. Reactors differ
+// in speed or lose their cores, so after its first part a lane claims one at a time. Without a word to count the claims in,
+// all get equal shares.
+//
+// Reads advance through their range together. Writes go through many ranges, a few neighbours at a time, since all would
+// otherwise wait for the same fresh huge page of RAM, or for the same new region of GCM.
 struct Deal {
-  // Its word counts the claims, and above them the lanes that have left.
+  // The word counts the claims, and above them the lanes that have left.
   static constexpr u64 LEAVER = 1ull << 48;
+  const Launch& launch;
   u32 takers, neighbours, ranges;
-  u64 range_parts;
+  u64 range_parts, claim;
 
   __device__ Deal(const Launch& launch, u64 count, u32 neighbours)
-      : takers(warps_in_grid() * launch.lanes), neighbours(neighbours), ranges(launch.opcode == READ ? 1 : takers / neighbours),
-        range_parts((count + ranges * neighbours - 1) / (ranges * neighbours) * neighbours) {}
+      : launch(launch), takers(warps_in_grid() * launch.lanes), neighbours(neighbours),
+        ranges(launch.opcode == READ ? 1 : takers / neighbours),
+        range_parts((count + ranges * neighbours - 1) / (ranges * neighbours) * neighbours),
+        claim(is_taker(launch) ? taker_in_grid(launch) : ~0ull) {}
 
-  // From this claim on there are no parts. Some before it give a number beyond the last part, too.
-  __device__ u64 end() const { return ranges * range_parts; }
+  __device__ bool is_over() const { return claim >= ranges * range_parts; }
 
-  __device__ u64 part(u64 claim) const {
-    if (ranges == 1) return claim;
+  // The number of this lane's part, which may lie beyond the last.
+  __device__ u64 part() const {
+    if (ranges == 1 || is_over()) return claim;
     u64 run = claim / neighbours;
     return run % ranges * range_parts + run / ranges * neighbours + claim % neighbours;
   }
 
-  __device__ static u64 claim(const Launch& launch) { return fetch_add(launch.claims, 1) % LEAVER; }
+  __device__ void advance() {
+    if (!is_over()) claim = takers + (launch.claims ? fetch_add(launch.claims, 1) % LEAVER : claim);
+  }
 
-  // If any lane may claim, each taker calls this at its end. The last one clears the word, for a graph's next replay.
-  __device__ void leave(const Launch& launch) const {
-    if (fetch_add(launch.claims, LEAVER) / LEAVER == takers - 1) store_relaxed(launch.claims, 0ull);
+  __device__ void give_up() { claim = ~0ull; }
+
+  // Each lane calls it once, at its end. The last taker clears the word.
+  __device__ void leave() const {
+    if (launch.claims && is_taker(launch) && fetch_add(launch.claims, LEAVER) / LEAVER == takers - 1) store_relaxed(launch.claims, 0ull);
   }
 };
-
-__device__ inline bool is_taker(const Launch& launch) { return lane_in_warp() < launch.lanes; }
-
-__device__ inline u32 taker_in_grid(const Launch& launch) { return warp_in_grid() * launch.lanes + lane_in_warp(); }
 
 // A negative index becomes a huge one.
 __device__ inline u64 row_at(const Rows& rows, u64 position) {
@@ -163,8 +170,9 @@ __device__ inline void check_indices(const Launch& launch, const Rows& rows, u64
   if (bad < rows.count) fail(launch, bad << 16 | BAD_INDEX);
 }
 
+// Each warp checks them all, which for a few is quicker than a kernel before this one.
 __device__ inline void check_few_indices(const Launch& launch, const Group& group, const Rows& rows) {
-  if (!rows.indices || rows.count > FEW_INDICES) return;
+  if (!launch.checks_indices) return;
   check_indices(launch, rows, rank_in(group.mask, group), count_bits(group.mask));
   group.sync();
 }
@@ -257,18 +265,15 @@ template <class Deliverer> __device__ inline Status read_staged(const Launch& la
   return part.len ? status : OK;
 }
 
-// Calls `round` with the number of this lane's part, or with `count` or more if it has none, until one fails. The first
-// round needs no claims, which spares a short launch all of them.
+// Calls `round` with the number of this lane's part, or with `count` if it has none, until one fails.
 template <class Round> __device__ inline void in_rounds(const Launch& launch, const Group& group, u64 count, Round round) {
   Deal deal(launch, count, launch.lanes);
-  bool claims = is_taker(launch) && deal.end() > deal.takers;
-  for (u64 claim = is_taker(launch) ? taker_in_grid(launch) : deal.end(); group.ballot(claim < deal.end());) {
-    u64 failure = group.ballot(reason_to_stop(launch) != 0) ? WITHDRAWN : round(claim < deal.end() ? deal.part(claim) : count);
+  for (; group.ballot(!deal.is_over()); deal.advance()) {
+    u64 failure = group.ballot(reason_to_stop(launch) != 0) ? WITHDRAWN : round(least(deal.part(), count));
     report(launch, failure);
     if (group.ballot(failure != 0)) break;
-    claim = claims ? deal.takers + Deal::claim(launch) : deal.end();
   }
-  if (claims) deal.leave(launch);
+  deal.leave();
 }
 
 // The next of `lanes` after `turn`, round and round.
@@ -277,23 +282,23 @@ __device__ inline u32 next_turn(u32 lanes, u32 turn) {
   return lowest_bit(later ? later : lanes);
 }
 
-// Each lane keeps a command in flight, in a queue of its own. Once that has completed, the lane gets a turn, in which it takes
-// the data and starts its next. So the warp copies while the service works for its other lanes, and few warps fill the link.
-// No part bounces. A lane that finds no slots gives its turn up, so the warp never waits for slots while it could free some.
+// Each lane keeps a command in flight. Once that has completed, the lane gets a turn, in which it takes the data and starts
+// its next. So the warp copies while the service works for its other lanes, and few warps fill the link. No part bounces. A
+// lane that finds no slots gives its turn up and moves to the next queue, so no warp waits for slots while it could free some.
 template <class PartOf> __device__ inline void in_turns(const Launch& launch, const Group& group, u64 count, PartOf part_of) {
   Rings rings(launch.client);
   Deal deal(launch, count, 1);
   u32 home = home_queue(rings, taker_in_grid(launch)), queue = home;
-  bool claims = is_taker(launch);
+  bool is_first = true;
   Job job = refuse(OK);
   InFlight flight{};
   Part part{};
   Owner owner{{}, launch, part};
   Watchdog watch = Watchdog::start();
-  for (u32 turn = 31; group.ballot(flight.slots || job.pending || claims);) {
+  for (u32 turn = 31; group.ballot(flight.slots || job.pending || !deal.is_over());) {
     Status outcome = OK;
     u32 completed = group.ballot(has_completed(rings, flight, outcome));
-    u32 due = completed ? completed : group.ballot(!flight.slots && (job.pending || claims));
+    u32 due = completed ? completed : group.ballot(!flight.slots && (job.pending || !deal.is_over()));
     if (due) turn = next_turn(due, turn);
     bool is_mine = due && group.lane == turn;
     if (completed) {
@@ -301,10 +306,11 @@ template <class PartOf> __device__ inline void in_turns(const Launch& launch, co
       finish_commands(rings, group, is_mine, flight, job.status, owner);
     }
     u64 failure = 0;
-    if (is_mine && job.status == OK && !job.pending && claims) {
-      u64 claim = Deal::claim(launch), number = deal.part(claim);
-      claims = claim < deal.end();
-      part = claims && number < count ? part_of(number, failure) : Part{};
+    if (is_mine && job.status == OK && !job.pending) {
+      if (!is_first) deal.advance();
+      is_first = false;
+      u64 number = deal.part();
+      part = number < count ? part_of(number, failure) : Part{};
       u32 region = launch.bounce ? part.region : 1;
       if (part.len) job = plan(launch.client, u8(launch.opcode), launch.nsid, part.offset, part.data, part.len, 0, region, part.target.key.len);
     }
@@ -326,9 +332,9 @@ template <class PartOf> __device__ inline void in_turns(const Launch& launch, co
     if (!failure) failure = job.status;
     report(launch, failure);
     // The other lanes' commands still run to their end.
-    if (group.ballot(failure != 0)) job = refuse(OK), claims = false;
+    if (group.ballot(failure != 0)) job = refuse(OK), deal.give_up();
   }
-  if (is_taker(launch)) deal.leave(launch);
+  deal.leave();
 }
 
 __device__ inline Part part_of_rows(const Rows& rows, u64 number, u64& failure) {

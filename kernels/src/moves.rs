@@ -8,7 +8,6 @@ pub const KERNELS: [&str; 5] =
 
 // limit: moves.round-bytes
 pub const ROUND_BYTES: u64 = 128 << 10;
-pub const FEW_INDICES: u64 = 1024;
 pub const TEAM_WARPS: u64 = 4;
 pub const BAD_INDEX: u16 = 0x8001;
 /// What the host trips a latch with.
@@ -31,7 +30,7 @@ pub struct Launch {
     pub lanes: u32,
     pub summed: u32,
     pub takes_turns: u32,
-    pub reserved: u32,
+    pub checks_indices: u32,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, IntoBytes, Immutable)]

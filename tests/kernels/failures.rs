@@ -1,6 +1,7 @@
 //! What a failed launch stops, who hears of it, rows that are named twice, and the flush at a client's end.
 
 use std::sync::mpsc;
+use std::time::Duration;
 
 use forebay_gpu_client::{
     Argument, Buffer, Client, Direction, Error, Extent, Indices, Job, Launcher, Options, Shape, Table, Work,
@@ -9,7 +10,7 @@ use rustix::process::Signal;
 use zerocopy::IntoBytes;
 
 use crate::harness::eventually;
-use crate::launcher::{launch, start};
+use crate::launcher::{in_turns, launch, start, start_with};
 use crate::rig::{self, Build, Rig, assert_same, download, noise};
 
 const TABLE: Table = Table { offset: 0, rows: 8, row_bytes: 16, stride: 16 };
@@ -144,8 +145,7 @@ pub fn an_interrupted_launch_starts_no_further_command(build: Build) {
     let (rig, launcher) = start(build);
     rig.reconfigure("limit = { read_bandwidth = '256KiB/s' }\nburst = '1ms'");
     let memory = rig.client.alloc(rig.model.len()).unwrap();
-    let extents = &[Extent { offset: 0, address: memory.address(), len_bytes: rig.model.len() as u64 }];
-    let read = || launch(&rig, &launcher, Direction::Read, Work::List { extents, summed: false }, None);
+    let read = || launch(&rig, &launcher, Direction::Read, in_turns(&memory), None);
     let (launching, launched) = mpsc::channel();
     let result = std::thread::scope(|scope| {
         let reader = scope.spawn(|| {
@@ -161,6 +161,24 @@ pub fn an_interrupted_launch_starts_no_further_command(build: Build) {
     rig.reconfigure("");
     read().unwrap().result().unwrap();
     assert_same(&download(&memory), &rig.model, "what was read");
+}
+
+pub fn a_long_launch_times_out_when_the_service_is_killed(build: Build) {
+    let options = Options::default().queues(2).depth(32).deadline(Duration::from_secs(2));
+    let (rig, launcher) = start_with(build, options);
+    rig.reconfigure("limit = { read_bandwidth = '64KiB/s' }\nburst = '1ms'");
+    let memory = rig.client.alloc(rig.model.len()).unwrap();
+    let result = std::thread::scope(|scope| {
+        let reader = scope
+            .spawn(|| launch(&rig, &launcher, Direction::Read, in_turns(&memory), Some(&memory))?.result());
+        rig.wait_for("reads", 1);
+        rig.service().signal(Signal::KILL);
+        reader.join().unwrap()
+    });
+    assert!(
+        matches!(&result, Err(Error::Unfinished { cause, .. }) if matches!(**cause, Error::TimedOut)),
+        "{result:?}"
+    );
 }
 
 /// From a kernel of the application's, of which the host library knows nothing.

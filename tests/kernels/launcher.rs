@@ -15,7 +15,15 @@ pub fn start(build: Build) -> (Rig, Launcher) {
     start_with(build, Options::default().queues(2).depth(32))
 }
 
-fn start_with(build: Build, options: Options) -> (Rig, Launcher) {
+/// The whole volume, in parts at which four lanes of each warp take turns if it has those rings.
+pub fn in_turns(memory: &Buffer) -> Work<'static> {
+    const ROW_BYTES: u64 = 32 << 10;
+    let table =
+        Table { offset: 0, rows: VOLUME_BYTES as u64 / ROW_BYTES, row_bytes: ROW_BYTES, stride: ROW_BYTES };
+    Work::Rows { table, indices: None, address: memory.address() }
+}
+
+pub fn start_with(build: Build, options: Options) -> (Rig, Launcher) {
     let rig = Rig::new(build, VOLUME_BYTES, options);
     let warps = || rig.client.compile(&build.threads.source(moves::SOURCE), &moves::KERNELS).unwrap();
     let launcher =
@@ -122,7 +130,7 @@ pub fn a_bad_index_moves_nothing_and_leaves_the_next_gather_whole(build: Build) 
     let (rig, launcher) = start(build);
     let rows = (VOLUME_BYTES / ROW_BYTES) as u64;
     let table = Table { offset: 0, rows, row_bytes: ROW_BYTES as u64, stride: ROW_BYTES as u64 };
-    for count in [1, moves::FEW_INDICES, moves::FEW_INDICES + 1] {
+    for count in [1, 1024, 1025] {
         let out = rig.buffer(&vec![0; count as usize * ROW_BYTES]);
         let gather = |chosen: &[u64]| {
             let chosen = rig.buffer(chosen.as_bytes());
@@ -140,6 +148,10 @@ pub fn a_bad_index_moves_nothing_and_leaves_the_next_gather_whole(build: Build) 
         gather(&chosen).unwrap();
         let expected = chosen.iter().flat_map(|row| rig.model.as_chunks::<ROW_BYTES>().0[*row as usize]);
         assert_same(&download(&out), &Vec::from_iter(expected), "the rows");
+        let indices = Some(Indices::I64(out.address() + 8, count));
+        let onto_indices = Work::Rows { table, indices, address: out.address() };
+        let refusal = launch(&rig, &launcher, Direction::Read, onto_indices, None);
+        assert!(matches!(refusal, Err(Error::InvalidArgument(_))));
     }
 }
 
@@ -264,9 +276,7 @@ pub fn a_few_long_parts_arrive_and_a_failure_ends_their_teams(build: Build) {
 pub fn a_failure_among_many_long_parts_is_reported_and_frees_every_slot(build: Build) {
     let (rig, launcher) = start(build);
     let buffer = rig.buffer(&vec![0; VOLUME_BYTES]);
-    let table = Table { offset: 0, rows: 1, row_bytes: VOLUME_BYTES as u64, stride: 0 };
-    let work = Work::Rows { table, indices: None, address: buffer.address() };
-    let lent = rig.client.volume("lent").unwrap();
+    let (lent, work) = (rig.client.volume("lent").unwrap(), in_turns(&buffer));
     // SAFETY: the buffer outlives the kernel, which stays within it.
     let refused =
         unsafe { launcher.launch(Stream::default(), &lent, Direction::Write, work, &[&buffer], ()) };
@@ -276,6 +286,8 @@ pub fn a_failure_among_many_long_parts_is_reported_and_frees_every_slot(build: B
         "{failure:?}"
     );
     // Each of its commands takes all the slots of a queue.
+    let table = Table { offset: 0, rows: 1, row_bytes: VOLUME_BYTES as u64, stride: 0 };
+    let work = Work::Rows { table, indices: None, address: buffer.address() };
     launch(&rig, &launcher, Direction::Read, work, Some(&buffer)).unwrap().result().unwrap();
     assert_same(&download(&buffer), &rig.model, "what was read");
 }

@@ -77,7 +77,10 @@ const RESUMPTION: Cases = cases![
     restarts::a_write_that_has_timed_out_is_never_taken_up,
 ];
 const SHARING: Cases = cases![objects::a_shared_cache_is_to_kernels_as_any_other,];
-const INTERRUPTION: Cases = cases![failures::an_interrupted_launch_starts_no_further_command,];
+const INTERRUPTION: Cases = cases![
+    failures::an_interrupted_launch_starts_no_further_command,
+    failures::a_long_launch_times_out_when_the_service_is_killed,
+];
 const ENDINGS: Cases = cases![failures::closing_flushes_what_kernels_have_written,];
 const ONLY_GPU: Cases = cases![
     faults::io_goes_on_while_the_launching_process_is_stopped,

@@ -47,7 +47,7 @@ def move(
         table = (offset, 1, memory.nbytes, 0)
     else:
         chosen = view(indices, StreamHandle(handle))
-        row_bytes = _row_bytes(chosen, memory, write)
+        row_bytes = _row_bytes(chosen, memory)
         rows = None if rows is None else natural(rows, "the number of rows")
         volume, file, room = lanes.locate(place, offset, (rows or 0) * row_bytes)
         if rows is None:
@@ -137,13 +137,11 @@ def _finish(lanes: Lanes, stream: int, job: _native.Job, is_ordered: bool) -> No
             raise
 
 
-def _row_bytes(indices: Memory, rows: Memory, write: bool) -> int:
+def _row_bytes(indices: Memory, rows: Memory) -> int:
     if indices.dtype not in ("int32", "int64"):
         raise ValueError(f"the indices must be int32 or int64, not {indices.dtype}")
     if indices.gpu != rows.gpu:
         raise ValueError(f"the indices are on {device_name(indices.gpu)}, and the rows on {device_name(rows.gpu)}")
     if rows.shape[: len(indices.shape)] != indices.shape:
         raise ValueError(f"the rows' shape {rows.shape} must start with that of the indices, {indices.shape}")
-    if not write and max(indices.address, rows.address) < min(it.address + it.nbytes for it in (indices, rows)):
-        raise ValueError("the rows would overwrite their own indices")
     return rows.nbytes // (math.prod(indices.shape) or 1)

@@ -73,7 +73,7 @@ def test_tensors_on_other_devices_are_refused(client, service, gpu):
         other.read_into("data", torch.zeros(4, device=gpu))
 
 
-# Lanes claim the parts of the longer calls, and each replay counts those claims anew.
+# The longer calls have more parts than lanes, and more indices than the moving kernel checks itself.
 @pytest.mark.parametrize("count", [500, 40_000])
 def test_a_graph_replays_with_new_indices_and_reports_bad_ones(client, table, gpu, count):
     indices, graph = torch.zeros(count, dtype=torch.int64, device=gpu), torch.cuda.CUDAGraph()

@@ -17,7 +17,7 @@ mod work;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use forebay_kernels::moves::{self, FEW_INDICES, Part, ROUND_BYTES};
+use forebay_kernels::moves::{self, Part, ROUND_BYTES};
 use parking_lot::Mutex;
 
 pub use job::Job;
@@ -31,14 +31,17 @@ use work::{Plan, Regions};
 
 use crate::{Argument, Buffer, Client, DataPath, Error, Module, Shape, Stream, Volume};
 
+/// The kernel that moves the rows can check so many indices itself.
+const FEW_INDICES: u64 = 1024;
+
 /// Launches a client's ready-made kernels. Dropping it waits for them, and prints on standard error the failures
 /// that it has not reported. A replay that fails after that raises a device-side assertion.
 pub struct Launcher {
     pending: Mutex<Vec<Arc<Launch>>>,
     latches: Latches,
     pool: Arc<ScratchPool>,
-    /// Words of the kernels' memory, which are zero while they are in the pool.
-    words: Arc<ScratchPool>,
+    /// Words in which lanes count their claims. They are zero while they are in the pool.
+    claims: Arc<ScratchPool>,
     /// For scatters.
     tables: Arc<ScratchPool>,
     /// How many calls to stores are running. Relaxed: it only spreads them over the queues.
@@ -65,10 +68,13 @@ impl Launcher {
         let bounce = (client.data_path() == DataPath::Direct).then(pool).transpose()?;
         let words = ScratchPool::new(client.engine(), MemoryKind::Device);
         let replays = Replays::new(words.take(64)?);
+        let claims = ScratchPool::new(client.engine(), MemoryKind::Device);
+        // Its memory is allocated now, and not by a launch.
+        claims.take(8)?;
         let launcher = Self {
             pending: Mutex::default(),
-            latches: Latches::new(words.clone()),
-            words,
+            latches: Latches::new(words),
+            claims,
             pool: ScratchPool::new(client.engine(), MemoryKind::Host),
             tables: ScratchPool::new(client.engine(), MemoryKind::Device),
             calls: 0.into(),
@@ -113,11 +119,17 @@ impl Launcher {
             scratch.at::<[u64; 2]>(0).write([0; 2]);
             scratch.at::<Part>(PARTS).copy_from(parts.as_ptr(), parts.len());
         }
-        let claims = self.words.take(8)?;
         let count = load.count;
-        let Spread { shape, lanes, method } = self.spread(load, direction, summed, (stream, &origin));
+        let is_captured = matches!(origin, Origin::Graph { .. });
+        let Spread { shape, lanes, method } = self.spread(load, direction, summed, stream, is_captured);
+        let takers = u64::from(shape.grid[0] * shape.block[0].div_ceil(32) * lanes);
+        // Instances of one graph may run at once, and could not share the word.
+        let claims = (count > takers && !is_captured).then(|| self.claims.take(8)).transpose()?;
+        let indexed = rows.filter(|rows| rows.indices != 0);
+        let checked_before = indexed.filter(|rows| rows.count > FEW_INDICES || rows.buckets > 0);
         let head = moves::Launch {
-            claims: claims.address,
+            claims: claims.as_ref().map_or(0, |word| word.address),
+            checks_indices: (indexed.is_some() && checked_before.is_none()).into(),
             lanes,
             summed: summed.into(),
             takes_turns: (method == Method::Turns).into(),
@@ -129,10 +141,8 @@ impl Launcher {
         let enqueue =
             |name, shape, args: &[&dyn Argument]| unsafe { module.start(name, shape, args, Some(stream)) };
         let enqueue_all = || {
-            if let Some(rows) = &rows {
-                if rows.buckets > 0 || (rows.indices != 0 && rows.count > FEW_INDICES) {
-                    enqueue("forebay_check_rows", self.index_shape(rows.count), &[&head, rows])?;
-                }
+            if let Some(rows) = &checked_before {
+                enqueue("forebay_check_rows", self.index_shape(rows.count), &[&head, rows])?;
                 if rows.buckets > 0 {
                     enqueue("forebay_rank_rows", self.index_shape(rows.count), &[rows])?;
                 }
@@ -146,7 +156,7 @@ impl Launcher {
                 (_, Some(rows)) => enqueue("forebay_rows", shape, &[&head, rows])?,
                 (_, None) => enqueue("forebay_list", shape, &[&head, &list, &count])?,
             }
-            if let Origin::Graph { .. } = origin {
+            if is_captured {
                 enqueue("forebay_end_replay", Shape::new(1, 1), &[&head, &self.shared.replays.orphaned()])?;
             }
             Ok(())
@@ -211,7 +221,7 @@ impl Launcher {
             lanes: 1,
             summed: 0,
             takes_turns: 0,
-            reserved: 0,
+            checks_indices: 0,
         }
     }
 

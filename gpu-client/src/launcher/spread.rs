@@ -3,7 +3,6 @@
 use forebay_kernels::moves::{ROUND_BYTES, TEAM_WARPS};
 
 use super::Launcher;
-use super::job::Origin;
 use super::work::{Direction, Plan};
 use crate::{DataPath, Shape, Stream};
 
@@ -95,7 +94,8 @@ impl Launcher {
         load: Load,
         direction: Direction,
         summed: bool,
-        place: (Stream, &Origin),
+        stream: Stream,
+        is_captured: bool,
     ) -> Spread {
         let Load { count, longest_bytes, mean_bytes, is_registered, has_runs, has_columns } = load;
         let most_warps = u64::from(self.shared.most_warps);
@@ -121,7 +121,7 @@ impl Launcher {
         if (is_staged || is_registered)
             && !summed
             && mean_bytes >= LEAST_BYTES_IN_TURNS
-            && let warps = most_warps.min(self.warps_in_turns(place))
+            && let warps = most_warps.min(self.warps_in_turns(stream, is_captured))
             && count >= warps * LEAST_LANES_IN_TURNS
         {
             // Staging should stay in the caches of the service's cores.
@@ -135,10 +135,10 @@ impl Launcher {
         Spread::over(count.div_ceil(lanes).clamp(1, most_warps), lanes, Method::Rounds)
     }
 
-    fn warps_in_turns(&self, (stream, origin): (Stream, &Origin)) -> u64 {
+    fn warps_in_turns(&self, stream: Stream, is_captured: bool) -> u64 {
         if stream.is_legacy() {
             WARPS_IN_TURNS
-        } else if matches!(origin, Origin::Call(_)) && self.client().engine().is_urgent(stream) {
+        } else if !is_captured && self.client().engine().is_urgent(stream) {
             URGENT_WARPS
         } else {
             WARPS_BESIDE_OTHER_WORK

@@ -54,7 +54,7 @@ pub enum Indices {
 #[non_exhaustive]
 pub enum Work<'a> {
     /// The rows that `indices` name, or else all, which follow each other in memory from `address` on. A
-    /// row that a write names twice gets its last source.
+    /// row that a write names twice gets its last source. A read may not overwrite its indices.
     Rows { table: Table, indices: Option<Indices>, address: u64 },
     /// With `summed`, the job gives a checksum of each extent. docs/kernels.md defines it. Those of a write
     /// may not overlap in the volume.
@@ -184,6 +184,12 @@ fn rows(
     }
     let too_many = || Error::InvalidArgument(format!("{count} rows of {row_bytes} bytes fit in no memory"));
     let len_bytes = count.checked_mul(row_bytes).ok_or_else(too_many)?;
+    let indices_end = indices.saturating_add(count.saturating_mul(index_bytes.into()));
+    if direction == Direction::Read
+        && indices.max(address) < indices_end.min(address.saturating_add(len_bytes))
+    {
+        return Err(Error::InvalidArgument("the rows would overwrite their own indices".into()));
+    }
     let can_repeat = direction == Direction::Write && index_bytes > 0 && count > 1;
     if can_repeat && count > MAX_SCATTER_ROWS {
         return Err(Error::InvalidArgument(format!(
