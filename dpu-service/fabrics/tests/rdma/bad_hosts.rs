@@ -82,12 +82,13 @@ fn responses_that_outgrow_the_send_queue_arrive_whole_and_in_order() {
         sgl: Sgl::new(SglKind::TRANSPORT, 1024),
         ..Connect { entries: 32, ..Connect::default() }.command()
     };
-    host.pause_receiving();
+    host.stop_receiving();
     host.send(refused(0).as_bytes()).unwrap();
     host.receive();
     // The send queue has 64 entries.
     (1..200).for_each(|cid| host.send(refused(cid).as_bytes()).unwrap());
-    host.resume_receiving();
+    // All at once. Each response that found none would wait 655 ms on soft-RoCE, and the Connect timer runs.
+    host.post_receives(199);
     for cid in 1..200 {
         assert_eq!(Completion::read_from_bytes(&host.receive()).unwrap().cid.get(), cid);
     }

@@ -1,5 +1,6 @@
 //! One end of a connection that does exactly what a test tells it to, blocking.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -7,17 +8,20 @@ use forebay_rdma_sys::*;
 
 use crate::node::PATIENCE;
 
-const RECEIVE: u64 = 1;
+/// The ID of any work but a receive, whose ID is its place in the memory.
+const SENT: u64 = 0;
+const MOST_RECEIVES: usize = 256;
 const RECEIVE_BYTES: usize = 128;
 /// Where the memory that the peer may use starts.
 const DATA: usize = 16 << 10;
+const RECEIVES: usize = 2 * DATA;
 
 pub struct Raw {
     pair: QueuePair,
     region: MemoryRegion,
     memory: Box<[u8]>,
     completions: Arc<CompletionQueue>,
-    received: Option<Vec<u8>>,
+    received: VecDeque<Vec<u8>>,
     has_ended: bool,
     /// Whether it posts a receive after each message.
     keeps_receiving: bool,
@@ -28,14 +32,14 @@ impl Raw {
     pub fn new(endpoint: Endpoint) -> Self {
         let device = endpoint.device().unwrap();
         let domain = ProtectionDomain::new(&device).unwrap();
-        let completions = CompletionQueue::new(&device, 8).unwrap();
+        let completions = CompletionQueue::new(&device, 2 * MOST_RECEIVES as u32).unwrap();
         let pair = QueuePair::new(
             &endpoint,
             &domain,
             &completions,
-            Capacity { sends: 4, receives: 1, inline_bytes: 0 },
+            Capacity { sends: 4, receives: MOST_RECEIVES as u32, inline_bytes: 0 },
         );
-        let mut memory = vec![0; 2 * DATA].into_boxed_slice();
+        let mut memory = vec![0; RECEIVES + MOST_RECEIVES * RECEIVE_BYTES].into_boxed_slice();
         let access = AccessFlags::REMOTE_READ | AccessFlags::REMOTE_WRITE;
         // SAFETY: the region is dropped first, and the tests use the memory only between transfers.
         let region =
@@ -45,18 +49,21 @@ impl Raw {
             region: region.unwrap(),
             memory,
             completions,
-            received: None,
+            received: VecDeque::new(),
             has_ended: false,
             keeps_receiving: true,
             endpoint,
         };
-        this.post_receive();
+        this.post_receives(1);
         this
     }
 
-    fn post_receive(&self) {
+    /// None may be posted yet.
+    pub fn post_receives(&self, count: usize) {
+        let places = (RECEIVES..).step_by(RECEIVE_BYTES).take(count);
+        let receives = places.map(|at| (at as u64, self.region.part(at, RECEIVE_BYTES as u32)));
         // SAFETY: as in `new`.
-        unsafe { self.pair.post_receives([(RECEIVE, self.region.part(0, RECEIVE_BYTES as u32))]) }.unwrap();
+        unsafe { self.pair.post_receives(receives) }.unwrap();
     }
 
     pub fn event(&self) -> Event {
@@ -72,14 +79,9 @@ impl Raw {
         self.pair.fail();
     }
 
-    /// Takes one more message, and then none until [`Self::resume_receiving`].
-    pub fn pause_receiving(&mut self) {
+    /// Takes one more message, and then only those of [`Self::post_receives`].
+    pub fn stop_receiving(&mut self) {
         self.keeps_receiving = false;
-    }
-
-    pub fn resume_receiving(&mut self) {
-        self.keeps_receiving = true;
-        self.post_receive();
     }
 
     /// Puts `bytes` where the peer can reach them.
@@ -102,9 +104,9 @@ impl Raw {
         }
         space[0].result()?;
         if let Some(len) = space[0].received_bytes() {
-            self.received = Some(self.memory[..len].into());
+            self.received.push_back(self.memory[space[0].id() as usize..][..len].into());
             if self.keeps_receiving {
-                self.post_receive();
+                self.post_receives(1);
             }
         }
         Ok(space[0].id())
@@ -112,22 +114,22 @@ impl Raw {
 
     fn run(&mut self, action: Action<'_>) -> Result<(), WorkError> {
         // SAFETY: as in `new`.
-        unsafe { self.pair.post([Work::new(0, action).signalled(true)]) }.unwrap();
-        while self.next_completion()? == RECEIVE {}
+        unsafe { self.pair.post([Work::new(SENT, action).signalled(true)]) }.unwrap();
+        while self.next_completion()? != SENT {}
         Ok(())
     }
 
     pub fn send(&mut self, capsule: &[u8]) -> Result<(), WorkError> {
-        self.memory[RECEIVE_BYTES..][..capsule.len()].copy_from_slice(capsule);
-        let head = self.region.part(RECEIVE_BYTES, capsule.len() as u32);
+        self.memory[..capsule.len()].copy_from_slice(capsule);
+        let head = self.region.part(0, capsule.len() as u32);
         self.run(Action::Send { head, tail: Local::default(), invalidate: None })
     }
 
     pub fn receive(&mut self) -> Vec<u8> {
-        while self.received.is_none() {
+        while self.received.is_empty() {
             self.next_completion().unwrap();
         }
-        self.received.take().unwrap()
+        self.received.pop_front().unwrap()
     }
 
     pub fn read(&mut self, from: Remote, len_bytes: u32) -> Result<(), WorkError> {
