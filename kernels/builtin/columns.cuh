@@ -1,6 +1,6 @@
 // Reads a list in which a part may be some columns of a table whose rows are so close that they touch every block. One
 // command takes many such rows to staging, with the gaps between them, and only the columns cross the link. It follows
-// moves.cu.
+// sharing.cuh.
 
 namespace columns {
 

@@ -4,8 +4,11 @@
 #include "load.cu"
 #include "moves.cu"
 #include "transfer.cu"
-// These need moves.cu.
+// These need moves.cu, and follow in this order.
 #include "call.hpp"
+#include "sharing.cuh"
+#include "rows.cuh"
+#include "list.cuh"
 #include "columns.cuh"
 
 // A grid of one thread runs on the caller's, since a new thread would cost more than a small read.

@@ -1,5 +1,5 @@
 // Reads a few long parts on a staged path. A warp alone has 4 KiB in flight on the link, so each part gets a team of
-// warps. The first runs its commands, and all copy. It follows moves.cu, and has no CPU build.
+// warps. The first runs its commands, and all copy. It follows rows.cuh, and has no CPU build.
 
 namespace teams {
 

@@ -16,8 +16,7 @@ pub const HEADERS: [(&str, &str); 2] = [
 pub const BUILTIN_SOURCE: &str = concat!(
     include_str!("../builtin/transfer.cu"),
     include_str!("../builtin/load.cu"),
-    include_str!("../builtin/moves.cu"),
-    include_str!("../builtin/columns.cuh"),
+    moves::source!(),
     include_str!("../builtin/teams.cuh")
 );
 

@@ -1,8 +1,22 @@
-//! The arguments of the kernels in `builtin/moves.cu`, which describes their fields.
+//! The arguments of the ready-made kernels. `builtin/moves.cu` describes their fields.
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-pub const SOURCE: &str = concat!(include_str!("../builtin/moves.cu"), include_str!("../builtin/columns.cuh"));
+macro_rules! source {
+    () => {
+        concat!(
+            include_str!("../builtin/moves.cu"),
+            include_str!("../builtin/sharing.cuh"),
+            include_str!("../builtin/rows.cuh"),
+            include_str!("../builtin/list.cuh"),
+            include_str!("../builtin/columns.cuh")
+        )
+    };
+}
+pub(crate) use source;
+
+/// Those that also have a CPU build.
+pub const SOURCE: &str = source!();
 pub const KERNELS: [&str; 5] =
     ["forebay_check_rows", "forebay_rank_rows", "forebay_rows", "forebay_columns", "forebay_list"];
 

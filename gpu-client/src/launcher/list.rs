@@ -173,10 +173,8 @@ mod tests {
     fn runs(offset: u64, len: u32, addresses: &[u64]) -> Vec<u32> {
         let mut parts = Vec::new();
         for (&address, offset) in addresses.iter().zip((offset..).step_by(len as usize)) {
-            if !parts
-                .last_mut()
-                .is_some_and(|last| join(last, Extent { offset, address, len_bytes: len.into() }))
-            {
+            let piece = Extent { offset, address, len_bytes: len.into() };
+            if !parts.last_mut().is_some_and(|last| join(last, piece)) {
                 parts.push(Part { offset, data: address, len, ..Part::default() });
             }
         }

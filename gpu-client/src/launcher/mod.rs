@@ -121,10 +121,10 @@ impl Launcher {
         }
         let count = load.count;
         let is_captured = matches!(origin, Origin::Graph { .. });
-        let Spread { shape, lanes, method } = self.spread(load, direction, summed, stream, is_captured);
-        let takers = u64::from(shape.grid[0] * shape.block[0].div_ceil(32) * lanes);
+        let spread @ Spread { shape, lanes, method } =
+            self.spread(load, direction, summed, stream, is_captured);
         // Instances of one graph may run at once, and could not share the word.
-        let claims = (count > takers && !is_captured).then(|| self.claims.take(8)).transpose()?;
+        let claims = (count > spread.takers() && !is_captured).then(|| self.claims.take(8)).transpose()?;
         let indexed = rows.filter(|rows| rows.indices != 0);
         let checked_before = indexed.filter(|rows| rows.count > FEW_INDICES || rows.buckets > 0);
         let head = moves::Launch {

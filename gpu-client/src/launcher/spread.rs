@@ -86,6 +86,11 @@ impl Spread {
         let shape = Shape::new(warps.div_ceil(in_block) as u32, 32 * in_block as u32);
         Self { shape, lanes: lanes as u32, method }
     }
+
+    /// How many lanes of the grid move parts.
+    pub fn takers(&self) -> u64 {
+        (self.shape.grid[0] * self.shape.block[0].div_ceil(32) * self.lanes).into()
+    }
 }
 
 impl Launcher {
