@@ -99,7 +99,7 @@ start_gateway() {
 }
 
 # Repeats a command only if it passes the client's deadline, as it may while the gateway boots.
-patiently() {
+forebay_again() {
   local said
   until said=$(forebay "$@" 2>&1); do
     [[ $said == *"no progress within the deadline"* && ! -e enough ]] || fail "$said"
@@ -109,16 +109,16 @@ patiently() {
 
 # Each of these two writes a piece in the place $1, reads it back, and keeps what its volume must now hold.
 write_blocks() {
-  patiently put blocks blocks.piece --offset $(($1 * PIECE_KIB))KiB
+  forebay_again put blocks blocks.piece --offset $(($1 * PIECE_KIB))KiB
   dd if=blocks.piece of=blocks.expected bs=${PIECE_KIB}K seek="$1" conv=notrunc status=none
-  patiently get blocks blocks.read --offset $(($1 * PIECE_KIB))KiB --length ${PIECE_KIB}KiB
+  forebay_again get blocks blocks.read --offset $(($1 * PIECE_KIB))KiB --length ${PIECE_KIB}KiB
   cmp blocks.read blocks.piece
 }
 
 write_store() {
-  patiently files put store store.piece --name "pieces/$1"
+  forebay_again files put store store.piece --name "pieces/$1"
   cp store.piece "store.expected/$1"
-  patiently files get store "pieces/$1" store.read
+  forebay_again files get store "pieces/$1" store.read
   cmp store.read store.piece
 }
 
