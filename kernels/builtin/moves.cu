@@ -13,8 +13,6 @@ using namespace forebay::detail;
 
 // The most that a warp moves in a round: the longest staged command, and one slot of the bounce pool.
 constexpr u32 ROUND_BYTES = 128 << 10;
-// Not an NVMe status.
-constexpr Status BAD_INDEX = 0x8001;
 
 // What a kernel trips a latch with. A clear one is zero, and the host has a value of its own.
 constexpr u64 FAILED = 1;

@@ -2,6 +2,9 @@
 
 namespace moves {
 
+// Not an NVMe status.
+constexpr Status BAD_INDEX = 0x8001;
+
 // A negative index becomes a huge one.
 __device__ inline u64 row_at(const Rows& rows, u64 position) {
   if (!rows.indices) return position;
