@@ -79,7 +79,7 @@ def _weights() -> Weights:
 
 
 def _columns(path: str, keys: list[str]) -> Weights:
-    with safetensors.safe_open(path, framework="pt") as file:  # type: ignore[no-untyped-call]
+    with safetensors.safe_open(path, framework="pt") as file:
         slices = {key: file.get_slice(key) for key in keys}
         widths = {key: whole.get_shape()[1] // RANKS for key, whole in slices.items()}
         return {key: slices[key][:, width : 2 * width].cuda() for key, width in widths.items()}
